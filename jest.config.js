@@ -1,0 +1,20 @@
+export default {
+  roots: ['<rootDir>/test'],
+  testRegex: '\\.spec\\.ts$',
+  testTimeout: 30_000,
+  maxWorkers: 2,
+  setupFilesAfterEnv: ['<rootDir>/test/support/setup.ts'],
+  extensionsToTreatAsEsm: ['.ts'],
+  transform: {
+    '\\.ts$': ['ts-jest', { useESM: true, tsconfig: '<rootDir>/test/tsconfig.json' }],
+  },
+  moduleNameMapper: {
+    '^nestjs-idempotency$': '<rootDir>/lib/index.ts',
+    '^nestjs-idempotency/(redis|postgres)$': '<rootDir>/lib/stores/$1/index.ts',
+    '^nestjs-idempotency/testing$': '<rootDir>/lib/testing/index.ts',
+    '^nestjs-idempotency/(\\w+)$': '<rootDir>/lib/integrations/$1.ts',
+    // @fastify/middie requires an ESM-only release, which Jest cannot load before Node 24.
+    '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
+    '^(\\.{1,2}/.*)\\.js$': '$1',
+  },
+};
