@@ -1,0 +1,35 @@
+import type { Backoff } from './backoff.js';
+
+/** The options that the engine acts on, with durations in milliseconds. */
+export interface Policy {
+  readonly ttl: number;
+  readonly lease: number;
+  readonly maxRunTime: number;
+  readonly onConflict: 'reject' | 'wait';
+  readonly wait: Backoff;
+  readonly retryAfter: number;
+  readonly onAbandoned: 'retry' | 'reject';
+  readonly onStoreError: 'reject' | 'proceed';
+  readonly maxResponseSize: number;
+}
+
+/** Where a call came from. */
+export interface Origin {
+  readonly source: 'http' | 'message' | 'graphql' | 'method' | 'service';
+  /** The `process` option, which on a handler defaults to `Class.method`. */
+  readonly process: string;
+  /** The method and path pattern, on a route: `POST /orders/:id`. */
+  readonly route?: string;
+}
+
+/** What every entry point reduces its work to. */
+export interface Call {
+  /** The caller's key, or its hash under `hashKey`. */
+  readonly key: string;
+  readonly storeKey: string;
+  readonly fingerprint: string;
+  readonly policy: Policy;
+  readonly origin: Origin;
+  /** A step is part of its attempt, so only its errors are reported. */
+  readonly isStep?: boolean;
+}

@@ -1,0 +1,121 @@
+/** Why a call was turned away. */
+export type RefusalCode =
+  | 'IDEMPOTENCY_KEY_IN_USE'
+  | 'IDEMPOTENCY_WAIT_EXHAUSTED'
+  | 'IDEMPOTENCY_KEY_REUSED'
+  | 'IDEMPOTENCY_KEY_REQUIRED'
+  | 'IDEMPOTENCY_KEY_INVALID'
+  | 'IDEMPOTENCY_REQUEST_TOO_LARGE'
+  | 'IDEMPOTENCY_RESULT_UNAVAILABLE'
+  | 'IDEMPOTENCY_OUTCOME_UNKNOWN'
+  | 'IDEMPOTENCY_STORE_UNAVAILABLE'
+  | 'IDEMPOTENCY_RECORD_UNREADABLE';
+
+/** What is wrong with an option. */
+export type ConfigErrorCode =
+  | 'EMPTY_KEY_HEADER'
+  | 'INVALID_TTL'
+  | 'MISSING_KEY_HEADER_PATTERN'
+  | 'MISSING_REDIS_CLIENT'
+  | 'EMPTY_KEY_PREFIX'
+  | 'INVALID_OPTION'
+  | 'VALIDATOR_FAILED';
+
+/** A refusal, a wrong option, or a mistake in the app's own code (`IDEMPOTENCY_MISUSE`). */
+export type IdempotencyErrorCode = RefusalCode | ConfigErrorCode | 'IDEMPOTENCY_MISUSE';
+
+/** Every error that this library raises. */
+export class IdempotencyError extends Error {
+  override readonly name: string = 'IdempotencyError';
+  readonly code: IdempotencyErrorCode;
+  /** Whether the same call may succeed later. */
+  readonly retryable: boolean;
+  /** Milliseconds to wait before the retry. */
+  readonly retryAfter?: number;
+
+  constructor(
+    code: IdempotencyErrorCode,
+    message: string,
+    options: { retryAfter?: number; cause?: unknown } = {},
+  ) {
+    super(message, options);
+    this.code = code;
+    this.retryable = options.retryAfter !== undefined;
+    this.retryAfter = options.retryAfter;
+  }
+}
+
+export type Refusal = IdempotencyError & { readonly code: RefusalCode };
+
+export function isRefusal(error: unknown): error is Refusal {
+  return (
+    error instanceof IdempotencyError &&
+    error.code.startsWith('IDEMPOTENCY_') &&
+    error.code !== 'IDEMPOTENCY_MISUSE'
+  );
+}
+
+export function misuse(message: string): IdempotencyError {
+  return new IdempotencyError('IDEMPOTENCY_MISUSE', message);
+}
+
+function refusal(
+  code: RefusalCode,
+  message: string,
+  retryAfter?: number,
+  cause?: unknown,
+): Refusal {
+  const options = cause === undefined ? { retryAfter } : { retryAfter, cause };
+  return new IdempotencyError(code, message, options) as Refusal;
+}
+
+/** These messages reach clients, so none quotes a key, a body or a store's own error. */
+export const refuse = {
+  inUse: (retryAfter: number): Refusal =>
+    refusal('IDEMPOTENCY_KEY_IN_USE', 'A call with this key is still running.', retryAfter),
+  claimLost: (retryAfter: number): Refusal =>
+    refusal(
+      'IDEMPOTENCY_KEY_IN_USE',
+      'This attempt lost its claim on the key. Retry to learn the outcome.',
+      retryAfter,
+    ),
+  waitExhausted: (retryAfter: number): Refusal =>
+    refusal(
+      'IDEMPOTENCY_WAIT_EXHAUSTED',
+      'A call with this key was still running when the wait for it ended.',
+      retryAfter,
+    ),
+  reused: (): Refusal =>
+    refusal(
+      'IDEMPOTENCY_KEY_REUSED',
+      'This key was used for a different request. Repeat that request, or use a new key.',
+    ),
+  keyRequired: (where: string): Refusal =>
+    refusal('IDEMPOTENCY_KEY_REQUIRED', `An idempotency key is required${where}.`),
+  keyInvalid: (fault: string): Refusal =>
+    refusal('IDEMPOTENCY_KEY_INVALID', `The idempotency key ${fault}.`),
+  tooLarge: (fault: string): Refusal =>
+    refusal('IDEMPOTENCY_REQUEST_TOO_LARGE', `The request ${fault}.`),
+  resultUnavailable: (): Refusal =>
+    refusal(
+      'IDEMPOTENCY_RESULT_UNAVAILABLE',
+      'The call with this key was carried out, but its result was not kept.',
+    ),
+  outcomeUnknown: (): Refusal =>
+    refusal(
+      'IDEMPOTENCY_OUTCOME_UNKNOWN',
+      'An earlier call with this key was interrupted, and may or may not have taken effect.',
+    ),
+  storeUnavailable: (retryAfter: number, cause: unknown): Refusal =>
+    refusal(
+      'IDEMPOTENCY_STORE_UNAVAILABLE',
+      'The idempotency store is unavailable, so the call was not carried out.',
+      retryAfter,
+      cause,
+    ),
+  unreadable: (reason: string): Refusal =>
+    refusal(
+      'IDEMPOTENCY_RECORD_UNREADABLE',
+      `The record under this key cannot be read: ${reason}.`,
+    ),
+};

@@ -1,0 +1,125 @@
+import type { Call } from './call.js';
+import { refuse } from './errors.js';
+import { Lease } from './lease.js';
+import { DONE, type IdempotencyRecord } from './record.js';
+import type { Claim, Transaction } from './store.js';
+import type { StoreGateway } from './store-gateway.js';
+
+/** A won claim. Its holder ends it with `complete` or `release`. */
+export class Run {
+  readonly kind = 'run';
+  private readonly lease: Lease;
+  private joinedTransaction = false;
+
+  constructor(
+    private readonly gateway: StoreGateway,
+    readonly call: Call,
+    private readonly claim: Claim,
+    readonly takeover: boolean,
+    private readonly claimedAt: number,
+    private readonly onEnd: (run: Run) => void,
+  ) {
+    this.lease = new Lease(gateway, call, claim, claimedAt, () => this.end());
+  }
+
+  get signal(): AbortSignal {
+    return this.lease.signal;
+  }
+
+  /**
+   * running → completed. Resolves to false if the key now belongs to another attempt, in which
+   * case the caller must not hear this result: a key has one answer.
+   */
+  async complete(result: IdempotencyRecord): Promise<boolean> {
+    const record = this.fits(result) ? result : DONE;
+    try {
+      const recorded = await this.write(record);
+      this.end();
+      return recorded;
+    } catch {
+      // A transaction may still be open. Its commit or rollback decides, and a late write must not.
+      this.endAfterRetrying(this.joinedTransaction ? () => this.free() : () => this.write(record));
+      return true;
+    }
+  }
+
+  /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
+  async release(status?: number): Promise<void> {
+    this.lease.stop();
+    const startedAt = performance.now();
+    try {
+      await this.free();
+      this.end();
+    } catch {
+      this.endAfterRetrying(() => this.free());
+    }
+    this.gateway.reporter.emit?.(
+      this.call,
+      status === undefined
+        ? { type: 'release', ...this.timing(startedAt) }
+        : { type: 'skip', status, ...this.timing(startedAt) },
+    );
+  }
+
+  /** running → completed, if and when the app's transaction commits. */
+  async completeIn(tx: Transaction, result: IdempotencyRecord): Promise<void> {
+    const record = this.fits(result) ? result : DONE;
+    if (await this.gateway.completeIn(tx, this.call, this.claim, record)) {
+      this.joinedTransaction = true;
+      return;
+    }
+    this.lease.lose();
+    throw refuse.claimLost(this.call.policy.retryAfter);
+  }
+
+  /** Whether a transaction may have completed the key. If the store cannot say, it may have. */
+  async mayBeCommitted(): Promise<boolean> {
+    if (!this.joinedTransaction) return false;
+    return this.gateway.get(this.call).then(
+      (entry) => entry?.state === 'completed',
+      () => true,
+    );
+  }
+
+  /** Stops renewing, so that an unfinished claim lapses. */
+  end(): void {
+    this.lease.stop();
+    this.onEnd(this);
+  }
+
+  private async write(record: IdempotencyRecord): Promise<boolean> {
+    const startedAt = performance.now();
+    const recorded =
+      (await this.gateway.complete(this.call, this.claim, record)) || (await this.regain(record));
+    if (!recorded) {
+      this.lease.lose();
+      return false;
+    }
+    const kept = record.kind !== 'done';
+    this.gateway.reporter.emit?.(this.call, { type: 'complete', kept, ...this.timing(startedAt) });
+    return true;
+  }
+
+  /** Whoever took the key over may have failed. This work did not, and must not run again. */
+  private async regain(record: IdempotencyRecord): Promise<boolean> {
+    const claim = { ...this.claim, mayTakeOver: true };
+    const found = await this.gateway.claim(this.call, claim).catch(() => undefined);
+    return found?.state === 'acquired' && this.gateway.complete(this.call, claim, record);
+  }
+
+  private free(): Promise<void> {
+    return this.gateway.release(this.call, this.claim);
+  }
+
+  private endAfterRetrying(write: () => Promise<unknown>): void {
+    void this.gateway.retry(this.call.policy.maxRunTime, write).then(() => this.end());
+  }
+
+  private fits(record: IdempotencyRecord): boolean {
+    return record.kind === 'done' || record.body.length <= this.call.policy.maxResponseSize;
+  }
+
+  private timing(storeCallAt: number): { duration: number; storeTime: number } {
+    return { duration: storeCallAt - this.claimedAt, storeTime: performance.now() - storeCallAt };
+  }
+}

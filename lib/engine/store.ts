@@ -1,0 +1,65 @@
+/** One attempt's bid for a key. Every store call of that attempt is given the same claim. */
+export interface Claim {
+  /** Random, and the proof of ownership. Letters, digits, `-` and `_`. */
+  readonly token: string;
+  /** What a retry must repeat. Letters, digits, `-` and `_`; may be empty. */
+  readonly fingerprint: string;
+  /** Milliseconds for which the claim holds without a renewal. */
+  readonly lease: number;
+  /** Milliseconds for which the key is kept after it completes, or after its lease lapses. */
+  readonly ttl: number;
+  /** Whether an abandoned key with the same fingerprint may be acquired. */
+  readonly mayTakeOver: boolean;
+}
+
+/** What a store holds under a key. */
+export type StoreEntry =
+  | { readonly state: 'running' | 'abandoned'; readonly fingerprint: string }
+  | { readonly state: 'completed'; readonly fingerprint: string; readonly record: Buffer };
+
+/** The key, or the entry that stood in the way. */
+export type ClaimResult = { readonly state: 'acquired'; readonly takeover: boolean } | StoreEntry;
+
+/** What a store says of itself in the boot log and the configuration snapshot. */
+export interface StoreInfo {
+  readonly type: string;
+  /** Whether other processes see the same records. */
+  readonly shared: boolean;
+  /** Whether races are settled among all the processes that see them. */
+  readonly atomic: boolean;
+  /** The key prefix or table. */
+  readonly prefix?: string;
+}
+
+/** Runs one statement with `$1`-style parameters, and returns the driver's promise. */
+export type SqlFunction = (sql: string, parameters: unknown[]) => PromiseLike<unknown>;
+
+/** An open transaction: a `pg` client, a TypeORM manager or query runner, or a function. */
+export type Transaction = SqlFunction | { query: SqlFunction };
+
+/**
+ * Where keys live. Each method is one atomic step, and is safe to repeat with the same claim.
+ * Keys are printable ASCII without spaces, at most 200 characters long.
+ */
+export interface IdempotencyStore {
+  /** Acquires a key that is absent, already this claim's, or abandoned and open to takeover. */
+  claim(key: string, claim: Claim): Promise<ClaimResult>;
+  /** Whether the key is still this claim's. If it is, and is unfinished, the lease starts afresh. */
+  renew(key: string, claim: Claim): Promise<boolean>;
+  /** Stores the record if the key is this claim's, completed or not, or is absent. */
+  complete(key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Gives up this claim's unfinished key: absent again, or abandoned again after a takeover. */
+  release(key: string, claim: Claim): Promise<void>;
+  /** Reads a key and changes nothing. */
+  get(key: string): Promise<StoreEntry | undefined>;
+  /** Removes a key in any state. False if there was none. */
+  delete(key: string): Promise<boolean>;
+
+  /** Stores the record inside the app's transaction. False unless the key is this claim's. */
+  completeIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Looks for unsafe server settings at boot, and returns a warning for each. */
+  check?(): Promise<string[]>;
+  /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
+  onShutdown?(): void | Promise<void>;
+  readonly info?: StoreInfo;
+}

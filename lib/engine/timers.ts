@@ -1,0 +1,58 @@
+/** Node fires a longer timer at once. */
+const LONGEST_TIMER = 2 ** 31 - 1;
+
+export function after(milliseconds: number, callback: () => void): NodeJS.Timeout {
+  return setTimeout(callback, Math.min(milliseconds, LONGEST_TIMER));
+}
+
+/** Pauses that shutdown can cut short, so that it leaves no timer behind. */
+export class Pauses {
+  private readonly pending = new Set<(elapsed: boolean) => void>();
+  private ended = false;
+
+  /** Resolves to false if the pause was cut short. */
+  take(milliseconds: number, { holdProcess = true } = {}): Promise<boolean> {
+    if (this.ended) return Promise.resolve(false);
+    return new Promise((resolve) => {
+      const wake = (elapsed: boolean): void => {
+        clearTimeout(timer);
+        this.pending.delete(wake);
+        resolve(elapsed);
+      };
+      const timer = after(milliseconds, () => wake(true));
+      if (!holdProcess) timer.unref();
+      this.pending.add(wake);
+    });
+  }
+
+  end(): void {
+    this.ended = true;
+    for (const wake of this.pending) wake(false);
+  }
+}
+
+/** A timer later than this shows that the process stood still, not that the store was slow. */
+const STALL = 100;
+
+/** Rejects if the store has not answered in time. The call itself cannot be cancelled. */
+export function withDeadline<T>(answer: Promise<T>, timeout: number): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const due = performance.now() + timeout;
+    const expire = (): void => reject(new Error(`The store did not answer within ${timeout} ms.`));
+    let timer = after(timeout, () => {
+      // After a stall the answer may be waiting, unread, in the socket.
+      if (performance.now() - due > STALL) timer = after(timeout, expire);
+      else expire();
+    });
+    answer.then(
+      (value) => {
+        clearTimeout(timer);
+        resolve(value);
+      },
+      (error: Error) => {
+        clearTimeout(timer);
+        reject(error);
+      },
+    );
+  });
+}

@@ -1,0 +1,25 @@
+import type { Call } from './call.js';
+import type { IdempotencyRecord, ValueRecord } from './record.js';
+
+/** A class, as the `type` option and `jsonCodec({ classes })` take it. */
+export type Class<T = unknown> = abstract new (...args: never[]) => T;
+
+/** Turns the values that operations return into bytes, and back. */
+export interface Codec {
+  /** `type` is the option of that name, if it is set. Text is stored as UTF-8. */
+  encode(value: unknown, type?: Class): Uint8Array | string;
+  decode(bytes: Buffer, type?: Class): unknown;
+  /** A codec that has this list revives its classes, and `type`, at any depth. */
+  readonly classes?: readonly Class[];
+  /** Shown in the configuration snapshot. */
+  readonly name?: string;
+}
+
+/** How the engine turns values into records and back. */
+export interface Values {
+  /** Never throws: a value that cannot be encoded is reported, and gives "done, result not kept". */
+  toRecord(call: Call, value: unknown, type?: Class): IdempotencyRecord;
+  /** Throws if the value cannot be encoded. */
+  encode(call: Call, value: unknown, type?: Class): ValueRecord;
+  decode(call: Call, record: ValueRecord, type?: Class): unknown;
+}
