@@ -1,0 +1,98 @@
+import type { Origin } from '../engine/call.js';
+import type { IdempotencyStore, StoreInfo } from '../engine/store.js';
+import { durationInWords, toMilliseconds } from './duration.js';
+import type { IdempotencyOptions, IdempotentOptions, Selector } from './options.js';
+import { isCacheableByDefault, resolveSettings, type Settings } from './settings.js';
+import { snapshotOf, type ConfigSnapshot } from './snapshot.js';
+import { enforce } from './validators.js';
+
+export const METRICS_HOOKS = {
+  hit: 'onCacheHit',
+  miss: 'onCacheMiss',
+  skip: 'onCacheSkip',
+  contention: 'onLockContention',
+  error: 'onError',
+} as const;
+
+/** Below this, a `ttl` was probably meant as seconds. */
+const SUSPICIOUS_TTL = 1_000_000;
+
+export interface Resolved {
+  readonly settings: Settings;
+  readonly snapshot: ConfigSnapshot;
+}
+
+/** The module's options, and what they become under a handler's or a call's own. */
+export class Configuration {
+  readonly replayHeader: string;
+  readonly storeTimeout: number;
+  readonly snapshot: ConfigSnapshot;
+
+  constructor(
+    readonly options: IdempotencyOptions,
+    private readonly store: IdempotencyStore,
+    private readonly warn: (message: string) => void,
+  ) {
+    this.replayHeader = options.replayHeader ?? 'Idempotency-Replayed';
+    this.storeTimeout = toMilliseconds(options.storeTimeout ?? '2s');
+    this.snapshot = this.resolve('http', []).snapshot;
+  }
+
+  /** Lays checked options over the module's, and runs the app's validators on the result. */
+  resolve(source: Origin['source'], layers: IdempotentOptions[], handler?: string): Resolved {
+    const settings = resolveSettings(source, [this.options, ...layers]);
+    const snapshot = this.describe(settings, handler);
+    enforce(this.options.validators ?? [], snapshot);
+
+    for (const { ttl } of layers.length > 0 ? layers : [this.options]) {
+      if (typeof ttl !== 'number' || ttl >= SUSPICIOUS_TTL) continue;
+      this.warn(
+        `ttl: ${ttl}${handler ? ` on ${handler}` : ''} is read as milliseconds, which is ` +
+          `${durationInWords(Math.round(ttl))}. Write '${ttl}s' for seconds, or '${ttl}ms' to confirm.`,
+      );
+    }
+    return { settings, snapshot };
+  }
+
+  private describe(settings: Settings, handler?: string): ConfigSnapshot {
+    const { routes = 'decorated', codec, encryption, metrics, onError, validators } = this.options;
+    const { wait } = settings;
+    return snapshotOf({
+      handler,
+      store: infoOf(this.store),
+      routes,
+      ...settings,
+      key: label(settings.key),
+      process: settings.process ?? handler,
+      scope: label(settings.scope ?? 'default'),
+      fingerprint: label(settings.fingerprint),
+      cacheable: settings.cacheable === isCacheableByDefault ? 'default' : 'function',
+      wait: { ...wait, retries: Number.isFinite(wait.retries) ? wait.retries : undefined },
+      type: settings.type?.name,
+      replayHeader: this.replayHeader,
+      storeTimeout: this.storeTimeout,
+      codec: codec ? (codec.name ?? 'custom') : 'json',
+      encryption: encryption
+        ? { keys: encryption.keys.length, plaintext: encryption.plaintext ?? 'refuse' }
+        : false,
+      hooks: [
+        ...Object.values(METRICS_HOOKS)
+          .filter((name) => metrics?.[name])
+          .map((name) => `metrics.${name}`),
+        ...(onError ? ['onError'] : []),
+      ],
+      validators: validators?.length ?? 0,
+    });
+  }
+}
+
+function label<T>(option: T | Selector): T | 'function' {
+  return typeof option === 'function' ? 'function' : option;
+}
+
+/** A store that says nothing of itself is taken to keep the contract across processes. */
+function infoOf({ info, constructor }: IdempotencyStore): StoreInfo {
+  const fallback = constructor.name === 'Object' ? 'custom store' : constructor.name;
+  const { type = fallback, shared = true, atomic = true, prefix } = info ?? {};
+  return { type, shared, atomic, prefix };
+}
