@@ -1,0 +1,155 @@
+import { hash } from 'node:crypto';
+
+export type Statements = Record<
+  | 'migrate'
+  | 'claim'
+  | 'renew'
+  | 'complete'
+  | 'release'
+  | 'get'
+  | 'delete'
+  | 'pruneRecords'
+  | 'pruneLeases'
+  | 'requireTransaction'
+  | 'completeIn',
+  string
+>;
+
+export const PRUNE_BATCH = 1000;
+
+/** `now()` stands still for a whole transaction, and the app's may be long. */
+const NOW = 'statement_timestamp()';
+
+function quote(identifier: string): string {
+  return `"${identifier.replaceAll('"', '""')}"`;
+}
+
+function later(milliseconds: string): string {
+  return `${NOW} + (${milliseconds}) * interval '1 millisecond'`;
+}
+
+/**
+ * Renewals go to a table of their own. In the record's row they would wait for the app's
+ * transaction once `completeIn` has locked it, and before that break one under REPEATABLE READ.
+ */
+export function statementsFor(schema: string | undefined, table: string): Statements {
+  const [records, leases] = [table, `${table}_leases`].map((name) =>
+    schema ? `${quote(schema)}.${quote(name)}` : quote(name),
+  );
+  const migrationLock = BigInt(`0x${hash('sha256', table).slice(0, 15)}`);
+
+  /** The key's row, read without a lock, so that a duplicate never waits for a transaction. */
+  const seen = `
+    SELECT r.token, r.fingerprint, r.takeover, r.record, r.expires_at,
+           greatest(r.expires_at, l.expires_at) <= ${NOW} AS expired,
+           greatest(r.lease_end, l.lease_end) <= ${NOW} AS lapsed
+    FROM ${records} r LEFT JOIN ${leases} l ON l.key = r.key AND l.token = r.token AND r.record IS NULL
+    WHERE r.key = $1`;
+
+  const prune = (from: string, condition = ''): string => `
+    DELETE FROM ${from} WHERE ctid = ANY (ARRAY(
+      SELECT ctid FROM ${from} r WHERE expires_at <= ${NOW} ${condition} LIMIT ${PRUNE_BATCH} FOR UPDATE SKIP LOCKED))`;
+
+  return {
+    // One query string is one transaction, which holds the lock to its end.
+    migrate: `SELECT pg_advisory_xact_lock(${migrationLock});
+
+CREATE TABLE IF NOT EXISTS ${records} (
+  key text COLLATE "C" PRIMARY KEY,
+  token text NOT NULL,
+  fingerprint text NOT NULL,
+  takeover boolean NOT NULL,
+  lease_end timestamptz NOT NULL,
+  expires_at timestamptz NOT NULL,
+  record bytea
+);
+CREATE INDEX IF NOT EXISTS ${quote(`${table}_expiry`)} ON ${records} (expires_at);
+
+CREATE TABLE IF NOT EXISTS ${leases} (
+  key text COLLATE "C" NOT NULL,
+  token text NOT NULL,
+  lease_end timestamptz NOT NULL,
+  expires_at timestamptz NOT NULL,
+  PRIMARY KEY (key, token)
+);
+`,
+
+    // key, token, fingerprint, lease, ttl, may take over. No row means that another claim won the insert.
+    claim: `
+      WITH seen AS (${seen}),
+      inserted AS (
+        INSERT INTO ${records} (key, token, fingerprint, takeover, lease_end, expires_at)
+        SELECT $1, $2, $3, false, ${later('$4::float8')}, ${later('$4::float8 + $5::float8')}
+        WHERE NOT EXISTS (SELECT FROM seen)
+        ON CONFLICT (key) DO NOTHING RETURNING takeover),
+      open AS (
+        SELECT expired FROM seen
+        WHERE expired OR (record IS NULL AND token <> $2 AND lapsed AND fingerprint = $3 AND $6::boolean)),
+      locked AS (
+        SELECT r.key FROM ${records} r, seen, open
+        WHERE r.key = $1 AND r.token = seen.token AND r.expires_at = seen.expires_at
+        FOR UPDATE OF r SKIP LOCKED),
+      taken AS (
+        UPDATE ${records} r SET token = $2, fingerprint = $3, takeover = NOT open.expired, record = NULL,
+          lease_end = ${later('$4::float8')}, expires_at = ${later('$4::float8 + $5::float8')}
+        FROM locked, open WHERE r.key = locked.key RETURNING r.takeover),
+      won AS (
+        SELECT takeover FROM inserted UNION ALL SELECT takeover FROM taken
+        UNION ALL SELECT takeover FROM seen WHERE token = $2 AND record IS NULL AND NOT expired)
+      SELECT 'acquired' AS state, takeover, NULL AS fingerprint, NULL::bytea AS record FROM won
+      UNION ALL
+      SELECT CASE WHEN EXISTS (SELECT FROM open) THEN 'running' WHEN record IS NOT NULL THEN 'completed'
+                  WHEN lapsed THEN 'abandoned' ELSE 'running' END,
+             NULL, CASE WHEN expired THEN $3 ELSE fingerprint END, record
+      FROM seen WHERE NOT EXISTS (SELECT FROM won)`,
+
+    // key, token, lease, ttl
+    renew: `
+      WITH ours AS (SELECT record FROM (${seen}) seen WHERE token = $2 AND NOT expired),
+      renewed AS (
+        INSERT INTO ${leases} (key, token, lease_end, expires_at)
+        SELECT $1, $2, ${later('$3::float8')}, ${later('$3::float8 + $4::float8')} FROM ours WHERE record IS NULL
+        ON CONFLICT (key, token) DO UPDATE SET lease_end = excluded.lease_end, expires_at = excluded.expires_at)
+      SELECT FROM ours`,
+
+    // key, token, fingerprint, ttl, record
+    complete: `
+      INSERT INTO ${records} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)
+      VALUES ($1, $2, $3, false, ${NOW}, ${later('$4::float8')}, $5)
+      ON CONFLICT (key) DO UPDATE
+      SET token = $2, fingerprint = $3, expires_at = excluded.expires_at, record = excluded.record
+      WHERE r.token = $2 OR (r.expires_at <= ${NOW} AND (SELECT expired FROM (${seen}) seen))`,
+
+    // key, token, ttl. NOWAIT fails while the attempt's own transaction is open, and is retried.
+    release: `
+      WITH ours AS (SELECT key, takeover FROM ${records} WHERE key = $1 AND token = $2 AND record IS NULL FOR UPDATE NOWAIT),
+      removed AS (DELETE FROM ${records} r USING ours WHERE r.key = ours.key AND NOT ours.takeover)
+      UPDATE ${records} r SET token = '', lease_end = ${NOW}, expires_at = ${later('$3::float8')}
+      FROM ours WHERE r.key = ours.key AND ours.takeover`,
+
+    get: `
+      SELECT CASE WHEN record IS NOT NULL THEN 'completed' WHEN lapsed THEN 'abandoned' ELSE 'running' END AS state,
+             fingerprint, record
+      FROM (${seen}) seen WHERE NOT expired`,
+
+    delete: `
+      WITH seen AS (${seen}), removed AS (DELETE FROM ${records} WHERE key = $1)
+      SELECT FROM seen WHERE NOT expired`,
+
+    pruneRecords: prune(
+      `${records}`,
+      `AND (record IS NOT NULL OR NOT EXISTS (
+        SELECT FROM ${leases} l WHERE l.key = r.key AND l.token = r.token AND l.expires_at > ${NOW}))`,
+    ),
+    pruneLeases: prune(`${leases}`),
+
+    // Fails outside a transaction, and takes only the lock that the update takes anyway.
+    requireTransaction: `LOCK TABLE ${records} IN ROW EXCLUSIVE MODE`,
+
+    // key, token, ttl, record. A lost claim divides by zero, so the transaction cannot commit even if the app catches that.
+    completeIn: `
+      WITH done AS (
+        UPDATE ${records} SET record = $4, expires_at = ${later('$3::float8')} WHERE key = $1 AND token = $2 RETURNING 1)
+      SELECT (1 / count(*))::int AS recorded FROM done`,
+  };
+}

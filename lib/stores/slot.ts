@@ -1,0 +1,82 @@
+import type { Claim, ClaimResult, StoreEntry } from '../engine/store.js';
+
+/**
+ * A key in a store that has no logic of its own. The functions here are the store contract:
+ * each takes the slot that is there, if it has not expired, and says what replaces it.
+ */
+export interface Slot {
+  /** Empty once a takeover has been released. */
+  readonly token: string;
+  readonly fingerprint: string;
+  readonly takeover: boolean;
+  readonly leaseEnd: number;
+  readonly expiresAt: number;
+  /** The record's bytes as text, once completed. */
+  readonly record?: string;
+}
+
+/** `next` is the new slot, null to remove it, or absent to leave it alone. */
+export interface Change<T> {
+  readonly answer: T;
+  readonly next?: Slot | null;
+}
+
+export function claimSlot(
+  slot: Slot | undefined,
+  claim: Claim,
+  now: number,
+  encoding: BufferEncoding,
+): Change<ClaimResult> {
+  if (!slot) return acquire(claim, false, now);
+  const entry = entryOf(slot, now, encoding);
+  if (entry.state === 'completed') return { answer: entry };
+  if (slot.token === claim.token) return acquire(claim, slot.takeover, now);
+  const isOpen =
+    entry.state === 'abandoned' && claim.mayTakeOver && slot.fingerprint === claim.fingerprint;
+  return isOpen ? acquire(claim, true, now) : { answer: entry };
+}
+
+export function renewSlot(slot: Slot | undefined, claim: Claim, now: number): Change<boolean> {
+  if (slot?.token !== claim.token) return { answer: false };
+  return {
+    answer: true,
+    next: slot.record === undefined ? running(claim, slot.takeover, now) : undefined,
+  };
+}
+
+export function completeSlot(
+  slot: Slot | undefined,
+  claim: Claim,
+  record: string,
+  now: number,
+): Change<boolean> {
+  if (slot && slot.token !== claim.token) return { answer: false };
+  const { token, fingerprint, ttl } = claim;
+  return {
+    answer: true,
+    next: { token, fingerprint, takeover: false, leaseEnd: 0, expiresAt: now + ttl, record },
+  };
+}
+
+export function releaseSlot(slot: Slot | undefined, claim: Claim): Change<void> {
+  if (slot?.token !== claim.token || slot.record !== undefined) return { answer: undefined };
+  return { answer: undefined, next: slot.takeover ? { ...slot, token: '', leaseEnd: 0 } : null };
+}
+
+export function entryOf(
+  { fingerprint, record, leaseEnd }: Slot,
+  now: number,
+  encoding: BufferEncoding,
+): StoreEntry {
+  if (record !== undefined)
+    return { state: 'completed', fingerprint, record: Buffer.from(record, encoding) };
+  return { state: now < leaseEnd ? 'running' : 'abandoned', fingerprint };
+}
+
+function acquire(claim: Claim, takeover: boolean, now: number): Change<ClaimResult> {
+  return { answer: { state: 'acquired', takeover }, next: running(claim, takeover, now) };
+}
+
+function running({ token, fingerprint, lease, ttl }: Claim, takeover: boolean, now: number): Slot {
+  return { token, fingerprint, takeover, leaseEnd: now + lease, expiresAt: now + lease + ttl };
+}

@@ -1,0 +1,58 @@
+import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Claim, IdempotencyStore } from '../engine/store.js';
+import { newToken } from '../engine/token.js';
+import { CASES } from './cases.js';
+
+/** One rule of the contract. `run` rejects if the store breaks it. */
+export interface ContractCase {
+  readonly name: string;
+  readonly run: () => Promise<void>;
+}
+
+/** Options of `storeContract`. */
+export interface ContractOptions {
+  /** Milliseconds of the leases and TTLs that the cases wait out. Raise it for a slow store. Default 150. */
+  shortTime?: number;
+  /** A second store over the same data, as another process would have. Races run between the two. */
+  createPeer?: () => IdempotencyStore | Promise<IdempotencyStore>;
+}
+
+/** What a case is given. Its key is its own, so cases may run at once on a store that has other data. */
+export interface Bench {
+  readonly store: IdempotencyStore;
+  readonly peer: IdempotencyStore;
+  readonly key: string;
+  readonly short: number;
+  readonly claim: (fields?: Partial<Claim>) => Claim;
+  /** Waits until `short` has surely passed. */
+  readonly outlast: () => Promise<void>;
+}
+
+/** The rules that every store must keep, races included, as cases for any test runner. */
+export function storeContract(
+  createStore: () => IdempotencyStore | Promise<IdempotencyStore>,
+  { shortTime = 150, createPeer }: ContractOptions = {},
+): ContractCase[] {
+  return Object.entries(CASES).map(([name, check]) => ({
+    name,
+    run: async (): Promise<void> => {
+      const store = await createStore();
+      await check({
+        store,
+        peer: (await createPeer?.()) ?? store,
+        key: `contract:${randomUUID()}`,
+        short: shortTime,
+        claim: (fields) => ({
+          token: newToken(),
+          fingerprint: 'same',
+          lease: 60_000,
+          ttl: 60_000,
+          mayTakeOver: true,
+          ...fields,
+        }),
+        outlast: () => sleep(shortTime * 1.25),
+      });
+    },
+  }));
+}

@@ -1,0 +1,1 @@
+export { storeContract, type ContractCase, type ContractOptions } from './contract.js';
