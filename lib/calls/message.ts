@@ -1,0 +1,73 @@
+import type { ExecutionContext } from '@nestjs/common';
+import type { Observable } from 'rxjs';
+import { isRefusal, type Refusal } from '../engine/errors.js';
+import type { Handler } from '../handlers/handler.js';
+import { retryAfterSeconds } from '../http/problem.js';
+import { stateOf } from './call-state.js';
+import { consumerCall } from './consumer-call.js';
+import { runEmissions } from './emissions.js';
+import { messageKey } from './message-key.js';
+import { Delivery, watchDeliveries, type RabbitServer, type Settlement } from './rabbitmq.js';
+
+/** A handler that nacks its message and returns has failed, and must run on the redelivery. */
+class TurnedDown extends Error {
+  constructor(readonly emitted: unknown[]) {
+    super('The handler gave its message back.');
+  }
+}
+
+/** Loaded only by apps that have message handlers, since the package is optional. */
+export async function prepareTransports(): Promise<void> {
+  const { ServerRMQ } = await import('@nestjs/microservices');
+  watchDeliveries(ServerRMQ.prototype as unknown as RabbitServer);
+}
+
+export async function toRpcException(refusal: Refusal): Promise<Error> {
+  const { RpcException } = await import('@nestjs/microservices');
+  const { code, message, retryable } = refusal;
+  return new RpcException({
+    status: 'error',
+    code,
+    message,
+    retryable,
+    retryAfter: retryAfterSeconds(refusal),
+  });
+}
+
+export async function handleMessage(
+  handler: Handler,
+  context: ExecutionContext,
+  result: Observable<unknown>,
+): Promise<unknown[]> {
+  const delivery = Delivery.enter(context);
+  const verify = (emitted: unknown[]): void => {
+    if (delivery?.wasTurnedDown(context)) throw new TurnedDown(emitted);
+  };
+  let outcome: Settlement | 'ran' | 'failed' = 'failed';
+  try {
+    const key = messageKey(handler, context);
+    const payload = context.getArgByIndex<unknown>(0);
+    const call =
+      key === undefined ? undefined : consumerCall(handler, key, [payload, context], payload);
+    const { value, replayed } = await runEmissions(handler, call, context, result, verify);
+    outcome = replayed ? 'ack' : 'ran';
+    return value;
+  } catch (error) {
+    if (error instanceof TurnedDown) return error.emitted;
+    if (isRefusal(error)) outcome = settlementFor(error);
+    // The handler never saw the message, so it cannot have settled it.
+    else if (!stateOf(context).attempt) outcome = 'dead-letter';
+    throw isRefusal(error) ? await toRpcException(error) : error;
+  } finally {
+    delivery?.leave(
+      outcome,
+      handler.settings.retryAfter,
+      handler.runtime.executor.engine.gateway.pauses,
+    );
+  }
+}
+
+function settlementFor({ retryable, code }: Refusal): Settlement {
+  if (retryable) return 'requeue';
+  return code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' ? 'ack' : 'dead-letter';
+}

@@ -1,0 +1,91 @@
+import type { ExecutionContext } from '@nestjs/common';
+import type { Observable } from 'rxjs';
+import type { Call } from '../engine/call.js';
+import { isRefusal, misuse } from '../engine/errors.js';
+import { fingerprintOf } from '../engine/fingerprint.js';
+import { scopeText, storeKeyOf, subKeyOf } from '../engine/keys.js';
+import { acceptKey, select, type Handler } from '../handlers/handler.js';
+import { identifyCaller, type Caller } from '../http/caller.js';
+import { parseHeaderKey } from '../http/header-key.js';
+import { IdempotencyHttpException } from '../http/problem.js';
+import type { HttpRequest } from '../http/request.js';
+import { runEmissions } from './emissions.js';
+
+interface Path {
+  readonly prev?: Path;
+  readonly key: string | number;
+}
+
+/** Apollo's context has `req`, and Mercurius's `reply`. Apps that make their own often use `request`. */
+interface GraphqlContext {
+  readonly req?: HttpRequest;
+  readonly request?: HttpRequest;
+  readonly reply?: { readonly request?: HttpRequest };
+  readonly user?: unknown;
+}
+
+type ResolverArguments = [
+  root: unknown,
+  args: Record<string, unknown>,
+  context: GraphqlContext,
+  info: { path: Path },
+];
+
+export async function handleMutation(
+  handler: Handler,
+  context: ExecutionContext,
+  result: Observable<unknown>,
+): Promise<unknown[]> {
+  try {
+    return (await runEmissions(handler, callOfMutation(handler, context), context, result)).value;
+  } catch (error) {
+    throw isRefusal(error) ? new IdempotencyHttpException(error) : error;
+  }
+}
+
+function callOfMutation(handler: Handler, context: ExecutionContext): Call | undefined {
+  const { settings, origin, header } = handler;
+  const [, args, graphqlContext, info] = context.getArgs<ResolverArguments>();
+  const { req, request: ownRequest, reply } = graphqlContext;
+  // Over a WebSocket, `req` is something else.
+  const request = [req, ownRequest, reply?.request].find((candidate) => candidate?.headers);
+  const inputs = [args, context];
+  const { idempotencyKey, ...otherArgs } = args;
+
+  const argumentKey = settings.key === undefined ? idempotencyKey : select(settings.key, inputs);
+  const key = acceptKey(
+    handler,
+    argumentKey ?? (header && parseHeaderKey(request?.headers[header])),
+  );
+  if (key === undefined) return undefined;
+
+  const { scope, credentials } = request
+    ? identifyCaller(
+        handler,
+        { headers: request.headers, user: request.user ?? graphqlContext.user },
+        inputs,
+      )
+    : callerWithoutRequest(handler, inputs);
+  const { fingerprint: picker } = settings;
+  const picked = typeof picker === 'boolean' ? picker && otherArgs : select(picker, inputs);
+  return {
+    key,
+    storeKey: subKeyOf(storeKeyOf(scope, origin.process, key), 'field', pathText(info.path)),
+    fingerprint: fingerprintOf(picked, credentials),
+    policy: settings,
+    origin,
+  };
+}
+
+function callerWithoutRequest({ settings, name }: Handler, inputs: unknown[]): Caller {
+  if (settings.scope === false) return {};
+  const scope = settings.scope && scopeText(select(settings.scope, inputs));
+  if (scope !== undefined) return { scope };
+  throw misuse(
+    `The GraphQL context of ${name} has no request to tell callers apart. Put req in the context, or set scope.`,
+  );
+}
+
+function pathText({ prev, key }: Path): string {
+  return prev ? `${pathText(prev)}.${key}` : String(key);
+}

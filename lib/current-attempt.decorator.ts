@@ -1,0 +1,21 @@
+import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
+import { stateOf } from './calls/call-state.js';
+import { CallAttempt, type Attempt } from './engine/attempt.js';
+import { declareAttemptIndex } from './handlers/declarations.js';
+import { Exchange } from './http/exchange.js';
+
+const AttemptParameter = createParamDecorator(
+  (_data: unknown, context: ExecutionContext): Attempt => {
+    const state =
+      context.getType() === 'http' ? Exchange.of(context.getArgByIndex(0)) : stateOf(context);
+    return state?.attempt ?? new CallAttempt();
+  },
+);
+
+/** Passes the `Attempt` to a parameter of a protected handler or method, also when the call has no key. */
+export function CurrentAttempt(): ParameterDecorator {
+  return (target, name, index): void => {
+    declareAttemptIndex(target, String(name), index);
+    AttemptParameter()(target, name, index);
+  };
+}

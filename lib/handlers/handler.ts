@@ -1,0 +1,52 @@
+import type { Selector } from '../config/options.js';
+import type { Settings } from '../config/settings.js';
+import type { ConfigSnapshot } from '../config/snapshot.js';
+import type { Origin } from '../engine/call.js';
+import { refuse } from '../engine/errors.js';
+import { keyText } from '../engine/keys.js';
+import type { Runtime } from '../runtime/runtime.js';
+import type { Member } from './declarations.js';
+
+/** A protected method of one app, with everything about it that is known at boot. */
+export interface Handler {
+  readonly runtime: Runtime;
+  readonly member: Member;
+  /** `Class.method` */
+  readonly name: string;
+  readonly origin: Origin;
+  readonly settings: Settings;
+  readonly snapshot: ConfigSnapshot;
+  /** The key header in lower case, unless headers are ignored. */
+  readonly header: string | undefined;
+  /** A route that answers through `@Res()`. */
+  readonly ownsResponse: boolean;
+  /** A message handler whose result goes nowhere. */
+  readonly isEvent: boolean;
+}
+
+/** Applies a `key`, `scope` or `fingerprint` option. A path starts at the first input. */
+export function select(selector: string | Selector, inputs: readonly unknown[]): unknown {
+  if (typeof selector === 'function') return selector(...(inputs as never[]));
+  return selector
+    .split('.')
+    .reduce(
+      (value, name) => (value as Record<string, unknown> | null | undefined)?.[name],
+      inputs[0],
+    );
+}
+
+/** The checked key, or undefined if the call has none and may run without. */
+export function acceptKey(handler: Handler, key: unknown): string | undefined {
+  const { settings, name, runtime, origin } = handler;
+  if (key !== undefined && key !== null) return keyText(key, settings);
+
+  if (settings.key !== undefined) {
+    const outcome = settings.required
+      ? 'was refused'
+      : 'ran unprotected. Set required: true to refuse such calls';
+    runtime.log.warnOnce(`The key option of ${name} yielded nothing, so a call ${outcome}.`);
+  }
+  if (!settings.required) return undefined;
+  const usesHeader = origin.source === 'http' && settings.header !== false;
+  throw refuse.keyRequired(usesHeader ? ` in the ${settings.header} header` : '');
+}

@@ -1,0 +1,90 @@
+import type { ExecutionContext } from '@nestjs/common';
+import { IdempotencyConfigError } from '../config/config.error.js';
+import type { Class } from '../engine/values.js';
+import type { Runtime } from '../runtime/runtime.js';
+import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
+import type { Handler } from './handler.js';
+import { metadata, roleOf } from './nest-metadata.js';
+import { misplaced, planHandler } from './plan.js';
+
+/** Metadata rather than the function's identity, which other libraries' wrappers change. */
+const METHOD_NAME = Symbol('idempotency method name');
+
+/** The protected handlers of one app. */
+export class HandlerRegistry {
+  readonly handlers: Handler[] = [];
+  private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
+  private readonly overridden = new Map<object, Map<string, Handler | undefined>>();
+  private readonly defaultProcesses = new Set<string>();
+
+  constructor(readonly runtime: Runtime) {}
+
+  /** Plans a class's handlers, once. */
+  add(host: Class, isController: boolean): Map<string, Handler> | undefined {
+    if (this.classes.has(host)) return this.classes.get(host);
+
+    const planned = new Map<string, Handler>();
+    for (const member of membersOf(host)) {
+      const handler = planHandler(this.runtime, member, roleOf(methodOf(member), isController));
+      if (!handler) continue;
+      this.reserveProcess(handler);
+      Reflect.defineMetadata(METHOD_NAME, member.name, methodOf(member));
+      planned.set(member.name, handler);
+    }
+    if (planned.size === 0) this.reportIdleDecorator(host, isController);
+    this.handlers.push(...planned.values());
+    this.classes.set(host, planned.size > 0 ? planned : undefined);
+    return this.classes.get(host);
+  }
+
+  /** The handler that Nest is about to call, if it is protected. */
+  find(context: ExecutionContext): Handler | undefined {
+    const handler = this.classes
+      .get(context.getClass())
+      ?.get(metadata(METHOD_NAME, context.getHandler()) as string);
+    return handler?.settings.enabled ? handler : undefined;
+  }
+
+  /** The handler behind a decorated method. Classes of lazily loaded modules are planned here. */
+  findMethod(member: Member): Handler | undefined {
+    const handler = this.add(member.host, false)?.get(member.name);
+    if (handler && (handler.member.owner === member.owner || handler.origin.source !== 'method'))
+      return handler;
+    return this.findOverridden(member);
+  }
+
+  /** Reached through `super`. Under the subclass's name it would wait for its own caller's key. */
+  private findOverridden({ owner, name }: Member): Handler | undefined {
+    const planned = this.overridden.get(owner) ?? new Map<string, Handler | undefined>();
+    this.overridden.set(owner, planned);
+    if (!planned.has(name)) {
+      const member = { host: owner.constructor as Class, owner, name };
+      const isPlain = roleOf(methodOf(member), true) === 'method';
+      planned.set(name, isPlain ? planHandler(this.runtime, member, 'method') : undefined);
+    }
+    return planned.get(name);
+  }
+
+  private reserveProcess({ name, origin, settings }: Handler): void {
+    const usesProcess = origin.source !== 'http' || settings.key !== undefined;
+    if (!usesProcess || settings.process !== undefined) return;
+    if (this.defaultProcesses.has(name)) {
+      throw new IdempotencyConfigError('INVALID_OPTION', {
+        option: 'process',
+        value: undefined,
+        handler: name,
+        fix: "Two classes have this name, so they would share their keys. Give one a process, such as process: 'refund'.",
+      });
+    }
+    this.defaultProcesses.add(name);
+  }
+
+  private reportIdleDecorator(host: Class, isController: boolean): void {
+    if (layersOf(inheritedBy(host.prototype as object)).length === 0) return;
+    const advice =
+      'On a class it covers routes, message handlers and mutations, and this class has none to protect.';
+    if (isController)
+      return this.runtime.log.warnOnce(`@Idempotent() on ${host.name} does nothing. ${advice}`);
+    throw misplaced(host.name, `${advice} Put it on each method, with a key.`);
+  }
+}

@@ -1,0 +1,81 @@
+import type { OutgoingHttpHeaders } from 'node:http';
+import { HttpException } from '@nestjs/common';
+import type { Subscriber } from 'rxjs';
+import type { Refusal } from '../engine/errors.js';
+import type { ResponseRecord } from '../engine/record.js';
+import { ExpressOutlet, type ExpressResponse } from './express.outlet.js';
+import type { FastifyReply } from './fastify-hook.js';
+import { FastifyOutlet } from './fastify.outlet.js';
+import type { Outlet } from './outlet.js';
+import { IdempotencyHttpException, PROBLEM_TYPE } from './problem.js';
+
+export function outletOf(response: object): Outlet {
+  return 'hijack' in response
+    ? new FastifyOutlet(response as FastifyReply)
+    : new ExpressOutlet(response as ExpressResponse);
+}
+
+/** The exception for the app's filters, with the response made ready for it. */
+export function prepareRefusal(outlet: Outlet, refusal: Refusal): IdempotencyHttpException {
+  const exception = new IdempotencyHttpException(refusal);
+  if (outlet.raw.headersSent) return exception;
+  const { retryAfter } = exception.extensions;
+  if (retryAfter !== undefined) outlet.setHeader('Retry-After', String(retryAfter));
+  outlet.typeBody(exception.getResponse(), PROBLEM_TYPE);
+  return exception;
+}
+
+/** Sends a refusal in the place of a response that is already past the filters. */
+export function replaceWithRefusal(
+  outlet: Outlet,
+  refusal: Refusal,
+  earlierHeaders: OutgoingHttpHeaders,
+): void {
+  if (outlet.raw.headersSent) return void outlet.raw.destroy();
+  for (const name in outlet.headers()) outlet.removeHeader(name);
+  for (const [name, value = ''] of Object.entries(earlierHeaders)) outlet.setHeader(name, value);
+  const exception = prepareRefusal(outlet, refusal);
+  const head = { status: exception.getStatus(), headers: { 'content-type': PROBLEM_TYPE } };
+  outlet.send({
+    kind: 'response',
+    head,
+    body: Buffer.from(JSON.stringify(exception.getResponse())),
+  });
+}
+
+/**
+ * Sends the recorded bytes. Nest still expects a result, so once they are out the response is
+ * muted and `outside` is given one: the parsed body, if there are interceptors to read it.
+ */
+export function replayResponse(
+  outlet: Outlet,
+  record: ResponseRecord,
+  outside: Subscriber<unknown>,
+  isRead: boolean,
+): void {
+  const { raw } = outlet;
+  const finish = (): void => {
+    if (outside.closed) return;
+    outlet.mute();
+    const body = isRead ? parsedBody(record) : undefined;
+    if (isRead && record.threw)
+      return outside.error(new HttpException(body as string, record.head.status));
+    outside.next(body);
+    outside.complete();
+  };
+  const hungUp = raw.destroyed;
+  if (!hungUp) raw.on('finish', finish).on('close', finish);
+  outlet.send(record);
+  if (hungUp) finish();
+}
+
+function parsedBody({ head, body }: ResponseRecord): unknown {
+  if (body.length === 0) return undefined;
+  const type = String(head.headers['content-type']);
+  if (!type.includes('json')) return type.startsWith('text/') ? body.toString() : body;
+  try {
+    return JSON.parse(body.toString());
+  } catch {
+    return body;
+  }
+}

@@ -1,0 +1,50 @@
+import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { LiveHead } from './head.js';
+
+const LATE_STATUS = Symbol('idempotency late status');
+type Detached = ServerResponse & { [LATE_STATUS]?: number };
+
+/** The status that the handler has set, even if the client was sent another. */
+export function statusOf(raw: Detached): number {
+  return raw[LATE_STATUS] ?? raw.statusCode;
+}
+
+/**
+ * Turns a response that something else has sent (a timeout's 408) into a scratch one, which
+ * starts from `head`. The handler is still running. If its next `setHeader` threw, work that
+ * succeeded would look failed, and run again.
+ */
+export function detach(raw: Detached, head: LiveHead): void {
+  const headers: OutgoingHttpHeaders = { ...head.headers };
+  // Access logs read the status a moment from now, and must find the one that was sent.
+  let visibleStatus = raw.statusCode;
+  raw[LATE_STATUS] = head.status;
+  Object.defineProperty(raw, 'statusCode', {
+    get: () => visibleStatus,
+    set: (status: number) => (visibleStatus = raw[LATE_STATUS] = status),
+  });
+
+  const set = (name: string, value: OutgoingHttpHeader): ServerResponse => {
+    headers[name.toLowerCase()] = value;
+    return raw;
+  };
+  Object.assign(raw, {
+    setHeader: set,
+    appendHeader: (name: string, value: string | string[]) =>
+      set(name, [headers[name.toLowerCase()] ?? [], value].flat().map(String)),
+    removeHeader: (name: string) => Reflect.deleteProperty(headers, name.toLowerCase()),
+    getHeader: (name: string) => headers[name.toLowerCase()],
+    hasHeader: (name: string) => name.toLowerCase() in headers,
+    getHeaders: () => ({ ...headers }),
+  });
+  mute(raw, ['writeHead', 'flushHeaders', 'write', 'end']);
+}
+
+/** Turns methods into no-ops that can be chained. */
+export function mute(target: object, methods: readonly string[]): void {
+  for (const method of methods) (target as Record<string, unknown>)[method] = returnThis;
+}
+
+function returnThis(this: unknown): unknown {
+  return this;
+}

@@ -1,0 +1,74 @@
+import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { ResponseRecord } from '../engine/record.js';
+import { detach, mute } from './detach.js';
+import { frozenHeaders, isBodiless, type LiveHead } from './head.js';
+import { applyHead, type Outlet } from './outlet.js';
+import { RawTap } from './raw-tap.js';
+import type { Recording } from './recording.js';
+
+export interface ExpressResponse extends ServerResponse {
+  json(body: unknown): unknown;
+  send(body: unknown): unknown;
+}
+
+const SENDERS = [
+  'status',
+  'send',
+  'json',
+  'redirect',
+  'render',
+  'setHeader',
+  'removeHeader',
+  'writeHead',
+  'write',
+  'end',
+];
+
+/** Express's response is Node's own. */
+export class ExpressOutlet implements Outlet {
+  constructor(readonly raw: ExpressResponse) {}
+
+  headers(): OutgoingHttpHeaders {
+    return frozenHeaders(this.raw.getHeaders());
+  }
+
+  setHeader(name: string, value: OutgoingHttpHeader): void {
+    this.raw.setHeader(name, value);
+  }
+
+  removeHeader(name: string): void {
+    this.raw.removeHeader(name);
+  }
+
+  capture(recording: Recording): RawTap {
+    return new RawTap(this.raw, recording, false);
+  }
+
+  send({ head, body }: ResponseRecord): void {
+    applyHead(this, head);
+    if (!isBodiless(head.status)) this.raw.setHeader('Content-Length', body.length);
+    this.raw.end(body);
+  }
+
+  sendValue(value: unknown): void {
+    this.raw.send(typeof value === 'number' ? String(value) : value);
+  }
+
+  typeBody(body: unknown, contentType: string): void {
+    const { raw } = this;
+    const json = raw.json.bind(raw);
+    // Set at the last moment, because Nest 11 replaces a type that it finds on an error.
+    raw.json = (sent): unknown => {
+      if (sent === body) raw.setHeader('Content-Type', contentType);
+      return json(sent);
+    };
+  }
+
+  mute(): void {
+    mute(this.raw, SENDERS);
+  }
+
+  detach(head: LiveHead): void {
+    detach(this.raw, head);
+  }
+}

@@ -1,0 +1,34 @@
+import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { Head, ResponseRecord } from '../engine/record.js';
+import type { LiveHead } from './head.js';
+import type { RawTap } from './raw-tap.js';
+import type { Recording } from './recording.js';
+
+/** A response, behind what differs between Express and Fastify. */
+export interface Outlet {
+  readonly raw: ServerResponse;
+  headers(): OutgoingHttpHeaders;
+  setHeader(name: string, value: OutgoingHttpHeader): void;
+  removeHeader(name: string): void;
+  /** Starts to copy the response into `recording`, at the layer before compression. */
+  capture(recording: Recording): RawTap;
+  /** Sends a recorded response, through the layer that captured it. */
+  send(response: ResponseRecord): void;
+  /** Sends a value as the framework would. */
+  sendValue(value: unknown): void;
+  /** Gives the response this content type if it is sent with this very body. */
+  typeBody(body: unknown, contentType: string): void;
+  /** Makes Nest's attempts to answer a second time harmless. */
+  mute(): void;
+  /** Lets a running handler go on using a response that something else has sent. */
+  detach(head: LiveHead): void;
+}
+
+export function applyHead(outlet: Outlet, { status, headers }: Head): void {
+  outlet.raw.statusCode = status;
+  for (const name in headers) {
+    const value = headers[name] ?? [];
+    if (Array.isArray(value) && value.length === 0) outlet.removeHeader(name);
+    else outlet.setHeader(name, value);
+  }
+}

@@ -1,0 +1,48 @@
+import { STATUS_CODES } from 'node:http';
+import { HttpException } from '@nestjs/common';
+import type { IdempotencyError, Refusal, RefusalCode } from '../engine/errors.js';
+
+export const PROBLEM_TYPE = 'application/problem+json; charset=utf-8';
+
+export const REFUSAL_STATUS: Readonly<Record<RefusalCode, number>> = {
+  IDEMPOTENCY_KEY_REQUIRED: 400,
+  IDEMPOTENCY_KEY_INVALID: 400,
+  IDEMPOTENCY_KEY_IN_USE: 409,
+  IDEMPOTENCY_WAIT_EXHAUSTED: 409,
+  IDEMPOTENCY_RESULT_UNAVAILABLE: 410,
+  IDEMPOTENCY_OUTCOME_UNKNOWN: 410,
+  IDEMPOTENCY_REQUEST_TOO_LARGE: 413,
+  IDEMPOTENCY_KEY_REUSED: 422,
+  IDEMPOTENCY_RECORD_UNREADABLE: 500,
+  IDEMPOTENCY_STORE_UNAVAILABLE: 503,
+};
+
+/** A refusal on a route or a mutation. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`. */
+export class IdempotencyHttpException extends HttpException {
+  readonly code: RefusalCode;
+  /** What GraphQL sends with the error. `retryAfter` is in whole seconds, as the header is. */
+  readonly extensions: {
+    code: RefusalCode;
+    status: number;
+    retryable: boolean;
+    retryAfter?: number;
+  };
+
+  constructor(refusal: IdempotencyError & { readonly code: RefusalCode }) {
+    const { code, message, retryable } = refusal;
+    const status = REFUSAL_STATUS[code];
+    // With `about:blank` the title is the status's phrase, and `code` tells the problems apart.
+    super(
+      { type: 'about:blank', title: STATUS_CODES[status], status, detail: message, code },
+      status,
+      { cause: refusal },
+    );
+    this.message = message;
+    this.code = code;
+    this.extensions = { code, status, retryable, retryAfter: retryAfterSeconds(refusal) };
+  }
+}
+
+export function retryAfterSeconds({ retryAfter }: Refusal): number | undefined {
+  return retryAfter === undefined ? undefined : Math.ceil(retryAfter / 1000);
+}

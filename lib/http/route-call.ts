@@ -1,0 +1,33 @@
+import type { ExecutionContext } from '@nestjs/common';
+import type { Call } from '../engine/call.js';
+import { HEADER_PROCESS, storeKeyOf } from '../engine/keys.js';
+import { acceptKey, select, type Handler } from '../handlers/handler.js';
+import { identifyCaller } from './caller.js';
+import { fingerprintRequest } from './fingerprint.js';
+import type { HttpRequest } from './request.js';
+
+/** Reduces a request to a call, or to nothing if it has no key. */
+export function callOfRequest(
+  handler: Handler,
+  context: ExecutionContext,
+  headerKey: string | undefined,
+): Call | Promise<Call> | undefined {
+  const { settings, origin } = handler;
+  const request = context.getArgByIndex<HttpRequest>(0);
+  const inputs = [request, context] as const;
+  const key = headerKey ?? acceptKey(handler, settings.key && select(settings.key, inputs));
+  if (key === undefined) return undefined;
+
+  const isHeaderKey = headerKey !== undefined;
+  const caller = identifyCaller(handler, request, inputs);
+  const storeKey = storeKeyOf(caller.scope, isHeaderKey ? HEADER_PROCESS : origin.process, key);
+  const callWith = (fingerprint: string): Call => ({
+    key,
+    storeKey,
+    fingerprint,
+    policy: settings,
+    origin,
+  });
+  const fingerprint = fingerprintRequest(handler, inputs, caller, isHeaderKey);
+  return typeof fingerprint === 'string' ? callWith(fingerprint) : fingerprint.then(callWith);
+}

@@ -1,0 +1,73 @@
+import {
+  Inject,
+  Injectable,
+  type CallHandler,
+  type ExecutionContext,
+  type NestInterceptor,
+} from '@nestjs/common';
+import { ApplicationConfig } from '@nestjs/core';
+import { catchError, type Observable } from 'rxjs';
+import { toRpcException } from './calls/message.js';
+import { isRefusal } from './engine/errors.js';
+import { keyText } from './engine/keys.js';
+import type { Handler } from './handlers/handler.js';
+import { HandlerRegistry } from './handlers/registry.js';
+import { outletOf, prepareRefusal } from './http/answers.js';
+import { Exchange } from './http/exchange.js';
+import { parseHeaderKey } from './http/header-key.js';
+import { IdempotencyHttpException } from './http/problem.js';
+import type { HttpRequest } from './http/request.js';
+
+/**
+ * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
+ * HTTP protection off by replacing it with `overrideProvider`.
+ */
+@Injectable()
+export class IdempotencyInterceptor implements NestInterceptor {
+  /** @internal */
+  constructor(
+    @Inject(HandlerRegistry) private readonly registry: HandlerRegistry,
+    @Inject(ApplicationConfig) private readonly application: ApplicationConfig,
+  ) {}
+
+  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    const handler = context.getType() === 'http' ? this.registry.find(context) : undefined;
+    const exchange = handler && this.open(handler, context);
+    if (exchange)
+      return exchange.surround(next.handle(), this.application.getGlobalInterceptors()[0] !== this);
+    // Any handler may call the service, and be refused by it.
+    return next.handle().pipe(catchError((error: unknown) => translate(error, context)));
+  }
+
+  private open(handler: Handler, context: ExecutionContext): Exchange | undefined {
+    const { settings, header } = handler;
+    const [request, response] = context.getArgs<[HttpRequest, object]>();
+    if (!settings.methods.includes(request.method) || Exchange.of(request)) return undefined;
+    try {
+      const sent = header && parseHeaderKey(request.headers[header]);
+      if (sent === undefined && settings.key === undefined && !settings.required) return undefined;
+      return new Exchange(
+        handler,
+        context,
+        outletOf(response),
+        sent === undefined ? sent : keyText(sent, settings),
+      );
+    } catch (error) {
+      throw isRefusal(error) ? prepareRefusal(outletOf(response), error) : error;
+    }
+  }
+}
+
+async function translate(error: unknown, context: ExecutionContext): Promise<never> {
+  if (!isRefusal(error)) throw error;
+  switch (context.getType<string>()) {
+    case 'http':
+      throw prepareRefusal(outletOf(context.getArgByIndex(1)), error);
+    case 'graphql':
+      throw new IdempotencyHttpException(error);
+    case 'rpc':
+      throw await toRpcException(error);
+    default:
+      throw error;
+  }
+}

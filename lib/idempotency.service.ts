@@ -1,0 +1,122 @@
+import { Inject, Injectable } from '@nestjs/common';
+import type { Observable } from 'rxjs';
+import { CallSettings } from './config/call-settings.js';
+import type { ExecuteOptions, LookupOptions } from './config/options.js';
+import type { Settings } from './config/settings.js';
+import type { ConfigSnapshot } from './config/snapshot.js';
+import { CallAttempt, type Attempt } from './engine/attempt.js';
+import type { Call, Origin } from './engine/call.js';
+import { misuse } from './engine/errors.js';
+import type { IdempotencyEvent } from './engine/events.js';
+import type { Executor, Inspection, RunResult } from './engine/executor.js';
+import { fingerprintOf } from './engine/fingerprint.js';
+import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './engine/keys.js';
+import { HandlerRegistry } from './handlers/registry.js';
+
+/** Any non-empty text or a number. With `hashKey`, an object too. */
+export type IdempotencyKey = string | number | bigint | object;
+
+/** A protected handler and the options in effect on it. */
+export interface ProtectedHandler extends Origin {
+  /** `Class.method` */
+  readonly name: string;
+  readonly config: ConfigSnapshot;
+}
+
+/** Runs any operation once per key, and shows what the module is doing. */
+@Injectable()
+export class IdempotencyService {
+  /** The module's options, frozen, with durations in milliseconds. */
+  readonly config: ConfigSnapshot;
+  /** What happens to each key, from every entry point. It completes at shutdown. */
+  readonly events$: Observable<IdempotencyEvent>;
+  private readonly executor: Executor;
+  private readonly settings: CallSettings;
+
+  /** @internal */
+  constructor(@Inject(HandlerRegistry) private readonly registry: HandlerRegistry) {
+    const { configuration, hub, executor } = registry.runtime;
+    this.config = configuration.snapshot;
+    this.events$ = hub.events.asObservable();
+    this.executor = executor;
+    this.settings = new CallSettings(configuration);
+  }
+
+  /** Every route, message handler, mutation and method that is protected. */
+  get handlers(): ProtectedHandler[] {
+    return this.registry.handlers.map(({ name, origin, snapshot }) => ({
+      name,
+      ...origin,
+      config: snapshot,
+    }));
+  }
+
+  /** Runs `operation` once per key and gives its result, then and on every later call. An error frees the key. */
+  async execute<T>(
+    key: IdempotencyKey,
+    operation: (attempt: Attempt) => T | Promise<T>,
+    options?: ExecuteOptions,
+  ): Promise<T> {
+    return (await this.run(key, operation, options)).value;
+  }
+
+  /** Like `execute`, and also says whether the value is a replay. */
+  async run<T>(
+    key: IdempotencyKey,
+    operation: (attempt: Attempt) => T | Promise<T>,
+    options: ExecuteOptions = {},
+  ): Promise<RunResult<T>> {
+    if (typeof operation !== 'function') {
+      throw misuse(
+        'The operation must be a function, such as () => this.fulfil(order). A promise has already started.',
+      );
+    }
+    const settings = this.settings.resolve('execute', options);
+    const call = callOf(key, settings, options);
+    if (!settings.enabled)
+      return { value: await operation(new CallAttempt(call)), replayed: false };
+    return this.executor.execute(call, operation, settings);
+  }
+
+  /** What the store knows of a key, or undefined. It changes nothing. */
+  async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
+    const settings = this.settings.resolve('lookup', options);
+    const call = callOf(key, settings, options);
+    return settings.enabled ? this.executor.inspect(call, settings.type) : undefined;
+  }
+
+  /** Removes a key and its steps, so that the next call runs again. False if there was nothing to remove. */
+  async forget(key: IdempotencyKey, options: LookupOptions = {}): Promise<boolean> {
+    const settings = this.settings.resolve('lookup', options);
+    const call = callOf(key, settings, options);
+    return settings.enabled && this.executor.forget(call);
+  }
+}
+
+function callOf(given: unknown, settings: Settings, options: LookupOptions): Call {
+  const { process = 'default', from, field } = options;
+  const key = keyText(given, settings);
+  const storeKey = storeKeyOf(
+    scopeOf(options.scope),
+    from === 'header' ? HEADER_PROCESS : process,
+    key,
+  );
+  return {
+    key,
+    storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
+    fingerprint:
+      options.fingerprint === undefined || options.fingerprint === false
+        ? ''
+        : fingerprintOf(options.fingerprint),
+    policy: settings,
+    origin: { source: 'service', process },
+  };
+}
+
+function scopeOf(given: unknown): string | undefined {
+  if (given === undefined || given === false) return undefined;
+  const scope = scopeText(given);
+  if (scope === undefined)
+    throw misuse('The scope names nobody. Give an id, or leave it out for the shared namespace.');
+  return scope;
+}

@@ -1,0 +1,41 @@
+import { UseInterceptors } from '@nestjs/common';
+import { wrapMethod } from './calls/method.js';
+import type { IdempotentOptions } from './config/options.js';
+import { misuse } from './engine/errors.js';
+import { declare, SKIP } from './handlers/declarations.js';
+import type { Method } from './handlers/nest-metadata.js';
+import { LocateInterceptor } from './wiring/claim.interceptor.js';
+
+/**
+ * Makes a route, a message handler, a mutation or an async method take effect once per key.
+ * On a class it covers the routes, message handlers and mutations, inherited ones too.
+ */
+export function Idempotent(options: IdempotentOptions = {}): MethodDecorator & ClassDecorator {
+  return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor): void => {
+    if (name === undefined) {
+      declare(options, (target as { prototype: object }).prototype);
+      UseInterceptors(LocateInterceptor)(target as () => void);
+      return;
+    }
+    if (
+      typeof name !== 'string' ||
+      typeof target === 'function' ||
+      typeof descriptor?.value !== 'function'
+    ) {
+      throw misuse(
+        `@Idempotent() is on ${String(name)}. Put it on a class or on a named instance method.`,
+      );
+    }
+    declare(options, target, name);
+    descriptor.value = wrapMethod(target, name, descriptor.value as Method);
+    UseInterceptors(LocateInterceptor)(target, name, descriptor);
+  };
+}
+
+/** Leaves a handler or a class out of `routes: 'all'`, or out of its class's `@Idempotent()`. */
+export function SkipIdempotency(): MethodDecorator & ClassDecorator {
+  return (target: object, name?: string | symbol): void => {
+    if (name === undefined) declare(SKIP, (target as { prototype: object }).prototype);
+    else declare(SKIP, target, String(name));
+  };
+}

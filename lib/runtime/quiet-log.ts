@@ -1,0 +1,36 @@
+import { Logger } from '@nestjs/common';
+
+const QUIET_PERIOD = 10_000;
+const MAX_WARNINGS = 1000;
+
+/** A log that neither an outage nor a busy route can flood. */
+export class QuietLog {
+  private readonly logger = new Logger('Idempotency');
+  private readonly warned = new Set<string>();
+  private readonly topics = new Map<string, { quietUntil: number; withheld: number }>();
+
+  info(message: string): void {
+    this.logger.log(message);
+  }
+
+  warnOnce(message: string): void {
+    if (this.warned.has(message) || this.warned.size >= MAX_WARNINGS) return;
+    this.warned.add(message);
+    this.logger.warn(message);
+  }
+
+  /** At most one line per topic and period. The next line counts those that were withheld. */
+  error(topic: string, message: string): void {
+    const now = Date.now();
+    const last = this.topics.get(topic);
+    if (last && now < last.quietUntil) {
+      last.withheld++;
+      return;
+    }
+    this.topics.set(topic, { quietUntil: now + QUIET_PERIOD, withheld: 0 });
+    const line = message.replace(/\p{Cc}+/gu, ' ');
+    this.logger.error(
+      last?.withheld ? `${line} (and ${last.withheld} more since the last report)` : line,
+    );
+  }
+}

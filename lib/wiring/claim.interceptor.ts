@@ -1,0 +1,55 @@
+import {
+  Inject,
+  Injectable,
+  Optional,
+  type CallHandler,
+  type ExecutionContext,
+  type NestInterceptor,
+} from '@nestjs/common';
+import { defer, mergeAll, type Observable } from 'rxjs';
+import { handleMessage } from '../calls/message.js';
+import { handleMutation } from '../calls/mutation.js';
+import { misuse } from '../engine/errors.js';
+import type { Handler } from '../handlers/handler.js';
+import { HandlerRegistry } from '../handlers/registry.js';
+import { Exchange } from '../http/exchange.js';
+
+const located = new WeakMap<ExecutionContext, Handler>();
+
+/**
+ * Tells `claimInterceptor` which app a message or a mutation is in. The decorator binds it,
+ * because a hybrid app's microservice does not run the global interceptors.
+ */
+@Injectable()
+export class LocateInterceptor implements NestInterceptor {
+  private readonly registry: HandlerRegistry;
+
+  constructor(@Optional() @Inject(HandlerRegistry) registry?: HandlerRegistry) {
+    if (!registry)
+      throw misuse(
+        '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module.',
+      );
+    this.registry = registry;
+  }
+
+  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
+    if (handler) located.set(context, handler);
+    return next.handle();
+  }
+}
+
+/** The last interceptor of every protected handler. It holds no state, since apps share classes. */
+export const claimInterceptor: NestInterceptor = {
+  intercept(context, next): Observable<unknown> {
+    if (context.getType() === 'http') {
+      return Exchange.of(context.getArgByIndex(0))?.claim(context, next) ?? next.handle();
+    }
+    // Called now, so that the handler keeps the app's AsyncLocalStorage.
+    const result = next.handle();
+    const handler = located.get(context);
+    if (!handler) return result;
+    const handle = handler.origin.source === 'graphql' ? handleMutation : handleMessage;
+    return defer(() => handle(handler, context, result)).pipe(mergeAll());
+  },
+};
