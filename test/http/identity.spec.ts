@@ -1,0 +1,265 @@
+import { readdirSync } from 'node:fs';
+import { text } from 'node:stream/consumers';
+import { gzipSync } from 'node:zlib';
+import multipart from '@fastify/multipart';
+import { expect, it } from '@jest/globals';
+import { UseGuards, UseInterceptors } from '@nestjs/common';
+import * as express from '@nestjs/platform-express';
+import * as fastify from '@nestjs/platform-fastify/multipart';
+import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
+import type { Sent } from '../support/client.js';
+import { scratchFolder, until } from '../support/servers/process.js';
+import { logged } from '../support/tools.js';
+
+const numbered = ({ run }) => ({ run });
+const typed = (type, body, headers = {}) => ({
+  body,
+  headers: { 'content-type': type, ...headers },
+});
+
+const signIn = UseGuards({
+  canActivate(context) {
+    const request = context.switchToHttp().getRequest();
+    request.user = JSON.parse(request.headers['x-user'] ?? 'null');
+    return true;
+  },
+});
+const as = (user, headers = {}) => ({ headers: { 'x-user': JSON.stringify(user), ...headers } });
+
+/** Each one has a new boundary. */
+async function form({ name = 'a.txt', content = 'content', note = 'note' } = {}) {
+  const data = new FormData();
+  data.set('note', note);
+  data.set('file', new Blob([content]), name);
+  const encoded = new Response(data);
+  return typed(encoded.headers.get('content-type'), Buffer.from(await encoded.arrayBuffer()));
+}
+
+eachStack(({ adapter, route }) => {
+  const leaveUnparsed = (app) =>
+    adapter === 'Fastify' &&
+    app
+      .getHttpAdapter()
+      .getInstance()
+      .addContentTypeParser('*', (_req, _body, done) => done(null));
+
+  it('takes a request as clients really send it for the same request', async () => {
+    const app = await route(numbered);
+    const body = { amount: 10, to: { name: 'Zoë', tags: [1, 2] } };
+    const json = JSON.stringify(body);
+    const path = '/things?a=1&b=x%20y&b=%C3%A9';
+    const first = await app.send({ path, body });
+    const variants: Sent[] = [
+      { body: { to: { tags: [1, 2], name: 'Zoë' }, amount: 10 } },
+      typed(
+        'application/json; charset=UTF-8',
+        JSON.stringify(body, null, '\t').replaceAll('\n', '\r\n'),
+      ),
+      typed('application/json', json.replace('ë', '\\u00eb').replace('10', '1.0e1')),
+      typed('application/json', json, { 'transfer-encoding': 'chunked' }),
+      { body, key: null, headers: { 'IDEMPOTENCY-key': '  key-1 ' } },
+      { body, key: '"key-1"' },
+      { body, key: ['key-1', '"key-1"'] },
+      { body, path: '/things?b=x+y&b=%c3%a9&a=1' },
+      ...(adapter === 'Express'
+        ? [typed('application/json', gzipSync(json), { 'content-encoding': 'gzip' })]
+        : []),
+    ];
+    for (const variant of variants) expectReplay(first, await app.send({ path, ...variant }));
+    expect(app.runs).toBe(1);
+  });
+
+  it('takes every kind of empty body for the same request', async () => {
+    const app = await route(numbered, { setUp: leaveUnparsed });
+    const first = await app.send();
+    const empties = [
+      { body: {} },
+      typed('text/plain', ''),
+      typed('application/octet-stream', '', { 'transfer-encoding': 'chunked' }),
+      { path: '/things?' },
+    ];
+    for (const empty of empties) expectReplay(first, await app.send(empty));
+  });
+
+  it('refuses the key for any other request, and leaves its record whole', async () => {
+    const app = await route(numbered);
+    const original = { path: '/things/1?a=1&a=2&b=%FF', body: { list: [1, 2], amount: 1 } };
+    const first = await app.send(original);
+    const others = [
+      { method: 'PUT' },
+      { path: '/things/2?a=1&a=2&b=%FF' },
+      { path: '/things/1?a=2&a=1&b=%FF' },
+      { path: '/things/1?a=1&a=2&b=%FE' },
+      { body: { list: [2, 1], amount: 1 } },
+      { body: { list: [1, 2], amount: '1' } },
+      { body: { ...original.body, more: null } },
+      { body: { ...original.body, toJSON: 1 } },
+    ];
+    for (const other of others)
+      expectRefusal(await app.send({ ...original, ...other }), 422, 'KEY_REUSED');
+    expectReplay(first, await app.send(original));
+  });
+
+  it('refuses a body that is nested deeper than 200', async () => {
+    const app = await route(numbered);
+    const nested = (depth) => typed('application/json', '['.repeat(depth) + ']'.repeat(depth));
+    for (const depth of [201, 20_000])
+      expectRefusal(await app.send(nested(depth)), 413, 'REQUEST_TOO_LARGE');
+    expect((await app.send(nested(200))).json).toEqual({ run: 1 });
+  });
+
+  it('compares a body that nothing parsed by its bytes, and leaves it for the handler', async () => {
+    const app = await route(({ req }) => text(req.raw ?? req), {
+      setUp: leaveUnparsed,
+      options: { maxRequestSize: 300_000 },
+    });
+    const body = 'x'.repeat(300_000);
+    const chunked = { 'transfer-encoding': 'chunked' };
+    const first = await app.send(typed('application/xml', body));
+    expect(first.text).toBe(body);
+    expectReplay(first, await app.send(typed('application/xml', body, chunked)));
+    expectRefusal(await app.send(typed('application/xml', 'y')), 422, 'KEY_REUSED');
+    const keepAlive = { connection: 'keep-alive' };
+    for (const headers of [keepAlive, { ...keepAlive, ...chunked }]) {
+      expectRefusal(
+        await app.send({ ...typed('application/xml', `${body}x`, headers), key: 'big' }),
+        413,
+        'REQUEST_TOO_LARGE',
+      );
+    }
+    expect(app.runs).toBe(1);
+  });
+
+  it('leaves rawBody for a signature check', async () => {
+    const app = await route(({ req }) => req.rawBody.toString(), { nest: { rawBody: true } });
+    const sent = typed('application/json', '{ "a" : 1 }');
+    const first = await app.send(sent);
+    expectReplay(first, await app.send(sent));
+    expect(first.text).toBe('{ "a" : 1 }');
+  });
+
+  const { FileInterceptor, AnyFilesInterceptor } = adapter === 'Express' ? express : fastify;
+  const uploads = {
+    'in memory': () => ({ decorators: [UseInterceptors(FileInterceptor('file'))] }),
+    'as a list': () => ({ decorators: [UseInterceptors(AnyFilesInterceptor())] }),
+    'on disk': () => ({
+      decorators: [UseInterceptors(FileInterceptor('file', { dest: scratchFolder() }))],
+    }),
+    'that nothing has parsed': () => ({
+      setUp: (app) => adapter === 'Fastify' && app.register(multipart),
+    }),
+    ...(adapter === 'Fastify' && {
+      'as a stream': () => ({
+        decorators: [UseInterceptors(fastify.FileStreamInterceptor('file'))],
+      }),
+      'attached to the body': () => ({
+        setUp: (app) => app.register(multipart, { attachFieldsToBody: true }),
+      }),
+    }),
+  };
+  it.each(Object.keys(uploads))(
+    'compares an upload %s by field, name and content',
+    async (kind) => {
+      const app = await route(numbered, uploads[kind]());
+      expectReplay(await app.send(await form()), await app.send(await form()));
+      for (const other of [{ content: 'CONTENT' }, { name: 'b.txt' }, { note: 'other' }]) {
+        expectRefusal(await app.send(await form(other)), 422, 'KEY_REUSED');
+      }
+      expect(app.runs).toBe(1);
+    },
+  );
+
+  it('leaves no file on disk for a replay or a refusal', async () => {
+    const dest = scratchFolder();
+    const app = await route(({ req }) => req.file.filename, {
+      decorators: [UseInterceptors(FileInterceptor('file', { dest }))],
+    });
+    const first = await app.send(await form());
+    await app.send(await form());
+    await app.send(await form({ content: 'other' }));
+    await until('the copies to go', () => readdirSync(dest).length === 1);
+    expect(readdirSync(dest)).toEqual([first.text]);
+  });
+
+  it.each(['id', 'sub', 'userId', '_id'])(
+    'keeps users apart by their %s, whatever their token',
+    async (field) => {
+      const app = await route(numbered, { decorators: [signIn] });
+      const first = await app.send(as({ [field]: 0 }, { authorization: 'old' }));
+      expect((await app.send(as({ [field]: 1 }))).json).toEqual({ run: 2 });
+      expect((await app.send()).json).toEqual({ run: 3 });
+      expectReplay(first, await app.send(as({ [field]: '0' }, { authorization: 'new' })));
+    },
+  );
+
+  it.each(['authorization', 'x-api-key', 'cookie'])(
+    'ties a key to the %s header where no scope resolves',
+    async (name) => {
+      const app = await route(numbered, { options: { fingerprint: false } });
+      const first = await app.send({ headers: { [name]: 'secret-a' } });
+      expectRefusal(await app.send({ headers: { [name]: 'secret-b' } }), 422, 'KEY_REUSED');
+      expectRefusal(await app.send(), 422, 'KEY_REUSED');
+      expectReplay(
+        first,
+        await app.send({ headers: { cookie: 'changed', [name]: 'secret-a' }, body: { any: 1 } }),
+      );
+      expect(logged('warn')).toEqual([expect.stringMatching(/Things\.create.*Set scope/)]);
+    },
+  );
+
+  it('does not mix up users who have no id, or half of a scope', async () => {
+    const app = await route(numbered, {
+      decorators: [signIn],
+      options: { scope: ({ user }) => [user.tenant, user.id] },
+    });
+    await app.send(as({ tenant: 't', email: 'a' }));
+    expectRefusal(await app.send(as({ tenant: 't', email: 'b' })), 422, 'KEY_REUSED');
+    expect((await app.send(as({ tenant: 't', id: 1 }))).json).toEqual({ run: 2 });
+    expect((await app.send(as({ tenant: 'u', id: 1 }))).json).toEqual({ run: 3 });
+  });
+
+  it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {
+    const app = await route(numbered, {
+      options: { key: 'body.id', header: false, scope: false, fingerprint: false },
+    });
+    const first = await app.send({
+      body: { id: 'évènement 1', delivery: 1 },
+      headers: { authorization: 'a' },
+    });
+    expectReplay(
+      first,
+      await app.send({
+        body: { id: 'évènement 1', delivery: 2 },
+        key: 'other',
+        headers: { authorization: 'b' },
+      }),
+    );
+    expectRefusal(await app.send({ body: { id: { $ne: 1 } } }), 400, 'KEY_INVALID');
+    for (const run of [2, 3]) expect((await app.send({ body: {} })).json).toEqual({ run });
+    expect(logged('warn')).toEqual([expect.stringContaining('yielded nothing')]);
+  });
+
+  it('prefers the header to the key option, and keeps their keys apart', async () => {
+    const app = await route(numbered, { options: { key: (request) => request.body.id } });
+    const body = { id: 'key-1' };
+    expect([(await app.send({ body })).json, (await app.send({ body, key: null })).json]).toEqual([
+      { run: 1 },
+      { run: 2 },
+    ]);
+  });
+
+  it('compares what a fingerprint function picks, and always the route', async () => {
+    const app = await route(numbered, {
+      options: { fingerprint: (request) => request.body.amount },
+    });
+    const first = await app.send({ body: { amount: 1, sentAt: 1 } });
+    expectReplay(first, await app.send({ body: { amount: 1, sentAt: 2 } }));
+    expectRefusal(await app.send({ body: { amount: 2 } }), 422, 'KEY_REUSED');
+    expectRefusal(await app.send({ body: { amount: 1 }, path: '/things/2' }), 422, 'KEY_REUSED');
+  });
+
+  it('is not misled by a handler that changes the request', async () => {
+    const app = await route(({ req }) => ((req.user = { id: 'late' }), (req.body.amount += 1)));
+    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
+  });
+});

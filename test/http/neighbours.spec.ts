@@ -1,0 +1,390 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
+import { Readable } from 'node:stream';
+import { gunzipSync } from 'node:zlib';
+import fastifyCompress from '@fastify/compress';
+import { expect, it } from '@jest/globals';
+import {
+  ClassSerializerInterceptor,
+  Controller,
+  HttpException,
+  Inject,
+  Post,
+  RequestTimeoutException,
+  Scope,
+  Sse,
+  StreamableFile,
+  UseInterceptors,
+} from '@nestjs/common';
+import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
+import { Exclude } from 'class-transformer';
+import compression from 'compression';
+import session from 'express-session';
+import { Idempotent, isReplay } from 'nestjs-idempotency';
+import { from, map, mergeMap, of, race, retry, tap } from 'rxjs';
+import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
+import { failureOf, gate, logged } from '../support/tools.js';
+import { until } from '../support/servers/process.js';
+
+class Account {
+  @Exclude() password = 'hunter2';
+  constructor(readonly id: number) {}
+}
+
+const piping = (...operators) => ({
+  intercept: (_context, next) => next.handle().pipe(...operators),
+});
+
+/** A timeout interceptor that fires once, when the test says so. */
+function timeoutAt(moment: Promise<unknown>) {
+  let isArmed = true;
+  const fire = from(moment).pipe(
+    mergeMap(() => ((isArmed = false), Promise.reject(new RequestTimeoutException()))),
+  );
+  return UseInterceptors({
+    intercept: (_context, next) => (isArmed ? race(next.handle(), fire) : next.handle()),
+  });
+}
+
+eachStack(({ adapter, route, app: startApp }) => {
+  const large = 'compressible '.repeat(1000);
+  it.each([
+    ['a value', () => ({ large })],
+    [
+      'a stream',
+      () => new StreamableFile(Readable.from([Buffer.from(large)]), { type: 'text/plain' }),
+    ],
+  ])('negotiates the compression of %s again', async (_name, handle) => {
+    const app = await route(handle, {
+      setUp: (nest) =>
+        adapter === 'Express' ? nest.use(compression()) : nest.register(fastifyCompress),
+    });
+    const gzip = { headers: { 'accept-encoding': 'gzip' } };
+    const [first, plain, zipped] = [await app.send(gzip), await app.send(), await app.send(gzip)];
+    expect([first, plain, zipped].map(({ headers }) => headers['content-encoding'])).toEqual([
+      'gzip',
+      undefined,
+      'gzip',
+    ]);
+    expect([plain.text, gunzipSync(zipped.bytes).toString()]).toEqual(
+      Array(2).fill(gunzipSync(first.bytes).toString()),
+    );
+    expect([app.runs, logged('error')]).toEqual([1, []]);
+  });
+
+  it('keeps CORS and request ids fresh', async () => {
+    let id = 0;
+    const app = await route(() => ({}), {
+      setUp(nest) {
+        nest.enableCors({ origin: true });
+        nest.use((_req, res, next) => (res.setHeader('x-request-id', ++id), next()));
+      },
+    });
+    await app.send({ headers: { origin: 'https://a.example' } });
+    const { headers, replayed } = await app.send({ headers: { origin: 'https://b.example' } });
+    expect([headers['access-control-allow-origin'], headers['x-request-id'], replayed]).toEqual([
+      'https://b.example',
+      '2',
+      true,
+    ]);
+  });
+
+  if (adapter === 'Express') {
+    it("does not hand one client another's session", async () => {
+      const app = await route(({ req }) => ((req.session.cart = 1), { id: Math.random() }), {
+        setUp: (nest) =>
+          nest.use(session({ secret: 'test', resave: false, saveUninitialized: false })),
+      });
+      const [first, second] = [await app.send(), await app.send()];
+      expect([
+        first.headers['set-cookie']?.length,
+        second.headers['set-cookie'],
+        second.text,
+      ]).toEqual([1, undefined, first.text]);
+    });
+  }
+
+  it('replays what serializers and envelopes wrote, once, and tells outer interceptors', async () => {
+    const [inner, outer]: unknown[][] = [[], []];
+    const audit = {
+      intercept: (context, next) =>
+        next.handle().pipe(
+          tap((body) => outer.push([body, isReplay(context)])),
+          map((data) => ({ data })),
+        ),
+    };
+    const app = await route(({ run }) => new Account(run), {
+      providers: [{ provide: APP_INTERCEPTOR, useValue: audit }],
+      decorators: [
+        UseInterceptors(piping(tap((body) => inner.push(body))), ClassSerializerInterceptor),
+      ],
+    });
+    const first = await app.send();
+    expectReplay(first, await app.send());
+    await until('the audit', () => outer.length === 2);
+    expect([first.text, inner, outer]).toEqual([
+      '{"data":{"id":1}}',
+      [{ id: 1 }],
+      [
+        [{ id: 1 }, false],
+        [{ data: { id: 1 } }, true],
+      ],
+    ]);
+    expect(logged('error')).toEqual([]);
+  });
+
+  it('throws to outer interceptors on the replay of a thrown response', async () => {
+    const statuses: number[] = [];
+    const app = await route(() => Promise.reject(new HttpException('declined', 402)), {
+      providers: [
+        {
+          provide: APP_INTERCEPTOR,
+          useValue: piping(tap({ error: (error) => statuses.push(error.getStatus()) })),
+        },
+      ],
+    });
+    expectReplay(await app.send(), await app.send());
+    await until('the second error', () => statuses.length === 2);
+    expect([statuses, logged('error')]).toEqual([[402, 402], []]);
+  });
+
+  it('does not free the key when an interceptor fails after the handler', async () => {
+    let failures = 1;
+    const flaky = piping(map((data) => (failures-- > 0 ? JSON.parse('{') : { data })));
+    const app = await route(({ run, res }) => (res.status(202).header('x-own', 'yes'), { run }), {
+      decorators: [UseInterceptors(flaky)],
+    });
+    expect((await app.send()).status).toBe(500);
+    const { status, json, headers, replayed } = await app.send();
+    expect([status, json, headers['x-own'], replayed, app.runs]).toEqual([
+      202,
+      { data: { run: 1 } },
+      'yes',
+      true,
+      1,
+    ]);
+  });
+
+  it('does not free the key when the result cannot be serialized', async () => {
+    const cycle: unknown[] = [];
+    cycle.push(cycle);
+    const app = await route(() => cycle);
+    expect((await app.send()).status).toBe(500);
+    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
+    expect(app.runs).toBe(1);
+  });
+
+  it('lets a retrying interceptor rerun a handler that failed, but not one that succeeded', async () => {
+    const failing = await route(
+      ({ run }) => (run < 3 ? Promise.reject(new Error('flaky')) : { run }),
+      { decorators: [UseInterceptors(piping(retry(2)))] },
+    );
+    expectReplay(await failing.send(), await failing.send());
+    expect(failing.runs).toBe(3);
+
+    const succeeding = await route(() => ({}), {
+      decorators: [
+        UseInterceptors(
+          piping(
+            map(() => JSON.parse('{')),
+            retry(2),
+          ),
+        ),
+      ],
+    });
+    await succeeding.send();
+    await succeeding.send();
+    expect(succeeding.runs).toBe(1);
+  });
+
+  async function afterTimeout(finish, spec = {}, decorators: MethodDecorator[] = []) {
+    const work = gate();
+    const app = await route(
+      (given) => (given.res.header('x-early', 'yes'), work.pass().then(() => finish(given))),
+      {
+        ...spec,
+        decorators: [timeoutAt(work.reached), ...decorators],
+      },
+    );
+    expect((await app.send()).status).toBe(408);
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    work.open();
+    await until('the handler to end', () =>
+      app.events.some(({ type }) => type === 'complete' || type === 'skip'),
+    );
+    return Object.assign(await app.send(), { runs: app.runs });
+  }
+
+  it('gives the real result after a timeout, with the status and headers that the handler set', async () => {
+    const answer = await afterTimeout(
+      ({ res }) => (res.status(202).header('x-late', 'yes'), { at: new Date(0) }),
+    );
+    expect(answer).toMatchObject({
+      status: 202,
+      replayed: true,
+      runs: 1,
+      headers: { 'x-early': 'yes', 'x-late': 'yes' },
+    });
+    expect(answer.json).toEqual({ at: '1970-01-01T00:00:00.000Z' });
+  });
+
+  it('gives what a @Res() handler wrote after a timeout', async () => {
+    const answer = await afterTimeout(
+      ({ res }) => void res.status(201).type('text/csv').send('a,b'),
+      { ownsResponse: true },
+    );
+    expect(answer).toMatchObject({
+      status: 201,
+      replayed: true,
+      runs: 1,
+      headers: { 'x-early': 'yes', 'content-type': expect.stringContaining('csv') },
+    });
+    expect(answer.text).toBe('a,b');
+  });
+
+  it('keeps a 402 that is thrown after a timeout, and frees the key after a bug', async () => {
+    const declined = await afterTimeout(() =>
+      Promise.reject(new HttpException({ declined: true }, 402)),
+    );
+    expect([declined.status, declined.json, declined.runs]).toEqual([402, { declined: true }, 1]);
+    const retried = await afterTimeout(({ run }) =>
+      run === 1 ? Promise.reject(new Error('bug')) : 'second',
+    );
+    expect([retried.text, retried.runs]).toEqual(['second', 2]);
+  });
+
+  it('leaks no hidden field after a timeout', async () => {
+    const serialized = [UseInterceptors(ClassSerializerInterceptor)];
+    expectRefusal(
+      await afterTimeout(() => ({ deep: [new Account(1)] }), {}, serialized),
+      410,
+      'RESULT_UNAVAILABLE',
+    );
+    expect(
+      (await afterTimeout(() => new Account(1), { options: { type: Account } }, serialized)).text,
+    ).toBe('{"id":1}');
+    expect(
+      (
+        await afterTimeout(
+          () => ({ deep: [new Account(1)] }),
+          { options: { type: Account } },
+          serialized,
+        )
+      ).text,
+    ).toBe('{"deep":[{"id":1}]}');
+  });
+
+  it.each([false, true])(
+    'holds the key while the handler outlasts timeout middleware (@Res(): %s)',
+    async (ownsResponse) => {
+      const work = gate();
+      const app = await route(
+        async ({ res }) => {
+          setImmediate(() => res.status(503).send('too slow'));
+          await work.pass();
+          res.status(201);
+          return ownsResponse ? void res.send({ real: true }) : { real: true };
+        },
+        { ownsResponse },
+      );
+      expect((await app.send()).status).toBe(503);
+      expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+      work.open();
+      await app.seen('complete');
+      const { status, json } = await app.send();
+      expect([status, json, app.runs]).toEqual([201, { real: true }, 1]);
+    },
+  );
+
+  it.each([
+    ['a value', (work) => work.then(() => 'real'), {}],
+    ['an Observable', (work) => from(work).pipe(map(() => 'real')), {}],
+    [
+      '@Res()',
+      (work, { res }) => void work.then(() => void res.send('real')),
+      { ownsResponse: true },
+    ],
+    [
+      'raw writes that wait for their callbacks',
+      async (work, { res, raw }) => {
+        res.hijack?.();
+        await work;
+        for (const part of ['re', 'al'])
+          await new Promise((resolve, reject) =>
+            raw.write(part, (error) => (error ? reject(error as Error) : resolve(0))),
+          );
+        raw.end();
+      },
+      { ownsResponse: true },
+    ],
+  ])('follows %s past a hang-up', async (_name, handle, spec) => {
+    const [work, closed, client] = [gate(), gate(), new AbortController()];
+    const app = await route(
+      (given) => (given.raw.on('close', closed.pass), handle(work.pass(), given)),
+      spec,
+    );
+    const first = failureOf(app.send({ signal: client.signal }));
+    await work.reached;
+    client.abort();
+    await Promise.all([first, closed.reached]);
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    work.open();
+    await app.seen('complete');
+    expect([(await app.send()).text, app.runs]).toEqual(['real', 1]);
+  });
+
+  it.each([
+    [
+      'a file',
+      () =>
+        new StreamableFile(
+          new Readable({
+            read() {
+              if (!this.readableDidRead) this.push('half');
+            },
+          }),
+        ),
+      {},
+    ],
+    [
+      'a writer that gives up',
+      ({ res, raw }) => (res.hijack?.(), void raw.write('half')),
+      { ownsResponse: true, options: { lease: 200 } },
+    ],
+  ])('marks %s as done when the client hangs up in the middle', async (_name, handle, spec) => {
+    const app = await route(handle, spec);
+    (await app.open()).destroy();
+    await app.seen('complete');
+    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
+    expect(app.runs).toBe(1);
+  });
+
+  it("keeps the app's AsyncLocalStorage", async () => {
+    const storage = new AsyncLocalStorage();
+    const enter = {
+      intercept: (context, next) =>
+        storage.run(context.getArgs()[0].headers['idempotency-key'], () => next.handle()),
+    };
+    const app = await route(() => storage.getStore(), { decorators: [UseInterceptors(enter)] });
+    const answers = await Promise.all(['a', 'b', 'c'].map((key) => app.send({ key })));
+    expect(answers.map(({ text }) => text)).toEqual(['a', 'b', 'c']);
+  });
+
+  it('protects a request-scoped controller, and leaves an event stream alone', async () => {
+    let runs = 0;
+    @Controller({ scope: Scope.REQUEST })
+    @Idempotent()
+    class Scoped {
+      constructor(@Inject(REQUEST) private readonly request) {}
+      @Post('things') create() {
+        return { url: this.request.url, run: ++runs };
+      }
+      @Sse('events') events() {
+        return of({ data: ++runs });
+      }
+    }
+    const app = await startApp({ controllers: [Scoped] });
+    expectReplay(await app.send(), await app.send());
+    for (const run of [2, 3])
+      expect((await app.send({ method: 'GET', path: '/events' })).text).toContain(`data: ${run}`);
+  });
+});

@@ -1,0 +1,288 @@
+import { expect, it } from '@jest/globals';
+import { BadRequestException, Body, Catch, HttpException, UseFilters } from '@nestjs/common';
+import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
+import { until } from '../support/servers/process.js';
+import { gate, logged, tampered } from '../support/tools.js';
+
+const numbered = ({ run }) => ({ run });
+const down = () => Promise.reject(new Error('connection refused'));
+
+eachStack(({ route, newStore }) => {
+  it('touches no store for a request with no key, or with a method that is not listed', async () => {
+    const store = tampered(await newStore(), { claim: down });
+    const app = await route(numbered, { module: { store } });
+    const answers = [
+      await app.send({ key: null }),
+      await app.send({ key: null }),
+      await app.send({ method: 'GET' }),
+    ];
+    expect(answers.map(({ json }) => json.run)).toEqual([1, 2, 3]);
+    expect(app.events).toEqual([]);
+  });
+
+  it('runs one of many concurrent duplicates, and answers the others 409', async () => {
+    const work = gate();
+    const app = await route(() => work.pass(), { options: { retryAfter: '1500ms' } });
+    const first = app.send();
+    await work.reached;
+    for (const answer of await Promise.all(Array.from({ length: 10 }, () => app.send()))) {
+      expectRefusal(answer, 409, 'KEY_IN_USE');
+      expect(answer.headers['retry-after']).toBe('2');
+    }
+    expectRefusal(await app.send({ body: { other: true } }), 422, 'KEY_REUSED');
+    work.open();
+    expectReplay(await first, await app.send());
+    expect(app.runs).toBe(1);
+  });
+
+  it('lets a duplicate wait for the result', async () => {
+    const work = gate();
+    const app = await route(() => work.pass().then(Math.random), {
+      options: { onConflict: 'wait' },
+    });
+    const first = app.send();
+    await work.reached;
+    const second = app.send();
+    await app.seen('contention');
+    work.open();
+    expectReplay(await first, await second);
+    expect(app.runs).toBe(1);
+  });
+
+  it("leaves the holder's claim alone when a wait runs out", async () => {
+    const work = gate();
+    const app = await route(() => work.pass(), {
+      options: { onConflict: 'wait', wait: { retries: 2, interval: 1 } },
+    });
+    const first = app.send();
+    await work.reached;
+    expectRefusal(await app.send(), 409, 'WAIT_EXHAUSTED');
+    work.open();
+    expectReplay(await first, await app.send());
+  });
+
+  it('refuses a missing key where one is required', async () => {
+    const app = await route(numbered, { options: { required: true, header: 'X-Request-Key' } });
+    const answer = await app.send();
+    expectRefusal(answer, 400, 'KEY_REQUIRED');
+    expect([answer.json.detail, app.runs]).toEqual([expect.stringContaining('X-Request-Key'), 0]);
+  });
+
+  it('refuses a key that is not usable, and says why', async () => {
+    const app = await route(numbered);
+    const faults: [string | string[], string][] = [
+      ['', 'empty'],
+      ['""', 'empty'],
+      ['k'.repeat(256), 'longer than 255'],
+      ['clé', 'printable ASCII'],
+      ['a\tb', 'printable ASCII'],
+      [['a', 'b'], 'twice'],
+      ['"open', 'quoted'],
+    ];
+    for (const [key, fault] of faults) {
+      const answer = await app.send({ key });
+      expectRefusal(answer, 400, 'KEY_INVALID');
+      expect(answer.json.detail).toContain(fault);
+    }
+    expect([app.runs, app.events]).toEqual([0, []]);
+  });
+
+  it('takes any printable key as text', async () => {
+    const app = await route(numbered);
+    const keys = [
+      `'); DROP TABLE x; --`,
+      `]] redis.call('flushall') --`,
+      '{slot}',
+      '%0041',
+      'A',
+      'a:b',
+      '__proto__',
+      'k'.repeat(255),
+      'k'.repeat(254) + 'x',
+    ];
+    for (const key of keys) expectReplay(await app.send({ key }), await app.send({ key }));
+    expect(app.runs).toBe(keys.length);
+  });
+
+  it.each([500, 503, 408, 425, 429])('frees the key after a %i, thrown or set', async (status) => {
+    const app = await route(({ run, res }) => {
+      if (run === 1) throw new HttpException('no', status);
+      if (run === 2) res.status(status);
+    });
+    const statuses = [
+      (await app.send()).status,
+      (await app.send()).status,
+      (await app.send()).status,
+    ];
+    expect([statuses, (await app.send()).replayed, app.runs]).toEqual([
+      [status, status, 200],
+      true,
+      3,
+    ]);
+  });
+
+  it('frees the key after an unexpected error, and after a 500 through @Res()', async () => {
+    const app = await route(
+      ({ run, res }) =>
+        run === 1
+          ? Promise.reject(new Error('bug'))
+          : void res.status(run === 2 ? 500 : 201).send(),
+      { ownsResponse: true },
+    );
+    expect([
+      (await app.send()).status,
+      (await app.send()).status,
+      (await app.send()).status,
+    ]).toEqual([500, 500, 201]);
+  });
+
+  it('records what cacheable says', async () => {
+    const app = await route(
+      ({ req }) => Promise.reject(new HttpException('no', Number(req.params.id))),
+      {
+        options: { cacheable: (status) => status === 502 },
+      },
+    );
+    for (const status of [502, 502, 400, 400])
+      await app.send({ key: `${status}`, path: `/things/${status}` });
+    expect(app.runs).toBe(3);
+  });
+
+  it('frees the key when a pipe refuses, but not when the handler gives the same 400', async () => {
+    const transform = (body) =>
+      body.amount > 0 ? body : Promise.reject(new BadRequestException());
+    const app = await route(() => Promise.reject(new BadRequestException()), {
+      parameters: [Body({ transform })],
+    });
+    expect([(await app.send({ body: { amount: -1 } })).status, app.runs]).toEqual([400, 0]);
+    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
+    expect(app.runs).toBe(1);
+  });
+
+  it('answers 503 without running when the store is down, or runs unprotected if told to', async () => {
+    const store = tampered(await newStore(), { claim: down });
+    const careful = await route(numbered, { module: { store } });
+    const answer = await careful.send();
+    expectRefusal(answer, 503, 'STORE_UNAVAILABLE');
+    expect([answer.headers['retry-after'], careful.runs]).toEqual(['1', 0]);
+    expect(answer.text).not.toContain('connection refused');
+
+    const eager = await route(numbered, { module: { store, onStoreError: 'proceed' } });
+    expect([(await eager.send()).json, (await eager.send()).json]).toEqual([
+      { run: 1 },
+      { run: 2 },
+    ]);
+  });
+
+  it('answers 503 when the store is slow, and releases the claim that lands late', async () => {
+    const store = await newStore();
+    const [slow, released] = [gate(), gate()];
+    const claim = (key, given) => slow.pass().then(() => store.claim(key, given));
+    const release = (key, given) => store.release(key, given).then(() => void released.pass());
+    const late = await route(numbered, {
+      module: { store: tampered(store, { claim, release }), storeTimeout: 30 },
+    });
+    expectRefusal(await late.send(), 503, 'STORE_UNAVAILABLE');
+    slow.open();
+    await released.reached;
+    const healthy = await route(numbered, { module: { store } });
+    expect([(await healthy.send()).status, late.runs]).toEqual([200, 0]);
+  });
+
+  it('delivers a result that could not be stored, keeps the claim, and stores it later', async () => {
+    const store = await newStore();
+    const errors: string[] = [];
+    let isDown = true;
+    const complete = (key, claim, record) => (isDown ? down() : store.complete(key, claim, record));
+    const app = await route(numbered, {
+      module: {
+        store: tampered(store, { complete }),
+        onError: (error) => errors.push(error.message),
+      },
+    });
+    const first = await app.send();
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    isDown = false;
+    await app.seen('complete');
+    expectReplay(first, await app.send());
+    expect(errors).toContain('connection refused');
+  });
+
+  it.each([
+    ['of a later version', [2, 2, 0, 0, 200, 0, 0, 0, 2, 123, 125]],
+    ['that is cut short', [1, 2, 0, 0, 200, 0, 0, 9, 9]],
+    ['with damaged headers', [1, 2, 0, 0, 200, 0, 0, 0, 1, 123]],
+    ['that is empty', []],
+  ])('answers 500 for a record %s, even under onStoreError: proceed', async (_name, bytes) => {
+    const store = await newStore();
+    const complete = (key, claim) => store.complete(key, claim, Buffer.from(bytes));
+    const app = await route(numbered, {
+      module: { store: tampered(store, { complete }), onStoreError: 'proceed' },
+    });
+    await app.send();
+    expectRefusal(await app.send(), 500, 'RECORD_UNREADABLE');
+    expect(app.runs).toBe(1);
+  });
+
+  it('takes over from an attempt that stopped renewing, which then must not answer', async () => {
+    const store = await newStore();
+    const work = gate();
+    let signal;
+    const stalled = await route(
+      ({ attempt, res }) => (
+        (signal = attempt.signal),
+        work.pass().then(() => void res.header('set-cookie', 'a=b').header('location', '/stale'))
+      ),
+      { module: { store: tampered(store, { renew: down }), lease: 60 } },
+    );
+    const strict = await route(numbered, { module: { store, onAbandoned: 'reject' } });
+    const heir = await route(({ attempt }) => ({ takeover: attempt.takeover }), {
+      module: { store },
+    });
+
+    const late = stalled.send();
+    await work.reached;
+    await until(
+      'the lease to lapse',
+      async () => signal.aborted && (await strict.send()).status !== 409,
+    );
+    expectRefusal(await strict.send(), 410, 'OUTCOME_UNKNOWN');
+    const first = await heir.send();
+    expect(first.json).toEqual({ takeover: true });
+
+    work.open();
+    expectRefusal(await late, 409, 'KEY_IN_USE');
+    expect(Object.keys((await late).headers)).not.toEqual(expect.arrayContaining(['location']));
+    expectReplay(first, await stalled.send());
+    expect([stalled.runs, strict.runs, heir.runs]).toEqual([1, 0, 1]);
+  });
+
+  it("shows refusals to the app's filters", async () => {
+    @Catch(HttpException)
+    class Envelope {
+      catch(exception, host) {
+        host
+          .switchToHttp()
+          .getResponse()
+          .status(exception.getStatus())
+          .send({ failure: exception.code });
+      }
+    }
+    const app = await route(numbered, { decorators: [UseFilters(Envelope)] });
+    const answer = await app.send({ key: '' });
+    expect([answer.json, answer.headers['content-type']]).toEqual([
+      { failure: 'IDEMPOTENCY_KEY_INVALID' },
+      'application/json; charset=utf-8',
+    ]);
+  });
+
+  it("answers a service call's refusal in the same way, with a key or without, and does not record it", async () => {
+    const app = await route(({ run }) =>
+      app.service.execute('inner', () => 'ok', { fingerprint: run < 3 ? 'other' : 'same' }),
+    );
+    await app.service.execute('inner', () => 'ok', { fingerprint: 'same' });
+    expectRefusal(await app.send({ key: null }), 422, 'KEY_REUSED');
+    expectRefusal(await app.send(), 422, 'KEY_REUSED');
+    expect([(await app.send()).text, logged('warn'), logged('error')]).toEqual(['ok', [], []]);
+  });
+});

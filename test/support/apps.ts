@@ -1,0 +1,188 @@
+import { describe, expect } from '@jest/globals';
+import {
+  All,
+  Controller,
+  Module,
+  Req,
+  Res,
+  type ModuleMetadata,
+  type NestApplicationOptions,
+} from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { ExpressAdapter } from '@nestjs/platform-express';
+import { FastifyAdapter } from '@nestjs/platform-fastify';
+import {
+  CurrentAttempt,
+  IdempotencyModule,
+  IdempotencyService,
+  Idempotent,
+  type IdempotencyEvent,
+  type IdempotencyOptions,
+  type IdempotentOptions,
+} from 'nestjs-idempotency';
+import { open, send, type Answer, type Sent } from './client.js';
+import { until } from './servers/process.js';
+import { eachStore, type NewStore } from './stores.js';
+import { afterTest, logger } from './tools.js';
+
+export const ADAPTERS = ['Express', 'Fastify'] as const;
+export type AdapterName = (typeof ADAPTERS)[number];
+
+export interface AppSpec extends ModuleMetadata {
+  module?: IdempotencyOptions;
+  nest?: NestApplicationOptions;
+  /** Runs before the app starts. */
+  setUp?: (app) => unknown;
+}
+
+export interface RouteSpec extends AppSpec {
+  options?: IdempotentOptions;
+  decorators?: MethodDecorator[];
+  /** Take the response with `@Res()`, and so answer it. By default it is passthrough. */
+  ownsResponse?: boolean;
+  /** More parameter decorators, whose values arrive as `extra`. */
+  parameters?: ParameterDecorator[];
+}
+
+export function rootModule({ module, imports = [], controllers, providers }: AppSpec) {
+  @Module({ imports: [IdempotencyModule.forRoot(module), ...imports], controllers, providers })
+  class Root {}
+  return Root;
+}
+
+function observe(app) {
+  const service: IdempotencyService = app.get(IdempotencyService);
+  const events: IdempotencyEvent[] = [];
+  service.events$.subscribe((event) => events.push(event));
+  const seen = (type: string) =>
+    until(`a ${type} event`, () => events.find((event) => event.type === type));
+  return { service, events, seen };
+}
+
+/** An app with no HTTP server. */
+export async function startContext(spec: AppSpec = {}) {
+  const app = await NestFactory.createApplicationContext(rootModule(spec), {
+    logger,
+    abortOnError: false,
+  });
+  afterTest(() => app.close());
+  return { app, ...observe(app) };
+}
+
+export async function startApp(adapterName: AdapterName, spec: AppSpec) {
+  const adapter =
+    adapterName === 'Express'
+      ? new ExpressAdapter()
+      : new FastifyAdapter({ forceCloseConnections: true });
+  const app = await NestFactory.create(rootModule(spec), adapter, {
+    logger,
+    abortOnError: false,
+    forceCloseConnections: true,
+    ...spec.nest,
+  });
+  afterTest(() => app.close());
+  await spec.setUp?.(app);
+  await app.listen(0, '127.0.0.1');
+  const { port } = app.getHttpServer().address();
+  return {
+    app,
+    port,
+    ...observe(app),
+    send: (sent?: Sent) => send(port, sent),
+    open: (sent?: Sent) => open(port, sent),
+  };
+}
+
+/** An app with one protected handler, for every method on `/things` and `/things/:id`, whose runs are counted. */
+export async function startRoute(
+  adapter: AdapterName,
+  handle: (given) => unknown,
+  spec: RouteSpec = {},
+) {
+  const counter = { runs: 0 };
+
+  @Controller()
+  class Things {
+    create(
+      @Req() req,
+      @Res({ passthrough: !spec.ownsResponse }) res,
+      @CurrentAttempt() attempt,
+      ...extra
+    ) {
+      return handle({ req, res, raw: res.raw ?? res, attempt, extra, run: ++counter.runs });
+    }
+  }
+  spec.parameters?.forEach((decorate, index) => decorate(Things.prototype, 'create', 3 + index));
+  const descriptor = Object.getOwnPropertyDescriptor(Things.prototype, 'create');
+  const decorators = [
+    All(['things', 'things/:id']),
+    ...(spec.decorators ?? []),
+    Idempotent(spec.options),
+  ];
+  Object.defineProperty(
+    Things.prototype,
+    'create',
+    Reflect.decorate(decorators, Things.prototype, 'create', descriptor),
+  );
+
+  return Object.assign(counter, await startApp(adapter, { ...spec, controllers: [Things] }));
+}
+
+export interface Stack {
+  adapter: AdapterName;
+  newStore: NewStore;
+  app: (spec: AppSpec) => ReturnType<typeof startApp>;
+  route: (handle: (given) => unknown, spec?: RouteSpec) => ReturnType<typeof startRoute>;
+}
+
+/** Runs a suite on both adapters and every store. */
+export function eachStack(suite: (stack: Stack) => void) {
+  eachStore((newStore) =>
+    describe.each(ADAPTERS)('with %s', (adapter) => {
+      const withStore = async (spec: RouteSpec = {}) => ({
+        ...spec,
+        module: { store: await newStore(), ...spec.module },
+      });
+      suite({
+        adapter,
+        newStore,
+        app: async (spec) => startApp(adapter, await withStore(spec)),
+        route: async (handle, spec) => startRoute(adapter, handle, await withStore(spec)),
+      });
+    }),
+  );
+}
+
+const PER_CONNECTION = [
+  'date',
+  'connection',
+  'keep-alive',
+  'transfer-encoding',
+  'content-length',
+  'idempotency-replayed',
+];
+
+export function expectReplay(first: Answer, second: Answer) {
+  const essence = ({ status, headers, bytes }: Answer) => ({
+    status,
+    headers: Object.fromEntries(
+      Object.entries(headers).filter(([name]) => !PER_CONNECTION.includes(name)),
+    ),
+    body: bytes.toString('latin1'),
+  });
+  expect(essence(second)).toEqual(essence(first));
+  expect([first.replayed, second.replayed]).toEqual([false, true]);
+}
+
+export function expectRefusal(answer: Answer, status: number, code: string) {
+  expect(answer.json).toEqual({
+    type: 'about:blank',
+    title: expect.any(String),
+    status,
+    detail: expect.any(String),
+    code: `IDEMPOTENCY_${code}`,
+  });
+  expect(answer.status).toBe(status);
+  expect(answer.headers['content-type']).toBe('application/problem+json; charset=utf-8');
+  expect(answer.replayed).toBe(false);
+}

@@ -1,0 +1,156 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Redis } from 'ioredis';
+import { freePort, LOOPBACK, scratchFolder, startServer, until, type Server } from './process.js';
+
+export const SENTINEL_NAME = 'primary';
+
+/** One command on a connection of its own. */
+export async function ask(
+  port: number,
+  command: string,
+  ...args: (string | number)[]
+): Promise<unknown> {
+  const client = new Redis(port, LOOPBACK, {
+    retryStrategy: () => null,
+    enableReadyCheck: false,
+    protocol: 2,
+    commandTimeout: 5000,
+  });
+  client.on('error', () => undefined);
+  return client.call(command, ...args).finally(() => client.disconnect());
+}
+
+export async function startRedis(flags: string[] = [], binary = 'redis-server'): Promise<Server> {
+  const port = await freePort();
+  const base = [
+    '--port',
+    `${port}`,
+    '--bind',
+    LOOPBACK,
+    '--dir',
+    scratchFolder(),
+    '--save',
+    '',
+    '--repl-diskless-sync-delay',
+    '0',
+  ];
+  return startServer(binary, port, [...base, ...flags], { ready: () => ask(port, 'ping') });
+}
+
+export async function startReplicaOf(port: number, flags: string[] = []): Promise<Server> {
+  const replica = await startRedis(['--replicaof', LOOPBACK, `${port}`, ...flags]);
+  await until('the replica to sync', async () =>
+    String(await ask(replica.port, 'info', 'replication')).includes('link_status:up'),
+  );
+  return replica;
+}
+
+/** Three primaries, and then `replicas` for each. */
+export async function startCluster(replicas = 0): Promise<Server[]> {
+  const start = async (): Promise<[Server, number]> => {
+    const bus = await freePort();
+    const flags = [
+      '--cluster-enabled',
+      'yes',
+      '--cluster-port',
+      `${bus}`,
+      '--cluster-node-timeout',
+      '1500',
+      '--repl-ping-replica-period',
+      '1',
+    ];
+    return [await startRedis(flags), bus];
+  };
+  const started = await Promise.all(Array.from({ length: 3 * (1 + replicas) }, start));
+  const nodes = started.map(([node]) => node);
+  for (const [index, { port }] of nodes.entries()) {
+    if (index < 3)
+      await ask(
+        port,
+        'cluster',
+        'addslotsrange',
+        index * 5462,
+        Math.min(index * 5462 + 5461, 16383),
+      );
+    await ask(port, 'cluster', 'set-config-epoch', index + 1);
+  }
+  for (const { port } of nodes) {
+    for (const [other, bus] of started)
+      await ask(port, 'cluster', 'meet', LOOPBACK, other.port, bus);
+  }
+  for (const [index, { port }] of nodes.entries()) {
+    if (index < 3) continue;
+    const primary = String(await ask((nodes[index % 3] as Server).port, 'cluster', 'myid'));
+    await until('a replica to join', () => ask(port, 'cluster', 'replicate', primary));
+  }
+  for (const [index, { port }] of nodes.entries()) {
+    await until('the cluster', async () =>
+      String(await ask(port, 'cluster', 'info')).includes('state:ok'),
+    );
+    if (index >= 3)
+      await until('a replica', async () =>
+        String(await ask(port, 'info', 'replication')).includes('link_status:up'),
+      );
+  }
+  return nodes;
+}
+
+export interface SentinelSet {
+  readonly nodes: Server[];
+  readonly sentinel: Server;
+  primary(): Promise<Server>;
+  /** Waits until Sentinel could fail over to any replica. */
+  settled(): Promise<void>;
+}
+
+export async function startSentinelSet(replicas = 1, flags: string[] = []): Promise<SentinelSet> {
+  const first = await startRedis(flags);
+  const nodes = [
+    first,
+    ...(await Promise.all(
+      Array.from({ length: replicas }, () => startReplicaOf(first.port, flags)),
+    )),
+  ];
+  const port = await freePort();
+  const file = join(scratchFolder(), 'sentinel.conf');
+  const watch = [
+    `monitor ${SENTINEL_NAME} ${LOOPBACK} ${first.port} 1`,
+    `down-after-milliseconds ${SENTINEL_NAME} 500`,
+    `failover-timeout ${SENTINEL_NAME} 2000`,
+  ];
+  writeFileSync(
+    file,
+    [`port ${port}`, `bind ${LOOPBACK}`, ...watch.map((line) => `sentinel ${line}`)].join('\n'),
+  );
+  const sentinel = await startServer('redis-server', port, [file, '--sentinel']);
+
+  const set: SentinelSet = {
+    nodes,
+    sentinel,
+    async primary() {
+      const [, primaryPort] = (await ask(
+        port,
+        'sentinel',
+        'get-master-addr-by-name',
+        SENTINEL_NAME,
+      )) as string[];
+      return nodes.find((node) => node.port === Number(primaryPort)) as Server;
+    },
+    async settled() {
+      const isHealthy = (fields: string[]): boolean =>
+        fields[fields.indexOf('flags') + 1] === 'slave' &&
+        fields[fields.indexOf('master-link-status') + 1] === 'ok';
+      const healthy = async (): Promise<number> =>
+        ((await ask(port, 'sentinel', 'replicas', SENTINEL_NAME)) as string[][]).filter(isHealthy)
+          .length;
+      await until(
+        'Sentinel to see the replicas',
+        async () => (await healthy()) === replicas,
+        60_000,
+      );
+    },
+  };
+  await set.settled();
+  return set;
+}

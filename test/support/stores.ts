@@ -1,0 +1,42 @@
+import { randomUUID } from 'node:crypto';
+import { afterAll, beforeAll, describe } from '@jest/globals';
+import { Redis } from 'ioredis';
+import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
+import { RedisStore } from 'nestjs-idempotency/redis';
+import pg from 'pg';
+import { startPostgres } from './servers/postgres.js';
+import { LOOPBACK } from './servers/process.js';
+import { startRedis } from './servers/redis.js';
+import { describeWith } from './tools.js';
+
+export type NewStore = () => Promise<IdempotencyStore>;
+
+export function poolFor(connectionString: string, options: pg.PoolConfig = {}) {
+  return new pg.Pool({ connectionString, ...options }).on('error', () => undefined);
+}
+
+export async function migratedStore(pool: pg.Pool, options = {}) {
+  const store = new PostgresStore(pool, { table: `t${randomUUID()}`, ...options });
+  await store.migrate();
+  return store;
+}
+
+/** Runs a suite on each store. Every `newStore()` is empty. */
+export function eachStore(suite: (newStore: NewStore) => void) {
+  describe('on memory', () => suite(async () => new MemoryStore()));
+
+  describeWith(['redis-server'], 'on Redis', () => {
+    let client: Redis;
+    beforeAll(async () => void (client = new Redis((await startRedis()).port, LOOPBACK)));
+    afterAll(() => client.disconnect());
+    suite(async () => new RedisStore(client, { prefix: `${randomUUID()}:` }));
+  });
+
+  describeWith(['postgres'], 'on PostgreSQL', () => {
+    let pool: pg.Pool;
+    beforeAll(async () => void (pool = poolFor((await startPostgres()).url, { max: 2 })));
+    afterAll(() => pool.end());
+    suite(() => migratedStore(pool));
+  });
+}

@@ -1,0 +1,67 @@
+import { describe, it } from '@jest/globals';
+import { findProgram } from './servers/process.js';
+
+/** Every line that Nest has logged in this test, as `level: text`. */
+export const logs: string[] = [];
+
+const logAt = (level) => (message) => void logs.push(`${level}: ${message}`);
+export const logger = { log: logAt('log'), warn: logAt('warn'), error: logAt('error') };
+
+export const logged = (level) => logs.filter((line) => line.startsWith(level));
+
+const cleanUps: (() => unknown)[] = [];
+const gates: (() => void)[] = [];
+
+/** Runs after the test, in reverse order. */
+export function afterTest(action: () => unknown) {
+  cleanUps.unshift(action);
+}
+
+export async function cleanUp() {
+  for (const open of gates.splice(0)) open();
+  for (const action of cleanUps.splice(0)) await action();
+}
+
+/** Holds code at `pass()` until the test opens it. `reached` resolves when something first waits there. */
+export function gate() {
+  let open!: () => void;
+  let arrive!: () => void;
+  const opened = new Promise<void>((resolve) => (open = resolve));
+  const reached = new Promise<void>((resolve) => (arrive = resolve));
+  gates.push(open);
+  const pass = () => {
+    arrive();
+    return opened;
+  };
+  return { open, reached, pass };
+}
+
+/** A suite that needs programs. Without them it is skipped, or under `CI=true` fails. */
+export function describeWith(programs: string[], name: string, suite: () => void) {
+  const missing = programs.filter((program) => !findProgram(program));
+  if (missing.length === 0) return describe(name, suite);
+
+  const advice = `${name}: install ${missing.join(' and ')} to run this (.ci/install does).`;
+  if (process.env.CI === 'true') return it(name, () => Promise.reject(new Error(advice)));
+  process.stderr.write(`Skipped ${advice}\n`);
+  describe.skip(name, suite);
+}
+
+/** The error that a promise rejects with. */
+export function failureOf(promise: Promise<unknown>) {
+  return promise.then(
+    (value) => Promise.reject(new Error(`Expected a failure, but got ${JSON.stringify(value)}.`)),
+    (error) => error,
+  );
+}
+
+/** `store`, with some of its methods replaced. */
+export function tampered(store, replacements) {
+  const methods = ['claim', 'renew', 'complete', 'release', 'get', 'delete', 'completeIn'].filter(
+    (name) => store[name],
+  );
+  return {
+    ...Object.fromEntries(methods.map((name) => [name, store[name].bind(store)])),
+    ...replacements,
+  };
+}
