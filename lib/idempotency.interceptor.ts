@@ -7,15 +7,15 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
+import { toGraphqlError } from './calls/graphql-refusal.js';
 import { toRpcException } from './calls/message.js';
 import { isRefusal } from './engine/errors.js';
 import { keyText } from './engine/keys.js';
 import type { Handler } from './handlers/handler.js';
 import { HandlerRegistry } from './handlers/registry.js';
-import { outletOf, prepareRefusal } from './http/answers.js';
+import { forHttp, outletOf } from './http/answers.js';
 import { Exchange } from './http/exchange.js';
 import { parseHeaderKey } from './http/header-key.js';
-import { IdempotencyHttpException } from './http/problem.js';
 import type { HttpRequest } from './http/request.js';
 
 /**
@@ -42,7 +42,9 @@ export class IdempotencyInterceptor implements NestInterceptor {
   private open(handler: Handler, context: ExecutionContext): Exchange | undefined {
     const { settings, header } = handler;
     const [request, response] = context.getArgs<[HttpRequest, object]>();
-    if (!settings.methods.includes(request.method) || Exchange.of(request)) return undefined;
+    if (!settings.methods.includes(request.method)) return undefined;
+    const earlier = Exchange.of(request);
+    if (earlier) return earlier.reopen(context);
     try {
       const sent = header && parseHeaderKey(request.headers[header]);
       if (sent === undefined && settings.key === undefined && !settings.required) return undefined;
@@ -53,7 +55,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
         sent === undefined ? sent : keyText(sent, settings),
       );
     } catch (error) {
-      throw isRefusal(error) ? prepareRefusal(outletOf(response), error) : error;
+      throw forHttp(outletOf(response), error);
     }
   }
 }
@@ -62,9 +64,9 @@ async function translate(error: unknown, context: ExecutionContext): Promise<nev
   if (!isRefusal(error)) throw error;
   switch (context.getType<string>()) {
     case 'http':
-      throw prepareRefusal(outletOf(context.getArgByIndex(1)), error);
+      throw forHttp(outletOf(context.getArgByIndex(1)), error);
     case 'graphql':
-      throw new IdempotencyHttpException(error);
+      throw toGraphqlError(error);
     case 'rpc':
       throw await toRpcException(error);
     default:

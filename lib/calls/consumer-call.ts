@@ -2,7 +2,7 @@ import type { Call } from '../engine/call.js';
 import { fingerprintOf } from '../engine/fingerprint.js';
 import { scopeText, storeKeyOf } from '../engine/keys.js';
 import { misuse } from '../engine/errors.js';
-import { select, type Handler } from '../handlers/handler.js';
+import { hasModuleScope, select, type Handler } from '../handlers/handler.js';
 
 /** Reduces a message or a method call to a call. `whole` is what `fingerprint: true` compares. */
 export function consumerCall(
@@ -25,19 +25,21 @@ export function consumerCall(
   };
 }
 
-function scopeOf(
-  { settings, runtime, name }: Handler,
-  inputs: readonly unknown[],
-): string | undefined {
+/** A consumer has no credentials to fall back on, so a scope of its own must resolve. */
+function scopeOf(handler: Handler, inputs: readonly unknown[]): string | undefined {
+  const { settings, runtime, name } = handler;
   if (!settings.scope) return undefined;
-  const scope = scopeText(select(settings.scope, inputs));
-  if (scope !== undefined) return scope;
-
-  // A consumer has no credentials to fall back on. The module's scope may be meant for requests only.
   const fault = `The scope option yielded nothing on ${name}.`;
-  if (settings.scope !== runtime.configuration.options.scope) throw misuse(fault);
-  runtime.log.warnOnce(
-    `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
-  );
-  return undefined;
+  try {
+    const scope = scopeText(select(settings.scope, inputs));
+    if (scope === undefined) throw misuse(fault);
+    return scope;
+  } catch (error) {
+    // The module's may be written for requests only.
+    if (!hasModuleScope(handler)) throw error;
+    runtime.log.warnOnce(
+      `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
+    );
+    return undefined;
+  }
 }

@@ -1,6 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 import { lastValueFrom, toArray, type Observable } from 'rxjs';
-import { CallAttempt, type Attempt } from '../engine/attempt.js';
+import type { Attempt } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
 import type { RunResult } from '../engine/executor.js';
 import type { IdempotencyRecord } from '../engine/record.js';
@@ -13,7 +13,7 @@ import { stateOf } from './call-state.js';
  */
 export async function runEmissions(
   handler: Handler,
-  call: Call | undefined,
+  call: Call,
   context: ExecutionContext,
   result: Observable<unknown>,
   verify?: (emitted: unknown[]) => void,
@@ -26,7 +26,6 @@ export async function runEmissions(
     verify?.(emitted);
     return emitted;
   };
-  if (!call) return { value: await operation(new CallAttempt()), replayed: false };
 
   const { type } = settings;
   const toRecord = (emitted: unknown[]): IdempotencyRecord => {

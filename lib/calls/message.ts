@@ -1,5 +1,5 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { Observable } from 'rxjs';
+import type { Observable, ObservableInput } from 'rxjs';
 import { isRefusal, type Refusal } from '../engine/errors.js';
 import type { Handler } from '../handlers/handler.js';
 import { retryAfterSeconds } from '../http/problem.js';
@@ -38,7 +38,7 @@ export async function handleMessage(
   handler: Handler,
   context: ExecutionContext,
   result: Observable<unknown>,
-): Promise<unknown[]> {
+): Promise<ObservableInput<unknown>> {
   const delivery = Delivery.enter(context);
   const verify = (emitted: unknown[]): void => {
     if (delivery?.wasTurnedDown(context)) throw new TurnedDown(emitted);
@@ -46,17 +46,18 @@ export async function handleMessage(
   let outcome: Settlement | 'ran' | 'failed' = 'failed';
   try {
     const key = messageKey(handler, context);
+    if (key === undefined) {
+      outcome = 'ran';
+      return result;
+    }
     const payload = context.getArgByIndex<unknown>(0);
-    const call =
-      key === undefined ? undefined : consumerCall(handler, key, [payload, context], payload);
+    const call = consumerCall(handler, key, [payload, context], payload);
     const { value, replayed } = await runEmissions(handler, call, context, result, verify);
     outcome = replayed ? 'ack' : 'ran';
     return value;
   } catch (error) {
     if (error instanceof TurnedDown) return error.emitted;
-    if (isRefusal(error)) outcome = settlementFor(error);
-    // The handler never saw the message, so it cannot have settled it.
-    else if (!stateOf(context).attempt) outcome = 'dead-letter';
+    outcome = settlementAfter(error, stateOf(context).attempt !== undefined);
     throw isRefusal(error) ? await toRpcException(error) : error;
   } finally {
     delivery?.leave(
@@ -67,7 +68,9 @@ export async function handleMessage(
   }
 }
 
-function settlementFor({ retryable, code }: Refusal): Settlement {
-  if (retryable) return 'requeue';
-  return code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' ? 'ack' : 'dead-letter';
+function settlementAfter(error: unknown, handlerRan: boolean): Settlement | 'failed' {
+  // A handler that saw the message settles it after an error of its own.
+  if (!isRefusal(error)) return handlerRan ? 'failed' : 'dead-letter';
+  if (error.retryable) return 'requeue';
+  return error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && !handlerRan ? 'ack' : 'dead-letter';
 }

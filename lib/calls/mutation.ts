@@ -1,15 +1,15 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { Observable } from 'rxjs';
+import type { Observable, ObservableInput } from 'rxjs';
 import type { Call } from '../engine/call.js';
 import { isRefusal, misuse } from '../engine/errors.js';
 import { fingerprintOf } from '../engine/fingerprint.js';
 import { scopeText, storeKeyOf, subKeyOf } from '../engine/keys.js';
-import { acceptKey, select, type Handler } from '../handlers/handler.js';
+import { acceptKey, hasModuleScope, select, type Handler } from '../handlers/handler.js';
 import { identifyCaller, type Caller } from '../http/caller.js';
 import { parseHeaderKey } from '../http/header-key.js';
-import { IdempotencyHttpException } from '../http/problem.js';
 import type { HttpRequest } from '../http/request.js';
 import { runEmissions } from './emissions.js';
+import { toGraphqlError } from './graphql-refusal.js';
 
 interface Path {
   readonly prev?: Path;
@@ -35,11 +35,12 @@ export async function handleMutation(
   handler: Handler,
   context: ExecutionContext,
   result: Observable<unknown>,
-): Promise<unknown[]> {
+): Promise<ObservableInput<unknown>> {
   try {
-    return (await runEmissions(handler, callOfMutation(handler, context), context, result)).value;
+    const call = callOfMutation(handler, context);
+    return call ? (await runEmissions(handler, call, context, result)).value : result;
   } catch (error) {
-    throw isRefusal(error) ? new IdempotencyHttpException(error) : error;
+    throw isRefusal(error) ? toGraphqlError(error) : error;
   }
 }
 
@@ -59,12 +60,11 @@ function callOfMutation(handler: Handler, context: ExecutionContext): Call | und
   );
   if (key === undefined) return undefined;
 
+  const user = request?.user ?? graphqlContext.user;
+  // The module's scope is the routes' too, so it is written for a request.
+  const scopeInputs = request && hasModuleScope(handler) ? [request, context] : inputs;
   const { scope, credentials } = request
-    ? identifyCaller(
-        handler,
-        { headers: request.headers, user: request.user ?? graphqlContext.user },
-        inputs,
-      )
+    ? identifyCaller(handler, { headers: request.headers, user }, scopeInputs)
     : callerWithoutRequest(handler, inputs);
   const { fingerprint: picker } = settings;
   const picked = typeof picker === 'boolean' ? picker && otherArgs : select(picker, inputs);

@@ -23,8 +23,7 @@ export class CodecValues implements Values {
   }
 
   encode(call: Call, value: unknown, type?: Class): ValueRecord {
-    // No bytes mean undefined, which many codecs cannot write.
-    if (value === undefined) return { kind: 'value', body: Buffer.alloc(0) };
+    if (value === undefined) return { kind: 'value', body: Buffer.alloc(0), empty: true };
 
     const { process, source } = call.origin;
     const unnamed = this.unnamedClass(value, type);
@@ -47,8 +46,8 @@ export class CodecValues implements Values {
     }
   }
 
-  decode(call: Call, { body }: ValueRecord, type?: Class): unknown {
-    if (body.length === 0) return undefined;
+  decode(call: Call, { body, empty }: ValueRecord, type?: Class): unknown {
+    if (empty) return undefined;
     try {
       const value = this.codec.decode(body, type);
       const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));

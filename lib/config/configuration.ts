@@ -40,7 +40,10 @@ export class Configuration {
 
   /** Lays checked options over the module's, and runs the app's validators on the result. */
   resolve(source: Origin['source'], layers: IdempotentOptions[], handler?: string): Resolved {
-    const settings = resolveSettings(source, [this.options, ...layers]);
+    // What it picks from a request, it would not find elsewhere, and all calls would look the same.
+    const picksFromRequest = source !== 'http' && typeof this.options.fingerprint !== 'boolean';
+    const base = picksFromRequest ? { ...this.options, fingerprint: undefined } : this.options;
+    const settings = resolveSettings(source, [base, ...layers]);
     const snapshot = this.describe(settings, handler);
     enforce(this.options.validators ?? [], snapshot);
 

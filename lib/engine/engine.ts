@@ -48,6 +48,7 @@ export class Engine {
       const storeTime = performance.now() - askedAt;
 
       if (found.state === 'acquired') {
+        if (storeTime > claim.lease / 2 && !(await this.isStillHeld(call, claim))) continue;
         reporter.emit?.(call, { type: 'miss', storeTime });
         if (found.takeover) reporter.emit?.(call, { type: 'takeover' });
         return this.start(call, claim, found.takeover, askedAt);
@@ -91,6 +92,11 @@ export class Engine {
     await this.drain(limit);
     this.gateway.pauses.end();
     for (const run of this.runs.keys()) run.end();
+  }
+
+  /** After a stall, the key may have been taken over, and even completed, since it was won. */
+  private isStillHeld(call: Call, claim: Claim): Promise<boolean> {
+    return this.gateway.renew(call, claim).catch(() => true);
   }
 
   private start(call: Call, claim: Claim, takeover: boolean, claimedAt: number): Run {

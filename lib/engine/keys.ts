@@ -24,6 +24,8 @@ export function keyText(key: unknown, { keyMaxLength, hashKey }: KeyRules): stri
   if (!isObject && keyMaxLength > 0 && text.length > keyMaxLength) {
     throw refuse.keyInvalid(`is longer than ${keyMaxLength} characters`);
   }
+  // As UTF-8, all lone surrogates are one character.
+  if (hashKey && /\p{Surrogate}/u.test(text)) throw refuse.keyInvalid('is not well-formed text');
   return hashKey ? hash('sha256', text, 'hex') : text;
 }
 
@@ -66,7 +68,8 @@ function isAbsent(value: unknown): value is undefined | null | false | '' {
  * The other parts are escaped, so no two lists of parts meet and no client picks a Cluster slot.
  */
 export function storeKeyOf(scope: string | undefined, process: string, key: string): string {
-  const owner = scope === undefined ? '' : digest(scope).slice(0, SCOPE_DIGEST_LENGTH);
+  const owner =
+    scope === undefined ? '' : digest(JSON.stringify(scope)).slice(0, SCOPE_DIGEST_LENGTH);
   return bounded(`${owner}:${escape(process)}:${escape(key)}`);
 }
 

@@ -4,7 +4,7 @@ import type { Claim } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 import { after } from './timers.js';
 
-/** Two renewals in a row can fail before the lease lapses. */
+/** So that a renewal can fail, and the next still comes in time. */
 const RENEWALS_PER_LEASE = 3;
 
 /** Keeps a claim alive, and aborts a signal once it can no longer vouch for it. */
@@ -13,6 +13,7 @@ export class Lease {
   private lapse?: NodeJS.Timeout;
   private controller?: AbortController;
   private confirmedAt: number;
+  private isOverdue = false;
   private stopped = false;
 
   constructor(
@@ -48,13 +49,9 @@ export class Lease {
 
   private async renew(): Promise<void> {
     const now = performance.now();
-    const overdue = now - this.claimedAt >= this.call.policy.maxRunTime;
-    clearTimeout(this.lapse);
-    this.lapse = after(Math.max(0, this.confirmedAt + this.claim.lease - now), () => {
-      this.lose();
-      if (overdue) this.onOverdue();
-    }).unref();
-    if (overdue) return;
+    this.isOverdue = now - this.claimedAt >= this.call.policy.maxRunTime;
+    this.scheduleLapse();
+    if (this.isOverdue) return;
 
     // Scheduled first, so that a slow answer does not put off the next renewal.
     this.scheduleRenewal();
@@ -62,5 +59,15 @@ export class Lease {
     if (this.stopped || held === undefined) return;
     if (!held) return this.lose();
     this.confirmedAt = Math.max(this.confirmedAt, now);
+    this.scheduleLapse();
+  }
+
+  private scheduleLapse(): void {
+    clearTimeout(this.lapse);
+    const left = this.confirmedAt + this.claim.lease - performance.now();
+    this.lapse = after(Math.max(0, left), () => {
+      this.lose();
+      if (this.isOverdue) this.onOverdue();
+    }).unref();
   }
 }

@@ -15,6 +15,8 @@ export interface ResponseRecord {
   readonly threw?: boolean;
   /** It was written straight to Node's response, past the framework's hooks. */
   readonly direct?: boolean;
+  /** Fastify's hooks were given the body as a string. */
+  readonly text?: boolean;
 }
 
 /** What an operation returned, as its codec wrote it. */
@@ -26,6 +28,8 @@ export interface ValueRecord {
   readonly threw?: boolean;
   /** The value is the list of what an Observable emitted. */
   readonly many?: boolean;
+  /** The value is `undefined`, which many codecs cannot write. */
+  readonly empty?: boolean;
 }
 
 export type KeptRecord = ResponseRecord | ValueRecord;
@@ -43,7 +47,7 @@ export interface Envelope {
 
 export const FORMAT_VERSION = 1;
 export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
-const FLAG = { threw: 1, direct: 2, many: 4, json: 8 } as const;
+const FLAG = { threw: 1, direct: 2, many: 4, json: 8, text: 16, empty: 32 } as const;
 const JSON_TYPE = 'application/json; charset=utf-8';
 
 /** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
@@ -52,7 +56,7 @@ const PREAMBLE = 9;
 export function encodeRecord(record: IdempotencyRecord): Buffer {
   if (record.kind === 'done') return Buffer.of(FORMAT_VERSION, KIND.done);
 
-  const { head, body, threw } = record;
+  const { head, body } = record;
   const json = head?.headers['content-type'] === JSON_TYPE;
   const headers = head
     ? JSON.stringify(json ? { ...head.headers, 'content-type': undefined } : head.headers)
@@ -61,16 +65,28 @@ export function encodeRecord(record: IdempotencyRecord): Buffer {
   const bytes = Buffer.allocUnsafe(PREAMBLE + headersLength + body.length);
   bytes[0] = FORMAT_VERSION;
   bytes[1] = KIND[record.kind];
-  bytes[2] =
-    (threw ? FLAG.threw : 0) |
-    (json ? FLAG.json : 0) |
-    (record.kind === 'response' && record.direct ? FLAG.direct : 0) |
-    (record.kind === 'value' && record.many ? FLAG.many : 0);
+  bytes[2] = flagsOf(record) | (json ? FLAG.json : 0);
   bytes.writeUInt16BE(head?.status ?? 0, 3);
   bytes.writeUInt32BE(headersLength, 5);
   bytes.write(headers, PREAMBLE);
   bytes.set(body, PREAMBLE + headersLength);
   return bytes;
+}
+
+function flagsOf({
+  threw,
+  direct,
+  text,
+  many,
+  empty,
+}: Partial<Record<keyof typeof FLAG, boolean>>): number {
+  return (
+    (threw ? FLAG.threw : 0) |
+    (direct ? FLAG.direct : 0) |
+    (text ? FLAG.text : 0) |
+    (many ? FLAG.many : 0) |
+    (empty ? FLAG.empty : 0)
+  );
 }
 
 export function decodeRecord(bytes: Buffer): IdempotencyRecord {
@@ -84,13 +100,14 @@ export function decodeRecord(bytes: Buffer): IdempotencyRecord {
   const flags = bytes.readUInt8(2);
   const head = bodyStart > PREAMBLE ? decodeHead(bytes, bodyStart, flags) : undefined;
   const body = bytes.subarray(bodyStart);
-  const threw = (flags & FLAG.threw) !== 0;
+  const has = (flag: number): boolean => (flags & flag) !== 0;
+  const threw = has(FLAG.threw);
 
   if (kind === KIND.value) {
-    return { kind: 'value', head, body, threw, many: (flags & FLAG.many) !== 0 };
+    return { kind: 'value', head, body, threw, many: has(FLAG.many), empty: has(FLAG.empty) };
   }
   if (kind !== KIND.response || !head) throw damaged();
-  return { kind: 'response', head, body, threw, direct: (flags & FLAG.direct) !== 0 };
+  return { kind: 'response', head, body, threw, direct: has(FLAG.direct), text: has(FLAG.text) };
 }
 
 function decodeHead(bytes: Buffer, end: number, flags: number): Head {

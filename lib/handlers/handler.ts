@@ -18,8 +18,8 @@ export interface Handler {
   readonly snapshot: ConfigSnapshot;
   /** The key header in lower case, unless headers are ignored. */
   readonly header: string | undefined;
-  /** A route that answers through `@Res()`. */
-  readonly ownsResponse: boolean;
+  /** How a route uses `@Res()`, if it does. For one that `owns` the response, Nest sends nothing. */
+  readonly response?: 'owns' | 'passthrough';
   /** A message handler whose result goes nowhere. */
   readonly isEvent: boolean;
 }
@@ -33,6 +33,10 @@ export function select(selector: string | Selector, inputs: readonly unknown[]):
       (value, name) => (value as Record<string, unknown> | null | undefined)?.[name],
       inputs[0],
     );
+}
+
+export function hasModuleScope({ settings, runtime }: Handler): boolean {
+  return settings.scope === runtime.configuration.options.scope;
 }
 
 /** The checked key, or undefined if the call has none and may run without. */

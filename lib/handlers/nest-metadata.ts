@@ -60,11 +60,10 @@ export function parametersOf(host: object, name: string): Parameters {
   return (metadata(NEST.parameters, host, name) ?? {}) as Parameters;
 }
 
-/** Whether the handler answers through `@Res()` or `@Next()`, so that Nest sends nothing for it. */
-export function ownsResponse(host: object, name: string): boolean {
+export function responseUseOf(host: object, name: string): 'owns' | 'passthrough' | undefined {
   const kinds = Object.keys(parametersOf(host, name)).map((key) => Number(key.split(':')[0]));
-  const takesResponse = kinds.includes(PARAMETER.response) || kinds.includes(PARAMETER.next);
-  return takesResponse && !metadata(NEST.passthrough, host, name);
+  if (!kinds.includes(PARAMETER.response) && !kinds.includes(PARAMETER.next)) return undefined;
+  return metadata(NEST.passthrough, host, name) ? 'passthrough' : 'owns';
 }
 
 export function interceptorsOf(target: object): unknown[] {

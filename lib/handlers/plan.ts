@@ -10,7 +10,7 @@ import {
   isEventHandler,
   metadata,
   NEST,
-  ownsResponse,
+  responseUseOf,
   routeOf,
   type Role,
 } from './nest-metadata.js';
@@ -22,9 +22,14 @@ const UNSUPPORTED = {
 };
 
 /** Works out whether and how a method is protected. What could never work stops the boot. */
-export function planHandler(runtime: Runtime, member: Member, role: Role): Handler | undefined {
+export function planHandler(
+  runtime: Runtime,
+  member: Member,
+  role: Role,
+  className = member.host.name,
+): Handler | undefined {
   const { host, owner, name: methodName } = member;
-  const name = `${host.name}.${methodName}`;
+  const name = `${className}.${methodName}`;
   const ofClass = inheritedBy(host.prototype as object);
   const ofMethod = inheritedBy(owner, methodName);
   const layers = [...layersOf(ofClass), ...layersOf(ofMethod)];
@@ -43,10 +48,23 @@ export function planHandler(runtime: Runtime, member: Member, role: Role): Handl
     role === 'http' && runtime.configuration.options.routes === 'all' && ofClass.at(-1) !== SKIP;
   const isCovered =
     role !== 'method' && ofMethod.at(-1) !== SKIP && (layers.length > 0 || coversAll);
-  if (!isDecorated && !isCovered) return undefined;
+  if (!isDecorated && !isCovered) {
+    if (role === 'method' && layersOf(ofMethod).length > 0) {
+      runtime.log.warnOnce(
+        `${name} overrides an @Idempotent() method, so only what it calls through super is protected.`,
+      );
+    }
+    return undefined;
+  }
 
   checkLayers(name, layersOf(ofClass), layers);
   const method = methodOf(member);
+  if (role === 'http' && layers.length > 0 && metadata(NEST.pattern, method) !== undefined) {
+    throw misplaced(
+      name,
+      'It is both a route and a message handler. Give each a method of its own.',
+    );
+  }
   const { settings, snapshot } = runtime.configuration.resolve(role, layers, name);
   const process = settings.process ?? name;
   const origin: Origin =
@@ -61,7 +79,7 @@ export function planHandler(runtime: Runtime, member: Member, role: Role): Handl
     settings,
     snapshot,
     header: settings.header === false ? undefined : settings.header.toLowerCase(),
-    ownsResponse: role === 'http' && ownsResponse(host, methodName),
+    response: role === 'http' ? responseUseOf(host, methodName) : undefined,
     isEvent: role === 'message' && isEventHandler(method),
   };
 

@@ -14,7 +14,7 @@ const METHOD_NAME = Symbol('idempotency method name');
 export class HandlerRegistry {
   readonly handlers: Handler[] = [];
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
-  private readonly overridden = new Map<object, Map<string, Handler | undefined>>();
+  private readonly overridden: Handler[] = [];
   private readonly defaultProcesses = new Set<string>();
 
   constructor(readonly runtime: Runtime) {}
@@ -53,16 +53,23 @@ export class HandlerRegistry {
     return this.findOverridden(member);
   }
 
-  /** Reached through `super`. Under the subclass's name it would wait for its own caller's key. */
-  private findOverridden({ owner, name }: Member): Handler | undefined {
-    const planned = this.overridden.get(owner) ?? new Map<string, Handler | undefined>();
-    this.overridden.set(owner, planned);
-    if (!planned.has(name)) {
-      const member = { host: owner.constructor as Class, owner, name };
-      const isPlain = roleOf(methodOf(member), true) === 'method';
-      planned.set(name, isPlain ? planHandler(this.runtime, member, 'method') : undefined);
-    }
-    return planned.get(name);
+  /** Reached through `super`. Its name is `Subclass>Base.method`, so it shares no key with its caller. */
+  private findOverridden(member: Member): Handler | undefined {
+    const { host, owner, name } = member;
+    const known = this.overridden.find(
+      (other) =>
+        other.member.host === host && other.member.owner === owner && other.member.name === name,
+    );
+    if (known || roleOf(methodOf(member), true) !== 'method') return known;
+
+    const handler = planHandler(
+      this.runtime,
+      member,
+      'method',
+      `${host.name}>${owner.constructor.name}`,
+    );
+    if (handler) this.overridden.push(handler);
+    return handler;
   }
 
   private reserveProcess({ name, origin, settings }: Handler): void {

@@ -1,13 +1,14 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException } from '@nestjs/common';
 import type { Subscriber } from 'rxjs';
-import type { Refusal } from '../engine/errors.js';
+import { isRefusal, type Refusal } from '../engine/errors.js';
 import type { ResponseRecord } from '../engine/record.js';
+import { isGone } from './detach.js';
 import { ExpressOutlet, type ExpressResponse } from './express.outlet.js';
 import type { FastifyReply } from './fastify-hook.js';
 import { FastifyOutlet } from './fastify.outlet.js';
 import type { Outlet } from './outlet.js';
-import { IdempotencyHttpException, PROBLEM_TYPE } from './problem.js';
+import { IdempotencyHttpException, PROBLEM_TYPE, retryAfterSeconds } from './problem.js';
 
 export function outletOf(response: object): Outlet {
   return 'hijack' in response
@@ -15,11 +16,16 @@ export function outletOf(response: object): Outlet {
     : new ExpressOutlet(response as ExpressResponse);
 }
 
+/** A refusal as an HttpException, and any other error as it is. */
+export function forHttp(outlet: Outlet, error: unknown): unknown {
+  return isRefusal(error) ? prepareRefusal(outlet, error) : error;
+}
+
 /** The exception for the app's filters, with the response made ready for it. */
-export function prepareRefusal(outlet: Outlet, refusal: Refusal): IdempotencyHttpException {
+function prepareRefusal(outlet: Outlet, refusal: Refusal): IdempotencyHttpException {
   const exception = new IdempotencyHttpException(refusal);
   if (outlet.raw.headersSent) return exception;
-  const { retryAfter } = exception.extensions;
+  const retryAfter = retryAfterSeconds(refusal);
   if (retryAfter !== undefined) outlet.setHeader('Retry-After', String(retryAfter));
   outlet.typeBody(exception.getResponse(), PROBLEM_TYPE);
   return exception;
@@ -63,7 +69,7 @@ export function replayResponse(
     outside.next(body);
     outside.complete();
   };
-  const hungUp = raw.destroyed;
+  const hungUp = isGone(raw);
   if (!hungUp) raw.on('finish', finish).on('close', finish);
   outlet.send(record);
   if (hungUp) finish();

@@ -36,8 +36,8 @@ export function identifyCaller(
 function credentialsOf({ headers, user }: Signed): unknown[] {
   const { authorization, 'x-api-key': apiKey, cookie } = headers;
   if (authorization || apiKey) return ['token', authorization, apiKey];
-  // A user with no id, signed in by other means such as a client certificate, is still somebody.
-  return cookie ? ['cookie', cookie] : ['user', user];
+  // A user with no id may have signed in by other means, and have the same cookies as everyone.
+  return ['cookie', cookie, user];
 }
 
 function userIdOf(user: unknown): string | undefined {

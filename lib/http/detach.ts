@@ -9,6 +9,11 @@ export function statusOf(raw: Detached): number {
   return raw[LATE_STATUS] ?? raw.statusCode;
 }
 
+/** Whether the client has hung up. An HTTP/2 response leaves that to its stream. */
+export function isGone(raw: ServerResponse & { stream?: { destroyed: boolean } }): boolean {
+  return (raw.stream ?? raw).destroyed;
+}
+
 /**
  * Turns a response that something else has sent (a timeout's 408) into a scratch one, which
  * starts from `head`. The handler is still running. If its next `setHeader` threw, work that

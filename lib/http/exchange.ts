@@ -2,14 +2,13 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
 import { Observable, type Observer, type Subscriber, type Subscription } from 'rxjs';
 import { findInstance } from '../codecs/instances.js';
-import { isCacheableByDefault } from '../config/settings.js';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
-import { isRefusal, refuse } from '../engine/errors.js';
+import { refuse } from '../engine/errors.js';
 import type { KeptRecord, ResponseRecord } from '../engine/record.js';
 import type { Run } from '../engine/run.js';
 import type { Handler } from '../handlers/handler.js';
-import { prepareRefusal, replaceWithRefusal, replayResponse } from './answers.js';
+import { forHttp, replayResponse } from './answers.js';
 import { applyHead, type Outlet } from './outlet.js';
 import type { HttpRequest } from './request.js';
 import { callOfRequest } from './route-call.js';
@@ -25,18 +24,19 @@ type Carrier = { [EXCHANGE]?: Exchange } | undefined;
  * response is replayed from the outer of the two, so the interceptors between see no result.
  */
 export class Exchange {
-  readonly earlierHeaders: OutgoingHttpHeaders;
   attempt?: Attempt;
   routeRun?: RouteRun;
   isReplay = false;
+  private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly request: HttpRequest;
+  private readonly startedAt = Date.now();
   private call?: Call;
   private replay?: (record: ResponseRecord) => void;
 
   constructor(
-    readonly handler: Handler,
+    private readonly handler: Handler,
     private readonly context: ExecutionContext,
-    readonly outlet: Outlet,
+    private readonly outlet: Outlet,
     private readonly headerKey: string | undefined,
   ) {
     this.earlierHeaders = outlet.headers();
@@ -48,12 +48,24 @@ export class Exchange {
     return (request as Carrier)?.[EXCHANGE];
   }
 
+  /** For an interceptor further out that tries again. Another route, reached by `next()`, gets nothing. */
+  reopen(context: ExecutionContext): Exchange | undefined {
+    if (context !== this.context) return undefined;
+    if (!this.outlet.raw.headersSent) this.outlet.removeHeader('Retry-After');
+    return this;
+  }
+
   surround(chain: Observable<unknown>, hasOuterInterceptors: boolean): Observable<unknown> {
     return new Observable((outside) => {
       const subscription: Subscription = chain.subscribe({
-        next: (value) => outside.next(value),
-        error: (error: unknown) =>
-          outside.error(isRefusal(error) ? prepareRefusal(this.outlet, error) : error),
+        next: (value) => {
+          this.routeRun?.letGo();
+          outside.next(value);
+        },
+        error: (error: unknown) => {
+          this.routeRun?.chainFailed();
+          outside.error(forHttp(this.outlet, error));
+        },
         complete: () => outside.complete(),
       });
       this.replay = (record): void => {
@@ -71,31 +83,10 @@ export class Exchange {
     if (context !== this.context) return result;
     return new Observable((chain) => {
       this.admit(result, chain).catch((error: unknown) => {
-        discardUploads(this.request);
-        chain.error(error);
+        discardUploads(this.request, this.startedAt);
+        chain.error(forHttp(this.outlet, error));
       });
     });
-  }
-
-  isCacheable(status: number): boolean {
-    const { settings, runtime, name } = this.handler;
-    try {
-      return settings.cacheable(status);
-    } catch (error) {
-      runtime.log.error(
-        'cacheable',
-        `cacheable threw on ${name}, so the default decided: ${String(error)}`,
-      );
-      return isCacheableByDefault(status);
-    }
-  }
-
-  answerClaimLost(): void {
-    replaceWithRefusal(
-      this.outlet,
-      refuse.claimLost(this.handler.settings.retryAfter),
-      this.earlierHeaders,
-    );
   }
 
   private async admit(result: Observable<unknown>, chain: Subscriber<unknown>): Promise<void> {
@@ -118,7 +109,12 @@ export class Exchange {
 
   /** Stays subscribed to the handler when the chain above lets go. */
   private follow(run: Run, chain: Subscriber<unknown>): Observer<unknown> {
-    const routeRun = (this.routeRun = new RouteRun(this, run));
+    const routeRun = (this.routeRun = new RouteRun(
+      this.handler,
+      run,
+      this.outlet,
+      this.earlierHeaders,
+    ));
     this.attempt = this.handler.runtime.executor.attemptFor(run, (value) =>
       routeRun.valueRecord(value),
     );
@@ -128,7 +124,7 @@ export class Exchange {
       next: (value) => (last = value),
       error: (error: unknown) => {
         routeRun.threw(error);
-        chain.error(error);
+        chain.error(forHttp(this.outlet, error));
       },
       complete: () => {
         routeRun.returned(last);
@@ -139,7 +135,8 @@ export class Exchange {
   }
 
   private answerFrom(call: Call, record: KeptRecord, chain: Subscriber<unknown>): void {
-    const { runtime, settings, ownsResponse } = this.handler;
+    const { runtime, settings, response } = this.handler;
+    const ownsResponse = response === 'owns';
     if (record.kind === 'response') {
       this.markReplay();
       return this.replay?.(record);
@@ -164,6 +161,6 @@ export class Exchange {
   private markReplay(): void {
     this.isReplay = true;
     this.outlet.setHeader(this.handler.runtime.configuration.replayHeader, 'true');
-    discardUploads(this.request);
+    discardUploads(this.request, this.startedAt);
   }
 }

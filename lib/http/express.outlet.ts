@@ -28,6 +28,10 @@ const SENDERS = [
 export class ExpressOutlet implements Outlet {
   constructor(readonly raw: ExpressResponse) {}
 
+  wraps(value: unknown): boolean {
+    return value === this.raw;
+  }
+
   headers(): OutgoingHttpHeaders {
     return frozenHeaders(this.raw.getHeaders());
   }

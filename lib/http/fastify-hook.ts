@@ -46,7 +46,7 @@ function onSend(_request: unknown, reply: FastifyReply, payload: unknown, done: 
   const source = isBytes || isBodiless(status) ? undefined : streamOf(body);
   // Fastify counts the bytes itself, whatever length was declared.
   if (!source) headers['content-length'] = undefined;
-  recording.begin({ status, headers }, false);
+  recording.begin({ status, headers }, { text: typeof body === 'string' });
 
   if (!recording.isActive) return done(null, source ?? body);
   if (source) return done(null, copyStream(source, recording));

@@ -18,6 +18,10 @@ export class FastifyOutlet implements Outlet {
     this.raw = reply.raw;
   }
 
+  wraps(value: unknown): boolean {
+    return value === this.reply;
+  }
+
   headers(): OutgoingHttpHeaders {
     return frozenHeaders(this.reply.getHeaders());
   }
@@ -39,12 +43,14 @@ export class FastifyOutlet implements Outlet {
     return tap;
   }
 
-  send({ head, body, direct }: ResponseRecord): void {
+  send({ head, body, direct, text }: ResponseRecord): void {
     const { reply, raw } = this;
     applyHead(this, head);
     if (direct) {
       reply.hijack();
       raw.writeHead(head.status, reply.getHeaders()).end(body);
+    } else if (text) {
+      reply.send(body.toString());
     } else if (body.length === 0) {
       reply.send();
     } else {

@@ -86,7 +86,8 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
   const bytes = parsed ?? rawBody;
   if (bytes !== undefined)
     return Buffer.isBuffer(bytes) ? describeBytes(request, bytes) : contentOf(bytes);
-  if (!stream.readableDidRead) return undefined;
+  const declaresBody = 'content-length' in headers || 'transfer-encoding' in headers;
+  if (!stream.readableDidRead && (stream.readableEnded || !declaresBody)) return undefined;
   throw misuse(
     'Something read the request body and left neither request.body nor request.rawBody, so it cannot be compared. ' +
       'Set fingerprint on this route.',
@@ -103,7 +104,7 @@ function rawOf(request: HttpRequest): IncomingMessage {
 }
 
 function isRead(stream: Readable): boolean {
-  return stream.readableDidRead || stream.readableEnded;
+  return stream.readableDidRead || stream.readableEnded || stream.readableFlowing === true;
 }
 
 function isMultipart({ headers }: HttpRequest): boolean {

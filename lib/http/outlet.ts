@@ -7,6 +7,8 @@ import type { Recording } from './recording.js';
 /** A response, behind what differs between Express and Fastify. */
 export interface Outlet {
   readonly raw: ServerResponse;
+  /** Whether this is the framework's response object. */
+  wraps(value: unknown): boolean;
   headers(): OutgoingHttpHeaders;
   setHeader(name: string, value: OutgoingHttpHeader): void;
   removeHeader(name: string): void;

@@ -17,19 +17,12 @@ export const REFUSAL_STATUS: Readonly<Record<RefusalCode, number>> = {
   IDEMPOTENCY_STORE_UNAVAILABLE: 503,
 };
 
-/** A refusal on a route or a mutation. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`. */
+/** A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`. */
 export class IdempotencyHttpException extends HttpException {
   readonly code: RefusalCode;
-  /** What GraphQL sends with the error. `retryAfter` is in whole seconds, as the header is. */
-  readonly extensions: {
-    code: RefusalCode;
-    status: number;
-    retryable: boolean;
-    retryAfter?: number;
-  };
 
   constructor(refusal: IdempotencyError & { readonly code: RefusalCode }) {
-    const { code, message, retryable } = refusal;
+    const { code, message } = refusal;
     const status = REFUSAL_STATUS[code];
     // With `about:blank` the title is the status's phrase, and `code` tells the problems apart.
     super(
@@ -39,7 +32,6 @@ export class IdempotencyHttpException extends HttpException {
     );
     this.message = message;
     this.code = code;
-    this.extensions = { code, status, retryable, retryAfter: retryAfterSeconds(refusal) };
   }
 }
 

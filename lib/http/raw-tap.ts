@@ -1,6 +1,6 @@
 import type { ServerResponse } from 'node:http';
 import type { Readable } from 'node:stream';
-import { statusOf } from './detach.js';
+import { isGone, statusOf } from './detach.js';
 import { frozenHeaders, headersInArguments } from './head.js';
 import type { Recording } from './recording.js';
 
@@ -119,7 +119,7 @@ export class RawTap {
       return this.accept(args, true);
     }
     // After a hang-up no 'drain' would come, and the rest is still wanted for the retry.
-    return raw.destroyed && !recording.isOverLimit
+    return isGone(raw) && !recording.isOverLimit
       ? this.accept(args, false)
       : original.write.apply(raw, args);
   }
@@ -164,7 +164,7 @@ export class RawTap {
       const headers = frozenHeaders(this.raw.getHeaders());
       if (writeHeadArgs) Object.assign(headers, headersInArguments(writeHeadArgs));
       const status = Number(writeHeadArgs?.[0] ?? statusOf(this.raw));
-      this.recording.begin({ status, headers }, this.isDirect);
+      this.recording.begin({ status, headers }, { direct: this.isDirect });
     }
     return this.recording.isActive;
   }

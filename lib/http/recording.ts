@@ -1,4 +1,8 @@
+import type { ResponseRecord } from '../engine/record.js';
 import { isBodiless, type LiveHead } from './head.js';
+
+/** Where and in what form a response was captured, which is how it is replayed. */
+export type Layer = Pick<ResponseRecord, 'direct' | 'text'>;
 
 /** Who is told what becomes of a response. */
 export interface RecordingListener {
@@ -16,8 +20,7 @@ export interface RecordingListener {
 /** A copy of a response as it goes out, up to a size limit. */
 export class Recording {
   head?: LiveHead;
-  /** Written to Node's response, past the framework's own hooks. */
-  direct = false;
+  layer?: Layer;
   /** False before it begins, once it has ended, and if the listener has no use for it. */
   isActive = false;
   /** It has ended unbroken, and within the limit. */
@@ -25,16 +28,17 @@ export class Recording {
   private chunks: Buffer[] = [];
   private size = 0;
   private declaredSize = NaN;
+  private sizeAtHangUp?: number;
 
   constructor(
     private readonly limit: number,
     readonly listener: RecordingListener,
   ) {}
 
-  begin(head: LiveHead, direct: boolean): void {
+  begin(head: LiveHead, layer: Layer): void {
     if (this.head) return;
     this.head = head;
-    this.direct = direct;
+    this.layer = layer;
     this.declaredSize = isBodiless(head.status) ? 0 : Number(head.headers['content-length']);
     this.isActive = this.listener.onBegin(head);
   }
@@ -59,9 +63,17 @@ export class Recording {
     this.listener.onProgress();
   }
 
+  noteHangUp(): void {
+    if (this.isActive) this.sizeAtHangUp = this.size;
+  }
+
   end(isWhole: boolean): Promise<boolean> {
     this.isActive = false;
-    this.isWhole = isWhole && !this.isOverLimit && !(this.size < this.declaredSize);
+    // With no declared length, a writer that fell silent at a hang-up has probably stopped early.
+    const isShort = Number.isNaN(this.declaredSize)
+      ? this.size === this.sizeAtHangUp
+      : !this.looksComplete;
+    this.isWhole = isWhole && !this.isOverLimit && !isShort;
     return this.listener.onEnd();
   }
 

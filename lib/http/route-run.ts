@@ -1,17 +1,25 @@
+import type { OutgoingHttpHeaders } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
 import type { HttpException } from '@nestjs/common';
+import { refuse } from '../engine/errors.js';
 import { DONE, type IdempotencyRecord } from '../engine/record.js';
 import type { Run } from '../engine/run.js';
 import { after } from '../engine/timers.js';
-import { statusOf } from './detach.js';
-import type { Exchange } from './exchange.js';
-import { headSince, type LiveHead } from './head.js';
+import type { Handler } from '../handlers/handler.js';
+import { replaceWithRefusal } from './answers.js';
+import { isGone, statusOf } from './detach.js';
+import type { LiveHead } from './head.js';
+import type { Outlet } from './outlet.js';
 import type { RawTap } from './raw-tap.js';
 import { Recording, type RecordingListener } from './recording.js';
-import { judge, type Ending, type Verdict } from './verdict.js';
+import { RouteRecords } from './route-records.js';
+import { isCacheable, judge, type Ending, type Verdict } from './verdict.js';
 
 /** How long Nest's pipeline gets to write a result after a hang-up, before the value is kept instead. */
 const PIPELINE_GRACE = 1000;
+
+/** Who wrote a response: the handler, Nest for the handler, or something that did not wait for it. */
+type Author = 'handler' | 'nest' | 'other';
 
 /**
  * Follows a claimed request until it is known what its key should remember. The handler, the
@@ -24,30 +32,36 @@ export class RouteRun implements RecordingListener {
   private value: unknown;
   /** The head as the handler left it, before a filter wrote over it. */
   private handlerHead: LiveHead;
-  private author?: 'handler' | 'nest' | 'other';
+  private author?: Author;
   private recording!: Recording;
-  /** An answer that went out before the response was detached. */
-  private earlier?: Recording;
   private tap!: RawTap;
+  /** An answer that looked like the handler's own, after which it ran on. */
+  private earlyAnswer?: Recording;
   private chainLetGo = false;
   private detached = false;
   private linger?: NodeJS.Timeout;
   private settled?: Promise<boolean>;
+  private readonly ownsResponse: boolean;
+  private readonly records: RouteRecords;
 
   constructor(
-    private readonly exchange: Exchange,
+    private readonly handler: Handler,
     private readonly run: Run,
+    private readonly outlet: Outlet,
+    private readonly earlierHeaders: OutgoingHttpHeaders,
   ) {
-    const { raw } = exchange.outlet;
-    this.handlerHead = { status: raw.statusCode, headers: exchange.earlierHeaders };
+    this.ownsResponse = handler.response === 'owns';
+    this.records = new RouteRecords(handler, run.call, earlierHeaders);
+    this.handlerHead = { status: outlet.raw.statusCode, headers: earlierHeaders };
     this.capture();
-    raw.on('close', () => this.onClose());
+    // Before the handler's own listeners, which may end the response.
+    outlet.raw.prependListener('close', () => this.onClose());
   }
 
   returned(value: unknown): void {
-    this.value = value;
-    this.noteHandlerHead();
-    this.finish({ kind: 'returned', status: this.handlerHead.status });
+    // `return res.status(500).send()` returns no value of the handler's own.
+    this.value = this.outlet.wraps(value) ? undefined : value;
+    this.finish({ kind: 'returned', status: this.noteHandlerHead().status });
   }
 
   threw(error: unknown): void {
@@ -55,23 +69,32 @@ export class RouteRun implements RecordingListener {
     this.finish(this.entered ? { kind: 'threw', error } : { kind: 'not-entered' });
   }
 
-  /** The interceptors above no longer wait for the handler: a timeout, or a hang-up. */
+  /** The interceptors above have stopped waiting. If the handler is still running, that is a timeout or a hang-up. */
   letGo(): void {
     if (this.ending) return;
     this.noteHandlerHead();
     this.chainLetGo = true;
   }
 
+  /** A filter is about to answer, perhaps before a @Res() handler that has returned does. */
+  chainFailed(): void {
+    this.letGo();
+    if (this.ownsResponse && this.ending?.kind === 'returned') this.chainLetGo = true;
+  }
+
   /** An interceptor above tries again. A failed try frees the key, and any other keeps it. */
   async yieldToRetry(): Promise<void> {
     if (!this.ending || this.ending.kind === 'returned' || this.author) return;
-    this.settled ??= this.run.release().then(() => true);
-    await this.settled;
+    await (this.settled ??= this.store({ keep: 'nothing' }));
+  }
+
+  /** For `completeIn`: the value, with the head that the handler has set so far. */
+  valueRecord(value: unknown): IdempotencyRecord {
+    return this.records.ofValueOrThrow(value, this.noteHandlerHead());
   }
 
   onBegin({ status }: LiveHead): boolean {
     this.author = this.authorOf(status);
-    this.lingerIfUnheard();
     return this.author !== 'other' && !this.settled;
   }
 
@@ -89,81 +112,75 @@ export class RouteRun implements RecordingListener {
   }
 
   onSent(): void {
-    if (this.ending || this.settled || this.detached) return;
-    // If the handler writes nothing more, an answer that looked like its own was its own.
-    const { recording, author } = this;
-    this.earlier = author === 'handler' ? recording : undefined;
+    if (this.settled || this.detached) return;
+    this.earlyAnswer = this.author === 'handler' ? this.recording : undefined;
     this.detached = true;
     this.author = undefined;
-    this.exchange.outlet.detach(this.handlerHead);
+    this.outlet.detach(this.handlerHead);
     this.capture();
+    this.lingerIfUnheard();
   }
 
   onDropped(): void {
-    this.exchange.answerClaimLost();
-  }
-
-  /** The result for `completeIn`, with the head that the handler has set so far. */
-  valueRecord(value: unknown): IdempotencyRecord {
-    const { runtime, settings } = this.exchange.handler;
-    this.noteHandlerHead();
-    const record = runtime.executor.values.encode(this.run.call, value, settings.type);
-    return { ...record, head: headSince(this.exchange.earlierHeaders, this.handlerHead) };
+    replaceWithRefusal(
+      this.outlet,
+      refuse.claimLost(this.handler.settings.retryAfter),
+      this.earlierHeaders,
+    );
   }
 
   private capture(): void {
-    this.recording = new Recording(this.exchange.handler.settings.maxResponseSize, this);
-    this.tap = this.exchange.outlet.capture(this.recording);
+    this.recording = new Recording(this.handler.settings.maxResponseSize, this);
+    this.tap = this.outlet.capture(this.recording);
   }
 
-  private authorOf(status: number): 'handler' | 'nest' | 'other' {
-    const { ownsResponse } = this.exchange.handler;
-    if (this.ending) return ownsResponse && this.ending.kind === 'returned' ? 'handler' : 'nest';
+  private authorOf(status: number): Author {
+    const { ending, ownsResponse, chainLetGo } = this;
+    if (ending && !(ownsResponse && ending.kind === 'returned')) return 'nest';
     if (this.detached) return 'handler';
-    if (ownsResponse) return this.chainLetGo && status >= 400 ? 'other' : 'handler';
-    return this.chainLetGo || status >= 400 ? 'other' : 'handler';
+    if (ownsResponse) return chainLetGo && status >= 400 ? 'other' : 'handler';
+    return chainLetGo || (status >= 400 && !this.handler.response) ? 'other' : 'handler';
   }
 
-  private noteHandlerHead(): void {
-    const { outlet } = this.exchange;
-    if (this.author !== 'other')
-      this.handlerHead = { status: statusOf(outlet.raw), headers: outlet.headers() };
+  private noteHandlerHead(): LiveHead {
+    if (!this.author)
+      this.handlerHead = { status: statusOf(this.outlet.raw), headers: this.outlet.headers() };
+    return this.handlerHead;
   }
 
   private finish(ending: Ending): void {
     this.ending = ending;
-    const isBegun = this.author === 'handler';
-    if (isBegun && !this.recording.isActive) return void this.settle();
-    // Whatever a filter does to a response that has begun, it will not be whole.
-    if (isBegun && ending.kind !== 'returned') return void this.recording.end(false);
-    const isNobodyWriting =
-      this.chainLetGo ||
-      this.author === 'other' ||
-      (this.detached && this.exchange.handler.ownsResponse);
-    if (!isBegun && isNobodyWriting) return void this.settle();
+    if (this.author === 'handler') {
+      if (!this.recording.isActive) return void this.settle();
+      // Whatever a filter does to a response that has begun, it will not be whole.
+      if (ending.kind !== 'returned') return void this.recording.end(false);
+    } else if (this.chainLetGo || this.author === 'other' || this.detached) {
+      // Nest will not write this result, or not where anyone reads it.
+      return void this.settle();
+    }
     this.lingerIfUnheard();
   }
 
   private onClose(): void {
     if (this.settled) return;
+    this.recording.noteHangUp();
     this.tap.onClose();
     // A writer that waits for room would wait for good.
-    if (this.recording.isActive && !this.recording.isOverLimit)
-      this.exchange.outlet.raw.emit('drain');
+    if (this.recording.isActive && !this.recording.isOverLimit) this.outlet.raw.emit('drain');
     this.lingerIfUnheard();
   }
 
   /** With the client gone, a response may never be finished. It gets a while, and no longer. */
   private lingerIfUnheard(): void {
-    const { outlet, handler } = this.exchange;
-    if (this.settled || this.linger || !this.ending || !(outlet.raw.destroyed || this.detached))
+    if (this.settled || this.linger || !this.ending || !(isGone(this.outlet.raw) || this.detached))
       return;
-    const isHandlersTurn = handler.ownsResponse && this.ending.kind === 'returned';
-    // A @Res() handler that has yet to answer may still be at work.
-    if (isHandlersTurn && !this.author) return;
-    const { lease } = handler.settings;
-    const patience = isHandlersTurn ? lease : Math.min(lease, PIPELINE_GRACE);
-    this.linger = after(patience, () => void this.settle()).unref();
+    const { lease } = this.handler.settings;
+    if (!this.ownsResponse || this.ending.kind !== 'returned') {
+      this.linger = after(Math.min(lease, PIPELINE_GRACE), () => void this.settle()).unref();
+      return;
+    }
+    // Not settled: if the @Res() handler is only slow, its response will replace this.
+    this.linger = after(lease, () => void this.store({ keep: 'done' })).unref();
   }
 
   private settle(): Promise<boolean> {
@@ -172,56 +189,38 @@ export class RouteRun implements RecordingListener {
   }
 
   private verdict(): Verdict {
-    const { ending, exchange, author } = this;
-    const recording = author === 'handler' || author === 'nest' ? this.recording : this.earlier;
+    const { ending, author, ownsResponse, handler } = this;
+    const recording = author === 'handler' || author === 'nest' ? this.recording : this.earlyAnswer;
     const response = recording?.head && {
       status: recording.head.status,
       isWhole: recording.isWhole,
       byHandler: author !== 'nest',
+      isEarly: recording === this.earlyAnswer,
     };
-    const { ownsResponse } = exchange.handler;
-    const facts = { ending, response, ownsResponse, hungUp: exchange.outlet.raw.destroyed };
-    return judge(facts, (status) => exchange.isCacheable(status));
+    const hasValue = this.value !== undefined;
+    const facts = { ending, hasValue, response, ownsResponse, hungUp: isGone(this.outlet.raw) };
+    return judge(facts, (status) => isCacheable(handler, status));
   }
 
   private async store(verdict: Verdict): Promise<boolean> {
     const { run } = this;
-    if (verdict.keep === 'nothing') {
-      await run.release(verdict.status);
-      return true;
-    }
+    if (verdict.keep === 'nothing') return run.release(verdict.status).then(() => true);
+
     const record = this.recordOf(verdict.keep);
-    const isFailure = this.ending?.kind === 'threw' && this.author !== 'handler';
     // What a transaction has committed gives way to nothing but a successful response.
-    const isImprovement = record.kind === 'response' && !isFailure && record.head.status < 400;
-    if (isImprovement || !(await run.mayBeCommitted())) return run.complete(record);
-    await run.release();
-    return true;
+    const isSuccess = record.kind === 'response' && !record.threw && record.head.status < 400;
+    if (isSuccess || !(await run.mayBeCommitted())) return run.complete(record);
+    return run.release().then(() => true);
   }
 
   private recordOf(keep: 'response' | 'value' | 'exception' | 'done'): IdempotencyRecord {
-    const { recording, ending } = this;
-    const { earlierHeaders, handler } = this.exchange;
-    if (keep === 'response' && recording.head && recording.isWhole) {
-      const head = headSince(earlierHeaders, recording.head);
-      const threw = ending?.kind === 'threw' && this.author === 'nest';
-      return { kind: 'response', head, body: recording.body(), threw, direct: recording.direct };
-    }
-    if (keep === 'response' || keep === 'done' || recording.isOverLimit) return DONE;
-
-    const exception = ending?.kind === 'threw' ? (ending.error as HttpException) : undefined;
-    const value = exception ? exception.getResponse() : this.value;
-    const record = handler.runtime.executor.values.toRecord(
-      this.run.call,
-      value,
-      exception ? undefined : handler.settings.type,
-    );
-    if (record.kind !== 'value') return record;
-    const status = exception?.getStatus() ?? this.handlerHead.status;
-    return {
-      ...record,
-      head: headSince(earlierHeaders, { ...this.handlerHead, status }),
-      threw: exception !== undefined,
-    };
+    const { records, recording, ending, handlerHead } = this;
+    const error = ending?.kind === 'threw' ? ending.error : undefined;
+    if (keep === 'response')
+      return records.ofResponse(recording, error !== undefined && this.author === 'nest');
+    if (keep === 'done' || recording.isOverLimit) return DONE;
+    return keep === 'value'
+      ? records.ofValue(this.value, handlerHead)
+      : records.ofException(error as HttpException, handlerHead);
   }
 }

@@ -21,7 +21,7 @@ export function peek(stream: Readable, limit: number): Promise<Buffer> {
     const read = (): void => {
       // Reading an empty stream that has ended would emit 'end' before the handler listens.
       while (stream.readableLength > 0) {
-        const chunk = stream.read() as Buffer;
+        const chunk = Buffer.from(stream.read() as string, stream.readableEncoding ?? undefined);
         size += chunk.length;
         chunks.push(chunk);
       }
@@ -32,7 +32,10 @@ export function peek(stream: Readable, limit: number): Promise<Buffer> {
       } else if (hasArrived(stream)) {
         stop();
         const bytes = Buffer.concat(chunks);
-        stream.unshift(bytes);
+        stream.unshift(
+          stream.readableEncoding ? bytes.toString(stream.readableEncoding) : bytes,
+          stream.readableEncoding ?? undefined,
+        );
         resolve(bytes);
       }
     };

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { createReadStream } from 'node:fs';
-import { rm } from 'node:fs/promises';
+import { rm, stat } from 'node:fs/promises';
 import { basename } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
@@ -77,12 +77,18 @@ export function describeParts(bytes: Buffer, contentType: string): string[] | un
   return `\r\n${bytes.toString('latin1')}`.split(`\r\n--${boundary}`).map((part) => digest(part));
 }
 
+/** The kernel stamps files from a clock that lags by up to this many milliseconds. */
+const FILE_CLOCK_LAG = 10;
+
 /**
- * Deletes the files of a request whose handler will not run. A file with a name of the app's
- * choosing is left alone: it may have replaced the first request's file, and be the only copy.
+ * Deletes the files of a request whose handler will not run, if they are new and have Multer's
+ * random names. Any other may have replaced the first request's file, and be the only copy.
  */
-export function discardUploads(request: HttpRequest): void {
+export function discardUploads(request: HttpRequest, startedAt: number): void {
   for (const { path } of uploadsOf(request)) {
-    if (path && /^[\da-f]{32}$/.test(basename(path))) rm(path).catch(() => undefined);
+    if (!path || !/^[\da-f]{32}$/.test(basename(path))) continue;
+    stat(path)
+      .then(({ birthtimeMs }) => (birthtimeMs >= startedAt - FILE_CLOCK_LAG ? rm(path) : undefined))
+      .catch(() => undefined);
   }
 }

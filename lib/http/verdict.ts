@@ -1,5 +1,7 @@
 import { HttpException } from '@nestjs/common';
+import { isCacheableByDefault } from '../config/settings.js';
 import { isRefusal } from '../engine/errors.js';
+import type { Handler } from '../handlers/handler.js';
 import { IdempotencyHttpException } from './problem.js';
 
 /** How a handler's own code ended. `status` is the one that it had set by then. */
@@ -18,7 +20,10 @@ export interface Facts {
     readonly status: number;
     readonly isWhole: boolean;
     readonly byHandler: boolean;
+    /** The handler ran on after it was sent. */
+    readonly isEarly: boolean;
   };
+  readonly hasValue: boolean;
   readonly ownsResponse: boolean;
   readonly hungUp: boolean;
 }
@@ -35,13 +40,34 @@ const HANG_UP_CODES = new Set<unknown>([
   'ERR_STREAM_DESTROYED',
 ]);
 
+export function isCacheable({ settings, runtime, name }: Handler, status: number): boolean {
+  try {
+    return settings.cacheable(status);
+  } catch (error) {
+    runtime.log.error(
+      'cacheable',
+      `cacheable threw on ${name}, so the default decided: ${String(error)}`,
+    );
+    return isCacheableByDefault(status);
+  }
+}
+
 /** Decides what a key remembers. The handler's status decides, and its success is never undone. */
 export function judge(facts: Facts, cacheable: (status: number) => boolean): Verdict {
   const { ending, response, ownsResponse } = facts;
   const keepIf = (status: number, keep: Verdict['keep']): Verdict =>
     cacheable(status) ? { keep } : { keep: 'nothing', status };
 
-  if (response?.byHandler) return keepIf(response.status, response.isWhole ? 'response' : 'done');
+  if (response?.byHandler) {
+    const verdict = keepIf(
+      response.status,
+      response.isWhole && !response.isEarly ? 'response' : 'done',
+    );
+    if (verdict.keep !== 'nothing' || ownsResponse || ending?.kind !== 'returned') return verdict;
+    // With passthrough, a 503 may be the handler's own or timeout middleware's. A value says which.
+    if (facts.hasValue) return keepIf(ending.status, 'value');
+    return response.isEarly ? { keep: 'done' } : verdict;
+  }
   if (ending?.kind === 'threw') return judgeFailure(ending.error, facts, keepIf);
   if (ending?.kind !== 'returned') return { keep: 'nothing' };
 

@@ -10,6 +10,7 @@ type Operation = NonNullable<OpenAPIObject['paths'][string]['post']>;
 type Response = Exclude<Operation['responses'][string], { $ref: string } | undefined>;
 
 const OPERATION_METADATA = 'swagger/apiOperation';
+const PROBLEM_MEDIA_TYPE = 'application/problem+json';
 const PROBLEM = 'IdempotencyProblem';
 
 /** Adds the key header, the retention time, the replay header and the refusals to each protected operation. */
@@ -117,6 +118,7 @@ function describe(operation: Operation, handler: Handler): void {
       !handler.settings.cacheable(parseInt(status.replace(/X/g, '0')))
     )
       continue;
+    if (Object.keys(response.content ?? {}).join() === PROBLEM_MEDIA_TYPE) continue;
     const replayed = {
       description: 'Present on a replay.',
       schema: { type: 'string', enum: ['true'] },
@@ -145,7 +147,7 @@ function addRefusal(response: Response, status: number, description: string): vo
   if (!response.description.includes(description))
     response.description = `${response.description}\n\n${description}`.trim();
   response.content = {
-    'application/problem+json': { schema: { $ref: `#/components/schemas/${PROBLEM}` } },
+    [PROBLEM_MEDIA_TYPE]: { schema: { $ref: `#/components/schemas/${PROBLEM}` } },
     ...response.content,
   };
   if (status !== 409 && status !== 503) return;

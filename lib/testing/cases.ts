@@ -167,9 +167,9 @@ export const CASES: Record<string, (bench: Bench) => Promise<void>> = {
 
   async 'a renewal extends the lease, past the TTL too'(bench) {
     const { store, key, short, outlast } = bench;
-    const holder = await hold(bench, { lease: short * 4, ttl: 1 });
+    const holder = await hold(bench, { lease: short * 2, ttl: 1 });
     equal(await store.renew(key, { ...holder, lease: 60_000 }), true);
-    for (let round = 0; round < 4; round++) await outlast();
+    for (let round = 0; round < 2; round++) await outlast();
     is(await bench.peer.claim(key, bench.claim()), 'running same');
   },
 

@@ -7,6 +7,7 @@ import type { Class } from '../engine/values.js';
 import { methodOf } from '../handlers/declarations.js';
 import type { Handler } from '../handlers/handler.js';
 import { interceptorsOf, NEST } from '../handlers/nest-metadata.js';
+import { misplaced } from '../handlers/plan.js';
 import { HandlerRegistry } from '../handlers/registry.js';
 import { markEntry } from '../http/entry-marker.js';
 import { addCaptureHook, type FastifyInstance } from '../http/fastify-hook.js';
@@ -40,9 +41,18 @@ export async function discoverHandlers(
 }
 
 /** Last in the list, in whatever order the decorators were written. */
-function bindClaimInterceptor({ member, origin: { source } }: Handler): void {
+function bindClaimInterceptor({ member, name, origin: { source } }: Handler): void {
   if (source === 'method') return;
   const method = methodOf(member);
+  const isLocated = [method, member.host].some((target) =>
+    interceptorsOf(target).includes(LocateInterceptor),
+  );
+  if (source !== 'http' && !isLocated) {
+    throw misplaced(
+      name,
+      'An override or another decorator has replaced the decorated method. Write @Idempotent() on this one, above its other decorators.',
+    );
+  }
   const isKept = (interceptor: unknown): boolean =>
     interceptor !== claimInterceptor && !(source === 'http' && interceptor === LocateInterceptor);
   Reflect.defineMetadata(

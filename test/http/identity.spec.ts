@@ -1,4 +1,5 @@
-import { readdirSync } from 'node:fs';
+import { readdirSync, statSync } from 'node:fs';
+import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { gzipSync } from 'node:zlib';
 import multipart from '@fastify/multipart';
@@ -6,6 +7,7 @@ import { expect, it } from '@jest/globals';
 import { UseGuards, UseInterceptors } from '@nestjs/common';
 import * as express from '@nestjs/platform-express';
 import * as fastify from '@nestjs/platform-fastify/multipart';
+import multer from 'multer';
 import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
 import type { Sent } from '../support/client.js';
 import { scratchFolder, until } from '../support/servers/process.js';
@@ -181,6 +183,43 @@ eachStack(({ adapter, route }) => {
     expect(readdirSync(dest)).toEqual([first.text]);
   });
 
+  it("never deletes a file that may be the first request's", async () => {
+    const [destination, name] = [scratchFolder(), 'f'.repeat(32)];
+    const diskStorage = adapter === 'Express' ? multer.diskStorage : fastify.diskStorage;
+    const storage = diskStorage({
+      destination,
+      filename: (_request, _file, done) => done(null, name),
+    });
+    const app = await route(numbered, {
+      decorators: [UseInterceptors(FileInterceptor('file', { storage }))],
+    });
+    await app.send(await form());
+    await until(
+      'the file to age',
+      () => Date.now() - statSync(join(destination, name)).birthtimeMs > 30,
+    );
+    await app.send(await form());
+    await app.send({ key: null });
+    expect(readdirSync(destination)).toEqual([name]);
+  });
+
+  if (adapter === 'Express') {
+    it('reads a body that middleware decodes, and does not feed it twice to middleware that listens', async () => {
+      const sent = typed('application/xml', '<é/>');
+      const decoding = await route(({ req }) => text(req), {
+        setUp: (app) => app.use((req, _, next) => (req.setEncoding('utf8'), next())),
+      });
+      expect((await decoding.send(sent)).text).toBe('<é/>');
+      const listening = await route(numbered, {
+        setUp: (app) => app.use((req, _, next) => (req.on('data', String), next())),
+      });
+      expect([(await listening.send(sent)).status, logged('error')]).toEqual([
+        500,
+        [expect.stringContaining('Set fingerprint')],
+      ]);
+    });
+  }
+
   it.each(['id', 'sub', 'userId', '_id'])(
     'keeps users apart by their %s, whatever their token',
     async (field) => {
@@ -212,8 +251,12 @@ eachStack(({ adapter, route }) => {
       decorators: [signIn],
       options: { scope: ({ user }) => [user.tenant, user.id] },
     });
-    await app.send(as({ tenant: 't', email: 'a' }));
-    expectRefusal(await app.send(as({ tenant: 't', email: 'b' })), 422, 'KEY_REUSED');
+    await app.send(as({ tenant: 't', email: 'a' }, { cookie: 'lang=en' }));
+    expectRefusal(
+      await app.send(as({ tenant: 't', email: 'b' }, { cookie: 'lang=en' })),
+      422,
+      'KEY_REUSED',
+    );
     expect((await app.send(as({ tenant: 't', id: 1 }))).json).toEqual({ run: 2 });
     expect((await app.send(as({ tenant: 'u', id: 1 }))).json).toEqual({ run: 3 });
   });

@@ -20,7 +20,7 @@ import { Exclude } from 'class-transformer';
 import compression from 'compression';
 import session from 'express-session';
 import { Idempotent, isReplay } from 'nestjs-idempotency';
-import { from, map, mergeMap, of, race, retry, tap } from 'rxjs';
+import { finalize, from, lastValueFrom, map, mergeMap, of, race, retry, tap } from 'rxjs';
 import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
 import { failureOf, gate, logged } from '../support/tools.js';
 import { until } from '../support/servers/process.js';
@@ -196,6 +196,90 @@ eachStack(({ adapter, route, app: startApp }) => {
     expect(succeeding.runs).toBe(1);
   });
 
+  it('replays to an outer interceptor that retries a 409', async () => {
+    const [work, refused, finished] = [gate(), gate(), gate()];
+    const patient = {
+      intercept: (context, next) =>
+        next.handle().pipe(
+          retry({ delay: refused.pass }),
+          finalize(() => isReplay(context) && void finished.pass()),
+        ),
+    };
+    const app = await route(() => work.pass().then(Math.random), {
+      providers: [{ provide: APP_INTERCEPTOR, useValue: patient }],
+    });
+    const pending = app.send();
+    await work.reached;
+    const second = app.send();
+    await refused.reached;
+    work.open();
+    const first = await pending;
+    refused.open();
+    expectReplay(first, await second);
+    await finished.reached;
+  });
+
+  it("does not take a soft timeout's answer for the result", async () => {
+    const work = gate();
+    const soft = {
+      intercept: (_, next) =>
+        from(Promise.race([lastValueFrom(next.handle()), work.reached.then(() => 'pending')])),
+    };
+    const app = await route(() => work.pass().then(() => JSON.parse('{')), {
+      decorators: [UseInterceptors(soft)],
+    });
+    expect((await app.send()).text).toBe('pending');
+    expect(app.events.map(({ type }) => type)).toEqual(['miss']);
+    work.open();
+    await app.seen('skip');
+    expect(await app.service.inspect('key-1', { from: 'header' })).toBeUndefined();
+  });
+
+  it('keeps the late answer of a @Res() handler although an interceptor failed before it', async () => {
+    const work = gate();
+    const app = await route(
+      ({ res }) => void work.pass().then(() => void res.status(201).send('late')),
+      {
+        ownsResponse: true,
+        decorators: [UseInterceptors(piping(map((result: { id: number }) => result.id)))],
+      },
+    );
+    expect((await app.send()).status).toBe(500);
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    work.open();
+    await app.seen('complete');
+    expect([(await app.send()).text, app.runs]).toEqual(['late', 1]);
+  });
+
+  it('marks a @Res() handler that never answers a client that has gone as done, until it does', async () => {
+    const [work, client] = [gate(), new AbortController()];
+    const app = await route(({ res }) => void work.pass().then(() => void res.send('late')), {
+      ownsResponse: true,
+      options: { lease: 200 },
+    });
+    const first = failureOf(app.send({ signal: client.signal }));
+    await work.reached;
+    client.abort();
+    await Promise.all([first, app.seen('complete')]);
+    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
+    work.open();
+    await until('the late answer', async () => (await app.send()).text === 'late');
+    expect(app.runs).toBe(1);
+  });
+
+  if (adapter === 'Fastify') {
+    it("gives the app's onSend hooks a replay in the form that they saw first", async () => {
+      const envelope = async (_request, _reply, payload) =>
+        typeof payload === 'string' ? `{"data":${payload}}` : payload;
+      const app = await route(({ run }) => ({ run }), {
+        setUp: (nest) => nest.getHttpAdapter().getInstance().addHook('onSend', envelope),
+      });
+      const first = await app.send();
+      expectReplay(first, await app.send());
+      expect(first.json).toEqual({ data: { run: 1 } });
+    });
+  }
+
   async function afterTimeout(finish, spec = {}, decorators: MethodDecorator[] = []) {
     const work = gate();
     const app = await route(
@@ -344,6 +428,11 @@ eachStack(({ adapter, route, app: startApp }) => {
           }),
         ),
       {},
+    ],
+    [
+      'a writer that ends early',
+      ({ res, raw }) => (res.hijack?.(), void raw.on('close', () => raw.end()).write('half')),
+      { ownsResponse: true },
     ],
     [
       'a writer that gives up',

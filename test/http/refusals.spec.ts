@@ -1,5 +1,13 @@
 import { expect, it } from '@jest/globals';
-import { BadRequestException, Body, Catch, HttpException, UseFilters } from '@nestjs/common';
+import {
+  BadRequestException,
+  Body,
+  Catch,
+  HttpException,
+  UseFilters,
+  UseInterceptors,
+} from '@nestjs/common';
+import { catchError } from 'rxjs';
 import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
 import { gate, logged, tampered } from '../support/tools.js';
@@ -134,6 +142,22 @@ eachStack(({ route, newStore }) => {
       (await app.send()).status,
       (await app.send()).status,
     ]).toEqual([500, 500, 201]);
+  });
+
+  it('frees the key after a 500 that a passthrough handler sends itself', async () => {
+    const app = await route(({ run, res }) => (run === 1 ? res.status(500).send() : 'second'));
+    expect([(await app.send()).status, (await app.send()).text]).toEqual([500, 'second']);
+  });
+
+  it('shows refusals to interceptors as HttpExceptions', async () => {
+    const mask = catchError((error) =>
+      Promise.reject(error instanceof HttpException ? error : new Error('masked')),
+    );
+    const app = await route(numbered, {
+      decorators: [UseInterceptors({ intercept: (_, next) => next.handle().pipe(mask) })],
+    });
+    await app.send();
+    expectRefusal(await app.send({ method: 'PUT' }), 422, 'KEY_REUSED');
   });
 
   it('records what cacheable says', async () => {

@@ -85,6 +85,11 @@ const STYLES: [name: string, status: number, handle: (given) => unknown, spec?: 
     () => ({ url: `/paid/${Math.random()}` }),
     { decorators: [Redirect('/', 303)] },
   ],
+  [
+    'a 402 that a passthrough handler sends itself',
+    402,
+    ({ res }) => void res.status(402).send({ id: Math.random() }),
+  ],
   ['@Res()', 201, ({ res }) => void res.status(201).send({ id: Math.random() }), own],
   ['@Res() that returns the response', 201, ({ res }) => res.status(201).send(noise()), own],
   [

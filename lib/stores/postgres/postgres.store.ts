@@ -53,6 +53,7 @@ export class PostgresStore implements IdempotencyStore {
   private readonly sql: Statements;
   private readonly connection: Connection;
   private readonly cleanupInterval: number;
+  private readonly inTransaction = new WeakSet<Claim>();
   private pruner?: NodeJS.Timeout;
 
   constructor(pool: PostgresPool, options: PostgresStoreOptions = {}) {
@@ -110,15 +111,10 @@ export class PostgresStore implements IdempotencyStore {
     return (await this.connection.query(this.sql.renew, [key, token, lease, ttl])).rowCount === 1;
   }
 
-  async complete(
-    key: string,
-    { token, fingerprint, ttl }: Claim,
-    record: Buffer,
-  ): Promise<boolean> {
-    return (
-      (await this.connection.query(this.sql.complete, [key, token, fingerprint, ttl, record]))
-        .rowCount === 1
-    );
+  async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    const { token, fingerprint, ttl } = claim;
+    const parameters = [key, token, fingerprint, ttl, record, this.inTransaction.has(claim)];
+    return (await this.connection.query(this.sql.complete, parameters)).rowCount === 1;
   }
 
   async release(key: string, { token, ttl }: Claim): Promise<void> {
@@ -134,12 +130,7 @@ export class PostgresStore implements IdempotencyStore {
     return (await this.connection.query(this.sql.delete, [key])).rowCount === 1;
   }
 
-  async completeIn(
-    tx: Transaction,
-    key: string,
-    { token, ttl }: Claim,
-    record: Buffer,
-  ): Promise<boolean> {
+  async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const run = sqlFunctionOf(tx);
     try {
       if ((await run(this.sql.requireTransaction, [])) === undefined) {
@@ -147,7 +138,8 @@ export class PostgresStore implements IdempotencyStore {
           "The function given to completeIn() returned nothing. Return the driver's promise from it.",
         );
       }
-      await run(this.sql.completeIn, [key, token, ttl, record]);
+      await run(this.sql.completeIn, [key, claim.token, claim.ttl, record]);
+      this.inTransaction.add(claim);
       return true;
     } catch (error) {
       if (hasState(error, SQL_STATE.divisionByZero)) return false;

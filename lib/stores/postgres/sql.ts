@@ -112,13 +112,17 @@ CREATE TABLE IF NOT EXISTS ${leases} (
         ON CONFLICT (key, token) DO UPDATE SET lease_end = excluded.lease_end, expires_at = excluded.expires_at)
       SELECT FROM ours`,
 
-    // key, token, fingerprint, ttl, record
+    // key, token, fingerprint, ttl, record, whether completeIn has run. If it has, and its transaction
+    // is still open, NOWAIT fails: a write that waited would land after a rollback.
     complete: `
+      WITH seen AS (${seen}),
+      unlocked AS (SELECT FROM ${records} WHERE key = $1 AND token = $2 AND $6::boolean FOR UPDATE NOWAIT)
       INSERT INTO ${records} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)
-      VALUES ($1, $2, $3, false, ${NOW}, ${later('$4::float8')}, $5)
+      SELECT $1, $2, $3, false, ${NOW}, ${later('$4::float8')}, $5 FROM (SELECT count(*) FROM unlocked) checked
+      WHERE NOT EXISTS (SELECT FROM seen WHERE token <> $2 AND NOT expired)
       ON CONFLICT (key) DO UPDATE
       SET token = $2, fingerprint = $3, expires_at = excluded.expires_at, record = excluded.record
-      WHERE r.token = $2 OR (r.expires_at <= ${NOW} AND (SELECT expired FROM (${seen}) seen))`,
+      WHERE r.token = $2 OR (r.expires_at <= ${NOW} AND (SELECT expired FROM seen))`,
 
     // key, token, ttl. NOWAIT fails while the attempt's own transaction is open, and is retried.
     release: `

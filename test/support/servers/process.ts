@@ -83,6 +83,8 @@ export async function stopPrograms(): Promise<void> {
 }
 
 process.on('exit', () => running.forEach((program) => program.signal('SIGKILL')));
+// The programs are in groups of their own, which Ctrl-C does not reach.
+process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
 
 export interface ProgramOptions extends SpawnOptions {
   /** Truthy once the program can be used. */
