@@ -1,0 +1,242 @@
+import { describe, expect, it } from '@jest/globals';
+import { headers as natsHeaders } from '@nats-io/transport-node';
+import { Controller, Inject, Scope, UseInterceptors } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import {
+  ClientProxyFactory,
+  EventPattern,
+  KafkaContext,
+  MessagePattern,
+  NatsRecordBuilder,
+  Payload,
+  Server,
+  Transport,
+} from '@nestjs/microservices';
+import { CurrentAttempt, IdempotencyService, Idempotent, isReplay } from 'nestjs-idempotency';
+import { BehaviorSubject, firstValueFrom, lastValueFrom, map, of, toArray } from 'rxjs';
+import { rootModule, startApp } from '../support/apps.js';
+import { startNats } from '../support/servers/brokers.js';
+import { freePort, LOOPBACK, until } from '../support/servers/process.js';
+import { afterTest, describeWith, failureOf, gate, logger } from '../support/tools.js';
+
+function handlers() {
+  const runs: string[] = [];
+  const work = gate();
+  const tellReplay = {
+    intercept: (context, next) =>
+      next.handle().pipe(map((value) => ({ value, replay: isReplay(context) }))),
+  };
+
+  @Controller()
+  class Payments {
+    constructor(@Inject(IdempotencyService) private readonly service: IdempotencyService) {}
+
+    @MessagePattern('pay') @Idempotent({ fingerprint: 'amount' }) pay(_payload) {
+      return { run: runs.push('pay') };
+    }
+    @Idempotent({ key: 'id' }) @UseInterceptors(tellReplay) @MessagePattern('attempt') attempt(
+      @Payload() payload,
+      @CurrentAttempt() attempt,
+    ) {
+      return [payload.id, attempt.key];
+    }
+    @MessagePattern('stream') @Idempotent() stream() {
+      return of(runs.push('stream'), 'end');
+    }
+    @MessagePattern('feed') @Idempotent() feed() {
+      return new BehaviorSubject('live');
+    }
+    @MessagePattern('slow') @Idempotent({ onConflict: 'reject' }) slow() {
+      return work.pass().then(() => 'slow');
+    }
+    @MessagePattern('flaky') @Idempotent() flaky() {
+      return runs.push('flaky') === 1 ? Promise.reject(new Error('flaky')) : 'recovered';
+    }
+    @MessagePattern('plain') plain() {
+      return runs.push('plain');
+    }
+    @MessagePattern('service') viaService() {
+      return this.service.execute('', () => 1);
+    }
+    @EventPattern('paid') @Idempotent({ key: 'eventId' }) email() {
+      runs.push('email');
+    }
+  }
+
+  @Controller({ scope: Scope.REQUEST })
+  @Idempotent({ key: 'eventId' })
+  class Ledger {
+    @EventPattern('paid') book() {
+      runs.push('book');
+    }
+  }
+  return { runs, work, controllers: [Payments, Ledger] };
+}
+
+async function startMicroservice(spec, transport) {
+  const app = await NestFactory.createMicroservice(rootModule(spec), {
+    ...transport,
+    logger,
+    abortOnError: false,
+  });
+  afterTest(() => app.close());
+  await app.listen();
+  return app;
+}
+
+const hybrid = (inheritAppConfig) => async (spec, transport) => {
+  const setUp = (app) => (
+    app.connectMicroservice(transport, { inheritAppConfig }),
+    app.startAllMicroservices()
+  );
+  return (await startApp('Express', { ...spec, setUp })).app;
+};
+
+function clientOf(transport) {
+  const client = ClientProxyFactory.create(transport);
+  afterTest(() => client.close());
+  return { client, ask: (pattern, payload) => lastValueFrom(client.send(pattern, payload)) };
+}
+
+describe.each([
+  ['a microservice', startMicroservice],
+  ['a hybrid app', hybrid(false)],
+  ['a hybrid app with inheritAppConfig', hybrid(true)],
+])('in %s', (name, start) => {
+  async function connect() {
+    const { controllers, ...given } = handlers();
+    const transport = {
+      transport: Transport.TCP,
+      options: { host: LOOPBACK, port: await freePort() },
+    };
+    const app = await start({ controllers }, transport);
+    const events: string[] = [];
+    app
+      .get(IdempotencyService)
+      .events$.subscribe(({ type, source, process }) =>
+        events.push(`${source} ${process} ${type}`),
+      );
+    return { ...given, ...clientOf(transport), events };
+  }
+
+  it("replays a reply by the payload's idempotencyKey, and leaves other messages alone", async () => {
+    const { ask, runs, events } = await connect();
+    const keyed = { idempotencyKey: 'a' };
+    expect([
+      await ask('pay', keyed),
+      await ask('pay', keyed),
+      await ask('pay', {}),
+      await ask('pay', 'text'),
+    ]).toEqual([1, 1, 2, 3].map((run) => ({ run })));
+    await ask('plain', keyed);
+    await ask('plain', keyed);
+    expect(runs).toHaveLength(5);
+    expect(events).toEqual(
+      ['miss', 'complete', 'hit'].map((type) => `message Payments.pay ${type}`),
+    );
+  });
+
+  it('gives the attempt, tells interceptors of a replay, and replays a stream of replies', async () => {
+    const { ask, client } = await connect();
+    expect([await ask('attempt', { id: 5 }), await ask('attempt', { id: 5 })]).toEqual(
+      [false, true].map((replay) => ({ value: [5, '5'], replay })),
+    );
+    for (const _again of [1, 2])
+      expect(
+        await lastValueFrom(client.send('stream', { idempotencyKey: 'a' }).pipe(toArray())),
+      ).toEqual([1, 'end']);
+  });
+
+  it('does not hold back a stream that has no key', async () => {
+    const { client } = await connect();
+    expect(await firstValueFrom(client.send('feed', {}))).toBe('live');
+  });
+
+  it('refuses with the code, and frees the key after an error', async () => {
+    const { ask, work } = await connect();
+    const keyed = { idempotencyKey: 'a' };
+    const first = ask('slow', keyed);
+    await work.reached;
+    expect(await failureOf(ask('slow', keyed))).toMatchObject({
+      code: 'IDEMPOTENCY_KEY_IN_USE',
+      retryable: true,
+      retryAfter: 1,
+    });
+    work.open();
+    await first;
+    await failureOf(ask('flaky', keyed));
+    expect(await ask('flaky', keyed)).toBe('recovered');
+    await ask('pay', { ...keyed, amount: 1 });
+    expect(await failureOf(ask('pay', { ...keyed, amount: 2 }))).toMatchObject({
+      code: 'IDEMPOTENCY_KEY_REUSED',
+      retryable: false,
+    });
+    expect((await failureOf(ask('pay', { idempotencyKey: {} }))).code).toBe(
+      'IDEMPOTENCY_KEY_INVALID',
+    );
+    // This one takes the global interceptor.
+    if (name !== 'a hybrid app')
+      expect((await failureOf(ask('service', {}))).code).toBe('IDEMPOTENCY_KEY_INVALID');
+  });
+
+  it('runs each of two handlers of one event once', async () => {
+    const { client, runs, events } = await connect();
+    for (const _delivery of [1, 2, 3]) client.emit('paid', { eventId: 'e1' });
+    await until('four replays', () => events.filter((event) => event.endsWith('hit')).length === 4);
+    expect(runs.sort()).toEqual(['book', 'email']);
+  });
+});
+
+describeWith(['nats-server'], 'over NATS', () => {
+  it("reads the key from the header, in any letter case, after the payload's", async () => {
+    const transport = {
+      transport: Transport.NATS,
+      options: { servers: [`nats://${LOOPBACK}:${(await startNats()).port}`] },
+    };
+    await startMicroservice(handlers(), transport);
+    const { ask } = clientOf(transport);
+    const pay = (name, payload = {}) => {
+      const headers = natsHeaders();
+      headers.set(name, 'a');
+      return ask('pay', new NatsRecordBuilder(payload).setHeaders(headers).build());
+    };
+    const replies = [
+      await until('the subscription', () => pay('Idempotency-Key')),
+      await pay('idempotency-key'),
+      await pay('Idempotency-Key', { idempotencyKey: 'b' }),
+      await ask('pay', {}),
+    ];
+    expect(replies).toEqual([1, 1, 2, 3].map((run) => ({ run })));
+  });
+});
+
+it('reads the key from the headers of a KafkaContext (with no broker)', async () => {
+  class Direct extends Server {
+    listen(done) {
+      done();
+    }
+    close() {}
+    on() {}
+    unwrap<T>() {
+      return undefined as T;
+    }
+  }
+  const strategy = new Direct();
+  await startMicroservice(handlers(), { strategy });
+  const deliver = async (value) => {
+    const context = new KafkaContext([
+      { headers: { 'Idempotency-Key': value } },
+      0,
+      'pay',
+    ] as never);
+    return lastValueFrom(await strategy.getHandlerByPattern('pay')!({}, context));
+  };
+  const replies = [
+    await deliver('a'),
+    await deliver(Buffer.from('a')),
+    await deliver(Buffer.of(0xff)),
+    await deliver(Buffer.of(0xfe)),
+  ];
+  expect(replies).toEqual([1, 1, 2, 3].map((run) => ({ run })));
+  expect((await failureOf(deliver(['a', 'b']))).code).toBe('IDEMPOTENCY_KEY_INVALID');
+});

@@ -1,0 +1,161 @@
+import { expect, it } from '@jest/globals';
+import { Injectable, Scope } from '@nestjs/common';
+import { Cron, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
+import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
+import { of } from 'rxjs';
+import { startContext } from '../support/apps.js';
+import { failureOf, logged } from '../support/tools.js';
+
+function billing(scope = Scope.DEFAULT) {
+  let runs = 0;
+  @Injectable({ scope })
+  class Billing {
+    @Idempotent({ key: 'order.id' })
+    async charge(_input, @CurrentAttempt() attempt?) {
+      return { run: ++runs, key: attempt.key };
+    }
+    @Idempotent({
+      key: (_tenant, id) => id,
+      scope: (tenant) => tenant,
+      fingerprint: true,
+      required: true,
+    })
+    async refund(_tenant, _id, _amount?) {
+      return ++runs;
+    }
+  }
+  return Billing;
+}
+const order = { order: { id: 7 } };
+
+it('protects a method, with a namespace of its own, and gives it its attempt', async () => {
+  const Billing = billing();
+  const service = (await startContext({ providers: [Billing] })).app.get(Billing);
+  expect([await service.charge(order), await service.charge(order)]).toEqual(
+    Array(2).fill({ run: 1, key: '7' }),
+  );
+  expect([
+    await service.refund('a', 7),
+    await service.refund('a', 7),
+    await service.refund('b', 7),
+  ]).toEqual([2, 2, 3]);
+  expect((await failureOf(service.refund('a', 7, 'more'))).code).toBe('IDEMPOTENCY_KEY_REUSED');
+  expect((await failureOf(service.refund(undefined, 7))).message).toContain(
+    'scope option yielded nothing',
+  );
+  expect(service.charge.name).toBe('charge');
+});
+
+it('runs a call with no key unprotected and warns once, or refuses it', async () => {
+  const Billing = billing();
+  const service = (await startContext({ providers: [Billing] })).app.get(Billing);
+  expect([await service.charge({}), await service.charge({})]).toEqual([{ run: 1 }, { run: 2 }]);
+  expect(logged('warn')).toEqual([expect.stringContaining('Billing.charge yielded nothing')]);
+  expect((await failureOf(service.refund('a', undefined))).code).toBe('IDEMPOTENCY_KEY_REQUIRED');
+});
+
+it.each([Scope.REQUEST, Scope.TRANSIENT])(
+  'protects each instance of a scoped provider (%i)',
+  async (scope) => {
+    const Billing = billing(scope);
+    const { app } = await startContext({ providers: [Billing] });
+    expect([
+      await (await app.resolve(Billing)).charge(order),
+      await (await app.resolve(Billing)).charge(order),
+    ]).toMatchObject([{ run: 1 }, { run: 1 }]);
+  },
+);
+
+it('keeps two apps in one process apart', async () => {
+  const Billing = billing();
+  const apps = [
+    await startContext({ providers: [Billing] }),
+    await startContext({ providers: [Billing] }),
+  ];
+  expect([
+    await apps[0].app.get(Billing).charge(order),
+    await apps[1].app.get(Billing).charge(order),
+  ]).toMatchObject([{ run: 1 }, { run: 2 }]);
+});
+
+it('protects an instance from a factory, and refuses one that Nest has never seen', async () => {
+  const Billing = billing();
+  const service = (
+    await startContext({ providers: [{ provide: 'billing', useFactory: () => new Billing() }] })
+  ).app.get('billing');
+  expect([await service.charge(order), await service.charge(order)]).toMatchObject([
+    { run: 1 },
+    { run: 1 },
+  ]);
+  expect((await failureOf(new Billing().charge(order))).message).toContain('rather than use new');
+});
+
+it('protects a method that an override reaches through super, decorated or not', async () => {
+  const Billing = billing();
+  class Plain extends Billing {
+    override async charge(input) {
+      return super.charge(input);
+    }
+  }
+  class Decorated extends Billing {
+    @Idempotent({ key: 'order.id' })
+    override async charge(input) {
+      return super.charge(input);
+    }
+  }
+  const { app } = await startContext({ providers: [Plain, Decorated] });
+  const runs: number[] = [];
+  for (const host of [Plain, Decorated, Plain, Decorated])
+    runs.push((await app.get(host).charge(order)).run);
+  expect([runs, logged('warn')]).toEqual([
+    [1, 2, 1, 2],
+    [expect.stringContaining('Plain.charge overrides')],
+  ]);
+});
+
+it('protects a @Cron job in either decorator order', async () => {
+  const runs: string[] = [];
+  @Injectable()
+  class Reports {
+    @Cron('0 0 1 1 *', { name: 'a', waitForCompletion: true })
+    @Idempotent({ key: () => 'today' })
+    async a() {
+      runs.push('a');
+    }
+    @Idempotent({ key: () => 'today' })
+    @Cron('0 0 1 1 *', { name: 'b', waitForCompletion: true })
+    async b() {
+      runs.push('b');
+    }
+  }
+  const { app, events } = await startContext({
+    imports: [ScheduleModule.forRoot()],
+    providers: [Reports],
+  });
+  for (const name of 'aabb') await app.get(SchedulerRegistry).getCronJob(name).fireOnTick();
+  expect([runs, events.filter(({ type }) => type === 'hit').length]).toEqual([['a', 'b'], 2]);
+});
+
+it('does not record an Observable that nobody has subscribed to', async () => {
+  class Lazy {
+    @Idempotent({ key: () => 1 }) async run() {
+      return of(1);
+    }
+  }
+  const { app } = await startContext({ providers: [Lazy] });
+  expect((await failureOf(app.get(Lazy).run())).message).toContain('lastValueFrom');
+});
+
+it("is not broken by a module's scope and fingerprint that are written for requests", async () => {
+  const Billing = billing();
+  const module = {
+    scope: (request) => request.user.id,
+    fingerprint: (request) => request.body.amount,
+  };
+  const service = (await startContext({ providers: [Billing], module })).app.get(Billing);
+  expect([await service.charge(order), await service.charge(order)]).toMatchObject([
+    { run: 1 },
+    { run: 1 },
+  ]);
+  expect(logged('warn')).toEqual([expect.stringContaining('share one namespace')]);
+});

@@ -1,0 +1,325 @@
+import { randomUUID } from 'node:crypto';
+import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/globals';
+import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
+import { Controller, Scope } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { Ctx, EventPattern, Payload, Transport } from '@nestjs/microservices';
+import amqp from 'amqplib';
+import { Queue } from 'bullmq';
+import { Redis } from 'ioredis';
+import { IdempotencyService, Idempotent } from 'nestjs-idempotency';
+import { rootModule, startContext } from '../support/apps.js';
+import { startRabbit } from '../support/servers/brokers.js';
+import { LOOPBACK, Program, until } from '../support/servers/process.js';
+import { startRedis } from '../support/servers/redis.js';
+import { afterTest, describeWith, gate, logger } from '../support/tools.js';
+
+const IDS = Array.from({ length: 1000 }, (_, index) => `order-${index}`);
+
+describeWith(['redis-server'], 'queue consumers', () => {
+  let redis: Redis, redisUrl: string, name: string;
+  beforeAll(
+    async () =>
+      void (redis = new Redis((redisUrl = `redis://${LOOPBACK}:${(await startRedis()).port}`))),
+  );
+  afterAll(() => redis.disconnect());
+  beforeEach(() => void (name = randomUUID()));
+
+  async function startWorker(NAME, env) {
+    const ready = () => redis.sismember(`${name}:ready`, NAME);
+    const worker = await new Program(process.execPath, ['build/test/programs/worker.js'], {
+      ready,
+      env: { REDIS_URL: redisUrl, QUEUE: name, NAME, ...env },
+    }).start();
+    afterTest(() => worker.stop());
+    return worker;
+  }
+
+  async function startSample(env) {
+    const sample: Program = new Program(process.execPath, ['build/sample/consumers/main.js'], {
+      env: { REDIS_URL: redisUrl, ...env },
+      ready: () => sample.output.includes('ready'),
+    });
+    afterTest(() => sample.stop());
+    return sample.start();
+  }
+
+  async function expectEachEffectOnce() {
+    expect(await redis.hgetall(`${name}:effects`)).toEqual(
+      Object.fromEntries(IDS.map((id) => [id, '1'])),
+    );
+    expect(
+      (await redis.hvals(`${name}:attempts`)).filter((count) => count !== '1').length,
+    ).toBeGreaterThan(200);
+    expect(await redis.scard(`${name}:workers`)).toBe(2);
+  }
+
+  async function killHolder(env, publish) {
+    const doomed = await startWorker('doomed', { ...env, HANGS: 'yes' });
+    await publish();
+    await until('the first attempt', () => redis.hget(`${name}:attempts`, 'order'));
+    const survivor = await startWorker('survivor', env);
+    await doomed.stop('SIGKILL');
+    await until('the effect', () => redis.hget(`${name}:effects`, 'order'));
+    expect([
+      await redis.hgetall(`${name}:effects`),
+      await redis.smembers(`${name}:workers`),
+    ]).toEqual([{ order: '1' }, ['survivor']]);
+    return survivor;
+  }
+
+  describe('BullMQ', () => {
+    function openQueue(queueName = name) {
+      const queue = new Queue(queueName, { connection: { url: redisUrl } });
+      afterTest(() => queue.close());
+      const finished = (count) =>
+        until(
+          'the jobs',
+          async () => (await queue.getJobCountByTypes('completed', 'failed')) === count,
+          90_000,
+        );
+      return { queue, finished };
+    }
+
+    it('takes effect once for 1,000 jobs, each delivered three times to two failing workers', async () => {
+      const { queue, finished } = openQueue();
+      await Promise.all(['a', 'b'].map((worker) => startWorker(worker, { FAILURE_RATE: '0.3' })));
+      await queue.addBulk(
+        IDS.flatMap((id) => Array(3).fill({ name: 'pay', data: { id }, opts: { attempts: 30 } })),
+      );
+      await finished(3000);
+      expect(
+        await queue.getJobCounts('completed', 'failed', 'waiting', 'active', 'delayed'),
+      ).toMatchObject({ completed: 3000, failed: 0, waiting: 0, active: 0, delayed: 0 });
+      await expectEachEffectOnce();
+    }, 120_000);
+
+    it("finishes a killed worker's job on the other, though it has one attempt and meets its own dead claim", async () => {
+      const { queue, finished } = openQueue();
+      await killHolder({}, () => queue.add('pay', { id: 'order' }, { attempts: 1 }));
+      await finished(1);
+      const [job] = await queue.getCompleted();
+      // Started by the dead worker, postponed at least once, and then run.
+      expect([job.attemptsMade, job.attemptsStarted >= 3]).toEqual([1, true]);
+    }, 60_000);
+
+    it.each([Scope.DEFAULT, Scope.REQUEST])(
+      'works with a plain @Idempotent() on a processor (scope %i)',
+      async (scope) => {
+        let runs = 0;
+        @Processor({ name, scope }, { concurrency: 3 })
+        class Jobs extends WorkerHost {
+          @Idempotent({ key: (job) => job.data.id })
+          async process(_job) {
+            return ++runs;
+          }
+        }
+        await startContext({
+          imports: [
+            BullModule.forRoot({ connection: { url: redisUrl } }),
+            BullModule.registerQueue({ name }),
+          ],
+          providers: [Jobs],
+        });
+        const { queue, finished } = openQueue();
+        await queue.addBulk(Array(3).fill({ name: 'pay', data: { id: 1 } }));
+        await finished(3);
+        expect((await queue.getCompleted()).map(({ returnvalue }) => returnvalue)).toEqual([
+          1, 1, 1,
+        ]);
+      },
+    );
+
+    it("runs the sample's consumer, on the orders API's prefix", async () => {
+      const sample = await startSample({});
+      const { queue, finished } = openQueue('fulfilment');
+      await queue.addBulk(Array(2).fill({ name: 'ship', data: { orderId: 'o1' } }));
+      await finished(2);
+      expect([
+        sample.output.match(/Shipped/g)?.length,
+        await redis.keys('orders::fulfil:*'),
+      ]).toEqual([1, ['orders::fulfil:o1']]);
+    });
+  });
+
+  describeWith(['rabbitmq-server', 'epmd'], 'RabbitMQ', () => {
+    let url: string, connection, channel;
+    beforeAll(async () => {
+      ({ url } = await startRabbit());
+      connection = await amqp.connect(url);
+      channel = await connection.createChannel();
+    }, 90_000);
+    afterAll(() => connection.close());
+
+    const publish = (data, headers = {}, pattern = 'paid', queue = name) =>
+      channel.sendToQueue(queue, Buffer.from(JSON.stringify({ pattern, data })), { headers });
+    const countOf = async (queue) => (await channel.checkQueue(queue)).messageCount;
+
+    /** What was never acknowledged is counted once its consumer has gone. */
+    async function leftAfter(stop) {
+      await stop();
+      await until(
+        'the consumers to go',
+        async () => (await channel.checkQueue(name)).consumerCount === 0,
+      );
+      return countOf(name);
+    }
+
+    /** With a prefetch of one, a message is delivered only when all before it are settled. */
+    async function consume(controller, options = {}, module = {}) {
+      await channel.assertQueue(`${name}-dead`);
+      const queueOptions = { deadLetterExchange: '', deadLetterRoutingKey: `${name}-dead` };
+      const app = await NestFactory.createMicroservice(
+        rootModule({ controllers: [controller], module }),
+        {
+          transport: Transport.RMQ,
+          options: {
+            urls: [url],
+            queue: name,
+            noAck: false,
+            prefetchCount: 1,
+            queueOptions,
+            ...options,
+          },
+          logger,
+        },
+      );
+      afterTest(() => app.close());
+      await app.listen();
+      const events: { type: string; key: string; at: number }[] = [];
+      const service = app.get(IdempotencyService);
+      service.events$.subscribe(({ type, key }) => events.push({ type, key, at: Date.now() }));
+      const flush = () => (
+        publish({ idempotencyKey: 'last' }),
+        until('the last message', () =>
+          events.some(({ key, type }) => key === 'last' && type === 'complete'),
+        )
+      );
+      return { app, service, events, flush };
+    }
+
+    function acking(options = {}, work = (_payload): unknown => undefined) {
+      const runs: unknown[] = [];
+      @Controller()
+      class Events {
+        @EventPattern('paid') @Idempotent(options) onPaid(@Payload() payload, @Ctx() context) {
+          runs.push(payload.idempotencyKey);
+          context.getChannelRef()[work(payload) ? 'nack' : 'ack'](context.getMessage());
+        }
+      }
+      return { runs, Events };
+    }
+
+    it('takes effect once for 1,000 messages, each delivered three times to two failing workers', async () => {
+      await channel.assertQueue(name);
+      const workers = await Promise.all(
+        ['a', 'b'].map((worker) => startWorker(worker, { RABBITMQ_URL: url, FAILURE_RATE: '0.3' })),
+      );
+      for (const id of IDS) for (const _delivery of [1, 2, 3]) publish({ id });
+      await until(
+        'every delivery to be run or skipped',
+        async () => Number(await redis.get(`${name}:finished`)) === 3000,
+        90_000,
+      );
+      await expectEachEffectOnce();
+      expect(
+        await leftAfter(() => Promise.all(workers.map((worker) => worker.stop('SIGTERM')))),
+      ).toBe(0);
+    }, 120_000);
+
+    it("finishes a killed worker's message on the other", async () => {
+      await channel.assertQueue(name);
+      const survivor = await killHolder({ RABBITMQ_URL: url }, () => publish({ id: 'order' }));
+      expect(await leftAfter(() => survivor.stop('SIGTERM'))).toBe(0);
+    }, 60_000);
+
+    it("acknowledges a duplicate that it skips, keyed by the message's header", async () => {
+      const { runs, Events } = acking();
+      const { flush, app } = await consume(Events);
+      for (const header of ['Idempotency-Key', 'idempotency-key']) publish({}, { [header]: 'a' });
+      await flush();
+      expect([runs, await leftAfter(() => app.close()), await countOf(`${name}-dead`)]).toEqual([
+        [undefined, 'last'],
+        0,
+        0,
+      ]);
+    });
+
+    it('requeues a duplicate of a running message after a pause', async () => {
+      const { runs, Events } = acking({
+        onConflict: 'reject',
+        retryAfter: '200ms',
+        process: 'paid',
+      });
+      const { service, events, flush } = await consume(Events);
+      const work = gate();
+      const original = service.execute('a', work.pass, { process: 'paid' });
+      publish({ idempotencyKey: 'a' });
+      const contentions = () => events.filter(({ type }) => type === 'contention');
+      await until('three deliveries', () => contentions().length >= 3);
+      expect(contentions()[2].at - contentions()[0].at).toBeGreaterThanOrEqual(390);
+      work.open();
+      await original;
+      await until('the replay', () => events.some(({ type }) => type === 'hit'));
+      await flush();
+      expect(runs).toEqual(['last']);
+    });
+
+    it('runs a handler again after it nacked, though it did not throw', async () => {
+      const { runs, Events } = acking({}, () => runs.length === 1);
+      const { flush, events } = await consume(Events);
+      publish({ idempotencyKey: 'a' });
+      await until('the completion', () => events.some(({ type }) => type === 'complete'));
+      await flush();
+      expect(runs).toEqual(['a', 'a', 'last']);
+    });
+
+    it('dead-letters a message that can never be accepted', async () => {
+      const { runs, Events } = acking({ required: true });
+      const { flush } = await consume(Events);
+      publish({});
+      publish({ idempotencyKey: '' });
+      await flush();
+      await until('two dead letters', async () => (await countOf(`${name}-dead`)) === 2);
+      expect(runs).toEqual(['last']);
+    });
+
+    it.each([false, true])(
+      'settles a message with two handlers once, or not at all (noAck: %s)',
+      async (noAck) => {
+        const runs: string[] = [];
+        @Controller()
+        @Idempotent()
+        class Events {
+          @EventPattern('paid') email() {
+            runs.push('email');
+          }
+          @EventPattern('paid') book(@Ctx() context) {
+            runs.push('book');
+            if (!noAck) context.getChannelRef().ack(context.getMessage());
+          }
+        }
+        const { app, events, flush } = await consume(Events, { noAck });
+        // A wrong ack would close the channel.
+        for (const _delivery of [1, 2, 3]) publish({ idempotencyKey: 'a' });
+        await until('four replays', () => events.filter(({ type }) => type === 'hit').length === 4);
+        await flush();
+        expect([
+          (await channel.checkQueue(name)).consumerCount,
+          await leftAfter(() => app.close()),
+        ]).toEqual([1, 0]);
+        expect([runs.sort(), events.filter(({ type }) => type === 'hit').length]).toEqual([
+          ['book', 'book', 'email', 'email'],
+          4,
+        ]);
+      },
+    );
+
+    it("runs the sample's consumer", async () => {
+      const sample = await startSample({ RABBITMQ_URL: url });
+      for (const orderId of ['o1', 'o1', 'o2']) publish({ orderId }, {}, 'order.paid', 'receipts');
+      await until('the last receipt', () => sample.output.includes('"o2"'));
+      expect(sample.output.match(/"o1"/g)).toHaveLength(1);
+    });
+  });
+});

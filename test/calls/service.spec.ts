@@ -1,0 +1,294 @@
+import { inspect } from 'node:util';
+import { describe, expect, it, jest } from '@jest/globals';
+import fc from 'fast-check';
+import { IdempotencyError } from 'nestjs-idempotency';
+import { startContext, startRoute } from '../support/apps.js';
+import { eachStore } from '../support/stores.js';
+import { failureOf, gate } from '../support/tools.js';
+
+const fail = () => Promise.reject(new Error('failed'));
+
+eachStore((newStore) => {
+  const start = async (module = {}) =>
+    startContext({ module: { store: await newStore(), ...module } });
+
+  it.each([undefined, null, 0, '', false, { at: new Date(0), amount: 10n }])(
+    'records %p',
+    async (value) => {
+      const { service } = await start();
+      const operation = jest.fn(() => value);
+      expect([await service.run('key', operation), await service.run('key', operation)]).toEqual([
+        { value, replayed: false },
+        { value, replayed: true },
+      ]);
+      expect(operation).toHaveBeenCalledTimes(1);
+    },
+  );
+
+  it('runs one of many concurrent calls, and gives all of them its result', async () => {
+    const { service } = await start();
+    const operation = jest.fn(Math.random);
+    const results = await Promise.all(
+      Array.from({ length: 20 }, () => service.execute('key', operation)),
+    );
+    expect([new Set(results).size, operation.mock.calls.length]).toEqual([1, 1]);
+  });
+
+  it('passes an error on unchanged, and lets a waiter take its turn', async () => {
+    const { service, seen } = await start();
+    const [work, error] = [gate(), new RangeError('no')];
+    const first = failureOf(
+      service.execute('key', () => work.pass().then(() => Promise.reject(error))),
+    );
+    await work.reached;
+    const second = service.execute('key', ({ takeover }) => ({ takeover }));
+    await seen('contention');
+    work.open();
+    expect(await first).toBe(error);
+    expect(await second).toEqual({ takeover: false });
+  });
+
+  it('keeps every triple of scope, process and key apart', async () => {
+    const { service } = await start({ keyMaxLength: 0 });
+    const part = fc.string({
+      unit: fc.constantFrom(
+        ':',
+        '%',
+        '%003a',
+        'a',
+        'A',
+        '\0',
+        '\ud800',
+        '\ud801',
+        'é',
+        'x'.repeat(200),
+      ),
+      minLength: 1,
+      maxLength: 2,
+    });
+    const property = fc.asyncProperty(
+      fc.option(part, { nil: undefined }),
+      part,
+      part,
+      async (scope, process, key) => {
+        expect(await service.execute(key, () => [scope, process, key], { scope, process })).toEqual(
+          [scope, process, key],
+        );
+      },
+    );
+    const examples: [string | undefined, string, string][] = [
+      ['a:a', 'a', 'a'],
+      ['a', 'a:a', 'a'],
+      ['a', 'a', 'a:a'],
+      ['a', 'a', 'a%003aa'],
+      ['\ud800', 'a', 'a'],
+      ['\ud801', 'a', 'a'],
+      ['a', 'a', '\ud800'],
+      ['a', 'a', '\ud801'],
+    ];
+    await fc.assert(property, { seed: 3, numRuns: 150, examples });
+  });
+
+  it('inspects and forgets a key', async () => {
+    const { service } = await start();
+    const options = { process: 'fulfil', scope: 7 };
+    await service.execute(42, async () => (await service.inspect(42, options))?.state, options);
+    expect([await service.inspect('42', options), await service.inspect(42)]).toEqual([
+      { state: 'completed', result: 'value', value: 'running' },
+      undefined,
+    ]);
+    expect([await service.forget(42, options), await service.forget(42, options)]).toEqual([
+      true,
+      false,
+    ]);
+    expect(await service.execute(42, () => 'again', options)).toBe('again');
+  });
+
+  it('inspects and forgets a header key', async () => {
+    const app = await startRoute('Express', ({ run }) => ({ run }), {
+      module: { store: await newStore(), scope: () => 'user-1' },
+    });
+    const options = { from: 'header', scope: 'user-1' } as const;
+    await app.send();
+    expect(await app.service.inspect('key-1', options)).toMatchObject({
+      result: 'response',
+      response: { status: 200, body: Buffer.from('{"run":1}') },
+    });
+    await app.service.forget('key-1', options);
+    expect((await app.send()).json).toEqual({ run: 2 });
+  });
+
+  describe('steps', () => {
+    it('run once, so that a retry resumes, until the key is forgotten', async () => {
+      const { service, events } = await start();
+      const names = Array.from({ length: 20 }, (_, index) => `step ${index}`);
+      const step = jest.fn(() => new Date(Math.random() * 1e12));
+      const seen: unknown[] = [];
+      const operation = (last) => async (attempt) => {
+        seen.push(await Promise.all(names.map((name) => attempt.step(name, step))));
+        return attempt.step('last', last);
+      };
+      await failureOf(service.execute('key', operation(fail)));
+      expect(
+        await service.execute(
+          'key',
+          operation(() => 'done'),
+        ),
+      ).toBe('done');
+      expect([seen[1], step.mock.calls.length]).toEqual([seen[0], 20]);
+      expect(events.map(({ type }) => type)).toEqual(['miss', 'release', 'miss', 'complete']);
+
+      await service.forget('key');
+      expect([
+        await service.execute(
+          'key',
+          operation(() => 'again'),
+          { fingerprint: 'new' },
+        ),
+        step.mock.calls.length,
+      ]).toEqual(['again', 40]);
+    });
+
+    it('refuse a retry with another fingerprint, whichever step it asks for', async () => {
+      const { service } = await start();
+      const step = jest.fn();
+      await failureOf(
+        service.execute('key', (attempt) => attempt.step('card', step).then(fail), {
+          fingerprint: 10,
+        }),
+      );
+      for (const name of ['card', 'transfer']) {
+        const error = await failureOf(
+          service.execute('key', (attempt) => attempt.step(name, step), { fingerprint: 99 }),
+        );
+        expect(error.code).toBe('IDEMPOTENCY_KEY_REUSED');
+      }
+      await service.execute('key', (attempt) => attempt.step('card', step), { fingerprint: 10 });
+      expect(step).toHaveBeenCalledTimes(1);
+    });
+
+    it('resume on a route', async () => {
+      const app = await startRoute(
+        'Fastify',
+        ({ attempt, run }) =>
+          attempt.step('charge', () => run).then((value) => (run === 1 ? fail() : { value })),
+        {
+          module: { store: await newStore() },
+        },
+      );
+      expect([
+        (await app.send()).status,
+        (await app.send({ body: { other: 1 } })).status,
+        (await app.send()).json,
+      ]).toEqual([500, 422, { value: 1 }]);
+    });
+
+    it('may not share a name within one attempt', async () => {
+      const { service } = await start();
+      const twice = (attempt) =>
+        attempt.step('charge', () => 1).then(() => attempt.step('charge', () => 2));
+      expect((await failureOf(service.execute('key', twice))).message).toContain(
+        '"charge" was used twice',
+      );
+    });
+  });
+});
+
+describe('IdempotencyService', () => {
+  it.each([
+    undefined,
+    null,
+    '',
+    NaN,
+    Infinity,
+    2 ** 53,
+    true,
+    {},
+    { id: 1 },
+    [1],
+    Symbol('key'),
+    () => 1,
+    'k'.repeat(256),
+  ])('refuses the key %p', async (key) => {
+    const { service } = await startContext();
+    const operation = jest.fn();
+    const error = await failureOf(service.execute(key as never, operation));
+    expect([
+      error instanceof IdempotencyError,
+      error.code,
+      error.retryable,
+      operation.mock.calls,
+    ]).toEqual([true, 'IDEMPOTENCY_KEY_INVALID', false, []]);
+  });
+
+  it('takes an object under hashKey, unless it says nothing', async () => {
+    const { service } = await startContext({ module: { hashKey: true } });
+    let runs = 0;
+    const keys = [
+      { a: 1, b: 2 },
+      { b: 2, a: 1 },
+      { a: 1, b: '2' },
+      new Map([[1, 2]]),
+      new Map([[1, 3]]),
+      new Date(0),
+      new Date(1),
+    ];
+    const results: number[] = [];
+    for (const key of keys) results.push(await service.execute(key, () => ++runs));
+    expect(results).toEqual([1, 1, 2, 3, 4, 5, 6]);
+    for (const key of [{}, { id: undefined }, [undefined], Promise.resolve(1), /a/])
+      await failureOf(service.execute(key, () => ++runs));
+    expect(runs).toBe(6);
+  });
+
+  it.each([null, '', ['tenant', undefined]])(
+    'refuses the scope %p, which names nobody',
+    async (scope) => {
+      const { service } = await startContext();
+      expect((await failureOf(service.execute('key', () => 1, { scope }))).message).toContain(
+        'names nobody',
+      );
+    },
+  );
+
+  it('says that a call is still running as an error', async () => {
+    const { service } = await startContext();
+    const inner = () =>
+      failureOf(service.execute('key', () => 1, { onConflict: 'reject', retryAfter: '5s' })).then(
+        (error) => ({ ...error }),
+      );
+    expect(await service.execute('key', inner)).toMatchObject({
+      code: 'IDEMPOTENCY_KEY_IN_USE',
+      retryable: true,
+      retryAfter: 5000,
+    });
+  });
+
+  it('derives keys that are stable, and distinct per scope, process, key and name', async () => {
+    const { service } = await startContext();
+    const derive = (key, name, options = {}) =>
+      failureOf(
+        service.execute(
+          key,
+          (attempt) => Promise.reject(new Error(attempt.deriveKey(name))),
+          options,
+        ),
+      ).then(({ message }) => message);
+    const keys = [
+      await derive('a', 'x'),
+      await derive('b', 'x'),
+      await derive('a', 'y'),
+      await derive('a', 'x', { scope: 1 }),
+      await derive('a', 'x', { process: 'p' }),
+    ];
+    expect([new Set(keys).size, await derive('a', 'x')]).toEqual([5, keys[0]]);
+    expect(keys[0]).toMatch(/^[\da-f]{8}-[\da-f]{4}-8[\da-f]{3}-8[\da-f]{3}-[\da-f]{12}$/);
+  });
+
+  it('gives an attempt that is safe to log', async () => {
+    const { service } = await startContext();
+    expect(await service.execute('key', (attempt) => inspect(attempt, { depth: 9 }))).toBe(
+      "CallAttempt { key: 'key', takeover: false }",
+    );
+  });
+});

@@ -1,0 +1,343 @@
+import { readFileSync } from 'node:fs';
+import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/globals';
+import { HttpException, Injectable, UseInterceptors } from '@nestjs/common';
+import { sql } from 'drizzle-orm';
+import { drizzle } from 'drizzle-orm/node-postgres';
+import { CompiledQuery, Kysely, PostgresDialect } from 'kysely';
+import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
+import pg from 'pg';
+import { map } from 'rxjs';
+import { DataSource } from 'typeorm';
+import { viaDrizzle, viaKysely } from '../../docs/snippets/transactions.js';
+import { inTransaction } from '../../sample/payments/ledger.js';
+import {
+  ADAPTERS,
+  expectRefusal,
+  expectReplay,
+  startContext,
+  startRoute,
+} from '../support/apps.js';
+import { send } from '../support/client.js';
+import { startPostgres } from '../support/servers/postgres.js';
+import { startNode, until } from '../support/servers/process.js';
+import { migratedStore, poolFor } from '../support/stores.js';
+import { afterTest, describeWith, failureOf, gate, logged, tampered } from '../support/tools.js';
+
+const WRITE = 'INSERT INTO effects DEFAULT VALUES';
+const down = () => Promise.reject(new Error('down'));
+
+describeWith(['postgres'], 'PostgresStore', () => {
+  let url: string, pool: pg.Pool, store: PostgresStore, typeorm: DataSource;
+
+  beforeAll(async () => {
+    ({ url } = await startPostgres());
+    pool = poolFor(url);
+    typeorm = await new DataSource({ type: 'postgres', url, driver: pg }).initialize();
+    await pool.query('CREATE TABLE effects ()');
+  });
+  afterAll(() => Promise.all([pool.end(), typeorm.destroy()]));
+  beforeEach(async () => {
+    await pool.query('TRUNCATE effects');
+    store = await migratedStore(pool);
+  });
+
+  const count = async (table = 'effects') =>
+    Number((await pool.query(`SELECT count(*) FROM "${table}"`)).rows[0].count);
+  const serviceOn = async (given, module = {}) =>
+    (await startContext({ module: { store: given, ...module } })).service;
+  const pay = (attempt, value: unknown = 'receipt', beforeCommit = (): unknown => undefined) =>
+    inTransaction(pool, async (tx) => {
+      await tx.query(WRITE);
+      await attempt.completeIn(tx, value);
+      await beforeCommit();
+      return value;
+    });
+
+  describe('its tables', () => {
+    it('can be migrated by many instances at once, under any name', async () => {
+      await pool.query('CREATE SCHEMA "odd schema"');
+      const table = 'odd schema.x"; DROP TABLE effects; --$1';
+      const stores = Array.from({ length: 8 }, () => new PostgresStore(pool, { table }));
+      await Promise.all(stores.map((each) => each.migrate()));
+      const service = await serviceOn(stores[0]);
+      expect([
+        await service.execute('key', pay),
+        await service.execute('key', pay),
+        await count(),
+      ]).toEqual(['receipt', 'receipt', 1]);
+    });
+
+    it('are made by the shipped SQL file just as by migrate()', async () => {
+      const statements: string[] = [];
+      const query = (text) => (
+        statements.push(text),
+        statements.length === 1 ? down() : Promise.resolve({ rows: [], rowCount: 0 })
+      );
+      await new PostgresStore({ totalCount: 0, query, connect: down }).migrate();
+      expect(readFileSync('postgres.sql', 'utf8').replace(/^(--.*\n)+\n/, '')).toBe(statements[1]);
+    });
+
+    it('say what to run if they are missing', async () => {
+      const service = await serviceOn(new PostgresStore(pool, { table: 'missing' }));
+      expect(await until('the boot warning', () => logged('warn')[0])).toContain('store.migrate()');
+      expect((await failureOf(service.execute('key', () => 1))).cause.message).toMatch(
+        /"missing".*migrate\(\).*postgres\.sql/,
+      );
+    });
+
+    it('are pruned in batches, of expired rows only', async () => {
+      const pruning = await migratedStore(pool, { table: 'pruned', cleanupInterval: 20 });
+      await pool.query(
+        `INSERT INTO pruned SELECT n, '', '', false, now(), now(), '' FROM generate_series(1, 2500) n`,
+      );
+      expect(await pruning.prune()).toBe(2500);
+
+      const claim = { token: 't', fingerprint: '', lease: 500, ttl: 1, mayTakeOver: true };
+      await pruning.claim('renewed', claim);
+      await pruning.renew('renewed', { ...claim, lease: 60_000 });
+      await pruning.claim('dead', claim);
+      await pruning.renew('dead', claim);
+      await until(
+        'the pruning',
+        async () => (await count('pruned')) === 1 && (await count('pruned_leases')) === 1,
+      );
+      pruning.onShutdown();
+      expect((await pruning.get('renewed'))?.state).toBe('running');
+    });
+
+    it('hold no connection while a handler runs', async () => {
+      const single = poolFor(url, { max: 1 });
+      afterTest(() => single.end());
+      const service = await serviceOn(await migratedStore(single));
+      expect(
+        await service.execute('key', async () => (await single.query('SELECT 1 AS one')).rows),
+      ).toEqual([{ one: 1 }]);
+    });
+  });
+
+  const TRANSACTIONS = {
+    'a pg client': (work) => inTransaction(pool, (tx) => tx.query(WRITE).then(() => work(tx))),
+    'a TypeORM manager': (work) =>
+      typeorm.transaction((manager) => manager.query(WRITE).then(() => work(manager))),
+    'a TypeORM query runner': (work) =>
+      typeorm.transaction((manager) => manager.query(WRITE).then(() => work(manager.queryRunner))),
+    Drizzle: (work) =>
+      drizzle(pool).transaction((tx) =>
+        tx.execute(sql.raw(WRITE)).then(() => work(viaDrizzle(tx))),
+      ),
+    Kysely: (work) =>
+      new Kysely({ dialect: new PostgresDialect({ pool }) })
+        .transaction()
+        .execute((tx) => tx.executeQuery(CompiledQuery.raw(WRITE)).then(() => work(viaKysely(tx)))),
+  };
+
+  describe.each(Object.entries(TRANSACTIONS))('completeIn with %s', (_name, transact) => {
+    it('is done after a commit, even if the operation then throws, and is not after a rollback', async () => {
+      const service = await serviceOn(store);
+      await failureOf(
+        service.execute('key', (attempt) =>
+          transact((tx) => attempt.completeIn(tx, 'rolled back').then(down)),
+        ),
+      );
+      expect([await service.inspect('key'), await count()]).toEqual([undefined, 0]);
+      await failureOf(
+        service.execute('key', (attempt) =>
+          transact((tx) => attempt.completeIn(tx, { at: new Date(0) })).then(down),
+        ),
+      );
+      expect([await service.execute('key', pay), await count()]).toEqual([{ at: new Date(0) }, 1]);
+    });
+
+    it('throws once the claim is lost, and the write rolls back even if the app swallows that', async () => {
+      const [stalled, heir] = [
+        await serviceOn(tampered(store, { renew: down }), { lease: 30 }),
+        await serviceOn(store),
+      ];
+      let error;
+      const late = stalled.execute('key', async (attempt) => {
+        await heir.execute('key', (other) => pay(other, 'heir'));
+        return transact((tx) => attempt.completeIn(tx, 'late').catch((thrown) => (error = thrown)));
+      });
+      await failureOf(late);
+      expect([error.code, await count(), (await heir.inspect('key'))?.value]).toEqual([
+        'IDEMPOTENCY_KEY_IN_USE',
+        1,
+        'heir',
+      ]);
+    });
+  });
+
+  describe('completeIn', () => {
+    it.each([
+      ['a pool', () => pool],
+      ["TypeORM's own manager", () => typeorm.manager],
+      ['Drizzle outside a transaction', () => viaDrizzle(drizzle(pool))],
+      ['nothing', () => undefined],
+    ])('refuses %s, which is no transaction', async (_name, tx) => {
+      const service = await serviceOn(store);
+      expect(
+        (await failureOf(service.execute('key', (attempt) => attempt.completeIn(tx() as never, 1))))
+          .message,
+      ).toContain('needs an open transaction');
+      expect(await service.inspect('key')).toBeUndefined();
+    });
+
+    it('says so on a store that cannot do it', async () => {
+      const { service } = await startContext();
+      expect((await failureOf(service.execute('key', pay))).message).toContain(
+        'MemoryStore cannot join a transaction',
+      );
+      expect(await count()).toBe(0);
+    });
+
+    it.each(['REPEATABLE READ', 'SERIALIZABLE'])(
+      'works under %s with renewals before and after it',
+      async (level) => {
+        let renewals = 0;
+        const renew = (key, claim) => store.renew(key, claim).finally(() => renewals++);
+        const twoRenewals = (start = renewals) => until('two renewals', () => renewals > start + 2);
+        const { service, events } = await startContext({
+          module: { store: tampered(store, { renew }), lease: 600 },
+        });
+        await service.execute('key', (attempt) =>
+          inTransaction(pool, async (tx) => {
+            await tx.query(`SET TRANSACTION ISOLATION LEVEL ${level}; ${WRITE}`);
+            await twoRenewals();
+            await attempt.completeIn(tx, 1);
+            await twoRenewals();
+          }),
+        );
+        expect([events.map(({ type }) => type), await count()]).toEqual([['miss', 'complete'], 1]);
+      },
+    );
+
+    it('lets a transaction that is still open when the operation ends decide', async () => {
+      const service = await serviceOn(store, { storeTimeout: 300 });
+      await failureOf(
+        inTransaction(pool, (tx) =>
+          service.execute('key', (attempt) => attempt.completeIn(tx, 1)).then(down),
+        ),
+      );
+      await until('the key to be free', async () => (await service.inspect('key')) === undefined);
+      await inTransaction(pool, (tx) =>
+        service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1)),
+      );
+      expect(await service.run('key', () => 2)).toEqual({ value: 1, replayed: true });
+    });
+
+    it('works in a decorated consumer', async () => {
+      @Injectable()
+      class Consumer {
+        @Idempotent({ key: 'id' })
+        async consume(_message, @CurrentAttempt() attempt?) {
+          return pay(attempt).then(down);
+        }
+      }
+      const consumer = (await startContext({ module: { store }, providers: [Consumer] })).app.get(
+        Consumer,
+      );
+      await failureOf(consumer.consume({ id: 1 }));
+      expect([await consumer.consume({ id: 1 }), await count()]).toEqual(['receipt', 1]);
+    });
+  });
+
+  describe.each(ADAPTERS)('completeIn on a route with %s', (adapter) => {
+    const decorators = [
+      UseInterceptors({
+        intercept: (_context, next) => next.handle().pipe(map((data) => ({ data }))),
+      }),
+    ];
+
+    it('answers 409 while the row is locked, even past the lease, then the value, then the real response', async () => {
+      const [commit, finish] = [gate(), gate()];
+      let signal;
+      const app = await startRoute(
+        adapter,
+        async ({ attempt, res }) => {
+          ({ signal } = attempt);
+          res.status(201).header('location', '/receipts/1');
+          await pay(attempt, 'receipt', commit.pass);
+          await finish.pass();
+          res.header('x-real', 'yes');
+          return 'receipt';
+        },
+        { decorators, module: { store: tampered(store, { renew: down }), lease: 50 } },
+      );
+      const first = app.send();
+      await commit.reached;
+      await until(
+        'the lease to lapse',
+        async () =>
+          signal.aborted &&
+          (await app.service.inspect('key-1', { from: 'header' }))?.state === 'abandoned',
+      );
+      expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+      commit.open();
+      await finish.reached;
+      const { status, headers, json, replayed } = await app.send();
+      expect([status, headers.location, json, replayed]).toEqual([
+        201,
+        '/receipts/1',
+        { data: 'receipt' },
+        true,
+      ]);
+      finish.open();
+      expectReplay(await first, await app.send());
+      expect([app.runs, await count()]).toEqual([1, 1]);
+    });
+
+    it.each([500, 409])(
+      'gives the receipt to a retry after a %i that follows the commit',
+      async (status) => {
+        const app = await startRoute(
+          adapter,
+          ({ attempt }) =>
+            pay(attempt).then(() => Promise.reject(new HttpException('late', status))),
+          { module: { store } },
+        );
+        expect([(await app.send()).status, (await app.send()).text, app.runs]).toEqual([
+          status,
+          'receipt',
+          1,
+        ]);
+      },
+    );
+
+    it('records a 402 that follows a rollback', async () => {
+      const app = await startRoute(
+        adapter,
+        ({ attempt }) => pay(attempt, 1, () => Promise.reject(new HttpException('no', 402))),
+        { module: { store } },
+      );
+      expectReplay(await app.send(), await app.send());
+      expect(await count()).toBe(0);
+    });
+
+    it('sends the value on a @Res() route', async () => {
+      const app = await startRoute(
+        adapter,
+        ({ attempt }) => pay(attempt, { paid: true }).then(down),
+        { module: { store }, ownsResponse: true },
+      );
+      expect([(await app.send()).status, (await app.send()).json]).toEqual([500, { paid: true }]);
+    });
+
+    it('throws for an instance of a class that nothing names', async () => {
+      class Entity {}
+      const app = await startRoute(adapter, ({ attempt }) => pay(attempt, [new Entity()]), {
+        module: { store },
+      });
+      expect([(await app.send()).status, await count()]).toEqual([500, 0]);
+      expect(logged('error')).toEqual([expect.stringContaining('Set type: Entity')]);
+    });
+  });
+
+  it("takes the sample's payment once", async () => {
+    const { port } = await startNode('build/sample/main.js', { DATABASE_URL: url });
+    const payment = { path: '/payments', body: { reference: 'invoice-1', amount: 1200 } };
+    const first = await send(port, payment);
+    expectReplay(first, await send(port, payment));
+    expect((await pool.query('SELECT * FROM ledger')).rows).toEqual([first.json]);
+  });
+});

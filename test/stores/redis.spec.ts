@@ -1,0 +1,249 @@
+import { inspect } from 'node:util';
+import { describe, expect, it } from '@jest/globals';
+import { Cluster, Redis } from 'ioredis';
+import ioredis5 from 'ioredis5';
+import { RedisStore } from 'nestjs-idempotency/redis';
+import { startContext } from '../support/apps.js';
+import { LOOPBACK, until } from '../support/servers/process.js';
+import { startProxy } from '../support/servers/proxy.js';
+import {
+  ask,
+  SENTINEL_NAME,
+  startCluster,
+  startRedis,
+  startReplicaOf,
+  startSentinelSet,
+} from '../support/servers/redis.js';
+import { afterTest, describeWith, failureOf, logged } from '../support/tools.js';
+
+const at = ({ port }) => ({ host: LOOPBACK, port });
+const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
+
+async function appOn(client, options = {}, module = {}) {
+  client.on('error', () => undefined);
+  afterTest(() => client.disconnect());
+  const store = new RedisStore(client, options);
+  const context = await startContext({ module: { store, storeTimeout: '1s', ...module } });
+  const counter = { runs: 0 };
+  const call = (key = 'key') => context.service.execute(key, () => ++counter.runs);
+  return Object.assign(counter, context, {
+    call,
+    client,
+    store,
+    eventually: (key?) => until('the store', () => call(key)),
+  });
+}
+
+describeWith(['redis-server'], 'RedisStore', () => {
+  it("keeps one Redis key for each record, under the client's prefix and its own, and leaves the client open", async () => {
+    const server = await startRedis();
+    const { app, call, client } = await appOn(new Redis({ ...at(server), keyPrefix: 'app:' }), {
+      prefix: 'orders:',
+    });
+    await call('a {b}');
+    await app.close();
+    expect(await client.keys('*')).toEqual(['app:orders::default:a%0020%007bb%007d']);
+    expect(logged('log')).toContain(
+      'log: Results are kept in RedisStore under "orders:" for 24 hours.',
+    );
+  });
+
+  it('makes two round trips for a first call and one for a replay, and shares them among concurrent calls', async () => {
+    const server = await startRedis();
+    const { call } = await appOn(new Redis(at(server)));
+    await call('warm');
+    const trips = async (action) => {
+      await ask(server.port, 'config', 'resetstat');
+      await action();
+      return Number(
+        /evalsha:calls=(\d+)/.exec(String(await ask(server.port, 'info', 'commandstats')))?.[1],
+      );
+    };
+    const many = () => Promise.all(Array.from({ length: 50 }, (_, index) => call(`${index}`)));
+    expect([await trips(call), await trips(call), await trips(many)]).toEqual([2, 1, 2]);
+  });
+
+  it("takes a foreign value for an unreadable record, and lets the batch's other calls through", async () => {
+    const { call, client } = await appOn(new Redis(at(await startRedis())));
+    await client.set('idem::default:text', 'foreign');
+    await client.hset('idem::default:hash', 'a', 1);
+    const [text, hash, good] = await Promise.all([
+      failureOf(call('text')),
+      failureOf(call('hash')),
+      call('good'),
+    ]);
+    expect([text.code, hash.code, good]).toEqual([
+      'IDEMPOTENCY_RECORD_UNREADABLE',
+      'IDEMPOTENCY_RECORD_UNREADABLE',
+      1,
+    ]);
+  });
+
+  it('sends keys one by one where a proxy in front of a cluster refuses to mix them', async () => {
+    const server = await startRedis(['--cluster-enabled', 'yes']);
+    await ask(server.port, 'cluster', 'addslotsrange', 0, 16383);
+    await until('the cluster', async () =>
+      String(await ask(server.port, 'cluster', 'info')).includes('state:ok'),
+    );
+    const { call } = await appOn(new Redis(at(server)));
+    expect((await Promise.all([call('a'), call('b')])).sort()).toEqual([1, 2]);
+  });
+
+  it('keeps the result out of the error when Redis refuses a write', async () => {
+    const server = await startRedis();
+    const { service, seen } = await appOn(new Redis(at(server)));
+    await service.execute('key', () =>
+      ask(server.port, 'config', 'set', 'maxmemory', 1).then(() => 'card 4242'),
+    );
+    const error = inspect(await seen('error'), { depth: 9 });
+    expect(error).toContain('OOM');
+    expect(error).not.toMatch(/4242|Buffer/);
+    await ask(server.port, 'config', 'set', 'maxmemory', 0);
+    await seen('complete');
+  });
+
+  it.each([{}, { replyMapping: 'resp3' } as const])(
+    'warns at boot if Redis may evict (%j)',
+    async (options) => {
+      await appOn(
+        new Redis({ ...at(await startRedis(['--maxmemory-policy', 'volatile-lru'])), ...options }),
+      );
+      expect(await until('the warning', () => logged('warn')[0])).toMatch(
+        /volatile-lru.*noeviction/,
+      );
+    },
+  );
+
+  it.each([[[]], [['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', '']]])(
+    'stays quiet with %j',
+    async (flags) => {
+      const { store } = await appOn(new Redis(at(await startRedis(flags))));
+      expect([await store.check(), logged('warn'), logged('error')]).toEqual([[], [], []]);
+    },
+  );
+
+  describe.each([
+    ['6', { Redis, Cluster }],
+    ['5', ioredis5],
+  ])('under ioredis %s', (_version, driver) => {
+    it('works after SCRIPT FLUSH, refuses during an outage, and replays after a restart', async () => {
+      const server = await startRedis(['--appendonly', 'yes', '--appendfsync', 'always']);
+      const app = await appOn(new driver.Redis(at(server)), {}, { storeTimeout: '300ms' });
+      await app.eventually();
+      await ask(server.port, 'script', 'flush');
+      expect(await app.call()).toBe(1);
+      await server.stop();
+      expect((await failureOf(app.call('during'))).code).toBe(UNAVAILABLE);
+      await server.start();
+      expect([await app.eventually(), await app.eventually('during')]).toEqual([1, 2]);
+    });
+
+    it('is not confused when the client resends a claim and a completion whose replies were lost', async () => {
+      const proxy = await startProxy((await startRedis()).port);
+      afterTest(() => proxy.close());
+      const { service, call, store } = await appOn(
+        new driver.Redis(at(proxy)),
+        {},
+        { storeTimeout: '10s', onConflict: 'reject' },
+      );
+      await Promise.all([call('warm'), store.check()]);
+      let dropped = 0;
+      const dropNext = () =>
+        void (proxy.dropsReply = () => ((proxy.dropsReply = () => false), ++dropped > 0));
+      dropNext();
+      const first = await service.run('key', () => (dropNext(), 'once'));
+      expect([first, await call(), dropped]).toEqual([
+        { value: 'once', replayed: false },
+        'once',
+        2,
+      ]);
+    });
+
+    it('refuses new keys while the server is READONLY, and recovers', async () => {
+      const [server, other] = [await startRedis(), await startRedis()];
+      const app = await appOn(new driver.Redis(at(server)));
+      await ask(server.port, 'replicaof', LOOPBACK, other.port);
+      expect(await failureOf(app.call())).toMatchObject({
+        code: UNAVAILABLE,
+        cause: { message: expect.stringContaining('READONLY') },
+      });
+      await ask(server.port, 'replicaof', 'no', 'one');
+      expect([await app.eventually(), await app.call()]).toEqual([1, 1]);
+    });
+
+    it('counts a claim only once a replica has it, and still replays while the replica is away', async () => {
+      const primary = await startRedis();
+      const replica = await startReplicaOf(primary.port);
+      const app = await appOn(new driver.Redis(at(primary)), {
+        waitForReplicas: 1,
+        replicaTimeout: '300ms',
+      });
+      await app.eventually();
+      replica.signal('SIGSTOP');
+      expect((await failureOf(app.call('new'))).cause.message).toContain('0 of 1 Redis replicas');
+      expect([await app.call(), app.runs]).toEqual([1, 1]);
+      replica.signal('SIGCONT');
+      expect(await app.eventually('new')).toBe(2);
+    });
+
+    it('replays after a Sentinel failover', async () => {
+      const set = await startSentinelSet(2);
+      const app = await appOn(
+        new driver.Redis({ sentinels: [at(set.sentinel)], name: SENTINEL_NAME }),
+        { waitForReplicas: 1 },
+      );
+      await app.eventually();
+      await (await set.primary()).stop();
+      expect([await app.eventually(), await app.eventually('after')]).toEqual([1, 2]);
+    }, 60_000);
+
+    it("follows a Cluster through resharding and failover, and waits for the replica of the key's own node", async () => {
+      const nodes = await startCluster(1);
+      const plain = await appOn(new driver.Cluster(nodes.map(at)));
+      const careful = await appOn(new driver.Cluster(nodes.map(at)), {
+        waitForReplicas: 1,
+        replicaTimeout: '300ms',
+      });
+      await careful.eventually();
+
+      const slotOf = async (key) =>
+        Number(await ask(nodes[0].port, 'cluster', 'keyslot', `idem::default:${key}`));
+      const slot = await slotOf('key');
+      const [from, to] = [0, 1].map((offset) => (Math.floor(slot / 5462) + offset) % 3);
+      const [fromId, toId] = await Promise.all(
+        [from, to].map((index) => ask(nodes[index].port, 'cluster', 'myid') as Promise<string>),
+      );
+      await ask(nodes[to].port, 'cluster', 'setslot', slot, 'importing', fromId);
+      await ask(nodes[from].port, 'cluster', 'setslot', slot, 'migrating', toId);
+      await ask(
+        nodes[from].port,
+        'migrate',
+        LOOPBACK,
+        nodes[to].port,
+        'idem::default:key',
+        0,
+        5000,
+      );
+      expect(await plain.call()).toBe(1);
+      for (const index of [to, from])
+        await ask(nodes[index].port, 'cluster', 'setslot', slot, 'node', toId);
+      expect([await plain.call(), await careful.call()]).toEqual([1, 1]);
+
+      const keyOn = async (index, number = 0) =>
+        Math.floor((await slotOf(number)) / 5462) === index
+          ? `${number}`
+          : keyOn(index, number + 1);
+      nodes[3 + from].signal('SIGSTOP');
+      expect((await failureOf(careful.call(await keyOn(from)))).code).toBe(UNAVAILABLE);
+      expect(await careful.call(await keyOn(to))).toBe(2);
+      nodes[3 + from].signal('SIGCONT');
+
+      await nodes[to].stop();
+      expect([
+        await plain.eventually(),
+        await plain.eventually(await keyOn(to)),
+        plain.runs,
+      ]).toEqual([1, 2, 0]);
+    }, 90_000);
+  });
+});
