@@ -1,0 +1,72 @@
+// npm run chaos -- [redis] [failover] [postgres] [--short] [--seed S] [--faults N] [--only FAULT] [--without SAFEGUARD]
+import { parseArgs } from 'node:util';
+import { stopPrograms } from '../support/servers/process.js';
+import { postgresCampaign } from './postgres.campaign.js';
+import { failoverCampaign, redisCampaign, type Plan } from './redis.campaign.js';
+
+const TIME_LIMIT = 45 * 60_000;
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    short: { type: 'boolean' },
+    seed: { type: 'string' },
+    faults: { type: 'string' },
+    only: { type: 'string', multiple: true },
+    without: { type: 'string' },
+  },
+});
+
+function plan(full: [faults: number, size: number], short: [faults: number, size: number]): Plan {
+  const [faults, size] = values.short ? short : full;
+  return {
+    seed: values.seed ?? '1',
+    faults: Number(values.faults ?? faults),
+    size,
+    without: values.without,
+    only: values.only,
+  };
+}
+
+/** `expected` is what the campaign must show. A control run that shows no harm proves nothing. */
+async function campaign(title: string, expected: 'no harm' | 'harm', run: () => Promise<number>) {
+  console.log(`\n${title}`);
+  const harm = await run().finally(stopPrograms);
+  const isAsExpected = harm > 0 === (expected === 'harm');
+  console.log(
+    `${isAsExpected ? 'Passed' : 'FAILED'}: expected ${expected}, and found ${harm > 0 ? 'harm' : 'no harm'}.`,
+  );
+  if (!isAsExpected) process.exitCode = 1;
+}
+
+const MODES = {
+  async redis() {
+    await campaign('Redis with AOF', 'no harm', () => redisCampaign(plan([204, 100_000], [12, 0])));
+  },
+  async failover() {
+    await campaign('Sentinel, with waitForReplicas: 1', 'no harm', () =>
+      failoverCampaign(plan([10, 0], [1, 0]), 1),
+    );
+    await campaign('Sentinel, without waitForReplicas', 'harm', () =>
+      failoverCampaign(plan([10, 0], [1, 0]), 0),
+    );
+  },
+  async postgres() {
+    await campaign('PostgreSQL, with step and completeIn', 'no harm', () =>
+      postgresCampaign(plan([200, 10_000], [10, 600]), false),
+    );
+    await campaign('PostgreSQL, without them', 'harm', () =>
+      postgresCampaign(plan([200, 10_000], [10, 600]), true),
+    );
+  },
+};
+
+setTimeout(() => {
+  console.error('The campaign ran out of time.');
+  process.exit(1);
+}, TIME_LIMIT).unref();
+
+for (const mode of positionals.length > 0 ? positionals : Object.keys(MODES)) {
+  if (!(mode in MODES)) throw new Error(`Write a mode: ${Object.keys(MODES).join(', ')}.`);
+  await MODES[mode]();
+}

@@ -1,0 +1,155 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { chance } from '../support/random.js';
+import { LOOPBACK, until } from '../support/servers/process.js';
+import { startProxy } from '../support/servers/proxy.js';
+import { ask, SENTINEL_NAME, startRedis, startSentinelSet } from '../support/servers/redis.js';
+import { readLedgers, report } from './checker.js';
+import type { Operation } from './history.js';
+import { Rig, type Injector } from './rig.js';
+
+export interface Plan {
+  seed: string;
+  faults: number;
+  /** The least number of requests, or for PostgreSQL the number of payments. */
+  size: number;
+  without?: string;
+  /** Parts of the names of the faults to inject. Default: all. */
+  only?: string[];
+}
+
+const CLIENTS = 48;
+const USERS = 3;
+const DURABLE = ['--appendonly', 'yes', '--appendfsync', 'always'];
+
+export async function redisCampaign(plan: Plan): Promise<number> {
+  const lease = 1500;
+  const redis = await startRedis(DURABLE);
+  const proxy = await startProxy(redis.port);
+  const rig = await Rig.start({
+    seed: plan.seed,
+    lease,
+    storeTimeout: 300,
+    redis: { host: LOOPBACK, port: proxy.port },
+    sabotage: plan.without,
+  });
+  const freeze = (time: number) => async () => {
+    redis.signal('SIGSTOP');
+    await sleep(time);
+    redis.signal('SIGCONT');
+  };
+  let replies = 0;
+
+  return run(rig, plan, lease, {
+    ...rig.processFaults,
+    'client hang-ups': async () => {
+      rig.isHangingUp = true;
+      await sleep(600);
+      rig.isHangingUp = false;
+    },
+    'dropped store replies': async () => {
+      proxy.dropsReply = () => chance(plan.seed, replies++) < 0.1;
+      await sleep(600);
+      proxy.dropsReply = () => false;
+    },
+    'store freeze': freeze(600),
+    'restart with AOF': async () => {
+      // So that loading the file does not take longer with each restart.
+      await ask(redis.port, 'bgrewriteaof').catch(() => undefined);
+      await until('the rewrite', async () =>
+        String(await ask(redis.port, 'info', 'persistence')).includes('aof_rewrite_in_progress:0'),
+      );
+      await redis.stop('SIGKILL');
+      await redis.start();
+    },
+    // Outside the promises, so it runs only when it is asked for.
+    ...(plan.only && { 'outage past the lease': freeze(lease * 1.5) }),
+  }).finally(() => proxy.close());
+}
+
+export async function failoverCampaign(plan: Plan, waitForReplicas: number): Promise<number> {
+  // Longer than a failover takes.
+  const lease = 8000;
+  const set = await startSentinelSet(2);
+  const redis = { sentinels: [{ host: LOOPBACK, port: set.sentinel.port }], name: SENTINEL_NAME };
+  const rig = await Rig.start({
+    seed: plan.seed,
+    lease,
+    storeTimeout: 600,
+    redis,
+    waitForReplicas,
+  });
+
+  return run(rig, plan, lease, {
+    // On loopback a replica never lags, so the primary is cut off from them shortly before it dies.
+    'Sentinel failover': async () => {
+      const primary = await set.primary();
+      const replicas = set.nodes.filter((node) => node !== primary);
+      replicas.forEach((replica) => replica.signal('SIGSTOP'));
+      await ask(primary.port, 'client', 'kill', 'type', 'replica');
+      await sleep(200);
+      await primary.stop('SIGKILL');
+      replicas.forEach((replica) => replica.signal('SIGCONT'));
+      const heir = await until(
+        'a new primary',
+        async () => ((await set.primary()) === primary ? undefined : set.primary()),
+        60_000,
+      );
+      await primary.start();
+      await ask(primary.port, 'replicaof', LOOPBACK, heir.port);
+      await set.settled();
+    },
+  });
+}
+
+async function run(
+  rig: Rig,
+  plan: Plan,
+  lease: number,
+  injectors: Record<string, Injector>,
+): Promise<number> {
+  const chosen = Object.entries(injectors).filter(
+    ([name]) => plan.only?.some((part) => name.includes(part)) ?? true,
+  );
+  if (chosen.length === 0)
+    throw new Error(`--only matches none of: ${Object.keys(injectors).join(', ')}.`);
+  // Users share their keys and bodies, so only the scope keeps them apart.
+  const sentFor = ({ id, isStrict }: Operation) => {
+    const [user, key] = id.split('/');
+    return {
+      path: isStrict ? '/reject' : '/retry',
+      key,
+      headers: { 'x-user': user },
+      body: { key },
+    };
+  };
+  let areFaultsOver = false;
+
+  const client = async () => {
+    while (!areFaultsOver || rig.requests < plan.size) {
+      const number = rig.operations.length;
+      const id = `user-${number % USERS}/key-${Math.floor(number / USERS)}`;
+      const operation: Operation = {
+        id,
+        isStrict: chance(plan.seed, id, 'strict') < 0.3,
+        exchanges: [],
+      };
+      rig.operations.push(operation);
+      await Promise.all([rig.perform(operation, sentFor(operation)), sleep(150)]);
+    }
+  };
+  const inject = async () => {
+    for (let fault = 0; fault < plan.faults; fault++)
+      await rig.inject(...chosen[fault % chosen.length]);
+    areFaultsOver = true;
+  };
+  await Promise.all([inject(), ...Array.from({ length: CLIENTS }, client)]);
+
+  // Every key once more, to find a record that the store has lost since.
+  const queue = rig.operations.values();
+  const retryAll = async () => {
+    for (const operation of queue) await rig.ask(operation, sentFor(operation), -1);
+  };
+  await Promise.all(Array.from({ length: CLIENTS }, retryAll));
+  rig.close();
+  return report(rig.operations, readLedgers(rig.ledgers), rig.faults, lease);
+}

@@ -1,0 +1,127 @@
+import { Agent } from 'node:http';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { RedisOptions } from 'ioredis';
+import { send, type Sent } from '../support/client.js';
+import { chance } from '../support/random.js';
+import { scratchFolder, startNode, type Server } from '../support/servers/process.js';
+import { now, type Exchange, type Fault, type Operation } from './history.js';
+
+export interface AppSettings {
+  seed: string;
+  instance: number;
+  ledger: string;
+  lease: number;
+  storeTimeout: number;
+  redis?: RedisOptions;
+  waitForReplicas?: number;
+  sabotage?: string;
+  postgres?: string;
+  provider?: string;
+  isNaive?: boolean;
+}
+
+/** A fault. It resolves when the thing that it broke works again. */
+export type Injector = (instance: number) => Promise<unknown>;
+
+const INSTANCES = 3;
+/** Far longer than any handler and any pause. */
+const HANG_LIMIT = 30_000;
+const MAX_TRIES = 600;
+
+/** App processes, clients that retry against them, and a record of both. */
+export class Rig {
+  readonly operations: Operation[] = [];
+  readonly faults: Fault[] = [];
+  requests = 0;
+  isHangingUp = false;
+  private readonly agent = new Agent({ keepAlive: true });
+
+  private constructor(
+    private readonly settings: Omit<AppSettings, 'instance' | 'ledger'>,
+    private readonly apps: Server[],
+    readonly ledgers: string[],
+  ) {}
+
+  static async start(settings: Rig['settings']): Promise<Rig> {
+    const folder = scratchFolder();
+    const ledgers = Array.from({ length: INSTANCES }, (_, instance) =>
+      join(folder, `ledger-${instance}`),
+    );
+    const start = (ledger: string, instance: number) =>
+      startNode('build/test/chaos/app.js', {
+        SETTINGS: JSON.stringify({ ...settings, instance, ledger }),
+      });
+    return new Rig(settings, await Promise.all(ledgers.map(start)), ledgers);
+  }
+
+  /** Faults that hit one app process. */
+  readonly processFaults: Record<string, Injector> = {
+    SIGKILL: async (instance) => {
+      await this.apps[instance].stop('SIGKILL');
+      await this.apps[instance].start();
+    },
+    'SIGSTOP past the lease': async (instance) => {
+      this.apps[instance].signal('SIGSTOP');
+      await sleep(this.settings.lease * 1.3);
+      this.apps[instance].signal('SIGCONT');
+    },
+  };
+
+  async inject(name: string, injector: Injector): Promise<void> {
+    const draw = (purpose: string) => chance(this.settings.seed, this.faults.length, purpose);
+    await sleep(200 + draw('gap') * 400);
+    if (this.apps.some((app) => !app.isRunning))
+      throw new Error(`An app died by itself:\n${this.apps.map(({ output }) => output).join('')}`);
+    const [instance, from] = [Math.floor(draw('instance') * INSTANCES), now()];
+    await injector(instance);
+    this.faults.push({
+      name,
+      from,
+      to: now(),
+      instance: name in this.processFaults ? instance : undefined,
+    });
+  }
+
+  /** Retries until the answer is final. Like a real client, it also gives up on a slow request and sends another. */
+  async perform(operation: Operation, sent: Sent): Promise<void> {
+    const isFinal = ({ outcome }: Exchange) => outcome === 201 || outcome === 410;
+    const pending: Promise<void>[] = [];
+    for (let tries = 0; tries < MAX_TRIES && !operation.exchanges.some(isFinal); tries++) {
+      const copies = chance(this.settings.seed, operation.id, tries, 'double click') < 0.15 ? 2 : 1;
+      const round = Array.from({ length: copies }, (_, copy) =>
+        this.ask(operation, sent, tries * 2 + copy),
+      );
+      pending.push(...round);
+      await Promise.race([Promise.all(round), sleep(400)]);
+      if (!operation.exchanges.some(isFinal)) await sleep(100);
+    }
+    await Promise.all(pending);
+  }
+
+  async ask(operation: Operation, sent: Sent, number: number): Promise<void> {
+    const draw = (purpose: string) => chance(this.settings.seed, operation.id, number, purpose);
+    const hangsUp = this.isHangingUp && draw('hangs up') < 0.7;
+    const signal = AbortSignal.timeout(hangsUp ? Math.floor(draw('when') * 30) : HANG_LIMIT);
+    const headers = { ...sent.headers, 'x-try': number };
+    const sentAt = now();
+    this.requests++;
+    const answer = await send(this.apps[Math.floor(draw('instance') * INSTANCES)].port, {
+      ...sent,
+      headers,
+      signal,
+      agent: this.agent,
+    }).catch(() => undefined);
+    const outcome = answer?.status ?? (!signal.aborted ? 'broken' : hangsUp ? 'hung up' : 'hung');
+    operation.exchanges.push({
+      sentAt,
+      endedAt: now(),
+      outcome,
+      body: outcome === 201 ? answer?.text : undefined,
+    });
+  }
+
+  close(): void {
+    this.agent.destroy();
+  }
+}
