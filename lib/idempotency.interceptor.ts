@@ -17,6 +17,7 @@ import { forHttp, outletOf } from './http/answers.js';
 import { Exchange } from './http/exchange.js';
 import { parseHeaderKey } from './http/header-key.js';
 import type { HttpRequest } from './http/request.js';
+import type { Runtime } from './runtime/runtime.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
@@ -28,15 +29,21 @@ export class IdempotencyInterceptor implements NestInterceptor {
   constructor(
     @Inject(HandlerRegistry) private readonly registry: HandlerRegistry,
     @Inject(ApplicationConfig) private readonly application: ApplicationConfig,
-  ) {}
+  ) {
+    registry.globalInterceptor = this;
+  }
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     const handler = context.getType() === 'http' ? this.registry.find(context) : undefined;
     const exchange = handler && this.open(handler, context);
-    if (exchange)
-      return exchange.surround(next.handle(), this.application.getGlobalInterceptors()[0] !== this);
+    if (exchange) {
+      const isOutermost = this.application.getGlobalInterceptors()[0] === this;
+      return exchange.intercept(next, isOutermost, this.registry.directRoutes.has(handler));
+    }
     // Any handler may call the service, and be refused by it.
-    return next.handle().pipe(catchError((error: unknown) => translate(error, context)));
+    return next
+      .handle()
+      .pipe(catchError((error: unknown) => translate(this.registry.runtime, error, context)));
   }
 
   private open(handler: Handler, context: ExecutionContext): Exchange | undefined {
@@ -55,16 +62,20 @@ export class IdempotencyInterceptor implements NestInterceptor {
         sent === undefined ? sent : keyText(sent, settings),
       );
     } catch (error) {
-      throw forHttp(outletOf(response), error);
+      throw forHttp(handler.runtime, outletOf(response), error);
     }
   }
 }
 
-async function translate(error: unknown, context: ExecutionContext): Promise<never> {
+async function translate(
+  runtime: Runtime,
+  error: unknown,
+  context: ExecutionContext,
+): Promise<never> {
   if (!isRefusal(error)) throw error;
   switch (context.getType<string>()) {
     case 'http':
-      throw forHttp(outletOf(context.getArgByIndex(1)), error);
+      throw forHttp(runtime, outletOf(context.getArgByIndex(1)), error);
     case 'graphql':
       throw toGraphqlError(error);
     case 'rpc':

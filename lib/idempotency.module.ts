@@ -15,7 +15,8 @@ import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { Runtime } from './runtime/runtime.js';
 import { MemoryStore } from './stores/memory.store.js';
-import { discoverHandlers, LateWiring } from './wiring/discovery.js';
+import { discoverHandlers } from './wiring/discovery.js';
+import { WiringModule } from './wiring/wiring.module.js';
 
 /** The injection token of the store, which a test can override. */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');
@@ -47,7 +48,7 @@ export class IdempotencyModule {
     return {
       module: IdempotencyModule,
       global: true,
-      imports: options.imports,
+      imports: [...(options.imports ?? []), WiringModule],
       providers: [
         ...optionsProviders(options),
         {
@@ -70,7 +71,6 @@ export class IdempotencyModule {
         { provide: APP_INTERCEPTOR, useExisting: IdempotencyInterceptor },
         IdempotencyInterceptor,
         IdempotencyService,
-        LateWiring,
       ],
       exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry],
     };

@@ -17,7 +17,6 @@ export function viaKysely<Database>(tx: Transaction<Database>): SqlFunction {
   return (sql, parameters) => tx.executeQuery(CompiledQuery.raw(sql, parameters));
 }
 
-/** Untested: Prisma's engine could not be installed where these recipes are tested. */
 export function viaPrisma(tx: {
   $executeRawUnsafe(sql: string, ...parameters: unknown[]): PromiseLike<number>;
 }): SqlFunction {

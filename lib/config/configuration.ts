@@ -73,6 +73,7 @@ export class Configuration {
       wait: { ...wait, retries: Number.isFinite(wait.retries) ? wait.retries : undefined },
       type: settings.type?.name,
       replayHeader: this.replayHeader,
+      documentationUrl: this.options.documentationUrl,
       storeTimeout: this.storeTimeout,
       codec: codec ? (codec.name ?? 'custom') : 'json',
       encryption: encryption

@@ -1,5 +1,5 @@
 import { METHODS } from 'node:http';
-import { Allow, IsBoolean, IsIn, Min } from 'class-validator';
+import { Allow, IsBoolean, IsIn, Matches, Min } from 'class-validator';
 import { isPlainObject } from '../engine/fingerprint.js';
 import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
 import { encryptionKey } from './encryption-key.js';
@@ -152,6 +152,10 @@ class ModuleSchema extends SelectorSchema {
   store: unknown;
   @IsOneOf('decorated', 'all') routes: unknown;
   @IsHeader('Idempotency-Replayed') replayHeader: unknown;
+  @Matches(/^(https?:\/)?\/[!#-;=?-~]+$/, {
+    message: "Write a URL without spaces, such as 'https://example.com/docs/idempotency'.",
+  })
+  documentationUrl: unknown;
   @IsDuration() storeTimeout: unknown;
   @HasMethods(['encode', 'decode'], 'Write jsonCodec(), v8Codec() or your own { encode, decode }.')
   codec: unknown;

@@ -127,6 +127,8 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
   routes?: 'decorated' | 'all';
   /** Set to `true` on replays. Default `'Idempotency-Replayed'`. */
   replayHeader?: string;
+  /** Your API's page on idempotency. Refusals name it as their `type`, and in a `Link` header. */
+  documentationUrl?: string;
   /** The deadline of one store call. Default `'2s'`. */
   storeTimeout?: Duration;
   /** Default `jsonCodec()`. */

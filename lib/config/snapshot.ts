@@ -10,6 +10,7 @@ export interface ConfigData {
   readonly enabled: boolean;
   readonly header: string | false;
   readonly replayHeader: string;
+  readonly documentationUrl?: string;
   readonly methods: readonly string[];
   readonly key?: string;
   readonly process?: string;

@@ -13,6 +13,9 @@ const METHOD_NAME = Symbol('idempotency method name');
 /** The protected handlers of one app. */
 export class HandlerRegistry {
   readonly handlers: Handler[] = [];
+  /** Routes with no interceptor inside the global one, which therefore claims by itself. */
+  readonly directRoutes = new Set<Handler>();
+  globalInterceptor?: object;
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
   private readonly overridden: Handler[] = [];
   private readonly defaultProcesses = new Set<string>();

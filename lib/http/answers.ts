@@ -3,6 +3,7 @@ import { HttpException } from '@nestjs/common';
 import type { Subscriber } from 'rxjs';
 import { isRefusal, type Refusal } from '../engine/errors.js';
 import type { ResponseRecord } from '../engine/record.js';
+import type { Runtime } from '../runtime/runtime.js';
 import { isGone } from './detach.js';
 import { ExpressOutlet, type ExpressResponse } from './express.outlet.js';
 import type { FastifyReply } from './fastify-hook.js';
@@ -17,14 +18,20 @@ export function outletOf(response: object): Outlet {
 }
 
 /** A refusal as an HttpException, and any other error as it is. */
-export function forHttp(outlet: Outlet, error: unknown): unknown {
-  return isRefusal(error) ? prepareRefusal(outlet, error) : error;
+export function forHttp(runtime: Runtime, outlet: Outlet, error: unknown): unknown {
+  return isRefusal(error) ? prepareRefusal(runtime, outlet, error) : error;
 }
 
 /** The exception for the app's filters, with the response made ready for it. */
-function prepareRefusal(outlet: Outlet, refusal: Refusal): IdempotencyHttpException {
-  const exception = new IdempotencyHttpException(refusal);
+function prepareRefusal(
+  runtime: Runtime,
+  outlet: Outlet,
+  refusal: Refusal,
+): IdempotencyHttpException {
+  const { documentationUrl } = runtime.configuration.options;
+  const exception = new IdempotencyHttpException(refusal, documentationUrl);
   if (outlet.raw.headersSent) return exception;
+  if (documentationUrl) outlet.setHeader('Link', `<${documentationUrl}>; rel="describedby"`);
   const retryAfter = retryAfterSeconds(refusal);
   if (retryAfter !== undefined) outlet.setHeader('Retry-After', String(retryAfter));
   outlet.typeBody(exception.getResponse(), PROBLEM_TYPE);
@@ -33,6 +40,7 @@ function prepareRefusal(outlet: Outlet, refusal: Refusal): IdempotencyHttpExcept
 
 /** Sends a refusal in the place of a response that is already past the filters. */
 export function replaceWithRefusal(
+  runtime: Runtime,
   outlet: Outlet,
   refusal: Refusal,
   earlierHeaders: OutgoingHttpHeaders,
@@ -40,7 +48,7 @@ export function replaceWithRefusal(
   if (outlet.raw.headersSent) return void outlet.raw.destroy();
   for (const name in outlet.headers()) outlet.removeHeader(name);
   for (const [name, value = ''] of Object.entries(earlierHeaders)) outlet.setHeader(name, value);
-  const exception = prepareRefusal(outlet, refusal);
+  const exception = prepareRefusal(runtime, outlet, refusal);
   const head = { status: exception.getStatus(), headers: { 'content-type': PROBLEM_TYPE } };
   outlet.send({
     kind: 'response',

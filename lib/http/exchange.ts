@@ -1,6 +1,6 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
-import { Observable, type Observer, type Subscriber, type Subscription } from 'rxjs';
+import { Observable, type Observer, type Subscriber } from 'rxjs';
 import { findInstance } from '../codecs/instances.js';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
@@ -19,9 +19,9 @@ const EXCHANGE = Symbol('idempotency exchange');
 type Carrier = { [EXCHANGE]?: Exchange } | undefined;
 
 /**
- * One request to a protected route. The global interceptor calls `surround`, and the innermost
- * one `claim`: there uploads are parsed, and no timeout hides the handler's end. A recorded
- * response is replayed from the outer of the two, so the interceptors between see no result.
+ * One request to a protected route. It is claimed inside all other interceptors, where uploads
+ * are parsed and no timeout hides the handler's end. A recorded response is replayed from the
+ * global interceptor, so those between the two see no result.
  */
 export class Exchange {
   attempt?: Attempt;
@@ -30,6 +30,7 @@ export class Exchange {
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly request: HttpRequest;
   private readonly startedAt = Date.now();
+  private isDirect = false;
   private call?: Call;
   private replay?: (record: ResponseRecord) => void;
 
@@ -55,55 +56,71 @@ export class Exchange {
     return this;
   }
 
-  surround(chain: Observable<unknown>, hasOuterInterceptors: boolean): Observable<unknown> {
+  /** For the global interceptor. It is `direct` if no other lies between it and the handler. */
+  intercept(next: CallHandler, isOutermost: boolean, isDirect: boolean): Observable<unknown> {
+    this.isDirect = isDirect;
+    // `handle()` is costly, and a replay can do without. But an outer interceptor's
+    // AsyncLocalStorage reaches the handler only if it is called now.
+    const chain = isDirect && isOutermost ? undefined : next.handle();
+
     return new Observable((outside) => {
-      const subscription: Subscription = chain.subscribe({
-        next: (value) => {
-          this.routeRun?.letGo();
-          outside.next(value);
-        },
-        error: (error: unknown) => {
-          this.routeRun?.chainFailed();
-          outside.error(forHttp(this.outlet, error));
-        },
-        complete: () => outside.complete(),
-      });
+      if (isDirect) {
+        this.replay = (record): void => replayResponse(this.outlet, record, outside, !isOutermost);
+        return this.claim(chain ? { handle: () => chain } : next, outside);
+      }
+      const subscription = chain?.subscribe(this.relayTo(outside));
       this.replay = (record): void => {
-        subscription.unsubscribe();
-        replayResponse(this.outlet, record, outside, hasOuterInterceptors);
+        subscription?.unsubscribe();
+        replayResponse(this.outlet, record, outside, !isOutermost);
       };
       return subscription;
     });
   }
 
-  claim(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+  /** For the innermost interceptor. A route that this one reaches by `next()` runs under the same claim. */
+  claimInside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     // Called now, so that the handler keeps the app's AsyncLocalStorage.
     const result = next.handle();
-    // A route that this one passed the request on to, with `next()`, runs under the same claim.
-    if (context !== this.context) return result;
-    return new Observable((chain) => {
-      this.admit(result, chain).catch((error: unknown) => {
-        discardUploads(this.request, this.startedAt);
-        chain.error(forHttp(this.outlet, error));
-      });
+    if (this.isDirect || context !== this.context) return result;
+    return new Observable((chain) => this.claim({ handle: () => result }, chain));
+  }
+
+  private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
+    return {
+      next: (value) => {
+        this.routeRun?.letGo();
+        outside.next(value);
+      },
+      error: (error: unknown) => {
+        this.routeRun?.chainFailed();
+        outside.error(this.forHttp(error));
+      },
+      complete: () => outside.complete(),
+    };
+  }
+
+  private claim(next: CallHandler, chain: Subscriber<unknown>): void {
+    this.admit(next, chain).catch((error: unknown) => {
+      discardUploads(this.request, this.startedAt);
+      chain.error(this.forHttp(error));
     });
   }
 
-  private async admit(result: Observable<unknown>, chain: Subscriber<unknown>): Promise<void> {
+  private async admit(next: CallHandler, chain: Subscriber<unknown>): Promise<void> {
     if (this.routeRun) await this.routeRun.yieldToRetry();
     const pending = this.call ?? callOfRequest(this.handler, this.context, this.headerKey);
     const call = (this.call = pending instanceof Promise ? await pending : pending);
     const admission = call && (await this.handler.runtime.executor.engine.admit(call));
 
-    if (!call || !admission) {
+    if (chain.closed) {
+      if (admission?.kind === 'run') await admission.release();
+    } else if (!call || !admission) {
       this.attempt = new CallAttempt(call);
-      if (!chain.closed) result.subscribe(chain);
-    } else if (admission.kind !== 'run') {
-      if (!chain.closed) this.answerFrom(call, admission, chain);
-    } else if (chain.closed) {
-      await admission.release();
+      chain.add(next.handle().subscribe(this.relayTo(chain)));
+    } else if (admission.kind === 'run') {
+      next.handle().subscribe(this.follow(admission, chain));
     } else {
-      result.subscribe(this.follow(admission, chain));
+      this.answerFrom(call, admission, chain);
     }
   }
 
@@ -124,7 +141,7 @@ export class Exchange {
       next: (value) => (last = value),
       error: (error: unknown) => {
         routeRun.threw(error);
-        chain.error(forHttp(this.outlet, error));
+        chain.error(this.forHttp(error));
       },
       complete: () => {
         routeRun.returned(last);
@@ -156,6 +173,10 @@ export class Exchange {
     if (ownsResponse) this.outlet.sendValue(value);
     chain.next(ownsResponse ? undefined : value);
     chain.complete();
+  }
+
+  private forHttp(error: unknown): unknown {
+    return forHttp(this.handler.runtime, this.outlet, error);
   }
 
   private markReplay(): void {

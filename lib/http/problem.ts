@@ -21,15 +21,13 @@ export const REFUSAL_STATUS: Readonly<Record<RefusalCode, number>> = {
 export class IdempotencyHttpException extends HttpException {
   readonly code: RefusalCode;
 
-  constructor(refusal: IdempotencyError & { readonly code: RefusalCode }) {
+  constructor(refusal: IdempotencyError & { readonly code: RefusalCode }, type = 'about:blank') {
     const { code, message } = refusal;
     const status = REFUSAL_STATUS[code];
-    // With `about:blank` the title is the status's phrase, and `code` tells the problems apart.
-    super(
-      { type: 'about:blank', title: STATUS_CODES[status], status, detail: message, code },
-      status,
-      { cause: refusal },
-    );
+    // All refusals share one `type`, and `code` tells them apart.
+    super({ type, title: STATUS_CODES[status], status, detail: message, code }, status, {
+      cause: refusal,
+    });
     this.message = message;
     this.code = code;
   }

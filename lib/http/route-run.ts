@@ -122,9 +122,11 @@ export class RouteRun implements RecordingListener {
   }
 
   onDropped(): void {
+    const { runtime, settings } = this.handler;
     replaceWithRefusal(
+      runtime,
       this.outlet,
-      refuse.claimLost(this.handler.settings.retryAfter),
+      refuse.claimLost(settings.retryAfter),
       this.earlierHeaders,
     );
   }

@@ -25,7 +25,7 @@ export function documentIdempotency(app: INestApplication, document: OpenAPIObje
       const marker = (markers[path] as Record<string, Operation | undefined> | undefined)?.[method];
       const handler = routes.find(
         ({ name }, index) =>
-          marker?.operationId === name && marker.summary?.split(' ').includes(`#${index}`),
+          marker?.operationId?.startsWith(name) && marker.summary?.split(' ').includes(`#${index}`),
       );
       if (handler?.settings.methods.includes(method.toUpperCase())) describe(operation, handler);
     }

@@ -10,7 +10,9 @@ import { defer, mergeAll, type Observable } from 'rxjs';
 import { handleMessage } from '../calls/message.js';
 import { handleMutation } from '../calls/mutation.js';
 import { misuse } from '../engine/errors.js';
+import { methodOf } from '../handlers/declarations.js';
 import type { Handler } from '../handlers/handler.js';
+import { interceptorsOf, NEST } from '../handlers/nest-metadata.js';
 import { HandlerRegistry } from '../handlers/registry.js';
 import { Exchange } from '../http/exchange.js';
 
@@ -43,7 +45,7 @@ export class LocateInterceptor implements NestInterceptor {
 export const claimInterceptor: NestInterceptor = {
   intercept(context, next): Observable<unknown> {
     if (context.getType() === 'http') {
-      return Exchange.of(context.getArgByIndex(0))?.claim(context, next) ?? next.handle();
+      return Exchange.of(context.getArgByIndex(0))?.claimInside(context, next) ?? next.handle();
     }
     // Called now, so that the handler keeps the app's AsyncLocalStorage.
     const result = next.handle();
@@ -53,3 +55,10 @@ export const claimInterceptor: NestInterceptor = {
     return defer(() => handle(handler, context, result)).pipe(mergeAll());
   },
 };
+
+/** Last in the list, in whatever order the decorators were written. */
+export function bindClaimInterceptor({ member }: Handler): void {
+  const method = methodOf(member);
+  const others = interceptorsOf(method).filter((interceptor) => interceptor !== claimInterceptor);
+  Reflect.defineMetadata(NEST.interceptors, [...others, claimInterceptor], method);
+}

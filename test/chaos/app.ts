@@ -90,6 +90,10 @@ class Routes {
     return work(request, attempt);
   }
 
+  @Post('probe')
+  @Idempotent()
+  probe() {}
+
   /** The sample's payment, with pauses for the faults to land in. */
   @Post('payments')
   @Idempotent()

@@ -61,8 +61,15 @@ export async function redisCampaign(plan: Plan): Promise<number> {
       await redis.stop('SIGKILL');
       await redis.start();
     },
-    // Outside the promises, so it runs only when it is asked for.
-    ...(plan.only && { 'outage past the lease': freeze(lease * 1.5) }),
+    // These two are outside the promises, and run only when they are asked for.
+    ...(plan.only && {
+      'outage past the lease': freeze(lease * 1.5),
+      'death during an outage': async (instance) => {
+        await redis.stop('SIGKILL');
+        await sleep(500);
+        await Promise.all([rig.processFaults.SIGKILL(instance), redis.start()]);
+      },
+    }),
   }).finally(() => proxy.close());
 }
 

@@ -1,10 +1,11 @@
+import { randomUUID } from 'node:crypto';
 import { Agent } from 'node:http';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { RedisOptions } from 'ioredis';
 import { send, type Sent } from '../support/client.js';
 import { chance } from '../support/random.js';
-import { scratchFolder, startNode, type Server } from '../support/servers/process.js';
+import { scratchFolder, startNode, until, type Server } from '../support/servers/process.js';
 import { now, type Exchange, type Fault, type Operation } from './history.js';
 
 export interface AppSettings {
@@ -75,12 +76,21 @@ export class Rig {
       throw new Error(`An app died by itself:\n${this.apps.map(({ output }) => output).join('')}`);
     const [instance, from] = [Math.floor(draw('instance') * INSTANCES), now()];
     await injector(instance);
+    if (!(name in this.processFaults)) await this.recovered();
     this.faults.push({
       name,
       from,
       to: now(),
       instance: name in this.processFaults ? instance : undefined,
     });
+  }
+
+  /** One fault at a time: this one is over when every app reaches the store again, and has renewed its leases. */
+  private async recovered(): Promise<void> {
+    const probe = async ({ port }: Server) =>
+      (await send(port, { path: '/probe', key: randomUUID() })).status === 201;
+    await Promise.all(this.apps.map((app) => until('an app to recover', () => probe(app), 60_000)));
+    await sleep(this.settings.lease / 3);
   }
 
   /** Retries until the answer is final. Like a real client, it also gives up on a slow request and sends another. */

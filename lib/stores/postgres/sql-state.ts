@@ -5,16 +5,13 @@ export const SQL_STATE = {
   undefinedTable: '42P01',
 } as const;
 
-interface DriverError {
-  readonly code?: unknown;
-  readonly cause?: unknown;
-  readonly meta?: unknown;
-  readonly driverError?: unknown;
-}
+/** Where Drizzle, TypeORM and Prisma keep the driver's error. */
+const WRAPPED = ['cause', 'driverError', 'meta', 'driverAdapterError'];
 
-/** Looks inside the errors that Drizzle, TypeORM and Prisma wrap around the driver's. */
 export function hasState(error: unknown, state: string): boolean {
   if (typeof error !== 'object' || error === null) return false;
-  const { code, cause, meta, driverError } = error as DriverError;
-  return code === state || [cause, meta, driverError].some((inner) => hasState(inner, state));
+  return (
+    Reflect.get(error, 'code') === state ||
+    WRAPPED.some((field) => hasState(Reflect.get(error, field), state))
+  );
 }

@@ -1,0 +1,49 @@
+// npm run bench -- [http] [sizes] [service] [scale] [--rounds N] [--seconds N] [--adapter NAME] [--store NAME]
+import { cpus } from 'node:os';
+import { parseArgs } from 'node:util';
+import { startPostgres } from '../test/support/servers/postgres.js';
+import { stopPrograms } from '../test/support/servers/process.js';
+import { startRedis } from '../test/support/servers/redis.js';
+import { compareHttp, compareSizes, type Setting } from './http.js';
+import { measureScale } from './scale.js';
+import { measureService } from './service.js';
+import { closeClients } from './subject.js';
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    rounds: { type: 'string', default: '7' },
+    seconds: { type: 'string', default: '2' },
+    adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
+    store: { type: 'string', multiple: true, default: ['memory', 'redis', 'postgres'] },
+  },
+});
+
+const redis = await startRedis();
+const stores: Setting['stores'] = {};
+for (const store of values.store) {
+  stores[store] =
+    store === 'postgres' ? (await startPostgres([])).url : `redis://127.0.0.1:${redis.port}`;
+}
+const setting = {
+  rounds: Number(values.rounds),
+  seconds: Number(values.seconds),
+  adapters: values.adapter,
+  stores,
+};
+
+const PARTS: Record<string, () => Promise<void>> = {
+  http: () => compareHttp(setting),
+  sizes: () => compareSizes(setting, redis),
+  scale: measureScale,
+  service: () => measureService(setting),
+};
+
+console.log(`Node ${process.version} on ${cpus().length} × ${cpus()[0]?.model}`);
+for (const name of positionals.length > 0 ? positionals : Object.keys(PARTS)) {
+  const part = PARTS[name];
+  if (!part) throw new Error(`Write a part: ${Object.keys(PARTS).join(', ')}.`);
+  await part();
+}
+await closeClients();
+await stopPrograms();

@@ -1,0 +1,59 @@
+import { setImmediate } from 'node:timers/promises';
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
+import { Redis } from 'ioredis';
+import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
+import { RedisStore } from 'nestjs-idempotency/redis';
+import pg from 'pg';
+
+/** 200 bytes as JSON. */
+export const ORDER = {
+  id: '0b9c7e1e-6f0a-4d0c-9d57-3f2a8f6f4c11',
+  item: 'book',
+  quantity: 1,
+  status: 'placed',
+  note: 'x'.repeat(100),
+};
+
+const closers: (() => Promise<unknown>)[] = [];
+
+export async function closeClients(): Promise<void> {
+  await Promise.all(closers.map((close) => close()));
+}
+
+/** Default options and default clients. Only the memory store's cap is raised, so that no run fills it. */
+export async function createStore(kind: string, url = ''): Promise<IdempotencyStore> {
+  if (kind === 'memory') return new MemoryStore({ maxBytes: 2 ** 32 });
+  if (kind === 'redis') {
+    const client = new Redis(url);
+    closers.push(() => client.quit());
+    return new RedisStore(client);
+  }
+  const pool = new pg.Pool({ connectionString: url });
+  closers.push(() => pool.end());
+  const store = new PostgresStore(pool);
+  await store.migrate();
+  return store;
+}
+
+/** Heap and external bytes after a full collection. */
+export async function memoryInUse(): Promise<number> {
+  setFlagsFromString('--expose-gc');
+  const collect = runInNewContext('gc') as () => void;
+  for (let round = 0; round < 3; round++) await setImmediate(collect());
+  const { heapUsed, external } = process.memoryUsage();
+  return heapUsed + external;
+}
+
+export function median(values: number[]): number {
+  const sorted = values.toSorted((a, b) => a - b);
+  const middle = (sorted.length - 1) / 2;
+  return ((sorted[Math.floor(middle)] ?? NaN) + (sorted[Math.ceil(middle)] ?? NaN)) / 2;
+}
+
+export function printTable(title: string, rows: Record<string, string | number>[]): void {
+  const columns = Object.keys(rows[0] ?? {});
+  const lines = [columns, columns.map(() => '---'), ...rows.map((row) => Object.values(row))];
+  console.log(`\n${title}\n\n${lines.map((cells) => `| ${cells.join(' | ')} |`).join('\n')}`);
+}

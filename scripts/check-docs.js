@@ -1,0 +1,48 @@
+// Every TypeScript block in the docs is a copy from a file that tsc checks, and every link has a target.
+// A block follows `<!-- from FILE -->` or `<!-- from FILE#region -->`. With --update, the copies are rewritten.
+import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+
+const pages = [
+  'README.md',
+  'CONTRIBUTING.md',
+  ...readdirSync('docs')
+    .filter((name) => name.endsWith('.md'))
+    .map((name) => `docs/${name}`),
+];
+
+/** @param {string} source */
+function snippet(source) {
+  const [file = '', region] = source.split('#');
+  const text = readFileSync(file, 'utf8');
+  if (!region) return text;
+  const [, indent, body] =
+    new RegExp(`^( *)// #region ${region}\\n([^]*?)^ *// #endregion`, 'm').exec(text) ?? [];
+  if (body === undefined) throw new Error(`${file} has no region ${region}.`);
+  return body.replace(new RegExp(`^${indent}`, 'gm'), '');
+}
+
+/** @param {string} fault */
+function fail(fault) {
+  console.error(fault);
+  process.exitCode = 1;
+}
+
+for (const page of pages) {
+  const text = readFileSync(page, 'utf8');
+  const fresh = text.replace(
+    /(?:<!-- from (\S+) -->\n\n)?```ts\n[^]*?```/g,
+    (block, /** @type {string | undefined} */ source) => {
+      if (source) return `<!-- from ${source} -->\n\n\`\`\`ts\n${snippet(source)}\`\`\``;
+      fail(`${page} has a TypeScript block that comes from no file.`);
+      return block;
+    },
+  );
+  if (process.argv.includes('--update')) writeFileSync(page, fresh);
+  else if (fresh !== text) fail(`${page} is out of date. Run: node scripts/check-docs.js --update`);
+
+  for (const [, target = ''] of text.matchAll(/\]\((?!https?:|#)([^)#]+)/g)) {
+    if (!existsSync(join(dirname(page), target)))
+      fail(`${page} links to ${target}, which does not exist.`);
+  }
+}

@@ -1,0 +1,113 @@
+// Installs the package into fresh apps outside the checkout, with no optional peer, and runs each.
+import { deepStrictEqual } from 'node:assert';
+import { execFileSync, spawnSync } from 'node:child_process';
+import { copyFileSync, existsSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { pathToFileURL } from 'node:url';
+
+const OPTIONAL_PEERS = [
+  'ioredis',
+  'pg',
+  'bullmq',
+  'prom-client',
+  '@nestjs/microservices',
+  '@nestjs/swagger',
+];
+const root = mkdtempSync(join(tmpdir(), 'idempotency-install-'));
+
+/** @param {string} cwd @param {string} command @param {string[]} args */
+function run(cwd, command, ...args) {
+  return execFileSync(command, args, {
+    cwd,
+    encoding: 'utf8',
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
+}
+
+/** @param {{ name: string, nest: number, source: string, type: string, module: string, resolution: string, jest?: boolean }} app */
+function checkApp({ name, nest, source, type, module, resolution, jest }) {
+  const folder = join(root, name);
+  mkdirSync(folder);
+  /** @param {string} file @param {string} text */
+  const write = (file, text) => writeFileSync(join(folder, file), text);
+  const compilerOptions = {
+    module,
+    moduleResolution: resolution,
+    target: 'ES2022',
+    strict: true,
+    esModuleInterop: true,
+    experimentalDecorators: true,
+    emitDecoratorMetadata: true,
+    outDir: 'dist',
+  };
+  write('package.json', JSON.stringify({ name, private: true, type }));
+  write('tsconfig.json', JSON.stringify({ compilerOptions, files: ['main.ts'] }));
+  write('main.ts', "import { check } from './app.js';\nvoid check();\n");
+  copyFileSync('test/package/app.ts.txt', join(folder, 'app.ts'));
+
+  const packages = ['common', 'core', 'platform-express', 'platform-fastify'].map(
+    (part) => `@nestjs/${part}@${nest}`,
+  );
+  const tools = ['typescript@5', '@types/node@20', ...(jest ? ['jest@29'] : [])];
+  run(
+    folder,
+    'npm',
+    'install',
+    '--silent',
+    source,
+    ...packages,
+    'rxjs',
+    'reflect-metadata',
+    ...tools,
+  );
+  deepStrictEqual(
+    OPTIONAL_PEERS.filter((peer) => existsSync(join(folder, 'node_modules', peer))),
+    [],
+  );
+
+  // Other packages' declarations are not ours to check.
+  const faults = typeFaults(folder).filter(
+    (line) => !/^node_modules\/(?!nestjs-idempotency)/.test(line),
+  );
+  deepStrictEqual(faults, []);
+  run(folder, process.execPath, 'dist/main.js');
+  if (jest) {
+    write('app.test.js', "test('replays', () => require('./dist/app.js').check(), 30000);\n");
+    run(folder, 'npx', 'jest');
+  }
+  console.log(`${name}: a first request and a replay work on Express and Fastify.`);
+}
+
+/** @param {string} cwd */
+function typeFaults(cwd) {
+  const { stdout } = spawnSync('npx', ['tsc'], { cwd, encoding: 'utf8' });
+  return stdout.split('\n').filter((line) => line.includes('error TS'));
+}
+
+try {
+  const tarball = join(
+    root,
+    run('.', 'npm', 'pack', '--silent', '--pack-destination', root).trim(),
+  );
+  console.log(
+    run('.', 'npx', 'publint', '--strict', tarball),
+    run('.', 'npx', 'attw', tarball, '--exclude-entrypoints', 'postgres.sql'),
+  );
+
+  const commonjs = { type: 'commonjs', module: 'nodenext', resolution: 'nodenext' };
+  const esm = { ...commonjs, type: 'module' };
+  checkApp({
+    name: 'nest-10',
+    nest: 10,
+    source: tarball,
+    type: 'commonjs',
+    module: 'commonjs',
+    resolution: 'node10',
+  });
+  checkApp({ name: 'nest-11', nest: 11, source: tarball, ...commonjs, jest: true });
+  checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });
+  checkApp({ name: 'from-git', nest: 12, source: `git+${pathToFileURL('.').href}`, ...esm });
+} finally {
+  rmSync(root, { recursive: true, force: true });
+}
