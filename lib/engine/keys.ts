@@ -79,6 +79,7 @@ export function subKeyOf(storeKey: string, kind: string, name: string): string {
 }
 
 function escape(part: string): string {
+  if (/^[\w.-]*$/.test(part)) return part;
   return part.replace(/[^\w.-]/g, (unit) => `%${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
 }
 

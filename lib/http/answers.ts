@@ -77,10 +77,10 @@ export function replayResponse(
     outside.next(body);
     outside.complete();
   };
-  const hungUp = isGone(raw);
-  if (!hungUp) raw.on('finish', finish).on('close', finish);
   outlet.send(record);
-  if (hungUp) finish();
+  // Compression and Fastify's hooks may still be at work, and an interceptor could disturb them.
+  if (isGone(raw) || (raw.writableEnded && !isRead)) finish();
+  else raw.on('finish', finish).on('close', finish);
 }
 
 function parsedBody({ head, body }: ResponseRecord): unknown {

@@ -24,9 +24,21 @@ const SENDERS = [
   'end',
 ];
 
+/**
+ * Express swaps each response's prototype, after which V8 copies its hidden class for every property
+ * that is added, and a capture or a replay adds about ten. Deleting one makes it a plain hash table.
+ */
+function makeCheapToExtend(raw: ServerResponse): void {
+  const { sendDate } = raw;
+  Reflect.deleteProperty(raw, 'sendDate');
+  raw.sendDate = sendDate;
+}
+
 /** Express's response is Node's own. */
 export class ExpressOutlet implements Outlet {
-  constructor(readonly raw: ExpressResponse) {}
+  constructor(readonly raw: ExpressResponse) {
+    makeCheapToExtend(raw);
+  }
 
   wraps(value: unknown): boolean {
     return value === this.raw;

@@ -28,7 +28,8 @@ interface AttachedPart {
 
 export function uploadsOf({ file, files }: HttpRequest): Upload[] {
   // Under @fastify/multipart these are functions until an interceptor has run.
-  const many = typeof files === 'object' && files !== null ? Object.values(files).flat() : [];
+  const many: unknown[] =
+    typeof files === 'object' && files !== null ? Object.values(files).flat() : [];
   return (typeof file === 'object' && file !== null ? [file, ...many] : many) as Upload[];
 }
 

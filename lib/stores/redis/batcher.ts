@@ -2,6 +2,8 @@ import { refuse } from '../../engine/errors.js';
 import { hasCode, type ScriptInput } from './client.js';
 import { isUnreadable, type Arguments, type Reply } from './script.js';
 
+/** This many go at once, so that Redis works on them while the turn's next ones are collected. */
+const EAGER_BATCH = 8;
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
 
@@ -12,7 +14,7 @@ interface Pending {
   reject(error: unknown): void;
 }
 
-/** Sends the operations of one turn of the event loop as one script call, and so one socket write. */
+/** Sends the operations of one turn of the event loop several to a script call, to save socket writes. */
 export class Batcher {
   private queue: Pending[] = [];
   private isBusy = false;
@@ -30,6 +32,8 @@ export class Batcher {
       const pending = { key, args, resolve, reject };
       if (!this.mayCombine) return void this.dispatch([pending]);
       this.queue.push(pending);
+      if (this.queue.length === EAGER_BATCH && !this.isSerial)
+        void this.dispatch(this.queue.splice(0));
       if (this.isBusy) return;
       this.isBusy = true;
       setImmediate(() => void this.flush());
