@@ -6,6 +6,7 @@ import { median, printTable } from './subject.js';
 export interface Setting {
   rounds: number;
   seconds: number;
+  warmUp: number;
   adapters: string[];
   /** The URL of each store that is measured. */
   stores: Record<string, string>;
@@ -20,7 +21,8 @@ interface Line {
 }
 
 /** Rounds are interleaved, and each ratio is taken within its round, so that drift cancels out. */
-export async function compareHttp({ rounds, seconds, adapters, stores }: Setting): Promise<void> {
+export async function compareHttp(setting: Setting): Promise<void> {
+  const { rounds, seconds, warmUp, adapters, stores } = setting;
   for (const ADAPTER of adapters) {
     const lines: Line[] = [];
     const add = async (library: string, store: string, ...traffics: Traffic[]): Promise<void> => {
@@ -42,7 +44,7 @@ export async function compareHttp({ rounds, seconds, adapters, stores }: Setting
       }
     }
 
-    for (const { server, traffic } of lines) await measure(server, traffic, 3);
+    for (const { server, traffic } of lines) await measure(server, traffic, warmUp);
     for (let round = 0; round < rounds; round++) {
       for (const line of round % 2 ? lines.toReversed() : lines)
         line.samples.push(await measure(line.server, line.traffic, seconds));

@@ -3,7 +3,7 @@ import { execFile } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
-import { startNode, type Server } from '../test/support/servers/process.js';
+import { freePort, startServer, type Server } from '../test/support/servers/process.js';
 import type { Stats } from './server.js';
 
 const CONNECTIONS = 32;
@@ -20,8 +20,13 @@ export interface Sample {
   runs: number;
 }
 
-export function startSubject(env: NodeJS.ProcessEnv): Promise<Server> {
-  return startNode('bench/build/bench/server.js', { NODE_ENV: 'production', ...env });
+export async function startSubject(env: NodeJS.ProcessEnv): Promise<Server> {
+  const port = await freePort();
+  // Or a server that waits for its turn would collect garbage while another is measured.
+  const args = ['--no-memory-reducer', 'bench/build/bench/server.js'];
+  return startServer(process.execPath, port, args, {
+    env: { NODE_ENV: 'production', PORT: String(port), ...env },
+  });
 }
 
 export async function read<T>({ port }: Server, path: string): Promise<T> {

@@ -1,10 +1,12 @@
-// npm run bench -- [http] [sizes] [service] [scale] [--rounds N] [--seconds N] [--adapter NAME] [--store NAME]
+// npm run bench -- [http] [sizes] [service] [scale] [profile] [--rounds N] [--seconds N] [--warm-up N]
+//   [--adapter NAME] [--store NAME]
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { startPostgres } from '../test/support/servers/postgres.js';
 import { stopPrograms } from '../test/support/servers/process.js';
 import { startRedis } from '../test/support/servers/redis.js';
 import { compareHttp, compareSizes, type Setting } from './http.js';
+import { profileHttp } from './profile.js';
 import { measureScale } from './scale.js';
 import { measureService } from './service.js';
 import { closeClients } from './subject.js';
@@ -12,8 +14,9 @@ import { closeClients } from './subject.js';
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: 'string', default: '7' },
-    seconds: { type: 'string', default: '2' },
+    rounds: { type: 'string', default: '15' },
+    seconds: { type: 'string', default: '1' },
+    'warm-up': { type: 'string', default: '15' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis', 'postgres'] },
   },
@@ -28,6 +31,7 @@ for (const store of values.store) {
 const setting = {
   rounds: Number(values.rounds),
   seconds: Number(values.seconds),
+  warmUp: Number(values['warm-up']),
   adapters: values.adapter,
   stores,
 };
@@ -36,6 +40,7 @@ const PARTS: Record<string, () => Promise<void>> = {
   http: () => compareHttp(setting),
   sizes: () => compareSizes(setting, redis),
   scale: measureScale,
+  profile: () => profileHttp(setting),
   service: () => measureService(setting),
 };
 

@@ -1,10 +1,13 @@
 // The same small app with no idempotency, with an empty interceptor, with this library, or with the peer.
+import { Session } from 'node:inspector/promises';
 import { createRequire } from 'node:module';
+import { setTimeout as sleep } from 'node:timers/promises';
 import {
   Body,
   Controller,
   Get,
   Module,
+  Param,
   Post,
   type DynamicModule,
   type NestInterceptor,
@@ -65,6 +68,16 @@ class Orders {
   stats(): Stats {
     const { user, system } = process.cpuUsage();
     return { runs, cpu: user + system };
+  }
+
+  @Get('profile/:seconds')
+  async profile(@Param('seconds') seconds: string): Promise<object> {
+    const session = new Session();
+    session.connect();
+    await session.post('Profiler.enable');
+    await session.post('Profiler.start');
+    await sleep(Number(seconds) * 1000);
+    return (await session.post('Profiler.stop')).profile;
   }
 
   @Get('memory')
