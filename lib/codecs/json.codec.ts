@@ -146,7 +146,7 @@ function unpack(root: unknown, prototypeOf: (tag: string) => object | undefined)
 function checkClasses(classes: unknown): void {
   const isUsable =
     Array.isArray(classes) &&
-    classes.every((named) => typeof named === 'function' && named.name !== '') &&
+    classes.every((named: unknown) => typeof named === 'function' && named.name !== '') &&
     new Set(classes.map((named: Class) => named.name)).size === new Set(classes).size;
   if (isUsable) return;
   throw new IdempotencyConfigError('INVALID_OPTION', {

@@ -81,7 +81,7 @@ export class Configuration {
         : false,
       hooks: [
         ...Object.values(METRICS_HOOKS)
-          .filter((name) => metrics?.[name])
+          .filter((name) => metrics?.[name] !== undefined)
           .map((name) => `metrics.${name}`),
         ...(onError ? ['onError'] : []),
       ],

@@ -185,13 +185,12 @@ export function checkOptions(level: Level, options: unknown, handler?: string): 
   if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
   if (encryption !== undefined) {
     // Absent keys are an empty list, so that they are a fault rather than skipped.
-    const given =
+    const isObject =
       typeof encryption === 'object' && encryption !== null && !Array.isArray(encryption);
-    const keys = (encryption as { keys?: unknown } | null)?.keys ?? [];
-    check(EncryptionSchema, given ? { ...encryption, keys } : encryption, {
-      parent: 'encryption',
-      isSecret: true,
-    });
+    const given = isObject
+      ? { ...encryption, keys: (encryption as { keys?: unknown }).keys ?? [] }
+      : encryption;
+    check(EncryptionSchema, given, { parent: 'encryption', isSecret: true });
   }
   if (metrics !== undefined) check(MetricsSchema, hooksOf(metrics), { parent: 'metrics' });
 }

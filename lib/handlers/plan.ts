@@ -106,7 +106,7 @@ function checkMethod({ name, member, settings }: Handler): void {
   if (settings.key === undefined) {
     throw missingKey(
       name,
-      'A method has no header to read. Write where its key is, such as key: (job) => job.data.orderId.',
+      'A method has no header to read. Write where its key is, such as key: (job: Job) => job.data.orderId.',
     );
   }
   // Object stands for any interface or union, which may be a promise.

@@ -127,7 +127,7 @@ describe('a wrong option stops the boot, and says what to write', () => {
     [() => any(), 'INVALID_OPTION'],
   ])('also in a store, a codec or a preset (%#)', (create, code) => {
     expect(create).toThrow(
-      expect.objectContaining({ code, fix: expect.stringMatching(/Write|Pass|List/) }) as never,
+      expect.objectContaining({ code, fix: expect.stringMatching(/Write|Pass|List/) }),
     );
   });
 });
@@ -319,7 +319,7 @@ describe('the snapshot', () => {
       onError() {},
       validators: [maxTtl('1h')],
     });
-    expect(String(config as { toString(): string }).split('\n')).toEqual(
+    expect(String(config).split('\n')).toEqual(
       expect.arrayContaining([
         'ttl: 1h',
         'header: x-My-Key',

@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Redis } from 'ioredis';
@@ -149,6 +150,14 @@ export async function startSentinelSet(replicas = 1, flags: string[] = []): Prom
         async () => (await healthy()) === replicas,
         60_000,
       );
+      // For up to a second after its sync, a replica looks healthy and is sent no writes.
+      const mark = randomUUID();
+      await ask((await set.primary()).port, 'set', 'settled', mark);
+      for (const node of nodes)
+        await until(
+          'a write to arrive',
+          async () => (await ask(node.port, 'get', 'settled')) === mark,
+        );
     },
   };
   await set.settled();
