@@ -62,6 +62,7 @@ export default defineConfig(
       },
     },
     rules: {
+      curly: ['error', 'multi-line'],
       eqeqeq: 'error',
       '@typescript-eslint/no-unused-vars': [
         'error',

@@ -46,8 +46,9 @@ export async function compareHttp(setting: Setting): Promise<void> {
 
     for (const { server, traffic } of lines) await measure(server, traffic, warmUp);
     for (let round = 0; round < rounds; round++) {
-      for (const line of round % 2 ? lines.toReversed() : lines)
+      for (const line of round % 2 ? lines.toReversed() : lines) {
         line.samples.push(await measure(line.server, line.traffic, seconds));
+      }
     }
     await Promise.all(lines.map(({ server }) => server.stop()));
     printTable(

@@ -3,5 +3,6 @@ import { cp, rm } from 'node:fs/promises';
 
 const target = 'node_modules/nestjs-idempotency';
 await rm(target, { recursive: true, force: true });
-for (const name of ['package.json', 'dist'])
+for (const name of ['package.json', 'dist']) {
   await cp(`../${name}`, `${target}/${name}`, { recursive: true });
+}

@@ -27,11 +27,12 @@ export async function callRate(
 ): Promise<number> {
   let [next, runs] = [0, 0];
   const caller = async (): Promise<void> => {
-    while (next < count)
+    while (next < count) {
       await service.execute(`${prefix}-${next++}`, () => (runs++, ORDER), {
         process: 'bench',
         ttl,
       });
+    }
   };
   const startedAt = performance.now();
   await Promise.all(Array.from({ length: CALLERS }, caller));

@@ -46,6 +46,12 @@ export async function memoryInUse(): Promise<number> {
   return heapUsed + external;
 }
 
+export type Figures = Record<string, string>;
+
+export function megabytes(bytes: number): string {
+  return `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
 export function median(values: number[]): number {
   const sorted = values.toSorted((a, b) => a - b);
   const middle = (sorted.length - 1) / 2;

@@ -73,8 +73,9 @@ export class IdempotencyService {
     }
     const settings = this.settings.resolve('execute', options);
     const call = callOf(key, settings, options);
-    if (!settings.enabled)
+    if (!settings.enabled) {
       return { value: await operation(new CallAttempt(call)), replayed: false };
+    }
     return this.executor.execute(call, operation, settings);
   }
 
@@ -116,7 +117,8 @@ function callOf(given: unknown, settings: Settings, options: LookupOptions): Cal
 function scopeOf(given: unknown): string | undefined {
   if (given === undefined || given === false) return undefined;
   const scope = scopeText(given);
-  if (scope === undefined)
+  if (scope === undefined) {
     throw misuse('The scope names nobody. Give an id, or leave it out for the shared namespace.');
+  }
   return scope;
 }

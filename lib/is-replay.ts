@@ -7,8 +7,9 @@ import { Exchange } from './http/exchange.js';
  * context, a filter's host or an HTTP request.
  */
 export function isReplay(contextOrRequest: object): boolean {
-  if (!('switchToHttp' in contextOrRequest))
+  if (!('switchToHttp' in contextOrRequest)) {
     return Exchange.of(contextOrRequest)?.isReplay ?? false;
+  }
   const context = contextOrRequest as ExecutionContext;
   if (context.getType() === 'http') return isReplay(context.getArgByIndex<object>(0));
   // A filter's host names no handler.

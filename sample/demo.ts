@@ -2,8 +2,9 @@ import { deepStrictEqual } from 'node:assert';
 import { countRuns, placeOrder, show } from './show.js';
 
 // The demo is always on the memory store.
-for (const name of ['DATABASE_URL', 'REDIS_URL', 'REDIS_CLUSTER', 'REDIS_SENTINELS'])
+for (const name of ['DATABASE_URL', 'REDIS_URL', 'REDIS_CLUSTER', 'REDIS_SENTINELS']) {
   delete process.env[name];
+}
 const { createApp } = await import('./app.js');
 
 const app = await createApp({ logger: ['warn', 'error'] });

@@ -42,7 +42,8 @@ for (const page of pages) {
   else if (fresh !== text) fail(`${page} is out of date. Run: node scripts/check-docs.js --update`);
 
   for (const [, target = ''] of text.matchAll(/\]\((?!https?:|#)([^)#]+)/g)) {
-    if (!existsSync(join(dirname(page), target)))
+    if (!existsSync(join(dirname(page), target))) {
       fail(`${page} links to ${target}, which does not exist.`);
+    }
   }
 }

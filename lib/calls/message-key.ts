@@ -20,8 +20,9 @@ export function messageKey(handler: Handler, context: ExecutionContext): string 
   const { settings, header } = handler;
   const [payload, transport] =
     context.getArgs<[{ idempotencyKey?: unknown } | undefined, TransportContext | undefined]>();
-  if (settings.key !== undefined)
+  if (settings.key !== undefined) {
     return acceptKey(handler, select(settings.key, [payload, context]));
+  }
   return acceptKey(
     handler,
     payload?.idempotencyKey ?? (header && transport && headerValue(transport, header)),

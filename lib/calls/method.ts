@@ -30,8 +30,9 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const registry = (this as Injected | undefined)?.[REGISTRY];
     if (!registry) {
       // An interceptor protects a handler, which a unit test may build and call by hand.
-      if (roleOf(Reflect.get(owner, name) as Method, true) !== 'method')
+      if (roleOf(Reflect.get(owner, name) as Method, true) !== 'method') {
         return method.apply(this, args);
+      }
       return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
     }
     const handler = registry.findMethod({ host: this.constructor as Class, owner, name });
@@ -53,8 +54,9 @@ async function callMethod(
       attemptIndex === undefined ? args : Object.assign([...args], { [attemptIndex]: attempt }),
     );
     // Its work would start after the key was recorded as done.
-    if (isObservable(result))
+    if (isObservable(result)) {
       throw misuse(`${name} returned an Observable. Return lastValueFrom() of it instead.`);
+    }
     return result;
   };
 

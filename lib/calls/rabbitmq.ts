@@ -62,8 +62,9 @@ export class Delivery {
   }
 
   private owe(settlement: Settlement): void {
-    if (SETTLEMENTS.indexOf(settlement) >= SETTLEMENTS.indexOf(this.owed ?? 'ack'))
+    if (SETTLEMENTS.indexOf(settlement) >= SETTLEMENTS.indexOf(this.owed ?? 'ack')) {
       this.owed = settlement;
+    }
   }
 
   private settle(): void {

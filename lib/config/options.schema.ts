@@ -204,8 +204,9 @@ function hooksOf(metrics: unknown): unknown {
 }
 
 function elsewhere(name: string): string | undefined {
-  if (namesOf(ModuleSchema).includes(name))
+  if (namesOf(ModuleSchema).includes(name)) {
     return 'Write it in IdempotencyModule.forRoot() instead.';
+  }
   if (namesOf(HandlerSchema).includes(name)) return 'Write it in @Idempotent() instead.';
   return undefined;
 }

@@ -47,8 +47,9 @@ export class Executor {
   ): Promise<RunResult<T>> {
     const admission = await this.engine.admit(call);
     if (!admission) return { value: await operation(new CallAttempt(call)), replayed: false };
-    if (admission.kind !== 'run')
+    if (admission.kind !== 'run') {
       return { value: this.replay(call, admission, shape), replayed: true };
+    }
 
     let value: T;
     try {

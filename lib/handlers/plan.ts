@@ -131,19 +131,21 @@ function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boole
     return false;
   }
   if (metadata(NEST.sse, method)) {
-    if (isDecorated)
+    if (isDecorated) {
       throw misplaced(name, 'An event stream cannot be replayed. Remove the decorator.');
+    }
     runtime.log.warnOnce(
       `${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`,
     );
     return false;
   }
   if (settings.header !== false || settings.key !== undefined) return true;
-  if (!hasOptions)
+  if (!hasOptions) {
     throw missingKey(
       name,
       "With routes: 'all', set a header, or mark the route @SkipIdempotency().",
     );
+  }
   throw missingKey(name, "With header: false, write where the key is, such as key: 'body.id'.");
 }
 

@@ -51,8 +51,9 @@ export class HandlerRegistry {
   /** The handler behind a decorated method. Classes of lazily loaded modules are planned here. */
   findMethod(member: Member): Handler | undefined {
     const handler = this.add(member.host, false)?.get(member.name);
-    if (handler && (handler.member.owner === member.owner || handler.origin.source !== 'method'))
+    if (handler && (handler.member.owner === member.owner || handler.origin.source !== 'method')) {
       return handler;
+    }
     return this.findOverridden(member);
   }
 
@@ -93,8 +94,9 @@ export class HandlerRegistry {
     if (layersOf(inheritedBy(host.prototype as object)).length === 0) return;
     const advice =
       'On a class it covers routes, message handlers and mutations, and this class has none to protect.';
-    if (isController)
+    if (isController) {
       return this.runtime.log.warnOnce(`@Idempotent() on ${host.name} does nothing. ${advice}`);
+    }
     throw misplaced(host.name, `${advice} Put it on each method, with a key.`);
   }
 }

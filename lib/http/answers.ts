@@ -72,8 +72,9 @@ export function replayResponse(
     if (outside.closed) return;
     outlet.mute();
     const body = isRead ? parsedBody(record) : undefined;
-    if (isRead && record.threw)
+    if (isRead && record.threw) {
       return outside.error(new HttpException(body as string, record.head.status));
+    }
     outside.next(body);
     outside.complete();
   };

@@ -168,8 +168,9 @@ export class Exchange {
     if (ownsResponse && findInstance(value, () => true)) throw refuse.resultUnavailable();
     if (record.head) applyHead(this.outlet, record.head);
     this.markReplay();
-    if (record.threw)
+    if (record.threw) {
       return chain.error(new HttpException(value as string, this.outlet.raw.statusCode));
+    }
     if (ownsResponse) this.outlet.sendValue(value);
     chain.next(ownsResponse ? undefined : value);
     chain.complete();

@@ -84,8 +84,9 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
     return ['form', contentOf(await describeFields(parsed)), await describeUploads(uploads, limit)];
   }
   const bytes = parsed ?? rawBody;
-  if (bytes !== undefined)
+  if (bytes !== undefined) {
     return Buffer.isBuffer(bytes) ? describeBytes(request, bytes) : contentOf(bytes);
+  }
   const declaresBody = 'content-length' in headers || 'transfer-encoding' in headers;
   if (!stream.readableDidRead && (stream.readableEnded || !declaresBody)) return undefined;
   throw misuse(

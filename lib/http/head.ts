@@ -42,8 +42,9 @@ export function headSince(earlier: OutgoingHttpHeaders, { status, headers: now }
   const headers: Record<string, string | string[]> = {};
   for (const name in now) {
     const value = now[name];
-    if (value === undefined || NEVER_STORED.has(name) || namedByConnection?.includes(name))
+    if (value === undefined || NEVER_STORED.has(name) || namedByConnection?.includes(name)) {
       continue;
+    }
     if (name in earlier && String(value) === String(earlier[name])) continue;
     headers[name] = Array.isArray(value) ? value.map(String) : String(value);
   }

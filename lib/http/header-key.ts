@@ -9,8 +9,9 @@ const QUOTED = /^"(?:\\.|[^"\\])*"$/;
 export function parseHeaderKey(header: string | string[] | undefined): string | undefined {
   if (header === undefined) return undefined;
   const value = Array.isArray(header) ? header.join(', ') : header;
-  if (!/^[\x20-\x7e]*$/.test(value))
+  if (!/^[\x20-\x7e]*$/.test(value)) {
     throw refuse.keyInvalid('has characters that are not printable ASCII');
+  }
   if (!value.includes(JOINT) || QUOTED.test(value)) return unquote(value);
 
   const [key = '', ...repeats] = value.split(JOINT).map(unquote);

@@ -56,10 +56,11 @@ export class Recording {
     this.size += Buffer.byteLength(chunk, encoding);
     // Copied, since a writer may reuse its buffer.
     if (this.isOverLimit) this.chunks = [];
-    else
+    else {
       this.chunks.push(
         typeof chunk === 'string' ? Buffer.from(chunk, encoding) : Buffer.from(chunk),
       );
+    }
     this.listener.onProgress();
   }
 

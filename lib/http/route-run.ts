@@ -145,8 +145,9 @@ export class RouteRun implements RecordingListener {
   }
 
   private noteHandlerHead(): LiveHead {
-    if (!this.author)
+    if (!this.author) {
       this.handlerHead = { status: statusOf(this.outlet.raw), headers: this.outlet.headers() };
+    }
     return this.handlerHead;
   }
 
@@ -174,8 +175,14 @@ export class RouteRun implements RecordingListener {
 
   /** With the client gone, a response may never be finished. It gets a while, and no longer. */
   private lingerIfUnheard(): void {
-    if (this.settled || this.linger || !this.ending || !(isGone(this.outlet.raw) || this.detached))
+    if (
+      this.settled ||
+      this.linger ||
+      !this.ending ||
+      !(isGone(this.outlet.raw) || this.detached)
+    ) {
       return;
+    }
     const { lease } = this.handler.settings;
     if (!this.ownsResponse || this.ending.kind !== 'returned') {
       this.linger = after(Math.min(lease, PIPELINE_GRACE), () => void this.settle()).unref();
@@ -218,8 +225,9 @@ export class RouteRun implements RecordingListener {
   private recordOf(keep: 'response' | 'value' | 'exception' | 'done'): IdempotencyRecord {
     const { records, recording, ending, handlerHead } = this;
     const error = ending?.kind === 'threw' ? ending.error : undefined;
-    if (keep === 'response')
+    if (keep === 'response') {
       return records.ofResponse(recording, error !== undefined && this.author === 'nest');
+    }
     if (keep === 'done' || recording.isOverLimit) return DONE;
     return keep === 'value'
       ? records.ofValue(this.value, handlerHead)

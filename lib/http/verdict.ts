@@ -84,8 +84,9 @@ function judgeFailure(
   keepIf: (status: number, keep: Verdict['keep']) => Verdict,
 ): Verdict {
   if (isRefusal(error) || error instanceof IdempotencyHttpException) return { keep: 'nothing' };
-  if (hungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code))
+  if (hungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
     return { keep: 'done' };
+  }
 
   if (error instanceof HttpException) {
     const isWritten = response?.isWhole && keepIf(response.status, 'response').keep === 'response';

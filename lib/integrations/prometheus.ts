@@ -68,8 +68,9 @@ export function collectIdempotencyMetrics(
 
   const serviceProcesses = new Set<string>();
   const labelsOf = ({ source, process, route = '' }: IdempotencyEvent): Record<string, string> => {
-    if (source === 'service' && serviceProcesses.size < MAX_SERVICE_PROCESSES)
+    if (source === 'service' && serviceProcesses.size < MAX_SERVICE_PROCESSES) {
       serviceProcesses.add(process);
+    }
     return {
       source,
       process: source !== 'service' || serviceProcesses.has(process) ? process : 'other',
@@ -81,8 +82,9 @@ export function collectIdempotencyMetrics(
     const labels = labelsOf(event);
     counters.get(event.type)?.inc(labels);
     if ('duration' in event) operationTime.observe(labels, event.duration / 1000);
-    if ('storeTime' in event)
+    if ('storeTime' in event) {
       storeTime.observe({ operation: storeOperationOf(event) }, event.storeTime / 1000);
+    }
   });
   subscription.add(() => names.forEach((name) => registry.removeSingleMetric(name)));
   return subscription;

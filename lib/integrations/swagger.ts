@@ -84,8 +84,9 @@ function describe(operation: Operation, handler: Handler): void {
   const { header, required, key, keyMaxLength, ttl } = handler.settings;
   const retention = `A retry within ${durationInWords(ttl)} gets the first response, and has no further effect.`;
   if (header === false) {
-    if (!operation.description?.includes(retention))
+    if (!operation.description?.includes(retention)) {
       operation.description = [operation.description, retention].filter(Boolean).join('\n\n');
+    }
   } else {
     const isOther = (parameter: object): boolean =>
       !(
@@ -116,8 +117,9 @@ function describe(operation: Operation, handler: Handler): void {
       !response ||
       '$ref' in response ||
       !handler.settings.cacheable(parseInt(status.replace(/X/g, '0')))
-    )
+    ) {
       continue;
+    }
     if (Object.keys(response.content ?? {}).join() === PROBLEM_MEDIA_TYPE) continue;
     const replayed = {
       description: 'Present on a replay.',
@@ -144,8 +146,9 @@ function refusalsOf({ settings }: Handler): [status: number, description: string
 }
 
 function addRefusal(response: Response, status: number, description: string): void {
-  if (!response.description.includes(description))
+  if (!response.description.includes(description)) {
     response.description = `${response.description}\n\n${description}`.trim();
+  }
   response.content = {
     [PROBLEM_MEDIA_TYPE]: { schema: { $ref: `#/components/schemas/${PROBLEM}` } },
     ...response.content,

@@ -36,8 +36,8 @@ const ENCODING = 'latin1';
 /** What a key costs beyond its text and its record. */
 const SLOT_OVERHEAD = 300;
 /** Resizing one Map of a million keys would stall the event loop. */
-const SHARDS = 256;
-const SWEEP_SLICE_MS = 2;
+const SHARDS = 1024;
+const SWEEP_SLICE_MS = 1;
 const SWEEPS_WHEN_FULL_APART_MS = 100;
 
 /** Keeps keys in this process. It protects one instance, until that restarts. */
@@ -162,7 +162,8 @@ function sizeOf(key: string, slot?: Slot | null): number {
 
 function shardOf(key: string): number {
   let hash = 0;
-  for (let index = 0; index < key.length; index++)
+  for (let index = 0; index < key.length; index++) {
     hash = (Math.imul(hash, 31) + key.charCodeAt(index)) | 0;
+  }
   return (hash >>> 0) % SHARDS;
 }

@@ -68,8 +68,9 @@ export function entryOf(
   now: number,
   encoding: BufferEncoding,
 ): StoreEntry {
-  if (record !== undefined)
+  if (record !== undefined) {
     return { state: 'completed', fingerprint, record: Buffer.from(record, encoding) };
+  }
   return { state: now < leaseEnd ? 'running' : 'abandoned', fingerprint };
 }
 

@@ -215,8 +215,9 @@ export const CASES: Record<string, (bench: Bench) => Promise<void>> = {
   },
 
   async 'one of many racing claims acquires an absent key'(bench) {
-    for (let round = 0; round < 5; round++)
+    for (let round = 0; round < 5; round++) {
       is(await race({ ...bench, key: bench.key + round }), 'acquired');
+    }
   },
 
   async 'one of many racing claims takes over an abandoned key'(bench) {

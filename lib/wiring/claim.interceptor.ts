@@ -27,10 +27,11 @@ export class LocateInterceptor implements NestInterceptor {
   private readonly registry: HandlerRegistry;
 
   constructor(@Optional() @Inject(HandlerRegistry) registry?: HandlerRegistry) {
-    if (!registry)
+    if (!registry) {
       throw misuse(
         '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module.',
       );
+    }
     this.registry = registry;
   }
 

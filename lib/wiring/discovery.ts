@@ -32,8 +32,9 @@ export async function discoverHandlers(
   }
 
   for (const handler of registry.handlers) prepare(handler);
-  if (registry.handlers.some(({ origin }) => origin.source === 'message'))
+  if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await prepareTransports();
+  }
   return registry;
 }
 

@@ -74,8 +74,13 @@ export class WiringModule implements NestModule, OnModuleInit {
       typeof instance === 'object' &&
       instance !== null &&
       (Object.getPrototypeOf(instance) as object | null);
-    if (!prototype || !Reflect.hasMetadata(REGISTRY, prototype) || (instance as Injected)[REGISTRY])
+    if (
+      !prototype ||
+      !Reflect.hasMetadata(REGISTRY, prototype) ||
+      (instance as Injected)[REGISTRY]
+    ) {
       return;
+    }
     (instance as Injected)[REGISTRY] = this.registry;
     const handlers = this.registry.add(prototype.constructor as Class, false)?.values() ?? [];
     for (const handler of handlers) {

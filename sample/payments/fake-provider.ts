@@ -21,8 +21,9 @@ export class FakeProvider implements OnModuleInit, OnApplicationShutdown {
     json(request).then(
       (body) => {
         const key = String(request.headers['idempotency-key'] ?? randomUUID());
-        if (!this.charges.has(key))
+        if (!this.charges.has(key)) {
           this.charges.set(key, { ...(body as Charge), id: `ch_${randomUUID()}` });
+        }
         response.end(JSON.stringify(this.charges.get(key)));
       },
       () => response.writeHead(400).end(),

@@ -26,6 +26,7 @@ export class PaymentsController implements OnModuleInit {
     return createLedger(this.pool);
   }
 
+  // #region pay
   @Post()
   @Idempotent({ required: true })
   async pay(@Body() payment: NewPayment, @CurrentAttempt() attempt: Attempt): Promise<Receipt> {
@@ -41,4 +42,5 @@ export class PaymentsController implements OnModuleInit {
       return receipt;
     });
   }
+  // #endregion
 }

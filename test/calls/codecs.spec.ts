@@ -72,8 +72,9 @@ describe.each([jsonCodec(), v8Codec()])('the $name codec', (codec) => {
 
   it('replays a class that nothing names as plain data, and warns once with the fix', async () => {
     const { service } = await startContext({ module: { codec } });
-    for (const key of ['a', 'b'])
+    for (const key of ['a', 'b']) {
       await service.execute(key, () => ({ deep: [new Order(1)] }), { process: 'fulfil' });
+    }
     expect(inspect(await service.execute('a', () => 0, { process: 'fulfil' }))).toBe(
       '{ deep: [ { total: 1 } ] }',
     );

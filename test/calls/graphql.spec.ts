@@ -55,10 +55,11 @@ describe.each(ADAPTERS)('a mutation on %s', (adapter) => {
     expect(
       await ask('mutation { pay(idempotencyKey: "arg") { run key } }', { key: 'other' }),
     ).toEqual({ data: { pay: { run: 1, key: 'arg' } } });
-    for (const _again of [1, 2])
+    for (const _again of [1, 2]) {
       expect(await ask('mutation { pay { run key } }')).toEqual({
         data: { pay: { run: 2, key: 'key-1' } },
       });
+    }
     expect(await ask('mutation { pay { run } }', { key: null })).toEqual({
       data: { pay: { run: 3 } },
     });
@@ -68,8 +69,9 @@ describe.each(ADAPTERS)('a mutation on %s', (adapter) => {
   it('has a record for each field', async () => {
     const { ask, service } = await start();
     const twice = 'mutation { a: pay(amount: 1) { run } b: pay(amount: 2) { run } }';
-    for (const _again of [1, 2])
+    for (const _again of [1, 2]) {
       expect(await ask(twice)).toEqual({ data: { a: { run: 1 }, b: { run: 2 } } });
+    }
     await service.forget('key-1', { process: 'Payments.pay', field: 'b' });
     expect(await ask(twice)).toEqual({ data: { a: { run: 1 }, b: { run: 3 } } });
   });

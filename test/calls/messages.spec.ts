@@ -141,10 +141,11 @@ describe.each([
     expect([await ask('attempt', { id: 5 }), await ask('attempt', { id: 5 })]).toEqual(
       [false, true].map((replay) => ({ value: [5, '5'], replay })),
     );
-    for (const _again of [1, 2])
+    for (const _again of [1, 2]) {
       expect(
         await lastValueFrom(client.send('stream', { idempotencyKey: 'a' }).pipe(toArray())),
       ).toEqual([1, 'end']);
+    }
   });
 
   it('does not hold back a stream that has no key', async () => {
@@ -175,8 +176,9 @@ describe.each([
       'IDEMPOTENCY_KEY_INVALID',
     );
     // This one takes the global interceptor.
-    if (name !== 'a hybrid app')
+    if (name !== 'a hybrid app') {
       expect((await failureOf(ask('service', {}))).code).toBe('IDEMPOTENCY_KEY_INVALID');
+    }
   });
 
   it('runs each of two handlers of one event once', async () => {

@@ -105,8 +105,9 @@ it('protects a method that an override reaches through super, decorated or not',
   }
   const { app } = await startContext({ providers: [Plain, Decorated] });
   const runs: number[] = [];
-  for (const host of [Plain, Decorated, Plain, Decorated])
+  for (const host of [Plain, Decorated, Plain, Decorated]) {
     runs.push((await app.get(host).charge(order)).run);
+  }
   expect([runs, logged('warn')]).toEqual([
     [1, 2, 1, 2],
     [expect.stringContaining('Plain.charge overrides')],

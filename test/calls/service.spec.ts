@@ -236,8 +236,9 @@ describe('IdempotencyService', () => {
     const results: number[] = [];
     for (const key of keys) results.push(await service.execute(key, () => ++runs));
     expect(results).toEqual([1, 1, 2, 3, 4, 5, 6]);
-    for (const key of [{}, { id: undefined }, [undefined], Promise.resolve(1), /a/])
+    for (const key of [{}, { id: undefined }, [undefined], Promise.resolve(1), /a/]) {
       await failureOf(service.execute(key, () => ++runs));
+    }
     expect(runs).toBe(6);
   });
 

@@ -66,8 +66,9 @@ async function work(request, { key, takeover }: Attempt) {
         ? lease * 1.5
         : chance(seed, operation, 'before') * 20,
     );
-    if (chance(seed, operation, request.headers['x-try']) < 0.03)
+    if (chance(seed, operation, request.headers['x-try']) < 0.03) {
       throw new ServiceUnavailableException();
+    }
     note({ type: 'effect', operation, attempt });
     await sleep(chance(seed, operation, 'after') * 10);
     return { operation, attempt };

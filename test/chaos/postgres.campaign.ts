@@ -109,7 +109,8 @@ export async function postgresCampaign(
 
 function byReference<T extends { reference: string }>(items: T[]): Map<string, T[]> {
   const groups = new Map<string, T[]>();
-  for (const item of items)
+  for (const item of items) {
     groups.set(item.reference, [...(groups.get(item.reference) ?? []), item]);
+  }
   return groups;
 }

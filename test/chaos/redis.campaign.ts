@@ -117,8 +117,9 @@ async function run(
   const chosen = Object.entries(injectors).filter(
     ([name]) => plan.only?.some((part) => name.includes(part)) ?? true,
   );
-  if (chosen.length === 0)
+  if (chosen.length === 0) {
     throw new Error(`--only matches none of: ${Object.keys(injectors).join(', ')}.`);
+  }
   // Users share their keys and bodies, so only the scope keeps them apart.
   const sentFor = ({ id, isStrict }: Operation) => {
     const [user, key] = id.split('/');
@@ -145,8 +146,9 @@ async function run(
     }
   };
   const inject = async () => {
-    for (let fault = 0; fault < plan.faults; fault++)
+    for (let fault = 0; fault < plan.faults; fault++) {
       await rig.inject(...chosen[fault % chosen.length]);
+    }
     areFaultsOver = true;
   };
   await Promise.all([inject(), ...Array.from({ length: CLIENTS }, client)]);

@@ -72,8 +72,9 @@ export class Rig {
   async inject(name: string, injector: Injector): Promise<void> {
     const draw = (purpose: string) => chance(this.settings.seed, this.faults.length, purpose);
     await sleep(200 + draw('gap') * 400);
-    if (this.apps.some((app) => !app.isRunning))
+    if (this.apps.some((app) => !app.isRunning)) {
       throw new Error(`An app died by itself:\n${this.apps.map(({ output }) => output).join('')}`);
+    }
     const [instance, from] = [Math.floor(draw('instance') * INSTANCES), now()];
     await injector(instance);
     if (!(name in this.processFaults)) await this.recovered();

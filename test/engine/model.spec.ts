@@ -67,8 +67,9 @@ class Model {
 
   fail(owner: number) {
     const slot = this.current();
-    if (slot?.owner === owner)
+    if (slot?.owner === owner) {
       this.slot = slot.takeover ? { ...slot, owner: undefined, leaseEnd: 0 } : undefined;
+    }
     return 'failed';
   }
 }

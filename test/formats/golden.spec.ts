@@ -42,8 +42,9 @@ describe.each(Object.entries(SCENARIOS))('%s', (name, { run, isRandom }) => {
 
   it('is replayed from the stored bytes', async () => {
     const store = new MemoryStore();
-    for (const { key, fingerprint, record } of golden[name].writes)
+    for (const { key, fingerprint, record } of golden[name].writes) {
       await store.complete(key, { ...claim, fingerprint }, Buffer.from(record, 'base64'));
+    }
     expect(await run(store, () => Promise.reject(new Error('It ran again.')))).toEqual(
       golden[name].answer,
     );

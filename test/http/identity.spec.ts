@@ -97,16 +97,18 @@ eachStack(({ adapter, route }) => {
       { body: { ...original.body, more: null } },
       { body: { ...original.body, toJSON: 1 } },
     ];
-    for (const other of others)
+    for (const other of others) {
       expectRefusal(await app.send({ ...original, ...other }), 422, 'KEY_REUSED');
+    }
     expectReplay(first, await app.send(original));
   });
 
   it('refuses a body that is nested deeper than 200', async () => {
     const app = await route(numbered);
     const nested = (depth) => typed('application/json', '['.repeat(depth) + ']'.repeat(depth));
-    for (const depth of [201, 20_000])
+    for (const depth of [201, 20_000]) {
       expectRefusal(await app.send(nested(depth)), 413, 'REQUEST_TOO_LARGE');
+    }
     expect((await app.send(nested(200))).json).toEqual({ run: 1 });
   });
 

@@ -79,8 +79,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     const app = await start({}, ({ run }) =>
       run === 1 ? run : Promise.reject(new HttpException('declined', 402)),
     );
-    for (const each of ['"success"', '"error"'])
+    for (const each of ['"success"', '"error"']) {
       expectReplay(await app.send({ key: each }), await app.send({ key: each }));
+    }
   });
 
   it('Enforcement and errors: a concurrent request gets a documented 409, and needs no correction', async () => {
@@ -100,8 +101,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
   it('Errors: a key with another payload gets a documented 422, until the client corrects it', async () => {
     const app = await start();
     const first = await app.send({ key, body: { amount: 1 } });
-    for (const _again of [1, 2])
+    for (const _again of [1, 2]) {
       expectDocumented(await app.send({ key, body: { amount: 2 } }), 422);
+    }
     expectReplay(first, await app.send({ key, body: { amount: 1 } }));
   });
 

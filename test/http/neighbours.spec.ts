@@ -392,10 +392,11 @@ eachStack(({ adapter, route, app: startApp }) => {
       async (work, { res, raw }) => {
         res.hijack?.();
         await work;
-        for (const part of ['re', 'al'])
+        for (const part of ['re', 'al']) {
           await new Promise((resolve, reject) =>
             raw.write(part, (error) => (error ? reject(error as Error) : resolve(0))),
           );
+        }
         raw.end();
       },
       { ownsResponse: true },
@@ -473,7 +474,8 @@ eachStack(({ adapter, route, app: startApp }) => {
     }
     const app = await startApp({ controllers: [Scoped] });
     expectReplay(await app.send(), await app.send());
-    for (const run of [2, 3])
+    for (const run of [2, 3]) {
       expect((await app.send({ method: 'GET', path: '/events' })).text).toContain(`data: ${run}`);
+    }
   });
 });

@@ -167,8 +167,9 @@ eachStack(({ route, newStore }) => {
         options: { cacheable: (status) => status === 502 },
       },
     );
-    for (const status of [502, 502, 400, 400])
+    for (const status of [502, 502, 400, 400]) {
       await app.send({ key: `${status}`, path: `/things/${status}` });
+    }
     expect(app.runs).toBe(3);
   });
 

@@ -81,10 +81,11 @@ it('reports takeovers and lost leases, to Prometheus too', async () => {
     expect.arrayContaining(['takeover', 'lease-lost', 'error']),
   );
   const text = await registry.metrics();
-  for (const name of ['takeovers', 'lost_leases'])
+  for (const name of ['takeovers', 'lost_leases']) {
     expect(text).toContain(
       `idempotency_${name}_total{source="service",process="fulfil",route=""} 1`,
     );
+  }
   expect(text).toMatch(/idempotency_store_errors_total\{.*\} [1-9]/);
 });
 
@@ -92,8 +93,9 @@ it('keeps labels bounded when an app puts ids in process, and removes its metric
   const { app, service } = await startContext();
   const registry = new Registry();
   collectIdempotencyMetrics(service, { registry, prefix: 'once_' });
-  for (let id = 0; id < 300; id++)
+  for (let id = 0; id < 300; id++) {
     await service.execute(`key-${id}`, () => 1, { process: `order-${id}` });
+  }
   const text = await registry.metrics();
   expect(text.match(/^once_misses_total\{/gm)).toHaveLength(101);
   expect(text).not.toContain('key-');
@@ -162,8 +164,9 @@ it('puts no body, credential or raw key in an event, a log line or a store key',
     },
   });
   for (const headers of [{ 'x-api-key': 'secret-api-key' }, { authorization: 'secret-token' }]) {
-    for (const card of ['secret-body', 'secret-body', 'other'])
+    for (const card of ['secret-body', 'secret-body', 'other']) {
       await app.send({ key: 'secret-key', headers, body: { card } });
+    }
   }
   await app.service.execute('secret-key', () => 'secret-body');
   await failureOf(app.service.execute('secret-key', () => 1));

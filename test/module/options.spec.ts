@@ -263,10 +263,11 @@ describe('validators', () => {
 
     const { service } = await startContext({ module });
     expect(await service.execute('a', () => 'ran', { ttl: '2d' })).toBe('ran');
-    for (const _again of [1, 2])
+    for (const _again of [1, 2]) {
       expect((await failureOf(service.execute('b', () => 'ran', { ttl: '3d' }))).code).toBe(
         'VALIDATOR_FAILED',
       );
+    }
     expect(
       (await failureOf(service.execute('b', () => 'ran', { proces: 'x' } as never))).fix,
     ).toContain('"process"');

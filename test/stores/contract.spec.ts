@@ -79,8 +79,9 @@ for (const binary of [
   describeWith([binary], binary, () => {
     let server;
     beforeAll(async () => void (server = await startRedis([], binary)));
-    for (const [name, driver] of Object.entries(DRIVERS))
+    for (const [name, driver] of Object.entries(DRIVERS)) {
       keepsTheContract(name, () => redisStore(new driver.Redis(at(server))));
+    }
     if (binary !== 'redis-server') return;
     for (const options of [
       { keyPrefix: 'app:' },

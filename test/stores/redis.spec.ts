@@ -226,8 +226,9 @@ describeWith(['redis-server'], 'RedisStore', () => {
         5000,
       );
       expect(await plain.call()).toBe(1);
-      for (const index of [to, from])
+      for (const index of [to, from]) {
         await ask(nodes[index].port, 'cluster', 'setslot', slot, 'node', toId);
+      }
       expect([await plain.call(), await careful.call()]).toEqual([1, 1]);
 
       const keyOn = async (index, number = 0) =>

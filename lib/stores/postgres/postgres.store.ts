@@ -100,10 +100,11 @@ export class PostgresStore implements IdempotencyStore {
         mayTakeOver,
       ]);
       const [row] = rows as Row[];
-      if (row)
+      if (row) {
         return row.state === 'acquired'
           ? { state: row.state, takeover: row.takeover }
           : entryOf(row);
+      }
     }
   }
 

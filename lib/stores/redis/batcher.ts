@@ -32,8 +32,9 @@ export class Batcher {
       const pending = { key, args, resolve, reject };
       if (!this.mayCombine) return void this.dispatch([pending]);
       this.queue.push(pending);
-      if (this.queue.length === EAGER_BATCH && !this.isSerial)
+      if (this.queue.length === EAGER_BATCH && !this.isSerial) {
         void this.dispatch(this.queue.splice(0));
+      }
       if (this.isBusy) return;
       this.isBusy = true;
       setImmediate(() => void this.flush());
@@ -57,9 +58,9 @@ export class Batcher {
       batch.forEach((pending, index) => {
         const reply = replies[index] as Reply | Error;
         if (reply instanceof Error) pending.reject(reply);
-        else if (isUnreadable(reply))
+        else if (isUnreadable(reply)) {
           pending.reject(refuse.unreadable('Redis holds something else under it'));
-        else pending.resolve(reply);
+        } else pending.resolve(reply);
       });
     } catch (error) {
       if (batch.length > 1 && hasCode(error, 'CROSSSLOT')) {
@@ -69,8 +70,9 @@ export class Batcher {
         return;
       }
       // ioredis attaches the command, and with it the responses that were being stored.
-      for (const field of ['command', 'previousErrors', 'lastNodeError'])
+      for (const field of ['command', 'previousErrors', 'lastNodeError']) {
         Reflect.deleteProperty(Object(error) as object, field);
+      }
       for (const pending of batch) pending.reject(error);
     }
   }

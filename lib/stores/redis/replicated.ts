@@ -32,8 +32,9 @@ export class ReplicatedWriter {
         (await connection.pipeline(commands).exec()) ?? [];
       if (!error) return this.confirm(replies as Reply[], waitError ? 0 : Number(reached));
 
-      if (redirects === MAX_REDIRECTS || !hasCode(error, 'NOSCRIPT', 'MOVED', 'ASK', 'TRYAGAIN'))
+      if (redirects === MAX_REDIRECTS || !hasCode(error, 'NOSCRIPT', 'MOVED', 'ASK', 'TRYAGAIN')) {
         throw error;
+      }
       if (hasCode(error, 'NOSCRIPT')) {
         script = ['eval', SCRIPT];
       } else {

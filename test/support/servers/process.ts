@@ -71,15 +71,17 @@ const running = new Set<Program>();
 const folders: string[] = [];
 
 export function scratchFolder(): string {
-  folders.unshift(mkdtempSync(join(tmpdir(), 'idempotency-')));
-  return folders[0] as string;
+  const folder = mkdtempSync(join(tmpdir(), 'idempotency-'));
+  folders.push(folder);
+  return folder;
 }
 
 /** Ends every program that was started here, and removes the scratch folders. */
 export async function stopPrograms(): Promise<void> {
   await Promise.all([...running].map((program) => program.stop()));
-  for (const folder of folders.splice(0))
+  for (const folder of folders.splice(0)) {
     rmSync(folder, { recursive: true, force: true, maxRetries: 3 });
+  }
 }
 
 process.on('exit', () => running.forEach((program) => program.signal('SIGKILL')));

@@ -66,7 +66,7 @@ export async function startCluster(replicas = 0): Promise<Server[]> {
   const started = await Promise.all(Array.from({ length: 3 * (1 + replicas) }, start));
   const nodes = started.map(([node]) => node);
   for (const [index, { port }] of nodes.entries()) {
-    if (index < 3)
+    if (index < 3) {
       await ask(
         port,
         'cluster',
@@ -74,25 +74,28 @@ export async function startCluster(replicas = 0): Promise<Server[]> {
         index * 5462,
         Math.min(index * 5462 + 5461, 16383),
       );
+    }
     await ask(port, 'cluster', 'set-config-epoch', index + 1);
   }
   for (const { port } of nodes) {
-    for (const [other, bus] of started)
+    for (const [other, bus] of started) {
       await ask(port, 'cluster', 'meet', LOOPBACK, other.port, bus);
+    }
   }
   for (const [index, { port }] of nodes.entries()) {
     if (index < 3) continue;
-    const primary = String(await ask((nodes[index % 3] as Server).port, 'cluster', 'myid'));
+    const primary = String(await ask((nodes.at(index % 3) as Server).port, 'cluster', 'myid'));
     await until('a replica to join', () => ask(port, 'cluster', 'replicate', primary));
   }
   for (const [index, { port }] of nodes.entries()) {
     await until('the cluster', async () =>
       String(await ask(port, 'cluster', 'info')).includes('state:ok'),
     );
-    if (index >= 3)
+    if (index >= 3) {
       await until('a replica', async () =>
         String(await ask(port, 'info', 'replication')).includes('link_status:up'),
       );
+    }
   }
   return nodes;
 }
@@ -153,11 +156,12 @@ export async function startSentinelSet(replicas = 1, flags: string[] = []): Prom
       // For up to a second after its sync, a replica looks healthy and is sent no writes.
       const mark = randomUUID();
       await ask((await set.primary()).port, 'set', 'settled', mark);
-      for (const node of nodes)
+      for (const node of nodes) {
         await until(
           'a write to arrive',
           async () => (await ask(node.port, 'get', 'settled')) === mark,
         );
+      }
     },
   };
   await set.settled();
