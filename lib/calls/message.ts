@@ -7,7 +7,7 @@ import { stateOf } from './call-state.js';
 import { consumerCall } from './consumer-call.js';
 import { runEmissions } from './emissions.js';
 import { messageKey } from './message-key.js';
-import { Delivery, watchDeliveries, type RabbitServer, type Settlement } from './rabbitmq.js';
+import { Delivery, watchDeliveries, type Outcome, type RabbitServer } from './rabbitmq.js';
 
 /** A handler that nacks its message and returns has failed, and must run on the redelivery. */
 class TurnedDown extends Error {
@@ -41,13 +41,13 @@ export async function handleMessage(
 ): Promise<ObservableInput<unknown>> {
   const delivery = Delivery.enter(context);
   const verify = (emitted: unknown[]): void => {
-    if (delivery?.wasTurnedDown(context)) throw new TurnedDown(emitted);
+    if (delivery?.wasTurnedDown) throw new TurnedDown(emitted);
   };
-  let outcome: Settlement | 'ran' | 'failed' = 'failed';
+  let outcome: Outcome = 'failed';
   try {
     const key = messageKey(handler, context);
     if (key === undefined) {
-      outcome = 'ran';
+      outcome = 'no key';
       return result;
     }
     const payload = context.getArgByIndex<unknown>(0);
@@ -57,18 +57,14 @@ export async function handleMessage(
     return value;
   } catch (error) {
     if (error instanceof TurnedDown) return error.emitted;
-    outcome = settlementAfter(error, stateOf(context).attempt !== undefined);
+    outcome = settlementAfter(error, stateOf(context)?.attempt !== undefined);
     throw isRefusal(error) ? await toRpcException(error) : error;
   } finally {
-    delivery?.leave(
-      outcome,
-      handler.settings.retryAfter,
-      handler.runtime.executor.engine.gateway.pauses,
-    );
+    delivery?.leave(outcome, handler.settings, handler.runtime.executor.engine.gateway.pauses);
   }
 }
 
-function settlementAfter(error: unknown, handlerRan: boolean): Settlement | 'failed' {
+function settlementAfter(error: unknown, handlerRan: boolean): Outcome {
   // A handler that saw the message settles it after an error of its own.
   if (!isRefusal(error)) return handlerRan ? 'failed' : 'dead-letter';
   if (error.retryable) return 'requeue';

@@ -1,29 +1,45 @@
 import type { ExecutionContext } from '@nestjs/common';
+import type { Policy } from '../engine/call.js';
 import type { Pauses } from '../engine/timers.js';
 
 type Settle = (message: object, ...flags: boolean[]) => void;
 type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
 
+/** Nest links the handlers of one event. */
+interface Chain {
+  readonly next?: Chain;
+}
+
+interface RabbitContext {
+  getMessage(): object;
+  getPattern(): string;
+}
+
 /** The members of Nest's ServerRMQ that are read here, which are the same from Nest 10 to 12. */
 export interface RabbitServer {
   readonly options?: { noAck?: boolean };
-  getHandlerByPattern(pattern: string): { next?: unknown } | null;
+  getHandlerByPattern(pattern: string): Chain | null;
   handleMessage(this: RabbitServer, message: object | null, channel: Channel): unknown;
 }
 
 /** What a handler's outcome asks of the broker. A later one in this list outranks an earlier one. */
 const SETTLEMENTS = ['ack', 'dead-letter', 'requeue'] as const;
-export type Settlement = (typeof SETTLEMENTS)[number];
+type Settlement = (typeof SETTLEMENTS)[number];
 
 const deliveries = new WeakMap<object, Delivery>();
 const watched = new WeakSet<object>();
+
+/** How a protected handler dealt with a message: it `ran`, `failed`, had `no key`, or did not run. */
+export type Outcome = Settlement | 'ran' | 'failed' | 'no key';
 
 /** A message under manual acknowledgement. The library settles it when a handler did not run. */
 export class Delivery {
   settledBy?: keyof Channel;
   /** Only a message that a protected handler has met is guarded against being settled twice. */
   isGuarded = false;
+  private handlers = 0;
   private running = 0;
+  private finished = 0;
   private someoneFailed = false;
   private owed?: Settlement;
 
@@ -34,31 +50,41 @@ export class Delivery {
   ) {}
 
   static enter(context: ExecutionContext): Delivery | undefined {
-    const message = context.getArgByIndex<{ getMessage?(): object } | undefined>(1)?.getMessage?.();
+    const rabbit = context.getArgByIndex<Partial<RabbitContext> | undefined>(1);
+    const message = rabbit?.getMessage?.();
     const delivery = message && deliveries.get(message);
     if (!delivery) return undefined;
+    const pattern = (rabbit as RabbitContext).getPattern();
+    delivery.handlers = lengthOf(delivery.server.getHandlerByPattern(pattern));
     delivery.isGuarded = true;
     delivery.running++;
     return delivery;
   }
 
   /** Whether the handler gave the message back. Among several handlers, nobody can say which did. */
-  wasTurnedDown(context: ExecutionContext): boolean {
-    if (this.settledBy === undefined || this.settledBy === 'ack') return false;
-    const pattern = context.getArgByIndex<{ getPattern(): string }>(1).getPattern();
-    return !this.server.getHandlerByPattern(pattern)?.next;
+  get wasTurnedDown(): boolean {
+    return this.settledBy !== undefined && this.settledBy !== 'ack' && this.handlers <= 1;
   }
 
   /** The last of the message's handlers to leave settles it, if one is owed and none has. */
-  leave(outcome: Settlement | 'ran' | 'failed', pause: number, pauses: Pauses): void {
+  leave(outcome: Outcome, { retryAfter, lease }: Policy, pauses: Pauses): void {
+    if (outcome !== 'no key') this.finished++;
     if (outcome === 'failed') this.someoneFailed = true;
-    else if (outcome !== 'ran') this.owe(outcome);
+    else if (outcome !== 'ran' && outcome !== 'no key') this.owe(outcome);
     if (--this.running > 0 || this.owed === undefined) return;
 
     if (this.someoneFailed) this.owe('requeue');
-    // The broker redelivers at once, so without the pause this would be a hot loop.
-    if (this.owed === 'requeue') void pauses.take(pause).then(() => this.settle());
-    else this.settle();
+    if (this.finished < this.handlers) {
+      // A sibling may be behind a guard still, or unprotected, and is given time to settle it.
+      void pauses
+        .take(lease, { holdProcess: false })
+        .then((elapsed) => elapsed && this.running === 0 && this.settle());
+    } else if (this.owed === 'requeue') {
+      // The broker redelivers at once, so without the pause this would be a hot loop.
+      void pauses.take(retryAfter).then(() => this.settle());
+    } else {
+      this.settle();
+    }
   }
 
   private owe(settlement: Settlement): void {
@@ -68,13 +94,13 @@ export class Delivery {
   }
 
   private settle(): void {
-    try {
-      if (this.owed === 'ack') this.channel.ack(this.message);
-      else this.channel.nack(this.message, false, this.owed === 'requeue');
-    } catch {
-      // The channel has closed, so the broker has requeued the message itself.
-    }
+    if (this.owed === 'ack') this.channel.ack(this.message);
+    else this.channel.nack(this.message, false, this.owed === 'requeue');
   }
+}
+
+function lengthOf(chain: Chain | null | undefined): number {
+  return chain ? 1 + lengthOf(chain.next) : 0;
 }
 
 /**
@@ -104,7 +130,12 @@ function watchSettlements(channel: Channel): void {
       // Settling a message twice closes the channel.
       if (delivery?.isGuarded && delivery.settledBy) return;
       if (delivery) delivery.settledBy = method;
-      settle(message, ...flags);
+      try {
+        settle(message, ...flags);
+      } catch (error) {
+        // The channel has closed and the broker redelivers. A handler that threw now would run again.
+        if (!delivery?.isGuarded) throw error;
+      }
     };
   }
 }

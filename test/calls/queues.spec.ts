@@ -1,16 +1,18 @@
 import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/globals';
 import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
-import { Controller, Scope } from '@nestjs/common';
+import { Controller, Scope, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Ctx, EventPattern, Payload, Transport } from '@nestjs/microservices';
 import amqp from 'amqplib';
 import { Queue } from 'bullmq';
 import { Redis } from 'ioredis';
-import { IdempotencyService, Idempotent } from 'nestjs-idempotency';
+import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { rootModule, startContext } from '../support/apps.js';
 import { startRabbit } from '../support/servers/brokers.js';
 import { LOOPBACK, Program, until } from '../support/servers/process.js';
+import { startProxy } from '../support/servers/proxy.js';
 import { startRedis } from '../support/servers/redis.js';
 import { afterTest, describeWith, gate, logger } from '../support/tools.js';
 
@@ -314,6 +316,70 @@ describeWith(['redis-server'], 'queue consumers', () => {
         ]);
       },
     );
+
+    it('does not run a handler again because its ack found the connection lost', async () => {
+      const [work, runs] = [gate(), [] as string[]];
+      let isClosed = false;
+      @Controller()
+      class Events {
+        @EventPattern('paid') @Idempotent() async onPaid(@Payload() payload, @Ctx() context) {
+          runs.push(payload.idempotencyKey);
+          context.getChannelRef().once('close', () => (isClosed = true));
+          await work.pass();
+          context.getChannelRef().ack(context.getMessage());
+        }
+      }
+      const proxy = await startProxy(Number(new URL(url).port));
+      const store = new MemoryStore();
+      await consume(Events, { urls: [`amqp://${LOOPBACK}:${proxy.port}`] }, { store });
+      publish({ idempotencyKey: 'a' });
+      await work.reached;
+      proxy.close();
+      await until('the channel to close', () => isClosed);
+      const { flush, events } = await consume(Events, {}, { store });
+      await until('the redelivery', () => events.length > 0);
+      work.open();
+      await flush();
+      expect(runs).toEqual(['a', 'last']);
+    });
+
+    it.each([
+      ['is behind a slow guard', Idempotent()],
+      ['is not protected', () => undefined],
+    ])('does not acknowledge a replay for a failing sibling that %s', async (_name, protect) => {
+      const runs: string[] = [];
+      @Controller()
+      class Events {
+        @EventPattern('paid') @Idempotent() email() {
+          runs.push('email');
+        }
+        @EventPattern('paid') @UseGuards({ canActivate: () => sleep(30, true) }) @protect book(
+          @Ctx() context,
+        ) {
+          const fails = runs.push('book') < 4;
+          context.getChannelRef()[fails ? 'nack' : 'ack'](context.getMessage());
+          if (fails) throw new Error('down');
+        }
+      }
+      const { app } = await consume(Events);
+      publish({ idempotencyKey: 'a' });
+      await until('the third try', () => runs.length === 4);
+      expect([runs, await leftAfter(() => app.close())]).toEqual([
+        ['email', 'book', 'book', 'book'],
+        0,
+      ]);
+    });
+
+    it('acknowledges a replay after one lease if an unprotected sibling does not', async () => {
+      const { runs, Events } = acking({ lease: 200 });
+      class WithSibling extends Events {
+        @EventPattern('paid') log() {}
+      }
+      const { flush } = await consume(WithSibling);
+      for (const _delivery of [1, 2]) publish({ idempotencyKey: 'a' });
+      await flush();
+      expect(runs).toEqual(['a', 'last']);
+    });
 
     it("runs the sample's consumer", async () => {
       const sample = await startSample({ RABBITMQ_URL: url });
