@@ -89,9 +89,11 @@ for (const binary of [
       { enableAutoPipelining: true },
       { replyMapping: 'resp3' } as const,
     ]) {
-      keepsTheContract(JSON.stringify(options), () =>
-        redisStore(new Redis({ ...at(server), ...options })),
-      );
+      for (const [name, driver] of Object.entries(DRIVERS)) {
+        keepsTheContract(`${name} with ${JSON.stringify(options)}`, () =>
+          redisStore(new driver.Redis({ ...at(server), ...options })),
+        );
+      }
     }
   });
 }
@@ -109,6 +111,9 @@ describeWith(['redis-server'], 'Redis Cluster and Sentinel', () => {
       const options = { waitForReplicas, replicaTimeout: '5s' };
       keepsTheContract(`a Cluster under ${title}`, () =>
         redisStore(new driver.Cluster(nodes, { keyPrefix: 'app:' }), options),
+      );
+      keepsTheContract(`an auto-pipelining Cluster under ${title}`, () =>
+        redisStore(new driver.Cluster(nodes, { enableAutoPipelining: true }), options),
       );
       keepsTheContract(`Sentinel under ${title}`, () =>
         redisStore(new driver.Redis({ sentinels, name: SENTINEL_NAME }), options),

@@ -64,6 +64,15 @@ describeWith(['redis-server'], 'RedisStore', () => {
     expect(await trips(many)).toBeLessThanOrEqual(25);
   });
 
+  it('replays from a full Redis, even in one batch with a new key', async () => {
+    const server = await startRedis();
+    const app = await appOn(new Redis(at(server)));
+    await app.call('old');
+    await ask(server.port, 'config', 'set', 'maxmemory', '1');
+    const [replay, refusal] = await Promise.all([app.call('old'), failureOf(app.call('new'))]);
+    expect([replay, refusal.code, app.runs]).toEqual([1, UNAVAILABLE, 1]);
+  });
+
   it("takes a foreign value for an unreadable record, and lets the batch's other calls through", async () => {
     const { call, client } = await appOn(new Redis(at(await startRedis())));
     await client.set('idem::default:text', 'foreign');

@@ -63,9 +63,10 @@ export class Batcher {
         } else pending.resolve(reply);
       });
     } catch (error) {
-      if (batch.length > 1 && hasCode(error, 'CROSSSLOT')) {
-        // A proxy in front of a cluster, which looks like one server to the client.
-        this.mayCombine = false;
+      // A proxy in front of a cluster, which looks like one server to the client.
+      if (hasCode(error, 'CROSSSLOT')) this.mayCombine = false;
+      // A full Redis refuses a write, but can still answer the batch's replays.
+      if (batch.length > 1 && /\b(CROSSSLOT|OOM)\b/.test(String(error))) {
         for (const pending of batch) void this.dispatch([pending]);
         return;
       }

@@ -1,6 +1,6 @@
 import { SCRIPT, SCRIPT_SHA, type Reply } from './script.js';
 
-/** An ioredis 5 or 6 client: standalone, Sentinel or Cluster. These are the members that are used. */
+/** An ioredis 5 or 6 client: standalone, Sentinel or Cluster. It is told by these members. */
 export interface RedisClient {
   readonly isCluster: boolean;
   callBuffer(command: string, args: (string | number | Buffer)[]): Promise<unknown>;
@@ -16,11 +16,23 @@ export interface RedisClient {
 /** The number of keys, the keys, and then their arguments. */
 export type ScriptInput = (string | number | Buffer)[];
 
+type Command = 'evalsha' | 'eval' | 'exists' | 'ping' | 'config';
+type Commands = Record<`${Command}Buffer`, (...args: ScriptInput) => Promise<unknown>>;
+
+/** Not through `callBuffer`, whose command ioredis 5 loses under `enableAutoPipelining`. */
+export function send(
+  client: RedisClient,
+  command: Command,
+  ...args: ScriptInput
+): Promise<unknown> {
+  return (client as RedisClient & Commands)[`${command}Buffer`](...args);
+}
+
 export function runScript(client: RedisClient, input: ScriptInput): Promise<Reply[]> {
-  return client.callBuffer('evalsha', [SCRIPT_SHA, ...input]).catch((error: unknown) => {
+  return send(client, 'evalsha', SCRIPT_SHA, ...input).catch((error: unknown) => {
     // After a restart, a failover or SCRIPT FLUSH. EVAL also loads the script.
     if (!hasCode(error, 'NOSCRIPT')) throw error;
-    return client.callBuffer('eval', [SCRIPT, ...input]);
+    return send(client, 'eval', SCRIPT, ...input);
   }) as Promise<Reply[]>;
 }
 

@@ -9,7 +9,7 @@ import type {
   StoreInfo,
 } from '../../engine/store.js';
 import { Batcher } from './batcher.js';
-import { runScript, type RedisClient } from './client.js';
+import { runScript, send, type RedisClient } from './client.js';
 import { ReplicatedWriter } from './replicated.js';
 import { claimResultOf, entryOf, isYes, type Arguments, type Operation } from './script.js';
 
@@ -99,8 +99,10 @@ export class RedisStore implements IdempotencyStore {
 
   /** Warns if Redis may evict records. Where CONFIG is forbidden, it says nothing. */
   async check(): Promise<string[]> {
+    // Now, since without an offline queue a connection refuses commands while it opens.
+    this.replicated?.open();
     // A Cluster client knows its nodes once it has answered.
-    await this.client.callBuffer('ping', []);
+    await send(this.client, 'ping');
     const policies = await Promise.all(
       (this.client.nodes?.('master') ?? [this.client]).map(evictionPolicyOf),
     );
@@ -128,7 +130,7 @@ function argumentsOf(
 }
 
 async function evictionPolicyOf(node: RedisClient): Promise<string | undefined> {
-  const reply = await node.callBuffer('config', ['GET', 'maxmemory-policy']).catch(() => []);
+  const reply = await send(node, 'config', 'GET', 'maxmemory-policy').catch(() => []);
   // A list of name and value, or under RESP3 an object.
   return (Object.values(reply as object).at(-1) as Buffer | undefined)?.toString();
 }

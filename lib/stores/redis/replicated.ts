@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { hasCode, type RedisClient, type ScriptInput } from './client.js';
+import { hasCode, send, type RedisClient, type ScriptInput } from './client.js';
 import { isYes, SCRIPT, SCRIPT_SHA, type Reply } from './script.js';
 
 const REDIRECT_PAUSE = 25;
@@ -20,8 +20,7 @@ export class ReplicatedWriter {
   ) {}
 
   async run(input: ScriptInput): Promise<(Reply | Error)[]> {
-    // Its errors reach the callers, and the app's own client reports the same outage.
-    const connection = (this.connection ??= withoutErrorLog(this.client.duplicate()));
+    const connection = this.open();
     let script = ['evalsha', SCRIPT_SHA];
     for (let redirects = 0; ; redirects++) {
       const commands = [
@@ -39,10 +38,15 @@ export class ReplicatedWriter {
         script = ['eval', SCRIPT];
       } else {
         // A pipeline follows no redirection. A single command does, and updates the slot map.
-        await connection.callBuffer('exists', input.slice(1, 2));
+        await send(connection, 'exists', ...input.slice(1, 2));
         if (!hasCode(error, 'MOVED')) await sleep(REDIRECT_PAUSE);
       }
     }
+  }
+
+  open(): RedisClient {
+    // Its errors reach the callers, and the app's own client reports the same outage.
+    return (this.connection ??= withoutErrorLog(this.client.duplicate()));
   }
 
   close(): void {
