@@ -1,14 +1,20 @@
 import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
-import { stateOf } from './calls/call-state.js';
+import { stateOf, type CallState } from './calls/call-state.js';
 import { CallAttempt, type Attempt } from './engine/attempt.js';
+import { misuse } from './engine/errors.js';
 import { declareAttemptIndex } from './handlers/declarations.js';
 import { Exchange } from './http/exchange.js';
 
 const AttemptParameter = createParamDecorator(
   (_data: unknown, context: ExecutionContext): Attempt => {
-    const state =
-      context.getType() === 'http' ? Exchange.of(context.getArgByIndex(0)) : stateOf(context);
-    return state?.attempt ?? new CallAttempt();
+    const state: CallState | undefined =
+      context.getType() === 'http'
+        ? (Exchange.of(context.getArgByIndex(0)) ?? {})
+        : stateOf(context);
+    if (!state) {
+      throw misuse('@CurrentAttempt() needs a message whose payload or context is an object.');
+    }
+    return state.attempt ?? new CallAttempt();
   },
 );
 

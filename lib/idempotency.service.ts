@@ -97,11 +97,7 @@ export class IdempotencyService {
 function callOf(given: unknown, settings: Settings, options: LookupOptions): Call {
   const { process = 'default', from, field } = options;
   const key = keyText(given, settings);
-  const storeKey = storeKeyOf(
-    scopeOf(options.scope),
-    from === 'header' ? HEADER_PROCESS : process,
-    key,
-  );
+  const storeKey = storeKeyOf(scopeOf(options), from === 'header' ? HEADER_PROCESS : process, key);
   return {
     key,
     storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
@@ -114,11 +110,12 @@ function callOf(given: unknown, settings: Settings, options: LookupOptions): Cal
   };
 }
 
-function scopeOf(given: unknown): string | undefined {
-  if (given === undefined || given === false) return undefined;
-  const scope = scopeText(given);
+function scopeOf(options: LookupOptions): string | undefined {
+  // `scope: user.id` for a user with no id must not fall into the shared namespace.
+  if (!('scope' in options) || options.scope === false) return undefined;
+  const scope = scopeText(options.scope);
   if (scope === undefined) {
-    throw misuse('The scope names nobody. Give an id, or leave it out for the shared namespace.');
+    throw misuse('The scope names nobody. Give an id, or false for the shared namespace.');
   }
   return scope;
 }

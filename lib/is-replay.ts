@@ -13,5 +13,5 @@ export function isReplay(contextOrRequest: object): boolean {
   const context = contextOrRequest as ExecutionContext;
   if (context.getType() === 'http') return isReplay(context.getArgByIndex<object>(0));
   // A filter's host names no handler.
-  return Boolean(context.getHandler()) && (stateOf(context).isReplay ?? false);
+  return Boolean(context.getHandler()) && (stateOf(context)?.isReplay ?? false);
 }

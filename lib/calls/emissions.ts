@@ -19,7 +19,7 @@ export async function runEmissions(
   verify?: (emitted: unknown[]) => void,
 ): Promise<RunResult<unknown[]>> {
   const { runtime, settings, isEvent } = handler;
-  const state = stateOf(context);
+  const state = stateOf(context) ?? {};
   const operation = async (attempt: Attempt): Promise<unknown[]> => {
     state.attempt = attempt;
     const emitted = await lastValueFrom(result.pipe(toArray()));

@@ -1,5 +1,4 @@
 import { Inject } from '@nestjs/common';
-import { isObservable } from 'rxjs';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import { misuse } from '../engine/errors.js';
 import type { Class } from '../engine/values.js';
@@ -47,18 +46,12 @@ async function callMethod(
   args: unknown[],
   invoke: (args: unknown[]) => unknown,
 ): Promise<unknown> {
-  const { settings, runtime, member, name } = handler;
+  const { settings, runtime, member } = handler;
   const attemptIndex = attemptIndexOf(member);
-  const operation = async (attempt: Attempt): Promise<unknown> => {
-    const result: unknown = await invoke(
+  const operation = (attempt: Attempt): unknown =>
+    invoke(
       attemptIndex === undefined ? args : Object.assign([...args], { [attemptIndex]: attempt }),
     );
-    // Its work would start after the key was recorded as done.
-    if (isObservable(result)) {
-      throw misuse(`${name} returned an Observable. Return lastValueFrom() of it instead.`);
-    }
-    return result;
-  };
 
   const key = settings.enabled
     ? acceptKey(handler, settings.key && select(settings.key, args))

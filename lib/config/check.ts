@@ -74,7 +74,8 @@ export function check(schema: Schema, options: unknown, place: Place = {}): void
   for (const [name, value] of Object.entries(options) as [string, unknown][]) {
     if (names.includes(name)) continue;
     // A misspelt option may be a secret one.
-    const shown = typeof value === 'string' && value.length > 24 ? HIDDEN : value;
+    const mayBeSecret = Array.isArray(value) || (typeof value === 'string' && value.length > 24);
+    const shown = mayBeSecret ? HIDDEN : value;
     fail(name, shown, place.elsewhere?.(name) ?? unknownNameAdvice(name, names));
   }
 

@@ -81,7 +81,7 @@ export interface IdempotentOptions extends PolicyOptions, SelectorOptions {
 export interface ExecuteOptions extends PolicyOptions {
   /** The operation's name. One key used for two operations needs two names. Default `'default'`. */
   process?: string;
-  /** Whose key it is, such as a user or tenant id. Default: one shared namespace. */
+  /** Whose key it is, such as a user id. `undefined` is refused. Default `false`: one shared namespace. */
   scope?: unknown;
   /** Data that a retry must repeat. */
   fingerprint?: unknown;

@@ -59,7 +59,10 @@ export class Engine {
       }
       if (found.state === 'completed') {
         const record = this.gateway.read(call, found);
-        if (record.kind === 'done') throw refuse.resultUnavailable();
+        if (record.kind === 'done') {
+          // Without a step's value its attempt cannot resume, and is neither done nor undone.
+          throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();
+        }
         reporter.emit?.(call, { type: 'hit', storeTime });
         return record;
       }

@@ -1,7 +1,7 @@
 import { CallAttempt, type Attempt } from './attempt.js';
 import type { Call } from './call.js';
 import type { Engine } from './engine.js';
-import { refuse } from './errors.js';
+import { misuse, refuse } from './errors.js';
 import type { IdempotencyRecord, KeptRecord } from './record.js';
 import type { Run } from './run.js';
 import { forgetSteps, Steps } from './steps.js';
@@ -56,6 +56,7 @@ export class Executor {
       value = await operation(
         this.attemptFor(admission, (result) => this.values.encode(call, result, shape.type)),
       );
+      refuseObservable(call, value);
     } catch (error) {
       await admission.release();
       throw error;
@@ -98,4 +99,11 @@ export class Executor {
     const value = this.values.decode(call, record, shape.type);
     return shape.fromValue ? shape.fromValue(value, record.many ?? false) : (value as T);
   }
+}
+
+/** Its work would start after the key was recorded as done. */
+function refuseObservable({ origin }: Call, value: unknown): void {
+  const { subscribe, pipe } = Object(value) as Record<string, unknown>;
+  if (typeof subscribe !== 'function' || typeof pipe !== 'function') return;
+  throw misuse(`${origin.process} returned an Observable. Return lastValueFrom() of it instead.`);
 }

@@ -1,5 +1,5 @@
 import type { Call } from './call.js';
-import { refuse } from './errors.js';
+import { misuse, refuse } from './errors.js';
 import { Lease } from './lease.js';
 import { DONE, type IdempotencyRecord } from './record.js';
 import type { Claim, Transaction } from './store.js';
@@ -10,6 +10,7 @@ export class Run {
   readonly kind = 'run';
   private readonly lease: Lease;
   private joinedTransaction = false;
+  private spoiltTransaction = false;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -31,7 +32,12 @@ export class Run {
    * case the caller must not hear this result: a key has one answer.
    */
   async complete(result: IdempotencyRecord): Promise<boolean> {
+    // The app swallowed the error, but its work has been rolled back.
+    if (this.spoiltTransaction) return this.release().then(() => false);
     const record = this.fits(result) ? result : DONE;
+    if (record.kind === 'done' && (await this.mayBeCommitted())) {
+      return this.release().then(() => true);
+    }
     try {
       const recorded = await this.write(record);
       this.end();
@@ -67,6 +73,12 @@ export class Run {
     if (await this.gateway.completeIn(tx, this.call, this.claim, record)) {
       this.joinedTransaction = true;
       return;
+    }
+    this.spoiltTransaction = true;
+    if (await this.gateway.renew(this.call, this.claim).catch(() => false)) {
+      throw misuse(
+        'The transaction given to completeIn() is too old to see the claim. Begin it inside the operation.',
+      );
     }
     this.lease.lose();
     throw refuse.claimLost(this.call.policy.retryAfter);

@@ -1,4 +1,5 @@
 import type { Call } from './call.js';
+import { isRefusal } from './errors.js';
 import type { Executor } from './executor.js';
 import { subKeyOf } from './keys.js';
 import type { StoreGateway } from './store-gateway.js';
@@ -47,7 +48,12 @@ export async function forgetSteps(
 ): Promise<boolean> {
   const forgetSlot = async (number: number): Promise<boolean> => {
     const slot = below(parent, 'slot', String(number));
-    const found = await executor.inspect(slot);
+    const found = await executor.inspect(slot).catch((error: unknown) => {
+      // Its step stays, since nothing else has the name.
+      if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE')
+        return { value: null };
+      throw error;
+    });
     if (typeof found?.value === 'string') await gateway.delete(below(parent, 'step', found.value));
     return found !== undefined && gateway.delete(slot);
   };

@@ -212,17 +212,19 @@ describeWith(['nats-server'], 'over NATS', () => {
   });
 });
 
-it('reads the key from the headers of a KafkaContext (with no broker)', async () => {
-  class Direct extends Server {
-    listen(done) {
-      done();
-    }
-    close() {}
-    on() {}
-    unwrap<T>() {
-      return undefined as T;
-    }
+/** A transport whose handlers the test calls itself. */
+class Direct extends Server {
+  listen(done) {
+    done();
   }
+  close() {}
+  on() {}
+  unwrap<T>() {
+    return undefined as T;
+  }
+}
+
+it('reads the key from the headers of a KafkaContext (with no broker)', async () => {
   const strategy = new Direct();
   await startMicroservice(handlers(), { strategy });
   const deliver = async (value) => {
@@ -242,3 +244,25 @@ it('reads the key from the headers of a KafkaContext (with no broker)', async ()
   expect(replies).toEqual([1, 1, 2, 3].map((run) => ({ run })));
   expect((await failureOf(deliver(['a', 'b']))).code).toBe('IDEMPOTENCY_KEY_INVALID');
 });
+
+it.each([undefined, {}])(
+  'gives each message its attempt on a custom transport whose context is %p',
+  async (context) => {
+    const seen: string[][] = [];
+    @Controller()
+    class Events {
+      @EventPattern('paid') @Idempotent() onPaid(@Payload() payload, @CurrentAttempt() attempt) {
+        seen.push([payload.idempotencyKey, attempt.key]);
+      }
+    }
+    const strategy = new Direct();
+    await startMicroservice({ controllers: [Events] }, { strategy });
+    const deliver = async (idempotencyKey) =>
+      lastValueFrom(await strategy.getHandlerByPattern('paid')!({ idempotencyKey }, context));
+    await Promise.all(['a', 'b'].map(deliver));
+    expect(seen).toEqual([
+      ['a', 'a'],
+      ['b', 'b'],
+    ]);
+  },
+);

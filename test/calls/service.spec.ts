@@ -1,7 +1,8 @@
 import { inspect } from 'node:util';
 import { describe, expect, it, jest } from '@jest/globals';
 import fc from 'fast-check';
-import { IdempotencyError } from 'nestjs-idempotency';
+import { IdempotencyError, MemoryStore } from 'nestjs-idempotency';
+import { defer } from 'rxjs';
 import { startContext, startRoute } from '../support/apps.js';
 import { eachStore } from '../support/stores.js';
 import { failureOf, gate } from '../support/tools.js';
@@ -71,9 +72,12 @@ eachStore((newStore) => {
       part,
       part,
       async (scope, process, key) => {
-        expect(await service.execute(key, () => [scope, process, key], { scope, process })).toEqual(
-          [scope, process, key],
-        );
+        expect(
+          await service.execute(key, () => [scope, process, key], {
+            scope: scope ?? false,
+            process,
+          }),
+        ).toEqual([scope, process, key]);
       },
     );
     const examples: [string | undefined, string, string][] = [
@@ -242,7 +246,7 @@ describe('IdempotencyService', () => {
     expect(runs).toBe(6);
   });
 
-  it.each([null, '', ['tenant', undefined]])(
+  it.each([undefined, null, '', ['tenant', undefined]])(
     'refuses the scope %p, which names nobody',
     async (scope) => {
       const { service } = await startContext();
@@ -251,6 +255,41 @@ describe('IdempotencyService', () => {
       );
     },
   );
+
+  it('refuses an Observable, whose work has not begun, from an operation and from a step', async () => {
+    const { service } = await startContext();
+    for (const operation of [
+      () => defer(fail),
+      (attempt) => attempt.step('call', () => defer(fail)),
+    ]) {
+      expect((await failureOf(service.execute('key', operation))).message).toContain(
+        'lastValueFrom()',
+      );
+      expect(await service.inspect('key')).toBeUndefined();
+    }
+  });
+
+  it('does not call an operation done when only its step is, with a value that was not kept', async () => {
+    const { service } = await startContext({ module: { maxResponseSize: 10 } });
+    const charge = jest.fn(() => 'x'.repeat(20));
+    const run = () =>
+      failureOf(service.execute('key', (attempt) => attempt.step('charge', charge).then(fail)));
+    await run();
+    expect([(await run()).code, charge.mock.calls.length]).toEqual([
+      'IDEMPOTENCY_OUTCOME_UNKNOWN',
+      1,
+    ]);
+  });
+
+  it('forgets a key whose steps cannot be read', async () => {
+    const store = new MemoryStore();
+    const under = async (byte) =>
+      (await startContext({ module: { store, encryption: { keys: [Buffer.alloc(32, byte)] } } }))
+        .service;
+    await (await under(1)).execute('key', (attempt) => attempt.step('charge', () => 1));
+    const service = await under(2);
+    expect([await service.forget('key'), await service.inspect('key')]).toEqual([true, undefined]);
+  });
 
   it('says that a call is still running as an error', async () => {
     const { service } = await startContext();

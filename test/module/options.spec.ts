@@ -77,6 +77,7 @@ describe('a wrong option stops the boot, and says what to write', () => {
       'INVALID_OPTION',
       'openssl rand -base64 32',
     ]),
+    [{ encryptionKeys: ['hunter2'] }, 'INVALID_OPTION', 'Write "encryption"'],
     [{ encryption: { key: 'hunter2' } }, 'INVALID_OPTION', 'Write "keys"'],
   ])('%p', async (module, code, advice) => {
     const error = await failureOf(configOf(module));

@@ -226,6 +226,44 @@ describeWith(['postgres'], 'PostgresStore', () => {
       expect(await service.run('key', () => 2)).toEqual({ value: 1, replayed: true });
     });
 
+    it('records nothing after a lost claim that the app swallowed, though the key is free again', async () => {
+      const [stalled, heir] = [
+        await serviceOn(tampered(store, { renew: down }), { lease: 30 }),
+        await serviceOn(store),
+      ];
+      const late = stalled.execute('key', async (attempt) => {
+        await failureOf(heir.execute('key', down));
+        return inTransaction(pool, (tx) =>
+          tx.query(WRITE).then(() => attempt.completeIn(tx, 'paid').catch(() => 'paid')),
+        );
+      });
+      expect([(await failureOf(late)).code, await count(), await heir.inspect('key')]).toEqual([
+        'IDEMPOTENCY_KEY_IN_USE',
+        0,
+        { state: 'abandoned' },
+      ]);
+    });
+
+    it('says so if the transaction is too old to see the claim', async () => {
+      const service = await serviceOn(store);
+      const error = await failureOf(
+        inTransaction(pool, async (tx) => {
+          await tx.query('SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+          await service.execute('key', (attempt) => attempt.completeIn(tx, 1));
+        }),
+      );
+      expect([error.retryable, error.message]).toEqual([
+        false,
+        expect.stringContaining('Begin it inside'),
+      ]);
+    });
+
+    it('keeps the committed value if the returned one cannot be kept', async () => {
+      const service = await serviceOn(store, { maxResponseSize: 100 });
+      await service.execute('key', (attempt) => pay(attempt).then(() => 'x'.repeat(200)));
+      expect([await service.execute('key', pay), await count()]).toEqual(['receipt', 1]);
+    });
+
     it('works in a decorated consumer', async () => {
       @Injectable()
       class Consumer {
