@@ -18,8 +18,9 @@ export async function postOnce(url: string, payload: unknown, tries = 8): Promis
       retryAfter = Number(response.headers.get('Retry-After')) || 0;
       // A 409 without Retry-After is the handler's own, and final.
       const isBusy = response.status === 409 && retryAfter > 0;
-      if (attempt === tries || !(isBusy || RETRY_STATUSES.includes(response.status)))
+      if (attempt === tries || !(isBusy || RETRY_STATUSES.includes(response.status))) {
         return response;
+      }
     } catch (error) {
       if (attempt === tries) throw error;
     }

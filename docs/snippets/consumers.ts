@@ -1,0 +1,59 @@
+import { Controller, Injectable } from '@nestjs/common';
+import { Args, Mutation, Resolver } from '@nestjs/graphql';
+import { EventPattern, Payload } from '@nestjs/microservices';
+import { Cron } from '@nestjs/schedule';
+import { IdempotencyModule, IdempotencyService, Idempotent, jsonCodec } from 'nestjs-idempotency';
+
+declare class Order {}
+declare class Money {}
+declare function ship(orderId: string): Promise<Order>;
+declare function sendInvoices(): Promise<void>;
+
+// #region service
+@Injectable()
+export class Fulfilment {
+  constructor(private readonly idempotency: IdempotencyService) {}
+
+  fulfil(orderId: string): Promise<Order> {
+    const options = { process: 'fulfil', ttl: '30m', type: Order };
+    return this.idempotency.execute(orderId, () => ship(orderId), options);
+  }
+}
+// #endregion
+
+@Injectable()
+export class Invoicing {
+  // #region method
+  @Cron('0 6 * * *') // every instance fires, and one of them does the work
+  @Idempotent({ key: () => new Date().toISOString().slice(0, 10), process: 'daily-invoices' })
+  async invoice(): Promise<void> {
+    await sendInvoices();
+  }
+  // #endregion
+}
+
+@Controller()
+export class Shipping {
+  // #region message
+  @EventPattern<string>('order.paid')
+  @Idempotent({ key: 'eventId', process: 'ship', required: true })
+  async onPaid(@Payload() event: { eventId: string; orderId: string }): Promise<void> {
+    await ship(event.orderId);
+  }
+  // #endregion
+}
+
+@Resolver()
+export class OrdersResolver {
+  // #region mutation
+  @Mutation(() => Order)
+  @Idempotent({ process: 'ship-order', type: Order })
+  shipOrder(@Args('orderId') orderId: string, @Args('idempotencyKey') _key: string) {
+    return ship(orderId);
+  }
+  // #endregion
+}
+
+// #region codec
+IdempotencyModule.forRoot({ codec: jsonCodec({ classes: [Order, Money] }) });
+// #endregion

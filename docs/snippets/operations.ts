@@ -1,0 +1,37 @@
+import { Logger, type INestApplication } from '@nestjs/common';
+import { IdempotencyModule, type IdempotencyService } from 'nestjs-idempotency';
+import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
+import type { Registry } from 'prom-client';
+
+declare const app: INestApplication;
+declare const idempotency: IdempotencyService;
+declare const registry: Registry;
+declare const [newKey, oldKey]: [string, string];
+
+// #region cors
+app.enableCors({
+  origin: 'https://shop.example',
+  allowedHeaders: ['Authorization', 'Content-Type', 'Idempotency-Key'],
+  exposedHeaders: ['Idempotency-Replayed', 'Retry-After'],
+});
+// #endregion
+
+// #region encryption
+IdempotencyModule.forRoot({ encryption: { keys: [newKey, oldKey] } });
+// #endregion
+
+// #region events
+idempotency.events$.subscribe((event) => {
+  if (event.type === 'takeover') Logger.warn(`Check ${event.process} ${JSON.stringify(event.key)}`);
+});
+// #endregion
+
+// #region prometheus
+collectIdempotencyMetrics(idempotency, { registry });
+// #endregion
+
+// #region lookup
+const address = { from: 'header', scope: 'user-42' } as const;
+const found = await idempotency.inspect('order-1', address);
+if (found?.state === 'abandoned') await idempotency.forget('order-1', address);
+// #endregion

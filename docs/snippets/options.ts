@@ -1,0 +1,38 @@
+import { Redis } from 'ioredis';
+import {
+  allowedKeyHeaders,
+  any,
+  diffConfig,
+  IdempotencyModule,
+  maxTtl,
+  minTtl,
+  type IdempotencyService,
+} from 'nestjs-idempotency';
+import { RedisStore } from 'nestjs-idempotency/redis';
+
+// #region async
+IdempotencyModule.forRootAsync({
+  inject: [Redis], // your own provider: export it from a global module, or list that in `imports`
+  useFactory: (redis: Redis) => ({ store: new RedisStore(redis, { prefix: 'orders:' }) }),
+});
+// #endregion
+
+// #region validators
+IdempotencyModule.forRoot({
+  validators: [
+    minTtl('1h'),
+    allowedKeyHeaders('Idempotency-Key'),
+    any(maxTtl('24h'), ({ encryption }) => encryption !== false).withMessage(
+      'Encrypt what is kept for longer than a day.',
+    ),
+    ({ onStoreError }) => onStoreError === 'reject' || 'Payments never run unprotected.',
+  ],
+});
+// #endregion
+
+export function compare(idempotency: IdempotencyService, saved: Record<string, unknown>) {
+  // #region diff
+  const diff = diffConfig(saved, idempotency.config); // `saved` is another release's toJSON()
+  if (diff.hasDiff) console.log(diff.toString()); // ttl: 24h -> 1h
+  // #endregion
+}
