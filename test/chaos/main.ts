@@ -44,12 +44,13 @@ const MODES = {
     await campaign('Redis with AOF', 'no harm', () => redisCampaign(plan([204, 100_000], [12, 0])));
   },
   async failover() {
-    await campaign('Sentinel, with waitForReplicas: 1', 'no harm', () =>
-      failoverCampaign(plan([10, 0], [1, 0]), 1),
-    );
-    await campaign('Sentinel, without waitForReplicas', 'harm', () =>
-      failoverCampaign(plan([10, 0], [1, 0]), 0),
-    );
+    for (const replicas of values.short ? [2, 0] : [2, 1, 0]) {
+      await campaign(
+        `Sentinel, with waitForReplicas: ${replicas} of 2`,
+        replicas === 2 ? 'no harm' : 'harm',
+        () => failoverCampaign(plan([20, 0], [2, 0]), replicas),
+      );
+    }
   },
   async postgres() {
     await campaign('PostgreSQL, with step and completeIn', 'no harm', () =>

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { chance } from '../support/random.js';
-import { LOOPBACK, until } from '../support/servers/process.js';
+import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { ask, SENTINEL_NAME, startRedis, startSentinelSet } from '../support/servers/redis.js';
 import { readLedgers, report } from './checker.js';
@@ -75,7 +75,7 @@ export async function redisCampaign(plan: Plan): Promise<number> {
 
 export async function failoverCampaign(plan: Plan, waitForReplicas: number): Promise<number> {
   // Longer than a failover takes.
-  const lease = 8000;
+  const lease = 12_000;
   const set = await startSentinelSet(2);
   const redis = { sentinels: [{ host: LOOPBACK, port: set.sentinel.port }], name: SENTINEL_NAME };
   const rig = await Rig.start({
@@ -86,9 +86,22 @@ export async function failoverCampaign(plan: Plan, waitForReplicas: number): Pro
     waitForReplicas,
   });
 
+  const heirOf = (primary: Server) =>
+    until(
+      'a new primary',
+      async () => ((await set.primary()) === primary ? undefined : set.primary()),
+      60_000,
+    );
+  // What Sentinel does to a former primary, but only after some ten seconds.
+  const demote = async (primary: Server, heir: Server) => {
+    await ask(primary.port, 'replicaof', LOOPBACK, heir.port);
+    await ask(primary.port, 'client', 'kill', 'type', 'normal');
+    await set.settled();
+  };
+
   return run(rig, plan, lease, {
     // On loopback a replica never lags, so the primary is cut off from them shortly before it dies.
-    'Sentinel failover': async () => {
+    'failover from a dead primary': async () => {
       const primary = await set.primary();
       const replicas = set.nodes.filter((node) => node !== primary);
       replicas.forEach((replica) => replica.signal('SIGSTOP'));
@@ -96,14 +109,17 @@ export async function failoverCampaign(plan: Plan, waitForReplicas: number): Pro
       await sleep(200);
       await primary.stop('SIGKILL');
       replicas.forEach((replica) => replica.signal('SIGCONT'));
-      const heir = await until(
-        'a new primary',
-        async () => ((await set.primary()) === primary ? undefined : set.primary()),
-        60_000,
-      );
+      const heir = await heirOf(primary);
       await primary.start();
-      await ask(primary.port, 'replicaof', LOOPBACK, heir.port);
-      await set.settled();
+      await demote(primary, heir);
+    },
+    // As when Sentinel cannot reach a primary that the apps and one replica still can.
+    'failover from a live primary': async () => {
+      const primary = await set.primary();
+      await until('a failover', () =>
+        ask(set.sentinel.port, 'sentinel', 'failover', SENTINEL_NAME),
+      );
+      await demote(primary, await heirOf(primary));
     },
   });
 }

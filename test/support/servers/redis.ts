@@ -120,7 +120,8 @@ export async function startSentinelSet(replicas = 1, flags: string[] = []): Prom
   const file = join(scratchFolder(), 'sentinel.conf');
   const watch = [
     `monitor ${SENTINEL_NAME} ${LOOPBACK} ${first.port} 1`,
-    `down-after-milliseconds ${SENTINEL_NAME} 500`,
+    // Sentinel takes up to a second to reach a new primary. With less, it would fail over again.
+    `down-after-milliseconds ${SENTINEL_NAME} 2000`,
     `failover-timeout ${SENTINEL_NAME} 2000`,
   ];
   writeFileSync(
@@ -142,9 +143,15 @@ export async function startSentinelSet(replicas = 1, flags: string[] = []): Prom
       return nodes.find((node) => node.port === Number(primaryPort)) as Server;
     },
     async settled() {
+      const field = (fields: unknown, name: string): string | undefined =>
+        (fields as string[])[(fields as string[]).indexOf(name) + 1];
+      await until(
+        'the failover to end',
+        async () =>
+          field(await ask(port, 'sentinel', 'master', SENTINEL_NAME), 'flags') === 'master',
+      );
       const isHealthy = (fields: string[]): boolean =>
-        fields[fields.indexOf('flags') + 1] === 'slave' &&
-        fields[fields.indexOf('master-link-status') + 1] === 'ok';
+        field(fields, 'flags') === 'slave' && field(fields, 'master-link-status') === 'ok';
       const healthy = async (): Promise<number> =>
         ((await ask(port, 'sentinel', 'replicas', SENTINEL_NAME)) as string[][]).filter(isHealthy)
           .length;
