@@ -60,6 +60,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
         context,
         outletOf(response),
         sent === undefined ? sent : keyText(sent, settings),
+        this.application.getVersioning(),
       );
     } catch (error) {
       throw forHttp(handler.runtime, outletOf(response), error);

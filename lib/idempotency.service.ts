@@ -101,13 +101,19 @@ function callOf(given: unknown, settings: Settings, options: LookupOptions): Cal
   return {
     key,
     storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
-    fingerprint:
-      options.fingerprint === undefined || options.fingerprint === false
-        ? ''
-        : fingerprintOf(options.fingerprint),
+    fingerprint: fingerprintOfData(options),
     policy: settings,
     origin: { source: 'service', process },
   };
+}
+
+function fingerprintOfData({ fingerprint }: LookupOptions): string {
+  if (fingerprint === true) {
+    throw misuse(
+      'fingerprint: true compares nothing in a service call. Give the data itself, such as the order.',
+    );
+  }
+  return fingerprint === undefined || fingerprint === false ? '' : fingerprintOf(fingerprint);
 }
 
 function scopeOf(options: LookupOptions): string | undefined {

@@ -2,7 +2,7 @@ import type { Call } from '../engine/call.js';
 import { fingerprintOf } from '../engine/fingerprint.js';
 import { scopeText, storeKeyOf } from '../engine/keys.js';
 import { misuse } from '../engine/errors.js';
-import { hasModuleScope, select, type Handler } from '../handlers/handler.js';
+import { hasModuleScope, pickFingerprint, select, type Handler } from '../handlers/handler.js';
 
 /** Reduces a message or a method call to a call. `whole` is what `fingerprint: true` compares. */
 export function consumerCall(
@@ -15,7 +15,9 @@ export function consumerCall(
   const { fingerprint: picker } = settings;
   const scope = scopeOf(handler, inputs);
   const fingerprint =
-    picker === false ? '' : fingerprintOf(picker === true ? whole : select(picker, inputs));
+    picker === false
+      ? ''
+      : fingerprintOf(picker === true ? whole : pickFingerprint(handler, picker, inputs));
   return {
     key,
     storeKey: storeKeyOf(scope, origin.process, key),

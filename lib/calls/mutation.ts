@@ -4,10 +4,16 @@ import type { Call } from '../engine/call.js';
 import { isRefusal, misuse } from '../engine/errors.js';
 import { fingerprintOf } from '../engine/fingerprint.js';
 import { scopeText, storeKeyOf, subKeyOf } from '../engine/keys.js';
-import { acceptKey, hasModuleScope, select, type Handler } from '../handlers/handler.js';
+import {
+  acceptKey,
+  hasModuleScope,
+  pickFingerprint,
+  select,
+  type Handler,
+} from '../handlers/handler.js';
 import { identifyCaller, type Caller } from '../http/caller.js';
 import { parseHeaderKey } from '../http/header-key.js';
-import type { HttpRequest } from '../http/request.js';
+import { userOf, type HttpRequest } from '../http/request.js';
 import { runEmissions } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 
@@ -60,14 +66,15 @@ function callOfMutation(handler: Handler, context: ExecutionContext): Call | und
   );
   if (key === undefined) return undefined;
 
-  const user = request?.user ?? graphqlContext.user;
+  const user = (request && userOf(request)) ?? graphqlContext.user;
   // The module's scope is the routes' too, so it is written for a request.
   const scopeInputs = request && hasModuleScope(handler) ? [request, context] : inputs;
   const { scope, credentials } = request
     ? identifyCaller(handler, { headers: request.headers, user }, scopeInputs)
     : callerWithoutRequest(handler, inputs);
   const { fingerprint: picker } = settings;
-  const picked = typeof picker === 'boolean' ? picker && otherArgs : select(picker, inputs);
+  const picked =
+    typeof picker === 'boolean' ? picker && otherArgs : pickFingerprint(handler, picker, inputs);
   return {
     key,
     storeKey: subKeyOf(storeKeyOf(scope, origin.process, key), 'field', pathText(info.path)),

@@ -1,4 +1,5 @@
 import { METHODS } from 'node:http';
+import { types } from 'node:util';
 import { Allow, IsBoolean, IsIn, Matches, Min } from 'class-validator';
 import { isPlainObject } from '../engine/fingerprint.js';
 import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
@@ -29,11 +30,14 @@ function IsSelector(example: string, ...flags: boolean[]): PropertyDecorator {
   const isPath = (value: unknown): boolean =>
     typeof value === 'string' && /^[^.\s[\]]+(\.[^.\s[\]]+)*$/.test(value);
   const choices = [`a dotted path such as '${example}'`, 'a function', ...flags].join(', or ');
-  return Rule(
-    (value) =>
-      !(isPath(value) || typeof value === 'function' || flags.includes(value as boolean)) &&
-      `Write ${choices}.`,
-  );
+  return Rule((value) => {
+    if (types.isAsyncFunction(value)) {
+      return 'Write a function that is not async. Look up what it needs in a guard.';
+    }
+    const isValid =
+      isPath(value) || typeof value === 'function' || flags.includes(value as boolean);
+    return !isValid && `Write ${choices}.`;
+  });
 }
 
 function IsName(example: string): PropertyDecorator {

@@ -50,8 +50,9 @@ export async function forgetSteps(
     const slot = below(parent, 'slot', String(number));
     const found = await executor.inspect(slot).catch((error: unknown) => {
       // Its step stays, since nothing else has the name.
-      if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE')
+      if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') {
         return { value: null };
+      }
       throw error;
     });
     if (typeof found?.value === 'string') await gateway.delete(below(parent, 'step', found.value));

@@ -20,6 +20,8 @@ export interface Handler {
   readonly header: string | undefined;
   /** How a route uses `@Res()`, if it does. For one that `owns` the response, Nest sends nothing. */
   readonly response?: 'owns' | 'passthrough';
+  /** Its controller has a `host`. */
+  readonly isHostBound: boolean;
   /** A message handler whose result goes nowhere. */
   readonly isEvent: boolean;
 }
@@ -27,12 +29,26 @@ export interface Handler {
 /** Applies a `key`, `scope` or `fingerprint` option. A path starts at the first input. */
 export function select(selector: string | Selector, inputs: readonly unknown[]): unknown {
   if (typeof selector === 'function') return selector(...(inputs as never[]));
-  return selector
-    .split('.')
-    .reduce(
-      (value, name) => (value as Record<string, unknown> | null | undefined)?.[name],
-      inputs[0],
+  return selector.split('.').reduce((value, name, index, names) => {
+    const fields = value as Record<string, unknown> | null | undefined;
+    // Node puts header names in lower case, and people do not.
+    const isHeader = names[index - 1] === 'headers' && fields?.[name] === undefined;
+    return fields?.[isHeader ? name.toLowerCase() : name];
+  }, inputs[0]);
+}
+
+export function pickFingerprint(
+  { name, runtime }: Handler,
+  selector: string | Selector,
+  inputs: readonly unknown[],
+): unknown {
+  const picked = select(selector, inputs);
+  if (picked === undefined) {
+    runtime.log.warnOnce(
+      `The fingerprint option of ${name} yielded nothing, so calls that differ may share a result.`,
     );
+  }
+  return picked;
 }
 
 export function hasModuleScope({ settings, runtime }: Handler): boolean {

@@ -2,6 +2,7 @@ import { RequestMethod } from '@nestjs/common';
 
 /** Metadata keys that Nest 10 to 12 share. Half of them belong to packages that are optional. */
 export const NEST = {
+  host: 'host',
   path: 'path',
   method: 'method',
   sse: '__sse__',

@@ -80,6 +80,7 @@ export function planHandler(
     snapshot,
     header: settings.header === false ? undefined : settings.header.toLowerCase(),
     response: role === 'http' ? responseUseOf(host, methodName) : undefined,
+    isHostBound: Boolean(metadata(NEST.host, host)),
     isEvent: role === 'message' && isEventHandler(method),
   };
 

@@ -1,5 +1,10 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
+import {
+  HttpException,
+  type CallHandler,
+  type ExecutionContext,
+  type VersioningOptions,
+} from '@nestjs/common';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
 import { findInstance } from '../codecs/instances.js';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
@@ -39,6 +44,7 @@ export class Exchange {
     private readonly context: ExecutionContext,
     private readonly outlet: Outlet,
     private readonly headerKey: string | undefined,
+    private readonly versioning: VersioningOptions | undefined,
   ) {
     this.earlierHeaders = outlet.headers();
     this.request = context.getArgByIndex(0);
@@ -108,7 +114,8 @@ export class Exchange {
 
   private async admit(next: CallHandler, chain: Subscriber<unknown>): Promise<void> {
     if (this.routeRun) await this.routeRun.yieldToRetry();
-    const pending = this.call ?? callOfRequest(this.handler, this.context, this.headerKey);
+    const pending =
+      this.call ?? callOfRequest(this.handler, this.context, this.headerKey, this.versioning);
     const call = (this.call = pending instanceof Promise ? await pending : pending);
     const admission = call && (await this.handler.runtime.executor.engine.admit(call));
 

@@ -16,6 +16,7 @@ export interface FastifyReply {
   removeHeader(name: string): unknown;
   hijack(): unknown;
   send(payload?: unknown): unknown;
+  redirect(...args: unknown[]): unknown;
   [WATCH]?: { recording: Recording; tap: RawTap };
 }
 

@@ -1,7 +1,7 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { Readable } from 'node:stream';
 import type { ResponseRecord } from '../engine/record.js';
-import { detach, mute } from './detach.js';
+import { detach, mute, statusOf } from './detach.js';
 import { watchReply, type FastifyReply } from './fastify-hook.js';
 import { frozenHeaders, type LiveHead } from './head.js';
 import { applyHead, type Outlet } from './outlet.js';
@@ -83,5 +83,13 @@ export class FastifyOutlet implements Outlet {
     detach(raw, head);
     // Or Fastify would ignore the handler's own `send`.
     Object.defineProperty(reply, 'sent', { value: false, configurable: true });
+    // These read the status back, for a redirect's code and for the response schema.
+    for (const method of ['send', 'redirect'] as const) {
+      const original = reply[method].bind(reply);
+      reply[method] = (...args: unknown[]): unknown => {
+        raw.statusCode = statusOf(raw);
+        return original(...args);
+      };
+    }
   }
 }

@@ -1,10 +1,10 @@
-import type { IncomingMessage } from 'node:http';
 import { Readable } from 'node:stream';
 import { misuse } from '../engine/errors.js';
 import { fingerprintOf, isPlainObject } from '../engine/fingerprint.js';
-import { select, type Handler } from '../handlers/handler.js';
+import { pickFingerprint, type Handler } from '../handlers/handler.js';
 import type { Caller } from './caller.js';
-import type { HttpRequest } from './request.js';
+import { rawOf, type HttpRequest } from './request.js';
+import { splitUrl } from './target.js';
 import { peek, tooLarge } from './unread-body.js';
 import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
 
@@ -12,21 +12,19 @@ import { describeFields, describeParts, describeUploads, uploadsOf } from './upl
 export function fingerprintRequest(
   handler: Handler,
   inputs: readonly [HttpRequest, unknown],
+  target: string,
   { credentials }: Caller,
   isHeaderKey: boolean,
 ): string | Promise<string> {
   const [request] = inputs;
   const { fingerprint, maxRequestSize } = handler.settings;
-  const url = request.originalUrl ?? request.url;
-  const queryStart = url.includes('?') ? url.indexOf('?') : url.length;
-  const target = `${request.method} ${url.slice(0, queryStart)}`;
-
   if (fingerprint !== true) {
-    const picked = fingerprint === false ? undefined : select(fingerprint, inputs);
+    const picked =
+      fingerprint === false ? undefined : pickFingerprint(handler, fingerprint, inputs);
     // Header keys share one namespace, so the route always counts for them.
     return fingerprintOf('picked', isHeaderKey ? target : undefined, picked, credentials);
   }
-  const query = sortedQuery(url.slice(queryStart));
+  const query = sortedQuery(splitUrl(request).search);
   const finish = (content: unknown): string => fingerprintOf(target, query, content, credentials);
   return isParsed(request)
     ? finish(contentOf(request.body))
@@ -98,10 +96,6 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
 function describeBytes(request: HttpRequest, bytes: Buffer): unknown {
   const parts = isMultipart(request) && describeParts(bytes, request.headers['content-type'] ?? '');
   return parts ? ['parts', parts] : contentOf(bytes);
-}
-
-function rawOf(request: HttpRequest): IncomingMessage {
-  return request.raw ?? (request as IncomingMessage);
 }
 
 function isRead(stream: Readable): boolean {

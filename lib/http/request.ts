@@ -5,12 +5,22 @@ export interface HttpRequest {
   readonly method: string;
   readonly url: string;
   readonly originalUrl?: string;
+  readonly hostname: string;
   readonly headers: IncomingHttpHeaders;
   /** On Fastify. Express's request is the raw one. */
-  readonly raw?: IncomingMessage;
+  readonly raw?: IncomingMessage & { readonly user?: unknown };
   readonly body?: unknown;
   readonly rawBody?: unknown;
   readonly user?: unknown;
   readonly file?: unknown;
   readonly files?: unknown;
+}
+
+export function rawOf(request: HttpRequest): IncomingMessage {
+  return request.raw ?? (request as unknown as IncomingMessage);
+}
+
+/** On Fastify, middleware is given the raw request, and signs the user in there. */
+export function userOf(request: HttpRequest): unknown {
+  return request.user ?? request.raw?.user;
 }

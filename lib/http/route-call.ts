@@ -1,16 +1,18 @@
-import type { ExecutionContext } from '@nestjs/common';
+import type { ExecutionContext, VersioningOptions } from '@nestjs/common';
 import type { Call } from '../engine/call.js';
 import { HEADER_PROCESS, storeKeyOf } from '../engine/keys.js';
 import { acceptKey, select, type Handler } from '../handlers/handler.js';
 import { identifyCaller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
-import type { HttpRequest } from './request.js';
+import { userOf, type HttpRequest } from './request.js';
+import { targetOf } from './target.js';
 
 /** Reduces a request to a call, or to nothing if it has no key. */
 export function callOfRequest(
   handler: Handler,
   context: ExecutionContext,
   headerKey: string | undefined,
+  versioning: VersioningOptions | undefined,
 ): Call | Promise<Call> | undefined {
   const { settings, origin } = handler;
   const request = context.getArgByIndex<HttpRequest>(0);
@@ -19,7 +21,11 @@ export function callOfRequest(
   if (key === undefined) return undefined;
 
   const isHeaderKey = headerKey !== undefined;
-  const caller = identifyCaller(handler, request, inputs);
+  const caller = identifyCaller(
+    handler,
+    { headers: request.headers, user: userOf(request) },
+    inputs,
+  );
   const storeKey = storeKeyOf(caller.scope, isHeaderKey ? HEADER_PROCESS : origin.process, key);
   const callWith = (fingerprint: string): Call => ({
     key,
@@ -28,6 +34,7 @@ export function callOfRequest(
     policy: settings,
     origin,
   });
-  const fingerprint = fingerprintRequest(handler, inputs, caller, isHeaderKey);
+  const target = targetOf(handler, request, versioning);
+  const fingerprint = fingerprintRequest(handler, inputs, target, caller, isHeaderKey);
   return typeof fingerprint === 'string' ? callWith(fingerprint) : fingerprint.then(callWith);
 }

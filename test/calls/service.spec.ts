@@ -246,6 +246,12 @@ describe('IdempotencyService', () => {
     expect(runs).toBe(6);
   });
 
+  it('refuses fingerprint: true, which would compare nothing', async () => {
+    const { service } = await startContext();
+    const error = await failureOf(service.execute('key', () => 1, { fingerprint: true }));
+    expect(error.message).toContain('Give the data itself');
+  });
+
   it.each([undefined, null, '', ['tenant', undefined]])(
     'refuses the scope %p, which names nobody',
     async (scope) => {

@@ -1,6 +1,6 @@
 import { inspect } from 'node:util';
 import { ApolloDriver } from '@nestjs/apollo';
-import { Controller, HttpException, UseInterceptors } from '@nestjs/common';
+import { Controller, HttpException, Post, UseInterceptors, VersioningType } from '@nestjs/common';
 import { GraphQLModule, Mutation, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
 import { FileInterceptor } from '@nestjs/platform-express';
@@ -76,6 +76,31 @@ export const SCENARIOS: Record<string, { run: Run; isRandom?: boolean }> = {
     run: route('Fastify', () => Promise.reject(new HttpException('no', 402)), {
       headers: { cookie: 'a=b' },
     }),
+  },
+  'a versioned request from a user who has no id': {
+    run: route(
+      'Express',
+      () => 1,
+      { headers: { 'x-api-key': 'key', 'x-version': '2' } },
+      {
+        setUp: (app) =>
+          app
+            .enableVersioning({ type: VersioningType.HEADER, header: 'X-Version' })
+            .use((req, _, next) => ((req.user = { email: 'a@example.com' }), next())),
+      },
+    ),
+  },
+  'a request to a host': {
+    async run(store, once) {
+      @Controller({ host: ':tenant.example.com' })
+      class Tenants {
+        @Post('things') @Idempotent() create() {
+          return once(() => 'made');
+        }
+      }
+      const app = await startApp('Express', { module: { store }, controllers: [Tenants] });
+      return (await app.send({ headers: { host: 'a.example.com' } })).text;
+    },
   },
   'a raw response to a webhook': {
     run: route(

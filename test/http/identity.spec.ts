@@ -4,10 +4,19 @@ import { text } from 'node:stream/consumers';
 import { gzipSync } from 'node:zlib';
 import multipart from '@fastify/multipart';
 import { expect, it } from '@jest/globals';
-import { UseGuards, UseInterceptors } from '@nestjs/common';
+import {
+  Controller,
+  HostParam,
+  Post,
+  UseGuards,
+  UseInterceptors,
+  Version,
+  VersioningType,
+} from '@nestjs/common';
 import * as express from '@nestjs/platform-express';
 import * as fastify from '@nestjs/platform-fastify/multipart';
 import multer from 'multer';
+import { Idempotent } from 'nestjs-idempotency';
 import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
 import type { Sent } from '../support/client.js';
 import { scratchFolder, until } from '../support/servers/process.js';
@@ -37,7 +46,7 @@ async function form({ name = 'a.txt', content = 'content', note = 'note' } = {})
   return typed(encoded.headers.get('content-type'), Buffer.from(await encoded.arrayBuffer()));
 }
 
-eachStack(({ adapter, route }) => {
+eachStack(({ adapter, app: start, route }) => {
   const leaveUnparsed = (app) =>
     adapter === 'Fastify' &&
     app
@@ -261,6 +270,89 @@ eachStack(({ adapter, route }) => {
     );
     expect((await app.send(as({ tenant: 't', id: 1 }))).json).toEqual({ run: 2 });
     expect((await app.send(as({ tenant: 'u', id: 1 }))).json).toEqual({ run: 3 });
+  });
+
+  it('does not mix up users who have no id and come through one gateway', async () => {
+    const app = await route(numbered, { decorators: [signIn] });
+    const gateway = { 'x-api-key': 'shared' };
+    const first = await app.send(as({ email: 'a' }, gateway));
+    expectRefusal(await app.send(as({ email: 'b' }, gateway)), 422, 'KEY_REUSED');
+    expectReplay(first, await app.send(as({ email: 'a' }, gateway)));
+  });
+
+  it('asks for a scope when a user has no id and cannot be compared', async () => {
+    const app = await route(numbered, {
+      setUp: (nest) =>
+        nest.use((req, _, next) => {
+          req.user = { team: {} };
+          req.user.team.owner = req.user;
+          next();
+        }),
+    });
+    expect([(await app.send()).status, app.runs]).toEqual([500, 0]);
+    expect(logged('error')).toEqual([expect.stringMatching(/request\.user.*Set scope/)]);
+  });
+
+  it('keeps users apart whom middleware has signed in', async () => {
+    const app = await route(numbered, {
+      setUp: (nest) =>
+        nest.use((req, _, next) => ((req.user = JSON.parse(req.headers['x-user'])), next())),
+    });
+    const first = await app.send(as({ id: 1 }));
+    expect((await app.send(as({ id: 2 }))).json).toEqual({ run: 2 });
+    expectReplay(first, await app.send(as({ id: 1 })));
+  });
+
+  it('reads a header in a path in any letter case', async () => {
+    const app = await route(numbered, { options: { scope: 'headers.X-Tenant-Id' } });
+    for (const run of [1, 2]) {
+      expect((await app.send({ headers: { 'x-tenant-id': `t${run}` } })).json).toEqual({ run });
+    }
+  });
+
+  it.each(['scope', 'fingerprint'])('warns once of a %s that yields nothing', async (option) => {
+    const app = await route(numbered, { options: { [option]: 'body.misspelt' } });
+    expectReplay(await app.send(), await app.send());
+    expect(logged('warn')).toEqual([
+      expect.stringContaining(`The ${option} option of Things.create yielded nothing`),
+    ]);
+  });
+
+  it.each([
+    ['a header', { type: VersioningType.HEADER, header: 'X-Version' }, 'x-version', ''],
+    ['the media type', { type: VersioningType.MEDIA_TYPE, key: 'v=' }, 'accept', 'text/plain;v='],
+    [
+      'an extractor',
+      { type: VersioningType.CUSTOM, extractor: ({ headers }) => headers['x-own'] },
+      'x-own',
+      '',
+    ],
+  ])('refuses the key for another version, named by %s', async (_, versioning, name, prefix) => {
+    const app = await route(numbered, {
+      decorators: [Version(['1', '2'])],
+      setUp: (nest) => nest.enableVersioning(versioning),
+    });
+    const version = (number) => ({ headers: { [name]: prefix + number } });
+    const first = await app.send(version(1));
+    expectRefusal(await app.send(version(2)), 422, 'KEY_REUSED');
+    expectReplay(first, await app.send(version(1)));
+  });
+
+  it('compares the host only where the controller is bound to one', async () => {
+    @Controller({ host: /^(?<tenant>\w+)\.shop\.test$/ })
+    class Tenants {
+      @Post('things') @Idempotent() create(@HostParam('tenant') tenant) {
+        return tenant;
+      }
+    }
+    const at = (host) => ({ headers: { host } });
+    const bound = await start({ controllers: [Tenants] });
+    const first = await bound.send(at('a.shop.test'));
+    expectRefusal(await bound.send(at('b.shop.test')), 422, 'KEY_REUSED');
+    expectReplay(first, await bound.send(at('a.shop.test')));
+
+    const free = await route(numbered);
+    expectReplay(await free.send(at('a.shop.test')), await free.send(at('b.shop.test')));
   });
 
   it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {

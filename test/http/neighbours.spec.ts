@@ -6,6 +6,7 @@ import { expect, it } from '@jest/globals';
 import {
   ClassSerializerInterceptor,
   Controller,
+  HttpCode,
   HttpException,
   Inject,
   Post,
@@ -16,6 +17,7 @@ import {
   UseInterceptors,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
+import { RouteSchema } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
 import compression from 'compression';
 import session from 'express-session';
@@ -324,6 +326,29 @@ eachStack(({ adapter, route, app: startApp }) => {
     });
     expect(answer.text).toBe('a,b');
   });
+
+  it.each([false, true])('keeps a redirect after a timeout (@Res(): %s)', async (ownsResponse) => {
+    const answer = await afterTimeout(
+      // Fastify takes the status that is already set.
+      ({ res }) =>
+        void (adapter === 'Fastify' ? res.redirect('/paid') : res.redirect(303, '/paid')),
+      { ownsResponse },
+      [HttpCode(303)],
+    );
+    expect(answer).toMatchObject({ status: 303, runs: 1, headers: { location: '/paid' } });
+  });
+
+  if (adapter === 'Fastify') {
+    it("filters what is sent after a timeout by the schema of the handler's status", async () => {
+      const response = { 201: { type: 'object', properties: { id: { type: 'number' } } } };
+      const answer = await afterTimeout(
+        ({ res }) => void res.send({ id: 1, secret: 'hidden' }),
+        { ownsResponse: true },
+        [HttpCode(201), RouteSchema({ response })],
+      );
+      expect([answer.status, answer.json]).toEqual([201, { id: 1 }]);
+    });
+  }
 
   it('keeps a 402 that is thrown after a timeout, and frees the key after a bug', async () => {
     const declined = await afterTimeout(() =>
