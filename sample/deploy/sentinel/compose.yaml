@@ -14,7 +14,8 @@ services:
   redis:
     image: redis:8
     command: redis-server --appendonly yes --maxmemory-policy noeviction
-  # Two replicas, so that waitForReplicas: 1 is still met after a failover.
+  # Two replicas, so that waitForReplicas: 1 is still met after a failover. Waiting for both is
+  # safer and less available: see docs/stores.md.
   replica-1: &replica
     image: redis:8
     command: redis-server --appendonly yes --replicaof redis 6379
