@@ -20,7 +20,7 @@ export interface Handler {
   readonly header: string | undefined;
   /** How a route uses `@Res()`, if it does. For one that `owns` the response, Nest sends nothing. */
   readonly response?: 'owns' | 'passthrough';
-  /** Its controller has a `host`. */
+  /** Its controller or its Fastify constraints have a `host`. */
   readonly isHostBound: boolean;
   /** A message handler whose result goes nowhere. */
   readonly isEvent: boolean;

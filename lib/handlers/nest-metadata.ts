@@ -3,6 +3,7 @@ import { RequestMethod } from '@nestjs/common';
 /** Metadata keys that Nest 10 to 12 share. Half of them belong to packages that are optional. */
 export const NEST = {
   host: 'host',
+  fastifyConstraints: '__fastify_route_constraints__',
   path: 'path',
   method: 'method',
   sse: '__sse__',
@@ -55,6 +56,11 @@ export function routeOf(controller: object, method: Method): string {
   );
   const segments = parts.flatMap((part = '') => part.split('/')).filter(Boolean);
   return `${httpMethodOf(method)} /${segments.join('/')}`;
+}
+
+export function isHostBound(controller: object, method: Method): boolean {
+  const constraints = metadata(NEST.fastifyConstraints, method) as { host?: unknown } | undefined;
+  return Boolean(metadata(NEST.host, controller) ?? constraints?.host);
 }
 
 export function parametersOf(host: object, name: string): Parameters {

@@ -8,6 +8,7 @@ import type { Handler } from './handler.js';
 import {
   httpMethodOf,
   isEventHandler,
+  isHostBound,
   metadata,
   NEST,
   responseUseOf,
@@ -80,7 +81,7 @@ export function planHandler(
     snapshot,
     header: settings.header === false ? undefined : settings.header.toLowerCase(),
     response: role === 'http' ? responseUseOf(host, methodName) : undefined,
-    isHostBound: Boolean(metadata(NEST.host, host)),
+    isHostBound: isHostBound(host, method),
     isEvent: role === 'message' && isEventHandler(method),
   };
 

@@ -14,6 +14,7 @@ import {
   VersioningType,
 } from '@nestjs/common';
 import * as express from '@nestjs/platform-express';
+import { RouteConstraints } from '@nestjs/platform-fastify';
 import * as fastify from '@nestjs/platform-fastify/multipart';
 import multer from 'multer';
 import { Idempotent } from 'nestjs-idempotency';
@@ -354,6 +355,18 @@ eachStack(({ adapter, app: start, route }) => {
     const free = await route(numbered);
     expectReplay(await free.send(at('a.shop.test')), await free.send(at('b.shop.test')));
   });
+
+  if (adapter === 'Fastify') {
+    it('compares the host where a route constraint binds it', async () => {
+      const app = await route(numbered, {
+        decorators: [RouteConstraints({ host: /\.shop\.test$/ })],
+      });
+      const at = (host) => ({ headers: { host } });
+      const first = await app.send(at('a.shop.test'));
+      expectRefusal(await app.send(at('b.shop.test')), 422, 'KEY_REUSED');
+      expectReplay(first, await app.send(at('a.shop.test')));
+    });
+  }
 
   it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {
     const app = await route(numbered, {
