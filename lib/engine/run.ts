@@ -5,6 +5,9 @@ import { DONE, type IdempotencyRecord } from './record.js';
 import type { Claim, Transaction } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 
+/** `contested`: the key is not this attempt's, but it has no answer yet and may come free. */
+type Write = 'recorded' | 'contested' | 'refused';
+
 /** A won claim. Its holder ends it with `complete` or `release`. */
 export class Run {
   readonly kind = 'run';
@@ -38,15 +41,12 @@ export class Run {
     if (record.kind === 'done' && (await this.mayBeCommitted())) {
       return this.release().then(() => true);
     }
-    try {
-      const recorded = await this.write(record);
-      this.end();
-      return recorded;
-    } catch {
-      // A transaction may still be open. Its commit or rollback decides, and a late write must not.
-      this.endAfterRetrying(this.joinedTransaction ? () => this.free() : () => this.write(record));
-      return true;
-    }
+    const write = await this.write(record).catch(() => 'failed' as const);
+    if (write === 'recorded' || write === 'refused') this.end();
+    // A transaction may still be open. Its commit or rollback decides, and a late write must not.
+    else if (this.joinedTransaction) this.endAfterRetrying(() => this.free());
+    else this.endAfterRetrying(async () => (await this.write(record)) !== 'contested');
+    return write === 'recorded' || write === 'failed';
   }
 
   /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
@@ -99,32 +99,38 @@ export class Run {
     this.onEnd(this);
   }
 
-  private async write(record: IdempotencyRecord): Promise<boolean> {
+  private async write(record: IdempotencyRecord): Promise<Write> {
     const startedAt = performance.now();
-    const recorded =
-      (await this.gateway.complete(this.call, this.claim, record)) || (await this.regain(record));
-    if (!recorded) {
+    const isHeld = await this.gateway.complete(this.call, this.claim, record);
+    const write = isHeld ? 'recorded' : await this.regain(record);
+    if (write !== 'recorded') {
       this.lease.lose();
-      return false;
+      return write;
     }
     const kept = record.kind !== 'done';
     this.gateway.reporter.emit?.(this.call, { type: 'complete', kept, ...this.timing(startedAt) });
+    return write;
+  }
+
+  /** Whoever took the key over may have failed, or may yet. This work did not, and must not rerun. */
+  private async regain(record: IdempotencyRecord): Promise<Write> {
+    const claim = { ...this.claim, mayTakeOver: true };
+    const found = await this.gateway.claim(this.call, claim).catch(() => undefined);
+    if (!found) return 'contested';
+    if (found.state === 'acquired') {
+      return (await this.gateway.complete(this.call, claim, record)) ? 'recorded' : 'contested';
+    }
+    const isOpen = found.state === 'running' && found.fingerprint === claim.fingerprint;
+    return isOpen ? 'contested' : 'refused';
+  }
+
+  private async free(): Promise<true> {
+    await this.gateway.release(this.call, this.claim);
     return true;
   }
 
-  /** Whoever took the key over may have failed. This work did not, and must not run again. */
-  private async regain(record: IdempotencyRecord): Promise<boolean> {
-    const claim = { ...this.claim, mayTakeOver: true };
-    const found = await this.gateway.claim(this.call, claim).catch(() => undefined);
-    return found?.state === 'acquired' && this.gateway.complete(this.call, claim, record);
-  }
-
-  private free(): Promise<void> {
-    return this.gateway.release(this.call, this.claim);
-  }
-
-  private endAfterRetrying(write: () => Promise<unknown>): void {
-    void this.gateway.retry(this.call.policy.maxRunTime, write).then(() => this.end());
+  private endAfterRetrying(settle: () => Promise<boolean>): void {
+    void this.gateway.retry(this.call.policy.maxRunTime, settle).then(() => this.end());
   }
 
   private fits(record: IdempotencyRecord): boolean {

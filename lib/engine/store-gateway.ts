@@ -77,17 +77,12 @@ export class StoreGateway {
     }
   }
 
-  /** Repeats a failed write until it lands, `limit` milliseconds pass, or the app shuts down. */
-  async retry(limit: number, write: () => Promise<unknown>): Promise<void> {
+  /** Repeats a write until it resolves to true, `limit` milliseconds pass, or the app shuts down. */
+  async retry(limit: number, settle: () => Promise<boolean>): Promise<void> {
     const end = performance.now() + limit;
     for (const pause of pauses(BACKGROUND_BACKOFF)) {
       if (!(await this.pauses.take(pause, { holdProcess: false }))) return;
-      try {
-        await write();
-        return;
-      } catch {
-        if (performance.now() > end) return;
-      }
+      if ((await settle().catch(() => false)) || performance.now() > end) return;
     }
   }
 
@@ -100,8 +95,8 @@ export class StoreGateway {
     const late = await answer.catch(() => undefined);
     if (late && late.state !== 'acquired') return;
     // Not reported: the claim's own failure has been.
-    const release = async (): Promise<void> =>
-      withDeadline(this.store.release(call.storeKey, claim), this.timeout);
+    const release = async (): Promise<true> =>
+      withDeadline(this.store.release(call.storeKey, claim), this.timeout).then(() => true);
     await release().catch(() => this.retry(claim.lease, release));
   }
 

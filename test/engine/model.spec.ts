@@ -19,6 +19,21 @@ class Model {
     value?: number;
   };
 
+  /** Results that found another attempt running, and try again with backoff. */
+  private waiting: { owner: number; fingerprint: string; pause: number; due: number }[] = [];
+
+  pass(milliseconds: number) {
+    const end = this.now + milliseconds;
+    for (;;) {
+      const [next] = this.waiting.sort((a, b) => a.due - b.due);
+      if (!next || next.due > end) break;
+      this.now = next.due;
+      this.waiting.shift();
+      this.succeed(next.owner, next.fingerprint, Math.min(next.pause * 2, 1000));
+    }
+    this.now = end;
+  }
+
   private current() {
     if (this.slot && this.slot.end <= this.now) this.slot = undefined;
     return this.slot;
@@ -50,10 +65,15 @@ class Model {
     return slot ? 'took over' : 'started';
   }
 
-  succeed(owner: number, fingerprint: string) {
+  succeed(owner: number, fingerprint: string, pause = 50) {
     const slot = this.current();
     const isFree = !slot || (this.state === 'abandoned' && slot.fingerprint === fingerprint);
-    if (!isFree && slot.owner !== owner) return 'IDEMPOTENCY_KEY_IN_USE';
+    if (!isFree && slot.owner !== owner) {
+      if (this.state === 'running' && slot.fingerprint === fingerprint) {
+        this.waiting.push({ owner, fingerprint, pause, due: this.now + pause });
+      }
+      return 'IDEMPOTENCY_KEY_IN_USE';
+    }
     this.slot = {
       owner,
       fingerprint,
@@ -123,7 +143,7 @@ it('follows the state diagram through any order of claim, lapse, takeover, compl
 
       for (const [id, step] of commands.entries()) {
         if ('pass' in step) {
-          model.now += step.pass;
+          model.pass(step.pass);
           await jest.advanceTimersByTimeAsync(step.pass);
         } else if ('fingerprint' in step) {
           const expected = model.claim(id, step.fingerprint, step.onAbandoned);
@@ -140,6 +160,7 @@ it('follows the state diagram through any order of claim, lapse, takeover, compl
         expect((await service.inspect(key))?.state).toBe(model.state);
       }
       await Promise.all(live.map(({ end }) => end(false)));
+      await jest.advanceTimersByTimeAsync(2 * LEASE);
     },
   );
 
