@@ -1,13 +1,10 @@
-import { afterEach, beforeEach, describe, expect, it, jest } from '@jest/globals';
+import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
-import { gate, tampered } from '../support/tools.js';
+import { pass, useFakeClock } from '../support/clock.js';
+import { down, gate, tampered } from '../support/tools.js';
 
-const pass = (milliseconds) => jest.advanceTimersByTimeAsync(milliseconds);
-const down = () => Promise.reject(new Error('down'));
-
-beforeEach(() => void jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] }));
-afterEach(() => void jest.useRealTimers());
+useFakeClock();
 
 /** An attempt whose lease has lapsed. `broken` names the store methods that fail in its app. */
 async function lapsedAttempt() {

@@ -1,14 +1,11 @@
-import { afterEach, beforeEach, describe, expect, it, jest } from '@jest/globals';
+import { describe, expect, it, jest } from '@jest/globals';
 import { Injectable } from '@nestjs/common';
 import { Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
-import { failureOf, gate, tampered } from '../support/tools.js';
+import { pass, useFakeClock } from '../support/clock.js';
+import { down, failureOf, gate, tampered } from '../support/tools.js';
 
-const pass = (milliseconds) => jest.advanceTimersByTimeAsync(milliseconds);
-const down = () => Promise.reject(new Error('down'));
-
-beforeEach(() => void jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] }));
-afterEach(() => void jest.useRealTimers());
+useFakeClock();
 
 async function hold(module = {}) {
   const context = await startContext({ module });

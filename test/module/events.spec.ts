@@ -6,9 +6,8 @@ import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
 import { Registry } from 'prom-client';
 import { startContext, startRoute } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, failureOf, gate, logged, logs, tampered } from '../support/tools.js';
+import { afterTest, down, failureOf, gate, logged, logs, tampered } from '../support/tools.js';
 
-const down = () => Promise.reject(new Error('down'));
 const number = expect.any(Number);
 
 it('reports a route to the stream and to the hooks, by its pattern', async () => {

@@ -22,10 +22,17 @@ import { send } from '../support/client.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { startNode, until } from '../support/servers/process.js';
 import { migratedStore, poolFor } from '../support/stores.js';
-import { afterTest, describeWith, failureOf, gate, logged, tampered } from '../support/tools.js';
+import {
+  afterTest,
+  describeWith,
+  down,
+  failureOf,
+  gate,
+  logged,
+  tampered,
+} from '../support/tools.js';
 
 const WRITE = 'INSERT INTO effects DEFAULT VALUES';
-const down = () => Promise.reject(new Error('down'));
 
 describeWith(['postgres'], 'PostgresStore', () => {
   let url: string, pool: pg.Pool, store: PostgresStore, typeorm: DataSource;

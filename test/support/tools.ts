@@ -55,6 +55,9 @@ export function failureOf(promise: Promise<unknown>) {
   );
 }
 
+/** An operation or a store method that fails. */
+export const down = () => Promise.reject(new Error('down'));
+
 /** `store`, with some of its methods replaced. */
 export function tampered(store, replacements) {
   const methods = ['claim', 'renew', 'complete', 'release', 'get', 'delete', 'completeIn'].filter(
