@@ -21,7 +21,7 @@ export class QuietLog {
 
   /** At most one line per topic and period. The next line counts those that were withheld. */
   error(topic: string, message: string): void {
-    const now = Date.now();
+    const now = performance.now();
     const last = this.topics.get(topic);
     if (last && now < last.quietUntil) {
       last.withheld++;

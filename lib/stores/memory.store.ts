@@ -106,7 +106,8 @@ export class MemoryStore implements IdempotencyStore {
   ): Promise<T> {
     return new Promise((resolve) => {
       const shard = (this.shards[shardOf(key)] ??= new Map<string, Slot>());
-      const now = Date.now();
+      // Not the wall clock: a step of it would end live leases.
+      const now = performance.now();
       let slot = shard.get(key);
       if (slot && slot.expiresAt <= now) slot = this.replace(shard, key, slot, null);
       const { answer, next } = decide(slot, now);
@@ -143,8 +144,8 @@ export class MemoryStore implements IdempotencyStore {
 
   /** Sweeps shards in turn until its time is up, and returns how many of `count` are left. */
   private sweepSlice(count: number): number {
-    const now = Date.now();
-    const end = performance.now() + SWEEP_SLICE_MS;
+    const now = performance.now();
+    const end = now + SWEEP_SLICE_MS;
     let left = count;
     for (; left > 0 && performance.now() < end; left--) {
       this.shards[this.nextShard]?.forEach((slot, key, shard) => {

@@ -30,14 +30,14 @@ it('has room again as soon as keys have expired', async () => {
 
 it('sweeps expired keys with one timer, which close() stops', async () => {
   jest.useFakeTimers();
-  const [store, start] = [new MemoryStore(), Date.now()];
+  const [store, start] = [new MemoryStore(), performance.now()];
   for (let key = 0; key < 1000; key++) {
     await store.claim(`${key}`, { ...claim, ttl: key === 0 ? 100_000 : 1000 });
   }
   expect(jest.getTimerCount()).toBe(1);
   jest.advanceTimersByTime(60_000);
   // With the clock put back, only what the sweep left is found.
-  jest.setSystemTime(start);
+  jest.spyOn(performance, 'now').mockReturnValue(start);
   expect([(await store.get('0'))?.state, await store.get('1'), await store.get('999')]).toEqual([
     'running',
     undefined,
