@@ -1,6 +1,5 @@
 import { Redis } from 'ioredis';
-import Keyv from 'keyv';
-import { IdempotencyModule, keyValueStore } from 'nestjs-idempotency';
+import { IdempotencyModule } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
 import { Pool } from 'pg';
@@ -20,8 +19,4 @@ IdempotencyModule.forRootAsync({
     return { store };
   },
 });
-// #endregion
-
-// #region keyv
-IdempotencyModule.forRoot({ store: keyValueStore(new Keyv({ throwOnErrors: true })) });
 // #endregion

@@ -1,6 +1,8 @@
+import { types } from 'node:util';
 import { IdempotencyConfigError } from '../config/config.error.js';
 import { isRefusal, refuse } from '../engine/errors.js';
 import type { IdempotencyStore } from '../engine/store.js';
+import { after } from '../engine/timers.js';
 import {
   claimSlot,
   completeSlot,
@@ -22,6 +24,12 @@ export interface KeyValueCache {
   lock?<T>(key: string, action: () => Promise<T>): Promise<T>;
 }
 
+/** What Keyv has beyond a plain cache. Its `store` is a Map, or an adapter for a server. */
+interface KeyvFields {
+  throwOnErrors?: unknown;
+  store?: { on?(event: 'error', listener: (error: unknown) => void): unknown };
+}
+
 const VERSION = 1;
 const ENCODING = 'base64';
 
@@ -29,24 +37,44 @@ const ENCODING = 'base64';
 export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   checkCache(cache);
   const queues = new Map<string, Promise<unknown>>();
+  const ownLeases = new OwnLeases();
+  const ask = rejectingHiddenFailures(cache);
 
   async function read(key: string): Promise<Slot | undefined> {
-    const slot = parse(await cache.get(key));
-    return slot && slot.expiresAt > Date.now() ? slot : undefined;
+    const slot = parse(await ask(() => cache.get(key)));
+    return slot && (slot.expiresAt > Date.now() || ownLeases.isLive(key, slot)) ? slot : undefined;
   }
+
+  async function write(key: string, slot: Slot): Promise<void> {
+    const ttl = Math.max(1, slot.expiresAt - Date.now());
+    const text = JSON.stringify({ version: VERSION, ...slot });
+    const isSet = await ask(() => cache.set(key, text, ttl));
+    if (isSet === false) throw new Error('The cache did not store the value.');
+  }
+
+  /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
+  async function restore(key: string, slot: Slot | undefined): Promise<void> {
+    if (slot && !(await read(key))) await write(key, slot);
+  }
+
+  const remove = (key: string): Promise<unknown> => ask(() => cache.delete(key));
 
   function change<T>(
     key: string,
     decide: (slot: Slot | undefined, now: number) => Change<T>,
   ): Promise<T> {
     const apply = async (): Promise<T> => {
-      const { answer, next } = decide(await read(key), Date.now());
-      if (next === null) await cache.delete(key);
-      if (next) {
-        const ttl = Math.max(1, next.expiresAt - Date.now());
-        const isSet = await cache.set(key, JSON.stringify({ version: VERSION, ...next }), ttl);
-        if (isSet === false) throw new Error('The cache did not store the value.');
+      const slot = await read(key);
+      const now = Date.now();
+      const { answer, next } = decide(ownLeases.correct(key, slot), now);
+      if (next === undefined) return answer;
+      try {
+        await (next ? write(key, next) : remove(key));
+      } catch (error) {
+        if (next) await restore(key, slot).catch(() => undefined);
+        throw error;
       }
+      ownLeases.note(key, next, now);
       return answer;
     };
     const applyLocked = (): Promise<T> => (cache.lock ? cache.lock(key, apply) : apply());
@@ -66,17 +94,70 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
     complete: (key, claim, record) =>
       change(key, (slot, now) => completeSlot(slot, claim, record.toString(ENCODING), now)),
     release: (key, claim) => change(key, (slot) => releaseSlot(slot, claim)),
-    get: (key) => read(key).then((slot) => slot && entryOf(slot, Date.now(), ENCODING)),
+    get: async (key) => {
+      const slot = ownLeases.correct(key, await read(key));
+      return slot && entryOf(slot, Date.now(), ENCODING);
+    },
     // It must also remove what cannot be read.
     delete: (key) =>
       change(key, (slot) => ({ answer: slot !== undefined, next: null })).catch(
         async (error: unknown) => {
           if (!isRefusal(error)) throw error;
-          await cache.delete(key);
+          await remove(key);
           return true;
         },
       ),
+    check: () => Promise.resolve(warningsOf(cache)),
   };
+}
+
+/**
+ * Stored times are wall-clock times, because other processes read them. This process also times
+ * the leases that it wrote, so that a step of its clock does not make it take over its own work.
+ */
+class OwnLeases {
+  private readonly live = new Map<string, { token: string; timer: NodeJS.Timeout }>();
+
+  note(key: string, slot: Slot | null, now: number): void {
+    clearTimeout(this.live.get(key)?.timer);
+    this.live.delete(key);
+    if (!slot || slot.leaseEnd <= now) return;
+    const timer = after(slot.leaseEnd - now, () => this.live.delete(key)).unref();
+    this.live.set(key, { token: slot.token, timer });
+  }
+
+  isLive(key: string, slot: Slot): boolean {
+    return this.live.get(key)?.token === slot.token;
+  }
+
+  /** The slot to decide by. It is never written. */
+  correct(key: string, slot: Slot | undefined): Slot | undefined {
+    return slot && this.isLive(key, slot) ? { ...slot, leaseEnd: Infinity } : slot;
+  }
+}
+
+/**
+ * A Keyv adapter may report a failed call only by an `error` event, and resolve as for a miss.
+ * The event names no call, so every call that was under way fails.
+ */
+function rejectingHiddenFailures(cache: KeyValueCache): (call: () => unknown) => Promise<unknown> {
+  let latest: { cause: unknown } | undefined;
+  (cache as KeyvFields).store?.on?.('error', (cause) => (latest = { cause }));
+  return async (call) => {
+    const before = latest;
+    const result = await call();
+    if (latest === before) return result;
+    throw new Error(`The cache reported an error: ${String(latest?.cause)}`, latest);
+  };
+}
+
+function warningsOf(cache: KeyValueCache): string[] {
+  const { throwOnErrors, store } = cache as KeyvFields;
+  if (throwOnErrors !== false || types.isMap(store)) return [];
+  return [
+    'The Keyv given to keyValueStore() can report a failed read as a miss, and finished work ' +
+      'would then run again. Create it with throwOnErrors: true.',
+  ];
 }
 
 function parse(stored: unknown): Slot | undefined {

@@ -3,14 +3,15 @@ import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import { Cluster, Redis } from 'ioredis';
 import ioredis5 from 'ioredis5';
 import Keyv from 'keyv';
-import memjs from 'memjs';
 import { keyValueStore, MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
 import { storeContract } from 'nestjs-idempotency/testing';
+import { keyvStore } from '../../docs/snippets/keyv.js';
 import { memcachedStore } from '../../docs/snippets/memcached.js';
+import { startMemcached } from '../support/servers/memcached.js';
 import { startPgBouncer, startPostgres } from '../support/servers/postgres.js';
-import { freePort, LOOPBACK, startServer } from '../support/servers/process.js';
+import { LOOPBACK } from '../support/servers/process.js';
 import {
   SENTINEL_NAME,
   startCluster,
@@ -58,15 +59,16 @@ describe('in this process', () => {
 
 describeWith(['memcached'], 'Memcached', () => {
   let port: number;
-  beforeAll(async () => {
-    port = await freePort();
-    await startServer('memcached', port, ['-l', LOOPBACK, '-p', `${port}`, '-u', 'nobody']);
-  });
-  keepsTheContract('keyValueStore with a lock', () => {
-    const client = memjs.Client.create(`${LOOPBACK}:${port}`, { timeout: 5 });
-    closers.push(() => client.close());
-    return memcachedStore(client);
-  });
+  beforeAll(async () => void ({ port } = await startMemcached()));
+  keepsTheContract('keyValueStore with a lock', () => memcachedStore(`${LOOPBACK}:${port}`));
+});
+
+describeWith(['redis-server'], 'Keyv on Redis', () => {
+  let store: IdempotencyStore;
+  beforeAll(
+    async () => void (store = keyvStore(`redis://${LOOPBACK}:${(await startRedis()).port}`)),
+  );
+  keepsTheContract('keyValueStore with no lock', () => store);
 });
 
 const DRIVERS = { 'ioredis 6': { Redis, Cluster }, 'ioredis 5': ioredis5 };
