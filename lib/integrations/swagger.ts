@@ -1,10 +1,14 @@
 import type { INestApplication } from '@nestjs/common';
+import { ModulesContainer } from '@nestjs/core';
 import { SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
 import { durationInWords } from '../config/duration.js';
-import { methodOf } from '../handlers/declarations.js';
+import type { Class } from '../engine/values.js';
+import { membersOf, methodOf, type Member } from '../handlers/declarations.js';
 import type { Handler } from '../handlers/handler.js';
+import { metadata, NEST, roleOf } from '../handlers/nest-metadata.js';
 import { HandlerRegistry } from '../handlers/registry.js';
 import { REFUSAL_STATUS } from '../http/problem.js';
+import { isCacheable } from '../http/verdict.js';
 
 type Operation = NonNullable<OpenAPIObject['paths'][string]['post']>;
 type Response = Exclude<Operation['responses'][string], { $ref: string } | undefined>;
@@ -12,21 +16,35 @@ type Response = Exclude<Operation['responses'][string], { $ref: string } | undef
 const OPERATION_METADATA = 'swagger/apiOperation';
 const PROBLEM_MEDIA_TYPE = 'application/problem+json';
 const PROBLEM = 'IdempotencyProblem';
+/** All that decides where a route appears in a document, if it does. */
+const ROUTING_METADATA = [
+  NEST.path,
+  NEST.method,
+  '__version__',
+  'swagger/apiExcludeController',
+  'swagger/apiExcludeEndpoint',
+  'swagger/apiWebhook',
+];
+
+/** One place in a document where a controller's method appears. */
+interface Route {
+  readonly path: string;
+  readonly method: string;
+  /** Its own, or Swagger's default. */
+  readonly operationId: string | undefined;
+  /** Undefined if the route is not protected. */
+  readonly handler: Handler | undefined;
+}
 
 /** Adds the key header, the retention time, the replay header and the refusals to each protected operation. */
 export function documentIdempotency(app: INestApplication, document: OpenAPIObject): OpenAPIObject {
-  const routes = app
-    .get(HandlerRegistry)
-    .handlers.filter(({ origin, settings }) => origin.source === 'http' && settings.enabled);
-  const markers = markedPaths(app, document, routes);
-
+  const routes = routesOf(app, document);
   for (const [path, item] of Object.entries(document.paths)) {
     for (const [method, operation] of Object.entries(item) as [string, Operation][]) {
-      const marker = (markers[path] as Record<string, Operation | undefined> | undefined)?.[method];
-      const handler = routes.find(
-        ({ name }, index) =>
-          marker?.operationId?.startsWith(name) && marker.summary?.split(' ').includes(`#${index}`),
-      );
+      // Hosts, header versions and `include` let routes share a path. Swagger shows the last.
+      const here = routes.filter((route) => route.path === path && route.method === method);
+      const shown = here.filter(({ operationId }) => operationId === operation.operationId);
+      const handler = (shown.at(-1) ?? here.at(-1))?.handler;
       if (handler?.settings.methods.includes(method.toUpperCase())) describe(operation, handler);
     }
   }
@@ -44,40 +62,76 @@ export function documentIdempotency(app: INestApplication, document: OpenAPIObje
 
 /**
  * A document does not say which handler is behind an operation, and prefixes, versions and custom
- * ids rule out a guess. So Swagger builds a second one, in which each protected method is marked.
+ * ids rule out a guess. So Swagger is asked where it puts each route, with the prefix and without.
  */
-function markedPaths(
-  app: INestApplication,
-  document: OpenAPIObject,
-  routes: Handler[],
-): OpenAPIObject['paths'] {
-  const methods = routes.map(({ member }) => methodOf(member));
-  const originals = methods.map((method): unknown =>
-    Reflect.getOwnMetadata(OPERATION_METADATA, method),
+function routesOf(app: INestApplication, { openapi, info }: OpenAPIObject): Route[] {
+  const handlers = app.get(HandlerRegistry).handlers.filter(({ settings }) => settings.enabled);
+  const modules = app.get(ModulesContainer);
+  const members = [...modules.values()].flatMap((module) =>
+    [...module.controllers.values()]
+      .flatMap(({ metatype }) => membersOf(metatype as Class))
+      .filter((member) => roleOf(methodOf(member), true) === 'http')
+      .map((member) => ({ module, member })),
   );
-  for (const method of methods) {
-    // Subclasses share an inherited method, and the operation's id tells them apart.
-    const summary = methods
-      .flatMap((other, index) => (other === method ? `#${index}` : []))
-      .join(' ');
-    Reflect.defineMetadata(OPERATION_METADATA, { summary }, method);
+
+  return [true, false].flatMap((ignoreGlobalPrefix) =>
+    members.flatMap(({ module, member }) => {
+      const handler = handlers.find(
+        (other) => other.member.host === member.host && other.member.name === member.name,
+      );
+      const alone = withOneController(app, modules, module, standInFor(member));
+      const { paths } = SwaggerModule.createDocument(
+        alone,
+        { openapi, info },
+        { ignoreGlobalPrefix },
+      );
+      return Object.entries(paths).flatMap(([path, item]) =>
+        (Object.entries(item) as [string, Operation][]).map(([method, { operationId }]) => ({
+          path,
+          method,
+          operationId,
+          handler,
+        })),
+      );
+    }),
+  );
+}
+
+/**
+ * A controller with the same route and nothing else. The real one has schemas, which may convert
+ * only under the options that the app gave to `createDocument`, and we do not have those.
+ */
+function standInFor(member: Member): Class {
+  const method = methodOf(member);
+  const standInMethod = Object.defineProperty(() => undefined, 'name', { value: method.name });
+  const standIn = Object.defineProperty(class {}, 'name', { value: member.host.name });
+  Object.defineProperty(standIn.prototype, member.name, { value: standInMethod });
+  for (const key of ROUTING_METADATA) {
+    Reflect.defineMetadata(key, metadata(key, member.host), standIn);
+    Reflect.defineMetadata(key, metadata(key, method), standInMethod);
   }
-  try {
-    const build = (ignoreGlobalPrefix: boolean): OpenAPIObject['paths'] =>
-      SwaggerModule.createDocument(
-        app,
-        { openapi: document.openapi, info: document.info },
-        {
-          ignoreGlobalPrefix,
-          operationIdFactory: (controller, method) => `${controller}.${method}`,
-        },
-      ).paths;
-    return { ...build(true), ...build(false) };
-  } finally {
-    methods.forEach((method, index) =>
-      Reflect.defineMetadata(OPERATION_METADATA, originals[index], method),
-    );
-  }
+  const { operationId } = (metadata(OPERATION_METADATA, method) ?? {}) as Partial<Operation>;
+  if (operationId) Reflect.defineMetadata(OPERATION_METADATA, { operationId }, standInMethod);
+  return standIn;
+}
+
+/** A view of the app in which Swagger finds one module, and in it one controller. */
+function withOneController(
+  app: INestApplication,
+  { applicationId }: ModulesContainer,
+  module: object,
+  metatype: Class,
+): INestApplication {
+  const wrapper = { metatype, instance: Object.create(metatype.prototype as object) as object };
+  const only = overlay(module, { controllers: new Map([[metatype, wrapper]]) });
+  const modules = Object.assign(new Map([['', only]]), { applicationId });
+  const container = Reflect.get(app, 'container') as object;
+  return overlay(app, { container: overlay(container, { getModules: () => modules }) });
+}
+
+/** Reads as `base` with `fields` replaced, and leaves `base` as it is. */
+function overlay<T extends object>(base: T, fields: object): T {
+  return Object.create(base, Object.getOwnPropertyDescriptors(fields)) as T;
 }
 
 function describe(operation: Operation, handler: Handler): void {
@@ -112,25 +166,28 @@ function describe(operation: Operation, handler: Handler): void {
     ];
   }
 
-  for (const [status, response] of Object.entries(operation.responses)) {
-    if (
-      !response ||
-      '$ref' in response ||
-      !handler.settings.cacheable(parseInt(status.replace(/X/g, '0')))
-    ) {
-      continue;
-    }
-    if (Object.keys(response.content ?? {}).join() === PROBLEM_MEDIA_TYPE) continue;
+  // Copied, since other operations may share these objects.
+  const responses = (operation.responses = { ...operation.responses });
+  for (const [status, response] of Object.entries(responses)) {
+    if (!response || '$ref' in response || !isReplayed(handler, status, response)) continue;
     const replayed = {
       description: 'Present on a replay.',
       schema: { type: 'string', enum: ['true'] },
     };
-    response.headers = { ...response.headers, [handler.snapshot.replayHeader]: replayed };
+    const headers = { ...response.headers, [handler.snapshot.replayHeader]: replayed };
+    responses[status] = { ...response, headers };
   }
   for (const [status, description] of refusalsOf(handler)) {
-    const response = (operation.responses[status] ??= { description });
-    if (!('$ref' in response)) addRefusal(response, status, description);
+    const response = responses[status] ?? {};
+    if (!('$ref' in response)) responses[status] = withRefusal(response, status, description);
   }
+}
+
+/** `status` is a number, a range such as `2XX`, or `default`, which `cacheable` cannot judge. */
+function isReplayed(handler: Handler, status: string, { content = {} }: Response): boolean {
+  const code = Number(status.replace(/X/g, '0'));
+  const isRefusal = Object.keys(content).join() === PROBLEM_MEDIA_TYPE;
+  return !isRefusal && !Number.isNaN(code) && isCacheable(handler, code);
 }
 
 function refusalsOf({ settings }: Handler): [status: number, description: string][] {
@@ -145,17 +202,16 @@ function refusalsOf({ settings }: Handler): [status: number, description: string
   ];
 }
 
-function addRefusal(response: Response, status: number, description: string): void {
-  if (!response.description.includes(description)) {
-    response.description = `${response.description}\n\n${description}`.trim();
-  }
-  response.content = {
-    [PROBLEM_MEDIA_TYPE]: { schema: { $ref: `#/components/schemas/${PROBLEM}` } },
-    ...response.content,
-  };
-  if (status !== 409 && status !== 503) return;
-  response.headers = {
-    'Retry-After': { description: 'Seconds to wait before a retry.', schema: { type: 'integer' } },
-    ...response.headers,
+function withRefusal(response: Partial<Response>, status: number, refusal: string): Response {
+  const own = response.description ?? '';
+  const problem = { schema: { $ref: `#/components/schemas/${PROBLEM}` } };
+  const wait = { description: 'Seconds to wait before a retry.', schema: { type: 'integer' } };
+  return {
+    ...response,
+    description: own.includes(refusal) ? own : `${own}\n\n${refusal}`.trim(),
+    content: { [PROBLEM_MEDIA_TYPE]: problem, ...response.content },
+    ...((status === 409 || status === 503) && {
+      headers: { 'Retry-After': wait, ...response.headers },
+    }),
   };
 }
