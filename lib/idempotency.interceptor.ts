@@ -7,6 +7,7 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
+import { upholdRefusal } from './calls/call-state.js';
 import { toGraphqlError } from './calls/graphql-refusal.js';
 import { toRpcException } from './calls/message.js';
 import { isRefusal } from './engine/errors.js';
@@ -41,9 +42,10 @@ export class IdempotencyInterceptor implements NestInterceptor {
       return exchange.intercept(next, isOutermost, this.registry.directRoutes.has(handler));
     }
     // Any handler may call the service, and be refused by it.
-    return next
-      .handle()
-      .pipe(catchError((error: unknown) => translate(this.registry.runtime, error, context)));
+    return next.handle().pipe(
+      upholdRefusal(context),
+      catchError((error: unknown) => translate(this.registry.runtime, error, context)),
+    );
   }
 
   private open(handler: Handler, context: ExecutionContext): Exchange | undefined {
@@ -59,7 +61,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
         handler,
         context,
         outletOf(response),
-        sent === undefined ? sent : keyText(sent, settings),
+        sent === undefined ? sent : keyText(sent, settings, handler.doubts),
         this.application.getVersioning(),
       );
     } catch (error) {

@@ -9,7 +9,7 @@ import type { Call, Origin } from './engine/call.js';
 import { misuse } from './engine/errors.js';
 import type { IdempotencyEvent } from './engine/events.js';
 import type { Executor, Inspection, RunResult } from './engine/executor.js';
-import { fingerprintOf } from './engine/fingerprint.js';
+import { doubtsOf, fingerprintOf, type Doubts } from './engine/fingerprint.js';
 import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './engine/keys.js';
 import { HandlerRegistry } from './handlers/registry.js';
 
@@ -32,6 +32,7 @@ export class IdempotencyService {
   readonly events$: Observable<IdempotencyEvent>;
   private readonly executor: Executor;
   private readonly settings: CallSettings;
+  private readonly warn = (message: string): void => this.registry.runtime.log.warnOnce(message);
 
   /** @internal */
   constructor(@Inject(HandlerRegistry) private readonly registry: HandlerRegistry) {
@@ -39,7 +40,7 @@ export class IdempotencyService {
     this.config = configuration.snapshot;
     this.events$ = hub.events.asObservable();
     this.executor = executor;
-    this.settings = new CallSettings(configuration);
+    this.settings = new CallSettings(configuration, this.warn);
   }
 
   /** Every route, message handler, mutation and method that is protected. */
@@ -72,7 +73,7 @@ export class IdempotencyService {
       );
     }
     const settings = this.settings.resolve('execute', options);
-    const call = callOf(key, settings, options);
+    const call = callOf(key, settings, options, this.warn);
     if (!settings.enabled) {
       return { value: await operation(new CallAttempt(call)), replayed: false };
     }
@@ -82,44 +83,56 @@ export class IdempotencyService {
   /** What the store knows of a key, or undefined. It changes nothing. */
   async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
     const settings = this.settings.resolve('lookup', options);
-    const call = callOf(key, settings, options);
+    const call = callOf(key, settings, options, this.warn);
     return settings.enabled ? this.executor.inspect(call, settings.type) : undefined;
   }
 
   /** Removes a key and its steps, so that the next call runs again. False if there was nothing to remove. */
   async forget(key: IdempotencyKey, options: LookupOptions = {}): Promise<boolean> {
     const settings = this.settings.resolve('lookup', options);
-    const call = callOf(key, settings, options);
+    const call = callOf(key, settings, options, this.warn);
     return settings.enabled && this.executor.forget(call);
   }
 }
 
-function callOf(given: unknown, settings: Settings, options: LookupOptions): Call {
+function callOf(
+  given: unknown,
+  settings: Settings,
+  options: LookupOptions,
+  warn: (message: string) => void,
+): Call {
   const { process = 'default', from, field } = options;
-  const key = keyText(given, settings);
-  const storeKey = storeKeyOf(scopeOf(options), from === 'header' ? HEADER_PROCESS : process, key);
+  const doubts = doubtsOf(process, warn);
+  const key = keyText(given, settings, doubts);
+  const storeKey = storeKeyOf(
+    scopeOf(options, doubts),
+    from === 'header' ? HEADER_PROCESS : process,
+    key,
+  );
   return {
     key,
     storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
-    fingerprint: fingerprintOfData(options),
+    fingerprint: fingerprintOfData(options, doubts),
     policy: settings,
     origin: { source: 'service', process },
   };
 }
 
-function fingerprintOfData({ fingerprint }: LookupOptions): string {
+function fingerprintOfData({ fingerprint }: LookupOptions, doubts: Doubts): string {
   if (fingerprint === true) {
     throw misuse(
       'fingerprint: true compares nothing in a service call. Give the data itself, such as the order.',
     );
   }
-  return fingerprint === undefined || fingerprint === false ? '' : fingerprintOf(fingerprint);
+  return fingerprint === undefined || fingerprint === false
+    ? ''
+    : fingerprintOf([fingerprint], doubts);
 }
 
-function scopeOf(options: LookupOptions): string | undefined {
+function scopeOf(options: LookupOptions, doubts: Doubts): string | undefined {
   // `scope: user.id` for a user with no id must not fall into the shared namespace.
   if (!('scope' in options) || options.scope === false) return undefined;
-  const scope = scopeText(options.scope);
+  const scope = scopeText(options.scope, doubts);
   if (scope === undefined) {
     throw misuse('The scope names nobody. Give an id, or false for the shared namespace.');
   }

@@ -25,8 +25,18 @@ function run(cwd, command, ...args) {
   });
 }
 
-/** @param {{ name: string, nest: number, source: string, type: string, module: string, resolution: string, jest?: boolean }} app */
-function checkApp({ name, nest, source, type, module, resolution, jest }) {
+/** @param {{ name: string, nest: number | string, source: string, type: string, module: string, resolution: string, jest?: boolean, program?: string, parts?: string[] }} app */
+function checkApp({
+  name,
+  nest,
+  source,
+  type,
+  module,
+  resolution,
+  jest,
+  program = 'app',
+  parts = ['platform-express', 'platform-fastify'],
+}) {
   const folder = join(root, name);
   mkdirSync(folder);
   /** @param {string} file @param {string} text */
@@ -44,11 +54,9 @@ function checkApp({ name, nest, source, type, module, resolution, jest }) {
   write('package.json', JSON.stringify({ name, private: true, type }));
   write('tsconfig.json', JSON.stringify({ compilerOptions, files: ['main.ts'] }));
   write('main.ts', "import { check } from './app.js';\nvoid check();\n");
-  copyFileSync('test/package/app.ts.txt', join(folder, 'app.ts'));
+  copyFileSync(`test/package/${program}.ts.txt`, join(folder, 'app.ts'));
 
-  const packages = ['common', 'core', 'platform-express', 'platform-fastify'].map(
-    (part) => `@nestjs/${part}@${nest}`,
-  );
+  const packages = ['common', 'core', ...parts].map((part) => `@nestjs/${part}@${nest}`);
   const tools = ['typescript@5', '@types/node@20', ...(jest ? ['jest@29'] : [])];
   run(
     folder,
@@ -63,7 +71,7 @@ function checkApp({ name, nest, source, type, module, resolution, jest }) {
   );
   deepStrictEqual(
     OPTIONAL_PEERS.filter((peer) => existsSync(join(folder, 'node_modules', peer))),
-    [],
+    OPTIONAL_PEERS.filter((peer) => parts.includes(peer.replace('@nestjs/', ''))),
   );
 
   // Other packages' declarations are not ours to check.
@@ -76,7 +84,7 @@ function checkApp({ name, nest, source, type, module, resolution, jest }) {
     write('app.test.js', "test('replays', () => require('./dist/app.js').check(), 30000);\n");
     run(folder, 'npx', 'jest');
   }
-  console.log(`${name}: a first request and a replay work on Express and Fastify.`);
+  console.log(`${name}: a first request and a replay work.`);
 }
 
 /** @param {string} cwd */
@@ -104,6 +112,14 @@ try {
     type: 'commonjs',
     module: 'commonjs',
     resolution: 'node10',
+  });
+  checkApp({
+    name: 'nest-10.0.0',
+    nest: '10.0.0',
+    source: tarball,
+    ...commonjs,
+    program: 'oldest-nest',
+    parts: ['platform-express', 'microservices'],
   });
   checkApp({ name: 'nest-11', nest: 11, source: tarball, ...commonjs, jest: true });
   checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });

@@ -17,7 +17,10 @@ export function consumerCall(
   const fingerprint =
     picker === false
       ? ''
-      : fingerprintOf(picker === true ? whole : pickFingerprint(handler, picker, inputs));
+      : fingerprintOf(
+          [picker === true ? whole : pickFingerprint(handler, picker, inputs)],
+          handler.doubts,
+        );
   return {
     key,
     storeKey: storeKeyOf(scope, origin.process, key),
@@ -29,19 +32,23 @@ export function consumerCall(
 
 /** A consumer has no credentials to fall back on, so a scope of its own must resolve. */
 function scopeOf(handler: Handler, inputs: readonly unknown[]): string | undefined {
-  const { settings, runtime, name } = handler;
+  const { settings, runtime, name, doubts } = handler;
   if (!settings.scope) return undefined;
-  const fault = `The scope option yielded nothing on ${name}.`;
+  // The module's may be written for requests only.
+  const isOptional = hasModuleScope(handler);
+  let picked: unknown;
   try {
-    const scope = scopeText(select(settings.scope, inputs));
-    if (scope === undefined) throw misuse(fault);
-    return scope;
+    picked = select(settings.scope, inputs);
   } catch (error) {
-    // The module's may be written for requests only.
-    if (!hasModuleScope(handler)) throw error;
-    runtime.log.warnOnce(
-      `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
-    );
-    return undefined;
+    if (!isOptional) throw error;
   }
+  const scope = scopeText(picked, doubts);
+  if (scope !== undefined) return scope;
+
+  const fault = `The scope option yielded nothing on ${name}.`;
+  if (!isOptional) throw misuse(fault);
+  runtime.log.warnOnce(
+    `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
+  );
+  return undefined;
 }

@@ -2,6 +2,7 @@ import { isUtf8 } from 'node:buffer';
 import type { ExecutionContext } from '@nestjs/common';
 import { acceptKey, select, type Handler } from '../handlers/handler.js';
 import { refuse } from '../engine/errors.js';
+import { withoutRepeats } from '../engine/keys.js';
 
 /** What the transports' contexts offer, none of which is imported. */
 interface TransportContext {
@@ -35,7 +36,9 @@ function headerValue(transport: TransportContext, header: string): unknown {
     .flatMap(([, value]) => value)
     .map((value) => (Buffer.isBuffer(value) ? textOf(value) : value));
   if (new Set(values).size > 1) throw refuse.keyInvalid('was sent twice with different values');
-  return values[0];
+  const [value] = values;
+  // gRPC's metadata are HTTP headers.
+  return transport.getMap && typeof value === 'string' ? withoutRepeats(value) : value;
 }
 
 /** Binary ids, decoded as text, would all become the same run of replacement characters. */

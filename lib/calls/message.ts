@@ -1,9 +1,9 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Observable, ObservableInput } from 'rxjs';
-import { isRefusal, type Refusal } from '../engine/errors.js';
+import { isRefusal, refuse, type Refusal } from '../engine/errors.js';
 import type { Handler } from '../handlers/handler.js';
 import { retryAfterSeconds } from '../http/problem.js';
-import { stateOf } from './call-state.js';
+import { refusals, stateOf } from './call-state.js';
 import { consumerCall } from './consumer-call.js';
 import { runEmissions } from './emissions.js';
 import { messageKey } from './message-key.js';
@@ -53,12 +53,18 @@ export async function handleMessage(
     const payload = context.getArgByIndex<unknown>(0);
     const call = consumerCall(handler, key, [payload, context], payload);
     const { value, replayed } = await runEmissions(handler, call, context, result, verify);
+    // Its answer never passed through here, and the duplicate would wait for one for good.
+    if (replayed && handler.isStreamCall) throw refuse.resultUnavailable();
     outcome = replayed ? 'ack' : 'ran';
     return value;
   } catch (error) {
     if (error instanceof TurnedDown) return error.emitted;
     outcome = settlementAfter(error, stateOf(context)?.attempt !== undefined);
-    throw isRefusal(error) ? await toRpcException(error) : error;
+    if (!isRefusal(error)) throw error;
+    const exception = await toRpcException(error);
+    // Nobody waits for an event, so an app may drop one that could never be accepted.
+    if (error.retryable || !handler.isEvent) refusals.set(context, exception);
+    throw exception;
   } finally {
     delivery?.leave(outcome, handler.settings, handler.runtime.executor.engine.gateway.pauses);
   }

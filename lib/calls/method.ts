@@ -2,7 +2,7 @@ import { Inject } from '@nestjs/common';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import { misuse } from '../engine/errors.js';
 import type { Class } from '../engine/values.js';
-import { attemptIndexOf } from '../handlers/declarations.js';
+import { attemptIndexOf, ownWrappers } from '../handlers/declarations.js';
 import { acceptKey, select, type Handler } from '../handlers/handler.js';
 import { disguise, roleOf, type Method } from '../handlers/nest-metadata.js';
 import { HandlerRegistry } from '../handlers/registry.js';
@@ -38,6 +38,7 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     if (handler?.origin.source !== 'method') return method.apply(this, args);
     return callMethod(handler, args, (given) => method.apply(this, given));
   };
+  ownWrappers.add(wrapper);
   return disguise(wrapper, method);
 }
 

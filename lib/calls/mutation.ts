@@ -2,7 +2,6 @@ import type { ExecutionContext } from '@nestjs/common';
 import type { Observable, ObservableInput } from 'rxjs';
 import type { Call } from '../engine/call.js';
 import { isRefusal, misuse } from '../engine/errors.js';
-import { fingerprintOf } from '../engine/fingerprint.js';
 import { scopeText, storeKeyOf, subKeyOf } from '../engine/keys.js';
 import {
   acceptKey,
@@ -12,8 +11,10 @@ import {
   type Handler,
 } from '../handlers/handler.js';
 import { identifyCaller, type Caller } from '../http/caller.js';
+import { fingerprintExactly } from '../http/exact-integers.js';
 import { parseHeaderKey } from '../http/header-key.js';
 import { userOf, type HttpRequest } from '../http/request.js';
+import { refusals } from './call-state.js';
 import { runEmissions } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 
@@ -46,7 +47,10 @@ export async function handleMutation(
     const call = callOfMutation(handler, context);
     return call ? (await runEmissions(handler, call, context, result)).value : result;
   } catch (error) {
-    throw isRefusal(error) ? toGraphqlError(error) : error;
+    if (!isRefusal(error)) throw error;
+    const exception = toGraphqlError(error);
+    refusals.set(context, exception);
+    throw exception;
   }
 }
 
@@ -78,15 +82,15 @@ function callOfMutation(handler: Handler, context: ExecutionContext): Call | und
   return {
     key,
     storeKey: subKeyOf(storeKeyOf(scope, origin.process, key), 'field', pathText(info.path)),
-    fingerprint: fingerprintOf(picked, credentials),
+    fingerprint: fingerprintExactly([picked, credentials], request, handler.doubts),
     policy: settings,
     origin,
   };
 }
 
-function callerWithoutRequest({ settings, name }: Handler, inputs: unknown[]): Caller {
+function callerWithoutRequest({ settings, name, doubts }: Handler, inputs: unknown[]): Caller {
   if (settings.scope === false) return {};
-  const scope = settings.scope && scopeText(select(settings.scope, inputs));
+  const scope = settings.scope && scopeText(select(settings.scope, inputs), doubts);
   if (scope !== undefined) return { scope };
   throw misuse(
     `The GraphQL context of ${name} has no request to tell callers apart. Put req in the context, or set scope.`,

@@ -1,5 +1,6 @@
 import { isPlainObject } from '../engine/fingerprint.js';
 import type { Configuration } from './configuration.js';
+import { idleOptionWarnings } from './idle-options.js';
 import type { LookupOptions } from './options.js';
 import { checkOptions } from './options.schema.js';
 import type { Settings } from './settings.js';
@@ -15,7 +16,10 @@ export class CallSettings {
   private readonly identities = new WeakMap<object, number>();
   private nextIdentity = 0;
 
-  constructor(private readonly configuration: Configuration) {}
+  constructor(
+    private readonly configuration: Configuration,
+    private readonly warn: (message: string) => void,
+  ) {}
 
   resolve(level: 'execute' | 'lookup', options: LookupOptions): Settings {
     const signature = level + this.signatureOf(options, true);
@@ -29,6 +33,11 @@ export class CallSettings {
         fingerprint: false,
       } as const;
       settings = this.configuration.resolve('service', [layer]).settings;
+      // A lookup is often given the options of the call that it looks for.
+      if (level === 'execute') {
+        const place = `a service call of ${layer.process}`;
+        idleOptionWarnings(options, place, [{ source: 'service', settings }]).forEach(this.warn);
+      }
       if (this.remembered.size >= MAX_REMEMBERED) this.remembered.clear();
       this.remembered.set(signature, settings);
     }

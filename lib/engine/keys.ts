@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import { misuse, refuse } from './errors.js';
-import { canonical, digest } from './fingerprint.js';
+import { canonical, digest, type Doubts } from './fingerprint.js';
+import type { HiddenState } from './hidden-state.js';
 
 /** The process of keys that come from an HTTP header. No app can name it. */
 export const HEADER_PROCESS = '';
@@ -14,13 +15,13 @@ export interface KeyRules {
 }
 
 /** The key as it is stored and reported. What is not clearly a key is refused. */
-export function keyText(key: unknown, { keyMaxLength, hashKey }: KeyRules): string {
+export function keyText(key: unknown, { keyMaxLength, hashKey }: KeyRules, doubts: Doubts): string {
   const isObject = typeof key === 'object' && key !== null;
   if (isObject && !hashKey) {
     throw refuse.keyInvalid('is an object. Use text or a number, or set hashKey');
   }
-  const text = isObject ? canonical(key) : scalarText(key);
-  if (text === '' || (isObject && isBlank(text))) throw refuse.keyInvalid('is empty');
+  const text = isObject ? objectText(key, doubts) : scalarText(key);
+  if (!text) throw refuse.keyInvalid('is empty');
   if (!isObject && keyMaxLength > 0 && text.length > keyMaxLength) {
     throw refuse.keyInvalid(`is longer than ${keyMaxLength} characters`);
   }
@@ -40,12 +41,28 @@ function scalarText(key: unknown): string {
   throw refuse.keyInvalid('is not an exact number. Send it as text');
 }
 
-function isBlank(canonicalText: string): boolean {
-  return /^(?:[[\]{},]|undefined|null)*$/.test(canonicalText);
+/** Undefined if the object says nothing, as `{}` and `[null]` do. */
+function objectText(value: object, doubts: Doubts): string | undefined {
+  const hidden: HiddenState[] = [];
+  const text = canonical(value, { hiddenState: (found) => hidden.push(found) });
+  if (/^(?:[[\]{},]|undefined|null)*$/.test(text)) return undefined;
+  for (const found of hidden) doubts.hiddenState(found);
+  return text;
+}
+
+/** `k1` for `k1,k1` and `k1, k1`, which is how proxies and Node join a header that was sent twice. */
+export function withoutRepeats(header: string): string {
+  if (!header.includes(',')) return header;
+  return [', ', ','].reduce((value, joint) => {
+    const text = value + joint;
+    // A text turns up in its own double at the length of its shortest repeating part.
+    const period = (text + text).indexOf(text, 1);
+    return period > joint.length ? text.slice(0, period - joint.length) : value;
+  }, header);
 }
 
 /** The scope as text, or undefined if it names nobody, as `[tenant, undefined]` does. */
-export function scopeText(scope: unknown): string | undefined {
+export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
   if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
   if (typeof scope === 'string') return scope;
   if (typeof scope === 'number' || typeof scope === 'bigint') return String(scope);
@@ -55,8 +72,7 @@ export function scopeText(scope: unknown): string | undefined {
   const { toJSON } = scope as { toJSON?: unknown };
   const json: unknown = typeof toJSON === 'function' ? toJSON.call(scope) : undefined;
   if (typeof json === 'string') return json;
-  const text = canonical(scope);
-  return isBlank(text) || Object.values(scope).some(isAbsent) ? undefined : text;
+  return Object.values(scope).some(isAbsent) ? undefined : objectText(scope, doubts);
 }
 
 function isAbsent(value: unknown): value is undefined | null | false | '' {

@@ -69,3 +69,6 @@ function chainOf(prototype: object): object[] {
   const base = Object.getPrototypeOf(prototype) as object | null;
   return base ? [prototype, ...chainOf(base)] : [];
 }
+
+/** The library's own wrappers, by identity, since other decorators copy a method's metadata. */
+export const ownWrappers = new WeakSet<Method>();

@@ -3,7 +3,8 @@ import type { Settings } from '../config/settings.js';
 import type { ConfigSnapshot } from '../config/snapshot.js';
 import type { Origin } from '../engine/call.js';
 import { refuse } from '../engine/errors.js';
-import { keyText } from '../engine/keys.js';
+import type { Doubts } from '../engine/fingerprint.js';
+import { keyText, withoutRepeats } from '../engine/keys.js';
 import type { Runtime } from '../runtime/runtime.js';
 import type { Member } from './declarations.js';
 
@@ -16,6 +17,7 @@ export interface Handler {
   readonly origin: Origin;
   readonly settings: Settings;
   readonly snapshot: ConfigSnapshot;
+  readonly doubts: Doubts;
   /** The key header in lower case, unless headers are ignored. */
   readonly header: string | undefined;
   /** How a route uses `@Res()`, if it does. For one that `owns` the response, Nest sends nothing. */
@@ -24,6 +26,8 @@ export interface Handler {
   readonly isHostBound: boolean;
   /** A message handler whose result goes nowhere. */
   readonly isEvent: boolean;
+  /** A `@GrpcStreamCall()` handler, which answers through its call and not by returning. */
+  readonly isStreamCall: boolean;
 }
 
 /** Applies a `key`, `scope` or `fingerprint` option. A path starts at the first input. */
@@ -31,9 +35,10 @@ export function select(selector: string | Selector, inputs: readonly unknown[]):
   if (typeof selector === 'function') return selector(...(inputs as never[]));
   return selector.split('.').reduce((value, name, index, names) => {
     const fields = value as Record<string, unknown> | null | undefined;
+    if (names[index - 1] !== 'headers') return fields?.[name];
     // Node puts header names in lower case, and people do not.
-    const isHeader = names[index - 1] === 'headers' && fields?.[name] === undefined;
-    return fields?.[isHeader ? name.toLowerCase() : name];
+    const header = fields?.[name] ?? fields?.[name.toLowerCase()];
+    return typeof header === 'string' ? withoutRepeats(header) : header;
   }, inputs[0]);
 }
 
@@ -51,6 +56,11 @@ export function pickFingerprint(
   return picked;
 }
 
+/** Whether its keys are stored under `Class.method`. A header's key has no process. */
+export function hasDefaultProcess({ origin, settings }: Handler): boolean {
+  return settings.process === undefined && (origin.source !== 'http' || settings.key !== undefined);
+}
+
 export function hasModuleScope({ settings, runtime }: Handler): boolean {
   return settings.scope === runtime.configuration.options.scope;
 }
@@ -58,7 +68,7 @@ export function hasModuleScope({ settings, runtime }: Handler): boolean {
 /** The checked key, or undefined if the call has none and may run without. */
 export function acceptKey(handler: Handler, key: unknown): string | undefined {
   const { settings, name, runtime, origin } = handler;
-  if (key !== undefined && key !== null) return keyText(key, settings);
+  if (key !== undefined && key !== null) return keyText(key, settings, handler.doubts);
 
   if (settings.key !== undefined) {
     const outcome = settings.required

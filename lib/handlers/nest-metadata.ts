@@ -19,6 +19,7 @@ export const NEST = {
 
 export const PARAMETER = { request: 0, response: 1, next: 2 } as const;
 const EVENT_PATTERN = 2;
+const GRPC_STREAM_CALL = 'pt_stream';
 
 export type Method = (this: object, ...args: unknown[]) => unknown;
 export type Parameters = Record<string, { index: number }>;
@@ -43,6 +44,13 @@ export function roleOf(method: Method, isController: boolean): Role {
 
 export function isEventHandler(method: Method): boolean {
   return metadata(NEST.patternKind, method) === EVENT_PATTERN;
+}
+
+export function isGrpcStreamCall(method: Method): boolean {
+  const patterns = [metadata(NEST.pattern, method)].flat() as (
+    { streaming?: unknown } | undefined
+  )[];
+  return patterns.some((pattern) => pattern?.streaming === GRPC_STREAM_CALL);
 }
 
 export function httpMethodOf(method: Method): string {

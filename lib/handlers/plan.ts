@@ -2,12 +2,14 @@ import { IdempotencyConfigError } from '../config/config.error.js';
 import type { IdempotentOptions } from '../config/options.js';
 import { checkOptions } from '../config/options.schema.js';
 import type { Origin } from '../engine/call.js';
+import { doubtsOf } from '../engine/fingerprint.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { declaredOn, inheritedBy, layersOf, methodOf, SKIP, type Member } from './declarations.js';
 import type { Handler } from './handler.js';
 import {
   httpMethodOf,
   isEventHandler,
+  isGrpcStreamCall,
   isHostBound,
   metadata,
   NEST,
@@ -79,10 +81,12 @@ export function planHandler(
     origin,
     settings,
     snapshot,
+    doubts: doubtsOf(name, (message) => runtime.log.warnOnce(message)),
     header: settings.header === false ? undefined : settings.header.toLowerCase(),
     response: role === 'http' ? responseUseOf(host, methodName) : undefined,
     isHostBound: isHostBound(host, method),
     isEvent: role === 'message' && isEventHandler(method),
+    isStreamCall: role === 'message' && isGrpcStreamCall(method),
   };
 
   if (role === 'method') checkMethod(handler);

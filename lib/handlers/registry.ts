@@ -3,12 +3,15 @@ import { IdempotencyConfigError } from '../config/config.error.js';
 import type { Class } from '../engine/values.js';
 import type { Runtime } from '../runtime/runtime.js';
 import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
-import type { Handler } from './handler.js';
+import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from './nest-metadata.js';
 import { misplaced, planHandler } from './plan.js';
+import { replacedWarning, warningsOf } from './warnings.js';
 
 /** Metadata rather than the function's identity, which other libraries' wrappers change. */
 const METHOD_NAME = Symbol('idempotency method name');
+
+const BOUND = 'bound ';
 
 /** The protected handlers of one app. */
 export class HandlerRegistry {
@@ -35,6 +38,7 @@ export class HandlerRegistry {
       planned.set(member.name, handler);
     }
     if (planned.size === 0) this.reportIdleDecorator(host, isController);
+    this.warnOf([...planned.values()]);
     this.handlers.push(...planned.values());
     this.classes.set(host, planned.size > 0 ? planned : undefined);
     return this.classes.get(host);
@@ -42,10 +46,26 @@ export class HandlerRegistry {
 
   /** The handler that Nest is about to call, if it is protected. */
   find(context: ExecutionContext): Handler | undefined {
-    const handler = this.classes
-      .get(context.getClass())
-      ?.get(metadata(METHOD_NAME, context.getHandler()) as string);
+    const planned = this.classes.get(context.getClass());
+    if (!planned) return undefined;
+    const callback = context.getHandler();
+    const handler = planned.get(metadata(METHOD_NAME, callback) as string);
+    // A request-scoped controller has no instance at boot, so its constructor is caught here.
+    if (!handler && callback.name.startsWith(BOUND)) {
+      const bound = planned.get(callback.name.slice(BOUND.length));
+      if (bound) this.runtime.log.warnOnce(replacedWarning(bound));
+    }
     return handler?.settings.enabled ? handler : undefined;
+  }
+
+  /** Nest calls a controller's own property in the place of its method, and finds no decorator on it. */
+  reportReplacedMethods(host: Class, controller: object): void {
+    for (const [name, handler] of this.classes.get(host) ?? []) {
+      const callback = Reflect.get(controller, name) as object;
+      if (handler.origin.source !== 'method' && metadata(METHOD_NAME, callback) === undefined) {
+        this.runtime.log.warnOnce(replacedWarning(handler));
+      }
+    }
   }
 
   /** The handler behind a decorated method. Classes of lazily loaded modules are planned here. */
@@ -72,13 +92,19 @@ export class HandlerRegistry {
       'method',
       `${host.name}>${owner.constructor.name}`,
     );
-    if (handler) this.overridden.push(handler);
+    if (!handler) return undefined;
+    this.overridden.push(handler);
+    this.warnOf([handler]);
     return handler;
   }
 
-  private reserveProcess({ name, origin, settings }: Handler): void {
-    const usesProcess = origin.source !== 'http' || settings.key !== undefined;
-    if (!usesProcess || settings.process !== undefined) return;
+  private warnOf(siblings: Handler[]): void {
+    for (const warning of warningsOf(siblings)) this.runtime.log.warnOnce(warning);
+  }
+
+  private reserveProcess(handler: Handler): void {
+    if (!hasDefaultProcess(handler)) return;
+    const { name } = handler;
     if (this.defaultProcesses.has(name)) {
       throw new IdempotencyConfigError('INVALID_OPTION', {
         option: 'process',

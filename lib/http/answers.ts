@@ -31,6 +31,8 @@ function prepareRefusal(
   const { documentationUrl } = runtime.configuration.options;
   const exception = new IdempotencyHttpException(refusal, documentationUrl);
   if (outlet.raw.headersSent) return exception;
+  // An interceptor outside ours may turn the exception into a value, which Nest sends with this status.
+  outlet.raw.statusCode = exception.getStatus();
   if (documentationUrl) outlet.setHeader('Link', `<${documentationUrl}>; rel="describedby"`);
   const retryAfter = retryAfterSeconds(refusal);
   if (retryAfter !== undefined) outlet.setHeader('Retry-After', String(retryAfter));

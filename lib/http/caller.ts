@@ -1,5 +1,6 @@
 import { misuse } from '../engine/errors.js';
-import { canonical } from '../engine/fingerprint.js';
+import { canonical, type Doubts } from '../engine/fingerprint.js';
+import type { HiddenState } from '../engine/hidden-state.js';
 import { scopeText } from '../engine/keys.js';
 import { select, type Handler } from '../handlers/handler.js';
 import type { HttpRequest } from './request.js';
@@ -20,10 +21,13 @@ export function identifyCaller(
   request: Signed,
   inputs: readonly unknown[],
 ): Caller {
-  const { name, runtime, settings } = handler;
+  const { name, runtime, settings, doubts } = handler;
   const option = settings.scope;
   if (option === false) return {};
-  const scope = option === undefined ? userIdOf(request.user) : scopeText(select(option, inputs));
+  const scope =
+    option === undefined
+      ? userIdOf(request.user, doubts)
+      : scopeText(select(option, inputs), doubts);
   if (scope !== undefined) return { scope };
 
   const credentials = credentialsOf(handler, request);
@@ -36,31 +40,45 @@ export function identifyCaller(
     runtime.log.warnOnce(
       `The scope option of ${name} yielded nothing for a caller with no credentials. Such callers share one namespace.`,
     );
+  } else if (process.env.NODE_ENV === 'production') {
+    runtime.log.warnOnce(
+      `A caller of ${name} has no request.user and no known credentials. Such callers share one ` +
+        `namespace, so one who sends another's key and request gets that response. ${SET_SCOPE}`,
+    );
   }
   return { credentials };
 }
 
 /** The user counts too, since many may come with one gateway's token or with the same cookies. */
-function credentialsOf({ name }: Handler, { headers, user }: Signed): unknown[] | undefined {
+function credentialsOf(handler: Handler, { headers, user }: Signed): unknown[] | undefined {
   const { authorization, 'x-api-key': apiKey, cookie } = headers;
-  if (authorization || apiKey) return ['token', authorization, apiKey, userText(name, user)];
-  return cookie || user ? ['cookie', cookie, userText(name, user)] : undefined;
+  const text = user
+    ? userText(handler, user, Boolean(authorization || apiKey || cookie))
+    : undefined;
+  if (authorization || apiKey) return ['token', authorization, apiKey, text];
+  return cookie || user ? ['cookie', cookie, text] : undefined;
 }
 
-function userText(handlerName: string, user: unknown): string | undefined {
+function userText({ name, doubts }: Handler, user: unknown, hasHeaders: boolean): string {
+  const hidden: HiddenState[] = [];
+  let text: string;
   try {
-    return user ? canonical(user) : undefined;
+    text = canonical(user, { hiddenState: (found) => hidden.push(found) });
   } catch {
     throw misuse(
-      `No scope resolved for a caller of ${handlerName}, and its request.user is not plain data. ${SET_SCOPE}`,
+      `No scope resolved for a caller of ${name}, and its request.user is not plain data. ${SET_SCOPE}`,
     );
   }
+  // A token or a cookie usually tells callers apart, whatever the user hides.
+  for (const found of hidden)
+    doubts.hiddenState(hasHeaders ? { ...found, isOpaque: false } : found);
+  return text;
 }
 
-function userIdOf(user: unknown): string | undefined {
+function userIdOf(user: unknown, doubts: Doubts): string | undefined {
   if (typeof user !== 'object' || user === null) return undefined;
   for (const field of USER_ID_FIELDS) {
-    const id = scopeText(Reflect.get(user, field));
+    const id = scopeText(Reflect.get(user, field), doubts);
     if (id !== undefined) return id;
   }
   return undefined;

@@ -13,8 +13,10 @@ import { refuse } from '../engine/errors.js';
 import type { KeptRecord, ResponseRecord } from '../engine/record.js';
 import type { Run } from '../engine/run.js';
 import type { Handler } from '../handlers/handler.js';
+import { handleLater } from '../handlers/handle-later.js';
 import { forHttp, replayResponse } from './answers.js';
 import { applyHead, type Outlet } from './outlet.js';
+import { IdempotencyHttpException } from './problem.js';
 import type { HttpRequest } from './request.js';
 import { callOfRequest } from './route-call.js';
 import { RouteRun } from './route-run.js';
@@ -37,6 +39,7 @@ export class Exchange {
   private readonly startedAt = Date.now();
   private isDirect = false;
   private call?: Call;
+  private refusal?: { exception: IdempotencyHttpException; routeStatus: number };
   private replay?: (record: ResponseRecord) => void;
 
   constructor(
@@ -58,16 +61,14 @@ export class Exchange {
   /** For an interceptor further out that tries again. Another route, reached by `next()`, gets nothing. */
   reopen(context: ExecutionContext): Exchange | undefined {
     if (context !== this.context) return undefined;
-    if (!this.outlet.raw.headersSent) this.outlet.removeHeader('Retry-After');
     return this;
   }
 
   /** For the global interceptor. It is `direct` if no other lies between it and the handler. */
   intercept(next: CallHandler, isOutermost: boolean, isDirect: boolean): Observable<unknown> {
     this.isDirect = isDirect;
-    // `handle()` is costly, and a replay can do without. But an outer interceptor's
-    // AsyncLocalStorage reaches the handler only if it is called now.
-    const chain = isDirect && isOutermost ? undefined : next.handle();
+    // An outer interceptor's AsyncLocalStorage must reach the handler.
+    const chain = isDirect && isOutermost ? undefined : handleLater(next);
 
     return new Observable((outside) => {
       if (isDirect) {
@@ -85,15 +86,15 @@ export class Exchange {
 
   /** For the innermost interceptor. A route that this one reaches by `next()` runs under the same claim. */
   claimInside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    // Called now, so that the handler keeps the app's AsyncLocalStorage.
-    const result = next.handle();
-    if (this.isDirect || context !== this.context) return result;
+    if (this.isDirect || context !== this.context) return next.handle();
+    const result = handleLater(next);
     return new Observable((chain) => this.claim({ handle: () => result }, chain));
   }
 
   private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
     return {
       next: (value) => {
+        if (this.refusal) return outside.error(this.refusal.exception);
         this.routeRun?.letGo();
         outside.next(value);
       },
@@ -101,11 +102,12 @@ export class Exchange {
         this.routeRun?.chainFailed();
         outside.error(this.forHttp(error));
       },
-      complete: () => outside.complete(),
+      complete: () => (this.refusal ? outside.error(this.refusal.exception) : outside.complete()),
     };
   }
 
   private claim(next: CallHandler, chain: Subscriber<unknown>): void {
+    this.withdrawRefusal();
     this.admit(next, chain).catch((error: unknown) => {
       discardUploads(this.request, this.startedAt);
       chain.error(this.forHttp(error));
@@ -184,7 +186,25 @@ export class Exchange {
   }
 
   private forHttp(error: unknown): unknown {
-    return forHttp(this.handler.runtime, this.outlet, error);
+    const routeStatus = this.outlet.raw.statusCode;
+    const exception = forHttp(this.handler.runtime, this.outlet, error);
+    if (exception !== error && exception instanceof IdempotencyHttpException) {
+      this.refusal = { exception, routeStatus };
+    }
+    return exception;
+  }
+
+  /** An interceptor tries again after a refusal. */
+  private withdrawRefusal(): void {
+    if (this.refusal && !this.outlet.raw.headersSent) {
+      this.outlet.raw.statusCode = this.refusal.routeStatus;
+      for (const name of ['Retry-After', 'Link']) {
+        const earlier = this.earlierHeaders[name.toLowerCase()];
+        if (earlier === undefined) this.outlet.removeHeader(name);
+        else this.outlet.setHeader(name, earlier);
+      }
+    }
+    this.refusal = undefined;
   }
 
   private markReplay(): void {

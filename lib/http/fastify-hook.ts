@@ -2,7 +2,7 @@ import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { pipeline, Readable, Transform } from 'node:stream';
 import type { ReadableStream } from 'node:stream/web';
 import { statusOf } from './detach.js';
-import { frozenHeaders, isBodiless } from './head.js';
+import { frozenHeaders, isBodiless, isSendable, statusMessageOf } from './head.js';
 import type { RawTap } from './raw-tap.js';
 import type { Recording } from './recording.js';
 
@@ -39,12 +39,21 @@ function onSend(_request: unknown, reply: FastifyReply, payload: unknown, done: 
   if (!watch || watch.recording.head) return done(null, payload);
 
   const { recording, tap } = watch;
-  tap.isBypassed = true;
   const body = payload instanceof Response ? unwrapResponse(reply, payload) : payload;
   const status = statusOf(reply.raw);
   const headers = frozenHeaders(reply.getHeaders());
   const isBytes = typeof body === 'string' || Buffer.isBuffer(body);
   const source = isBytes || isBodiless(status) ? undefined : streamOf(body);
+  const hasBody = body !== undefined && body !== null && !isBodiless(status);
+  // Fastify is about to throw, and must do so at the sender. The tap records what goes out instead.
+  if (
+    (hasBody && !isBytes && !source) ||
+    !isSendable(status, statusMessageOf(reply.raw), headers)
+  ) {
+    return done(null, source ?? body);
+  }
+
+  tap.isBypassed = true;
   // Fastify counts the bytes itself, whatever length was declared.
   if (!source) headers['content-length'] = undefined;
   recording.begin({ status, headers }, { text: typeof body === 'string' });
@@ -52,9 +61,7 @@ function onSend(_request: unknown, reply: FastifyReply, payload: unknown, done: 
   if (!recording.isActive) return done(null, source ?? body);
   if (source) return done(null, copyStream(source, recording));
   if (isBytes) recording.add(body);
-  tap.hold(isBytes || isBodiless(status) || body === undefined || body === null, true, () =>
-    done(null, body),
-  );
+  tap.hold(true, true, () => done(null, body));
 }
 
 function unwrapResponse(reply: FastifyReply, response: Response): unknown {

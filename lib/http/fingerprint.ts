@@ -1,8 +1,9 @@
 import { Readable } from 'node:stream';
 import { misuse } from '../engine/errors.js';
-import { fingerprintOf, isPlainObject } from '../engine/fingerprint.js';
+import { isPlainObject } from '../engine/fingerprint.js';
 import { pickFingerprint, type Handler } from '../handlers/handler.js';
 import type { Caller } from './caller.js';
+import { fingerprintExactly } from './exact-integers.js';
 import { rawOf, type HttpRequest } from './request.js';
 import { splitUrl } from './target.js';
 import { peek, tooLarge } from './unread-body.js';
@@ -18,14 +19,15 @@ export function fingerprintRequest(
 ): string | Promise<string> {
   const [request] = inputs;
   const { fingerprint, maxRequestSize } = handler.settings;
+  const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, handler.doubts);
   if (fingerprint !== true) {
     const picked =
       fingerprint === false ? undefined : pickFingerprint(handler, fingerprint, inputs);
     // Header keys share one namespace, so the route always counts for them.
-    return fingerprintOf('picked', isHeaderKey ? target : undefined, picked, credentials);
+    return hash('picked', isHeaderKey ? target : undefined, picked, credentials);
   }
   const query = sortedQuery(splitUrl(request).search);
-  const finish = (content: unknown): string => fingerprintOf(target, query, content, credentials);
+  const finish = (content: unknown): string => hash(target, query, content, credentials);
   return isParsed(request)
     ? finish(contentOf(request.body))
     : readContent(request, maxRequestSize).then(finish);

@@ -1,4 +1,9 @@
-import type { OutgoingHttpHeaders } from 'node:http';
+import {
+  validateHeaderName,
+  validateHeaderValue,
+  type OutgoingHttpHeaders,
+  type ServerResponse,
+} from 'node:http';
 import type { Head } from '../engine/record.js';
 
 /** A response's status and all its headers at one moment, with names in lower case. */
@@ -54,6 +59,24 @@ export function headSince(earlier: OutgoingHttpHeaders, { status, headers: now }
   return { status, headers };
 }
 
+/** Whether Node will accept this head. If not, it must throw at the writer, so nothing may be held back. */
+export function isSendable(
+  status: number,
+  message: string | undefined,
+  headers: OutgoingHttpHeaders,
+): boolean {
+  try {
+    if (message) validateHeaderValue('status', message);
+    for (const name in headers) {
+      validateHeaderName(name);
+      validateHeaderValue(name, headers[name] as string);
+    }
+    return status >= 100 && status <= 999;
+  } catch {
+    return false;
+  }
+}
+
 export function isBodiless(status: number): boolean {
   return status === 204 || status === 304;
 }
@@ -73,4 +96,9 @@ export function headersInArguments(args: unknown[]): OutgoingHttpHeaders {
     headers[name] = repeated === undefined ? value : [repeated, value].flat();
   }
   return headers;
+}
+
+/** The reason phrase that the app has set. HTTP/2 has none, and warns of a read. */
+export function statusMessageOf(raw: ServerResponse): string | undefined {
+  return Object.hasOwn(raw, 'statusMessage') ? raw.statusMessage : undefined;
 }

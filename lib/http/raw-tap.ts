@@ -1,7 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import type { Readable } from 'node:stream';
 import { isGone, statusOf } from './detach.js';
-import { frozenHeaders, headersInArguments } from './head.js';
+import { frozenHeaders, headersInArguments, isSendable, statusMessageOf } from './head.js';
 import type { Recording } from './recording.js';
 
 type Send = (...args: unknown[]) => unknown;
@@ -161,9 +161,12 @@ export class RawTap {
   private begin(writeHeadArgs?: unknown[]): boolean {
     if (this.isBypassed) return false;
     if (!this.recording.head) {
-      const headers = frozenHeaders(this.raw.getHeaders());
-      if (writeHeadArgs) Object.assign(headers, headersInArguments(writeHeadArgs));
-      const status = Number(writeHeadArgs?.[0] ?? statusOf(this.raw));
+      const [code = statusOf(this.raw), reason] = writeHeadArgs ?? [];
+      const status = Number(code);
+      const given = writeHeadArgs ? headersInArguments(writeHeadArgs) : {};
+      const message = typeof reason === 'string' ? reason : statusMessageOf(this.raw);
+      if (!isSendable(status, message, given)) return false;
+      const headers = Object.assign(frozenHeaders(this.raw.getHeaders()), given);
       this.recording.begin({ status, headers }, { direct: this.isDirect });
     }
     return this.recording.isActive;

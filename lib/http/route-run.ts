@@ -18,6 +18,9 @@ import { isCacheable, judge, type Ending, type Verdict } from './verdict.js';
 /** How long Nest's pipeline gets to write a result after a hang-up, before the value is kept instead. */
 const PIPELINE_GRACE = 1000;
 
+/** What timeout middleware answers. */
+const TIMEOUT_STATUSES = new Set([408, 503, 504]);
+
 /** Who wrote a response: the handler, Nest for the handler, or something that did not wait for it. */
 type Author = 'handler' | 'nest' | 'other';
 
@@ -39,6 +42,7 @@ export class RouteRun implements RecordingListener {
   private earlyAnswer?: Recording;
   private chainLetGo = false;
   private detached = false;
+  private mayHaveAnswered = false;
   private linger?: NodeJS.Timeout;
   private settled?: Promise<boolean>;
   private readonly ownsResponse: boolean;
@@ -140,7 +144,16 @@ export class RouteRun implements RecordingListener {
     const { ending, ownsResponse, chainLetGo } = this;
     if (ending && !(ownsResponse && ending.kind === 'returned')) return 'nest';
     if (this.detached) return 'handler';
-    if (ownsResponse) return chainLetGo && status >= 400 ? 'other' : 'handler';
+    if (ownsResponse && chainLetGo && status >= 400) return 'other';
+    if (ownsResponse) {
+      // The handler has returned and works on in a callback. This may be its answer, or a timeout's.
+      this.mayHaveAnswered =
+        ending?.kind === 'returned' &&
+        ending.status !== status &&
+        TIMEOUT_STATUSES.has(status) &&
+        !isCacheable(this.handler, status);
+      return this.mayHaveAnswered ? 'other' : 'handler';
+    }
     return chainLetGo || (status >= 400 && !this.handler.response) ? 'other' : 'handler';
   }
 
@@ -189,7 +202,11 @@ export class RouteRun implements RecordingListener {
       return;
     }
     // Not settled: if the @Res() handler is only slow, its response will replace this.
-    this.linger = after(lease, () => void this.store({ keep: 'done' })).unref();
+    this.linger = after(lease, () => {
+      // If it may have failed, its outcome is unknown, and the key is left to become abandoned.
+      if (this.mayHaveAnswered) this.run.end();
+      else void this.store({ keep: 'done' });
+    }).unref();
   }
 
   private settle(): Promise<boolean> {

@@ -1,6 +1,7 @@
 import { DelayedError, type Job } from 'bullmq';
 import type { IdempotentOptions, Selector } from '../config/options.js';
 import { isRefusal } from '../engine/errors.js';
+import { ownWrappers } from '../handlers/declarations.js';
 import { disguise, type Method } from '../handlers/nest-metadata.js';
 import { Idempotent } from '../idempotent.decorator.js';
 
@@ -41,6 +42,7 @@ export function IdempotentJob(
         () => process.apply(this, args) as Promise<unknown>,
       );
     };
+    ownWrappers.add(wrapper);
     descriptor.value = disguise(wrapper, process);
   };
 }

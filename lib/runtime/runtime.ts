@@ -9,6 +9,7 @@ import { jsonCodec } from '../codecs/json.codec.js';
 import { Configuration } from '../config/configuration.js';
 import { durationInWords } from '../config/duration.js';
 import { encryptionKey } from '../config/encryption-key.js';
+import { looksMinified } from '../config/minified.js';
 import type { EncryptionOptions, IdempotencyOptions } from '../config/options.js';
 import { Engine } from '../engine/engine.js';
 import { Executor } from '../engine/executor.js';
@@ -63,6 +64,13 @@ export class Runtime
       this.log.warnOnce(
         'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
           'Set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.',
+      );
+    }
+    for (const { name } of this.options.codec?.classes ?? []) {
+      if (!looksMinified(name)) continue;
+      this.log.warnOnce(
+        `The codec stores the class ${name} under that name, which looks minified. After the next ` +
+          'build it may name another class. Have the minifier keep class names.',
       );
     }
     // Not awaited: a store that is down must not hold up the boot.

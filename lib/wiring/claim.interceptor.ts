@@ -7,10 +7,12 @@ import {
   type NestInterceptor,
 } from '@nestjs/common';
 import { defer, mergeAll, type Observable } from 'rxjs';
+import { refusals, upholdRefusal } from '../calls/call-state.js';
 import { handleMessage } from '../calls/message.js';
 import { handleMutation } from '../calls/mutation.js';
 import { misuse } from '../engine/errors.js';
 import { methodOf } from '../handlers/declarations.js';
+import { handleLater } from '../handlers/handle-later.js';
 import type { Handler } from '../handlers/handler.js';
 import { interceptorsOf, NEST } from '../handlers/nest-metadata.js';
 import { HandlerRegistry } from '../handlers/registry.js';
@@ -37,8 +39,9 @@ export class LocateInterceptor implements NestInterceptor {
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
-    if (handler) located.set(context, handler);
-    return next.handle();
+    if (!handler) return next.handle();
+    located.set(context, handler);
+    return next.handle().pipe(upholdRefusal(context));
   }
 }
 
@@ -48,10 +51,10 @@ export const claimInterceptor: NestInterceptor = {
     if (context.getType() === 'http') {
       return Exchange.of(context.getArgByIndex(0))?.claimInside(context, next) ?? next.handle();
     }
-    // Called now, so that the handler keeps the app's AsyncLocalStorage.
-    const result = next.handle();
     const handler = located.get(context);
-    if (!handler) return result;
+    if (!handler) return next.handle();
+    refusals.delete(context);
+    const result = handleLater(next);
     const handle = handler.origin.source === 'graphql' ? handleMutation : handleMessage;
     return defer(() => handle(handler, context, result)).pipe(mergeAll());
   },
@@ -62,4 +65,13 @@ export function bindClaimInterceptor({ member }: Handler): void {
   const method = methodOf(member);
   const others = interceptorsOf(method).filter((interceptor) => interceptor !== claimInterceptor);
   Reflect.defineMetadata(NEST.interceptors, [...others, claimInterceptor], method);
+}
+
+/** First in the list, so that it sees what the app's own interceptors make of a refusal. */
+export function bindLocateInterceptor({ member }: Handler): void {
+  for (const target of [member.host, methodOf(member)]) {
+    const others = interceptorsOf(target).filter((each) => each !== LocateInterceptor);
+    if (others.every((each) => each === claimInterceptor)) continue;
+    Reflect.defineMetadata(NEST.interceptors, [LocateInterceptor, ...others], target);
+  }
 }

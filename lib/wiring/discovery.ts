@@ -7,9 +7,12 @@ import type { Handler } from '../handlers/handler.js';
 import { interceptorsOf } from '../handlers/nest-metadata.js';
 import { misplaced } from '../handlers/plan.js';
 import { HandlerRegistry } from '../handlers/registry.js';
-import { markEntry } from '../http/entry-marker.js';
 import type { Runtime } from '../runtime/runtime.js';
-import { bindClaimInterceptor, LocateInterceptor } from './claim.interceptor.js';
+import {
+  bindClaimInterceptor,
+  bindLocateInterceptor,
+  LocateInterceptor,
+} from './claim.interceptor.js';
 
 /** Runs as a provider's factory: by `onModuleInit`, Nest has already built the routes. */
 export async function discoverHandlers(
@@ -40,8 +43,7 @@ export async function discoverHandlers(
 
 function prepare(handler: Handler): void {
   const { member, name, origin } = handler;
-  if (origin.source === 'method') return;
-  if (origin.source === 'http') return markEntry(member);
+  if (origin.source === 'method' || origin.source === 'http') return;
 
   if (
     ![methodOf(member), member.host].some((target) =>
@@ -53,5 +55,6 @@ function prepare(handler: Handler): void {
       'An override or another decorator has replaced the decorated method. Write @Idempotent() on this one, above its other decorators.',
     );
   }
+  bindLocateInterceptor(handler);
   bindClaimInterceptor(handler);
 }

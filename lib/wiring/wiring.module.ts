@@ -6,6 +6,7 @@ import type { Class } from '../engine/values.js';
 import { methodOf } from '../handlers/declarations.js';
 import { interceptorsOf, NEST } from '../handlers/nest-metadata.js';
 import { HandlerRegistry } from '../handlers/registry.js';
+import { hideMarker, markEntry } from '../http/entry-marker.js';
 import { addCaptureHook, type FastifyInstance } from '../http/fastify-hook.js';
 import { bindClaimInterceptor, claimInterceptor, LocateInterceptor } from './claim.interceptor.js';
 
@@ -31,6 +32,7 @@ export class WiringModule implements NestModule, OnModuleInit {
    * lies between it and the global one.
    */
   configure(): void {
+    this.markEntries();
     const isLastGlobal =
       this.application.getGlobalRequestInterceptors().length === 0 &&
       this.application.getGlobalInterceptors().at(-1) === this.registry.globalInterceptor;
@@ -59,6 +61,25 @@ export class WiringModule implements NestModule, OnModuleInit {
     for (const module of this.modules.values()) {
       for (const { instance } of module.providers.values()) this.adopt(instance);
     }
+    for (const { host, instance } of this.controllers()) {
+      this.registry.reportReplacedMethods(host, instance);
+    }
+  }
+
+  private controllers(): { host: Class; instance: object }[] {
+    return [...this.modules.values()].flatMap((module) =>
+      Array.from(module.controllers.values(), ({ metatype, instance }) => ({
+        host: metatype as Class,
+        instance,
+      })),
+    );
+  }
+
+  private markEntries(): void {
+    for (const { member, origin } of this.registry.handlers) {
+      if (origin.source === 'http') markEntry(member);
+    }
+    for (const { host, instance } of this.controllers()) hideMarker(host, instance);
   }
 
   private hookFastify(): void {

@@ -93,6 +93,12 @@ export async function startApp(adapterName: AdapterName, spec: AppSpec) {
   };
 }
 
+/** Applies decorators as if they were written above the method, in this order. */
+export function decorateMethod({ prototype }, name: string, decorators: MethodDecorator[]) {
+  const descriptor = Object.getOwnPropertyDescriptor(prototype, name);
+  Object.defineProperty(prototype, name, Reflect.decorate(decorators, prototype, name, descriptor));
+}
+
 /** An app with one protected handler, for every method on `/things` and `/things/:id`, whose runs are counted. */
 export async function startRoute(
   adapter: AdapterName,
@@ -113,17 +119,11 @@ export async function startRoute(
     }
   }
   spec.parameters?.forEach((decorate, index) => decorate(Things.prototype, 'create', 3 + index));
-  const descriptor = Object.getOwnPropertyDescriptor(Things.prototype, 'create');
-  const decorators = [
+  decorateMethod(Things, 'create', [
     All(['things', 'things/:id']),
     ...(spec.decorators ?? []),
     Idempotent(spec.options),
-  ];
-  Object.defineProperty(
-    Things.prototype,
-    'create',
-    Reflect.decorate(decorators, Things.prototype, 'create', descriptor),
-  );
+  ]);
 
   return Object.assign(counter, await startApp(adapter, { ...spec, controllers: [Things] }));
 }

@@ -68,3 +68,8 @@ export function tampered(store, replacements) {
     ...replacements,
   };
 }
+
+export function pretendProduction() {
+  process.env.NODE_ENV = 'production';
+  afterTest(() => (process.env.NODE_ENV = 'test'));
+}
