@@ -1,13 +1,21 @@
-import type { Call } from '../engine/call.js';
+import { ownerOf, type Call } from '../engine/call.js';
 import { misuse, refuse } from '../engine/errors.js';
 import type { Reporter } from '../engine/events.js';
 import { isPlainObject } from '../engine/fingerprint.js';
 import { DONE, type IdempotencyRecord, type ValueRecord } from '../engine/record.js';
 import type { Class, Codec, Values } from '../engine/values.js';
-import { findInstance, isExactly } from './instances.js';
+import { classNameOf, findInstance, isExactly } from './instances.js';
+import { describeLoss } from './loss-advice.js';
+import { findLosses, type Loss } from './losses.js';
 
-/** Applies the app's codec and the `type` option, and watches for classes that neither names. */
+const NO_VALUE: ValueRecord = { kind: 'value', body: Buffer.alloc(0), empty: true };
+const MAX_WARNINGS_PER_TOPIC = 5;
+const MAX_TOPICS = 1000;
+
+/** Applies the app's codec and the `type` option, and warns of what a replay would lose. */
 export class CodecValues implements Values {
+  private readonly warnings = new Map<string, Set<string>>();
+
   constructor(
     private readonly codec: Codec,
     private readonly reporter: Reporter,
@@ -23,24 +31,21 @@ export class CodecValues implements Values {
   }
 
   encode(call: Call, value: unknown, type?: Class): ValueRecord {
-    if (value === undefined) return { kind: 'value', body: Buffer.alloc(0), empty: true };
+    if (value === undefined) return NO_VALUE;
 
-    const { process, source } = call.origin;
-    const unnamed = this.unnamedClass(value, type);
-    if (unnamed !== undefined) {
-      const advice =
-        `A result of ${process} holds an instance of ${unnamed}, which would replay as plain ` +
-        `data that no serializer filters. Set type: ${unnamed}, or list it in jsonCodec({ classes }).`;
+    for (const loss of findLosses(value, this.codec, type)) {
       // A route's value goes straight to the client, hidden fields and all.
-      if (source === 'http' && !call.isStep) throw misuse(advice);
-      this.reporter.warnOnce(advice);
+      if (loss.isUnnamed && call.origin.source === 'http' && !call.isStep) {
+        throw misuse(describeLoss(call, loss, this.codec, type));
+      }
+      this.warn(call, loss, type);
     }
 
     try {
       return { kind: 'value', body: Buffer.from(this.codec.encode(value, type)) };
     } catch (error) {
       throw misuse(
-        `The codec could not encode a result of ${process} (${nameOf(error)}). ` +
+        `The codec could not encode a result of ${ownerOf(call)} (${classNameOf(error)}). ` +
           'Return plain data without cycles, or set a codec that can.',
       );
     }
@@ -53,35 +58,48 @@ export class CodecValues implements Values {
       const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));
       return isRevived ? value : revive(value, type);
     } catch (error) {
-      const refusal = refuse.unreadable(`the codec could not decode it (${nameOf(error)})`);
+      const refusal = refuse.unreadable(`the codec could not decode it (${classNameOf(error)})`);
       this.reporter.error(call, 'decode', refusal);
       throw refusal;
     }
   }
 
-  private unnamedClass(value: unknown, type?: Class): string | undefined {
-    const { classes } = this.codec;
-    const isNamed = (instance: object): boolean =>
-      classes
-        ? isExactly(instance, type) || classes.some((named) => isExactly(instance, named))
-        : isExactly(instance, type) && outermost(value).includes(instance);
-    const instance = findInstance(value, (candidate) => !isNamed(candidate));
-    return instance && nameOf(instance);
+  /** Through the codec wherever that works, since older instances read it no other way. */
+  encodeStepName(name: string): ValueRecord {
+    try {
+      const record = { kind: 'value', body: Buffer.from(this.codec.encode(name)) } as const;
+      if (this.decodeStepName(record) === name) return record;
+    } catch {
+      // The codec knows only the app's values.
+    }
+    // An older instance reads this as `undefined`, and goes on to the next slot.
+    return { ...NO_VALUE, head: { status: 0, headers: { step: name } } };
   }
-}
 
-function outermost(value: unknown): unknown[] {
-  return Array.isArray(value) ? value : [value];
+  decodeStepName(record: IdempotencyRecord): string | undefined {
+    if (record.kind !== 'value') return undefined;
+    try {
+      const name = record.head ? record.head.headers.step : this.codec.decode(record.body);
+      return typeof name === 'string' ? name : undefined;
+    } catch {
+      return undefined;
+    }
+  }
+
+  /** The names of steps and fields may come from data, and must not crowd out other warnings. */
+  private warn(call: Call, loss: Loss, type?: Class): void {
+    const topic = `${call.origin.process} ${call.isStep ?? false} ${loss.kind} ${loss.className}`;
+    const said = this.warnings.get(topic) ?? new Set<string>();
+    const place = `${call.step ?? ''} ${loss.path}`;
+    if (said.has(place) || said.size >= MAX_WARNINGS_PER_TOPIC) return;
+    if (this.warnings.size < MAX_TOPICS) this.warnings.set(topic, said.add(place));
+    this.reporter.warnOnce(describeLoss(call, loss, this.codec, type));
+  }
 }
 
 function revive(value: unknown, type: Class): unknown {
-  for (const item of outermost(value)) {
+  for (const item of Array.isArray(value) ? (value as unknown[]) : [value]) {
     if (isPlainObject(item)) Object.setPrototypeOf(item, type.prototype as object);
   }
   return value;
-}
-
-/** Only the name: a codec's error message tends to quote the data. */
-function nameOf(instance: unknown): string {
-  return (instance as { constructor?: Class } | undefined)?.constructor?.name || 'an unnamed class';
 }

@@ -25,3 +25,12 @@ export function findInstance(
 export function isExactly(instance: object, named: Class | undefined): boolean {
   return named !== undefined && Object.getPrototypeOf(instance) === named.prototype;
 }
+
+/** Only the name: an error's message tends to quote the data. */
+export function classNameOf(instance: unknown): string {
+  const prototype = (Object.getPrototypeOf(Object(instance)) ?? Object.prototype) as object;
+  // A bundler renames a class, as it does Prisma's Decimal, and leaves its tag alone.
+  const tag: unknown = Object.getOwnPropertyDescriptor(prototype, Symbol.toStringTag)?.value;
+  if (typeof tag === 'string') return tag;
+  return (prototype as { constructor?: Class }).constructor?.name || 'an unnamed class';
+}

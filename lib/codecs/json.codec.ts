@@ -74,8 +74,6 @@ function pack(root: unknown, tagOf: (prototype: unknown) => string | undefined):
   function packObject(value: object): unknown {
     if (Array.isArray(value)) return Array.from(value, packValue);
     if (!isPlainObject(value)) {
-      const tag = tagOf(Object.getPrototypeOf(value));
-      if (tag) return { $: tag, v: packFields(value) };
       if (types.isDate(value)) return { $: 'Date', v: value.toJSON() };
       if (types.isUint8Array(value)) {
         const v = Buffer.from(value).toString('base64');
@@ -83,6 +81,9 @@ function pack(root: unknown, tagOf: (prototype: unknown) => string | undefined):
       }
       if (types.isMap(value)) return { $: 'Map', v: Array.from(value, packValue) };
       if (types.isSet(value)) return { $: 'Set', v: Array.from(value, packValue) };
+      // After those, whose content is not in their fields, even if `type` names them.
+      const tag = tagOf(Object.getPrototypeOf(value));
+      if (tag) return { $: tag, v: packFields(value) };
     }
     const { toJSON } = value as Fields;
     const json: unknown = typeof toJSON === 'function' ? toJSON.call(value) : value;

@@ -32,4 +32,13 @@ export interface Call {
   readonly origin: Origin;
   /** A step is part of its attempt, so only its errors are reported. */
   readonly isStep?: boolean;
+  /** The step's name. The slots of the steps' index have none. */
+  readonly step?: string;
+}
+
+/** What a message should blame for the call's value. */
+export function ownerOf({ origin, step }: Call): string {
+  return step === undefined
+    ? origin.process
+    : `the step ${JSON.stringify(step)} of ${origin.process}`;
 }

@@ -1,5 +1,5 @@
 import { CallAttempt, type Attempt } from './attempt.js';
-import type { Call } from './call.js';
+import { ownerOf, type Call } from './call.js';
 import type { Engine } from './engine.js';
 import { misuse, refuse } from './errors.js';
 import type { IdempotencyRecord, KeptRecord } from './record.js';
@@ -89,7 +89,7 @@ export class Executor {
 
   async forget(call: Call): Promise<boolean> {
     // Steps first: if that fails, the key still blocks a rerun that would skip them.
-    const hadSteps = await forgetSteps(this.engine.gateway, this, call);
+    const hadSteps = await forgetSteps(this.engine.gateway, this.values, call);
     return (await this.engine.gateway.delete(call)) || hadSteps;
   }
 
@@ -102,8 +102,10 @@ export class Executor {
 }
 
 /** Its work would start after the key was recorded as done. */
-function refuseObservable({ origin }: Call, value: unknown): void {
+function refuseObservable(call: Call, value: unknown): void {
   const { subscribe, pipe } = Object(value) as Record<string, unknown>;
   if (typeof subscribe !== 'function' || typeof pipe !== 'function') return;
-  throw misuse(`${origin.process} returned an Observable. Return lastValueFrom() of it instead.`);
+  throw misuse(
+    `An Observable was returned by ${ownerOf(call)}. Return lastValueFrom() of it instead.`,
+  );
 }

@@ -1,9 +1,10 @@
 import type { Call } from './call.js';
-import { isRefusal } from './errors.js';
+import { isRefusal, refuse } from './errors.js';
 import type { Executor } from './executor.js';
 import { subKeyOf } from './keys.js';
+import { DONE, type IdempotencyRecord } from './record.js';
 import type { StoreGateway } from './store-gateway.js';
-import type { Class } from './values.js';
+import type { Class, Values } from './values.js';
 
 /** `forget` reads the index in pages, so that a slot that has expired hides no later one. */
 const INDEX_PAGE = 16;
@@ -14,7 +15,7 @@ const INDEX_PAGE = 16;
  * another fingerprint, whichever step that retry asks for.
  */
 export class Steps {
-  private names?: string[];
+  private names?: (string | undefined)[];
   private indexing?: Promise<void>;
 
   constructor(
@@ -36,31 +37,55 @@ export class Steps {
     const names = (this.names ??= []);
     while (!names.includes(name)) {
       const slot = below(this.parent, 'slot', String(names.length));
-      names.push((await this.executor.execute(slot, () => name)).value);
+      names.push(await this.fill(slot, name));
     }
+  }
+
+  /** Writes `name` if the slot is free. Gives the name that the slot holds, unless that was lost. */
+  private async fill(slot: Call, name: string): Promise<string | undefined> {
+    const { engine, values } = this.executor;
+    const found = await engine.admit(slot).catch((error: unknown) => {
+      // An older instance could not encode the name. The step's own record still guards the step.
+      if (isRefusal(error) && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') return DONE;
+      throw error;
+    });
+    if (found?.kind !== 'run') return found && values.decodeStepName(found);
+    if (await found.complete(values.encodeStepName(name))) return name;
+    throw refuse.claimLost(slot.policy.retryAfter);
   }
 }
 
 export async function forgetSteps(
   gateway: StoreGateway,
-  executor: Executor,
+  values: Values,
   parent: Call,
 ): Promise<boolean> {
   const forgetSlot = async (number: number): Promise<boolean> => {
     const slot = below(parent, 'slot', String(number));
-    const found = await executor.inspect(slot).catch((error: unknown) => {
-      // Its step stays, since nothing else has the name.
-      if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') {
-        return { value: null };
-      }
-      throw error;
-    });
-    if (typeof found?.value === 'string') await gateway.delete(below(parent, 'step', found.value));
-    return found !== undefined && gateway.delete(slot);
+    const entry = await gateway.get(slot);
+    if (entry?.state === 'completed') {
+      const name = values.decodeStepName(readSlot(gateway, slot, entry));
+      if (name !== undefined) await gateway.delete(below(parent, 'step', name));
+    }
+    return entry !== undefined && gateway.delete(slot);
   };
   for (let first = 0; ; first += INDEX_PAGE) {
     const page = Array.from({ length: INDEX_PAGE }, (_, offset) => forgetSlot(first + offset));
     if (!(await Promise.all(page)).includes(true)) return first > 0;
+  }
+}
+
+function readSlot(
+  gateway: StoreGateway,
+  slot: Call,
+  entry: { fingerprint: string; record: Buffer },
+): IdempotencyRecord {
+  try {
+    return gateway.read(slot, entry);
+  } catch (error) {
+    // Its step stays, since nothing else has the name.
+    if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') return DONE;
+    throw error;
   }
 }
 
@@ -86,5 +111,6 @@ function below(parent: Call, kind: 'step' | 'slot', name: string): Call {
       ...(kind === 'slot' && { onAbandoned: 'retry', maxResponseSize: Infinity }),
     },
     isStep: true,
+    step: kind === 'step' ? name : undefined,
   };
 }

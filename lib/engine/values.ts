@@ -22,4 +22,8 @@ export interface Values {
   /** Throws if the value cannot be encoded. */
   encode(call: Call, value: unknown, type?: Class): ValueRecord;
   decode(call: Call, record: ValueRecord, type?: Class): unknown;
+  /** Never throws, and works under a codec that knows only the app's values. */
+  encodeStepName(name: string): ValueRecord;
+  /** Undefined if the record holds no name that can be read. */
+  decodeStepName(record: IdempotencyRecord): string | undefined;
 }
