@@ -3,13 +3,21 @@ import { Logger } from '@nestjs/common';
 import type { Job } from 'bullmq';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
 
+type FulfilmentJob = Job<{ orderId?: string }, unknown, 'ship' | 'refund'>;
+
+/** One processor gets every job of its queue, so the key says what to do as well as for which order. */
+function keyOf({ name, data }: FulfilmentJob): string | undefined {
+  return data.orderId ? `${name}.${data.orderId}` : undefined;
+}
+
 @Processor('fulfilment')
 export class FulfilmentProcessor extends WorkerHost {
   private readonly logger = new Logger('Fulfilment');
 
-  @IdempotentJob({ key: 'data.orderId', process: 'fulfil', required: true })
-  process(job: Job<{ orderId: string }>): Promise<{ shippedAt: Date }> {
-    this.logger.log(`Shipped order ${JSON.stringify(job.data.orderId)}`);
-    return Promise.resolve({ shippedAt: new Date() });
+  @IdempotentJob({ key: keyOf, process: 'fulfil', required: true })
+  process({ name, data }: FulfilmentJob): Promise<{ doneAt: Date }> {
+    const done = name === 'refund' ? 'Refunded' : 'Shipped';
+    this.logger.log(`${done} order ${JSON.stringify(data.orderId)}`);
+    return Promise.resolve({ doneAt: new Date() });
   }
 }

@@ -132,15 +132,23 @@ describeWith(['redis-server'], 'queue consumers', () => {
       },
     );
 
-    it("runs the sample's consumer, on the orders API's prefix", async () => {
+    it("ships and refunds one order once each in the sample, on the orders API's prefix", async () => {
       const sample = await startSample({});
       const { queue, finished } = openQueue('fulfilment');
-      await queue.addBulk(Array(2).fill({ name: 'ship', data: { orderId: 'o1' } }));
-      await finished(2);
-      expect([
-        sample.output.match(/Shipped/g)?.length,
-        await redis.keys('orders::fulfil:*'),
-      ]).toEqual([1, ['orders::fulfil:o1']]);
+      await queue.addBulk([
+        ...['ship', 'refund', 'ship', 'refund'].map((name) => ({ name, data: { orderId: 'o1' } })),
+        { name: 'ship', data: {} },
+      ]);
+      await finished(5);
+      expect({
+        effects: sample.output.match(/Shipped|Refunded/g),
+        keys: (await redis.keys('orders::fulfil:*')).sort(),
+        failed: (await queue.getFailed()).map(({ data }) => data),
+      }).toEqual({
+        effects: ['Shipped', 'Refunded'],
+        keys: ['orders::fulfil:refund.o1', 'orders::fulfil:ship.o1'],
+        failed: [{}],
+      });
     });
   });
 
