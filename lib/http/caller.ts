@@ -70,8 +70,9 @@ function userText({ name, doubts }: Handler, user: unknown, hasHeaders: boolean)
     );
   }
   // A token or a cookie usually tells callers apart, whatever the user hides.
-  for (const found of hidden)
+  for (const found of hidden) {
     doubts.hiddenState(hasHeaders ? { ...found, isOpaque: false } : found);
+  }
   return text;
 }
 

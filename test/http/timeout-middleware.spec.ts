@@ -26,7 +26,7 @@ describe.each(ADAPTERS)('a @Res() handler that answers from a callback, on %s', 
     );
     const first = app.send();
     await work.reached;
-    setImmediate(timeOut);
+    setImmediate(() => timeOut());
     expect((await first).status).toBe(status);
     return Object.assign(app, { work });
   }
