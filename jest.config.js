@@ -11,8 +11,10 @@ export default {
   moduleNameMapper: {
     '^nestjs-idempotency$': '<rootDir>/lib/index.ts',
     '^nestjs-idempotency/(redis|postgres)$': '<rootDir>/lib/stores/$1/index.ts',
+    '^nestjs-idempotency/core$': '<rootDir>/lib/core.ts',
+    '^nestjs-idempotency/prometheus$': '<rootDir>/lib/observability/prometheus.ts',
     '^nestjs-idempotency/testing$': '<rootDir>/lib/testing/index.ts',
-    '^nestjs-idempotency/(\\w+)$': '<rootDir>/lib/integrations/$1.ts',
+    '^nestjs-idempotency/(\\w+)$': '<rootDir>/lib/nest/$1.ts',
     // @fastify/middie requires an ESM-only release, which Jest cannot load before Node 24.
     '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
     '^(\\.{1,2}/.*)\\.js$': '$1',

@@ -7,18 +7,18 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
-import { upholdRefusal } from './calls/call-state.js';
-import { toGraphqlError } from './calls/graphql-refusal.js';
-import { toRpcException } from './calls/message.js';
-import { isRefusal } from './engine/errors.js';
-import { keyText } from './engine/keys.js';
-import type { Handler } from './handlers/handler.js';
-import { HandlerRegistry } from './handlers/registry.js';
-import { forHttp, outletOf } from './http/answers.js';
-import { Exchange } from './http/exchange.js';
-import { parseHeaderKey } from './http/header-key.js';
-import type { HttpRequest } from './http/request.js';
-import type { Runtime } from './runtime/runtime.js';
+import { upholdRefusal } from './nest/internals/call-state.js';
+import { toGraphqlError } from './nest/graphql-refusal.js';
+import { toRpcException } from './messaging/delivery.js';
+import { isRefusal } from './core/errors.js';
+import { keyText } from './core/identity/keys.js';
+import type { Handler } from './core/identity/selectors.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
+import { forHttp, outletOf } from './nest/http-exception.js';
+import { Exchange } from './nest/route-driver.js';
+import { parseHeaderKey } from './http/request/header-key.js';
+import type { HttpRequest } from './http/request/request.js';
+import type { Runtime } from './core/runtime.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn

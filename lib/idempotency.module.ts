@@ -6,17 +6,17 @@ import {
   type Provider,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, ModulesContainer } from '@nestjs/core';
-import { IdempotencyConfigError } from './config/config.error.js';
-import type { IdempotencyOptions } from './config/options.js';
-import { checkOptions } from './config/options.schema.js';
-import type { IdempotencyStore } from './engine/store.js';
-import { HandlerRegistry } from './handlers/registry.js';
+import { IdempotencyConfigError } from './core/options/config.error.js';
+import type { IdempotencyOptions } from './core/options/options.js';
+import { checkOptions } from './core/options/options.schema.js';
+import type { IdempotencyStore } from './core/engine/store.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
-import { Runtime } from './runtime/runtime.js';
+import { Runtime } from './core/runtime.js';
 import { MemoryStore } from './stores/memory.store.js';
-import { discoverHandlers } from './wiring/discovery.js';
-import { WiringModule } from './wiring/wiring.module.js';
+import { discoverHandlers } from './nest/discovery/discover.js';
+import { WiringModule } from './nest/discovery/wiring.module.js';
 
 /** The injection token of the store, which a test can override. */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');

@@ -1,17 +1,17 @@
 import { Inject, Injectable } from '@nestjs/common';
 import type { Observable } from 'rxjs';
-import { CallSettings } from './config/call-settings.js';
-import type { ExecuteOptions, LookupOptions } from './config/options.js';
-import type { Settings } from './config/settings.js';
-import type { ConfigSnapshot } from './config/snapshot.js';
-import { CallAttempt, type Attempt } from './engine/attempt.js';
-import type { Call, Origin } from './engine/call.js';
-import { misuse } from './engine/errors.js';
-import type { IdempotencyEvent } from './engine/events.js';
-import type { Executor, Inspection, RunResult } from './engine/executor.js';
-import { doubtsOf, fingerprintOf, type Doubts } from './engine/fingerprint.js';
-import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './engine/keys.js';
-import { HandlerRegistry } from './handlers/registry.js';
+import { CallSettings } from './core/options/call-settings.js';
+import type { ExecuteOptions, LookupOptions } from './core/options/options.js';
+import type { Settings } from './core/options/settings.js';
+import type { ConfigSnapshot } from './core/options/snapshot.js';
+import { CallAttempt, type Attempt } from './core/engine/attempt.js';
+import type { Call, Origin } from './core/engine/call.js';
+import { misuse } from './core/errors.js';
+import type { IdempotencyEvent } from './core/events/events.js';
+import type { Executor, Inspection, RunResult } from './core/engine/executor.js';
+import { doubtsOf, fingerprintOf, type Doubts } from './core/identity/fingerprint.js';
+import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './core/identity/keys.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
 
 /** Any non-empty text or a number. With `hashKey`, an object too. */
 export type IdempotencyKey = string | number | bigint | object;

@@ -1,10 +1,10 @@
 import { UseInterceptors } from '@nestjs/common';
-import { wrapMethod } from './calls/method.js';
-import type { IdempotentOptions } from './config/options.js';
-import { misuse } from './engine/errors.js';
-import { declare, SKIP } from './handlers/declarations.js';
-import type { Method } from './handlers/nest-metadata.js';
-import { LocateInterceptor } from './wiring/claim.interceptor.js';
+import { wrapMethod } from './nest/method-wrapper.js';
+import type { IdempotentOptions } from './core/options/options.js';
+import { misuse } from './core/errors.js';
+import { declare, SKIP } from './nest/discovery/declarations.js';
+import type { Method } from './nest/internals/metadata.js';
+import { LocateInterceptor } from './nest/claim.interceptor.js';
 
 /**
  * Makes a route, a message handler, a mutation or an async method take effect once per key.

@@ -1,7 +1,7 @@
-export { jsonCodec, type JsonCodecOptions } from './codecs/json.codec.js';
-export { v8Codec } from './codecs/v8.codec.js';
-export { IdempotencyConfigError } from './config/config.error.js';
-export type { Duration } from './config/duration.js';
+export { jsonCodec, type JsonCodecOptions } from './core/codecs/json.codec.js';
+export { v8Codec } from './core/codecs/v8.codec.js';
+export { IdempotencyConfigError } from './core/options/config.error.js';
+export type { Duration } from './core/options/duration.js';
 export type {
   EncryptionOptions,
   ExecuteOptions,
@@ -13,14 +13,14 @@ export type {
   Selector,
   SelectorOptions,
   WaitOptions,
-} from './config/options.js';
+} from './core/options/options.js';
 export {
   diffConfig,
   type ConfigChange,
   type ConfigData,
   type ConfigDiff,
   type ConfigSnapshot,
-} from './config/snapshot.js';
+} from './core/options/snapshot.js';
 export {
   all,
   allowedKeyHeaders,
@@ -31,18 +31,18 @@ export {
   ttlRange,
   type ConfigValidator,
   type PresetValidator,
-} from './config/validators.js';
-export { CurrentAttempt } from './current-attempt.decorator.js';
-export type { Attempt } from './engine/attempt.js';
-export type { Origin } from './engine/call.js';
+} from './core/options/validators.js';
+export { CurrentAttempt } from './nest/current-attempt.decorator.js';
+export type { Attempt } from './core/engine/attempt.js';
+export type { Origin } from './core/engine/call.js';
 export {
   IdempotencyError,
   type ConfigErrorCode,
   type IdempotencyErrorCode,
   type RefusalCode,
-} from './engine/errors.js';
-export type { EventDetail, FailedOperation, IdempotencyEvent } from './engine/events.js';
-export type { Inspection, RunResult } from './engine/executor.js';
+} from './core/errors.js';
+export type { EventDetail, FailedOperation, IdempotencyEvent } from './core/events/events.js';
+export type { Inspection, RunResult } from './core/engine/executor.js';
 export type {
   Claim,
   ClaimResult,
@@ -51,9 +51,9 @@ export type {
   StoreEntry,
   StoreInfo,
   Transaction,
-} from './engine/store.js';
-export type { Class, Codec } from './engine/values.js';
-export { IdempotencyHttpException } from './http/problem.js';
+} from './core/engine/store.js';
+export type { Class, Codec } from './core/engine/values.js';
+export { IdempotencyHttpException } from './http/response/problem.js';
 export { IdempotencyInterceptor } from './idempotency.interceptor.js';
 export {
   IDEMPOTENCY_STORE,
@@ -67,6 +67,6 @@ export {
   type ProtectedHandler,
 } from './idempotency.service.js';
 export { Idempotent, SkipIdempotency } from './idempotent.decorator.js';
-export { isReplay } from './is-replay.js';
+export { isReplay } from './nest/is-replay.js';
 export { keyValueStore, type KeyValueCache } from './stores/key-value.store.js';
 export { MemoryStore, type MemoryStoreOptions } from './stores/memory.store.js';

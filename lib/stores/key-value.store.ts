@@ -1,8 +1,8 @@
 import { types } from 'node:util';
-import { IdempotencyConfigError } from '../config/config.error.js';
-import { isRefusal, refuse } from '../engine/errors.js';
-import type { IdempotencyStore } from '../engine/store.js';
-import { after } from '../engine/timers.js';
+import { IdempotencyConfigError } from '../core/options/config.error.js';
+import { isRefusal, refuse } from '../core/errors.js';
+import type { IdempotencyStore } from '../core/engine/store.js';
+import { after } from '../core/engine/timers.js';
 import {
   claimSlot,
   completeSlot,

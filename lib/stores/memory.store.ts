@@ -1,13 +1,13 @@
-import { check, IsCount, IsDuration } from '../config/check.js';
-import { toMilliseconds, type Duration } from '../config/duration.js';
+import { check, IsCount, IsDuration } from '../core/options/check.js';
+import { toMilliseconds, type Duration } from '../core/options/duration.js';
 import type {
   Claim,
   ClaimResult,
   IdempotencyStore,
   StoreEntry,
   StoreInfo,
-} from '../engine/store.js';
-import { after } from '../engine/timers.js';
+} from '../core/engine/store.js';
+import { after } from '../core/engine/timers.js';
 import {
   claimSlot,
   completeSlot,

@@ -1,5 +1,5 @@
 import { deepStrictEqual, equal, ok } from 'node:assert/strict';
-import type { Claim, ClaimResult } from '../engine/store.js';
+import type { Claim, ClaimResult } from '../core/engine/store.js';
 import type { Bench } from './contract.js';
 
 const RECORD = Buffer.from('first');

@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Claim, IdempotencyStore } from '../engine/store.js';
-import { newToken } from '../engine/token.js';
+import type { Claim, IdempotencyStore } from '../core/engine/store.js';
+import { newToken } from '../core/engine/token.js';
 import { CASES } from './cases.js';
 
 /** One rule of the contract. `run` rejects if the store breaks it. */

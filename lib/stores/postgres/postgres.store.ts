@@ -1,7 +1,7 @@
-import { check, IsDuration, Rule } from '../../config/check.js';
-import { IdempotencyConfigError } from '../../config/config.error.js';
-import { toMilliseconds, type Duration } from '../../config/duration.js';
-import { misuse } from '../../engine/errors.js';
+import { check, IsDuration, Rule } from '../../core/options/check.js';
+import { IdempotencyConfigError } from '../../core/options/config.error.js';
+import { toMilliseconds, type Duration } from '../../core/options/duration.js';
+import { misuse } from '../../core/errors.js';
 import type {
   Claim,
   ClaimResult,
@@ -10,8 +10,8 @@ import type {
   StoreEntry,
   StoreInfo,
   Transaction,
-} from '../../engine/store.js';
-import { after } from '../../engine/timers.js';
+} from '../../core/engine/store.js';
+import { after } from '../../core/engine/timers.js';
 import { Connection, type PostgresPool } from './connection.js';
 import { PRUNE_BATCH, statementsFor, type Statements } from './sql.js';
 import { hasState, SQL_STATE } from './sql-state.js';

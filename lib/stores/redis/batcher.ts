@@ -1,4 +1,4 @@
-import { refuse } from '../../engine/errors.js';
+import { refuse } from '../../core/errors.js';
 import { hasCode, type ScriptInput } from './client.js';
 import { isUnreadable, type Arguments, type Reply } from './script.js';
 

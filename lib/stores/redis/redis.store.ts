@@ -1,13 +1,13 @@
-import { check, IsCount, IsDuration, Rule } from '../../config/check.js';
-import { IdempotencyConfigError } from '../../config/config.error.js';
-import { toMilliseconds, type Duration } from '../../config/duration.js';
+import { check, IsCount, IsDuration, Rule } from '../../core/options/check.js';
+import { IdempotencyConfigError } from '../../core/options/config.error.js';
+import { toMilliseconds, type Duration } from '../../core/options/duration.js';
 import type {
   Claim,
   ClaimResult,
   IdempotencyStore,
   StoreEntry,
   StoreInfo,
-} from '../../engine/store.js';
+} from '../../core/engine/store.js';
 import { Batcher } from './batcher.js';
 import { runScript, send, type RedisClient } from './client.js';
 import { ReplicatedWriter } from './replicated.js';

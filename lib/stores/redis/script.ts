@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import type { ClaimResult, StoreEntry } from '../../engine/store.js';
+import type { ClaimResult, StoreEntry } from '../../core/engine/store.js';
 
 const NO = 0;
 const YES = 1;

@@ -1,0 +1,105 @@
+import { ownerOf, type Call } from '../engine/call.js';
+import { misuse, refuse } from '../errors.js';
+import type { Reporter } from '../events/events.js';
+import { isPlainObject } from '../identity/fingerprint.js';
+import { DONE, type IdempotencyRecord, type ValueRecord } from '../engine/record.js';
+import type { Class, Codec, Values } from '../engine/values.js';
+import { classNameOf, findInstance, isExactly } from './instances.js';
+import { describeLoss } from './loss-advice.js';
+import { findLosses, type Loss } from './losses.js';
+
+const NO_VALUE: ValueRecord = { kind: 'value', body: Buffer.alloc(0), empty: true };
+const MAX_WARNINGS_PER_TOPIC = 5;
+const MAX_TOPICS = 1000;
+
+/** Applies the app's codec and the `type` option, and warns of what a replay would lose. */
+export class CodecValues implements Values {
+  private readonly warnings = new Map<string, Set<string>>();
+
+  constructor(
+    private readonly codec: Codec,
+    private readonly reporter: Reporter,
+  ) {}
+
+  toRecord(call: Call, value: unknown, type?: Class): IdempotencyRecord {
+    try {
+      return this.encode(call, value, type);
+    } catch (error) {
+      this.reporter.error(call, 'encode', error);
+      return DONE;
+    }
+  }
+
+  encode(call: Call, value: unknown, type?: Class): ValueRecord {
+    if (value === undefined) return NO_VALUE;
+
+    for (const loss of findLosses(value, this.codec, type)) {
+      // A route's value goes straight to the client, hidden fields and all.
+      if (loss.isUnnamed && call.origin.source === 'http' && !call.isStep) {
+        throw misuse(describeLoss(call, loss, this.codec, type));
+      }
+      this.warn(call, loss, type);
+    }
+
+    try {
+      return { kind: 'value', body: Buffer.from(this.codec.encode(value, type)) };
+    } catch (error) {
+      throw misuse(
+        `The codec could not encode a result of ${ownerOf(call)} (${classNameOf(error)}). ` +
+          'Return plain data without cycles, or set a codec that can.',
+      );
+    }
+  }
+
+  decode(call: Call, { body, empty }: ValueRecord, type?: Class): unknown {
+    if (empty) return undefined;
+    try {
+      const value = this.codec.decode(body, type);
+      const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));
+      return isRevived ? value : revive(value, type);
+    } catch (error) {
+      const refusal = refuse.unreadable(`the codec could not decode it (${classNameOf(error)})`);
+      this.reporter.error(call, 'decode', refusal);
+      throw refusal;
+    }
+  }
+
+  /** Through the codec wherever that works, since older instances read it no other way. */
+  encodeStepName(name: string): ValueRecord {
+    try {
+      const record = { kind: 'value', body: Buffer.from(this.codec.encode(name)) } as const;
+      if (this.decodeStepName(record) === name) return record;
+    } catch {
+      // The codec knows only the app's values.
+    }
+    // An older instance reads this as `undefined`, and goes on to the next slot.
+    return { ...NO_VALUE, head: { status: 0, headers: { step: name } } };
+  }
+
+  decodeStepName(record: IdempotencyRecord): string | undefined {
+    if (record.kind !== 'value') return undefined;
+    try {
+      const name = record.head ? record.head.headers.step : this.codec.decode(record.body);
+      return typeof name === 'string' ? name : undefined;
+    } catch {
+      return undefined;
+    }
+  }
+
+  /** The names of steps and fields may come from data, and must not crowd out other warnings. */
+  private warn(call: Call, loss: Loss, type?: Class): void {
+    const topic = `${call.origin.process} ${call.isStep ?? false} ${loss.kind} ${loss.className}`;
+    const said = this.warnings.get(topic) ?? new Set<string>();
+    const place = `${call.step ?? ''} ${loss.path}`;
+    if (said.has(place) || said.size >= MAX_WARNINGS_PER_TOPIC) return;
+    if (this.warnings.size < MAX_TOPICS) this.warnings.set(topic, said.add(place));
+    this.reporter.warnOnce(describeLoss(call, loss, this.codec, type));
+  }
+}
+
+function revive(value: unknown, type: Class): unknown {
+  for (const item of Array.isArray(value) ? (value as unknown[]) : [value]) {
+    if (isPlainObject(item)) Object.setPrototypeOf(item, type.prototype as object);
+  }
+  return value;
+}

@@ -1,0 +1,36 @@
+import { types } from 'node:util';
+import { isPlainObject } from '../identity/fingerprint.js';
+import type { Class } from '../engine/values.js';
+
+/** The first instance of a class, at any depth, that `matches`. Dates, bytes, maps and sets are data. */
+export function findInstance(
+  root: unknown,
+  matches: (instance: object) => boolean,
+): object | undefined {
+  if (typeof root !== 'object' || root === null) return undefined;
+  // A Set visits what is added while it is iterated, each value once, so cycles end.
+  const values = new Set<object>([root]);
+  for (const value of values) {
+    if (types.isDate(value) || types.isUint8Array(value)) continue;
+    const isCollection = Array.isArray(value) || types.isMap(value) || types.isSet(value);
+    if (!isCollection && !isPlainObject(value) && matches(value)) return value;
+    for (const member of isCollection ? (value as Iterable<unknown>) : Object.values(value)) {
+      if (typeof member === 'object' && member !== null) values.add(member as object);
+    }
+  }
+  return undefined;
+}
+
+/** Not `instanceof`: a subclass may hide fields that its parent shows. */
+export function isExactly(instance: object, named: Class | undefined): boolean {
+  return named !== undefined && Object.getPrototypeOf(instance) === named.prototype;
+}
+
+/** Only the name: an error's message tends to quote the data. */
+export function classNameOf(instance: unknown): string {
+  const prototype = (Object.getPrototypeOf(Object(instance)) ?? Object.prototype) as object;
+  // A bundler renames a class, as it does Prisma's Decimal, and leaves its tag alone.
+  const tag: unknown = Object.getOwnPropertyDescriptor(prototype, Symbol.toStringTag)?.value;
+  if (typeof tag === 'string') return tag;
+  return (prototype as { constructor?: Class }).constructor?.name || 'an unnamed class';
+}

@@ -1,0 +1,125 @@
+import { refuse } from '../errors.js';
+
+/** A status and headers. A header with no values is one that the handler removed. */
+export interface Head {
+  readonly status: number;
+  readonly headers: Readonly<Record<string, string | string[]>>;
+}
+
+/** The bytes that went out. */
+export interface ResponseRecord {
+  readonly kind: 'response';
+  readonly head: Head;
+  readonly body: Buffer;
+  /** An exception filter wrote it. */
+  readonly threw?: boolean;
+  /** It was written straight to Node's response, past the framework's hooks. */
+  readonly direct?: boolean;
+  /** Fastify's hooks were given the body as a string. */
+  readonly text?: boolean;
+}
+
+/** What an operation returned, as its codec wrote it. */
+export interface ValueRecord {
+  readonly kind: 'value';
+  readonly head?: Head;
+  readonly body: Buffer;
+  /** The value is the body of an HttpException. */
+  readonly threw?: boolean;
+  /** The value is the list of what an Observable emitted. */
+  readonly many?: boolean;
+  /** The value is `undefined`, which many codecs cannot write. */
+  readonly empty?: boolean;
+}
+
+export type KeptRecord = ResponseRecord | ValueRecord;
+
+/** "Done, result not kept". */
+export const DONE = { kind: 'done' } as const;
+
+export type IdempotencyRecord = KeptRecord | typeof DONE;
+
+/** Wraps a record's bytes on their way to the store, and unwraps them on the way back. */
+export interface Envelope {
+  seal(record: Buffer, boundTo: string): Buffer;
+  open(stored: Buffer, boundTo: string): Buffer;
+}
+
+export const FORMAT_VERSION = 1;
+export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
+const FLAG = { threw: 1, direct: 2, many: 4, json: 8, text: 16, empty: 32 } as const;
+const JSON_TYPE = 'application/json; charset=utf-8';
+
+/** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
+const PREAMBLE = 9;
+
+export function encodeRecord(record: IdempotencyRecord): Buffer {
+  if (record.kind === 'done') return Buffer.of(FORMAT_VERSION, KIND.done);
+
+  const { head, body } = record;
+  const json = head?.headers['content-type'] === JSON_TYPE;
+  const headers = head
+    ? JSON.stringify(json ? { ...head.headers, 'content-type': undefined } : head.headers)
+    : '';
+  const headersLength = Buffer.byteLength(headers);
+  const bytes = Buffer.allocUnsafe(PREAMBLE + headersLength + body.length);
+  bytes[0] = FORMAT_VERSION;
+  bytes[1] = KIND[record.kind];
+  bytes[2] = flagsOf(record) | (json ? FLAG.json : 0);
+  bytes.writeUInt16BE(head?.status ?? 0, 3);
+  bytes.writeUInt32BE(headersLength, 5);
+  bytes.write(headers, PREAMBLE);
+  bytes.set(body, PREAMBLE + headersLength);
+  return bytes;
+}
+
+function flagsOf({
+  threw,
+  direct,
+  text,
+  many,
+  empty,
+}: Partial<Record<keyof typeof FLAG, boolean>>): number {
+  return (
+    (threw ? FLAG.threw : 0) |
+    (direct ? FLAG.direct : 0) |
+    (text ? FLAG.text : 0) |
+    (many ? FLAG.many : 0) |
+    (empty ? FLAG.empty : 0)
+  );
+}
+
+export function decodeRecord(bytes: Buffer): IdempotencyRecord {
+  if (bytes[0] !== FORMAT_VERSION) throw refuse.unreadable('its format version is unknown');
+  const kind = bytes[1];
+  if (kind === KIND.done) return DONE;
+  if (kind === KIND.sealed) throw refuse.unreadable('it is encrypted, and no key is configured');
+
+  const bodyStart = bytes.length < PREAMBLE ? Infinity : PREAMBLE + bytes.readUInt32BE(5);
+  if (bodyStart > bytes.length) throw damaged();
+  const flags = bytes.readUInt8(2);
+  const head = bodyStart > PREAMBLE ? decodeHead(bytes, bodyStart, flags) : undefined;
+  const body = bytes.subarray(bodyStart);
+  const has = (flag: number): boolean => (flags & flag) !== 0;
+  const threw = has(FLAG.threw);
+
+  if (kind === KIND.value) {
+    return { kind: 'value', head, body, threw, many: has(FLAG.many), empty: has(FLAG.empty) };
+  }
+  if (kind !== KIND.response || !head) throw damaged();
+  return { kind: 'response', head, body, threw, direct: has(FLAG.direct), text: has(FLAG.text) };
+}
+
+function decodeHead(bytes: Buffer, end: number, flags: number): Head {
+  try {
+    const headers = JSON.parse(bytes.toString('utf8', PREAMBLE, end)) as Record<string, string>;
+    if (flags & FLAG.json) headers['content-type'] = JSON_TYPE;
+    return { status: bytes.readUInt16BE(3), headers };
+  } catch {
+    throw damaged();
+  }
+}
+
+function damaged(): Error {
+  return refuse.unreadable('it is damaged');
+}

@@ -1,0 +1,124 @@
+import { pauses } from './backoff.js';
+import type { Call } from './call.js';
+import { isRefusal, misuse, refuse } from '../errors.js';
+import type { FailedOperation, Reporter } from '../events/events.js';
+import { decodeRecord, encodeRecord, type Envelope, type IdempotencyRecord } from './record.js';
+import type { Claim, ClaimResult, IdempotencyStore, StoreEntry, Transaction } from './store.js';
+import { Pauses, withDeadline } from './timers.js';
+
+const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
+
+/** The engine's one way to the store: it adds deadlines, the record format and error reports. */
+export class StoreGateway {
+  readonly pauses = new Pauses();
+
+  constructor(
+    private readonly store: IdempotencyStore,
+    private readonly timeout: number,
+    readonly reporter: Reporter,
+    private readonly envelope?: Envelope,
+  ) {}
+
+  async claim(call: Call, claim: Claim): Promise<ClaimResult> {
+    let answer: Promise<ClaimResult> | undefined;
+    try {
+      answer = this.store.claim(call.storeKey, claim);
+      return await withDeadline(answer, this.timeout);
+    } catch (error) {
+      if (answer && !isRefusal(error)) void this.releaseStray(call, claim, answer);
+      throw this.failure(call, 'claim', error);
+    }
+  }
+
+  renew(call: Call, claim: Claim): Promise<boolean> {
+    return this.ask(call, 'renew', () => this.store.renew(call.storeKey, claim));
+  }
+
+  complete(call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
+    return this.ask(call, 'complete', () =>
+      this.store.complete(call.storeKey, claim, this.write(call, record)),
+    );
+  }
+
+  /** No deadline: the statement is part of the app's transaction, under the app's own limits. */
+  completeIn(
+    tx: Transaction,
+    call: Call,
+    claim: Claim,
+    record: IdempotencyRecord,
+  ): Promise<boolean> {
+    if (!this.store.completeIn) {
+      throw misuse(
+        'completeIn() needs a store in the same database as the transaction, such as ' +
+          `PostgresStore. ${this.store.info?.type ?? 'This store'} cannot join a transaction.`,
+      );
+    }
+    return this.store.completeIn(tx, call.storeKey, claim, this.write(call, record));
+  }
+
+  release(call: Call, claim: Claim): Promise<void> {
+    return this.ask(call, 'release', () => this.store.release(call.storeKey, claim));
+  }
+
+  get(call: Call): Promise<StoreEntry | undefined> {
+    return this.ask(call, 'get', () => this.store.get(call.storeKey));
+  }
+
+  delete(call: Call): Promise<boolean> {
+    return this.ask(call, 'delete', () => this.store.delete(call.storeKey));
+  }
+
+  read(call: Call, entry: { fingerprint: string; record: Buffer }): IdempotencyRecord {
+    try {
+      const boundTo = binding(call.storeKey, entry.fingerprint);
+      return decodeRecord(this.envelope?.open(entry.record, boundTo) ?? entry.record);
+    } catch (error) {
+      throw this.failure(call, 'decode', error);
+    }
+  }
+
+  /** Repeats a write until it resolves to true, `limit` milliseconds pass, or the app shuts down. */
+  async retry(limit: number, settle: () => Promise<boolean>): Promise<void> {
+    const end = performance.now() + limit;
+    for (const pause of pauses(BACKGROUND_BACKOFF)) {
+      if (!(await this.pauses.take(pause, { holdProcess: false }))) return;
+      if ((await settle().catch(() => false)) || performance.now() > end) return;
+    }
+  }
+
+  /** A claim that failed or came late may have landed, and nobody is going to run it. */
+  private async releaseStray(
+    call: Call,
+    claim: Claim,
+    answer: Promise<ClaimResult>,
+  ): Promise<void> {
+    const late = await answer.catch(() => undefined);
+    if (late && late.state !== 'acquired') return;
+    // Not reported: the claim's own failure has been.
+    const release = async (): Promise<true> =>
+      withDeadline(this.store.release(call.storeKey, claim), this.timeout).then(() => true);
+    await release().catch(() => this.retry(claim.lease, release));
+  }
+
+  private write(call: Call, record: IdempotencyRecord): Buffer {
+    const bytes = encodeRecord(record);
+    return this.envelope?.seal(bytes, binding(call.storeKey, call.fingerprint)) ?? bytes;
+  }
+
+  private async ask<T>(call: Call, operation: FailedOperation, send: () => Promise<T>): Promise<T> {
+    try {
+      return await withDeadline(send(), this.timeout);
+    } catch (error) {
+      throw this.failure(call, operation, error);
+    }
+  }
+
+  private failure(call: Call, operation: FailedOperation, error: unknown): Error {
+    this.reporter.error(call, operation, error);
+    return isRefusal(error) ? error : refuse.storeUnavailable(call.policy.retryAfter, error);
+  }
+}
+
+function binding(storeKey: string, fingerprint: string): string {
+  return `${storeKey} ${fingerprint}`;
+}

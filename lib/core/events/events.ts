@@ -1,0 +1,42 @@
+import type { Call, Origin } from '../engine/call.js';
+
+/** What happened. `duration` is the attempt's and `storeTime` one store call's, in milliseconds. */
+export type EventDetail =
+  | { readonly type: 'miss'; readonly storeTime: number }
+  | { readonly type: 'hit'; readonly storeTime: number }
+  | { readonly type: 'contention'; readonly storeTime: number }
+  | { readonly type: 'mismatch'; readonly storeTime: number }
+  | { readonly type: 'takeover' }
+  | { readonly type: 'lease-lost' }
+  | {
+      readonly type: 'complete';
+      readonly duration: number;
+      readonly storeTime: number;
+      /** False if the key says "done, result not kept". */
+      readonly kept: boolean;
+    }
+  | {
+      readonly type: 'skip';
+      readonly duration: number;
+      readonly storeTime: number;
+      readonly status: number;
+    }
+  | { readonly type: 'release'; readonly duration: number; readonly storeTime: number }
+  | { readonly type: 'error'; readonly operation: FailedOperation; readonly cause: Error };
+
+/** A store method, or the writing (`encode`) or reading (`decode`) of a record. */
+export type FailedOperation =
+  'claim' | 'renew' | 'complete' | 'release' | 'get' | 'delete' | 'encode' | 'decode';
+
+/** One entry of `IdempotencyService.events$`. `IdempotencyEvent<'hit'>` narrows it to a type. */
+export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['type']> = Origin & {
+  readonly key: string;
+} & Extract<EventDetail, { type: Type }>;
+
+/** How the engine reaches the outside. No method throws. */
+export interface Reporter {
+  /** Undefined while nobody listens, so that `emit?.(…)` builds no event. */
+  readonly emit: ((call: Call, detail: EventDetail) => void) | undefined;
+  error(call: Call, operation: FailedOperation, cause: unknown): void;
+  warnOnce(message: string): void;
+}

@@ -1,0 +1,105 @@
+import { hash } from 'node:crypto';
+import { types } from 'node:util';
+import { misuse, refuse } from '../errors.js';
+import { hiddenStateOf, type HiddenState } from './hidden-state.js';
+
+const MAX_DEPTH = 200;
+
+/** Is told where the canonical text may make two different values look alike. */
+export interface Doubts {
+  hiddenState(found: HiddenState): void;
+  /** A number so large that a parser may have rounded it. */
+  unsafeInteger?(value: number): void;
+}
+
+/** Refuses a value that shows none of its state, and warns of one that may hide some. */
+export function doubtsOf(owner: string, warn: (message: string) => void): Doubts {
+  return {
+    hiddenState({ className, isOpaque }): void {
+      const place = `A key, a scope or a fingerprint of ${owner} holds an instance of ${className}`;
+      const fix = 'Give the class a toJSON(), or pick its value out as text.';
+      if (isOpaque) throw misuse(`${place}, whose state is private, so all look alike. ${fix}`);
+      warn(`${place}. It is compared by its public fields, and may have other state. ${fix}`);
+    },
+  };
+}
+
+export function digest(data: string | Uint8Array): string {
+  return hash('sha256', data, 'base64url');
+}
+
+/** SHA-256 over the parts. Stored records depend on every byte of this. */
+export function fingerprintOf(parts: readonly unknown[], doubts: Doubts): string {
+  return digest(parts.map((part) => canonical(part, doubts)).join('\n'));
+}
+
+/** JSON with sorted properties, extended so that values which JSON would confuse stay apart. */
+export function canonical(value: unknown, doubts: Doubts, depth = 0): string {
+  switch (typeof value) {
+    case 'string':
+      return JSON.stringify(value);
+    case 'bigint':
+      return `${value}n`;
+    case 'object':
+      return value === null ? 'null' : canonicalObject(value, doubts, depth + 1);
+    case 'number':
+      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) doubts.unsafeInteger?.(value);
+      return String(value);
+    case 'boolean':
+    case 'undefined':
+      return String(value);
+    default:
+      throw incomparable(typeof value);
+  }
+}
+
+function canonicalObject(value: object, doubts: Doubts, depth: number): string {
+  if (depth > MAX_DEPTH) throw refuse.tooLarge(`is nested deeper than ${MAX_DEPTH} levels`);
+  if (Array.isArray(value)) {
+    return `[${value.map((item) => canonical(item, doubts, depth)).join()}]`;
+  }
+  if (ArrayBuffer.isView(value)) {
+    return `Bytes(${digest(new Uint8Array(value.buffer, value.byteOffset, value.byteLength))})`;
+  }
+
+  const fields = value as Record<string, unknown>;
+  if (typeof fields.toJSON === 'function') {
+    return canonical((value as { toJSON(): unknown }).toJSON(), doubts, depth);
+  }
+  if (typeof fields.then === 'function') throw incomparable('promise');
+
+  let text = '';
+  const names = Object.keys(fields).sort();
+  for (const name of names) {
+    if (fields[name] === undefined) continue;
+    text += `${text && ','}${JSON.stringify(name)}:${canonical(fields[name], doubts, depth)}`;
+  }
+  if (text && isPlainObject(value)) return `{${text}}`;
+
+  if (types.isMap(value) || types.isSet(value)) {
+    const members = Array.from(value as Iterable<unknown>, (member) =>
+      canonical(member, doubts, depth),
+    );
+    return `${types.isMap(value) ? 'Map' : 'Set'}(${members.sort().join()})${text && `{${text}}`}`;
+  }
+  // A RegExp, a Blob and their like show no fields, so that any two would compare equal.
+  const kind = Object.prototype.toString.call(value).slice('[object '.length, -1);
+  if (names.length === 0 && kind !== 'Object') throw incomparable(kind);
+  const hidden = hiddenStateOf(value, text !== '');
+  if (hidden) doubts.hiddenState(hidden);
+  return `{${text}}`;
+}
+
+export function isPlainObject(value: unknown): value is Record<string, unknown> {
+  if (typeof value !== 'object' || value === null) return false;
+  // Not a comparison with Object.prototype, which differs between realms such as Jest's.
+  const prototype: unknown = Object.getPrototypeOf(value);
+  return prototype === null || Object.getPrototypeOf(prototype) === null;
+}
+
+function incomparable(kind: string): Error {
+  return misuse(
+    `A ${kind} cannot be part of a key, a scope or a fingerprint. ` +
+      'Give that option a synchronous function that returns plain data.',
+  );
+}

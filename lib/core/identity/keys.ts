@@ -1,0 +1,104 @@
+import { hash } from 'node:crypto';
+import { misuse, refuse } from '../errors.js';
+import { canonical, digest, type Doubts } from './fingerprint.js';
+import type { HiddenState } from './hidden-state.js';
+
+/** The process of keys that come from an HTTP header. No app can name it. */
+export const HEADER_PROCESS = '';
+
+const MAX_STORE_KEY_LENGTH = 200;
+const SCOPE_DIGEST_LENGTH = 16;
+
+export interface KeyRules {
+  readonly keyMaxLength: number;
+  readonly hashKey: boolean;
+}
+
+/** The key as it is stored and reported. What is not clearly a key is refused. */
+export function keyText(key: unknown, { keyMaxLength, hashKey }: KeyRules, doubts: Doubts): string {
+  const isObject = typeof key === 'object' && key !== null;
+  if (isObject && !hashKey) {
+    throw refuse.keyInvalid('is an object. Use text or a number, or set hashKey');
+  }
+  const text = isObject ? objectText(key, doubts) : scalarText(key);
+  if (!text) throw refuse.keyInvalid('is empty');
+  if (!isObject && keyMaxLength > 0 && text.length > keyMaxLength) {
+    throw refuse.keyInvalid(`is longer than ${keyMaxLength} characters`);
+  }
+  // As UTF-8, all lone surrogates are one character.
+  if (hashKey && /\p{Surrogate}/u.test(text)) throw refuse.keyInvalid('is not well-formed text');
+  return hashKey ? hash('sha256', text, 'hex') : text;
+}
+
+function scalarText(key: unknown): string {
+  if (typeof key === 'string') return key;
+  if (typeof key === 'bigint') return String(key);
+  if (typeof key !== 'number') {
+    throw refuse.keyInvalid(`must be text or a number, not ${key === null ? 'null' : typeof key}`);
+  }
+  // Past this limit, different ids have already been rounded to the same number.
+  if (Math.abs(key) <= Number.MAX_SAFE_INTEGER) return String(key);
+  throw refuse.keyInvalid('is not an exact number. Send it as text');
+}
+
+/** Undefined if the object says nothing, as `{}` and `[null]` do. */
+function objectText(value: object, doubts: Doubts): string | undefined {
+  const hidden: HiddenState[] = [];
+  const text = canonical(value, { hiddenState: (found) => hidden.push(found) });
+  if (/^(?:[[\]{},]|undefined|null)*$/.test(text)) return undefined;
+  for (const found of hidden) doubts.hiddenState(found);
+  return text;
+}
+
+/** `k1` for `k1,k1` and `k1, k1`, which is how proxies and Node join a header that was sent twice. */
+export function withoutRepeats(header: string): string {
+  if (!header.includes(',')) return header;
+  return [', ', ','].reduce((value, joint) => {
+    const text = value + joint;
+    // A text turns up in its own double at the length of its shortest repeating part.
+    const period = (text + text).indexOf(text, 1);
+    return period > joint.length ? text.slice(0, period - joint.length) : value;
+  }, header);
+}
+
+/** The scope as text, or undefined if it names nobody, as `[tenant, undefined]` does. */
+export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
+  if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
+  if (typeof scope === 'string') return scope;
+  if (typeof scope === 'number' || typeof scope === 'bigint') return String(scope);
+  if (typeof scope !== 'object') throw misuse(`A scope is an id, not a ${typeof scope}.`);
+
+  // An ObjectId and its text are one user.
+  const { toJSON } = scope as { toJSON?: unknown };
+  const json: unknown = typeof toJSON === 'function' ? toJSON.call(scope) : undefined;
+  if (typeof json === 'string') return json;
+  return Object.values(scope).some(isAbsent) ? undefined : objectText(scope, doubts);
+}
+
+function isAbsent(value: unknown): value is undefined | null | false | '' {
+  return value === undefined || value === null || value === false || value === '';
+}
+
+/**
+ * `scope:process:key`, then any further parts. The scope is hashed, because apps scope by API key.
+ * The other parts are escaped, so no two lists of parts meet and no client picks a Cluster slot.
+ */
+export function storeKeyOf(scope: string | undefined, process: string, key: string): string {
+  const owner =
+    scope === undefined ? '' : digest(JSON.stringify(scope)).slice(0, SCOPE_DIGEST_LENGTH);
+  return bounded(`${owner}:${escape(process)}:${escape(key)}`);
+}
+
+/** A key below another: a mutation's field or a step. */
+export function subKeyOf(storeKey: string, kind: string, name: string): string {
+  return bounded(`${storeKey}:${kind}:${escape(name)}`);
+}
+
+function escape(part: string): string {
+  if (/^[\w.-]*$/.test(part)) return part;
+  return part.replace(/[^\w.-]/g, (unit) => `%${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
+}
+
+function bounded(storeKey: string): string {
+  return storeKey.length > MAX_STORE_KEY_LENGTH ? `#${digest(storeKey)}` : storeKey;
+}

@@ -1,0 +1,216 @@
+import { METHODS } from 'node:http';
+import { types } from 'node:util';
+import { Allow, IsBoolean, IsIn, Matches, Min } from 'class-validator';
+import { isPlainObject } from '../identity/fingerprint.js';
+import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
+import { encryptionKey } from './encryption-key.js';
+
+const TRUE_OR_FALSE = { message: 'Write true or false, without quotes.' };
+const BYTES = 'Write a whole number of bytes, such as 1024 * 1024.';
+const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
+
+function IsOneOf(...choices: string[]): PropertyDecorator {
+  return IsIn(choices, {
+    message: `Write ${choices.map((choice) => `'${choice}'`).join(' or ')}.`,
+  });
+}
+
+function IsHeader(example: string, { orFalse = false } = {}): PropertyDecorator {
+  const isBlank = (value: unknown): boolean => typeof value === 'string' && value.trim() === '';
+  const fix = `Write a header name without spaces, such as '${example}'${orFalse ? ', or false' : ''}.`;
+  const isName = (value: unknown): boolean =>
+    typeof value === 'string' && /^[\w!#$%&'*+.^`|~-]+$/.test(value);
+  return (target, property) => {
+    if (orFalse) Rule((value) => isBlank(value) && fix, 'EMPTY_KEY_HEADER')(target, property);
+    Rule((value) => !isName(value) && !(orFalse && value === false) && fix)(target, property);
+  };
+}
+
+function IsSelector(example: string, ...flags: boolean[]): PropertyDecorator {
+  const isPath = (value: unknown): boolean =>
+    typeof value === 'string' && /^[^.\s[\]]+(\.[^.\s[\]]+)*$/.test(value);
+  const choices = [`a dotted path such as '${example}'`, 'a function', ...flags].join(', or ');
+  return Rule((value) => {
+    if (types.isAsyncFunction(value)) {
+      return 'Write a function that is not async. Look up what it needs in a guard.';
+    }
+    const isValid =
+      isPath(value) || typeof value === 'function' || flags.includes(value as boolean);
+    return !isValid && `Write ${choices}.`;
+  });
+}
+
+function IsName(example: string): PropertyDecorator {
+  return Rule(
+    (value) =>
+      (typeof value !== 'string' || value.trim() === '') && `Write a name, such as '${example}'.`,
+  );
+}
+
+function IsClass(): PropertyDecorator {
+  return Rule(
+    (value) =>
+      (typeof value !== 'function' || value.prototype === undefined) &&
+      'Write the class itself, such as Order. It also covers an array of them.',
+  );
+}
+
+function HasMethods(methods: string[], fix: string): PropertyDecorator {
+  return Rule((value) => {
+    const missing = methods.filter(
+      (name) => typeof (Object(value) as Record<string, unknown>)[name] !== 'function',
+    );
+    return (
+      missing.length > 0 && `It lacks ${missing.map((name) => `${name}()`).join(', ')}. ${fix}`
+    );
+  });
+}
+
+function IsListOf(
+  isItem: (item: unknown) => boolean,
+  least: number,
+  fix: string,
+): PropertyDecorator {
+  return Rule(
+    (value) => !(Array.isArray(value) && value.length >= least && value.every(isItem)) && fix,
+  );
+}
+
+class WaitSchema {
+  @IsCount(0, 'Write a whole number, such as 5.') retries: unknown;
+  @IsDuration() interval: unknown;
+  @Min(1, { message: 'Write a number of at least 1, such as 2.' }) multiplier: unknown;
+}
+
+class EncryptionSchema {
+  @IsListOf(
+    (key) => encryptionKey(key) !== undefined,
+    1,
+    'Write a list of 32-byte keys, as Buffers, base64 or hex. Make one with: openssl rand -base64 32',
+  )
+  keys: unknown;
+  @IsOneOf('write', 'read', 'refuse') plaintext: unknown;
+}
+
+class MetricsSchema {
+  @IsFunction('(event) => hits.inc()') onCacheHit: unknown;
+  @IsFunction('(event) => misses.inc()') onCacheMiss: unknown;
+  @IsFunction('(event) => skips.inc()') onCacheSkip: unknown;
+  @IsFunction('(event) => contention.inc()') onLockContention: unknown;
+  @IsFunction('(event) => errors.inc()') onError: unknown;
+}
+
+class PolicySchema {
+  @IsBoolean(TRUE_OR_FALSE) enabled: unknown;
+  @IsHeader('Idempotency-Key', { orFalse: true }) header: unknown;
+  @IsListOf(
+    (method) => typeof method === 'string' && METHODS.includes(method.trim().toUpperCase()),
+    1,
+    "Write a list of HTTP methods, such as ['POST', 'PATCH'].",
+  )
+  methods: unknown;
+  @IsBoolean(TRUE_OR_FALSE) required: unknown;
+  @IsCount(0, 'Write a whole number, or 0 for no limit.') keyMaxLength: unknown;
+  @IsBoolean(TRUE_OR_FALSE) hashKey: unknown;
+  @IsDuration('INVALID_TTL') ttl: unknown;
+  @IsDuration() lease: unknown;
+  @IsDuration() maxRunTime: unknown;
+  @IsFunction('(status) => status < 500') cacheable: unknown;
+  @IsOneOf('reject', 'wait') onConflict: unknown;
+  @Allow() wait: unknown;
+  @IsDuration() retryAfter: unknown;
+  @IsOneOf('retry', 'reject') onAbandoned: unknown;
+  @IsOneOf('reject', 'proceed') onStoreError: unknown;
+  @IsCount(0, BYTES) maxResponseSize: unknown;
+  @IsCount(0, BYTES) maxRequestSize: unknown;
+}
+
+class SelectorSchema extends PolicySchema {
+  @IsSelector('user.id', false) scope: unknown;
+  @IsSelector('body', true, false) fingerprint: unknown;
+}
+
+class HandlerSchema extends SelectorSchema {
+  @IsSelector('body.id') key: unknown;
+  @IsName('fulfil') process: unknown;
+  @IsClass() type: unknown;
+}
+
+class ExecuteSchema extends PolicySchema {
+  @Allow() scope: unknown;
+  @Allow() fingerprint: unknown;
+  @IsName('fulfil') process: unknown;
+  @IsClass() type: unknown;
+}
+
+class LookupSchema extends ExecuteSchema {
+  @IsOneOf('header') from: unknown;
+  @IsName('createOrder') field: unknown;
+}
+
+class ModuleSchema extends SelectorSchema {
+  @HasMethods(
+    STORE_METHODS,
+    'Write a store, such as new RedisStore(client), or add what is missing.',
+  )
+  store: unknown;
+  @IsOneOf('decorated', 'all') routes: unknown;
+  @IsHeader('Idempotency-Replayed') replayHeader: unknown;
+  @Matches(/^(https?:\/)?\/[!#-;=?-~]+$/, {
+    message: "Write a URL without spaces, such as 'https://example.com/docs/idempotency'.",
+  })
+  documentationUrl: unknown;
+  @IsDuration() storeTimeout: unknown;
+  @HasMethods(['encode', 'decode'], 'Write jsonCodec(), v8Codec() or your own { encode, decode }.')
+  codec: unknown;
+  @Allow() encryption: unknown;
+  @IsListOf(
+    (item) => typeof item === 'function',
+    0,
+    "Write a list of validators, such as [maxTtl('7d')].",
+  )
+  validators: unknown;
+  @Allow() metrics: unknown;
+  @IsFunction('(error, event) => report(error)') onError: unknown;
+}
+
+const SCHEMAS = {
+  module: ModuleSchema,
+  handler: HandlerSchema,
+  execute: ExecuteSchema,
+  lookup: LookupSchema,
+} satisfies Record<string, Schema>;
+
+export type Level = keyof typeof SCHEMAS;
+
+export function checkOptions(level: Level, options: unknown, handler?: string): void {
+  check(SCHEMAS[level], options, { handler, elsewhere });
+  const { wait, encryption, metrics } = options as Record<string, unknown>;
+  if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
+  if (encryption !== undefined) {
+    // Absent keys are an empty list, so that they are a fault rather than skipped.
+    const isObject =
+      typeof encryption === 'object' && encryption !== null && !Array.isArray(encryption);
+    const given = isObject
+      ? { ...encryption, keys: (encryption as { keys?: unknown }).keys ?? [] }
+      : encryption;
+    check(EncryptionSchema, given, { parent: 'encryption', isSecret: true });
+  }
+  if (metrics !== undefined) check(MetricsSchema, hooksOf(metrics), { parent: 'metrics' });
+}
+
+/** A service that implements the hooks has fields of its own, which are not options. */
+function hooksOf(metrics: unknown): unknown {
+  if (typeof metrics !== 'object' || metrics === null || isPlainObject(metrics)) return metrics;
+  return Object.fromEntries(
+    namesOf(MetricsSchema).map((name) => [name, Reflect.get(metrics, name)]),
+  );
+}
+
+function elsewhere(name: string): string | undefined {
+  if (namesOf(ModuleSchema).includes(name)) {
+    return 'Write it in IdempotencyModule.forRoot() instead.';
+  }
+  if (namesOf(HandlerSchema).includes(name)) return 'Write it in @Idempotent() instead.';
+  return undefined;
+}

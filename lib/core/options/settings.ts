@@ -1,0 +1,87 @@
+import type { Backoff } from '../engine/backoff.js';
+import type { Origin, Policy } from '../engine/call.js';
+import type { KeyRules } from '../identity/keys.js';
+import type { Class } from '../engine/values.js';
+import { toMilliseconds } from './duration.js';
+import type { IdempotentOptions, Selector, WaitOptions } from './options.js';
+
+/** The options in effect for one handler or service call, with every default filled in. */
+export interface Settings extends Policy, KeyRules {
+  readonly enabled: boolean;
+  readonly header: string | false;
+  readonly methods: readonly string[];
+  readonly required: boolean;
+  readonly key?: string | Selector;
+  readonly process?: string;
+  /** Undefined for the default. */
+  readonly scope?: string | Selector | false;
+  readonly fingerprint: string | Selector | boolean;
+  readonly cacheable: (status: number) => boolean;
+  readonly maxRequestSize: number;
+  readonly type?: Class;
+}
+
+const MEBIBYTE = 1024 * 1024;
+const DEFAULT_WAIT = { retries: 5, interval: 100, multiplier: 2 };
+
+export function isCacheableByDefault(status: number): boolean {
+  return status < 500 && status !== 408 && status !== 425 && status !== 429;
+}
+
+/** Later layers win, field by field. The layers have been checked. */
+export function resolveSettings(
+  source: Origin['source'],
+  layers: readonly IdempotentOptions[],
+): Settings {
+  const options = merge(layers);
+  const hasClientWaiting = source === 'http' || source === 'graphql';
+  const lease = toMilliseconds(options.lease ?? '30s');
+  const waits = layers.flatMap((layer) => layer.wait ?? []);
+  const isConsumer = source === 'message' || source === 'method';
+
+  return {
+    enabled: options.enabled ?? true,
+    header: options.header ?? 'Idempotency-Key',
+    methods: (options.methods ?? ['POST', 'PUT', 'PATCH', 'DELETE']).map((method) =>
+      method.trim().toUpperCase(),
+    ),
+    required: options.required ?? false,
+    key: options.key,
+    process: options.process,
+    keyMaxLength: options.keyMaxLength ?? 255,
+    hashKey: options.hashKey ?? false,
+    scope: options.scope,
+    fingerprint: options.fingerprint ?? hasClientWaiting,
+    ttl: toMilliseconds(options.ttl ?? '24h'),
+    lease,
+    maxRunTime: toMilliseconds(options.maxRunTime ?? '1h'),
+    cacheable: options.cacheable ?? isCacheableByDefault,
+    onConflict: options.onConflict ?? (hasClientWaiting ? 'reject' : 'wait'),
+    wait: isConsumer && waits.length === 0 ? outlast(lease) : backoff(merge(waits)),
+    retryAfter: toMilliseconds(options.retryAfter ?? '1s'),
+    onAbandoned: options.onAbandoned ?? 'retry',
+    onStoreError: options.onStoreError ?? 'reject',
+    maxResponseSize: options.maxResponseSize ?? MEBIBYTE,
+    maxRequestSize: options.maxRequestSize ?? 10 * MEBIBYTE,
+    type: options.type,
+  };
+}
+
+function backoff(wait: WaitOptions): Backoff {
+  return {
+    retries: wait.retries ?? DEFAULT_WAIT.retries,
+    interval: toMilliseconds(wait.interval ?? DEFAULT_WAIT.interval),
+    multiplier: wait.multiplier ?? DEFAULT_WAIT.multiplier,
+  };
+}
+
+/** A redelivery must outlast the claim of the dead worker that caused it. */
+function outlast(lease: number): Backoff {
+  return { ...DEFAULT_WAIT, retries: Infinity, maxInterval: 2000, maxTotal: lease };
+}
+
+/** Unlike a spread, `undefined` erases nothing. */
+function merge<T extends object>(layers: readonly T[]): T {
+  const entries = layers.flatMap((layer) => Object.entries(layer));
+  return Object.fromEntries(entries.filter(([, value]) => value !== undefined)) as T;
+}

@@ -1,0 +1,90 @@
+import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { ResponseRecord } from '../../core/engine/record.js';
+import { detach, mute } from '../response/detach.js';
+import { frozenHeaders, isBodiless, type LiveHead } from '../response/head.js';
+import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';
+import { ResponseRecorder } from '../response/response-recorder.js';
+import type { Recording } from '../response/recording.js';
+
+export interface ExpressResponse extends ServerResponse {
+  json(body: unknown): unknown;
+  send(body: unknown): unknown;
+}
+
+const SENDERS = [
+  'status',
+  'send',
+  'json',
+  'redirect',
+  'render',
+  'setHeader',
+  'removeHeader',
+  'writeHead',
+  'write',
+  'end',
+];
+
+/**
+ * Express swaps each response's prototype, after which V8 copies its hidden class for every property
+ * that is added, and a capture or a replay adds about ten. Deleting one makes it a plain hash table.
+ */
+function makeCheapToExtend(raw: ServerResponse): void {
+  const { sendDate } = raw;
+  Reflect.deleteProperty(raw, 'sendDate');
+  raw.sendDate = sendDate;
+}
+
+/** Express's response is Node's own. */
+export class NodeAdapter implements ResponseAdapter {
+  constructor(readonly raw: ExpressResponse) {
+    makeCheapToExtend(raw);
+  }
+
+  wraps(value: unknown): boolean {
+    return value === this.raw;
+  }
+
+  headers(): OutgoingHttpHeaders {
+    return frozenHeaders(this.raw.getHeaders());
+  }
+
+  setHeader(name: string, value: OutgoingHttpHeader): void {
+    this.raw.setHeader(name, value);
+  }
+
+  removeHeader(name: string): void {
+    this.raw.removeHeader(name);
+  }
+
+  capture(recording: Recording): ResponseRecorder {
+    return new ResponseRecorder(this.raw, recording, false);
+  }
+
+  send({ head, body }: ResponseRecord): void {
+    applyHead(this, head);
+    if (!isBodiless(head.status)) this.raw.setHeader('Content-Length', body.length);
+    this.raw.end(body);
+  }
+
+  sendValue(value: unknown): void {
+    this.raw.send(typeof value === 'number' ? String(value) : value);
+  }
+
+  typeBody(body: unknown, contentType: string): void {
+    const { raw } = this;
+    const json = raw.json.bind(raw);
+    // Set at the last moment, because Nest 11 replaces a type that it finds on an error.
+    raw.json = (sent): unknown => {
+      if (sent === body) raw.setHeader('Content-Type', contentType);
+      return json(sent);
+    };
+  }
+
+  mute(): void {
+    mute(this.raw, SENDERS);
+  }
+
+  detach(head: LiveHead): void {
+    detach(this.raw, head);
+  }
+}

@@ -1,0 +1,86 @@
+import { misuse } from '../../core/errors.js';
+import { canonical, type Doubts } from '../../core/identity/fingerprint.js';
+import type { HiddenState } from '../../core/identity/hidden-state.js';
+import { scopeText } from '../../core/identity/keys.js';
+import { select, type Handler } from '../../core/identity/selectors.js';
+import type { HttpRequest } from './request.js';
+
+const USER_ID_FIELDS = ['id', 'sub', 'userId', '_id'];
+const SET_SCOPE = 'Set scope to what identifies the caller, or to false.';
+
+/** Who is calling: a scope if one resolves, and otherwise the credentials, for the fingerprint. */
+export interface Caller {
+  readonly scope?: string;
+  readonly credentials?: readonly unknown[];
+}
+
+type Signed = Pick<HttpRequest, 'headers' | 'user'>;
+
+export function identifyCaller(
+  handler: Handler,
+  request: Signed,
+  inputs: readonly unknown[],
+): Caller {
+  const { name, runtime, settings, doubts } = handler;
+  const option = settings.scope;
+  if (option === false) return {};
+  const scope =
+    option === undefined
+      ? userIdOf(request.user, doubts)
+      : scopeText(select(option, inputs), doubts);
+  if (scope !== undefined) return { scope };
+
+  const credentials = credentialsOf(handler, request);
+  if (credentials) {
+    runtime.log.warnOnce(
+      `No scope resolved for a caller of ${name}, so its keys are tied to its credentials, and a retry ` +
+        `with a refreshed token is refused. ${SET_SCOPE}`,
+    );
+  } else if (option !== undefined) {
+    runtime.log.warnOnce(
+      `The scope option of ${name} yielded nothing for a caller with no credentials. Such callers share one namespace.`,
+    );
+  } else if (process.env.NODE_ENV === 'production') {
+    runtime.log.warnOnce(
+      `A caller of ${name} has no request.user and no known credentials. Such callers share one ` +
+        `namespace, so one who sends another's key and request gets that response. ${SET_SCOPE}`,
+    );
+  }
+  return { credentials };
+}
+
+/** The user counts too, since many may come with one gateway's token or with the same cookies. */
+function credentialsOf(handler: Handler, { headers, user }: Signed): unknown[] | undefined {
+  const { authorization, 'x-api-key': apiKey, cookie } = headers;
+  const text = user
+    ? userText(handler, user, Boolean(authorization || apiKey || cookie))
+    : undefined;
+  if (authorization || apiKey) return ['token', authorization, apiKey, text];
+  return cookie || user ? ['cookie', cookie, text] : undefined;
+}
+
+function userText({ name, doubts }: Handler, user: unknown, hasHeaders: boolean): string {
+  const hidden: HiddenState[] = [];
+  let text: string;
+  try {
+    text = canonical(user, { hiddenState: (found) => hidden.push(found) });
+  } catch {
+    throw misuse(
+      `No scope resolved for a caller of ${name}, and its request.user is not plain data. ${SET_SCOPE}`,
+    );
+  }
+  // A token or a cookie usually tells callers apart, whatever the user hides.
+  for (const found of hidden) {
+    doubts.hiddenState(hasHeaders ? { ...found, isOpaque: false } : found);
+  }
+  return text;
+}
+
+function userIdOf(user: unknown, doubts: Doubts): string | undefined {
+  if (typeof user !== 'object' || user === null) return undefined;
+  for (const field of USER_ID_FIELDS) {
+    const id = scopeText(Reflect.get(user, field), doubts);
+    if (id !== undefined) return id;
+  }
+  return undefined;
+}

@@ -1,0 +1,109 @@
+import { Readable } from 'node:stream';
+import { misuse } from '../../core/errors.js';
+import { isPlainObject } from '../../core/identity/fingerprint.js';
+import { pickFingerprint, type Handler } from '../../core/identity/selectors.js';
+import type { Caller } from './caller.js';
+import { fingerprintExactly } from './exact-integers.js';
+import { rawOf, type HttpRequest } from './request.js';
+import { splitUrl } from './target.js';
+import { peek, tooLarge } from './unread-body.js';
+import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
+
+/** A promise only where a body has to be read first. */
+export function fingerprintRequest(
+  handler: Handler,
+  inputs: readonly [HttpRequest, unknown],
+  target: string,
+  { credentials }: Caller,
+  isHeaderKey: boolean,
+): string | Promise<string> {
+  const [request] = inputs;
+  const { fingerprint, maxRequestSize } = handler.settings;
+  const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, handler.doubts);
+  if (fingerprint !== true) {
+    const picked =
+      fingerprint === false ? undefined : pickFingerprint(handler, fingerprint, inputs);
+    // Header keys share one namespace, so the route always counts for them.
+    return hash('picked', isHeaderKey ? target : undefined, picked, credentials);
+  }
+  const query = sortedQuery(splitUrl(request).search);
+  const finish = (content: unknown): string => hash(target, query, content, credentials);
+  return isParsed(request)
+    ? finish(contentOf(request.body))
+    : readContent(request, maxRequestSize).then(finish);
+}
+
+/** Decoded byte by byte, since `URLSearchParams` turns all ill-formed UTF-8 into one character. */
+function sortedQuery(search: string): string[][] | undefined {
+  if (search.length <= 1) return undefined;
+  const asLatin1 = search.replace(/%([89a-f][\da-f])/gi, (_, hex: string) =>
+    String.fromCharCode(parseInt(hex, 16)),
+  );
+  const parameters = new URLSearchParams(asLatin1);
+  parameters.sort();
+  return [...parameters];
+}
+
+function isParsed(request: HttpRequest): boolean {
+  const { headers, body } = request;
+  if (headers['content-length'] === '0') return true;
+  return (
+    body !== undefined &&
+    !(body instanceof Readable) &&
+    !isMultipart(request) &&
+    isRead(rawOf(request))
+  );
+}
+
+/** Parsers disagree on what an empty body is. */
+function contentOf(body: unknown): unknown {
+  const isEmpty =
+    body === '' ||
+    body instanceof Readable ||
+    (Buffer.isBuffer(body)
+      ? body.length === 0
+      : isPlainObject(body) && Object.keys(body).length === 0);
+  return isEmpty ? undefined : body;
+}
+
+async function readContent(request: HttpRequest, limit: number): Promise<unknown> {
+  const { body, rawBody, headers } = request;
+  const stream = body instanceof Readable ? body : rawOf(request);
+  if (!isRead(stream)) {
+    if (Number(headers['content-length']) > limit) throw tooLarge(limit);
+    return describeBytes(request, await peek(stream, limit));
+  }
+
+  const uploads = uploadsOf(request);
+  const parsed = body instanceof Readable ? undefined : body;
+  if (
+    isMultipart(request) &&
+    !Buffer.isBuffer(parsed) &&
+    (uploads.length > 0 || parsed !== undefined)
+  ) {
+    return ['form', contentOf(await describeFields(parsed)), await describeUploads(uploads, limit)];
+  }
+  const bytes = parsed ?? rawBody;
+  if (bytes !== undefined) {
+    return Buffer.isBuffer(bytes) ? describeBytes(request, bytes) : contentOf(bytes);
+  }
+  const declaresBody = 'content-length' in headers || 'transfer-encoding' in headers;
+  if (!stream.readableDidRead && (stream.readableEnded || !declaresBody)) return undefined;
+  throw misuse(
+    'Something read the request body and left neither request.body nor request.rawBody, so it cannot be compared. ' +
+      'Set fingerprint on this route.',
+  );
+}
+
+function describeBytes(request: HttpRequest, bytes: Buffer): unknown {
+  const parts = isMultipart(request) && describeParts(bytes, request.headers['content-type'] ?? '');
+  return parts ? ['parts', parts] : contentOf(bytes);
+}
+
+function isRead(stream: Readable): boolean {
+  return stream.readableDidRead || stream.readableEnded || stream.readableFlowing === true;
+}
+
+function isMultipart({ headers }: HttpRequest): boolean {
+  return /^multipart\//i.test(headers['content-type'] ?? '');
+}

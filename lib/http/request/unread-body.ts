@@ -1,0 +1,52 @@
+import type { Readable } from 'node:stream';
+import { BadRequestException } from '@nestjs/common';
+import { refuse } from '../../core/errors.js';
+
+export function tooLarge(limit: number): Error {
+  return refuse.tooLarge(`has a body of more than ${limit} bytes`);
+}
+
+/** Reads a stream to its last byte and puts it all back, so that the handler can read it too. */
+export function peek(stream: Readable, limit: number): Promise<Buffer> {
+  return new Promise((resolve, reject) => {
+    const chunks: Buffer[] = [];
+    let size = 0;
+
+    const stop = (): void =>
+      void stream.off('readable', read).off('close', abort).off('error', abort);
+    const abort = (cause?: unknown): void => {
+      stop();
+      reject(new BadRequestException('The request body was cut short.', { cause }));
+    };
+    const read = (): void => {
+      // Reading an empty stream that has ended would emit 'end' before the handler listens.
+      while (stream.readableLength > 0) {
+        const chunk = Buffer.from(stream.read() as string, stream.readableEncoding ?? undefined);
+        size += chunk.length;
+        chunks.push(chunk);
+      }
+      if (size > limit) {
+        stop();
+        stream.resume();
+        reject(tooLarge(limit));
+      } else if (hasArrived(stream)) {
+        stop();
+        const bytes = Buffer.concat(chunks);
+        stream.unshift(
+          stream.readableEncoding ? bytes.toString(stream.readableEncoding) : bytes,
+          stream.readableEncoding ?? undefined,
+        );
+        resolve(bytes);
+      }
+    };
+
+    if (stream.destroyed) return abort();
+    if (hasArrived(stream)) return read();
+    stream.on('readable', read).on('close', abort).on('error', abort);
+  });
+}
+
+/** No public property says this before 'end' is emitted, and by then `unshift` is too late. */
+function hasArrived(stream: Readable): boolean {
+  return (stream as Readable & { _readableState: { ended: boolean } })._readableState.ended;
+}

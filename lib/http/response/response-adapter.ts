@@ -1,0 +1,36 @@
+import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
+import type { Head, ResponseRecord } from '../../core/engine/record.js';
+import type { LiveHead } from './head.js';
+import type { ResponseRecorder } from './response-recorder.js';
+import type { Recording } from './recording.js';
+
+/** A response, behind what differs between Express and Fastify. */
+export interface ResponseAdapter {
+  readonly raw: ServerResponse;
+  /** Whether this is the framework's response object. */
+  wraps(value: unknown): boolean;
+  headers(): OutgoingHttpHeaders;
+  setHeader(name: string, value: OutgoingHttpHeader): void;
+  removeHeader(name: string): void;
+  /** Starts to copy the response into `recording`, at the layer before compression. */
+  capture(recording: Recording): ResponseRecorder;
+  /** Sends a recorded response, through the layer that captured it. */
+  send(response: ResponseRecord): void;
+  /** Sends a value as the framework would. */
+  sendValue(value: unknown): void;
+  /** Gives the response this content type if it is sent with this very body. */
+  typeBody(body: unknown, contentType: string): void;
+  /** Makes Nest's attempts to answer a second time harmless. */
+  mute(): void;
+  /** Lets a running handler go on using a response that something else has sent. */
+  detach(head: LiveHead): void;
+}
+
+export function applyHead(response: ResponseAdapter, { status, headers }: Head): void {
+  response.raw.statusCode = status;
+  for (const name in headers) {
+    const value = headers[name] ?? [];
+    if (Array.isArray(value) && value.length === 0) response.removeHeader(name);
+    else response.setHeader(name, value);
+  }
+}

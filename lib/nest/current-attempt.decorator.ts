@@ -1,0 +1,27 @@
+import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
+import { stateOf, type CallState } from './internals/call-state.js';
+import { CallAttempt, type Attempt } from '../core/engine/attempt.js';
+import { misuse } from '../core/errors.js';
+import { declareAttemptIndex } from './discovery/declarations.js';
+import { Exchange } from './route-driver.js';
+
+const AttemptParameter = createParamDecorator(
+  (_data: unknown, context: ExecutionContext): Attempt => {
+    const state: CallState | undefined =
+      context.getType() === 'http'
+        ? (Exchange.of(context.getArgByIndex(0)) ?? {})
+        : stateOf(context);
+    if (!state) {
+      throw misuse('@CurrentAttempt() needs a message whose payload or context is an object.');
+    }
+    return state.attempt ?? new CallAttempt();
+  },
+);
+
+/** Passes the `Attempt` to a parameter of a protected handler or method, also when the call has no key. */
+export function CurrentAttempt(): ParameterDecorator {
+  return (target, name, index): void => {
+    declareAttemptIndex(target, String(name), index);
+    AttemptParameter()(target, name, index);
+  };
+}

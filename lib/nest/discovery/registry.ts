@@ -1,0 +1,128 @@
+import type { ExecutionContext } from '@nestjs/common';
+import { IdempotencyConfigError } from '../../core/options/config.error.js';
+import type { Class } from '../../core/engine/values.js';
+import type { Runtime } from '../../core/runtime.js';
+import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
+import { hasDefaultProcess, type Handler } from '../../core/identity/selectors.js';
+import { metadata, roleOf } from '../internals/metadata.js';
+import { misplaced, planHandler } from './plan.js';
+import { replacedWarning, warningsOf } from './warnings.js';
+
+/** Metadata rather than the function's identity, which other libraries' wrappers change. */
+const METHOD_NAME = Symbol('idempotency method name');
+
+const BOUND = 'bound ';
+
+/** The protected handlers of one app. */
+export class HandlerRegistry {
+  readonly handlers: Handler[] = [];
+  /** Routes with no interceptor inside the global one, which therefore claims by itself. */
+  readonly directRoutes = new Set<Handler>();
+  globalInterceptor?: object;
+  private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
+  private readonly overridden: Handler[] = [];
+  private readonly defaultProcesses = new Set<string>();
+
+  constructor(readonly runtime: Runtime) {}
+
+  /** Plans a class's handlers, once. */
+  add(host: Class, isController: boolean): Map<string, Handler> | undefined {
+    if (this.classes.has(host)) return this.classes.get(host);
+
+    const planned = new Map<string, Handler>();
+    for (const member of membersOf(host)) {
+      const handler = planHandler(this.runtime, member, roleOf(methodOf(member), isController));
+      if (!handler) continue;
+      this.reserveProcess(handler);
+      Reflect.defineMetadata(METHOD_NAME, member.name, methodOf(member));
+      planned.set(member.name, handler);
+    }
+    if (planned.size === 0) this.reportIdleDecorator(host, isController);
+    this.warnOf([...planned.values()]);
+    this.handlers.push(...planned.values());
+    this.classes.set(host, planned.size > 0 ? planned : undefined);
+    return this.classes.get(host);
+  }
+
+  /** The handler that Nest is about to call, if it is protected. */
+  find(context: ExecutionContext): Handler | undefined {
+    const planned = this.classes.get(context.getClass());
+    if (!planned) return undefined;
+    const callback = context.getHandler();
+    const handler = planned.get(metadata(METHOD_NAME, callback) as string);
+    // A request-scoped controller has no instance at boot, so its constructor is caught here.
+    if (!handler && callback.name.startsWith(BOUND)) {
+      const bound = planned.get(callback.name.slice(BOUND.length));
+      if (bound) this.runtime.log.warnOnce(replacedWarning(bound));
+    }
+    return handler?.settings.enabled ? handler : undefined;
+  }
+
+  /** Nest calls a controller's own property in the place of its method, and finds no decorator on it. */
+  reportReplacedMethods(host: Class, controller: object): void {
+    for (const [name, handler] of this.classes.get(host) ?? []) {
+      const callback = Reflect.get(controller, name) as object;
+      if (handler.origin.source !== 'method' && metadata(METHOD_NAME, callback) === undefined) {
+        this.runtime.log.warnOnce(replacedWarning(handler));
+      }
+    }
+  }
+
+  /** The handler behind a decorated method. Classes of lazily loaded modules are planned here. */
+  findMethod(member: Member): Handler | undefined {
+    const handler = this.add(member.host, false)?.get(member.name);
+    if (handler && (handler.member.owner === member.owner || handler.origin.source !== 'method')) {
+      return handler;
+    }
+    return this.findOverridden(member);
+  }
+
+  /** Reached through `super`. Its name is `Subclass>Base.method`, so it shares no key with its caller. */
+  private findOverridden(member: Member): Handler | undefined {
+    const { host, owner, name } = member;
+    const known = this.overridden.find(
+      (other) =>
+        other.member.host === host && other.member.owner === owner && other.member.name === name,
+    );
+    if (known || roleOf(methodOf(member), true) !== 'method') return known;
+
+    const handler = planHandler(
+      this.runtime,
+      member,
+      'method',
+      `${host.name}>${owner.constructor.name}`,
+    );
+    if (!handler) return undefined;
+    this.overridden.push(handler);
+    this.warnOf([handler]);
+    return handler;
+  }
+
+  private warnOf(siblings: Handler[]): void {
+    for (const warning of warningsOf(siblings)) this.runtime.log.warnOnce(warning);
+  }
+
+  private reserveProcess(handler: Handler): void {
+    if (!hasDefaultProcess(handler)) return;
+    const { name } = handler;
+    if (this.defaultProcesses.has(name)) {
+      throw new IdempotencyConfigError('INVALID_OPTION', {
+        option: 'process',
+        value: undefined,
+        handler: name,
+        fix: "Two classes have this name, so they would share their keys. Give one a process, such as process: 'refund'.",
+      });
+    }
+    this.defaultProcesses.add(name);
+  }
+
+  private reportIdleDecorator(host: Class, isController: boolean): void {
+    if (layersOf(inheritedBy(host.prototype as object)).length === 0) return;
+    const advice =
+      'On a class it covers routes, message handlers and mutations, and this class has none to protect.';
+    if (isController) {
+      return this.runtime.log.warnOnce(`@Idempotent() on ${host.name} does nothing. ${advice}`);
+    }
+    throw misplaced(host.name, `${advice} Put it on each method, with a key.`);
+  }
+}

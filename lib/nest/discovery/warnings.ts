@@ -1,0 +1,58 @@
+import { idleOptionWarnings, type Target } from '../../core/options/idle-options.js';
+import { looksMinified } from '../../core/options/minified.js';
+import { inheritedBy, layersOf, methodOf, ownWrappers } from './declarations.js';
+import { hasDefaultProcess, type Handler } from '../../core/identity/selectors.js';
+
+/** What may go wrong with the handlers of one class, though the app boots. */
+export function warningsOf(siblings: Handler[]): string[] {
+  const enabled = siblings.filter(({ settings }) => settings.enabled);
+  const [first] = enabled;
+  if (!first) return [];
+  const { host } = first.member;
+  return [
+    // An option on the class is idle only if no handler has a use for it.
+    ...layersOf(inheritedBy(host.prototype as object)).flatMap((layer) =>
+      idleOptionWarnings(layer, host.name, enabled.map(targetOf)),
+    ),
+    ...enabled.flatMap(handlerWarnings),
+  ];
+}
+
+export function replacedWarning({ name, member }: Handler): string {
+  return (
+    `${name} is not protected, because its controller replaces it, as with ` +
+    `this.${member.name} = this.${member.name}.bind(this). Nest then ignores the method's guards and interceptors. ` +
+    'Remove that, or keep the copy under another name.'
+  );
+}
+
+function handlerWarnings(handler: Handler): string[] {
+  const { name, member, origin } = handler;
+  const warnings = layersOf(inheritedBy(member.owner, member.name)).flatMap((layer) =>
+    idleOptionWarnings(layer, name, [targetOf(handler)]),
+  );
+  const classNames = name.slice(0, -member.name.length - 1).split('>');
+  if (hasDefaultProcess(handler) && classNames.some(looksMinified)) {
+    warnings.push(
+      `The keys of ${name} are stored under its class's name, which looks minified. That name can ` +
+        "change with each build, and match another service's. Set process, such as process: 'refund'.",
+    );
+  }
+  if (origin.source === 'method' && !ownWrappers.has(methodOf(member))) {
+    warnings.push(
+      `Another decorator wraps ${name} from above @Idempotent(), and ends after the key is recorded as done. ` +
+        'If it fails then, as a commit can, the work is lost. Write @Idempotent() above the other decorators.',
+    );
+  }
+  if (handler.isStreamCall) {
+    warnings.push(
+      `${name} is not protected, because a @GrpcStreamCall() handler answers through its call, where ` +
+        'the result cannot be recorded. Call IdempotencyService.execute() inside it instead.',
+    );
+  }
+  return warnings;
+}
+
+function targetOf({ origin, settings, isEvent }: Handler): Target {
+  return { source: origin.source, settings, isEvent };
+}

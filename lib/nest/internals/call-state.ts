@@ -1,0 +1,45 @@
+import type { ExecutionContext } from '@nestjs/common';
+import { tap, type MonoTypeOperatorFunction } from 'rxjs';
+import type { Attempt } from '../../core/engine/attempt.js';
+
+/** What `@CurrentAttempt()` and `isReplay` need to know of a message or a mutation. */
+export interface CallState {
+  attempt?: Attempt;
+  isReplay?: boolean;
+}
+
+type Sibling = CallState & { host: unknown; method: string; transport: unknown };
+
+const states = new WeakMap<object, Sibling[]>();
+
+/** Nest makes a new context for each parameter, so the state hangs on an argument that they share. */
+export function stateOf(context: ExecutionContext): CallState | undefined {
+  const [payload, transport, , info] = context.getArgs<unknown[]>();
+  // A custom transport may have no context, or one for all its messages.
+  const carriers = context.getType<string>() === 'graphql' ? [info] : [payload, transport];
+  const carrier = carriers.find((each): each is object => Object(each) === each);
+  if (!carrier) return undefined;
+
+  // The handlers of one event share that argument too.
+  const siblings = states.get(carrier) ?? [];
+  const [host, method] = [context.getClass(), context.getHandler().name];
+  const known = siblings.find(
+    (other) => other.host === host && other.method === method && other.transport === transport,
+  );
+  if (known) return known;
+  const fresh: Sibling = { host, method, transport };
+  states.set(carrier, [...siblings, fresh]);
+  return fresh;
+}
+
+/** The refusal that a message or a mutation got on its latest try. */
+export const refusals = new WeakMap<ExecutionContext, Error>();
+
+/** Interceptors further in may replace a refusal with another error, but not with a success. */
+export function upholdRefusal(context: ExecutionContext): MonoTypeOperatorFunction<unknown> {
+  const check = (): void => {
+    const refusal = refusals.get(context);
+    if (refusal) throw refusal;
+  };
+  return tap({ next: check, complete: check });
+}

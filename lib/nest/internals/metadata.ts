@@ -1,0 +1,97 @@
+import { RequestMethod } from '@nestjs/common';
+
+/** Metadata keys that Nest 10 to 12 share. Half of them belong to packages that are optional. */
+export const NEST = {
+  host: 'host',
+  fastifyConstraints: '__fastify_route_constraints__',
+  path: 'path',
+  method: 'method',
+  sse: '__sse__',
+  interceptors: '__interceptors__',
+  parameters: '__routeArguments__',
+  passthrough: '__responsePassthrough__',
+  pattern: 'microservices:pattern',
+  patternKind: 'microservices:handler_type',
+  resolverType: 'graphql:resolver_type',
+  resolveField: 'graphql:resolve_property',
+  gatewayMessage: 'websockets:message_mapping',
+} as const;
+
+export const PARAMETER = { request: 0, response: 1, next: 2 } as const;
+const EVENT_PATTERN = 2;
+const GRPC_STREAM_CALL = 'pt_stream';
+
+export type Method = (this: object, ...args: unknown[]) => unknown;
+export type Parameters = Record<string, { index: number }>;
+
+/** What calls a method. Nothing in Nest calls a plain `method`. */
+export type Role = 'http' | 'message' | 'graphql' | 'query' | 'gateway' | 'method';
+
+export function metadata(key: string | symbol, target: object, property?: string): unknown {
+  return property === undefined
+    ? Reflect.getMetadata(key, target)
+    : Reflect.getMetadata(key, target, property);
+}
+
+export function roleOf(method: Method, isController: boolean): Role {
+  if (isController && metadata(NEST.method, method) !== undefined) return 'http';
+  if (isController && metadata(NEST.pattern, method) !== undefined) return 'message';
+  if (metadata(NEST.gatewayMessage, method)) return 'gateway';
+  const resolverType = metadata(NEST.resolverType, method);
+  if (resolverType === 'Mutation') return 'graphql';
+  return resolverType !== undefined || metadata(NEST.resolveField, method) ? 'query' : 'method';
+}
+
+export function isEventHandler(method: Method): boolean {
+  return metadata(NEST.patternKind, method) === EVENT_PATTERN;
+}
+
+export function isGrpcStreamCall(method: Method): boolean {
+  const patterns = [metadata(NEST.pattern, method)].flat() as (
+    { streaming?: unknown } | undefined
+  )[];
+  return patterns.some((pattern) => pattern?.streaming === GRPC_STREAM_CALL);
+}
+
+export function httpMethodOf(method: Method): string {
+  return RequestMethod[metadata(NEST.method, method) as RequestMethod];
+}
+
+/** `POST /orders/:id`, without the global prefix and the version. */
+export function routeOf(controller: object, method: Method): string {
+  const parts = [controller, method].map(
+    (target) => [metadata(NEST.path, target)].flat()[0] as string | undefined,
+  );
+  const segments = parts.flatMap((part = '') => part.split('/')).filter(Boolean);
+  return `${httpMethodOf(method)} /${segments.join('/')}`;
+}
+
+export function isHostBound(controller: object, method: Method): boolean {
+  const constraints = metadata(NEST.fastifyConstraints, method) as { host?: unknown } | undefined;
+  return Boolean(metadata(NEST.host, controller) ?? constraints?.host);
+}
+
+export function parametersOf(host: object, name: string): Parameters {
+  return (metadata(NEST.parameters, host, name) ?? {}) as Parameters;
+}
+
+export function responseUseOf(host: object, name: string): 'owns' | 'passthrough' | undefined {
+  const kinds = Object.keys(parametersOf(host, name)).map((key) => Number(key.split(':')[0]));
+  if (!kinds.includes(PARAMETER.response) && !kinds.includes(PARAMETER.next)) return undefined;
+  return metadata(NEST.passthrough, host, name) ? 'passthrough' : 'owns';
+}
+
+export function interceptorsOf(target: object): unknown[] {
+  return (metadata(NEST.interceptors, target) ?? []) as unknown[];
+}
+
+/** Makes `wrapper` look like `original` to Nest, Swagger and stack traces. */
+export function copyMethodMetadata(wrapper: Method, original: Method): Method {
+  for (const key of Reflect.getOwnMetadataKeys(original)) {
+    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, original), wrapper);
+  }
+  return Object.defineProperties(wrapper, {
+    name: { value: original.name },
+    length: { value: original.length },
+  });
+}

@@ -1,0 +1,17 @@
+import type { ExecutionContext } from '@nestjs/common';
+import { stateOf } from './internals/call-state.js';
+import { Exchange } from './route-driver.js';
+
+/**
+ * Whether the result came from the store. Ask once there is a result, with an interceptor's
+ * context, a filter's host or an HTTP request.
+ */
+export function isReplay(contextOrRequest: object): boolean {
+  if (!('switchToHttp' in contextOrRequest)) {
+    return Exchange.of(contextOrRequest)?.isReplay ?? false;
+  }
+  const context = contextOrRequest as ExecutionContext;
+  if (context.getType() === 'http') return isReplay(context.getArgByIndex<object>(0));
+  // A filter's host names no handler.
+  return Boolean(context.getHandler()) && (stateOf(context)?.isReplay ?? false);
+}
