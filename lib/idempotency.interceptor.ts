@@ -7,18 +7,21 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
-import { upholdRefusal } from './nest/internals/call-state.js';
-import { toGraphqlError } from './nest/graphql-refusal.js';
-import { toRpcException } from './messaging/delivery.js';
 import { isRefusal } from './core/errors.js';
-import { keyText } from './core/identity/keys.js';
-import type { Handler } from './core/identity/selectors.js';
-import { HandlerRegistry } from './nest/discovery/registry.js';
-import { forHttp, outletOf } from './nest/http-exception.js';
-import { Exchange } from './nest/route-driver.js';
-import { parseHeaderKey } from './http/request/header-key.js';
+import { adapterOf } from './http/platforms/index.js';
+import { claimedTwiceWarning, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
-import type { Runtime } from './core/runtime.js';
+import { callOfRequest, headerKeyOf, needsProtection } from './http/request/request-call.js';
+import type { Routing } from './http/request/target.js';
+import { transportOf } from './messaging/transports/index.js';
+import type { Handler } from './nest/discovery/handler.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
+import { toGraphqlError } from './nest/graphql-refusal.js';
+import { toHttpException } from './nest/http-exception.js';
+import { isFirstGlobal, versionOf } from './nest/internals/container.js';
+import { handleLater } from './nest/internals/handle-later.js';
+import { refusals, upholdRefusal } from './nest/refusals.js';
+import { RouteDriver } from './nest/route-driver.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
@@ -35,55 +38,58 @@ export class IdempotencyInterceptor implements NestInterceptor {
   }
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    const handler = context.getType() === 'http' ? this.registry.find(context) : undefined;
-    const exchange = handler && this.open(handler, context);
-    if (exchange) {
-      const isOutermost = this.application.getGlobalInterceptors()[0] === this;
-      return exchange.intercept(next, isOutermost, this.registry.directRoutes.has(handler));
+    const isHttp = context.getType() === 'http';
+    const handler = isHttp ? this.registry.find(context) : undefined;
+    const driver = handler && this.driverFor(handler, context);
+    if (driver) {
+      const rest = handleLater(next);
+      const chain = this.registry.claimedInside.has(handler) ? rest : driver.inside(rest);
+      return driver.outside(chain, !isFirstGlobal(this.application, this));
     }
     // Any handler may call the service, and be refused by it.
-    return next.handle().pipe(
-      upholdRefusal(context),
-      catchError((error: unknown) => translate(this.registry.runtime, error, context)),
+    return (isHttp ? next.handle() : upholdRefusal(context, next.handle())).pipe(
+      catchError((error: unknown) => this.translate(error, context)),
     );
   }
 
-  private open(handler: Handler, context: ExecutionContext): Exchange | undefined {
-    const { settings, header } = handler;
-    const [request, response] = context.getArgs<[HttpRequest, object]>();
-    if (!settings.methods.includes(request.method)) return undefined;
-    const earlier = Exchange.of(request);
-    if (earlier) return earlier.reopen(context);
+  private driverFor(handler: Handler, context: ExecutionContext): RouteDriver | undefined {
+    const [request, reply] = context.getArgs<[HttpRequest & { hostname: string }, object]>();
+    if (!handler.route || !needsProtection(handler, request)) return undefined;
+    const earlier = protectionOf(request);
+    // An interceptor further out tries again, or another route has passed the request on by `next()`.
+    if (earlier instanceof RouteDriver) return earlier.context === context ? earlier : undefined;
+    if (earlier) return void handler.warnOnce(claimedTwiceWarning(handler.name));
+
+    const response = adapterOf(reply);
     try {
-      const sent = header && parseHeaderKey(request.headers[header]);
-      if (sent === undefined && settings.key === undefined && !settings.required) return undefined;
-      return new Exchange(
-        handler,
-        context,
-        outletOf(response),
-        sent === undefined ? sent : keyText(sent, settings, handler.doubts),
-        this.application.getVersioning(),
+      // Checked now, so that no upload is parsed for a request that will be refused.
+      const headerKey = headerKeyOf(handler, request);
+      const routing = (): Routing => ({
+        host: handler.isHostBound ? request.hostname : undefined,
+        version: versionOf(this.application, request),
+      });
+      return new RouteDriver(context, handler.route, response, () =>
+        callOfRequest(handler, [request, context], headerKey, routing),
       );
     } catch (error) {
-      throw forHttp(handler.runtime, outletOf(response), error);
+      const exception = toHttpException(error, response, handler.route.documentationUrl);
+      refusals.set(context, exception as Error);
+      throw exception;
     }
   }
-}
 
-async function translate(
-  runtime: Runtime,
-  error: unknown,
-  context: ExecutionContext,
-): Promise<never> {
-  if (!isRefusal(error)) throw error;
-  switch (context.getType<string>()) {
-    case 'http':
-      throw forHttp(runtime, outletOf(context.getArgByIndex(1)), error);
-    case 'graphql':
-      throw toGraphqlError(error);
-    case 'rpc':
-      throw await toRpcException(error);
-    default:
-      throw error;
+  private async translate(error: unknown, context: ExecutionContext): Promise<never> {
+    if (!isRefusal(error)) throw error;
+    const { documentationUrl } = this.registry.runtime.configuration.snapshot;
+    switch (context.getType<string>()) {
+      case 'http':
+        throw toHttpException(error, adapterOf(context.getArgByIndex(1)), documentationUrl);
+      case 'graphql':
+        throw toGraphqlError(error);
+      case 'rpc':
+        throw await transportOf(context.getArgByIndex(1)).spellRefusal(error);
+      default:
+        throw error;
+    }
   }
 }

@@ -1,27 +1,41 @@
 import {
+  ConfigurableModuleBuilder,
+  Inject,
+  Injectable,
+  Logger,
   Module,
+  type BeforeApplicationShutdown,
+  type ConfigurableModuleAsyncOptions,
   type DynamicModule,
   type FactoryProvider,
   type ModuleMetadata,
-  type Provider,
+  type OnApplicationBootstrap,
+  type OnApplicationShutdown,
 } from '@nestjs/common';
-import { APP_INTERCEPTOR, ModulesContainer } from '@nestjs/core';
+import { APP_INTERCEPTOR, ApplicationConfig, ModulesContainer } from '@nestjs/core';
+import type { IdempotencyStore } from './core/engine/store.js';
 import { IdempotencyConfigError } from './core/options/config.error.js';
 import type { IdempotencyOptions } from './core/options/options.js';
 import { checkOptions } from './core/options/options.schema.js';
-import type { IdempotencyStore } from './core/engine/store.js';
-import { HandlerRegistry } from './nest/discovery/registry.js';
+import { Runtime } from './core/runtime.js';
+import { storeOf } from './create-idempotency.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
-import { Runtime } from './core/runtime.js';
-import { MemoryStore } from './stores/memory.store.js';
 import { discoverHandlers } from './nest/discovery/discover.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
 import { WiringModule } from './nest/discovery/wiring.module.js';
 
 /** The injection token of the store, which a test can override. */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');
 
-const OPTIONS = Symbol('IDEMPOTENCY_OPTIONS');
+const CHECKED_OPTIONS = Symbol('IDEMPOTENCY_OPTIONS');
+const FACTORY_METHOD = 'createIdempotencyOptions';
+
+const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } =
+  new ConfigurableModuleBuilder<IdempotencyOptions>().setFactoryMethodName(FACTORY_METHOD).build();
+
+Injectable()(IdempotencyService);
+Inject(HandlerRegistry)(IdempotencyService, undefined, 0);
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
 export interface IdempotencyOptionsFactory {
@@ -37,6 +51,34 @@ export interface IdempotencyAsyncOptions
   useExisting?: string | symbol | (abstract new (...args: never[]) => IdempotencyOptionsFactory);
 }
 
+/** The runtime, tied to the life cycle of a Nest app. */
+class NestRuntime
+  extends Runtime
+  implements OnApplicationBootstrap, BeforeApplicationShutdown, OnApplicationShutdown
+{
+  constructor(options: IdempotencyOptions, store: IdempotencyStore) {
+    const logger = new Logger('Idempotency');
+    super(options, store, {
+      info: (message) => logger.log(message),
+      warn: (message) => logger.warn(message),
+      error: (message) => logger.error(message),
+    });
+  }
+
+  onApplicationBootstrap(): void {
+    this.announce();
+  }
+
+  /** Apps close their clients in the next phase, so the results are stored in this one. */
+  beforeApplicationShutdown(): Promise<void> {
+    return this.drain();
+  }
+
+  onApplicationShutdown(): Promise<void> {
+    return this.close();
+  }
+}
+
 /** Import it once, in the root module. It is global. */
 @Module({})
 export class IdempotencyModule {
@@ -45,27 +87,42 @@ export class IdempotencyModule {
   }
 
   static forRootAsync(options: IdempotencyAsyncOptions): DynamicModule {
+    const { useFactory, useClass, useExisting } = options;
+    if ([useFactory, useClass, useExisting].filter(Boolean).length !== 1) {
+      const fix = 'Write one of useFactory, useClass and useExisting.';
+      throw new IdempotencyConfigError('INVALID_OPTION', {
+        option: 'forRootAsync',
+        value: options,
+        fix,
+      });
+    }
+    const { imports = [], providers = [] } = ConfigurableModuleClass.registerAsync(
+      options as ConfigurableModuleAsyncOptions<IdempotencyOptions, typeof FACTORY_METHOD>,
+    );
     return {
       module: IdempotencyModule,
       global: true,
-      imports: [...(options.imports ?? []), WiringModule],
+      imports: [...imports, WiringModule],
       providers: [
-        ...optionsProviders(options),
+        ...providers,
         {
-          provide: IDEMPOTENCY_STORE,
-          inject: [OPTIONS],
-          useFactory: ({ store }: IdempotencyOptions): IdempotencyStore =>
-            store ?? new MemoryStore(),
+          provide: CHECKED_OPTIONS,
+          inject: [MODULE_OPTIONS_TOKEN],
+          useFactory: (given: unknown): unknown => {
+            checkOptions('module', given);
+            return given;
+          },
         },
+        { provide: IDEMPOTENCY_STORE, inject: [CHECKED_OPTIONS], useFactory: storeOf },
         {
           provide: Runtime,
-          inject: [OPTIONS, IDEMPOTENCY_STORE],
+          inject: [CHECKED_OPTIONS, IDEMPOTENCY_STORE],
           useFactory: (checked: IdempotencyOptions, store: IdempotencyStore) =>
-            new Runtime(checked, store),
+            new NestRuntime(checked, store),
         },
         {
           provide: HandlerRegistry,
-          inject: [Runtime, ModulesContainer],
+          inject: [Runtime, ModulesContainer, ApplicationConfig],
           useFactory: discoverHandlers,
         },
         { provide: APP_INTERCEPTOR, useExisting: IdempotencyInterceptor },
@@ -75,30 +132,4 @@ export class IdempotencyModule {
       exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry],
     };
   }
-}
-
-function optionsProviders(options: IdempotencyAsyncOptions): Provider[] {
-  const { useFactory, inject, useClass, useExisting } = options;
-  if ([useFactory, useClass, useExisting].filter(Boolean).length !== 1) {
-    const fix = 'Write one of useFactory, useClass and useExisting.';
-    throw new IdempotencyConfigError('INVALID_OPTION', {
-      option: 'forRootAsync',
-      value: options,
-      fix,
-    });
-  }
-  const maker = useClass ?? useExisting;
-  const create =
-    useFactory ??
-    ((factory: IdempotencyOptionsFactory): unknown => factory.createIdempotencyOptions());
-  const provider: FactoryProvider = {
-    provide: OPTIONS,
-    inject: maker ? [maker] : inject,
-    useFactory: async (...dependencies: [IdempotencyOptionsFactory]): Promise<unknown> => {
-      const created = await create(...dependencies);
-      checkOptions('module', created);
-      return created;
-    },
-  };
-  return useClass ? [useClass, provider] : [provider];
 }

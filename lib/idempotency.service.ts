@@ -1,55 +1,45 @@
-import { Inject, Injectable } from '@nestjs/common';
+// No Nest here, since createIdempotency() is this same service. The module makes it injectable.
 import type { Observable } from 'rxjs';
-import { CallSettings } from './core/options/call-settings.js';
-import type { ExecuteOptions, LookupOptions } from './core/options/options.js';
-import type { Settings } from './core/options/settings.js';
-import type { ConfigSnapshot } from './core/options/snapshot.js';
-import { CallAttempt, type Attempt } from './core/engine/attempt.js';
-import type { Call, Origin } from './core/engine/call.js';
+import type { Attempt } from './core/engine/attempt.js';
+import type { Call } from './core/engine/call.js';
+import { CallAttempt } from './core/engine/call-attempt.js';
+import type { Inspection } from './core/engine/lookup.js';
+import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
 import type { IdempotencyEvent } from './core/events/events.js';
-import type { Executor, Inspection, RunResult } from './core/engine/executor.js';
-import { doubtsOf, fingerprintOf, type Doubts } from './core/identity/fingerprint.js';
-import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './core/identity/keys.js';
-import { HandlerRegistry } from './nest/discovery/registry.js';
+import { serviceCall } from './core/identity/service-call.js';
+import { CallSettings } from './core/options/call-settings.js';
+import type { ExecuteOptions, IdempotentOptions, LookupOptions } from './core/options/options.js';
+import type { Settings } from './core/options/settings.js';
+import type { ConfigSnapshot } from './core/options/snapshot.js';
+import type { ProtectedHandler, Runtime } from './core/runtime.js';
+import { mount } from './http/mount.js';
+import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
+import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';
 
 /** Any non-empty text or a number. With `hashKey`, an object too. */
 export type IdempotencyKey = string | number | bigint | object;
 
-/** A protected handler and the options in effect on it. */
-export interface ProtectedHandler extends Origin {
-  /** `Class.method` */
-  readonly name: string;
-  readonly config: ConfigSnapshot;
-}
-
 /** Runs any operation once per key, and shows what the module is doing. */
-@Injectable()
 export class IdempotencyService {
   /** The module's options, frozen, with durations in milliseconds. */
   readonly config: ConfigSnapshot;
   /** What happens to each key, from every entry point. It completes at shutdown. */
   readonly events$: Observable<IdempotencyEvent>;
-  private readonly executor: Executor;
+  private readonly runtime: Runtime;
   private readonly settings: CallSettings;
-  private readonly warn = (message: string): void => this.registry.runtime.log.warnOnce(message);
 
   /** @internal */
-  constructor(@Inject(HandlerRegistry) private readonly registry: HandlerRegistry) {
-    const { configuration, hub, executor } = registry.runtime;
-    this.config = configuration.snapshot;
-    this.events$ = hub.events.asObservable();
-    this.executor = executor;
-    this.settings = new CallSettings(configuration, this.warn);
+  constructor({ runtime }: { readonly runtime: Runtime }) {
+    this.runtime = runtime;
+    this.config = runtime.configuration.snapshot;
+    this.events$ = runtime.hub.events.asObservable();
+    this.settings = new CallSettings(runtime.configuration, runtime.log.warnOnce);
   }
 
   /** Every route, message handler, mutation and method that is protected. */
   get handlers(): ProtectedHandler[] {
-    return this.registry.handlers.map(({ name, origin, snapshot }) => ({
-      name,
-      ...origin,
-      config: snapshot,
-    }));
+    return this.runtime.handlers.map((handler) => ({ ...handler }));
   }
 
   /** Runs `operation` once per key and gives its result, then and on every later call. An error frees the key. */
@@ -72,69 +62,42 @@ export class IdempotencyService {
         'The operation must be a function, such as () => this.fulfil(order). A promise has already started.',
       );
     }
-    const settings = this.settings.resolve('execute', options);
-    const call = callOf(key, settings, options, this.warn);
+    const { call, settings } = this.resolve('execute', key, options);
     if (!settings.enabled) {
       return { value: await operation(new CallAttempt(call)), replayed: false };
     }
-    return this.executor.execute(call, operation, settings);
+    return this.runtime.executor.execute(call, operation, settings.type);
   }
 
   /** What the store knows of a key, or undefined. It changes nothing. */
   async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
-    const settings = this.settings.resolve('lookup', options);
-    const call = callOf(key, settings, options, this.warn);
-    return settings.enabled ? this.executor.inspect(call, settings.type) : undefined;
+    const { call, settings } = this.resolve('lookup', key, options);
+    return settings.enabled ? this.runtime.lookup.inspect(call, settings.type) : undefined;
   }
 
   /** Removes a key and its steps, so that the next call runs again. False if there was nothing to remove. */
   async forget(key: IdempotencyKey, options: LookupOptions = {}): Promise<boolean> {
-    const settings = this.settings.resolve('lookup', options);
-    const call = callOf(key, settings, options, this.warn);
-    return settings.enabled && this.executor.forget(call);
+    const { call, settings } = this.resolve('lookup', key, options);
+    return settings.enabled && this.runtime.lookup.forget(call);
   }
-}
 
-function callOf(
-  given: unknown,
-  settings: Settings,
-  options: LookupOptions,
-  warn: (message: string) => void,
-): Call {
-  const { process = 'default', from, field } = options;
-  const doubts = doubtsOf(process, warn);
-  const key = keyText(given, settings, doubts);
-  const storeKey = storeKeyOf(
-    scopeOf(options, doubts),
-    from === 'header' ? HEADER_PROCESS : process,
-    key,
-  );
-  return {
-    key,
-    storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
-    fingerprint: fingerprintOfData(options, doubts),
-    policy: settings,
-    origin: { source: 'service', process },
-  };
-}
-
-function fingerprintOfData({ fingerprint }: LookupOptions, doubts: Doubts): string {
-  if (fingerprint === true) {
-    throw misuse(
-      'fingerprint: true compares nothing in a service call. Give the data itself, such as the order.',
-    );
+  /** Middleware that protects routes of Express or node:http. The attempt is at `request.idempotency`. */
+  middleware(options: IdempotentOptions = {}): IdempotencyMiddleware {
+    const logError = (message: string): void => this.runtime.log.error('middleware', message);
+    return middlewareOf(mount(this.runtime, 'middleware', options), logError);
   }
-  return fingerprint === undefined || fingerprint === false
-    ? ''
-    : fingerprintOf([fingerprint], doubts);
-}
 
-function scopeOf(options: LookupOptions, doubts: Doubts): string | undefined {
-  // `scope: user.id` for a user with no id must not fall into the shared namespace.
-  if (!('scope' in options) || options.scope === false) return undefined;
-  const scope = scopeText(options.scope, doubts);
-  if (scope === undefined) {
-    throw misuse('The scope names nobody. Give an id, or false for the shared namespace.');
+  /** A plugin that protects the routes of the Fastify instance that registers it. */
+  fastify(options: IdempotentOptions = {}): IdempotencyPlugin {
+    return pluginOf(mount(this.runtime, 'fastify', options));
   }
-  return scope;
+
+  private resolve(
+    level: 'execute' | 'lookup',
+    key: IdempotencyKey,
+    options: LookupOptions,
+  ): { call: Call; settings: Settings } {
+    const settings = this.settings.resolve(level, options);
+    return { call: serviceCall(key, settings, options, this.runtime.log.warnOnce), settings };
+  }
 }

@@ -1,10 +1,10 @@
 import { UseInterceptors } from '@nestjs/common';
-import { wrapMethod } from './nest/method-wrapper.js';
+import { injectRegistry, wrapMethod } from './nest/method-wrapper.js';
 import type { IdempotentOptions } from './core/options/options.js';
 import { misuse } from './core/errors.js';
 import { declare, SKIP } from './nest/discovery/declarations.js';
 import type { Method } from './nest/internals/metadata.js';
-import { LocateInterceptor } from './nest/claim.interceptor.js';
+import { CallInterceptor } from './nest/claim.interceptor.js';
 
 /**
  * Makes a route, a message handler, a mutation or an async method take effect once per key.
@@ -14,7 +14,8 @@ export function Idempotent(options: IdempotentOptions = {}): MethodDecorator & C
   return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor): void => {
     if (name === undefined) {
       declare(options, (target as { prototype: object }).prototype);
-      UseInterceptors(LocateInterceptor)(target as () => void);
+      injectRegistry((target as { prototype: object }).prototype);
+      UseInterceptors(CallInterceptor)(target as () => void);
       return;
     }
     if (
@@ -27,8 +28,9 @@ export function Idempotent(options: IdempotentOptions = {}): MethodDecorator & C
       );
     }
     declare(options, target, name);
+    injectRegistry(target);
     descriptor.value = wrapMethod(target, name, descriptor.value as Method);
-    UseInterceptors(LocateInterceptor)(target, name, descriptor);
+    UseInterceptors(CallInterceptor)(target, name, descriptor);
   };
 }
 

@@ -119,3 +119,7 @@ export const refuse = {
       `The record under this key cannot be read: ${reason}.`,
     ),
 };
+
+export function retryAfterSeconds({ retryAfter }: Refusal): number | undefined {
+  return retryAfter === undefined ? undefined : Math.ceil(retryAfter / 1000);
+}

@@ -1,52 +1,89 @@
-import type {
-  BeforeApplicationShutdown,
-  OnApplicationBootstrap,
-  OnApplicationShutdown,
-} from '@nestjs/common';
 import { CodecValues } from './codecs/codec-values.js';
 import { Encryption } from './codecs/encryption.js';
 import { jsonCodec } from './codecs/json.codec.js';
+import type { Origin } from './engine/call.js';
+import { Engine } from './engine/engine.js';
+import { Executor } from './engine/executor.js';
+import { Lookup } from './engine/lookup.js';
+import type { IdempotencyStore } from './engine/store.js';
+import { StoreGateway } from './engine/store-gateway.js';
+import { Pauses } from './engine/timers.js';
+import { EventHub } from './events/event-hub.js';
+import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
+import { doubtsOf } from './identity/fingerprint.js';
+import type { HandlerRules } from './identity/selectors.js';
 import { Configuration } from './options/configuration.js';
 import { durationInWords } from './options/duration.js';
 import { encryptionKey } from './options/encryption-key.js';
 import { looksMinified } from './options/minified.js';
-import type { EncryptionOptions, IdempotencyOptions } from './options/options.js';
-import { Engine } from './engine/engine.js';
-import { Executor } from './engine/executor.js';
-import type { IdempotencyStore } from './engine/store.js';
-import { StoreGateway } from './engine/store-gateway.js';
-import { MemoryStore } from '../stores/memory.store.js';
-import { EventHub } from './events/event-hub.js';
-import { QuietLog } from './events/quiet-log.js';
+import type {
+  EncryptionOptions,
+  IdempotencyOptions,
+  IdempotentOptions,
+} from './options/options.js';
+import type { ConfigSnapshot } from './options/snapshot.js';
 
 /** How long shutdown waits, in all, for running attempts to store their results. */
 const SHUTDOWN_GRACE = 10_000;
 
-/** One app's engine, put together from its options and tied to its life cycle. */
-export class Runtime
-  implements OnApplicationBootstrap, BeforeApplicationShutdown, OnApplicationShutdown
-{
-  readonly log = new QuietLog();
+/** A protected handler and the options in effect on it. */
+export interface ProtectedHandler extends Origin {
+  /** `Class.method` */
+  readonly name: string;
+  readonly config: ConfigSnapshot;
+}
+
+/** One app's engine, put together from its checked options. */
+export class Runtime {
+  readonly log: QuietLog;
   readonly configuration: Configuration;
   readonly hub: EventHub;
   readonly executor: Executor;
+  readonly lookup: Lookup;
+  readonly pauses = new Pauses();
+  readonly handlers: ProtectedHandler[] = [];
+  private readonly engine: Engine;
   private graceLeft = SHUTDOWN_GRACE;
 
   constructor(
     private readonly options: IdempotencyOptions,
     private readonly store: IdempotencyStore,
+    logger: IdempotencyLogger,
   ) {
-    this.configuration = new Configuration(options, store, (message) => this.log.warnOnce(message));
+    this.log = new QuietLog(logger);
+    this.configuration = new Configuration(options, store, this.log.warnOnce);
     this.hub = new EventHub(this.log, options);
+    const { storeTimeout } = this.configuration;
     const envelope = options.encryption && encryptionOf(options.encryption);
-    const gateway = new StoreGateway(store, this.configuration.storeTimeout, this.hub, envelope);
-    this.executor = new Executor(
-      new Engine(gateway),
-      new CodecValues(options.codec ?? jsonCodec(), this.hub),
-    );
+    const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
+    const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
+    this.engine = new Engine(gateway);
+    this.executor = new Executor(this.engine, values);
+    this.lookup = new Lookup(gateway, values);
   }
 
-  onApplicationBootstrap(): void {
+  /** Lays a handler's checked options over the module's. */
+  rulesFor(
+    name: string,
+    { source, route }: Omit<Origin, 'process'>,
+    layers: IdempotentOptions[],
+  ): HandlerRules & { snapshot: ConfigSnapshot } {
+    const { settings, snapshot } = this.configuration.resolve(source, layers, name);
+    const { warnOnce } = this.log;
+    return {
+      name,
+      origin: { source, process: settings.process ?? name, ...(route && { route }) },
+      settings,
+      snapshot,
+      header: settings.header === false ? undefined : settings.header.toLowerCase(),
+      hasModuleScope: settings.scope === this.options.scope,
+      doubts: doubtsOf(name, warnOnce),
+      warnOnce,
+    };
+  }
+
+  /** Says in the log what is in effect, and what looks unsafe. */
+  announce(): void {
     const { enabled, store, ttl } = this.configuration.snapshot;
     if (!enabled) return this.log.info('Disabled: everything runs, and the store is not used.');
 
@@ -56,11 +93,8 @@ export class Runtime
       `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
     );
 
-    if (
-      !this.options.store &&
-      this.store instanceof MemoryStore &&
-      process.env.NODE_ENV === 'production'
-    ) {
+    const isDefaultStore = !this.options.store && store.type === 'MemoryStore';
+    if (isDefaultStore && process.env.NODE_ENV === 'production') {
       this.log.warnOnce(
         'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
           'Set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.',
@@ -75,20 +109,20 @@ export class Runtime
     }
     // Not awaited: a store that is down must not hold up the boot.
     this.store.check?.().then(
-      (warnings) => warnings.forEach((warning) => this.log.warnOnce(warning)),
+      (warnings) => warnings.forEach(this.log.warnOnce),
       () => undefined,
     );
   }
 
-  /** Apps close their clients in the next phase, so the results are stored in this one. */
-  async beforeApplicationShutdown(): Promise<void> {
+  /** Waits for the running attempts to store their results. New calls are still taken. */
+  async drain(): Promise<void> {
     const startedAt = performance.now();
-    await this.executor.engine.drain(this.graceLeft);
+    await this.engine.drain(this.graceLeft);
     this.graceLeft = Math.max(0, this.graceLeft - (performance.now() - startedAt));
   }
 
-  async onApplicationShutdown(): Promise<void> {
-    await this.executor.engine.close(this.graceLeft);
+  async close(): Promise<void> {
+    await this.engine.close(this.graceLeft);
     await this.store.onShutdown?.();
     this.hub.events.complete();
   }

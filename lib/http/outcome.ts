@@ -1,98 +1,80 @@
-import { HttpException } from '@nestjs/common';
-import { isCacheableByDefault } from '../core/options/settings.js';
-import { isRefusal } from '../core/errors.js';
-import type { Handler } from '../core/identity/selectors.js';
-import { IdempotencyHttpException } from './response/problem.js';
-
-/** How a handler's own code ended. `status` is the one that it had set by then. */
+/** How a handler's own code ended. */
 export type Ending =
-  | { readonly kind: 'returned'; readonly status: number }
-  | { readonly kind: 'threw'; readonly error: unknown }
-  /** A pipe refused the request. */
-  | { readonly kind: 'not-entered' };
+  /** `status` is the one that it had set by then. */
+  | { readonly kind: 'returned'; readonly status: number; readonly value?: unknown }
+  /** It threw an error that has a status, such as an HttpException. */
+  | { readonly kind: 'declined'; readonly status: number; readonly body?: unknown }
+  /** It threw any other error. */
+  | { readonly kind: 'failed' }
+  /** It was streaming its response, and threw because the client hung up. */
+  | { readonly kind: 'cut-off' }
+  /** It does not count: a pipe or this library refused it, or an interceptor tries again. */
+  | { readonly kind: 'withdrawn' };
 
-/** What is known once a route's run is over. */
+/** How a handler answers: it returns a value, it may also touch the response, or it sends that itself. */
+export type HandlerStyle = 'returns' | 'passthrough' | 'owns';
+
+/** What is known once a request is over. */
 export interface Facts {
+  readonly style: HandlerStyle;
   /** Undefined if the handler has answered and is still running. */
   readonly ending?: Ending;
   /** The response, unless there was none or something else sent it while the handler ran. */
   readonly response?: {
     readonly status: number;
     readonly isWhole: boolean;
+    /** The handler wrote it, and not the framework for the handler. */
     readonly byHandler: boolean;
     /** The handler ran on after it was sent. */
     readonly isEarly: boolean;
   };
-  readonly hasValue: boolean;
-  readonly ownsResponse: boolean;
-  readonly hungUp: boolean;
 }
 
-export type Verdict =
-  /** `exception` keeps a thrown HttpException that no filter got to write. */
-  | { readonly keep: 'response' | 'value' | 'exception' | 'done' }
+export type Decision =
+  /** `error` keeps the body of a thrown error that no filter got to write. */
+  | { readonly keep: 'response' | 'value' | 'error' | 'done' }
+  /** `status` is the one that was not cacheable. */
   | { readonly keep: 'nothing'; readonly status?: number };
 
-/** What a stream pipeline throws at a handler whose client has gone. */
-const HANG_UP_CODES = new Set<unknown>([
-  'ERR_STREAM_PREMATURE_CLOSE',
-  'ERR_STREAM_UNABLE_TO_PIPE',
-  'ERR_STREAM_DESTROYED',
-]);
-
-export function isCacheable({ settings, runtime, name }: Handler, status: number): boolean {
-  try {
-    return settings.cacheable(status);
-  } catch (error) {
-    runtime.log.error(
-      'cacheable',
-      `cacheable threw on ${name}, so the default decided: ${String(error)}`,
-    );
-    return isCacheableByDefault(status);
-  }
-}
-
-/** Decides what a key remembers. The handler's status decides, and its success is never undone. */
-export function judge(facts: Facts, cacheable: (status: number) => boolean): Verdict {
-  const { ending, response, ownsResponse } = facts;
-  const keepIf = (status: number, keep: Verdict['keep']): Verdict =>
+/** What a key remembers. The handler's own status decides, and a later failure never undoes its success. */
+export function decideOutcome(
+  { style, ending, response }: Facts,
+  cacheable: (status: number) => boolean,
+): Decision {
+  const keepIf = (status: number, keep: Decision['keep']): Decision =>
     cacheable(status) ? { keep } : { keep: 'nothing', status };
 
   if (response?.byHandler) {
-    const verdict = keepIf(
-      response.status,
-      response.isWhole && !response.isEarly ? 'response' : 'done',
-    );
-    if (verdict.keep !== 'nothing' || ownsResponse || ending?.kind !== 'returned') return verdict;
-    // With passthrough, a 503 may be the handler's own or timeout middleware's. A value says which.
-    if (facts.hasValue) return keepIf(ending.status, 'value');
-    return response.isEarly ? { keep: 'done' } : verdict;
-  }
-  if (ending?.kind === 'threw') return judgeFailure(ending.error, facts, keepIf);
-  if (ending?.kind !== 'returned') return { keep: 'nothing' };
-
-  const failedLater = response && response.status >= 400 && response.status !== ending.status;
-  // A redirect gets its status after the handler has returned.
-  const status = response && !failedLater && ending.status < 400 ? response.status : ending.status;
-  if (response?.isWhole && !failedLater) return keepIf(status, 'response');
-  return keepIf(status, ownsResponse ? 'done' : 'value');
-}
-
-function judgeFailure(
-  error: unknown,
-  { response, hungUp }: Facts,
-  keepIf: (status: number, keep: Verdict['keep']) => Verdict,
-): Verdict {
-  if (isRefusal(error) || error instanceof IdempotencyHttpException) return { keep: 'nothing' };
-  if (hungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
-    return { keep: 'done' };
+    const { status, isWhole, isEarly } = response;
+    const decision = keepIf(status, isWhole && !isEarly ? 'response' : 'done');
+    if (decision.keep !== 'nothing' || style === 'owns' || ending?.kind !== 'returned') {
+      return decision;
+    }
+    // This 503 may have come from timeout middleware. If the handler went on to a result, it did.
+    if (ending.value !== undefined) return keepIf(ending.status, 'value');
+    return isEarly ? { keep: 'done' } : decision;
   }
 
-  if (error instanceof HttpException) {
-    const isWritten = response?.isWhole && keepIf(response.status, 'response').keep === 'response';
-    return keepIf(error.getStatus(), isWritten ? 'response' : 'exception');
+  switch (ending?.kind) {
+    case 'returned': {
+      const failedLater = response && response.status >= 400 && response.status !== ending.status;
+      // A redirect gets its status after the handler has returned.
+      const { status } = response && !failedLater && ending.status < 400 ? response : ending;
+      if (response?.isWhole && !failedLater) return keepIf(status, 'response');
+      return keepIf(status, style === 'owns' ? 'done' : 'value');
+    }
+    case 'declined':
+      return keepIf(
+        ending.status,
+        response?.isWhole && cacheable(response.status) ? 'response' : 'error',
+      );
+    case 'failed':
+      // A filter may map the app's own error to a status. One that answers 200 to all does not count.
+      if (!response || response.status < 400) return { keep: 'nothing', status: 500 };
+      return keepIf(response.status, response.isWhole ? 'response' : 'done');
+    case 'cut-off':
+      return { keep: 'done' };
+    default:
+      return { keep: 'nothing' };
   }
-  // A filter may map the app's own error to a status. One that answers 200 to all does not count.
-  if (!response || response.status < 400) return { keep: 'nothing', status: 500 };
-  return keepIf(response.status, response.isWhole ? 'response' : 'done');
 }

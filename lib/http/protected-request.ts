@@ -1,253 +1,265 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
-import type { HttpException } from '@nestjs/common';
-import { refuse } from '../core/errors.js';
-import { DONE, type IdempotencyRecord } from '../core/engine/record.js';
-import type { Run } from '../core/engine/run.js';
+import type { Attempt } from '../core/engine/attempt.js';
+import type { Call } from '../core/engine/call.js';
+import { DONE, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
-import type { Handler } from '../core/identity/selectors.js';
-import { replaceWithRefusal } from '../nest/http-exception.js';
-import { isGone, statusOf } from './response/detach.js';
+import type { ClaimControl, Outcome, Work } from '../core/engine/work.js';
+import { isRefusal, refuse } from '../core/errors.js';
+import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
+import { decideOutcome, type Decision, type Ending } from './outcome.js';
+import { isGone } from './response/detach.js';
 import type { LiveHead } from './response/head.js';
+import { sendRefusal } from './response/problem.js';
+import type { RecordingListener } from './response/recording.js';
+import { prepareReplay, type Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
-import type { ResponseRecorder } from './response/response-recorder.js';
-import { Recording, type RecordingListener } from './response/recording.js';
-import { RouteRecords } from './response/route-records.js';
-import { isCacheable, judge, type Ending, type Verdict } from './outcome.js';
+import { ResponseCapture } from './response/response-capture.js';
+import type { Route } from './route.js';
 
-/** How long Nest's pipeline gets to write a result after a hang-up, before the value is kept instead. */
-const PIPELINE_GRACE = 1000;
+/** How long a framework gets to write a result after a hang-up, before the value is kept instead. */
+const FRAMEWORK_GRACE = 1000;
 
-/** What timeout middleware answers. */
-const TIMEOUT_STATUSES = new Set([408, 503, 504]);
+/** What Nest, the middleware and the Fastify plugin each do in their own way. */
+export interface Driver {
+  /** The request as a call, or nothing if it has no key. */
+  call(): Call | undefined | Promise<Call | undefined>;
+  /** False once nobody would take a result, so that the handler need not start. */
+  isWaiting(): boolean;
+  /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
+  runHandler(attempt: Attempt, request?: ProtectedRequest): void;
+  replay(replay: Replay): void;
+  /** Answers with a refusal, or with an error from before the handler. */
+  fail(error: unknown): void;
+  /** False while pipes run. */
+  hasHandlerStarted(): boolean;
+  /** Whether timeout middleware may have sent this status. */
+  mayBeTimeout(status: number): boolean;
+}
 
-/** Who wrote a response: the handler, Nest for the handler, or something that did not wait for it. */
-type Author = 'handler' | 'nest' | 'other';
+/** What a request has while it holds its key. */
+interface Holding {
+  readonly claim: ClaimControl;
+  readonly capture: ResponseCapture;
+  readonly record: (outcome: Outcome) => void;
+}
 
-/**
- * Follows a claimed request until it is known what its key should remember. The handler, the
- * interceptors above it and the connection each end in their own time, and in any order.
- */
-export class RouteRun implements RecordingListener {
-  /** Set by the method's wrapper, after the pipes. */
-  entered = false;
-  private ending?: Ending;
-  private value: unknown;
-  /** The head as the handler left it, before a filter wrote over it. */
-  private handlerHead: LiveHead;
-  private author?: Author;
-  private recording!: Recording;
-  private tap!: ResponseRecorder;
-  /** An answer that looked like the handler's own, after which it ran on. */
-  private earlyAnswer?: Recording;
-  private chainLetGo = false;
-  private detached = false;
-  private mayHaveAnswered = false;
-  private linger?: NodeJS.Timeout;
-  private settled?: Promise<boolean>;
-  private readonly ownsResponse: boolean;
-  private readonly records: RouteRecords;
+/** Takes one request through the stages in lifecycle.ts, and does what each stage calls for. */
+export class ProtectedRequest implements Work<Outcome>, RecordingListener {
+  private state: State = START;
+  private call!: Call;
+  private holding!: Holding;
+  private lingerTimer?: NodeJS.Timeout;
+  /** Resolves once the store has answered, to whether this request's response may go out. */
+  private readonly finished: Promise<boolean>;
 
   constructor(
-    private readonly handler: Handler,
-    private readonly run: Run,
-    private readonly outlet: ResponseAdapter,
+    private readonly route: Route,
+    private readonly response: ResponseAdapter,
     private readonly earlierHeaders: OutgoingHttpHeaders,
+    private readonly driver: Driver,
   ) {
-    this.ownsResponse = handler.response === 'owns';
-    this.records = new RouteRecords(handler, run.call, earlierHeaders);
-    this.handlerHead = { status: outlet.raw.statusCode, headers: earlierHeaders };
-    this.capture();
-    // Before the handler's own listeners, which may end the response.
-    outlet.raw.prependListener('close', () => this.onClose());
+    this.finished = this.serve();
   }
 
-  returned(value: unknown): void {
-    // `return res.status(500).send()` returns no value of the handler's own.
-    this.value = this.outlet.wraps(value) ? undefined : value;
-    this.finish({ kind: 'returned', status: this.noteHandlerHead().status });
+  // What a driver reports.
+
+  handlerReturned(value?: unknown): void {
+    const status = this.holding.capture.noteHandlerHead();
+    this.handlerEnded({ kind: 'returned', status, value });
   }
 
-  threw(error: unknown): void {
-    this.noteHandlerHead();
-    this.finish(this.entered ? { kind: 'threw', error } : { kind: 'not-entered' });
+  handlerThrew(ending: Ending): void {
+    this.holding.capture.noteHandlerHead();
+    this.handlerEnded(ending);
   }
 
-  /** The interceptors above have stopped waiting. If the handler is still running, that is a timeout or a hang-up. */
-  letGo(): void {
-    if (this.ending) return;
-    this.noteHandlerHead();
-    this.chainLetGo = true;
+  callerStoppedWaiting({ failed = false } = {}): void {
+    if (!this.state.ending) this.holding.capture.noteHandlerHead();
+    this.on({ type: 'caller-stopped-waiting', failed });
   }
 
-  /** A filter is about to answer, perhaps before a @Res() handler that has returned does. */
-  chainFailed(): void {
-    this.letGo();
-    if (this.ownsResponse && this.ending?.kind === 'returned') this.chainLetGo = true;
+  /** Resolves when another try may ask for the key. */
+  async beforeRetry(): Promise<void> {
+    this.on({ type: 'retried' });
+    if (this.state.stage === 'recording') await this.finished;
   }
 
-  /** An interceptor above tries again. A failed try frees the key, and any other keeps it. */
-  async yieldToRetry(): Promise<void> {
-    if (!this.ending || this.ending.kind === 'returned' || this.author) return;
-    await (this.settled ??= this.store({ keep: 'nothing' }));
+  // What the executor calls.
+
+  run(attempt: Attempt, claim?: ClaimControl): Outcome | Promise<Outcome> {
+    const { driver, response } = this;
+    const isWaiting = driver.isWaiting();
+    if (!claim || !isWaiting) {
+      this.on({ type: 'admitted', to: isWaiting ? 'unprotected' : 'refused' });
+      if (isWaiting) driver.runHandler(attempt);
+      return {};
+    }
+    return new Promise((record) => {
+      const limit = this.route.maxResponseSize;
+      const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
+      this.holding = { claim, capture, record };
+      // Before the handler's own listeners, which may end the response.
+      response.raw.prependListener('close', () => this.onHangUp());
+      this.on({ type: 'admitted', to: 'working' });
+      driver.runHandler(attempt, this);
+    });
   }
 
-  /** For `completeIn`: the value, with the head that the handler has set so far. */
-  valueRecord(value: unknown): IdempotencyRecord {
-    return this.records.ofValueOrThrow(value, this.noteHandlerHead());
+  outcomeOf(outcome: Outcome): Outcome {
+    return outcome;
   }
+
+  earlyRecordOf(value: unknown): IdempotencyRecord {
+    const { capture } = this.holding;
+    capture.noteHandlerHead();
+    return capture.withHead(this.route.executor.values.encode(this.call, value, this.route.type));
+  }
+
+  replay(record: KeptRecord): Outcome {
+    if (this.driver.isWaiting()) {
+      this.driver.replay(prepareReplay(this.route, this.response, this.call, record));
+    }
+    this.on({ type: 'admitted', to: 'replayed' });
+    return {};
+  }
+
+  // What the response reports.
 
   onBegin({ status }: LiveHead): boolean {
-    this.author = this.authorOf(status);
-    return this.author !== 'other' && !this.settled;
+    const mayBeTimeout = this.driver.mayBeTimeout(status) && !this.route.cacheable(status);
+    this.on({
+      type: 'response-began',
+      status,
+      mayBeTimeout,
+      isBeforeHandler: !this.driver.hasHandlerStarted(),
+    });
+    return this.isAnswerToRecord && !this.isDecided;
   }
 
   onProgress(): void {
-    this.linger?.refresh();
+    this.lingerTimer?.refresh();
   }
 
-  async onEnd(): Promise<boolean> {
-    if (!this.ending && this.verdict().keep === 'nothing') {
-      // Timeout middleware answers 503 too. The key stays claimed while the handler runs.
-      await setImmediate();
-      if (!this.ending) return true;
-    }
-    return this.settle();
+  onEnd(): Promise<boolean> {
+    const { status } = this.holding.capture.current.head as LiveHead;
+    this.on({ type: 'response-ended', isCacheable: this.route.cacheable(status) });
+    if (this.isDecided) return this.finished;
+    // Most handlers return right after they have sent a failure. Then the key is freed before it goes out.
+    return setImmediate().then(() => (this.isDecided ? this.finished : true));
   }
 
   onSent(): void {
-    if (this.settled || this.detached) return;
-    this.earlyAnswer = this.author === 'handler' ? this.recording : undefined;
-    this.detached = true;
-    this.author = undefined;
-    this.outlet.detach(this.handlerHead);
-    this.capture();
-    this.lingerIfUnheard();
+    this.on({ type: 'response-sent' });
   }
 
   onDropped(): void {
-    const { runtime, settings } = this.handler;
-    replaceWithRefusal(
-      runtime,
-      this.outlet,
-      refuse.claimLost(settings.retryAfter),
-      this.earlierHeaders,
+    const refusal = refuse.claimLost(this.call.policy.retryAfter);
+    sendRefusal(this.response, refusal, this.route.documentationUrl, this.earlierHeaders);
+  }
+
+  private async serve(): Promise<boolean> {
+    try {
+      const call = await this.driver.call();
+      if (call) this.call = call;
+      await this.route.executor.perform(call, this);
+      return true;
+    } catch (error) {
+      if (this.state.stage === 'claiming') {
+        this.on({ type: 'admitted', to: 'refused' });
+        this.driver.fail(error);
+      } else if (!isRefusal(error)) {
+        // A bare node:http handler threw. Nothing would have caught that without the library either.
+        throw error;
+      }
+      return false;
+    } finally {
+      this.on({ type: 'stored' });
+    }
+  }
+
+  private handlerEnded(ending: Ending): void {
+    this.on({ type: 'handler-ended', ending });
+    if (isGone(this.response.raw)) this.on({ type: 'hang-up' });
+  }
+
+  private onHangUp(): void {
+    if (this.isDecided) return;
+    this.holding.capture.noteHangUp();
+    this.on({ type: 'hang-up' });
+  }
+
+  /** The only place where the state changes. */
+  private on(event: Event): void {
+    const before = this.state;
+    const state = (this.state = transition(before, event, this.route.style));
+    if (state.answeredBy && !before.answeredBy) this.holding.capture.detach();
+    if (state.stage === before.stage) return;
+
+    clearTimeout(this.lingerTimer);
+    this.lingerTimer = undefined;
+    if (state.stage === 'lingering') {
+      const { lease, style } = this.route;
+      const wait = answersFromCallback(state, style) ? lease : Math.min(lease, FRAMEWORK_GRACE);
+      this.lingerTimer = after(wait, () => this.on({ type: 'wait-over' })).unref();
+    } else if (state.stage === 'overdue') {
+      if (state.answeredBy === 'unknown') this.abandon();
+      else void this.holding.claim.markDone();
+    } else if (state.stage === 'recording') {
+      const decision = this.decide();
+      this.holding.record(
+        decision.keep === 'nothing' ? decision : { record: this.recordOf(decision) },
+      );
+    }
+  }
+
+  private abandon(): void {
+    this.holding.claim.stopRenewing();
+    this.route.warnOnce(
+      `${this.route.name} had returned when a timeout's status was sent, and gave no other answer within one lease. ` +
+        'Its outcome is unknown, so its key becomes abandoned. Have the handler await its work, or raise lease.',
     );
   }
 
-  private capture(): void {
-    this.recording = new Recording(this.handler.settings.maxResponseSize, this);
-    this.tap = this.outlet.capture(this.recording);
+  private get isDecided(): boolean {
+    return this.state.stage === 'recording' || this.state.stage === 'recorded';
   }
 
-  private authorOf(status: number): Author {
-    const { ending, ownsResponse, chainLetGo } = this;
-    if (ending && !(ownsResponse && ending.kind === 'returned')) return 'nest';
-    if (this.detached) return 'handler';
-    if (ownsResponse && chainLetGo && status >= 400) return 'other';
-    if (ownsResponse) {
-      // The handler has returned and works on in a callback. This may be its answer, or a timeout's.
-      this.mayHaveAnswered =
-        ending?.kind === 'returned' &&
-        ending.status !== status &&
-        TIMEOUT_STATUSES.has(status) &&
-        !isCacheable(this.handler, status);
-      return this.mayHaveAnswered ? 'other' : 'handler';
-    }
-    return chainLetGo || (status >= 400 && !this.handler.response) ? 'other' : 'handler';
+  private get isAnswerToRecord(): boolean {
+    return this.state.author === 'handler' || this.state.author === 'framework';
   }
 
-  private noteHandlerHead(): LiveHead {
-    if (!this.author) {
-      this.handlerHead = { status: statusOf(this.outlet.raw), headers: this.outlet.headers() };
-    }
-    return this.handlerHead;
+  private decide(): Decision {
+    const { ending, author, answeredBy } = this.state;
+    const { current, sent } = this.holding.capture;
+    const isEarly = !this.isAnswerToRecord;
+    const recording = isEarly ? answeredBy === 'handler' && sent : current;
+    const response =
+      recording && recording.head
+        ? {
+            status: recording.head.status,
+            isWhole: recording.isWhole,
+            byHandler: author !== 'framework',
+            isEarly,
+          }
+        : undefined;
+    return decideOutcome({ style: this.route.style, ending, response }, this.route.cacheable);
   }
 
-  private finish(ending: Ending): void {
-    this.ending = ending;
-    if (this.author === 'handler') {
-      if (!this.recording.isActive) return void this.settle();
-      // Whatever a filter does to a response that has begun, it will not be whole.
-      if (ending.kind !== 'returned') return void this.recording.end(false);
-    } else if (this.chainLetGo || this.author === 'other' || this.detached) {
-      // Nest will not write this result, or not where anyone reads it.
-      return void this.settle();
-    }
-    this.lingerIfUnheard();
-  }
-
-  private onClose(): void {
-    if (this.settled) return;
-    this.recording.noteHangUp();
-    this.tap.onClose();
-    // A writer that waits for room would wait for good.
-    if (this.recording.isActive && !this.recording.isOverLimit) this.outlet.raw.emit('drain');
-    this.lingerIfUnheard();
-  }
-
-  /** With the client gone, a response may never be finished. It gets a while, and no longer. */
-  private lingerIfUnheard(): void {
-    if (
-      this.settled ||
-      this.linger ||
-      !this.ending ||
-      !(isGone(this.outlet.raw) || this.detached)
-    ) {
-      return;
-    }
-    const { lease } = this.handler.settings;
-    if (!this.ownsResponse || this.ending.kind !== 'returned') {
-      this.linger = after(Math.min(lease, PIPELINE_GRACE), () => void this.settle()).unref();
-      return;
-    }
-    // Not settled: if the @Res() handler is only slow, its response will replace this.
-    this.linger = after(lease, () => {
-      // If it may have failed, its outcome is unknown, and the key is left to become abandoned.
-      if (this.mayHaveAnswered) this.run.end();
-      else void this.store({ keep: 'done' });
-    }).unref();
-  }
-
-  private settle(): Promise<boolean> {
-    clearTimeout(this.linger);
-    return (this.settled ??= this.store(this.verdict()));
-  }
-
-  private verdict(): Verdict {
-    const { ending, author, ownsResponse, handler } = this;
-    const recording = author === 'handler' || author === 'nest' ? this.recording : this.earlyAnswer;
-    const response = recording?.head && {
-      status: recording.head.status,
-      isWhole: recording.isWhole,
-      byHandler: author !== 'nest',
-      isEarly: recording === this.earlyAnswer,
-    };
-    const hasValue = this.value !== undefined;
-    const facts = { ending, hasValue, response, ownsResponse, hungUp: isGone(this.outlet.raw) };
-    return judge(facts, (status) => isCacheable(handler, status));
-  }
-
-  private async store(verdict: Verdict): Promise<boolean> {
-    const { run } = this;
-    if (verdict.keep === 'nothing') return run.release(verdict.status).then(() => true);
-
-    const record = this.recordOf(verdict.keep);
-    // What a transaction has committed gives way to nothing but a successful response.
-    const isSuccess = record.kind === 'response' && !record.threw && record.head.status < 400;
-    if (isSuccess || !(await run.mayBeCommitted())) return run.complete(record);
-    return run.release().then(() => true);
-  }
-
-  private recordOf(keep: 'response' | 'value' | 'exception' | 'done'): IdempotencyRecord {
-    const { records, recording, ending, handlerHead } = this;
-    const error = ending?.kind === 'threw' ? ending.error : undefined;
+  private recordOf({ keep }: Decision): IdempotencyRecord {
+    const { ending, author } = this.state;
+    const { capture } = this.holding;
+    const { executor, type } = this.route;
     if (keep === 'response') {
-      return records.ofResponse(recording, error !== undefined && this.author === 'nest');
+      return capture.responseRecord(author === 'framework' && ending?.kind !== 'returned');
     }
-    if (keep === 'done' || recording.isOverLimit) return DONE;
-    return keep === 'value'
-      ? records.ofValue(this.value, handlerHead)
-      : records.ofException(error as HttpException, handlerHead);
+    if (capture.current.isOverLimit) return DONE;
+    if (keep === 'value' && ending?.kind === 'returned') {
+      return capture.withHead(executor.values.toRecord(this.call, ending.value, type));
+    }
+    if (keep === 'error' && ending?.kind === 'declined') {
+      return capture.withHead(executor.values.toRecord(this.call, ending.body), ending.status);
+    }
+    return DONE;
   }
 }

@@ -1,78 +1,70 @@
-import type { ExecutionContext } from '@nestjs/common';
-import type { Observable, ObservableInput } from 'rxjs';
-import { isRefusal, refuse, type Refusal } from '../core/errors.js';
-import type { Handler } from '../core/identity/selectors.js';
-import { retryAfterSeconds } from '../http/response/problem.js';
-import { refusals, stateOf } from '../nest/internals/call-state.js';
+import type { Attempt } from '../core/engine/attempt.js';
+import type { Executor } from '../core/engine/executor.js';
+import type { Pauses } from '../core/engine/timers.js';
+import { emissionsWork, type RunResult } from '../core/engine/work.js';
+import { isRefusal } from '../core/errors.js';
 import { consumerCall } from '../core/identity/consumer-call.js';
-import { runEmissions } from '../nest/message.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
 import { messageKey } from './message-key.js';
-import { Delivery, watchDeliveries, type Outcome, type RabbitServer } from './transports/rabbitmq.js';
+import { transportOf } from './transports/index.js';
+import type { DeliveryOutcome } from './transports/transport.js';
 
-/** A handler that nacks its message and returns has failed, and must run on the redelivery. */
+/** One message on its way to one handler. */
+export interface Delivery {
+  /** What selectors are given: the payload first. */
+  readonly inputs: readonly unknown[];
+  readonly transportContext: unknown;
+  /** Nobody hears the result of an event. */
+  readonly isEvent: boolean;
+  /** Runs the handler, and gives all that it emitted. */
+  readonly handle: (attempt: Attempt) => Promise<unknown[]>;
+}
+
+/** A handler that gives its message back and returns has failed, and must run on the redelivery. */
 class TurnedDown extends Error {
   constructor(readonly emitted: unknown[]) {
     super('The handler gave its message back.');
   }
 }
 
-/** Loaded only by apps that have message handlers, since the package is optional. */
-export async function prepareTransports(): Promise<void> {
-  const { ServerRMQ } = await import('@nestjs/microservices');
-  watchDeliveries(ServerRMQ.prototype as unknown as RabbitServer);
-}
-
-export async function toRpcException(refusal: Refusal): Promise<Error> {
-  const { RpcException } = await import('@nestjs/microservices');
-  const { code, message, retryable } = refusal;
-  return new RpcException({
-    status: 'error',
-    code,
-    message,
-    retryable,
-    retryAfter: retryAfterSeconds(refusal),
-  });
-}
-
-export async function handleMessage(
-  handler: Handler,
-  context: ExecutionContext,
-  result: Observable<unknown>,
-): Promise<ObservableInput<unknown>> {
-  const delivery = Delivery.enter(context);
-  const verify = (emitted: unknown[]): void => {
-    if (delivery?.wasTurnedDown) throw new TurnedDown(emitted);
+/** Runs the handler once per key, and settles the message if the handler did not see it. Undefined if there is no key. */
+export async function deliver(
+  { executor, pauses }: { readonly executor: Executor; readonly pauses: Pauses },
+  rules: HandlerRules,
+  { inputs, transportContext, isEvent, handle }: Delivery,
+): Promise<RunResult<unknown[]> | undefined> {
+  const transport = transportOf(transportContext);
+  const acknowledgement = transport.acknowledgement?.(transportContext);
+  let handlerRan = false;
+  const operation = async (attempt: Attempt): Promise<unknown[]> => {
+    handlerRan = true;
+    const emitted = await handle(attempt);
+    if (acknowledgement?.wasTurnedDown) throw new TurnedDown(emitted);
+    return emitted;
   };
-  let outcome: Outcome = 'failed';
+
+  let outcome: DeliveryOutcome = 'no key';
   try {
-    const key = messageKey(handler, context);
-    if (key === undefined) {
-      outcome = 'no key';
-      return result;
-    }
-    const payload = context.getArgByIndex<unknown>(0);
-    const call = consumerCall(handler, key, [payload, context], payload);
-    const { value, replayed } = await runEmissions(handler, call, context, result, verify);
-    // Its answer never passed through here, and the duplicate would wait for one for good.
-    if (replayed && handler.isStreamCall) throw refuse.resultUnavailable();
-    outcome = replayed ? 'ack' : 'ran';
-    return value;
+    const key = messageKey(rules, inputs, () => transport.headers(transportContext));
+    if (key === undefined) return undefined;
+    const call = consumerCall(rules, key, inputs, inputs[0]);
+    const { type } = rules.settings;
+    const work = emissionsWork(executor.values, call, operation, { type, isEvent });
+    const result = await executor.perform(call, work);
+    outcome = result.replayed ? 'settled' : 'ran';
+    return result;
   } catch (error) {
-    if (error instanceof TurnedDown) return error.emitted;
-    outcome = settlementAfter(error, stateOf(context)?.attempt !== undefined);
-    if (!isRefusal(error)) throw error;
-    const exception = await toRpcException(error);
-    // Nobody waits for an event, so an app may drop one that could never be accepted.
-    if (error.retryable || !handler.isEvent) refusals.set(context, exception);
-    throw exception;
+    outcome = outcomeAfter(error, handlerRan);
+    if (error instanceof TurnedDown) return { value: error.emitted, replayed: false };
+    throw error;
   } finally {
-    delivery?.leave(outcome, handler.settings, handler.runtime.executor.engine.gateway.pauses);
+    acknowledgement?.finish(outcome, rules.settings, pauses);
   }
 }
 
-function settlementAfter(error: unknown, handlerRan: boolean): Outcome {
+function outcomeAfter(error: unknown, handlerRan: boolean): DeliveryOutcome {
   // A handler that saw the message settles it after an error of its own.
-  if (!isRefusal(error)) return handlerRan ? 'failed' : 'dead-letter';
-  if (error.retryable) return 'requeue';
-  return error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && !handlerRan ? 'ack' : 'dead-letter';
+  if (!isRefusal(error)) return handlerRan ? 'failed' : 'never';
+  if (error.retryable) return 'again later';
+  return error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && !handlerRan ? 'settled' : 'never';
 }

@@ -1,7 +1,7 @@
 import { DelayedError, type Job } from 'bullmq';
 import type { IdempotentOptions, Selector } from '../core/options/options.js';
 import { isRefusal } from '../core/errors.js';
-import { ownWrappers } from './discovery/declarations.js';
+import { wrappers } from './discovery/declarations.js';
 import { copyMethodMetadata, type Method } from './internals/metadata.js';
 import { Idempotent } from '../idempotent.decorator.js';
 
@@ -42,7 +42,7 @@ export function IdempotentJob(
         () => process.apply(this, args) as Promise<unknown>,
       );
     };
-    ownWrappers.add(wrapper);
+    wrappers.set(wrapper, {});
     descriptor.value = copyMethodMetadata(wrapper, process);
   };
 }

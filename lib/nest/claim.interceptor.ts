@@ -7,25 +7,26 @@ import {
   type NestInterceptor,
 } from '@nestjs/common';
 import { defer, mergeAll, type Observable } from 'rxjs';
-import { refusals, upholdRefusal } from './internals/call-state.js';
-import { handleMessage } from '../messaging/delivery.js';
-import { handleMutation } from './mutation.js';
 import { misuse } from '../core/errors.js';
-import { methodOf } from './discovery/declarations.js';
-import { handleLater } from './internals/handle-later.js';
-import type { Handler } from '../core/identity/selectors.js';
-import { interceptorsOf, NEST } from './internals/metadata.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { Exchange } from './route-driver.js';
+import { handleLater } from './internals/handle-later.js';
+import { handleMessage } from './message.js';
+import { handleMutation } from './mutation.js';
+import { refusals, upholdRefusal } from './refusals.js';
+import { RouteDriver } from './route-driver.js';
 
-const located = new WeakMap<ExecutionContext, Handler>();
+/** How each message or mutation that is under way will be claimed. */
+const claims = new WeakMap<
+  ExecutionContext,
+  (result: Observable<unknown>) => Observable<unknown>
+>();
 
 /**
- * Tells `claimInterceptor` which app a message or a mutation is in. The decorator binds it,
- * because a hybrid app's microservice does not run the global interceptors.
+ * For messages and mutations, what the global interceptor is for routes: it finds the handler's app.
+ * The decorator binds it, because a hybrid app's microservice does not run the global interceptors.
  */
 @Injectable()
-export class LocateInterceptor implements NestInterceptor {
+export class CallInterceptor implements NestInterceptor {
   private readonly registry: HandlerRegistry;
 
   constructor(@Optional() @Inject(HandlerRegistry) registry?: HandlerRegistry) {
@@ -40,38 +41,27 @@ export class LocateInterceptor implements NestInterceptor {
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
     if (!handler) return next.handle();
-    located.set(context, handler);
-    return next.handle().pipe(upholdRefusal(context));
+    const { runtime } = this.registry;
+    claims.set(context, (result) =>
+      defer(() =>
+        handler.origin.source === 'graphql'
+          ? handleMutation(runtime.executor, handler, context, result)
+          : handleMessage(runtime, handler, context, result),
+      ).pipe(mergeAll()),
+    );
+    return upholdRefusal(context, next.handle());
   }
 }
 
-/** The last interceptor of every protected handler. It holds no state, since apps share classes. */
+/** The last interceptor of a protected handler. It holds no state, since apps in one process share classes. */
 export const claimInterceptor: NestInterceptor = {
   intercept(context, next): Observable<unknown> {
     if (context.getType() === 'http') {
-      return Exchange.of(context.getArgByIndex(0))?.claimInside(context, next) ?? next.handle();
+      const driver = RouteDriver.of(context.getArgByIndex(0));
+      // Another route that the request reaches by `next()` runs under the first one's claim.
+      return driver?.context === context ? driver.inside(handleLater(next)) : next.handle();
     }
-    const handler = located.get(context);
-    if (!handler) return next.handle();
     refusals.delete(context);
-    const result = handleLater(next);
-    const handle = handler.origin.source === 'graphql' ? handleMutation : handleMessage;
-    return defer(() => handle(handler, context, result)).pipe(mergeAll());
+    return claims.get(context)?.(handleLater(next)) ?? next.handle();
   },
 };
-
-/** Last in the list, in whatever order the decorators were written. */
-export function bindClaimInterceptor({ member }: Handler): void {
-  const method = methodOf(member);
-  const others = interceptorsOf(method).filter((interceptor) => interceptor !== claimInterceptor);
-  Reflect.defineMetadata(NEST.interceptors, [...others, claimInterceptor], method);
-}
-
-/** First in the list, so that it sees what the app's own interceptors make of a refusal. */
-export function bindLocateInterceptor({ member }: Handler): void {
-  for (const target of [member.host, methodOf(member)]) {
-    const others = interceptorsOf(target).filter((each) => each !== LocateInterceptor);
-    if (others.every((each) => each === claimInterceptor)) continue;
-    Reflect.defineMetadata(NEST.interceptors, [LocateInterceptor, ...others], target);
-  }
-}

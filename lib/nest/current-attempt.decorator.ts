@@ -1,15 +1,16 @@
 import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
 import { stateOf, type CallState } from './internals/call-state.js';
-import { CallAttempt, type Attempt } from '../core/engine/attempt.js';
+import type { Attempt } from '../core/engine/attempt.js';
+import { CallAttempt } from '../core/engine/call-attempt.js';
 import { misuse } from '../core/errors.js';
 import { declareAttemptIndex } from './discovery/declarations.js';
-import { Exchange } from './route-driver.js';
+import { protectionOf } from '../http/request/protection.js';
 
 const AttemptParameter = createParamDecorator(
   (_data: unknown, context: ExecutionContext): Attempt => {
     const state: CallState | undefined =
       context.getType() === 'http'
-        ? (Exchange.of(context.getArgByIndex(0)) ?? {})
+        ? (protectionOf(context.getArgByIndex(0)) ?? {})
         : stateOf(context);
     if (!state) {
       throw misuse('@CurrentAttempt() needs a message whose payload or context is an object.');

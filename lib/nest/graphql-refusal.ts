@@ -1,6 +1,6 @@
 import * as nest from '@nestjs/common';
-import type { Refusal } from '../core/errors.js';
-import { REFUSAL_STATUS, retryAfterSeconds } from '../http/response/problem.js';
+import { retryAfterSeconds, type Refusal } from '../core/errors.js';
+import { REFUSAL_STATUS } from '../http/response/problem.js';
 
 /** Nest 11 and later log no error of this kind. It is not an HttpException, whose code Apollo's driver replaces. */
 const Expected = (nest as Partial<typeof nest>).IntrinsicException ?? Error;

@@ -1,6 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
+import { protectionOf } from '../http/request/protection.js';
 import { stateOf } from './internals/call-state.js';
-import { Exchange } from './route-driver.js';
 
 /**
  * Whether the result came from the store. Ask once there is a result, with an interceptor's
@@ -8,7 +8,7 @@ import { Exchange } from './route-driver.js';
  */
 export function isReplay(contextOrRequest: object): boolean {
   if (!('switchToHttp' in contextOrRequest)) {
-    return Exchange.of(contextOrRequest)?.isReplay ?? false;
+    return protectionOf(contextOrRequest)?.isReplay ?? false;
   }
   const context = contextOrRequest as ExecutionContext;
   if (context.getType() === 'http') return isReplay(context.getArgByIndex<object>(0));

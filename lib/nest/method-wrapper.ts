@@ -1,12 +1,12 @@
 import { Inject } from '@nestjs/common';
-import { CallAttempt, type Attempt } from '../core/engine/attempt.js';
-import { misuse } from '../core/errors.js';
 import type { Class } from '../core/engine/values.js';
-import { attemptIndexOf, ownWrappers } from './discovery/declarations.js';
-import { acceptKey, select, type Handler } from '../core/identity/selectors.js';
-import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
+import { misuse } from '../core/errors.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { consumerCall } from '../core/identity/consumer-call.js';
+import { wrappers } from './discovery/declarations.js';
+import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
+import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
+import { callMethod } from './method.js';
+import { RouteDriver } from './route-driver.js';
 
 /** Nest prints this description if it cannot inject the property. */
 export const REGISTRY = Symbol(
@@ -15,56 +15,52 @@ export const REGISTRY = Symbol(
 
 export type Injected = { [REGISTRY]?: HandlerRegistry };
 
+/** Has Nest give each instance of a class its own app's registry. */
+export function injectRegistry(owner: object): void {
+  if (Reflect.hasOwnMetadata(REGISTRY, owner)) return;
+  Reflect.defineMetadata(REGISTRY, true, owner);
+  Inject(HandlerRegistry)(owner, REGISTRY);
+}
+
 /**
- * Wraps a method when it is decorated, since BullMQ and the scheduler take hold of methods before
- * any discovery could. Each instance is injected with its own app's registry.
+ * The one wrapper of a protected method. On a route it reports that the pipes have passed. On a
+ * provider's method, which no interceptor reaches, it is the whole protection. The decorator
+ * applies it, since BullMQ and the scheduler take hold of methods before any discovery could.
  */
 export function wrapMethod(owner: object, name: string, method: Method): Method {
-  if (!Reflect.hasOwnMetadata(REGISTRY, owner)) {
-    Reflect.defineMetadata(REGISTRY, true, owner);
-    Inject(HandlerRegistry)(owner, REGISTRY);
-  }
-
   const wrapper: Method = function (...args) {
+    const count = wrappers.get(wrapper)?.routeParameters;
+    const request = count === undefined ? undefined : entryRequestIn(args);
+    if (request) {
+      RouteDriver.of(request)?.handlerStarted();
+      return method.apply(this, args.slice(0, count));
+    }
+
+    // An interceptor protects every other kind of handler, which a unit test may also call by hand.
+    const isHandler = (): boolean => roleOf(Reflect.get(owner, name) as Method, true) !== 'method';
     const registry = (this as Injected | undefined)?.[REGISTRY];
     if (!registry) {
-      // An interceptor protects a handler, which a unit test may build and call by hand.
-      if (roleOf(Reflect.get(owner, name) as Method, true) !== 'method') {
-        return method.apply(this, args);
-      }
+      if (count !== undefined || isHandler()) return method.apply(this, args);
       return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
     }
     const handler = registry.findMethod({ host: this.constructor as Class, owner, name });
     if (handler?.origin.source !== 'method') return method.apply(this, args);
-    return callMethod(handler, args, (given) => method.apply(this, given));
+    return callMethod(registry.runtime.executor, handler, args, (given) =>
+      method.apply(this, given),
+    );
   };
-  ownWrappers.add(wrapper);
+  wrappers.set(wrapper, {});
   return copyMethodMetadata(wrapper, method);
 }
 
-async function callMethod(
-  handler: Handler,
-  args: unknown[],
-  invoke: (args: unknown[]) => unknown,
-): Promise<unknown> {
-  const { settings, runtime, member } = handler;
-  const attemptIndex = attemptIndexOf(member);
-  const operation = (attempt: Attempt): unknown =>
-    invoke(
-      attemptIndex === undefined ? args : Object.assign([...args], { [attemptIndex]: attempt }),
-    );
-
-  const key = settings.enabled
-    ? acceptKey(handler, settings.key && select(settings.key, args))
-    : undefined;
-  if (key === undefined) return operation(new CallAttempt());
-  const call = consumerCall(
-    handler,
-    key,
-    args,
-    args.filter((_, index) => index !== attemptIndex),
-  );
-  return (await runtime.executor.execute(call, operation, { type: settings.type })).value;
+/** Makes sure that the outermost wrapper of a route's method is ours, and takes the entry parameter off. */
+export function wrapRoute(holder: object, name: string): void {
+  let method = Reflect.get(holder, name) as Method;
+  if (!wrappers.has(method)) {
+    method = wrapMethod(holder, name, method);
+    Object.defineProperty(holder, name, { value: method });
+  }
+  wrappers.set(method, { routeParameters: declaredParameterCount(holder.constructor, name) });
 }
 
 function notInjected(name: string): Error {

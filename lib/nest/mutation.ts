@@ -1,22 +1,24 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Observable, ObservableInput } from 'rxjs';
 import type { Call } from '../core/engine/call.js';
+import type { Executor } from '../core/engine/executor.js';
+import { emissionsWork } from '../core/engine/work.js';
 import { isRefusal, misuse } from '../core/errors.js';
 import { scopeText, storeKeyOf, subKeyOf } from '../core/identity/keys.js';
 import {
   acceptKey,
-  hasModuleScope,
   pickFingerprint,
   select,
-  type Handler,
+  type HandlerRules,
 } from '../core/identity/selectors.js';
 import { identifyCaller, type Caller } from '../http/request/caller.js';
 import { fingerprintExactly } from '../http/request/exact-integers.js';
 import { parseHeaderKey } from '../http/request/header-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
-import { refusals } from './internals/call-state.js';
-import { runEmissions } from './message.js';
+import { emissionsOf } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
+import { stateOf } from './internals/call-state.js';
+import { refusals } from './refusals.js';
 
 interface Path {
   readonly prev?: Path;
@@ -39,13 +41,19 @@ type ResolverArguments = [
 ];
 
 export async function handleMutation(
-  handler: Handler,
+  executor: Executor,
+  rules: HandlerRules,
   context: ExecutionContext,
   result: Observable<unknown>,
 ): Promise<ObservableInput<unknown>> {
   try {
-    const call = callOfMutation(handler, context);
-    return call ? (await runEmissions(handler, call, context, result)).value : result;
+    const call = callOfMutation(rules, context);
+    if (!call) return result;
+    const state = stateOf(context) ?? {};
+    const work = emissionsWork(executor.values, call, emissionsOf(result, state), rules.settings);
+    const { value, replayed } = await executor.perform(call, work);
+    state.isReplay = replayed;
+    return value;
   } catch (error) {
     if (!isRefusal(error)) throw error;
     const exception = toGraphqlError(error);
@@ -54,8 +62,8 @@ export async function handleMutation(
   }
 }
 
-function callOfMutation(handler: Handler, context: ExecutionContext): Call | undefined {
-  const { settings, origin, header } = handler;
+function callOfMutation(rules: HandlerRules, context: ExecutionContext): Call | undefined {
+  const { settings, origin, header } = rules;
   const [, args, graphqlContext, info] = context.getArgs<ResolverArguments>();
   const { req, request: ownRequest, reply } = graphqlContext;
   // Over a WebSocket, `req` is something else.
@@ -64,31 +72,28 @@ function callOfMutation(handler: Handler, context: ExecutionContext): Call | und
   const { idempotencyKey, ...otherArgs } = args;
 
   const argumentKey = settings.key === undefined ? idempotencyKey : select(settings.key, inputs);
-  const key = acceptKey(
-    handler,
-    argumentKey ?? (header && parseHeaderKey(request?.headers[header])),
-  );
+  const key = acceptKey(rules, argumentKey ?? (header && parseHeaderKey(request?.headers[header])));
   if (key === undefined) return undefined;
 
   const user = (request && userOf(request)) ?? graphqlContext.user;
   // The module's scope is the routes' too, so it is written for a request.
-  const scopeInputs = request && hasModuleScope(handler) ? [request, context] : inputs;
+  const scopeInputs = request && rules.hasModuleScope ? [request, context] : inputs;
   const { scope, credentials } = request
-    ? identifyCaller(handler, { headers: request.headers, user }, scopeInputs)
-    : callerWithoutRequest(handler, inputs);
+    ? identifyCaller(rules, { headers: request.headers, user }, scopeInputs)
+    : callerWithoutRequest(rules, inputs);
   const { fingerprint: picker } = settings;
   const picked =
-    typeof picker === 'boolean' ? picker && otherArgs : pickFingerprint(handler, picker, inputs);
+    typeof picker === 'boolean' ? picker && otherArgs : pickFingerprint(rules, picker, inputs);
   return {
     key,
     storeKey: subKeyOf(storeKeyOf(scope, origin.process, key), 'field', pathText(info.path)),
-    fingerprint: fingerprintExactly([picked, credentials], request, handler.doubts),
+    fingerprint: fingerprintExactly([picked, credentials], request, rules.doubts),
     policy: settings,
     origin,
   };
 }
 
-function callerWithoutRequest({ settings, name, doubts }: Handler, inputs: unknown[]): Caller {
+function callerWithoutRequest({ settings, name, doubts }: HandlerRules, inputs: unknown[]): Caller {
   if (settings.scope === false) return {};
   const scope = settings.scope && scopeText(select(settings.scope, inputs), doubts);
   if (scope !== undefined) return { scope };

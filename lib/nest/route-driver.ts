@@ -1,215 +1,170 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import {
-  HttpException,
-  type CallHandler,
-  type ExecutionContext,
-  type VersioningOptions,
-} from '@nestjs/common';
+import { HttpException, type ExecutionContext } from '@nestjs/common';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
-import { findInstance } from '../core/codecs/instances.js';
-import { CallAttempt, type Attempt } from '../core/engine/attempt.js';
+import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
-import { refuse } from '../core/errors.js';
-import type { KeptRecord, ResponseRecord } from '../core/engine/record.js';
-import type { Run } from '../core/engine/run.js';
-import type { Handler } from '../core/identity/selectors.js';
-import { handleLater } from './internals/handle-later.js';
-import { forHttp, replayResponse } from './http-exception.js';
-import { applyHead, type ResponseAdapter } from '../http/response/response-adapter.js';
-import { IdempotencyHttpException } from '../http/response/problem.js';
+import type { ResponseRecord } from '../core/engine/record.js';
+import { ProtectedRequest } from '../http/protected-request.js';
+import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';
-import { callOfRequest } from '../http/request/request-call.js';
-import { RouteRun } from '../http/protected-request.js';
 import { discardUploads } from '../http/request/uploads.js';
+import { isGone } from '../http/response/detach.js';
+import { withdrawRefusal } from '../http/response/problem.js';
+import type { Replay } from '../http/response/replay.js';
+import type { ResponseAdapter } from '../http/response/response-adapter.js';
+import type { Route } from '../http/route.js';
+import { endingOf, IdempotencyHttpException, toHttpException } from './http-exception.js';
+import { refusals } from './refusals.js';
+import { replayResponse } from './replay-response.js';
 
-const EXCHANGE = Symbol('idempotency exchange');
-type Carrier = { [EXCHANGE]?: Exchange } | undefined;
+/** What timeout middleware answers. */
+const TIMEOUT_STATUSES = new Set([408, 503, 504]);
 
 /**
- * One request to a protected route. It is claimed inside all other interceptors, where uploads
- * are parsed and no timeout hides the handler's end. A recorded response is replayed from the
- * global interceptor, so those between the two see no result.
+ * Drives a request's lifecycle from Nest's interceptors. The key is claimed inside all the others,
+ * where uploads are parsed and no timeout hides the handler's end. A recorded response is replayed
+ * from the global interceptor, so that those between the two see no result.
  */
-export class Exchange {
+export class RouteDriver implements Protection {
   attempt?: Attempt;
-  routeRun?: RouteRun;
   isReplay = false;
-  private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly request: HttpRequest;
+  private readonly earlierHeaders: OutgoingHttpHeaders;
+  private readonly routeStatus: number;
   private readonly startedAt = Date.now();
-  private isDirect = false;
-  private call?: Call;
-  private refusal?: { exception: IdempotencyHttpException; routeStatus: number };
-  private replay?: (record: ResponseRecord) => void;
+  /** Kept for an interceptor's retry, since the handler may have changed the request by then. */
+  private call?: Call | Promise<Call>;
+  /** The try that holds the key. */
+  private holder?: ProtectedRequest;
+  private hasHandlerStarted = false;
+  private replayResponse?: (record: ResponseRecord) => void;
 
   constructor(
-    private readonly handler: Handler,
-    private readonly context: ExecutionContext,
-    private readonly outlet: ResponseAdapter,
-    private readonly headerKey: string | undefined,
-    private readonly versioning: VersioningOptions | undefined,
+    readonly context: ExecutionContext,
+    private readonly route: Route,
+    private readonly response: ResponseAdapter,
+    private readonly makeCall: () => Call | Promise<Call> | undefined,
   ) {
-    this.earlierHeaders = outlet.headers();
     this.request = context.getArgByIndex(0);
-    (this.request as NonNullable<Carrier>)[EXCHANGE] = this;
+    this.earlierHeaders = response.headers();
+    this.routeStatus = response.raw.statusCode;
+    setProtection(this.request, this);
   }
 
-  static of(request: unknown): Exchange | undefined {
-    return (request as Carrier)?.[EXCHANGE];
+  static of(request: object): RouteDriver | undefined {
+    const protection = protectionOf(request);
+    return protection instanceof RouteDriver ? protection : undefined;
   }
 
-  /** For an interceptor further out that tries again. Another route, reached by `next()`, gets nothing. */
-  reopen(context: ExecutionContext): Exchange | undefined {
-    if (context !== this.context) return undefined;
-    return this;
-  }
-
-  /** For the global interceptor. It is `direct` if no other lies between it and the handler. */
-  intercept(next: CallHandler, isOutermost: boolean, isDirect: boolean): Observable<unknown> {
-    this.isDirect = isDirect;
-    // An outer interceptor's AsyncLocalStorage must reach the handler.
-    const chain = isDirect && isOutermost ? undefined : handleLater(next);
-
+  /** For the global interceptor. `isWatched` says whether interceptors outside it will read the result. */
+  outside(chain: Observable<unknown>, isWatched: boolean): Observable<unknown> {
     return new Observable((outside) => {
-      if (isDirect) {
-        this.replay = (record): void => replayResponse(this.outlet, record, outside, !isOutermost);
-        return this.claim(chain ? { handle: () => chain } : next, outside);
-      }
-      const subscription = chain?.subscribe(this.relayTo(outside));
-      this.replay = (record): void => {
-        subscription?.unsubscribe();
-        replayResponse(this.outlet, record, outside, !isOutermost);
+      const subscription = chain.subscribe(this.relayTo(outside));
+      this.replayResponse = (record): void => {
+        subscription.unsubscribe();
+        replayResponse(this.response, record, outside, isWatched);
       };
       return subscription;
     });
   }
 
-  /** For the innermost interceptor. A route that this one reaches by `next()` runs under the same claim. */
-  claimInside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    if (this.isDirect || context !== this.context) return next.handle();
-    const result = handleLater(next);
-    return new Observable((chain) => this.claim({ handle: () => result }, chain));
-  }
-
-  private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
-    return {
-      next: (value) => {
-        if (this.refusal) return outside.error(this.refusal.exception);
-        this.routeRun?.letGo();
-        outside.next(value);
-      },
-      error: (error: unknown) => {
-        this.routeRun?.chainFailed();
-        outside.error(this.forHttp(error));
-      },
-      complete: () => (this.refusal ? outside.error(this.refusal.exception) : outside.complete()),
-    };
-  }
-
-  private claim(next: CallHandler, chain: Subscriber<unknown>): void {
-    this.withdrawRefusal();
-    this.admit(next, chain).catch((error: unknown) => {
-      discardUploads(this.request, this.startedAt);
-      chain.error(this.forHttp(error));
+  /** For the innermost interceptor. Each subscription is one try. */
+  inside(handler: Observable<unknown>): Observable<unknown> {
+    return new Observable((chain) => {
+      new ProtectedRequest(this.route, this.response, this.earlierHeaders, {
+        call: () => this.beginTry(),
+        isWaiting: () => !chain.closed,
+        runHandler: (attempt, holder) => {
+          this.attempt = attempt;
+          if (holder) handler.subscribe(this.follow(holder, chain));
+          else chain.add(handler.subscribe(this.relayTo(chain)));
+        },
+        replay: (replay) => this.replay(replay, chain),
+        fail: (error) => {
+          discardUploads(this.request, this.startedAt);
+          chain.error(this.toException(error));
+        },
+        hasHandlerStarted: () => this.hasHandlerStarted,
+        mayBeTimeout: (status) => TIMEOUT_STATUSES.has(status),
+      });
     });
   }
 
-  private async admit(next: CallHandler, chain: Subscriber<unknown>): Promise<void> {
-    if (this.routeRun) await this.routeRun.yieldToRetry();
-    const pending =
-      this.call ?? callOfRequest(this.handler, this.context, this.headerKey, this.versioning);
-    const call = (this.call = pending instanceof Promise ? await pending : pending);
-    const admission = call && (await this.handler.runtime.executor.engine.admit(call));
-
-    if (chain.closed) {
-      if (admission?.kind === 'run') await admission.release();
-    } else if (!call || !admission) {
-      this.attempt = new CallAttempt(call);
-      chain.add(next.handle().subscribe(this.relayTo(chain)));
-    } else if (admission.kind === 'run') {
-      next.handle().subscribe(this.follow(admission, chain));
-    } else {
-      this.answerFrom(call, admission, chain);
-    }
+  /** For the method's wrapper, once the pipes have passed. */
+  handlerStarted(): void {
+    this.hasHandlerStarted = true;
   }
 
-  /** Stays subscribed to the handler when the chain above lets go. */
-  private follow(run: Run, chain: Subscriber<unknown>): Observer<unknown> {
-    const routeRun = (this.routeRun = new RouteRun(
-      this.handler,
-      run,
-      this.outlet,
-      this.earlierHeaders,
-    ));
-    this.attempt = this.handler.runtime.executor.attemptFor(run, (value) =>
-      routeRun.valueRecord(value),
-    );
-    chain.add(() => routeRun.letGo());
+  private beginTry(): Call | undefined | Promise<Call | undefined> {
+    if (refusals.delete(this.context) && !this.response.raw.headersSent) {
+      this.response.raw.statusCode = this.routeStatus;
+      withdrawRefusal(this.response, this.earlierHeaders);
+    }
+    return this.holder?.beforeRetry().then(() => this.call) ?? (this.call ??= this.makeCall());
+  }
+
+  /** Stays subscribed to the handler when the interceptors above unsubscribe. */
+  private follow(holder: ProtectedRequest, chain: Subscriber<unknown>): Observer<unknown> {
+    this.holder = holder;
+    this.hasHandlerStarted = false;
+    chain.add(() => holder.callerStoppedWaiting());
     let last: unknown;
     return {
       next: (value) => (last = value),
       error: (error: unknown) => {
-        routeRun.threw(error);
-        chain.error(this.forHttp(error));
+        const hungUp = isGone(this.response.raw);
+        holder.handlerThrew(
+          this.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
+        );
+        chain.error(this.toException(error));
       },
       complete: () => {
-        routeRun.returned(last);
+        // `return res.status(500).send()` returns no value of the handler's own.
+        holder.handlerReturned(this.response.wraps(last) ? undefined : last);
         chain.next(last);
         chain.complete();
       },
     };
   }
 
-  private answerFrom(call: Call, record: KeptRecord, chain: Subscriber<unknown>): void {
-    const { runtime, settings, response } = this.handler;
-    const ownsResponse = response === 'owns';
-    if (record.kind === 'response') {
-      this.markReplay();
-      return this.replay?.(record);
-    }
+  private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
+    const unlessRefused = (succeed: () => void): void => {
+      const refusal = refusals.get(this.context);
+      if (refusal) outside.error(refusal);
+      else succeed();
+    };
+    return {
+      next: (value) => {
+        this.holder?.callerStoppedWaiting();
+        unlessRefused(() => outside.next(value));
+      },
+      error: (error: unknown) => {
+        this.holder?.callerStoppedWaiting({ failed: true });
+        outside.error(this.toException(error));
+      },
+      complete: () => unlessRefused(() => outside.complete()),
+    };
+  }
 
-    const value = runtime.executor.values.decode(
-      call,
-      record,
-      record.threw ? undefined : settings.type,
-    );
-    // On a @Res() route no serializer stands between a value and the client.
-    if (ownsResponse && findInstance(value, () => true)) throw refuse.resultUnavailable();
-    if (record.head) applyHead(this.outlet, record.head);
-    this.markReplay();
-    if (record.threw) {
-      return chain.error(new HttpException(value as string, this.outlet.raw.statusCode));
+  private replay(replay: Replay, chain: Subscriber<unknown>): void {
+    this.isReplay = true;
+    discardUploads(this.request, this.startedAt);
+    if (replay.kind === 'response') return this.replayResponse?.(replay);
+    if (replay.kind === 'error') {
+      return chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
     }
-    if (ownsResponse) this.outlet.sendValue(value);
-    chain.next(ownsResponse ? undefined : value);
+    // Nest sends nothing for a @Res() handler.
+    const ownsResponse = this.route.style === 'owns';
+    if (ownsResponse) this.response.sendValue(replay.value);
+    chain.next(ownsResponse ? undefined : replay.value);
     chain.complete();
   }
 
-  private forHttp(error: unknown): unknown {
-    const routeStatus = this.outlet.raw.statusCode;
-    const exception = forHttp(this.handler.runtime, this.outlet, error);
+  private toException(error: unknown): unknown {
+    const exception = toHttpException(error, this.response, this.route.documentationUrl);
     if (exception !== error && exception instanceof IdempotencyHttpException) {
-      this.refusal = { exception, routeStatus };
+      refusals.set(this.context, exception);
     }
     return exception;
-  }
-
-  /** An interceptor tries again after a refusal. */
-  private withdrawRefusal(): void {
-    if (this.refusal && !this.outlet.raw.headersSent) {
-      this.outlet.raw.statusCode = this.refusal.routeStatus;
-      for (const name of ['Retry-After', 'Link']) {
-        const earlier = this.earlierHeaders[name.toLowerCase()];
-        if (earlier === undefined) this.outlet.removeHeader(name);
-        else this.outlet.setHeader(name, earlier);
-      }
-    }
-    this.refusal = undefined;
-  }
-
-  private markReplay(): void {
-    this.isReplay = true;
-    this.outlet.setHeader(this.handler.runtime.configuration.replayHeader, 'true');
-    discardUploads(this.request, this.startedAt);
   }
 }

@@ -29,8 +29,8 @@ const OPERATION_BUCKETS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 60
 const STORE_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2];
 const LABELS = ['source', 'process', 'route'];
 
-/** `process` is free text in a service call, and an app could put an id in it. */
-const MAX_SERVICE_PROCESSES = 100;
+/** A service call's `process` is free text, and a plain route's may hold a path. Either could hold an id. */
+const MAX_UNLISTED_SERIES = 100;
 
 /** Feeds prom-client from the event stream. Unsubscribe, or shut the app down, to remove the metrics. */
 export function collectIdempotencyMetrics(
@@ -61,21 +61,18 @@ export function collectIdempotencyMetrics(
     buckets: STORE_BUCKETS,
   });
 
+  const series = new Set<string>();
   // A series that starts at 1 shows no increase, so an alert would miss its first event.
   for (const { source, process, route = '' } of idempotency.handlers) {
+    series.add(`${source} ${process} ${route}`);
     for (const counter of counters.values()) counter.inc({ source, process, route }, 0);
   }
 
-  const serviceProcesses = new Set<string>();
+  const maxSeries = series.size + MAX_UNLISTED_SERIES;
   const labelsOf = ({ source, process, route = '' }: IdempotencyEvent): Record<string, string> => {
-    if (source === 'service' && serviceProcesses.size < MAX_SERVICE_PROCESSES) {
-      serviceProcesses.add(process);
-    }
-    return {
-      source,
-      process: source !== 'service' || serviceProcesses.has(process) ? process : 'other',
-      route,
-    };
+    const name = `${source} ${process} ${route}`;
+    if (series.size < maxSeries) series.add(name);
+    return series.has(name) ? { source, process, route } : { source, process: 'other', route: '' };
   };
 
   const subscription = idempotency.events$.subscribe((event) => {

@@ -1,6 +1,16 @@
 import { deepStrictEqual, equal, ok } from 'node:assert/strict';
-import type { Claim, ClaimResult } from '../core/engine/store.js';
-import type { Bench } from './contract.js';
+import type { Claim, ClaimResult, IdempotencyStore } from '../core/engine/store.js';
+
+/** What a case is given. Its key is its own, so cases may run at once on a store that has other data. */
+export interface Bench {
+  readonly store: IdempotencyStore;
+  readonly peer: IdempotencyStore;
+  readonly key: string;
+  readonly short: number;
+  readonly claim: (fields?: Partial<Claim>) => Claim;
+  /** Waits until `short` has surely passed. */
+  readonly outlast: () => Promise<void>;
+}
 
 const RECORD = Buffer.from('first');
 const OTHER_RECORD = Buffer.from('second');

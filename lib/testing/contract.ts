@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Claim, IdempotencyStore } from '../core/engine/store.js';
+import type { IdempotencyStore } from '../core/engine/store.js';
 import { newToken } from '../core/engine/token.js';
 import { CASES } from './cases.js';
 
@@ -16,17 +16,6 @@ export interface ContractOptions {
   shortTime?: number;
   /** A second store over the same data, as another process would have. Races run between the two. */
   createPeer?: () => IdempotencyStore | Promise<IdempotencyStore>;
-}
-
-/** What a case is given. Its key is its own, so cases may run at once on a store that has other data. */
-export interface Bench {
-  readonly store: IdempotencyStore;
-  readonly peer: IdempotencyStore;
-  readonly key: string;
-  readonly short: number;
-  readonly claim: (fields?: Partial<Claim>) => Claim;
-  /** Waits until `short` has surely passed. */
-  readonly outlast: () => Promise<void>;
 }
 
 /** The rules that every store must keep, races included, as cases for any test runner. */

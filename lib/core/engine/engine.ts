@@ -24,7 +24,7 @@ export class Engine {
   private readonly runs = new Map<Run, (() => void) | undefined>();
   private closed = false;
 
-  constructor(readonly gateway: StoreGateway) {}
+  constructor(private readonly gateway: StoreGateway) {}
 
   /** Decides what becomes of a call, or throws its refusal. */
   async admit(call: Call): Promise<Admission> {

@@ -1,111 +1,52 @@
-import { CallAttempt, type Attempt } from './attempt.js';
-import { ownerOf, type Call } from './call.js';
+import { refuse } from '../errors.js';
+import type { Attempt } from './attempt.js';
+import type { Call } from './call.js';
+import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
-import { misuse, refuse } from '../errors.js';
-import type { IdempotencyRecord, KeptRecord } from './record.js';
-import type { Run } from './run.js';
-import { forgetSteps, Steps } from './steps.js';
+import { Steps } from './steps.js';
 import type { Class, Values } from './values.js';
+import { valueWork, type Outcome, type RunResult, type Work } from './work.js';
 
-/** A value, and whether it came from the store rather than from this call. */
-export interface RunResult<T> {
-  readonly value: T;
-  readonly replayed: boolean;
-}
-
-/** What the store knows of a key. */
-export interface Inspection {
-  readonly state: 'running' | 'abandoned' | 'completed';
-  /** Once completed: an HTTP response, a value, or "done, result not kept". */
-  readonly result?: 'response' | 'value' | 'not-kept';
-  readonly value?: unknown;
-  readonly response?: {
-    readonly status: number;
-    readonly headers: Readonly<Record<string, string | string[]>>;
-    readonly body: Buffer;
-  };
-}
-
-/** How an entry point's results become records, where that is more than one value each. */
-export interface Shape<T> {
-  readonly type?: Class;
-  toRecord?(result: T): IdempotencyRecord;
-  fromValue?(value: unknown, many: boolean): T;
-}
-
-/** Takes an operation that returns a value through the engine. */
+/** The one path of every entry point: admit the call, run its work, and record the outcome. */
 export class Executor {
   constructor(
-    readonly engine: Engine,
+    private readonly engine: Engine,
     readonly values: Values,
   ) {}
 
-  async execute<T>(
-    call: Call,
-    operation: (attempt: Attempt) => T | Promise<T>,
-    shape: Shape<T> = {},
-  ): Promise<RunResult<T>> {
-    const admission = await this.engine.admit(call);
-    if (!admission) return { value: await operation(new CallAttempt(call)), replayed: false };
-    if (admission.kind !== 'run') {
-      return { value: this.replay(call, admission, shape), replayed: true };
-    }
+  /** With no `call`, as when there is no key, the work just runs. */
+  readonly perform = async <T>(call: Call | undefined, work: Work<T>): Promise<RunResult<T>> => {
+    const admission = call && (await this.engine.admit(call));
+    if (!admission) return { value: await work.run(new CallAttempt(call)), replayed: false };
+    if (admission.kind !== 'run') return { value: work.replay(admission), replayed: true };
 
+    const run = admission;
+    const attempt = new CallAttempt(call, {
+      run,
+      steps: new Steps(this.perform, this.values, call),
+      toRecord: (value) => work.earlyRecordOf(value),
+    });
     let value: T;
+    let outcome: Outcome;
     try {
-      value = await operation(
-        this.attemptFor(admission, (result) => this.values.encode(call, result, shape.type)),
-      );
-      refuseObservable(call, value);
+      value = await work.run(attempt, run);
+      outcome = work.outcomeOf(value);
     } catch (error) {
-      await admission.release();
+      await run.release();
       throw error;
     }
-    const record = shape.toRecord?.(value) ?? this.values.toRecord(call, value, shape.type);
-    if (!(await admission.complete(record))) throw refuse.claimLost(call.policy.retryAfter);
+
+    if (!outcome.record) await run.release(outcome.status);
+    else if (!(await run.complete(outcome.record))) throw refuse.claimLost(call.policy.retryAfter);
     return { value, replayed: false };
+  };
+
+  /** Performs an operation that returns one value. */
+  execute<T>(
+    call: Call,
+    operation: (attempt: Attempt) => T | Promise<T>,
+    type?: Class,
+  ): Promise<RunResult<T>> {
+    return this.perform(call, valueWork(this.values, call, operation, type));
   }
-
-  attemptFor(run: Run, toRecord: (value: unknown) => IdempotencyRecord): Attempt {
-    return new CallAttempt(run.call, { run, steps: new Steps(this, run.call), toRecord });
-  }
-
-  async inspect(call: Call, type?: Class): Promise<Inspection | undefined> {
-    const { gateway } = this.engine;
-    const entry = await gateway.get(call);
-    if (entry?.state !== 'completed') return entry && { state: entry.state };
-
-    const { state } = entry;
-    const record = gateway.read(call, entry);
-    switch (record.kind) {
-      case 'done':
-        return { state, result: 'not-kept' };
-      case 'value':
-        return { state, result: 'value', value: this.values.decode(call, record, type) };
-      case 'response':
-        return { state, result: 'response', response: { ...record.head, body: record.body } };
-    }
-  }
-
-  async forget(call: Call): Promise<boolean> {
-    // Steps first: if that fails, the key still blocks a rerun that would skip them.
-    const hadSteps = await forgetSteps(this.engine.gateway, this.values, call);
-    return (await this.engine.gateway.delete(call)) || hadSteps;
-  }
-
-  private replay<T>(call: Call, record: KeptRecord, shape: Shape<T>): T {
-    // A route recorded it, under the same process and key.
-    if (record.kind === 'response' || record.threw) throw refuse.resultUnavailable();
-    const value = this.values.decode(call, record, shape.type);
-    return shape.fromValue ? shape.fromValue(value, record.many ?? false) : (value as T);
-  }
-}
-
-/** Its work would start after the key was recorded as done. */
-function refuseObservable(call: Call, value: unknown): void {
-  const { subscribe, pipe } = Object(value) as Record<string, unknown>;
-  if (typeof subscribe !== 'function' || typeof pipe !== 'function') return;
-  throw misuse(
-    `An Observable was returned by ${ownerOf(call)}. Return lastValueFrom() of it instead.`,
-  );
 }

@@ -48,7 +48,7 @@ export interface Envelope {
 export const FORMAT_VERSION = 1;
 export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
 const FLAG = { threw: 1, direct: 2, many: 4, json: 8, text: 16, empty: 32 } as const;
-const JSON_TYPE = 'application/json; charset=utf-8';
+export const JSON_TYPE = 'application/json; charset=utf-8';
 
 /** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
 const PREAMBLE = 9;

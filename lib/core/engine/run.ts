@@ -4,16 +4,18 @@ import { Lease } from './lease.js';
 import { DONE, type IdempotencyRecord } from './record.js';
 import type { Claim, Transaction } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
+import type { ClaimControl } from './work.js';
 
 /** `contested`: the key is not this attempt's, but it has no answer yet and may come free. */
 type Write = 'recorded' | 'contested' | 'refused';
 
 /** A won claim. Its holder ends it with `complete` or `release`. */
-export class Run {
+export class Run implements ClaimControl {
   readonly kind = 'run';
   private readonly lease: Lease;
   private joinedTransaction = false;
   private transactionAborted = false;
+  private markedDone?: Promise<unknown>;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -38,7 +40,8 @@ export class Run {
     // The app swallowed the error, but its work has been rolled back.
     if (this.transactionAborted) return this.release().then(() => false);
     const record = this.fits(result) ? result : DONE;
-    if (record.kind === 'done' && (await this.mayBeCommitted())) {
+    if (this.markedDone) await this.markedDone;
+    if (!improvesOnCommit(record) && (await this.mayBeCommitted())) {
       return this.release().then(() => true);
     }
     const write = await this.write(record).catch(() => 'failed' as const);
@@ -47,6 +50,14 @@ export class Run {
     else if (this.joinedTransaction) this.endAfterRetrying(() => this.free());
     else this.endAfterRetrying(async () => (await this.write(record)) !== 'contested');
     return write === 'recorded' || write === 'failed';
+  }
+
+  async markDone(): Promise<void> {
+    await (this.markedDone = this.complete(DONE));
+  }
+
+  stopRenewing(): void {
+    this.end();
   }
 
   /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
@@ -85,7 +96,7 @@ export class Run {
   }
 
   /** Whether a transaction may have completed the key. If the store cannot say, it may have. */
-  async mayBeCommitted(): Promise<boolean> {
+  private async mayBeCommitted(): Promise<boolean> {
     if (!this.joinedTransaction) return false;
     return this.gateway.get(this.call).then(
       (entry) => entry?.state === 'completed',
@@ -126,6 +137,11 @@ export class Run {
 
   private async free(): Promise<true> {
     await this.gateway.release(this.call, this.claim);
+    if (this.markedDone && !this.joinedTransaction) {
+      // The work has failed after all, and a release leaves a completed key alone.
+      await this.markedDone;
+      if (await this.gateway.renew(this.call, this.claim)) await this.gateway.delete(this.call);
+    }
     return true;
   }
 
@@ -140,4 +156,10 @@ export class Run {
   private timing(storeCallAt: number): { duration: number; storeTime: number } {
     return { duration: storeCallAt - this.claimedAt, storeTime: performance.now() - storeCallAt };
   }
+}
+
+/** What a transaction has committed gives way to the work's own value or a successful response only. */
+function improvesOnCommit(record: IdempotencyRecord): boolean {
+  if (record.kind === 'response') return !record.threw && record.head.status < 400;
+  return record.kind === 'value' && !record.head;
 }

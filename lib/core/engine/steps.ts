@@ -1,10 +1,10 @@
 import type { Call } from './call.js';
-import { isRefusal, refuse } from '../errors.js';
-import type { Executor } from './executor.js';
+import { isRefusal } from '../errors.js';
 import { subKeyOf } from '../identity/keys.js';
 import { DONE, type IdempotencyRecord } from './record.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { Class, Values } from './values.js';
+import { valueWork, type Perform, type Work } from './work.js';
 
 /** `forget` reads the index in pages, so that a slot that has expired hides no later one. */
 const INDEX_PAGE = 16;
@@ -19,7 +19,8 @@ export class Steps {
   private indexing?: Promise<void>;
 
   constructor(
-    private readonly executor: Executor,
+    private readonly perform: Perform,
+    private readonly values: Values,
     private readonly parent: Call,
   ) {}
 
@@ -27,10 +28,9 @@ export class Steps {
     // One at a time, or parallel steps would contend for a slot.
     const index = (): Promise<void> => this.index(name);
     await (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
-    const { value } = await this.executor.execute(below(this.parent, 'step', name), () => fn(), {
-      type,
-    });
-    return value;
+    const step = below(this.parent, 'step', name);
+    const work = valueWork(this.values, step, () => fn(), type);
+    return (await this.perform(step, work)).value;
   }
 
   private async index(name: string): Promise<void> {
@@ -43,15 +43,20 @@ export class Steps {
 
   /** Writes `name` if the slot is free. Gives the name that the slot holds, unless that was lost. */
   private async fill(slot: Call, name: string): Promise<string | undefined> {
-    const { engine, values } = this.executor;
-    const found = await engine.admit(slot).catch((error: unknown) => {
+    const encode = (): IdempotencyRecord => this.values.encodeStepName(name);
+    const work: Work<string | undefined> = {
+      run: () => name,
+      outcomeOf: () => ({ record: encode() }),
+      earlyRecordOf: encode,
+      replay: (record) => this.values.decodeStepName(record),
+    };
+    try {
+      return (await this.perform(slot, work)).value;
+    } catch (error) {
       // An older instance could not encode the name. The step's own record still guards the step.
-      if (isRefusal(error) && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') return DONE;
+      if (isRefusal(error) && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') return undefined;
       throw error;
-    });
-    if (found?.kind !== 'run') return found && values.decodeStepName(found);
-    if (await found.complete(values.encodeStepName(name))) return name;
-    throw refuse.claimLost(slot.policy.retryAfter);
+    }
   }
 }
 

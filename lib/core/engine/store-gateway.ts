@@ -4,18 +4,17 @@ import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
 import { decodeRecord, encodeRecord, type Envelope, type IdempotencyRecord } from './record.js';
 import type { Claim, ClaimResult, IdempotencyStore, StoreEntry, Transaction } from './store.js';
-import { Pauses, withDeadline } from './timers.js';
+import { withDeadline, type Pauses } from './timers.js';
 
 const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
 
 /** The engine's one way to the store: it adds deadlines, the record format and error reports. */
 export class StoreGateway {
-  readonly pauses = new Pauses();
-
   constructor(
     private readonly store: IdempotencyStore,
     private readonly timeout: number,
     readonly reporter: Reporter,
+    readonly pauses: Pauses,
     private readonly envelope?: Envelope,
   ) {}
 

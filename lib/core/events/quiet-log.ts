@@ -1,23 +1,30 @@
-import { Logger } from '@nestjs/common';
+/** Where warnings and errors go. The console, pino and winston all fit. */
+export interface IdempotencyLogger {
+  /** Given one line at start-up, which says where results are kept. */
+  info?(message: string): unknown;
+  warn(message: string): unknown;
+  error(message: string): unknown;
+}
 
 const QUIET_PERIOD = 10_000;
 const MAX_WARNINGS = 1000;
 
 /** A log that neither an outage nor a busy route can flood. */
 export class QuietLog {
-  private readonly logger = new Logger('Idempotency');
   private readonly warned = new Set<string>();
   private readonly topics = new Map<string, { quietUntil: number; withheld: number }>();
 
+  constructor(private readonly logger: IdempotencyLogger) {}
+
   info(message: string): void {
-    this.logger.log(message);
+    this.logger.info?.(message);
   }
 
-  warnOnce(message: string): void {
+  readonly warnOnce = (message: string): void => {
     if (this.warned.has(message) || this.warned.size >= MAX_WARNINGS) return;
     this.warned.add(message);
     this.logger.warn(message);
-  }
+  };
 
   /** At most one line per topic and period. The next line counts those that were withheld. */
   error(topic: string, message: string): void {

@@ -1,25 +1,25 @@
 import type { Call } from '../engine/call.js';
-import { fingerprintOf } from './fingerprint.js';
+import { fingerprintOf, OpaqueValue } from './fingerprint.js';
 import { scopeText, storeKeyOf } from './keys.js';
 import { misuse } from '../errors.js';
-import { hasModuleScope, pickFingerprint, select, type Handler } from './selectors.js';
+import { pickFingerprint, select, type HandlerRules } from './selectors.js';
 
 /** Reduces a message or a method call to a call. `whole` is what `fingerprint: true` compares. */
 export function consumerCall(
-  handler: Handler,
+  rules: HandlerRules,
   key: string,
   inputs: readonly unknown[],
   whole: unknown,
 ): Call {
-  const { settings, origin } = handler;
+  const { settings, origin } = rules;
   const { fingerprint: picker } = settings;
-  const scope = scopeOf(handler, inputs);
+  const scope = scopeOf(rules, inputs);
   const fingerprint =
     picker === false
       ? ''
       : fingerprintOf(
-          [picker === true ? whole : pickFingerprint(handler, picker, inputs)],
-          handler.doubts,
+          [picker === true ? whole : pickFingerprint(rules, picker, inputs)],
+          rules.doubts,
         );
   return {
     key,
@@ -31,24 +31,20 @@ export function consumerCall(
 }
 
 /** A consumer has no credentials to fall back on, so a scope of its own must resolve. */
-function scopeOf(handler: Handler, inputs: readonly unknown[]): string | undefined {
-  const { settings, runtime, name, doubts } = handler;
+function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): string | undefined {
+  const { settings, name, doubts, warnOnce } = rules;
   if (!settings.scope) return undefined;
   // The module's may be written for requests only.
-  const isOptional = hasModuleScope(handler);
-  let picked: unknown;
+  const isOptional = rules.hasModuleScope;
   try {
-    picked = select(settings.scope, inputs);
+    const scope = scopeText(select(settings.scope, inputs), doubts);
+    if (scope !== undefined) return scope;
   } catch (error) {
-    if (!isOptional) throw error;
+    if (!isOptional || error instanceof OpaqueValue) throw error;
   }
-  const scope = scopeText(picked, doubts);
-  if (scope !== undefined) return scope;
 
   const fault = `The scope option yielded nothing on ${name}.`;
   if (!isOptional) throw misuse(fault);
-  runtime.log.warnOnce(
-    `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
-  );
+  warnOnce(`${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`);
   return undefined;
 }

@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
 import { types } from 'node:util';
-import { misuse, refuse } from '../errors.js';
+import { IdempotencyError, misuse, refuse } from '../errors.js';
 import { hiddenStateOf, type HiddenState } from './hidden-state.js';
 
 const MAX_DEPTH = 200;
@@ -12,14 +12,30 @@ export interface Doubts {
   unsafeInteger?(value: number): void;
 }
 
-/** Refuses a value that shows none of its state, and warns of one that may hide some. */
+/** The refusal of a value that shows none of its state. */
+export class OpaqueValue extends IdempotencyError {
+  constructor(message: string) {
+    super('IDEMPOTENCY_MISUSE', message);
+  }
+}
+
+/** Refuses a value that shows none of its state, and warns of one that may look like another. */
 export function doubtsOf(owner: string, warn: (message: string) => void): Doubts {
+  const holds = (what: string): string =>
+    `A key, a scope or a fingerprint of ${owner} holds ${what}`;
   return {
     hiddenState({ className, isOpaque }): void {
-      const place = `A key, a scope or a fingerprint of ${owner} holds an instance of ${className}`;
+      const place = holds(`an instance of ${className}`);
       const fix = 'Give the class a toJSON(), or pick its value out as text.';
-      if (isOpaque) throw misuse(`${place}, whose state is private, so all look alike. ${fix}`);
+      if (isOpaque)
+        throw new OpaqueValue(`${place}, whose state is private, so all look alike. ${fix}`);
       warn(`${place}. It is compared by its public fields, and may have other state. ${fix}`);
+    },
+    unsafeInteger(): void {
+      warn(
+        `${holds('an integer past 2^53')}, which a parser may have rounded, so two ids may look alike. ` +
+          "Keep such ids as text. For a request's fingerprint, rawBody: true also works.",
+      );
     },
   };
 }

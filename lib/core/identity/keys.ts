@@ -44,7 +44,7 @@ function scalarText(key: unknown): string {
 /** Undefined if the object says nothing, as `{}` and `[null]` do. */
 function objectText(value: object, doubts: Doubts): string | undefined {
   const hidden: HiddenState[] = [];
-  const text = canonical(value, { hiddenState: (found) => hidden.push(found) });
+  const text = canonical(value, { ...doubts, hiddenState: (found) => hidden.push(found) });
   if (/^(?:[[\]{},]|undefined|null)*$/.test(text)) return undefined;
   for (const found of hidden) doubts.hiddenState(found);
   return text;
@@ -65,7 +65,8 @@ export function withoutRepeats(header: string): string {
 export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
   if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
   if (typeof scope === 'string') return scope;
-  if (typeof scope === 'number' || typeof scope === 'bigint') return String(scope);
+  if (typeof scope === 'number') return canonical(scope, doubts);
+  if (typeof scope === 'bigint') return String(scope);
   if (typeof scope !== 'object') throw misuse(`A scope is an id, not a ${typeof scope}.`);
 
   // An ObjectId and its text are one user.

@@ -174,8 +174,13 @@ class ModuleSchema extends SelectorSchema {
   @IsFunction('(error, event) => report(error)') onError: unknown;
 }
 
+class StandaloneSchema extends ModuleSchema {
+  @HasMethods(['warn', 'error'], 'Write a logger, such as console.') logger: unknown;
+}
+
 const SCHEMAS = {
   module: ModuleSchema,
+  standalone: StandaloneSchema,
   handler: HandlerSchema,
   execute: ExecuteSchema,
   lookup: LookupSchema,

@@ -22,15 +22,19 @@ export interface FastifyReply {
 
 type Done = (error: null, payload: unknown) => void;
 
-export interface FastifyInstance {
+export interface OnSendHooks {
   addHook(name: 'onSend', hook: typeof onSend): unknown;
 }
 
-export function watchReply(reply: FastifyReply, recording: Recording, recorder: ResponseRecorder): void {
+export function watchReply(
+  reply: FastifyReply,
+  recording: Recording,
+  recorder: ResponseRecorder,
+): void {
   reply[WATCH] = { recording, recorder };
 }
 
-export function addCaptureHook(instance: FastifyInstance): void {
+export function addCaptureHook(instance: OnSendHooks): void {
   instance.addHook('onSend', onSend);
 }
 

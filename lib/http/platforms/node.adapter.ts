@@ -1,14 +1,15 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import type { ResponseRecord } from '../../core/engine/record.js';
+import { JSON_TYPE, type ResponseRecord } from '../../core/engine/record.js';
 import { detach, mute } from '../response/detach.js';
 import { frozenHeaders, isBodiless, type LiveHead } from '../response/head.js';
 import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';
 import { ResponseRecorder } from '../response/response-recorder.js';
 import type { Recording } from '../response/recording.js';
 
-export interface ExpressResponse extends ServerResponse {
-  json(body: unknown): unknown;
-  send(body: unknown): unknown;
+/** Node's response, to which Express adds these. */
+export interface NodeResponse extends ServerResponse {
+  json?(body: unknown): unknown;
+  send?(body: unknown): unknown;
 }
 
 const SENDERS = [
@@ -34,10 +35,10 @@ function makeCheapToExtend(raw: ServerResponse): void {
   raw.sendDate = sendDate;
 }
 
-/** Express's response is Node's own. */
+/** For node:http, and for Express, whose response is Node's own. */
 export class NodeAdapter implements ResponseAdapter {
-  constructor(readonly raw: ExpressResponse) {
-    makeCheapToExtend(raw);
+  constructor(readonly raw: NodeResponse) {
+    if (raw.send) makeCheapToExtend(raw);
   }
 
   wraps(value: unknown): boolean {
@@ -67,16 +68,20 @@ export class NodeAdapter implements ResponseAdapter {
   }
 
   sendValue(value: unknown): void {
-    this.raw.send(typeof value === 'number' ? String(value) : value);
+    const { raw } = this;
+    if (raw.send) return void raw.send(typeof value === 'number' ? String(value) : value);
+    const isEncoded = value === undefined || typeof value === 'string' || Buffer.isBuffer(value);
+    if (!isEncoded && !raw.hasHeader('content-type')) raw.setHeader('Content-Type', JSON_TYPE);
+    raw.end(isEncoded ? value : JSON.stringify(value));
   }
 
   typeBody(body: unknown, contentType: string): void {
     const { raw } = this;
-    const json = raw.json.bind(raw);
+    const json = raw.json?.bind(raw);
     // Set at the last moment, because Nest 11 replaces a type that it finds on an error.
     raw.json = (sent): unknown => {
       if (sent === body) raw.setHeader('Content-Type', contentType);
-      return json(sent);
+      return json?.(sent);
     };
   }
 

@@ -2,7 +2,7 @@ import { misuse } from '../../core/errors.js';
 import { canonical, type Doubts } from '../../core/identity/fingerprint.js';
 import type { HiddenState } from '../../core/identity/hidden-state.js';
 import { scopeText } from '../../core/identity/keys.js';
-import { select, type Handler } from '../../core/identity/selectors.js';
+import { select, type HandlerRules } from '../../core/identity/selectors.js';
 import type { HttpRequest } from './request.js';
 
 const USER_ID_FIELDS = ['id', 'sub', 'userId', '_id'];
@@ -17,11 +17,11 @@ export interface Caller {
 type Signed = Pick<HttpRequest, 'headers' | 'user'>;
 
 export function identifyCaller(
-  handler: Handler,
+  rules: HandlerRules,
   request: Signed,
   inputs: readonly unknown[],
 ): Caller {
-  const { name, runtime, settings, doubts } = handler;
+  const { name, warnOnce, settings, doubts } = rules;
   const option = settings.scope;
   if (option === false) return {};
   const scope =
@@ -30,18 +30,18 @@ export function identifyCaller(
       : scopeText(select(option, inputs), doubts);
   if (scope !== undefined) return { scope };
 
-  const credentials = credentialsOf(handler, request);
+  const credentials = credentialsOf(rules, request);
   if (credentials) {
-    runtime.log.warnOnce(
+    warnOnce(
       `No scope resolved for a caller of ${name}, so its keys are tied to its credentials, and a retry ` +
         `with a refreshed token is refused. ${SET_SCOPE}`,
     );
   } else if (option !== undefined) {
-    runtime.log.warnOnce(
+    warnOnce(
       `The scope option of ${name} yielded nothing for a caller with no credentials. Such callers share one namespace.`,
     );
   } else if (process.env.NODE_ENV === 'production') {
-    runtime.log.warnOnce(
+    warnOnce(
       `A caller of ${name} has no request.user and no known credentials. Such callers share one ` +
         `namespace, so one who sends another's key and request gets that response. ${SET_SCOPE}`,
     );
@@ -50,16 +50,14 @@ export function identifyCaller(
 }
 
 /** The user counts too, since many may come with one gateway's token or with the same cookies. */
-function credentialsOf(handler: Handler, { headers, user }: Signed): unknown[] | undefined {
+function credentialsOf(rules: HandlerRules, { headers, user }: Signed): unknown[] | undefined {
   const { authorization, 'x-api-key': apiKey, cookie } = headers;
-  const text = user
-    ? userText(handler, user, Boolean(authorization || apiKey || cookie))
-    : undefined;
+  const text = user ? userText(rules, user, Boolean(authorization || apiKey || cookie)) : undefined;
   if (authorization || apiKey) return ['token', authorization, apiKey, text];
   return cookie || user ? ['cookie', cookie, text] : undefined;
 }
 
-function userText({ name, doubts }: Handler, user: unknown, hasHeaders: boolean): string {
+function userText({ name, doubts }: HandlerRules, user: unknown, hasHeaders: boolean): string {
   const hidden: HiddenState[] = [];
   let text: string;
   try {

@@ -1,28 +1,28 @@
 import { Readable } from 'node:stream';
 import { misuse } from '../../core/errors.js';
 import { isPlainObject } from '../../core/identity/fingerprint.js';
-import { pickFingerprint, type Handler } from '../../core/identity/selectors.js';
+import { pickFingerprint, type HandlerRules } from '../../core/identity/selectors.js';
+import { isPreview } from './body-preview.js';
 import type { Caller } from './caller.js';
 import { fingerprintExactly } from './exact-integers.js';
 import { rawOf, type HttpRequest } from './request.js';
 import { splitUrl } from './target.js';
-import { peek, tooLarge } from './unread-body.js';
+import { isRead, peekBody } from './unread-body.js';
 import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
 
 /** A promise only where a body has to be read first. */
 export function fingerprintRequest(
-  handler: Handler,
-  inputs: readonly [HttpRequest, unknown],
+  rules: HandlerRules,
+  inputs: readonly [request: HttpRequest, context?: unknown],
   target: string,
   { credentials }: Caller,
   isHeaderKey: boolean,
 ): string | Promise<string> {
   const [request] = inputs;
-  const { fingerprint, maxRequestSize } = handler.settings;
-  const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, handler.doubts);
+  const { fingerprint, maxRequestSize } = rules.settings;
+  const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, rules.doubts);
   if (fingerprint !== true) {
-    const picked =
-      fingerprint === false ? undefined : pickFingerprint(handler, fingerprint, inputs);
+    const picked = fingerprint === false ? undefined : pickFingerprint(rules, fingerprint, inputs);
     // Header keys share one namespace, so the route always counts for them.
     return hash('picked', isHeaderKey ? target : undefined, picked, credentials);
   }
@@ -46,7 +46,7 @@ function sortedQuery(search: string): string[][] | undefined {
 
 function isParsed(request: HttpRequest): boolean {
   const { headers, body } = request;
-  if (headers['content-length'] === '0') return true;
+  if (headers['content-length'] === '0' || isPreview(request)) return true;
   return (
     body !== undefined &&
     !(body instanceof Readable) &&
@@ -69,10 +69,7 @@ function contentOf(body: unknown): unknown {
 async function readContent(request: HttpRequest, limit: number): Promise<unknown> {
   const { body, rawBody, headers } = request;
   const stream = body instanceof Readable ? body : rawOf(request);
-  if (!isRead(stream)) {
-    if (Number(headers['content-length']) > limit) throw tooLarge(limit);
-    return describeBytes(request, await peek(stream, limit));
-  }
+  if (!isRead(stream)) return describeBytes(request, await peekBody(stream, headers, limit));
 
   const uploads = uploadsOf(request);
   const parsed = body instanceof Readable ? undefined : body;
@@ -98,10 +95,6 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
 function describeBytes(request: HttpRequest, bytes: Buffer): unknown {
   const parts = isMultipart(request) && describeParts(bytes, request.headers['content-type'] ?? '');
   return parts ? ['parts', parts] : contentOf(bytes);
-}
-
-function isRead(stream: Readable): boolean {
-  return stream.readableDidRead || stream.readableEnded || stream.readableFlowing === true;
 }
 
 function isMultipart({ headers }: HttpRequest): boolean {

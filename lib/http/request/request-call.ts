@@ -1,31 +1,40 @@
-import type { ExecutionContext, VersioningOptions } from '@nestjs/common';
 import type { Call } from '../../core/engine/call.js';
-import { HEADER_PROCESS, storeKeyOf } from '../../core/identity/keys.js';
-import { acceptKey, select, type Handler } from '../../core/identity/selectors.js';
+import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
+import { acceptKey, select, type HandlerRules } from '../../core/identity/selectors.js';
+import type { Selector } from '../../core/options/options.js';
 import { identifyCaller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
+import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
-import { targetOf } from './target.js';
+import { targetOf, type Routing } from './target.js';
 
-/** Reduces a request to a call, or to nothing if it has no key. */
+/** Whether a request may have a key, or must. Any other passes through untouched. */
+export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
+  if (!settings.enabled || !settings.methods.includes(request.method)) return false;
+  const hasHeader = header !== undefined && request.headers[header] !== undefined;
+  return hasHeader || settings.key !== undefined || settings.required;
+}
+
+/** The checked key from the header. It throws for one that is not usable. */
+export function headerKeyOf(rules: HandlerRules, request: HttpRequest): string | undefined {
+  const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
+  return sent === undefined ? undefined : keyText(sent, rules.settings, rules.doubts);
+}
+
+/** Reduces a request to a call, or to nothing if it has no key. Selectors are given `inputs`. */
 export function callOfRequest(
-  handler: Handler,
-  context: ExecutionContext,
+  rules: HandlerRules,
+  inputs: readonly [request: HttpRequest, context?: unknown],
   headerKey: string | undefined,
-  versioning: VersioningOptions | undefined,
+  routing?: () => Routing,
 ): Call | Promise<Call> | undefined {
-  const { settings, origin } = handler;
-  const request = context.getArgByIndex<HttpRequest>(0);
-  const inputs = [request, context] as const;
-  const key = headerKey ?? acceptKey(handler, settings.key && select(settings.key, inputs));
+  const { settings, origin } = rules;
+  const [request] = inputs;
+  const key = headerKey ?? acceptKey(rules, settings.key && pickKey(settings.key, inputs));
   if (key === undefined) return undefined;
 
   const isHeaderKey = headerKey !== undefined;
-  const caller = identifyCaller(
-    handler,
-    { headers: request.headers, user: userOf(request) },
-    inputs,
-  );
+  const caller = identifyCaller(rules, { headers: request.headers, user: userOf(request) }, inputs);
   const storeKey = storeKeyOf(caller.scope, isHeaderKey ? HEADER_PROCESS : origin.process, key);
   const callWith = (fingerprint: string): Call => ({
     key,
@@ -34,7 +43,14 @@ export function callOfRequest(
     policy: settings,
     origin,
   });
-  const target = targetOf(handler, request, versioning);
-  const fingerprint = fingerprintRequest(handler, inputs, target, caller, isHeaderKey);
+  const target = targetOf(request, routing?.());
+  const fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
   return typeof fingerprint === 'string' ? callWith(fingerprint) : fingerprint.then(callWith);
+}
+
+/** A proxy may repeat any header that carries a key. */
+function pickKey(selector: string | Selector, inputs: readonly unknown[]): unknown {
+  const key = select(selector, inputs);
+  const isHeader = typeof selector === 'string' && selector.startsWith('headers.');
+  return isHeader && typeof key === 'string' ? withoutRepeats(key) : key;
 }

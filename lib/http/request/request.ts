@@ -1,11 +1,10 @@
 import type { IncomingHttpHeaders, IncomingMessage } from 'node:http';
 
-/** What Express's and Fastify's requests have in common, and what middleware adds to them. */
+/** What the requests of Node, Express and Fastify have in common, and what middleware adds to them. */
 export interface HttpRequest {
   readonly method: string;
   readonly url: string;
   readonly originalUrl?: string;
-  readonly hostname: string;
   readonly headers: IncomingHttpHeaders;
   /** On Fastify. Express's request is the raw one. */
   readonly raw?: IncomingMessage & { readonly user?: unknown };

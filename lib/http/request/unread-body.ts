@@ -1,8 +1,27 @@
+import type { IncomingHttpHeaders } from 'node:http';
 import type { Readable } from 'node:stream';
-import { BadRequestException } from '@nestjs/common';
 import { refuse } from '../../core/errors.js';
 
-export function tooLarge(limit: number): Error {
+/** The client hung up while its body was being read. Express and Fastify answer with `statusCode`. */
+export class BodyCutShort extends Error {
+  readonly statusCode = 400;
+}
+
+export function isRead(stream: Readable): boolean {
+  return stream.readableDidRead || stream.readableEnded || stream.readableFlowing === true;
+}
+
+/** Like `peek`, but refuses a body that is declared too large before any of it is read. */
+export async function peekBody(
+  stream: Readable,
+  headers: IncomingHttpHeaders,
+  limit: number,
+): Promise<Buffer> {
+  if (Number(headers['content-length']) > limit) throw tooLarge(limit);
+  return peek(stream, limit);
+}
+
+function tooLarge(limit: number): Error {
   return refuse.tooLarge(`has a body of more than ${limit} bytes`);
 }
 
@@ -16,7 +35,7 @@ export function peek(stream: Readable, limit: number): Promise<Buffer> {
       void stream.off('readable', read).off('close', abort).off('error', abort);
     const abort = (cause?: unknown): void => {
       stop();
-      reject(new BadRequestException('The request body was cut short.', { cause }));
+      reject(new BodyCutShort('The request body was cut short.', { cause }));
     };
     const read = (): void => {
       // Reading an empty stream that has ended would emit 'end' before the handler listens.

@@ -15,9 +15,9 @@ export function isGone(raw: ServerResponse & { stream?: { destroyed: boolean } }
 }
 
 /**
- * Turns a response that something else has sent (a timeout's 408) into a scratch one, which
- * starts from `head`. The handler is still running. If its next `setHeader` threw, work that
- * succeeded would look failed, and run again.
+ * Something else, such as a timeout, has sent this response while the handler still runs. If the
+ * handler's next `setHeader` threw, work that succeeded would look failed, and would run again.
+ * So the response becomes a scratch copy that starts from `head` and sends nothing.
  */
 export function detach(raw: Detached, head: LiveHead): void {
   const headers: OutgoingHttpHeaders = { ...head.headers };

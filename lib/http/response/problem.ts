@@ -1,6 +1,6 @@
-import { STATUS_CODES } from 'node:http';
-import { HttpException } from '@nestjs/common';
-import type { IdempotencyError, Refusal, RefusalCode } from '../../core/errors.js';
+import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
+import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../core/errors.js';
+import type { ResponseAdapter } from './response-adapter.js';
 
 export const PROBLEM_TYPE = 'application/problem+json; charset=utf-8';
 
@@ -17,22 +17,47 @@ export const REFUSAL_STATUS: Readonly<Record<RefusalCode, number>> = {
   IDEMPOTENCY_STORE_UNAVAILABLE: 503,
 };
 
-/** A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`. */
-export class IdempotencyHttpException extends HttpException {
-  readonly code: RefusalCode;
+/** The body of a refusal, as RFC 9457 has it. All refusals share one `type`, and `code` tells them apart. */
+export function problemOf({ code, message }: Refusal, type = 'about:blank'): object {
+  const status = REFUSAL_STATUS[code];
+  return { type, title: STATUS_CODES[status], status, detail: message, code };
+}
 
-  constructor(refusal: IdempotencyError & { readonly code: RefusalCode }, type = 'about:blank') {
-    const { code, message } = refusal;
-    const status = REFUSAL_STATUS[code];
-    // All refusals share one `type`, and `code` tells them apart.
-    super({ type, title: STATUS_CODES[status], status, detail: message, code }, status, {
-      cause: refusal,
-    });
-    this.message = message;
-    this.code = code;
+/** Gives a response the status and the headers of a refusal. */
+export function prepareRefusal(
+  response: ResponseAdapter,
+  refusal: Refusal,
+  documentationUrl: string | undefined,
+): void {
+  response.raw.statusCode = REFUSAL_STATUS[refusal.code];
+  if (documentationUrl) response.setHeader('Link', `<${documentationUrl}>; rel="describedby"`);
+  const retryAfter = retryAfterSeconds(refusal);
+  if (retryAfter !== undefined) response.setHeader('Retry-After', String(retryAfter));
+}
+
+/** Undoes the headers of `prepareRefusal`, for a request that is tried again. */
+export function withdrawRefusal(response: ResponseAdapter, earlier: OutgoingHttpHeaders): void {
+  for (const name of ['link', 'retry-after']) {
+    const value = earlier[name];
+    if (value === undefined) response.removeHeader(name);
+    else response.setHeader(name, value);
   }
 }
 
-export function retryAfterSeconds({ retryAfter }: Refusal): number | undefined {
-  return retryAfter === undefined ? undefined : Math.ceil(retryAfter / 1000);
+/** Answers with a refusal. Of the headers that are set, only the `earlier` ones go out with it. */
+export function sendRefusal(
+  response: ResponseAdapter,
+  refusal: Refusal,
+  documentationUrl: string | undefined,
+  earlier: OutgoingHttpHeaders,
+): void {
+  if (response.raw.headersSent) return void response.raw.destroy();
+  for (const name in response.headers()) response.removeHeader(name);
+  for (const [name, value = ''] of Object.entries(earlier)) response.setHeader(name, value);
+  prepareRefusal(response, refusal, documentationUrl);
+  response.send({
+    kind: 'response',
+    head: { status: REFUSAL_STATUS[refusal.code], headers: { 'content-type': PROBLEM_TYPE } },
+    body: Buffer.from(JSON.stringify(problemOf(refusal, documentationUrl))),
+  });
 }

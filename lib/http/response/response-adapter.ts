@@ -4,7 +4,7 @@ import type { LiveHead } from './head.js';
 import type { ResponseRecorder } from './response-recorder.js';
 import type { Recording } from './recording.js';
 
-/** A response, behind what differs between Express and Fastify. */
+/** A response, behind what differs between Node, Express and Fastify. */
 export interface ResponseAdapter {
   readonly raw: ServerResponse;
   /** Whether this is the framework's response object. */
@@ -20,7 +20,7 @@ export interface ResponseAdapter {
   sendValue(value: unknown): void;
   /** Gives the response this content type if it is sent with this very body. */
   typeBody(body: unknown, contentType: string): void;
-  /** Makes Nest's attempts to answer a second time harmless. */
+  /** Makes a framework's attempts to answer a second time harmless. */
   mute(): void;
   /** Lets a running handler go on using a response that something else has sent. */
   detach(head: LiveHead): void;

@@ -91,7 +91,7 @@ export class ResponseRecorder {
         drop?.();
         recording.listener.onDropped();
       })
-      // The writer is long gone, and cannot be told that Node refused its call.
+      // If Node throws at a call that was held, there is no writer left to catch the error.
       .catch((error: Error) => raw.destroy(error));
   }
 
@@ -145,7 +145,7 @@ export class ResponseRecorder {
       if (!this.isHoldingEnd) this.held.push(send);
       this.isHoldingEnd = true;
     } else if (chunk && typeof chunk !== 'function' && !isChunk(chunk)) {
-      // Node throws at this, and the writer should hear it.
+      // This is no valid chunk. Node throws, and the error must reach the writer.
       send();
     } else if (this.begin()) {
       if (isChunk(chunk)) this.recording.add(chunk, encodingIn(args));

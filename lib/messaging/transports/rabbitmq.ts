@@ -1,42 +1,59 @@
-import type { ExecutionContext } from '@nestjs/common';
 import type { Policy } from '../../core/engine/call.js';
 import type { Pauses } from '../../core/engine/timers.js';
+import {
+  asRpcException,
+  type Acknowledgement,
+  type DeliveryOutcome,
+  type Transport,
+} from './transport.js';
 
 type Settle = (message: object, ...flags: boolean[]) => void;
-type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
-
-/** Nest links the handlers of one event. */
-interface Chain {
-  readonly next?: Chain;
-}
+export type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
 
 interface RabbitContext {
-  getMessage(): object;
+  getMessage?(): { properties?: { headers?: object } } | undefined;
   getPattern(): string;
 }
 
-/** The members of Nest's ServerRMQ that are read here, which are the same from Nest 10 to 12. */
-export interface RabbitServer {
-  readonly options?: { noAck?: boolean };
-  getHandlerByPattern(pattern: string): Chain | null;
-  handleMessage(this: RabbitServer, message: object | null, channel: Channel): unknown;
-}
-
-/** What a handler's outcome asks of the broker. A later one in this list outranks an earlier one. */
-const SETTLEMENTS = ['ack', 'dead-letter', 'requeue'] as const;
+/** What the handlers of one message may ask for. A later one in this list outranks an earlier one. */
+const SETTLEMENTS = ['settled', 'never', 'again later'] as const;
 type Settlement = (typeof SETTLEMENTS)[number];
 
-const deliveries = new WeakMap<object, Delivery>();
-const watched = new WeakSet<object>();
+const unacknowledged = new WeakMap<object, ManualAck>();
+const watchedChannels = new WeakSet<Channel>();
 
-/** How a protected handler dealt with a message: it `ran`, `failed`, had `no key`, or did not run. */
-export type Outcome = Settlement | 'ran' | 'failed' | 'no key';
+export const rabbitmq: Transport<RabbitContext> = {
+  recognizes: (context) => context.getMessage?.()?.properties !== undefined,
+  headers: (context) => Object.entries(context.getMessage?.()?.properties?.headers ?? {}),
+  spellRefusal: asRpcException,
+  acknowledgement: (context) =>
+    unacknowledged.get(context.getMessage?.() ?? {})?.enter(context.getPattern()),
+};
 
-/** A message under manual acknowledgement. The library settles it when a handler did not run. */
-export class Delivery {
-  settledBy?: keyof Channel;
-  /** Only a message that a protected handler has met is guarded against being settled twice. */
-  isGuarded = false;
+/** Notes that this message must be acknowledged by hand, which a handler's context does not say. */
+export function expectManualAck(
+  message: object,
+  channel: Channel,
+  countHandlers: (pattern: string) => number,
+): void {
+  unacknowledged.set(message, new ManualAck(message, channel, countHandlers));
+  if (watchedChannels.has(channel)) return;
+  watchedChannels.add(channel);
+  for (const method of ['ack', 'nack', 'reject'] as const) {
+    const settle = channel[method].bind(channel);
+    channel[method] = (settled, ...flags): void => {
+      const send = (): void => settle(settled, ...flags);
+      const manualAck = unacknowledged.get(settled);
+      if (manualAck) manualAck.settleOnce(method, send);
+      else send();
+    };
+  }
+}
+
+/** One message, shared by all the handlers of its event. The library settles it if a handler did not run. */
+class ManualAck implements Acknowledgement {
+  private settledBy?: keyof Channel;
+  /** Zero until a protected handler meets the message. */
   private handlers = 0;
   private running = 0;
   private finished = 0;
@@ -44,42 +61,36 @@ export class Delivery {
   private owed?: Settlement;
 
   constructor(
-    private readonly server: RabbitServer,
     private readonly message: object,
     private readonly channel: Channel,
+    private readonly countHandlers: (pattern: string) => number,
   ) {}
 
-  static enter(context: ExecutionContext): Delivery | undefined {
-    const rabbit = context.getArgByIndex<Partial<RabbitContext> | undefined>(1);
-    const message = rabbit?.getMessage?.();
-    const delivery = message && deliveries.get(message);
-    if (!delivery) return undefined;
-    const pattern = (rabbit as RabbitContext).getPattern();
-    delivery.handlers = lengthOf(delivery.server.getHandlerByPattern(pattern));
-    delivery.isGuarded = true;
-    delivery.running++;
-    return delivery;
+  enter(pattern: string): this {
+    this.handlers = Math.max(1, this.countHandlers(pattern));
+    this.running++;
+    return this;
   }
 
-  /** Whether the handler gave the message back. Among several handlers, nobody can say which did. */
+  /** Among several handlers, nobody can say which one gave the message back. */
   get wasTurnedDown(): boolean {
-    return this.settledBy !== undefined && this.settledBy !== 'ack' && this.handlers <= 1;
+    return this.settledBy !== undefined && this.settledBy !== 'ack' && this.handlers === 1;
   }
 
-  /** The last of the message's handlers to leave settles it, if one is owed and none has. */
-  leave(outcome: Outcome, { retryAfter, lease }: Policy, pauses: Pauses): void {
+  /** The last handler to finish settles the message, if that is owed and no handler has done it. */
+  finish(outcome: DeliveryOutcome, { retryAfter, lease }: Policy, pauses: Pauses): void {
     if (outcome !== 'no key') this.finished++;
     if (outcome === 'failed') this.someoneFailed = true;
     else if (outcome !== 'ran' && outcome !== 'no key') this.owe(outcome);
     if (--this.running > 0 || this.owed === undefined) return;
 
-    if (this.someoneFailed) this.owe('requeue');
+    if (this.someoneFailed) this.owe('again later');
     if (this.finished < this.handlers) {
-      // A sibling may be behind a guard still, or unprotected, and is given time to settle it.
+      // Another handler may still be in a guard, or be unprotected. It gets time to settle the message.
       void pauses
         .take(lease, { holdProcess: false })
         .then((elapsed) => elapsed && this.running === 0 && this.settle());
-    } else if (this.owed === 'requeue') {
+    } else if (this.owed === 'again later') {
       // The broker redelivers at once, so without the pause this would be a hot loop.
       void pauses.take(retryAfter).then(() => this.settle());
     } else {
@@ -87,55 +98,27 @@ export class Delivery {
     }
   }
 
+  settleOnce(method: keyof Channel, send: () => void): void {
+    const isProtected = this.handlers > 0;
+    // Settling a message twice closes the channel.
+    if (isProtected && this.settledBy) return;
+    this.settledBy = method;
+    try {
+      send();
+    } catch (error) {
+      // The channel has closed, so the broker redelivers. If the handler threw now, it would run again.
+      if (!isProtected) throw error;
+    }
+  }
+
   private owe(settlement: Settlement): void {
-    if (SETTLEMENTS.indexOf(settlement) >= SETTLEMENTS.indexOf(this.owed ?? 'ack')) {
+    if (SETTLEMENTS.indexOf(settlement) >= SETTLEMENTS.indexOf(this.owed ?? 'settled')) {
       this.owed = settlement;
     }
   }
 
   private settle(): void {
-    if (this.owed === 'ack') this.channel.ack(this.message);
-    else this.channel.nack(this.message, false, this.owed === 'requeue');
-  }
-}
-
-function lengthOf(chain: Chain | null | undefined): number {
-  return chain ? 1 + lengthOf(chain.next) : 0;
-}
-
-/**
- * A handler's context does not say whether acknowledgement is manual, and an ack that was not
- * asked for closes the channel. Only the server knows, so its deliveries are noted as they pass.
- */
-export function watchDeliveries(prototype: RabbitServer): void {
-  if (watched.has(prototype)) return;
-  watched.add(prototype);
-  const handleMessage = Reflect.get(prototype, 'handleMessage');
-  prototype.handleMessage = function (message, channel): unknown {
-    if (message && this.options?.noAck === false) {
-      deliveries.set(message, new Delivery(this, message, channel));
-      watchSettlements(channel);
-    }
-    return handleMessage.call(this, message, channel);
-  };
-}
-
-function watchSettlements(channel: Channel): void {
-  if (watched.has(channel)) return;
-  watched.add(channel);
-  for (const method of ['ack', 'nack', 'reject'] as const) {
-    const settle = channel[method].bind(channel);
-    channel[method] = (message, ...flags): void => {
-      const delivery = deliveries.get(message);
-      // Settling a message twice closes the channel.
-      if (delivery?.isGuarded && delivery.settledBy) return;
-      if (delivery) delivery.settledBy = method;
-      try {
-        settle(message, ...flags);
-      } catch (error) {
-        // The channel has closed and the broker redelivers. A handler that threw now would run again.
-        if (!delivery?.isGuarded) throw error;
-      }
-    };
+    if (this.owed === 'settled') this.channel.ack(this.message);
+    else this.channel.nack(this.message, false, this.owed === 'again later');
   }
 }

@@ -70,5 +70,8 @@ function chainOf(prototype: object): object[] {
   return base ? [prototype, ...chainOf(base)] : [];
 }
 
-/** The library's own wrappers, by identity, since other decorators copy a method's metadata. */
-export const ownWrappers = new WeakSet<Method>();
+/**
+ * The library's own wrappers, by identity, since other decorators copy a method's metadata. One on
+ * a route knows how many parameters its method declares.
+ */
+export const wrappers = new WeakMap<Method, { readonly routeParameters?: number }>();

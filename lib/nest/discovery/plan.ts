@@ -1,20 +1,20 @@
 import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { IdempotentOptions } from '../../core/options/options.js';
 import { checkOptions } from '../../core/options/options.schema.js';
-import type { Origin } from '../../core/engine/call.js';
-import { doubtsOf } from '../../core/identity/fingerprint.js';
+import { routeOf } from '../../http/route.js';
 import type { Runtime } from '../../core/runtime.js';
 import { declaredOn, inheritedBy, layersOf, methodOf, SKIP, type Member } from './declarations.js';
-import type { Handler } from '../../core/identity/selectors.js';
+import type { Handler } from './handler.js';
 import {
   httpMethodOf,
   isEventHandler,
   isGrpcStreamCall,
   isHostBound,
-  metadata,
-  NEST,
-  responseUseOf,
-  routeOf,
+  isEventStream,
+  isMessageHandler,
+  returnTypeOf,
+  routePatternOf,
+  styleOf,
   type Role,
 } from '../internals/metadata.js';
 
@@ -62,31 +62,30 @@ export function planHandler(
 
   checkLayers(name, layersOf(ofClass), layers);
   const method = methodOf(member);
-  if (role === 'http' && layers.length > 0 && metadata(NEST.pattern, method) !== undefined) {
+  if (role === 'http' && layers.length > 0 && isMessageHandler(method)) {
     throw misplaced(
       name,
       'It is both a route and a message handler. Give each a method of its own.',
     );
   }
-  const { settings, snapshot } = runtime.configuration.resolve(role, layers, name);
-  const process = settings.process ?? name;
-  const origin: Origin =
-    role === 'http'
-      ? { source: role, process, route: routeOf(host, method) }
-      : { source: role, process };
+  if (isGrpcStreamCall(method)) {
+    runtime.log.warnOnce(
+      `${name} is not protected, because a @GrpcStreamCall() handler answers through its call, where ` +
+        'the result cannot be recorded. Call IdempotencyService.execute() inside it instead.',
+    );
+    return undefined;
+  }
+  const isRoute = role === 'http';
+  const pattern = isRoute ? routePatternOf(host, method) : undefined;
+  const rules = runtime.rulesFor(name, { source: role, route: pattern }, layers);
   const handler: Handler = {
-    runtime,
+    ...rules,
     member,
-    name,
-    origin,
-    settings,
-    snapshot,
-    doubts: doubtsOf(name, (message) => runtime.log.warnOnce(message)),
-    header: settings.header === false ? undefined : settings.header.toLowerCase(),
-    response: role === 'http' ? responseUseOf(host, methodName) : undefined,
+    route: isRoute
+      ? routeOf(rules, styleOf(host, methodName), runtime.executor, runtime.log)
+      : undefined,
     isHostBound: isHostBound(host, method),
     isEvent: role === 'message' && isEventHandler(method),
-    isStreamCall: role === 'message' && isGrpcStreamCall(method),
   };
 
   if (role === 'method') checkMethod(handler);
@@ -116,33 +115,29 @@ function checkMethod({ name, member, settings }: Handler): void {
     );
   }
   // Object stands for any interface or union, which may be a promise.
-  const returns = (
-    metadata('design:returntype', member.owner, member.name) as { name: string } | undefined
-  )?.name;
+  const returns = returnTypeOf(member.owner, member.name);
   if (returns !== undefined && returns !== 'Promise' && returns !== 'Object') {
     throw misplaced(name, `It returns ${returns}. Make the method async.`);
   }
 }
 
 function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boolean): boolean {
-  const { name, settings, member, runtime } = handler;
+  const { name, settings, member, warnOnce } = handler;
   const method = methodOf(member);
   const httpMethod = httpMethodOf(method);
   if (httpMethod !== 'ALL' && !settings.methods.includes(httpMethod)) {
     if (isDecorated) {
-      runtime.log.warnOnce(
+      warnOnce(
         `@Idempotent() on ${name} does nothing, since ${httpMethod} is not in methods (${settings.methods.join(', ')}).`,
       );
     }
     return false;
   }
-  if (metadata(NEST.sse, method)) {
+  if (isEventStream(method)) {
     if (isDecorated) {
       throw misplaced(name, 'An event stream cannot be replayed. Remove the decorator.');
     }
-    runtime.log.warnOnce(
-      `${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`,
-    );
+    warnOnce(`${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`);
     return false;
   }
   if (settings.header !== false || settings.key !== undefined) return true;

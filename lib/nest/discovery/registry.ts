@@ -3,7 +3,7 @@ import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { Class } from '../../core/engine/values.js';
 import type { Runtime } from '../../core/runtime.js';
 import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
-import { hasDefaultProcess, type Handler } from '../../core/identity/selectors.js';
+import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from '../internals/metadata.js';
 import { misplaced, planHandler } from './plan.js';
 import { replacedWarning, warningsOf } from './warnings.js';
@@ -16,8 +16,8 @@ const BOUND = 'bound ';
 /** The protected handlers of one app. */
 export class HandlerRegistry {
   readonly handlers: Handler[] = [];
-  /** Routes with no interceptor inside the global one, which therefore claims by itself. */
-  readonly directRoutes = new Set<Handler>();
+  /** The handlers that have the inner interceptor. For any other route, the global one claims. */
+  readonly claimedInside = new Set<Handler>();
   globalInterceptor?: object;
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
   private readonly overridden: Handler[] = [];
@@ -39,7 +39,14 @@ export class HandlerRegistry {
     }
     if (planned.size === 0) this.reportIdleDecorator(host, isController);
     this.warnOf([...planned.values()]);
-    this.handlers.push(...planned.values());
+    for (const handler of planned.values()) {
+      this.handlers.push(handler);
+      this.runtime.handlers.push({
+        name: handler.name,
+        ...handler.origin,
+        config: handler.snapshot,
+      });
+    }
     this.classes.set(host, planned.size > 0 ? planned : undefined);
     return this.classes.get(host);
   }
@@ -50,7 +57,7 @@ export class HandlerRegistry {
     if (!planned) return undefined;
     const callback = context.getHandler();
     const handler = planned.get(metadata(METHOD_NAME, callback) as string);
-    // A request-scoped controller has no instance at boot, so its constructor is caught here.
+    // A helper that binds the methods of a request-scoped controller shows only now.
     if (!handler && callback.name.startsWith(BOUND)) {
       const bound = planned.get(callback.name.slice(BOUND.length));
       if (bound) this.runtime.log.warnOnce(replacedWarning(bound));
@@ -58,11 +65,16 @@ export class HandlerRegistry {
     return handler?.settings.enabled ? handler : undefined;
   }
 
-  /** Nest calls a controller's own property in the place of its method, and finds no decorator on it. */
-  reportReplacedMethods(host: Class, controller: object): void {
+  /**
+   * Nest calls a controller's own property in the place of its method, and finds no decorator on it.
+   * A request-scoped controller has no instance yet, so its source is read instead.
+   */
+  reportReplacedMethods(host: Class, controller: object | undefined): void {
     for (const [name, handler] of this.classes.get(host) ?? []) {
-      const callback = Reflect.get(controller, name) as object;
-      if (handler.origin.source !== 'method' && metadata(METHOD_NAME, callback) === undefined) {
+      const isReplaced = controller
+        ? metadata(METHOD_NAME, Reflect.get(controller, name) as object) === undefined
+        : String(host).replace(/\s/g, '').includes(`this.${name}=this.${name}.bind(`);
+      if (isReplaced && handler.origin.source !== 'method') {
         this.runtime.log.warnOnce(replacedWarning(handler));
       }
     }

@@ -1,7 +1,7 @@
 import { idleOptionWarnings, type Target } from '../../core/options/idle-options.js';
 import { looksMinified } from '../../core/options/minified.js';
-import { inheritedBy, layersOf, methodOf, ownWrappers } from './declarations.js';
-import { hasDefaultProcess, type Handler } from '../../core/identity/selectors.js';
+import { inheritedBy, layersOf, methodOf, wrappers } from './declarations.js';
+import { hasDefaultProcess, type Handler } from './handler.js';
 
 /** What may go wrong with the handlers of one class, though the app boots. */
 export function warningsOf(siblings: Handler[]): string[] {
@@ -38,16 +38,10 @@ function handlerWarnings(handler: Handler): string[] {
         "change with each build, and match another service's. Set process, such as process: 'refund'.",
     );
   }
-  if (origin.source === 'method' && !ownWrappers.has(methodOf(member))) {
+  if (origin.source === 'method' && !wrappers.has(methodOf(member))) {
     warnings.push(
       `Another decorator wraps ${name} from above @Idempotent(), and ends after the key is recorded as done. ` +
         'If it fails then, as a commit can, the work is lost. Write @Idempotent() above the other decorators.',
-    );
-  }
-  if (handler.isStreamCall) {
-    warnings.push(
-      `${name} is not protected, because a @GrpcStreamCall() handler answers through its call, where ` +
-        'the result cannot be recorded. Call IdempotencyService.execute() inside it instead.',
     );
   }
   return warnings;

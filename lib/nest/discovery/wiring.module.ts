@@ -1,14 +1,12 @@
 import { Inject, Module, type NestModule, type OnModuleInit } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
-import { REGISTRY, type Injected } from '../method-wrapper.js';
-import { misuse } from '../../core/errors.js';
 import type { Class } from '../../core/engine/values.js';
-import { methodOf } from './declarations.js';
-import { interceptorsOf, NEST } from '../internals/metadata.js';
+import { misuse } from '../../core/errors.js';
+import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
+import { controllersOf, isLastGlobal, providersOf } from '../internals/container.js';
+import { REGISTRY, type Injected } from '../method-wrapper.js';
+import { bindRoutes, hideEntryParameter, isClaimBound } from './bind.js';
 import { HandlerRegistry } from './registry.js';
-import { hideMarker, markEntry } from '../internals/entry-parameter.js';
-import { addCaptureHook, type FastifyInstance } from '../../http/platforms/fastify-hook.js';
-import { bindClaimInterceptor, claimInterceptor, LocateInterceptor } from '../claim.interceptor.js';
 
 /** What cannot be wired until the HTTP adapter, the global interceptors or the providers' instances exist. */
 @Module({})
@@ -26,93 +24,44 @@ export class WiringModule implements NestModule, OnModuleInit {
     (adapterHost as Partial<HttpAdapterHost>).init$?.subscribe(() => this.hookFastify());
   }
 
-  /**
-   * Nest calls this after `useGlobalInterceptors`, and just before it builds the routes. Each
-   * interceptor costs Nest more than a claim does, so a route gets the inner one only if another
-   * lies between it and the global one.
-   */
+  /** Nest calls this after `useGlobalInterceptors`, and just before it builds the routes. */
   configure(): void {
-    this.markEntries();
-    const isLastGlobal =
-      this.application.getGlobalRequestInterceptors().length === 0 &&
-      this.application.getGlobalInterceptors().at(-1) === this.registry.globalInterceptor;
-
-    for (const handler of this.registry.handlers.filter(({ origin }) => origin.source === 'http')) {
-      const method = methodOf(handler.member);
-      Reflect.defineMetadata(
-        NEST.interceptors,
-        interceptorsOf(method).filter((each) => each !== LocateInterceptor),
-        method,
-      );
-      const own = [handler.member.host, method].flatMap(interceptorsOf);
-      if (
-        isLastGlobal &&
-        own.every((each) => each === LocateInterceptor || each === claimInterceptor)
-      ) {
-        this.registry.directRoutes.add(handler);
-      } else {
-        bindClaimInterceptor(handler);
-      }
-    }
+    const { handlers, globalInterceptor, claimedInside } = this.registry;
+    bindRoutes(handlers, isLastGlobal(this.application, globalInterceptor));
+    for (const handler of handlers.filter(isClaimBound)) claimedInside.add(handler);
+    for (const { host, instance } of controllersOf(this.modules))
+      hideEntryParameter(host, instance);
   }
 
   onModuleInit(): void {
     this.hookFastify();
-    for (const module of this.modules.values()) {
-      for (const { instance } of module.providers.values()) this.adopt(instance);
+    for (const { instance } of providersOf(this.modules)) this.adopt(instance);
+    for (const { host, instance, isScoped } of controllersOf(this.modules)) {
+      this.registry.reportReplacedMethods(host, isScoped() ? undefined : instance);
     }
-    for (const { host, instance } of this.controllers()) {
-      this.registry.reportReplacedMethods(host, instance);
-    }
-  }
-
-  private controllers(): { host: Class; instance: object }[] {
-    return [...this.modules.values()].flatMap((module) =>
-      Array.from(module.controllers.values(), ({ metatype, instance }) => ({
-        host: metatype as Class,
-        instance,
-      })),
-    );
-  }
-
-  private markEntries(): void {
-    for (const { member, origin } of this.registry.handlers) {
-      if (origin.source === 'http') markEntry(member);
-    }
-    for (const { host, instance } of this.controllers()) hideMarker(host, instance);
   }
 
   private hookFastify(): void {
     const { httpAdapter } = this.adapterHost as Partial<HttpAdapterHost>;
     if (this.isHooked || httpAdapter?.getType() !== 'fastify') return;
     this.isHooked = true;
-    addCaptureHook(httpAdapter.getInstance<FastifyInstance>());
+    addCaptureHook(httpAdapter.getInstance<OnSendHooks>());
   }
 
   /** Nest injects nothing into what `useFactory` and `useValue` provide. */
   private adopt(instance: unknown): void {
-    const prototype =
-      typeof instance === 'object' &&
-      instance !== null &&
-      (Object.getPrototypeOf(instance) as object | null);
-    if (
-      !prototype ||
-      !Reflect.hasMetadata(REGISTRY, prototype) ||
-      (instance as Injected)[REGISTRY]
-    ) {
-      return;
-    }
+    if (typeof instance !== 'object' || instance === null) return;
+    const prototype = Object.getPrototypeOf(instance) as object | null;
+    const isDecorated = prototype && Reflect.hasMetadata(REGISTRY, prototype);
+    if (!isDecorated || (instance as Injected)[REGISTRY]) return;
+
     (instance as Injected)[REGISTRY] = this.registry;
     const handlers = this.registry.add(prototype.constructor as Class, false)?.values() ?? [];
     for (const handler of handlers) {
-      if (
-        handler.origin.source !== 'method' &&
-        !interceptorsOf(methodOf(handler.member)).includes(claimInterceptor)
-      ) {
-        throw misuse(
-          `${handler.name} is @Idempotent(), so provide its class itself, not through useFactory or useValue.`,
-        );
-      }
+      if (handler.origin.source === 'method' || isClaimBound(handler)) continue;
+      throw misuse(
+        `${handler.name} is @Idempotent(), so provide its class itself, not through useFactory or useValue.`,
+      );
     }
   }
 }

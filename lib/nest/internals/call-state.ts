@@ -1,5 +1,5 @@
+// Checked against Nest 10.0, 10.4, 11.2 and 12.7.
 import type { ExecutionContext } from '@nestjs/common';
-import { tap, type MonoTypeOperatorFunction } from 'rxjs';
 import type { Attempt } from '../../core/engine/attempt.js';
 
 /** What `@CurrentAttempt()` and `isReplay` need to know of a message or a mutation. */
@@ -30,16 +30,4 @@ export function stateOf(context: ExecutionContext): CallState | undefined {
   const fresh: Sibling = { host, method, transport };
   states.set(carrier, [...siblings, fresh]);
   return fresh;
-}
-
-/** The refusal that a message or a mutation got on its latest try. */
-export const refusals = new WeakMap<ExecutionContext, Error>();
-
-/** Interceptors further in may replace a refusal with another error, but not with a success. */
-export function upholdRefusal(context: ExecutionContext): MonoTypeOperatorFunction<unknown> {
-  const check = (): void => {
-    const refusal = refusals.get(context);
-    if (refusal) throw refusal;
-  };
-  return tap({ next: check, complete: check });
 }

@@ -1,48 +1,30 @@
-import type { Class } from '../../core/engine/values.js';
-import { membersOf, type Member } from '../discovery/declarations.js';
-import { copyMethodMetadata, NEST, PARAMETER, parametersOf, type Method } from './metadata.js';
-import { Exchange } from '../route-driver.js';
+// Checked against Nest 10.0, 10.4, 11.2 and 12.7.
+//
+// Pipes run inside the innermost interceptor, which cannot tell their errors from the handler's.
+// Only the method's wrapper knows that the handler was entered, and it needs to know for which
+// request. So Nest is told to pass the request as one more parameter, which the wrapper takes off.
+import { NEST, PARAMETER, parametersOf } from './metadata.js';
 
 /** Far past any real parameter, so that no call by the app itself is taken for Nest's. */
 const INDEX = 31;
-const MARKER = `${PARAMETER.request}:${INDEX}`;
+const ENTRY = `${PARAMETER.request}:${INDEX}`;
 
-const wrappers = new WeakSet<Method>();
-
-/**
- * Pipes run inside the innermost interceptor, which cannot tell their errors from the handler's.
- * So the method gets a wrapper, and the wrapper gets the request as one more parameter.
- */
-export function markEntry({ owner, name }: Member): void {
-  const parameters = parametersOf(owner.constructor, name);
-  const marked = { ...parameters, [MARKER]: { index: INDEX, pipes: [] } };
-  Reflect.defineMetadata(NEST.parameters, marked, owner.constructor, name);
-  wrap(owner, name);
+export function addEntryParameter(host: object, name: string): void {
+  const parameters = { ...parametersOf(host, name), [ENTRY]: { index: INDEX, pipes: [] } };
+  Reflect.defineMetadata(NEST.parameters, parameters, host, name);
 }
 
-/** An override inherits the parameter, and so does a bound copy on the instance. Neither may see it. */
-export function hideMarker(host: Class, controller: object): void {
-  for (const { owner, name } of membersOf(host)) {
-    if (!(MARKER in parametersOf(host, name))) continue;
-    wrap(owner, name);
-    if (Object.hasOwn(controller, name)) wrap(controller, name);
-  }
+/** A subclass that overrides the method inherits the parameter. */
+export function hasEntryParameter(host: object, name: string): boolean {
+  return ENTRY in parametersOf(host, name);
 }
 
-function wrap(holder: object, name: string): void {
-  const method = Reflect.get(holder, name) as Method;
-  if (wrappers.has(method)) return;
-  const declared = Object.values(parametersOf(holder.constructor, name))
-    .map(({ index }) => index)
-    .filter((index) => index !== INDEX);
-  const count = Math.max(-1, ...declared) + 1;
+export function declaredParameterCount(host: object, name: string): number {
+  const indexes = Object.values(parametersOf(host, name)).map(({ index }) => index);
+  return Math.max(-1, ...indexes.filter((index) => index !== INDEX)) + 1;
+}
 
-  const wrapper: Method = function (...args) {
-    if (args.length !== INDEX + 1) return method.apply(this, args);
-    const routeRun = Exchange.of(args[INDEX])?.routeRun;
-    if (routeRun) routeRun.entered = true;
-    return method.apply(this, args.slice(0, count));
-  };
-  wrappers.add(wrapper);
-  Object.defineProperty(holder, name, { value: copyMethodMetadata(wrapper, method) });
+/** The request, if this is Nest calling a route. */
+export function entryRequestIn(args: readonly unknown[]): object | undefined {
+  return args.length === INDEX + 1 ? (args[INDEX] as object) : undefined;
 }

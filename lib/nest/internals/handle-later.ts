@@ -1,3 +1,4 @@
+// Checked against Nest 10.0, 10.4, 11.2 and 12.7.
 import { AsyncResource } from 'node:async_hooks';
 import type { CallHandler } from '@nestjs/common';
 import { defer, type Observable } from 'rxjs';

@@ -1,4 +1,6 @@
+// Checked against Nest 10.0, 10.4, 11.2 and 12.7.
 import { RequestMethod } from '@nestjs/common';
+import type { HandlerStyle } from '../../http/outcome.js';
 
 /** Metadata keys that Nest 10 to 12 share. Half of them belong to packages that are optional. */
 export const NEST = {
@@ -35,11 +37,15 @@ export function metadata(key: string | symbol, target: object, property?: string
 
 export function roleOf(method: Method, isController: boolean): Role {
   if (isController && metadata(NEST.method, method) !== undefined) return 'http';
-  if (isController && metadata(NEST.pattern, method) !== undefined) return 'message';
+  if (isController && isMessageHandler(method)) return 'message';
   if (metadata(NEST.gatewayMessage, method)) return 'gateway';
   const resolverType = metadata(NEST.resolverType, method);
   if (resolverType === 'Mutation') return 'graphql';
   return resolverType !== undefined || metadata(NEST.resolveField, method) ? 'query' : 'method';
+}
+
+export function isMessageHandler(method: Method): boolean {
+  return metadata(NEST.pattern, method) !== undefined;
 }
 
 export function isEventHandler(method: Method): boolean {
@@ -58,7 +64,7 @@ export function httpMethodOf(method: Method): string {
 }
 
 /** `POST /orders/:id`, without the global prefix and the version. */
-export function routeOf(controller: object, method: Method): string {
+export function routePatternOf(controller: object, method: Method): string {
   const parts = [controller, method].map(
     (target) => [metadata(NEST.path, target)].flat()[0] as string | undefined,
   );
@@ -75,14 +81,19 @@ export function parametersOf(host: object, name: string): Parameters {
   return (metadata(NEST.parameters, host, name) ?? {}) as Parameters;
 }
 
-export function responseUseOf(host: object, name: string): 'owns' | 'passthrough' | undefined {
+export function styleOf(host: object, name: string): HandlerStyle {
   const kinds = Object.keys(parametersOf(host, name)).map((key) => Number(key.split(':')[0]));
-  if (!kinds.includes(PARAMETER.response) && !kinds.includes(PARAMETER.next)) return undefined;
+  if (!kinds.includes(PARAMETER.response) && !kinds.includes(PARAMETER.next)) return 'returns';
   return metadata(NEST.passthrough, host, name) ? 'passthrough' : 'owns';
 }
 
-export function interceptorsOf(target: object): unknown[] {
-  return (metadata(NEST.interceptors, target) ?? []) as unknown[];
+/** Undefined if the app is built without decorator metadata. */
+export function returnTypeOf(owner: object, name: string): string | undefined {
+  return (metadata('design:returntype', owner, name) as { name: string } | undefined)?.name;
+}
+
+export function isEventStream(method: Method): boolean {
+  return Boolean(metadata(NEST.sse, method));
 }
 
 /** Makes `wrapper` look like `original` to Nest, Swagger and stack traces. */

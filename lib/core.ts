@@ -1,0 +1,68 @@
+// nestjs-idempotency/core: all that works without Nest.
+export { jsonCodec, type JsonCodecOptions } from './core/codecs/json.codec.js';
+export { v8Codec } from './core/codecs/v8.codec.js';
+export type { Attempt } from './core/engine/attempt.js';
+export type { Origin } from './core/engine/call.js';
+export type { Inspection } from './core/engine/lookup.js';
+export type {
+  Claim,
+  ClaimResult,
+  IdempotencyStore,
+  SqlFunction,
+  StoreEntry,
+  StoreInfo,
+  Transaction,
+} from './core/engine/store.js';
+export type { Class, Codec } from './core/engine/values.js';
+export type { RunResult } from './core/engine/work.js';
+export {
+  IdempotencyError,
+  type ConfigErrorCode,
+  type IdempotencyErrorCode,
+  type RefusalCode,
+} from './core/errors.js';
+export type { EventDetail, FailedOperation, IdempotencyEvent } from './core/events/events.js';
+export type { IdempotencyLogger } from './core/events/quiet-log.js';
+export { IdempotencyConfigError } from './core/options/config.error.js';
+export type { Duration } from './core/options/duration.js';
+export type {
+  EncryptionOptions,
+  ExecuteOptions,
+  IdempotencyOptions,
+  IdempotentOptions,
+  LookupOptions,
+  MetricsHooks,
+  PolicyOptions,
+  Selector,
+  SelectorOptions,
+  WaitOptions,
+} from './core/options/options.js';
+export {
+  diffConfig,
+  type ConfigChange,
+  type ConfigData,
+  type ConfigDiff,
+  type ConfigSnapshot,
+} from './core/options/snapshot.js';
+export {
+  all,
+  allowedKeyHeaders,
+  any,
+  keyHeaderPattern,
+  maxTtl,
+  minTtl,
+  ttlRange,
+  type ConfigValidator,
+  type PresetValidator,
+} from './core/options/validators.js';
+export type { ProtectedHandler } from './core/runtime.js';
+export {
+  createIdempotency,
+  type CreateIdempotencyOptions,
+  type Idempotency,
+} from './create-idempotency.js';
+export type { IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
+export type { IdempotencyMiddleware } from './http/platforms/middleware.js';
+export { IdempotencyService, type IdempotencyKey } from './idempotency.service.js';
+export { keyValueStore, type KeyValueCache } from './stores/key-value.store.js';
+export { MemoryStore, type MemoryStoreOptions } from './stores/memory.store.js';

@@ -1,0 +1,48 @@
+import type { IdempotencyLogger } from './core/events/quiet-log.js';
+import type { IdempotencyOptions } from './core/options/options.js';
+import { checkOptions } from './core/options/options.schema.js';
+import { Runtime } from './core/runtime.js';
+import { IdempotencyService } from './idempotency.service.js';
+import { MemoryStore } from './stores/memory.store.js';
+
+/** Options of `createIdempotency()`: the module's, and where to log. */
+export interface CreateIdempotencyOptions extends IdempotencyOptions {
+  /** Default: the console, for warnings and errors. */
+  logger?: IdempotencyLogger;
+}
+
+/** What `createIdempotency()` gives. */
+export interface Idempotency extends IdempotencyService {
+  /** Waits up to 10 seconds for running calls to store their results, and refuses new ones. The store's client stays open. */
+  close(): Promise<void>;
+}
+
+const CONSOLE: IdempotencyLogger = {
+  warn: (message) => console.warn(`[idempotency] ${message}`),
+  error: (message) => console.error(`[idempotency] ${message}`),
+};
+
+/**
+ * The library without Nest.
+ *
+ * @example
+ * ```ts
+ * const idempotency = createIdempotency({ store });
+ * app.use(express.json(), idempotency.middleware({ ttl: '1h' }));
+ * ```
+ */
+export function createIdempotency(options: CreateIdempotencyOptions = {}): Idempotency {
+  checkOptions('standalone', options);
+  const runtime = new Runtime(options, storeOf(options), options.logger ?? CONSOLE);
+  if (options.routes === 'all') {
+    runtime.log.warnOnce(
+      'The routes option has no effect without Nest. Mount middleware() on the whole app instead.',
+    );
+  }
+  runtime.announce();
+  return Object.assign(new IdempotencyService({ runtime }), { close: () => runtime.close() });
+}
+
+export function storeOf({ store }: IdempotencyOptions): NonNullable<IdempotencyOptions['store']> {
+  return store ?? new MemoryStore();
+}

@@ -1,0 +1,174 @@
+// The life of a protected request. docs/architecture.md has the diagram.
+//
+// The handler, the framework above it and the client's connection each end in their own time, and
+// in any order. This machine waits until it is known what the key should remember.
+import type { Ending, HandlerStyle } from './outcome.js';
+
+export type Stage =
+  /** The store is being asked for the key. */
+  | 'claiming'
+  /** The handler runs, and nothing has been sent. */
+  | 'working'
+  /** The handler runs, and is writing its own response. */
+  | 'answering'
+  /** The handler has sent a failure, and still runs. Timeout middleware looks the same, so the key stays claimed. */
+  | 'answered'
+  /** The handler runs, but nobody waits for its result, as after a timeout. */
+  | 'unheard'
+  /** The handler has ended. Its response is being written, or is about to be. */
+  | 'responding'
+  /**
+   * As `responding`, but the client has hung up or has had another answer, so the response may
+   * never be finished. If it is, it is recorded as usual. A timer, which each chunk restarts, ends
+   * the wait: after a second, or after one lease if the handler answers from a callback.
+   */
+  | 'lingering'
+  /**
+   * That callback is a lease late. The key says "done, result not kept" until it answers. If the
+   * client was sent what may have been the handler's own failure, the lease lapses instead.
+   */
+  | 'overdue'
+  /**
+   * `decideOutcome` has chosen what the key remembers, and the store is being told. A whole response
+   * is kept as its bytes. Failing that, the handler's value is kept, or else "done, result not kept".
+   * The response's last bytes are held back until the store has answered.
+   */
+  | 'recording'
+  // A request ends in one of these.
+  | 'recorded'
+  | 'replayed'
+  | 'refused'
+  | 'unprotected';
+
+/** Who wrote a response. `unknown` is either a callback of the handler's or timeout middleware. */
+export type Author = 'handler' | 'framework' | 'other' | 'unknown';
+
+export interface State {
+  readonly stage: Stage;
+  readonly ending?: Ending;
+  /** Who is writing the response, once it has begun. */
+  readonly author?: Author;
+  /** Who answered the client early. From then on the handler writes to a scratch response. */
+  readonly answeredBy?: Author;
+  /** An interceptor failed after the handler had returned, so an exception filter answers next. */
+  readonly isFilterNext?: boolean;
+}
+
+export type Event =
+  | { readonly type: 'admitted'; readonly to: 'working' | 'replayed' | 'refused' | 'unprotected' }
+  | { readonly type: 'handler-ended'; readonly ending: Ending }
+  /** The interceptors above the handler have given a result, failed or unsubscribed. */
+  | { readonly type: 'caller-stopped-waiting'; readonly failed: boolean }
+  /** An interceptor runs the handler again. */
+  | { readonly type: 'retried' }
+  | {
+      readonly type: 'response-began';
+      readonly status: number;
+      readonly mayBeTimeout: boolean;
+      readonly isBeforeHandler: boolean;
+    }
+  | { readonly type: 'response-ended'; readonly isCacheable: boolean }
+  /** A response has gone out to the client before the key's outcome was known. */
+  | { readonly type: 'response-sent' }
+  | { readonly type: 'hang-up' }
+  | { readonly type: 'wait-over' }
+  | { readonly type: 'stored' };
+
+export const START: State = { stage: 'claiming' };
+
+/** The state after an event. An event that means nothing at this stage changes nothing. */
+export function transition(state: State, event: Event, style: HandlerStyle): State {
+  switch (state.stage) {
+    case 'claiming':
+      return event.type === 'admitted' ? { stage: event.to } : state;
+    case 'working':
+    case 'answering':
+    case 'answered':
+    case 'unheard':
+      return whileHandlerRuns(state, event, style);
+    case 'responding':
+    case 'lingering':
+    case 'overdue':
+      return afterHandlerEnded(state, event, style);
+    case 'recording':
+      return event.type === 'stored' ? { ...state, stage: 'recorded' } : state;
+    default:
+      return state;
+  }
+}
+
+/** A hang-up changes nothing here: the handler runs on, and the retry gets its result. */
+function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): State {
+  const { stage, answeredBy } = state;
+  switch (event.type) {
+    case 'caller-stopped-waiting':
+      return stage === 'working' ? { ...state, stage: 'unheard' } : state;
+    case 'response-began': {
+      const isError = event.status >= 400;
+      const isOwn =
+        stage === 'working'
+          ? !isError || (style !== 'returns' && !event.isBeforeHandler)
+          : answeredBy !== undefined || (!isError && style === 'owns');
+      return isOwn
+        ? { ...state, stage: 'answering', author: 'handler' }
+        : { ...state, stage: 'unheard', author: 'other' };
+    }
+    case 'response-ended':
+      return { ...state, stage: event.isCacheable ? 'recording' : 'answered' };
+    case 'response-sent':
+      return answeredBy ? state : { stage: 'unheard', answeredBy: state.author ?? 'other' };
+    case 'handler-ended': {
+      const { ending } = event;
+      // A response that the handler began before it threw will not be whole, so nothing waits for it.
+      const awaitsResponse =
+        stage === 'working' || (stage === 'answering' && ending.kind === 'returned');
+      if (!awaitsResponse) return { ...state, ending, stage: 'recording' };
+      return { ...state, ending, stage: answeredBy ? 'lingering' : 'responding' };
+    }
+    default:
+      return state;
+  }
+}
+
+function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): State {
+  const { stage, ending, author, answeredBy } = state;
+  const nobodyReads = stage === 'responding' ? 'lingering' : stage;
+  switch (event.type) {
+    case 'response-began':
+      return {
+        ...state,
+        author: answersFromCallback(state, style) ? authorOfLateAnswer(state, event) : 'framework',
+      };
+    case 'response-ended':
+      return { ...state, stage: 'recording' };
+    case 'hang-up':
+      return { ...state, stage: nobodyReads };
+    case 'response-sent':
+      return answeredBy ? state : { stage: nobodyReads, ending, answeredBy: author ?? 'other' };
+    case 'wait-over':
+      return { ...state, stage: answersFromCallback(state, style) ? 'overdue' : 'recording' };
+    case 'caller-stopped-waiting':
+      return event.failed ? { ...state, isFilterNext: true } : state;
+    case 'retried':
+      // A try that failed frees the key for the next. One that succeeded keeps it.
+      if (author || ending?.kind === 'returned') return state;
+      return { stage: 'recording', ending: { kind: 'withdrawn' } };
+    default:
+      return state;
+  }
+}
+
+/** The handler has returned, and it is still up to the handler to send the response. */
+export function answersFromCallback({ ending }: State, style: HandlerStyle): boolean {
+  return style === 'owns' && ending?.kind === 'returned';
+}
+
+function authorOfLateAnswer(
+  { ending, answeredBy, isFilterNext }: State,
+  { status, mayBeTimeout }: { status: number; mayBeTimeout: boolean },
+): Author {
+  if (answeredBy) return 'handler';
+  if (isFilterNext && status >= 400) return 'other';
+  const hadSetStatus = ending?.kind === 'returned' && ending.status === status;
+  return mayBeTimeout && !hadSetStatus ? 'unknown' : 'handler';
+}

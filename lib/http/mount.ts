@@ -1,0 +1,29 @@
+import { IdempotencyConfigError } from '../core/options/config.error.js';
+import { idleOptionWarnings } from '../core/options/idle-options.js';
+import type { IdempotentOptions } from '../core/options/options.js';
+import { checkOptions } from '../core/options/options.schema.js';
+import type { Runtime } from '../core/runtime.js';
+import { plainRoute, type Protect } from './plain-route.js';
+import { routeOf } from './route.js';
+
+/** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
+export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Protect {
+  checkOptions('handler', options, name);
+  const rules = runtime.rulesFor(name, { source: 'http' }, [options]);
+  const { settings, snapshot: config, origin } = rules;
+  if (settings.header === false && settings.key === undefined) {
+    const fix = "With header: false, write where the key is, such as key: 'body.id'.";
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'key',
+      value: undefined,
+      handler: name,
+      fix,
+    });
+  }
+  idleOptionWarnings(options, name, [{ source: 'http', settings }]).forEach(rules.warnOnce);
+  // A node:http server may ask for its middleware anew on each request.
+  if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
+    runtime.handlers.push({ name, ...origin, config });
+  }
+  return plainRoute(rules, routeOf(rules, 'owns', runtime.executor, runtime.log));
+}

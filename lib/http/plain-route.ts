@@ -1,0 +1,130 @@
+import type { OutgoingHttpHeaders } from 'node:http';
+import type { Attempt } from '../core/engine/attempt.js';
+import type { Call } from '../core/engine/call.js';
+import { CallAttempt } from '../core/engine/call-attempt.js';
+import { isRefusal } from '../core/errors.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
+import { adapterOf } from './platforms/index.js';
+import { ProtectedRequest, type Driver } from './protected-request.js';
+import { withBodyPreview } from './request/body-preview.js';
+import {
+  claimedTwiceWarning,
+  protectionOf,
+  setProtection,
+  type Protection,
+} from './request/protection.js';
+import type { HttpRequest } from './request/request.js';
+import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
+import { splitUrl } from './request/target.js';
+import { sendRefusal } from './response/problem.js';
+import type { Replay } from './response/replay.js';
+import type { ResponseAdapter } from './response/response-adapter.js';
+import type { Route } from './route.js';
+
+/** One request as middleware or a Fastify hook has it. */
+export interface Exchange {
+  readonly request: HttpRequest & { idempotency?: Attempt };
+  readonly response: object;
+  /** The route's path pattern, if routing has happened. */
+  readonly pattern: string | undefined;
+  /** Goes on to the handler, or with an error to the app's error handling. */
+  readonly next: (error?: unknown) => void;
+  /** Whether a timeout has fired on this request. */
+  readonly hasTimedOut: () => boolean;
+}
+
+export type Protect = (exchange: Exchange) => void;
+
+/** Protects requests outside Nest. The handler finds its attempt at `request.idempotency`. */
+export function plainRoute(rules: HandlerRules, route: Route): Protect {
+  return (exchange) => {
+    const { request, next } = exchange;
+    if (!needsProtection(rules, request)) {
+      request.idempotency ??= new CallAttempt();
+    } else if (protectionOf(request)) {
+      rules.warnOnce(claimedTwiceWarning(rules.name));
+    } else {
+      return new PlainDriver(rules, route, exchange).start();
+    }
+    next();
+  };
+}
+
+/** Nothing shows when a plain handler ends, so it counts as one that answers from a callback. */
+class PlainDriver implements Driver, Protection {
+  attempt?: Attempt;
+  isReplay = false;
+  private readonly response: ResponseAdapter;
+  private readonly earlierHeaders: OutgoingHttpHeaders;
+
+  constructor(
+    private readonly rules: HandlerRules,
+    private readonly route: Route,
+    private readonly exchange: Exchange,
+  ) {
+    this.response = adapterOf(exchange.response);
+    this.earlierHeaders = this.response.headers();
+  }
+
+  start(): void {
+    new ProtectedRequest(this.route, this.response, this.earlierHeaders, this);
+  }
+
+  async call(): Promise<Call | undefined> {
+    const { request } = this.exchange;
+    const { key, scope, fingerprint, maxRequestSize } = this.rules.settings;
+    const headerKey = headerKeyOf(this.rules, request);
+    const mayReadBody = headerKey === undefined ? key : fingerprint || scope;
+    const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
+    return callOfRequest(this.rulesOfRoute(), [readable], headerKey);
+  }
+
+  isWaiting(): boolean {
+    return !this.response.raw.headersSent;
+  }
+
+  runHandler(attempt: Attempt, request?: ProtectedRequest): void {
+    this.exchange.request.idempotency = this.attempt = attempt;
+    // With no key here, a later protection may still find one.
+    if (attempt.key !== undefined) setProtection(this.exchange.request, this);
+    request?.handlerReturned();
+    this.exchange.next();
+  }
+
+  replay(replay: Replay): void {
+    this.isReplay = true;
+    setProtection(this.exchange.request, this);
+    if (replay.kind === 'response') return this.response.send(replay);
+    const { kind, value } = replay;
+    // As Nest writes an HttpException that has only a message.
+    const isMessage = kind === 'error' && typeof value === 'string';
+    const { statusCode } = this.response.raw;
+    this.response.sendValue(isMessage ? { statusCode, message: value } : value);
+  }
+
+  fail(error: unknown): void {
+    if (!isRefusal(error)) return this.exchange.next(error);
+    if (!this.isWaiting()) return;
+    sendRefusal(this.response, error, this.route.documentationUrl, this.earlierHeaders);
+  }
+
+  hasHandlerStarted(): boolean {
+    return true;
+  }
+
+  mayBeTimeout(status: number): boolean {
+    return status >= 400 && this.exchange.hasTimedOut();
+  }
+
+  /** One middleware may serve many routes. Each has its own default process, as each Nest handler has. */
+  private rulesOfRoute(): HandlerRules {
+    const { rules } = this;
+    const { request, pattern } = this.exchange;
+    const route = pattern === undefined ? undefined : `${request.method} ${pattern}`;
+    const hasOwnProcess = rules.settings.key !== undefined && rules.settings.process === undefined;
+    const process = hasOwnProcess
+      ? (route ?? `${request.method} ${splitUrl(request).path}`)
+      : rules.origin.process;
+    return { ...rules, origin: { source: 'http', process, ...(route && { route }) } };
+  }
+}

@@ -1,0 +1,52 @@
+import type { Executor } from '../core/engine/executor.js';
+import type { QuietLog } from '../core/events/quiet-log.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
+import { isCacheableByDefault } from '../core/options/settings.js';
+import type { ConfigSnapshot } from '../core/options/snapshot.js';
+import type { HandlerStyle } from './outcome.js';
+
+/** What a protected request needs to know of its route. */
+export interface Route extends Pick<
+  ConfigSnapshot,
+  'replayHeader' | 'documentationUrl' | 'lease' | 'maxResponseSize'
+> {
+  readonly name: string;
+  readonly warnOnce: (message: string) => void;
+  readonly executor: Executor;
+  readonly style: HandlerStyle;
+  readonly type: HandlerRules['settings']['type'];
+  /** The `cacheable` option. It never throws. */
+  readonly cacheable: (status: number) => boolean;
+}
+
+export function routeOf(
+  { name, settings, snapshot }: HandlerRules & { snapshot: ConfigSnapshot },
+  style: HandlerStyle,
+  executor: Executor,
+  log: QuietLog,
+): Route {
+  const { replayHeader, documentationUrl, lease, maxResponseSize } = snapshot;
+  const cacheable = (status: number): boolean => {
+    try {
+      return settings.cacheable(status);
+    } catch (error) {
+      log.error(
+        'cacheable',
+        `cacheable threw on ${name}, so the default decided: ${String(error)}`,
+      );
+      return isCacheableByDefault(status);
+    }
+  };
+  return {
+    name,
+    warnOnce: log.warnOnce,
+    executor,
+    style,
+    type: settings.type,
+    cacheable,
+    replayHeader,
+    documentationUrl,
+    lease,
+    maxResponseSize,
+  };
+}

@@ -1,0 +1,70 @@
+// All that the library changes on the app's classes after they are decorated.
+import type { Class } from '../../core/engine/values.js';
+import { CallInterceptor, claimInterceptor } from '../claim.interceptor.js';
+import { addEntryParameter, hasEntryParameter } from '../internals/entry-parameter.js';
+import { arrangeInterceptors, interceptorsOf } from '../internals/interceptor-lists.js';
+import { wrapRoute } from '../method-wrapper.js';
+import { membersOf, methodOf } from './declarations.js';
+import type { Handler } from './handler.js';
+import { misplaced } from './plan.js';
+
+const OURS: unknown[] = [CallInterceptor, claimInterceptor];
+
+/** Puts the app's own interceptors of each message handler and mutation between our two. */
+export function bindCalls(handlers: Handler[]): void {
+  for (const { name, member } of handlers.filter(isCall)) {
+    const method = methodOf(member);
+    if (![method, member.host].flatMap(interceptorsOf).includes(CallInterceptor)) {
+      throw misplaced(
+        name,
+        'An override or another decorator has replaced the decorated method. Write @Idempotent() on this one, above its other decorators.',
+      );
+    }
+    arrangeInterceptors(method, OURS, { first: CallInterceptor, last: claimInterceptor });
+    if (hasAppInterceptors(member.host)) {
+      arrangeInterceptors(member.host, OURS, { first: CallInterceptor });
+    }
+  }
+}
+
+/**
+ * Each interceptor costs Nest 10 and 11 more than a claim does. So a route gets the inner one only if
+ * another lies between it and the global one. If none does, the global one makes the claim too.
+ */
+export function bindRoutes(handlers: Handler[], isLastGlobal: boolean): void {
+  for (const handler of handlers.filter(({ origin }) => origin.source === 'http')) {
+    const { host, owner, name } = handler.member;
+    addEntryParameter(owner.constructor, name);
+    wrapRoute(owner, name);
+
+    const method = methodOf(handler.member);
+    // Another class or another app may have bound it to this same method, and still need it.
+    const needsInner =
+      !isLastGlobal || [host, method].some(hasAppInterceptors) || isClaimBound(handler);
+    arrangeInterceptors(method, OURS, { last: needsInner && claimInterceptor });
+    if (!handlers.some((other) => other.member.host === host && isCall(other))) {
+      arrangeInterceptors(host, OURS, {});
+    }
+  }
+}
+
+/** An override inherits the entry parameter, and so does a bound copy on the instance. Neither may see it. */
+export function hideEntryParameter(host: Class, controller: object): void {
+  for (const { owner, name } of membersOf(host)) {
+    if (!hasEntryParameter(host, name)) continue;
+    wrapRoute(owner, name);
+    if (Object.hasOwn(controller, name)) wrapRoute(controller, name);
+  }
+}
+
+export function isCall({ origin }: Handler): boolean {
+  return origin.source === 'message' || origin.source === 'graphql';
+}
+
+export function isClaimBound({ member }: Handler): boolean {
+  return interceptorsOf(methodOf(member)).includes(claimInterceptor);
+}
+
+function hasAppInterceptors(target: object): boolean {
+  return interceptorsOf(target).some((each) => !OURS.includes(each));
+}

@@ -1,0 +1,21 @@
+import type { HandlerRules } from '../../core/identity/selectors.js';
+import type { ConfigSnapshot } from '../../core/options/snapshot.js';
+import type { Route } from '../../http/route.js';
+import type { Member } from './declarations.js';
+
+/** A protected method of one app: its options, and what its other decorators say of it. */
+export interface Handler extends HandlerRules {
+  readonly member: Member;
+  readonly snapshot: ConfigSnapshot;
+  /** On an HTTP handler. */
+  readonly route?: Route;
+  /** Its controller or its Fastify constraints have a `host`. */
+  readonly isHostBound: boolean;
+  /** A message handler whose result goes nowhere. */
+  readonly isEvent: boolean;
+}
+
+/** Whether its keys are stored under `Class.method`. A header's key has no process. */
+export function hasDefaultProcess({ origin, settings }: HandlerRules): boolean {
+  return settings.process === undefined && (origin.source !== 'http' || settings.key !== undefined);
+}
