@@ -1,3 +1,4 @@
+import type { AddressInfo } from 'node:net';
 import { describe, expect } from '@jest/globals';
 import {
   All,
@@ -38,8 +39,10 @@ export interface AppSpec extends ModuleMetadata {
 export interface RouteSpec extends AppSpec {
   options?: IdempotentOptions;
   decorators?: MethodDecorator[];
-  /** Take the response with `@Res()`, and so answer it. By default it is passthrough. */
+  /** Take the response with `@Res()`, and so answer it. By default the handler has no `@Res()`. */
   ownsResponse?: boolean;
+  /** Take the response with `@Res({ passthrough: true })`, and still return a value. */
+  passthrough?: boolean;
   /** More parameter decorators, whose values arrive as `extra`. */
   parameters?: ParameterDecorator[];
 }
@@ -83,7 +86,7 @@ export async function startApp(adapterName: AdapterName, spec: AppSpec) {
   afterTest(() => app.close());
   await spec.setUp?.(app);
   await app.listen(0, '127.0.0.1');
-  const { port } = app.getHttpServer().address();
+  const { port } = app.getHttpServer().address() as AddressInfo;
   return {
     app,
     port,
@@ -99,6 +102,14 @@ export function decorateMethod({ prototype }, name: string, decorators: MethodDe
   Object.defineProperty(prototype, name, Reflect.decorate(decorators, prototype, name, descriptor));
 }
 
+/** Puts each reply at `request.res`, where Express has its response. */
+function linkReplies(fastify) {
+  fastify.addHook('onRequest', (request, reply, done) => {
+    request.res = reply;
+    done();
+  });
+}
+
 /** An app with one protected handler, for every method on `/things` and `/things/:id`, whose runs are counted. */
 export async function startRoute(
   adapter: AdapterName,
@@ -106,26 +117,32 @@ export async function startRoute(
   spec: RouteSpec = {},
 ) {
   const counter = { runs: 0 };
+  const takesResponse = spec.ownsResponse || spec.passthrough;
 
   @Controller()
   class Things {
-    create(
-      @Req() req,
-      @Res({ passthrough: !spec.ownsResponse }) res,
-      @CurrentAttempt() attempt,
-      ...extra
-    ) {
+    create(@Req() req, @CurrentAttempt() attempt, ...extra) {
+      const res = takesResponse ? extra.shift() : req.res;
       return handle({ req, res, raw: res.raw ?? res, attempt, extra, run: ++counter.runs });
     }
   }
-  spec.parameters?.forEach((decorate, index) => decorate(Things.prototype, 'create', 3 + index));
+  const parameters = [
+    ...(takesResponse ? [Res({ passthrough: !spec.ownsResponse })] : []),
+    ...(spec.parameters ?? []),
+  ];
+  parameters.forEach((decorate, index) => decorate(Things.prototype, 'create', 2 + index));
   decorateMethod(Things, 'create', [
     All(['things', 'things/:id']),
     ...(spec.decorators ?? []),
     Idempotent(spec.options),
   ]);
 
-  return Object.assign(counter, await startApp(adapter, { ...spec, controllers: [Things] }));
+  const setUp = (app) => {
+    if (adapter === 'Fastify') linkReplies(app.getHttpAdapter().getInstance());
+    return spec.setUp?.(app);
+  };
+  const started = await startApp(adapter, { ...spec, setUp, controllers: [Things] });
+  return Object.assign(counter, started);
 }
 
 export interface Stack {
@@ -171,7 +188,10 @@ export function expectReplay(first: Answer, second: Answer) {
     body: bytes.toString('latin1'),
   });
   expect(essence(second)).toEqual(essence(first));
-  expect([first.replayed, second.replayed]).toEqual([false, true]);
+  expect({ first: first.replayed, second: second.replayed }).toEqual({
+    first: false,
+    second: true,
+  });
 }
 
 export function expectRefusal(answer: Answer, status: number, code: string) {
