@@ -1,5 +1,5 @@
 import { describe, it } from '@jest/globals';
-import { findProgram } from './servers/process.js';
+import { findProgram, within } from './servers/process.js';
 
 /** Every line that Nest has logged in this test, as `level: text`. */
 export const logs: string[] = [];
@@ -17,9 +17,16 @@ export function afterTest(action: () => unknown) {
   cleanUps.unshift(action);
 }
 
+/** An action that fails or hangs fails the test. The rest still run, so that nothing stays open. */
 export async function cleanUp() {
   for (const open of gates.splice(0)) open();
-  for (const action of cleanUps.splice(0)) await action();
+  const errors: unknown[] = [];
+  for (const action of cleanUps.splice(0)) {
+    await within(`the clean-up ${String(action)}`, action, 20_000).catch((error) =>
+      errors.push(error),
+    );
+  }
+  if (errors.length > 0) throw errors[0];
 }
 
 /** Holds code at `pass()` until the test opens it. `reached` resolves when something first waits there. */

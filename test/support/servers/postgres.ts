@@ -49,7 +49,8 @@ export async function startPostgres(settings: string[] = ['fsync=off']): Promise
   execFileSync(
     initdb,
     ['-D', folder, '-U', 'app', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'],
-    { ...NOBODY, cwd: folder },
+    // Jest's own timeout cannot interrupt a synchronous call.
+    { ...NOBODY, cwd: folder, timeout: 60_000, killSignal: 'SIGKILL' },
   );
   const flags = [
     `port=${port}`,

@@ -4,7 +4,9 @@ import { existsSync, mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { connect, createServer, type AddressInfo } from 'node:net';
 import { tmpdir } from 'node:os';
 import { delimiter, join } from 'node:path';
+import { clearTimeout, setTimeout } from 'node:timers';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { runInThisContext } from 'node:vm';
 
 export const LOOPBACK = '127.0.0.1';
 
@@ -43,6 +45,19 @@ export async function freePort(): Promise<number> {
   }
 }
 
+/** Rejects if `action` takes more than `limit` milliseconds of real time. */
+export async function within<T>(what: string, action: () => T, limit: number): Promise<Awaited<T>> {
+  let timer: NodeJS.Timeout | undefined;
+  const timeout = new Promise<never>((_resolve, reject) => {
+    timer = setTimeout(() => reject(new Error(`Timed out waiting for ${what}.`)), limit);
+  });
+  try {
+    return await Promise.race([action(), timeout]);
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
 /** Polls until `probe` gives something truthy without throwing. */
 export async function until<T>(
   what: string,
@@ -52,7 +67,8 @@ export async function until<T>(
   const end = Date.now() + limit;
   for (let cause: unknown; ; await sleep(15)) {
     try {
-      const result = await probe();
+      // A client whose server has gone may queue a command and never answer.
+      const result = await within('an answer', probe, limit);
       if (result) return result;
     } catch (error) {
       cause = error;
@@ -84,9 +100,21 @@ export async function stopPrograms(): Promise<void> {
   }
 }
 
-process.on('exit', () => running.forEach((program) => program.signal('SIGKILL')));
-// The programs are in groups of their own, which Ctrl-C does not reach.
-process.once('SIGINT', () => process.exit(130)).once('SIGTERM', () => process.exit(143));
+/** Jest gives each test file a copy of `process`, which gets no signals and no `exit` event. */
+const realProcess = runInThisContext('process') as NodeJS.Process;
+
+/** A program is in a group of its own, which Ctrl-C does not reach. Returns a way to undo this. */
+function killOnExit(program: Program): () => void {
+  const kill = (): void => program.signal('SIGKILL');
+  const interrupt = (): void => realProcess.exit(130);
+  const terminate = (): void => realProcess.exit(143);
+  realProcess.setMaxListeners(0);
+  realProcess.on('exit', kill).on('SIGINT', interrupt).on('SIGTERM', terminate);
+  return () =>
+    void realProcess.off('exit', kill).off('SIGINT', interrupt).off('SIGTERM', terminate);
+}
+
+const STOP_LIMIT = 20_000;
 
 export interface ProgramOptions extends SpawnOptions {
   /** Truthy once the program can be used. */
@@ -117,16 +145,21 @@ export class Program {
       stdio: ['ignore', 'pipe', 'pipe'],
     }));
     running.add(this);
-    this.exited = once(child, 'exit').then(() => running.delete(this));
+    const stopWatching = killOnExit(this);
+    this.exited = once(child, 'exit')
+      // A program that cannot be spawned emits an error, and never exits.
+      .catch((error: unknown) => (this.output += String(error)))
+      .then(() => (running.delete(this), stopWatching()));
     for (const stream of [child.stdout, child.stderr]) {
       stream.on(
         'data',
         (chunk: Buffer) => (this.output = (this.output + chunk.toString()).slice(-20_000)),
       );
     }
+    const ended = this.exited.then(() => true);
     await until(
       this.command,
-      () => !this.isRunning || (this.options.ready?.() ?? true),
+      () => !this.isRunning || Promise.race([this.options.ready?.() ?? true, ended]),
       60_000,
     ).catch(() => this.stop());
     if (!this.isRunning) throw new Error(`${this.command} did not start:\n${this.output}`);
@@ -143,7 +176,12 @@ export class Program {
 
   async stop(signal = this.options.stopSignal ?? 'SIGKILL'): Promise<void> {
     this.signal(signal);
-    await this.exited;
+    try {
+      await within(`${this.command} to exit on ${signal}`, () => this.exited, STOP_LIMIT);
+    } catch (error) {
+      this.signal('SIGKILL');
+      throw error;
+    }
   }
 }
 
