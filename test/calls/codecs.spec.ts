@@ -152,8 +152,8 @@ it('delivers a value past maxResponseSize, and keeps the key done', async () => 
 
 it('tells a value that encodes to no bytes from undefined', async () => {
   const codec = { encode: (text) => text, decode: String };
-  expect([await replayed('', { codec }), await replayed(undefined, { codec })]).toEqual([
-    '',
-    undefined,
-  ]);
+  expect({
+    emptyText: await replayed('', { codec }),
+    nothing: await replayed(undefined, { codec }),
+  }).toEqual({ emptyText: '', nothing: undefined });
 });

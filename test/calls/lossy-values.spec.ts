@@ -33,7 +33,7 @@ class Query {
 }
 class Declined extends Error {}
 class Lines extends Array {}
-class Totals extends Map {}
+class Totals extends Map<number, number> {}
 class Day extends Date {}
 
 const CODECS = [jsonCodec(), v8Codec()];

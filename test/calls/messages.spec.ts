@@ -58,7 +58,7 @@ function handlers() {
     @MessagePattern('service') viaService() {
       return this.service.execute('', () => 1);
     }
-    @EventPattern('paid') @Idempotent({ key: 'eventId' }) email() {
+    @EventPattern('paid') @Idempotent({ key: 'eventId' }) email(_event) {
       runs.push('email');
     }
   }
@@ -66,7 +66,7 @@ function handlers() {
   @Controller({ scope: Scope.REQUEST })
   @Idempotent({ key: 'eventId' })
   class Ledger {
-    @EventPattern('paid') book() {
+    @EventPattern('paid') book(_event) {
       runs.push('book');
     }
   }
@@ -248,11 +248,11 @@ it('reads the key from the headers of a KafkaContext (with no broker)', async ()
 it.each([undefined, {}])(
   'gives each message its attempt on a custom transport whose context is %p',
   async (context) => {
-    const seen: string[][] = [];
+    const seen: object[] = [];
     @Controller()
     class Events {
       @EventPattern('paid') @Idempotent() onPaid(@Payload() payload, @CurrentAttempt() attempt) {
-        seen.push([payload.idempotencyKey, attempt.key]);
+        seen.push({ sent: payload.idempotencyKey, key: attempt.key });
       }
     }
     const strategy = new Direct();
@@ -261,8 +261,8 @@ it.each([undefined, {}])(
       lastValueFrom(await strategy.getHandlerByPattern('paid')!({ idempotencyKey }, context));
     await Promise.all(['a', 'b'].map(deliver));
     expect(seen).toEqual([
-      ['a', 'a'],
-      ['b', 'b'],
+      { sent: 'a', key: 'a' },
+      { sent: 'b', key: 'b' },
     ]);
   },
 );

@@ -34,11 +34,11 @@ it('protects a method, with a namespace of its own, and gives it its attempt', a
   expect([await service.charge(order), await service.charge(order)]).toEqual(
     Array(2).fill({ run: 1, key: '7' }),
   );
-  expect([
-    await service.refund('a', 7),
-    await service.refund('a', 7),
-    await service.refund('b', 7),
-  ]).toEqual([2, 2, 3]);
+  expect({
+    first: await service.refund('a', 7),
+    retry: await service.refund('a', 7),
+    otherArgument: await service.refund('b', 7),
+  }).toEqual({ first: 2, retry: 2, otherArgument: 3 });
   expect((await failureOf(service.refund('a', 7, 'more'))).code).toBe('IDEMPOTENCY_KEY_REUSED');
   expect((await failureOf(service.refund(undefined, 7))).message).toContain(
     'scope option yielded nothing',
@@ -108,10 +108,10 @@ it('protects a method that an override reaches through super, decorated or not',
   for (const host of [Plain, Decorated, Plain, Decorated]) {
     runs.push((await app.get(host).charge(order)).run);
   }
-  expect([runs, logged('warn')]).toEqual([
-    [1, 2, 1, 2],
-    [expect.stringContaining('Plain.charge overrides')],
-  ]);
+  expect({ runs, warnings: logged('warn') }).toEqual({
+    runs: [1, 2, 1, 2],
+    warnings: [expect.stringContaining('Plain.charge overrides')],
+  });
 });
 
 it('protects a @Cron job in either decorator order', async () => {
@@ -134,7 +134,10 @@ it('protects a @Cron job in either decorator order', async () => {
     providers: [Reports],
   });
   for (const name of 'aabb') await app.get(SchedulerRegistry).getCronJob(name).fireOnTick();
-  expect([runs, events.filter(({ type }) => type === 'hit').length]).toEqual([['a', 'b'], 2]);
+  expect({ runs, hits: events.filter(({ type }) => type === 'hit').length }).toEqual({
+    runs: ['a', 'b'],
+    hits: 2,
+  });
 });
 
 it('does not record an Observable that nobody has subscribed to', async () => {

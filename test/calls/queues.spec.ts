@@ -6,7 +6,7 @@ import { Controller, Scope, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Ctx, EventPattern, Payload, Transport } from '@nestjs/microservices';
 import amqp from 'amqplib';
-import { Queue } from 'bullmq';
+import { Queue, type Job } from 'bullmq';
 import { Redis } from 'ioredis';
 import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { rootModule, startContext } from '../support/apps.js';
@@ -63,10 +63,10 @@ describeWith(['redis-server'], 'queue consumers', () => {
     const survivor = await startWorker('survivor', env);
     await doomed.stop('SIGKILL');
     await until('the effect', () => redis.hget(`${name}:effects`, 'order'));
-    expect([
-      await redis.hgetall(`${name}:effects`),
-      await redis.smembers(`${name}:workers`),
-    ]).toEqual([{ order: '1' }, ['survivor']]);
+    expect({
+      effects: await redis.hgetall(`${name}:effects`),
+      workers: await redis.smembers(`${name}:workers`),
+    }).toEqual({ effects: { order: '1' }, workers: ['survivor'] });
     return survivor;
   }
 
@@ -102,7 +102,10 @@ describeWith(['redis-server'], 'queue consumers', () => {
       await finished(1);
       const [job] = await queue.getCompleted();
       // Started by the dead worker, postponed at least once, and then run.
-      expect([job.attemptsMade, job.attemptsStarted >= 3]).toEqual([1, true]);
+      expect({ attemptsMade: job.attemptsMade, wasPostponed: job.attemptsStarted >= 3 }).toEqual({
+        attemptsMade: 1,
+        wasPostponed: true,
+      });
     }, 60_000);
 
     it.each([Scope.DEFAULT, Scope.REQUEST])(
@@ -111,7 +114,7 @@ describeWith(['redis-server'], 'queue consumers', () => {
         let runs = 0;
         @Processor({ name, scope }, { concurrency: 3 })
         class Jobs extends WorkerHost {
-          @Idempotent({ key: (job) => job.data.id })
+          @Idempotent({ key: (job: Job) => job.data.id })
           async process(_job) {
             return ++runs;
           }
@@ -248,11 +251,11 @@ describeWith(['redis-server'], 'queue consumers', () => {
       const { flush, app } = await consume(Events);
       for (const header of ['Idempotency-Key', 'idempotency-key']) publish({}, { [header]: 'a' });
       await flush();
-      expect([runs, await leftAfter(() => app.close()), await countOf(`${name}-dead`)]).toEqual([
-        [undefined, 'last'],
-        0,
-        0,
-      ]);
+      expect({
+        runs,
+        left: await leftAfter(() => app.close()),
+        deadLetters: await countOf(`${name}-dead`),
+      }).toEqual({ runs: [undefined, 'last'], left: 0, deadLetters: 0 });
     });
 
     it('requeues a duplicate of a running message after a pause', async () => {
@@ -301,7 +304,7 @@ describeWith(['redis-server'], 'queue consumers', () => {
         @Controller()
         @Idempotent()
         class Events {
-          @EventPattern('paid') email() {
+          @EventPattern('paid') email(_event) {
             runs.push('email');
           }
           @EventPattern('paid') book(@Ctx() context) {
@@ -314,14 +317,14 @@ describeWith(['redis-server'], 'queue consumers', () => {
         for (const _delivery of [1, 2, 3]) publish({ idempotencyKey: 'a' });
         await until('four replays', () => events.filter(({ type }) => type === 'hit').length === 4);
         await flush();
-        expect([
-          (await channel.checkQueue(name)).consumerCount,
-          await leftAfter(() => app.close()),
-        ]).toEqual([1, 0]);
-        expect([runs.sort(), events.filter(({ type }) => type === 'hit').length]).toEqual([
-          ['book', 'book', 'email', 'email'],
-          4,
-        ]);
+        expect({
+          consumers: (await channel.checkQueue(name)).consumerCount,
+          left: await leftAfter(() => app.close()),
+        }).toEqual({ consumers: 1, left: 0 });
+        expect({
+          runs: runs.sort(),
+          hits: events.filter(({ type }) => type === 'hit').length,
+        }).toEqual({ runs: ['book', 'book', 'email', 'email'], hits: 4 });
       },
     );
 
@@ -358,7 +361,7 @@ describeWith(['redis-server'], 'queue consumers', () => {
       const runs: string[] = [];
       @Controller()
       class Events {
-        @EventPattern('paid') @Idempotent() email() {
+        @EventPattern('paid') @Idempotent() email(_event) {
           runs.push('email');
         }
         @EventPattern('paid') @UseGuards({ canActivate: () => sleep(30, true) }) @protect book(
@@ -372,16 +375,16 @@ describeWith(['redis-server'], 'queue consumers', () => {
       const { app } = await consume(Events);
       publish({ idempotencyKey: 'a' });
       await until('the third try', () => runs.length === 4);
-      expect([runs, await leftAfter(() => app.close())]).toEqual([
-        ['email', 'book', 'book', 'book'],
-        0,
-      ]);
+      expect({ runs, left: await leftAfter(() => app.close()) }).toEqual({
+        runs: ['email', 'book', 'book', 'book'],
+        left: 0,
+      });
     });
 
     it('acknowledges a replay after one lease if an unprotected sibling does not', async () => {
       const { runs, Events } = acking({ lease: 200 });
       class WithSibling extends Events {
-        @EventPattern('paid') log() {}
+        @EventPattern('paid') log(_event) {}
       }
       const { flush } = await consume(WithSibling);
       for (const _delivery of [1, 2]) publish({ idempotencyKey: 'a' });

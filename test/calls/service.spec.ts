@@ -18,10 +18,10 @@ eachStore((newStore) => {
     async (value) => {
       const { service } = await start();
       const operation = jest.fn(() => value);
-      expect([await service.run('key', operation), await service.run('key', operation)]).toEqual([
-        { value, replayed: false },
-        { value, replayed: true },
-      ]);
+      expect({
+        first: await service.run('key', operation),
+        retry: await service.run('key', operation),
+      }).toEqual({ first: { value, replayed: false }, retry: { value, replayed: true } });
       expect(operation).toHaveBeenCalledTimes(1);
     },
   );
@@ -32,7 +32,10 @@ eachStore((newStore) => {
     const results = await Promise.all(
       Array.from({ length: 20 }, () => service.execute('key', operation)),
     );
-    expect([new Set(results).size, operation.mock.calls.length]).toEqual([1, 1]);
+    expect({ distinctResults: new Set(results).size, runs: operation.mock.calls.length }).toEqual({
+      distinctResults: 1,
+      runs: 1,
+    });
   });
 
   it('passes an error on unchanged, and lets a waiter take its turn', async () => {
@@ -97,14 +100,17 @@ eachStore((newStore) => {
     const { service } = await start();
     const options = { process: 'fulfil', scope: 7 };
     await service.execute(42, async () => (await service.inspect(42, options))?.state, options);
-    expect([await service.inspect('42', options), await service.inspect(42)]).toEqual([
-      { state: 'completed', result: 'value', value: 'running' },
-      undefined,
-    ]);
-    expect([await service.forget(42, options), await service.forget(42, options)]).toEqual([
-      true,
-      false,
-    ]);
+    expect({
+      withOptions: await service.inspect('42', options),
+      withoutOptions: await service.inspect(42),
+    }).toEqual({
+      withOptions: { state: 'completed', result: 'value', value: 'running' },
+      withoutOptions: undefined,
+    });
+    expect({
+      first: await service.forget(42, options),
+      again: await service.forget(42, options),
+    }).toEqual({ first: true, again: false });
     expect(await service.execute(42, () => 'again', options)).toBe('again');
   });
 
@@ -139,18 +145,21 @@ eachStore((newStore) => {
           operation(() => 'done'),
         ),
       ).toBe('done');
-      expect([seen[1], step.mock.calls.length]).toEqual([seen[0], 20]);
+      expect({ resumedValues: seen[1], stepRuns: step.mock.calls.length }).toEqual({
+        resumedValues: seen[0],
+        stepRuns: 20,
+      });
       expect(events.map(({ type }) => type)).toEqual(['miss', 'release', 'miss', 'complete']);
 
       await service.forget('key');
-      expect([
-        await service.execute(
+      expect({
+        result: await service.execute(
           'key',
           operation(() => 'again'),
           { fingerprint: 'new' },
         ),
-        step.mock.calls.length,
-      ]).toEqual(['again', 40]);
+        stepRuns: step.mock.calls.length,
+      }).toEqual({ result: 'again', stepRuns: 40 });
     });
 
     it('refuse a retry with another fingerprint, whichever step it asks for', async () => {
@@ -180,11 +189,11 @@ eachStore((newStore) => {
           module: { store: await newStore() },
         },
       );
-      expect([
-        (await app.send()).status,
-        (await app.send({ body: { other: 1 } })).status,
-        (await app.send()).json,
-      ]).toEqual([500, 422, { value: 1 }]);
+      expect({
+        firstStatus: (await app.send()).status,
+        otherBodyStatus: (await app.send({ body: { other: 1 } })).status,
+        retryBody: (await app.send()).json,
+      }).toEqual({ firstStatus: 500, otherBodyStatus: 422, retryBody: { value: 1 } });
     });
 
     it('may not share a name within one attempt', async () => {
@@ -217,12 +226,17 @@ describe('IdempotencyService', () => {
     const { service } = await startContext();
     const operation = jest.fn();
     const error = await failureOf(service.execute(key as never, operation));
-    expect([
-      error instanceof IdempotencyError,
-      error.code,
-      error.retryable,
-      operation.mock.calls,
-    ]).toEqual([true, 'IDEMPOTENCY_KEY_INVALID', false, []]);
+    expect({
+      isIdempotencyError: error instanceof IdempotencyError,
+      code: error.code,
+      retryable: error.retryable,
+      calls: operation.mock.calls,
+    }).toEqual({
+      isIdempotencyError: true,
+      code: 'IDEMPOTENCY_KEY_INVALID',
+      retryable: false,
+      calls: [],
+    });
   });
 
   it('takes an object under hashKey, unless it says nothing', async () => {
@@ -281,10 +295,10 @@ describe('IdempotencyService', () => {
     const run = () =>
       failureOf(service.execute('key', (attempt) => attempt.step('charge', charge).then(fail)));
     await run();
-    expect([(await run()).code, charge.mock.calls.length]).toEqual([
-      'IDEMPOTENCY_OUTCOME_UNKNOWN',
-      1,
-    ]);
+    expect({ code: (await run()).code, charges: charge.mock.calls.length }).toEqual({
+      code: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
+      charges: 1,
+    });
   });
 
   it('forgets a key whose steps cannot be read', async () => {
@@ -294,7 +308,9 @@ describe('IdempotencyService', () => {
         .service;
     await (await under(1)).execute('key', (attempt) => attempt.step('charge', () => 1));
     const service = await under(2);
-    expect([await service.forget('key'), await service.inspect('key')]).toEqual([true, undefined]);
+    expect({ forgotten: await service.forget('key'), entry: await service.inspect('key') }).toEqual(
+      { forgotten: true, entry: undefined },
+    );
   });
 
   it('says that a call is still running as an error', async () => {
@@ -327,7 +343,10 @@ describe('IdempotencyService', () => {
       await derive('a', 'x', { scope: 1 }),
       await derive('a', 'x', { process: 'p' }),
     ];
-    expect([new Set(keys).size, await derive('a', 'x')]).toEqual([5, keys[0]]);
+    expect({ distinctKeys: new Set(keys).size, derivedAgain: await derive('a', 'x') }).toEqual({
+      distinctKeys: 5,
+      derivedAgain: keys[0],
+    });
     expect(keys[0]).toMatch(/^[\da-f]{8}-[\da-f]{4}-8[\da-f]{3}-8[\da-f]{3}-[\da-f]{12}$/);
   });
 

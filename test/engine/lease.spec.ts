@@ -25,11 +25,20 @@ describe('a lease', () => {
   it('is renewed until maxRunTime, and then lapses and aborts the signal', async () => {
     const { signal, state, events, finish } = await hold({ lease: '30s', maxRunTime: '10m' });
     await pass(10 * 60_000);
-    expect([await state(), signal.aborted]).toEqual(['running', false]);
+    expect({ state: await state(), aborted: signal.aborted }).toEqual({
+      state: 'running',
+      aborted: false,
+    });
     await pass(30_000);
-    expect([await state(), signal.reason.code]).toEqual(['abandoned', 'IDEMPOTENCY_KEY_IN_USE']);
+    expect({ state: await state(), reason: signal.reason.code }).toEqual({
+      state: 'abandoned',
+      reason: 'IDEMPOTENCY_KEY_IN_USE',
+    });
     expect(events.map(({ type }) => type)).toEqual(['miss', 'lease-lost']);
-    expect([await finish(), await state()]).toEqual(['first', 'completed']);
+    expect({ result: await finish(), state: await state() }).toEqual({
+      result: 'first',
+      state: 'completed',
+    });
   });
 
   it('outlives a renewal that fails', async () => {
@@ -38,7 +47,10 @@ describe('a lease', () => {
     const renew = (key, claim) => (calls++ % 2 === 0 ? down() : store.renew(key, claim));
     const { signal, state, finish } = await hold({ store: tampered(store, { renew }) });
     await pass(300_000);
-    expect([await state(), signal.aborted]).toEqual(['running', false]);
+    expect({ state: await state(), aborted: signal.aborted }).toEqual({
+      state: 'running',
+      aborted: false,
+    });
     await finish();
   });
 
@@ -89,10 +101,10 @@ describe('a lease', () => {
     await pass(1000);
     await quick.service.execute('key', operation);
     answer.open();
-    expect([await late, operation.mock.calls.length]).toEqual([
-      { value: 'done', replayed: true },
-      1,
-    ]);
+    expect({ late: await late, runs: operation.mock.calls.length }).toEqual({
+      late: { value: 'done', replayed: true },
+      runs: 1,
+    });
   });
 });
 
@@ -177,7 +189,9 @@ describe('shutdown', () => {
     await pass(5000);
     expect(isClosed).toBe(false);
     await Promise.all([finish(), closing]);
-    expect([jest.getTimerCount(), (await service.inspect('key'))?.value]).toEqual([0, 'first']);
+    expect({ timers: jest.getTimerCount(), stored: (await service.inspect('key'))?.value }).toEqual(
+      { timers: 0, stored: 'first' },
+    );
     expect((await failureOf(service.execute('other', () => 1))).retryable).toBe(true);
   });
 
@@ -187,6 +201,9 @@ describe('shutdown', () => {
     const closing = app.close();
     await pass(10_050);
     await closing;
-    expect([(await waiter).retryable, jest.getTimerCount()]).toEqual([true, 0]);
+    expect({ retryable: (await waiter).retryable, timers: jest.getTimerCount() }).toEqual({
+      retryable: true,
+      timers: 0,
+    });
   });
 });

@@ -58,10 +58,10 @@ it("reads and reproduces a key-value cache's entry", async () => {
   const cache = new Map([['old', stored.keyValue]]);
   const store = keyValueStore(cache);
   await store.complete('new', claim, COMPLETED.record);
-  expect([
-    await store.get('old'),
-    cache.get('new').replace(/"expiresAt":\d+/, '"expiresAt":32503680000000'),
-  ]).toEqual([COMPLETED, stored.keyValue]);
+  expect({
+    read: await store.get('old'),
+    written: cache.get('new').replace(/"expiresAt":\d+/, '"expiresAt":32503680000000'),
+  }).toEqual({ read: COMPLETED, written: stored.keyValue });
 });
 
 describeWith(['redis-server'], 'Redis', () => {
@@ -77,10 +77,10 @@ describeWith(['redis-server'], 'Redis', () => {
       takeover: true,
     });
     expect(await client.mget(Object.keys(stored.redis))).toEqual(Object.values(stored.redis));
-    expect([await store.get('completed'), (await store.get('running'))?.state]).toEqual([
-      COMPLETED,
-      'running',
-    ]);
+    expect({
+      completed: await store.get('completed'),
+      runningState: (await store.get('running'))?.state,
+    }).toEqual({ completed: COMPLETED, runningState: 'running' });
   });
 });
 
@@ -91,10 +91,10 @@ describeWith(['postgres'], 'PostgreSQL', () => {
     await pool.query(fixture('postgres.sql') + stored.postgres);
     const store = new PostgresStore(pool);
     await store.migrate();
-    expect([await store.get('completed'), (await store.get('renewed'))?.state]).toEqual([
-      COMPLETED,
-      'running',
-    ]);
+    expect({
+      completed: await store.get('completed'),
+      renewedState: (await store.get('renewed'))?.state,
+    }).toEqual({ completed: COMPLETED, renewedState: 'running' });
     expect(
       await (await startContext({ module: { store } })).service.execute('key', () => 'works'),
     ).toBe('works');

@@ -113,9 +113,10 @@ it('logs a hook that throws or rejects, and lets it reach no call and no other h
   const { service } = await startContext({
     module: { store: tampered(store, { get: down }), metrics, onError },
   });
-  expect([await service.execute('key', () => 1), await service.execute('key', () => 2)]).toEqual([
-    1, 1,
-  ]);
+  expect({
+    first: await service.execute('key', () => 1),
+    retry: await service.execute('key', () => 2),
+  }).toEqual({ first: 1, retry: 1 });
   await failureOf(service.inspect('key'));
   expect(onError.mock.calls).toEqual([
     [
@@ -159,7 +160,7 @@ it('puts no body, credential or raw key in an event, a log line or a store key',
       store: tampered(store, { claim }),
       hashKey: true,
       scope: 'headers.x-api-key',
-      codec: { encode: JSON.stringify, decode },
+      codec: { encode: (value) => JSON.stringify(value), decode },
     },
   });
   for (const headers of [{ 'x-api-key': 'secret-api-key' }, { authorization: 'secret-token' }]) {

@@ -33,8 +33,10 @@ function controllerWith(options, classOptions = {}) {
   return Orders;
 }
 
+type WrongOption = [options: object, code: string, advice: string];
+
 describe('a wrong option stops the boot, and says what to write', () => {
-  it.each([
+  it.each<WrongOption>([
     [{ tll: '1h' }, 'INVALID_OPTION', 'Write "ttl"'],
     [{ TTL: '1h' }, 'INVALID_OPTION', 'Write "ttl"'],
     [{ lockTimeout: 5 }, 'INVALID_OPTION', 'no such option'],
@@ -45,7 +47,7 @@ describe('a wrong option stops the boot, and says what to write', () => {
       `"ttl" is '86400'. It has no unit. Write '86400s' for seconds`,
     ],
     ...[0, -1, NaN, Infinity, null, '', 'soon', '1 month', '1h30', 'P1M', 'PT', '1,5h', '-1h'].map(
-      (ttl) => [{ ttl }, 'INVALID_TTL', "such as '30s'"],
+      (ttl): WrongOption => [{ ttl }, 'INVALID_TTL', "such as '30s'"],
     ),
     [{ lease: '30' }, 'INVALID_OPTION', "Write '30s'"],
     [{ header: '' }, 'EMPTY_KEY_HEADER', "such as 'Idempotency-Key'"],
@@ -73,7 +75,7 @@ describe('a wrong option stops the boot, and says what to write', () => {
     [{ codec: jsonCodec }, 'INVALID_OPTION', 'Write jsonCodec()'],
     [{ validators: maxTtl('1h') }, 'INVALID_OPTION', 'a list of validators'],
     [{ metrics: { onHit() {} } }, 'INVALID_OPTION', 'onCacheHit'],
-    ...[{ keys: ['hunter2'] }, { keys: [undefined] }, {}].map((encryption) => [
+    ...[{ keys: ['hunter2'] }, { keys: [undefined] }, {}].map((encryption): WrongOption => [
       { encryption },
       'INVALID_OPTION',
       'openssl rand -base64 32',
@@ -82,11 +84,11 @@ describe('a wrong option stops the boot, and says what to write', () => {
     [{ encryption: { key: 'hunter2' } }, 'INVALID_OPTION', 'Write "keys"'],
   ])('%p', async (module, code, advice) => {
     const error = await failureOf(configOf(module));
-    expect([
-      error instanceof IdempotencyConfigError,
-      error instanceof IdempotencyError,
-      error.code,
-    ]).toEqual([true, true, code]);
+    expect({
+      isConfigError: error instanceof IdempotencyConfigError,
+      isIdempotencyError: error instanceof IdempotencyError,
+      code: error.code,
+    }).toEqual({ isConfigError: true, isIdempotencyError: true, code });
     expect(error.message).toContain(advice);
     expect(JSON.stringify({ ...error, message: error.message })).not.toContain('hunter2');
   });
@@ -248,10 +250,10 @@ describe('validators', () => {
       (result, index) => () => (calls.push(index), result),
     );
     await failureOf(configOf({ validators, ttl: 'never' }));
-    expect([(await failureOf(configOf({ validators }))).code, calls]).toEqual([
-      'VALIDATOR_FAILED',
-      [0, 1],
-    ]);
+    expect({ code: (await failureOf(configOf({ validators }))).code, calls }).toEqual({
+      code: 'VALIDATOR_FAILED',
+      calls: [0, 1],
+    });
   });
 
   it("apply to each handler, and to a service call's own options", async () => {

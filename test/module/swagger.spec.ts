@@ -83,10 +83,10 @@ it.each([false, true])(
     });
     expect(JSON.stringify(document)).not.toMatch(/"(example|examples|default)"/);
 
-    expect([get, document.paths[`${prefix}/admin/orders`]]).toEqual([
-      before.paths[`${prefix}/orders`].get,
-      before.paths[`${prefix}/admin/orders`],
-    ]);
+    expect({ get, adminPath: document.paths[`${prefix}/admin/orders`] }).toEqual({
+      get: before.paths[`${prefix}/orders`].get,
+      adminPath: before.paths[`${prefix}/admin/orders`],
+    });
     expect(create()).toEqual(before);
     expect(documentIdempotency(app, JSON.parse(JSON.stringify(document)))).toEqual(document);
   },

@@ -146,7 +146,7 @@ describe('an option that has no effect', () => {
   it('is warned of on an event handler', async () => {
     @Controller()
     class Events {
-      @EventPattern('paid') @Idempotent({ type: Date, maxResponseSize: 1 }) onPaid() {}
+      @EventPattern('paid') @Idempotent({ type: Date, maxResponseSize: 1 }) onPaid(_event) {}
     }
     await startContext({ controllers: [Events] });
     expect(idle()).toEqual(['type', 'maxResponseSize']);

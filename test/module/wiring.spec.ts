@@ -182,10 +182,10 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       await startApp(adapter, { controllers, module: { routes: 'all' } }),
       await startApp(adapter, { controllers }),
     ];
-    expect([await protectedOf(all, paths), await protectedOf(decorated, paths)]).toEqual([
-      ['/a/one', '/b/two'],
-      ['/b/two'],
-    ]);
+    expect({
+      all: await protectedOf(all, paths),
+      decorated: await protectedOf(decorated, paths),
+    }).toEqual({ all: ['/a/one', '/b/two'], decorated: ['/b/two'] });
     expect((await all.send({ path: '/a/one' })).text).toBe('default');
   });
 
@@ -200,7 +200,10 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       @Post('b') @audit @Idempotent() b() {}
     }
     const app = await startApp(adapter, { controllers: [Ordered] });
-    expect([await protectedOf(app, ['/a', '/b']), audits]).toEqual([['/a', '/b'], 2]);
+    expect({ protectedPaths: await protectedOf(app, ['/a', '/b']), audits }).toEqual({
+      protectedPaths: ['/a', '/b'],
+      audits: 2,
+    });
     expectRefusal(await app.send({ path: '/b', key: '/a' }), 422, 'KEY_REUSED');
   });
 
@@ -213,7 +216,10 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     }
     const app = await startApp(adapter, { controllers: [Attempts], module: { enabled: false } });
     expect((await app.send()).text).not.toBe((await app.send()).text);
-    expect([(await app.send()).status, app.events]).toEqual([201, []]);
+    expect({ status: (await app.send()).status, events: app.events }).toEqual({
+      status: 201,
+      events: [],
+    });
   });
 
   it("a WebSocket gateway is unharmed by routes: 'all'", async () => {

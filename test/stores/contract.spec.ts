@@ -1,7 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
-import { Cluster, Redis } from 'ioredis';
-import ioredis5 from 'ioredis5';
 import Keyv from 'keyv';
 import { keyValueStore, MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
@@ -18,7 +16,7 @@ import {
   startRedis,
   startSentinelSet,
 } from '../support/servers/redis.js';
-import { poolFor } from '../support/stores.js';
+import { poolFor, REDIS_DRIVERS } from '../support/stores.js';
 import { describeWith, tampered } from '../support/tools.js';
 
 type Connect = () => IdempotencyStore | Promise<IdempotencyStore>;
@@ -71,7 +69,6 @@ describeWith(['redis-server'], 'Keyv on Redis', () => {
   keepsTheContract('keyValueStore with no lock', () => store);
 });
 
-const DRIVERS = { 'ioredis 6': { Redis, Cluster }, 'ioredis 5': ioredis5 };
 const at = ({ port }) => ({ host: LOOPBACK, port });
 
 for (const binary of [
@@ -81,7 +78,7 @@ for (const binary of [
   describeWith([binary], binary, () => {
     let server;
     beforeAll(async () => void (server = await startRedis([], binary)));
-    for (const [name, driver] of Object.entries(DRIVERS)) {
+    for (const [name, driver] of REDIS_DRIVERS) {
       keepsTheContract(name, () => redisStore(new driver.Redis(at(server))));
     }
     if (binary !== 'redis-server') return;
@@ -91,7 +88,7 @@ for (const binary of [
       { enableAutoPipelining: true },
       { replyMapping: 'resp3' } as const,
     ]) {
-      for (const [name, driver] of Object.entries(DRIVERS)) {
+      for (const [name, driver] of REDIS_DRIVERS) {
         keepsTheContract(`${name} with ${JSON.stringify(options)}`, () =>
           redisStore(new driver.Redis({ ...at(server), ...options })),
         );
@@ -107,7 +104,7 @@ describeWith(['redis-server'], 'Redis Cluster and Sentinel', () => {
     [nodes, sentinels] = [cluster.map(at), [at(sentinel)]];
   }, 90_000);
 
-  for (const [name, driver] of Object.entries(DRIVERS)) {
+  for (const [name, driver] of REDIS_DRIVERS) {
     for (const waitForReplicas of [0, 1]) {
       const title = `${name} with waitForReplicas: ${waitForReplicas}`;
       const options = { waitForReplicas, replicaTimeout: '5s' };

@@ -38,11 +38,11 @@ it('sweeps expired keys with one timer, which close() stops', async () => {
   jest.advanceTimersByTime(60_000);
   // With the clock put back, only what the sweep left is found.
   jest.spyOn(performance, 'now').mockReturnValue(start);
-  expect([(await store.get('0'))?.state, await store.get('1'), await store.get('999')]).toEqual([
-    'running',
-    undefined,
-    undefined,
-  ]);
+  expect({
+    longLived: (await store.get('0'))?.state,
+    firstExpired: await store.get('1'),
+    lastExpired: await store.get('999'),
+  }).toEqual({ longLived: 'running', firstExpired: undefined, lastExpired: undefined });
   store.close();
   expect(jest.getTimerCount()).toBe(0);
 });
@@ -78,7 +78,10 @@ it("takes a cache's foreign value for an error and its failed write for an outag
   expect((await failureOf(service.execute('foreign', () => 1))).code).toBe(
     'IDEMPOTENCY_RECORD_UNREADABLE',
   );
-  expect([await service.forget('foreign'), cache.size]).toEqual([true, 0]);
+  expect({ forgotten: await service.forget('foreign'), cacheSize: cache.size }).toEqual({
+    forgotten: true,
+    cacheSize: 0,
+  });
   expect((await failureOf(service.execute('new', () => 1))).code).toBe(
     'IDEMPOTENCY_STORE_UNAVAILABLE',
   );

@@ -68,11 +68,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const stores = Array.from({ length: 8 }, () => new PostgresStore(pool, { table }));
       await Promise.all(stores.map((each) => each.migrate()));
       const service = await serviceOn(stores[0]);
-      expect([
-        await service.execute('key', pay),
-        await service.execute('key', pay),
-        await count(),
-      ]).toEqual(['receipt', 'receipt', 1]);
+      expect({
+        first: await service.execute('key', pay),
+        retry: await service.execute('key', pay),
+        rows: await count(),
+      }).toEqual({ first: 'receipt', retry: 'receipt', rows: 1 });
     });
 
     it('are made by the shipped SQL file just as by migrate()', async () => {
@@ -147,13 +147,19 @@ describeWith(['postgres'], 'PostgresStore', () => {
           transact((tx) => attempt.completeIn(tx, 'rolled back').then(down)),
         ),
       );
-      expect([await service.inspect('key'), await count()]).toEqual([undefined, 0]);
+      expect({ entry: await service.inspect('key'), rows: await count() }).toEqual({
+        entry: undefined,
+        rows: 0,
+      });
       await failureOf(
         service.execute('key', (attempt) =>
           transact((tx) => attempt.completeIn(tx, { at: new Date(0) })).then(down),
         ),
       );
-      expect([await service.execute('key', pay), await count()]).toEqual([{ at: new Date(0) }, 1]);
+      expect({ result: await service.execute('key', pay), rows: await count() }).toEqual({
+        result: { at: new Date(0) },
+        rows: 1,
+      });
     });
 
     it('throws once the claim is lost, and the write rolls back even if the app swallows that', async () => {
@@ -167,11 +173,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
         return transact((tx) => attempt.completeIn(tx, 'late').catch((thrown) => (error = thrown)));
       });
       await failureOf(late);
-      expect([error.code, await count(), (await heir.inspect('key'))?.value]).toEqual([
-        'IDEMPOTENCY_KEY_IN_USE',
-        1,
-        'heir',
-      ]);
+      expect({
+        code: error.code,
+        rows: await count(),
+        stored: (await heir.inspect('key'))?.value,
+      }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', rows: 1, stored: 'heir' });
     });
   });
 
@@ -215,7 +221,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
             await twoRenewals();
           }),
         );
-        expect([events.map(({ type }) => type), await count()]).toEqual([['miss', 'complete'], 1]);
+        expect({ events: events.map(({ type }) => type), rows: await count() }).toEqual({
+          events: ['miss', 'complete'],
+          rows: 1,
+        });
       },
     );
 
@@ -244,11 +253,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
           tx.query(WRITE).then(() => attempt.completeIn(tx, 'paid').catch(() => 'paid')),
         );
       });
-      expect([(await failureOf(late)).code, await count(), await heir.inspect('key')]).toEqual([
-        'IDEMPOTENCY_KEY_IN_USE',
-        0,
-        { state: 'abandoned' },
-      ]);
+      expect({
+        code: (await failureOf(late)).code,
+        rows: await count(),
+        entry: await heir.inspect('key'),
+      }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', rows: 0, entry: { state: 'abandoned' } });
     });
 
     it('says so if the transaction is too old to see the claim', async () => {
@@ -259,16 +268,19 @@ describeWith(['postgres'], 'PostgresStore', () => {
           await service.execute('key', (attempt) => attempt.completeIn(tx, 1));
         }),
       );
-      expect([error.retryable, error.message]).toEqual([
-        false,
-        expect.stringContaining('Begin it inside'),
-      ]);
+      expect({ retryable: error.retryable, message: error.message }).toEqual({
+        retryable: false,
+        message: expect.stringContaining('Begin it inside'),
+      });
     });
 
     it('keeps the committed value if the returned one cannot be kept', async () => {
       const service = await serviceOn(store, { maxResponseSize: 100 });
       await service.execute('key', (attempt) => pay(attempt).then(() => 'x'.repeat(200)));
-      expect([await service.execute('key', pay), await count()]).toEqual(['receipt', 1]);
+      expect({ result: await service.execute('key', pay), rows: await count() }).toEqual({
+        result: 'receipt',
+        rows: 1,
+      });
     });
 
     it('works in a decorated consumer', async () => {
@@ -283,7 +295,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
         Consumer,
       );
       await failureOf(consumer.consume({ id: 1 }));
-      expect([await consumer.consume({ id: 1 }), await count()]).toEqual(['receipt', 1]);
+      expect({ result: await consumer.consume({ id: 1 }), rows: await count() }).toEqual({
+        result: 'receipt',
+        rows: 1,
+      });
     });
   });
 
@@ -321,15 +336,15 @@ describeWith(['postgres'], 'PostgresStore', () => {
       commit.open();
       await finish.reached;
       const { status, headers, json, replayed } = await app.send();
-      expect([status, headers.location, json, replayed]).toEqual([
-        201,
-        '/receipts/1',
-        { data: 'receipt' },
-        true,
-      ]);
+      expect({ status, location: headers.location, json, replayed }).toEqual({
+        status: 201,
+        location: '/receipts/1',
+        json: { data: 'receipt' },
+        replayed: true,
+      });
       finish.open();
       expectReplay(await first, await app.send());
-      expect([app.runs, await count()]).toEqual([1, 1]);
+      expect({ runs: app.runs, rows: await count() }).toEqual({ runs: 1, rows: 1 });
     });
 
     it.each([500, 409])(
@@ -341,11 +356,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
             pay(attempt).then(() => Promise.reject(new HttpException('late', status))),
           { module: { store } },
         );
-        expect([(await app.send()).status, (await app.send()).text, app.runs]).toEqual([
-          status,
-          'receipt',
-          1,
-        ]);
+        expect({
+          firstStatus: (await app.send()).status,
+          retryText: (await app.send()).text,
+          runs: app.runs,
+        }).toEqual({ firstStatus: status, retryText: 'receipt', runs: 1 });
       },
     );
 
@@ -365,7 +380,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
         ({ attempt }) => pay(attempt, { paid: true }).then(down),
         { module: { store }, ownsResponse: true },
       );
-      expect([(await app.send()).status, (await app.send()).json]).toEqual([500, { paid: true }]);
+      expect({
+        firstStatus: (await app.send()).status,
+        retryBody: (await app.send()).json,
+      }).toEqual({ firstStatus: 500, retryBody: { paid: true } });
     });
 
     it('throws for an instance of a class that nothing names', async () => {
@@ -373,7 +391,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const app = await startRoute(adapter, ({ attempt }) => pay(attempt, [new Entity()]), {
         module: { store },
       });
-      expect([(await app.send()).status, await count()]).toEqual([500, 0]);
+      expect({ status: (await app.send()).status, rows: await count() }).toEqual({
+        status: 500,
+        rows: 0,
+      });
       expect(logged('error')).toEqual([expect.stringContaining('Set type: Entity')]);
     });
   });

@@ -1,7 +1,6 @@
 import { inspect } from 'node:util';
 import { describe, expect, it } from '@jest/globals';
-import { Cluster, Redis } from 'ioredis';
-import ioredis5 from 'ioredis5';
+import { Redis } from 'ioredis';
 import { RedisStore } from 'nestjs-idempotency/redis';
 import { startContext } from '../support/apps.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
@@ -14,6 +13,7 @@ import {
   startReplicaOf,
   startSentinelSet,
 } from '../support/servers/redis.js';
+import { REDIS_DRIVERS } from '../support/stores.js';
 import { afterTest, describeWith, failureOf, logged } from '../support/tools.js';
 
 const at = ({ port }) => ({ host: LOOPBACK, port });
@@ -60,7 +60,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
       );
     };
     const many = () => Promise.all(Array.from({ length: 50 }, (_, index) => call(`${index}`)));
-    expect([await trips(call), await trips(call)]).toEqual([2, 1]);
+    expect({ first: await trips(call), replay: await trips(call) }).toEqual({
+      first: 2,
+      replay: 1,
+    });
     expect(await trips(many)).toBeLessThanOrEqual(25);
   });
 
@@ -70,7 +73,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
     await app.call('old');
     await ask(server.port, 'config', 'set', 'maxmemory', '1');
     const [replay, refusal] = await Promise.all([app.call('old'), failureOf(app.call('new'))]);
-    expect([replay, refusal.code, app.runs]).toEqual([1, UNAVAILABLE, 1]);
+    expect({ replay, refusal: refusal.code, runs: app.runs }).toEqual({
+      replay: 1,
+      refusal: UNAVAILABLE,
+      runs: 1,
+    });
   });
 
   it("takes a foreign value for an unreadable record, and lets the batch's other calls through", async () => {
@@ -82,11 +89,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
       failureOf(call('hash')),
       call('good'),
     ]);
-    expect([text.code, hash.code, good]).toEqual([
-      'IDEMPOTENCY_RECORD_UNREADABLE',
-      'IDEMPOTENCY_RECORD_UNREADABLE',
-      1,
-    ]);
+    expect({ text: text.code, hash: hash.code, good }).toEqual({
+      text: 'IDEMPOTENCY_RECORD_UNREADABLE',
+      hash: 'IDEMPOTENCY_RECORD_UNREADABLE',
+      good: 1,
+    });
   });
 
   it('sends keys one by one where a proxy in front of a cluster refuses to mix them', async () => {
@@ -128,14 +135,15 @@ describeWith(['redis-server'], 'RedisStore', () => {
     'stays quiet with %j',
     async (flags) => {
       const { store } = await appOn(new Redis(at(await startRedis(flags))));
-      expect([await store.check(), logged('warn'), logged('error')]).toEqual([[], [], []]);
+      expect({
+        advice: await store.check(),
+        warnings: logged('warn'),
+        errors: logged('error'),
+      }).toEqual({ advice: [], warnings: [], errors: [] });
     },
   );
 
-  describe.each([
-    ['6', { Redis, Cluster }],
-    ['5', ioredis5],
-  ])('under ioredis %s', (_version, driver) => {
+  describe.each(REDIS_DRIVERS)('under %s', (_name, driver) => {
     it('works after SCRIPT FLUSH, refuses during an outage, and replays after a restart', async () => {
       const server = await startRedis(['--appendonly', 'yes', '--appendfsync', 'always']);
       const app = await appOn(new driver.Redis(at(server)), {}, { storeTimeout: '300ms' });
@@ -145,7 +153,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
       await server.stop();
       expect((await failureOf(app.call('during'))).code).toBe(UNAVAILABLE);
       await server.start();
-      expect([await app.eventually(), await app.eventually('during')]).toEqual([1, 2]);
+      expect({ replay: await app.eventually(), newKey: await app.eventually('during') }).toEqual({
+        replay: 1,
+        newKey: 2,
+      });
     });
 
     it('is not confused when the client resends a claim and a completion whose replies were lost', async () => {
@@ -162,11 +173,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
         void (proxy.dropsReply = () => ((proxy.dropsReply = () => false), ++dropped > 0));
       dropNext();
       const first = await service.run('key', () => (dropNext(), 'once'));
-      expect([first, await call(), dropped]).toEqual([
-        { value: 'once', replayed: false },
-        'once',
-        2,
-      ]);
+      expect({ first, retry: await call(), dropped }).toEqual({
+        first: { value: 'once', replayed: false },
+        retry: 'once',
+        dropped: 2,
+      });
     });
 
     it('refuses new keys while the server is READONLY, and recovers', async () => {
@@ -178,7 +189,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
         cause: { message: expect.stringContaining('READONLY') },
       });
       await ask(server.port, 'replicaof', 'no', 'one');
-      expect([await app.eventually(), await app.call()]).toEqual([1, 1]);
+      expect({ first: await app.eventually(), retry: await app.call() }).toEqual({
+        first: 1,
+        retry: 1,
+      });
     });
 
     it('counts a claim only once a replica has it, and still replays while the replica is away', async () => {
@@ -191,7 +205,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
       await app.eventually();
       replica.signal('SIGSTOP');
       expect((await failureOf(app.call('new'))).cause.message).toContain('0 of 1 Redis replicas');
-      expect([await app.call(), app.runs]).toEqual([1, 1]);
+      expect({ replay: await app.call(), runs: app.runs }).toEqual({ replay: 1, runs: 1 });
       replica.signal('SIGCONT');
       expect(await app.eventually('new')).toBe(2);
     });
@@ -204,7 +218,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
       );
       await app.eventually();
       await (await set.primary()).stop();
-      expect([await app.eventually(), await app.eventually('after')]).toEqual([1, 2]);
+      expect({ replay: await app.eventually(), newKey: await app.eventually('after') }).toEqual({
+        replay: 1,
+        newKey: 2,
+      });
     }, 60_000);
 
     it("follows a Cluster through resharding and failover, and waits for the replica of the key's own node", async () => {
@@ -238,7 +255,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
       for (const index of [to, from]) {
         await ask(nodes[index].port, 'cluster', 'setslot', slot, 'node', toId);
       }
-      expect([await plain.call(), await careful.call()]).toEqual([1, 1]);
+      expect({ plain: await plain.call(), careful: await careful.call() }).toEqual({
+        plain: 1,
+        careful: 1,
+      });
 
       const keyOn = async (index, number = 0) =>
         Math.floor((await slotOf(number)) / 5462) === index
@@ -250,11 +270,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
       nodes[3 + from].signal('SIGCONT');
 
       await nodes[to].stop();
-      expect([
-        await plain.eventually(),
-        await plain.eventually(await keyOn(to)),
-        plain.runs,
-      ]).toEqual([1, 2, 0]);
+      expect({
+        movedKey: await plain.eventually(),
+        otherKey: await plain.eventually(await keyOn(to)),
+        runs: plain.runs,
+      }).toEqual({ movedKey: 1, otherKey: 2, runs: 0 });
     }, 90_000);
   });
 });

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { afterAll, beforeAll, describe } from '@jest/globals';
-import { Redis } from 'ioredis';
+import { Cluster, Redis } from 'ioredis';
+import ioredis5 from 'ioredis5';
 import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
@@ -11,6 +12,14 @@ import { startRedis } from './servers/redis.js';
 import { describeWith } from './tools.js';
 
 export type NewStore = () => Promise<IdempotencyStore>;
+
+type RedisDriver = { Redis: typeof Redis; Cluster: typeof Cluster };
+
+/** Both have the type of ioredis 6, because TypeScript cannot call a union of their constructors. */
+export const REDIS_DRIVERS: [name: string, driver: RedisDriver][] = [
+  ['ioredis 6', { Redis, Cluster }],
+  ['ioredis 5', ioredis5 as unknown as RedisDriver],
+];
 
 export function poolFor(connectionString: string, options: pg.PoolConfig = {}) {
   return new pg.Pool({ connectionString, ...options }).on('error', () => undefined);
