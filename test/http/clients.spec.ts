@@ -25,7 +25,8 @@ describe('the sample, behind a proxy that drops the first two responses', () => 
       item: 'żółty długopis',
       quantity: 2,
     });
-    expect([replies > 2, (await countRuns(sampleUrl)) - before]).toEqual([true, 1]);
+    const runs = (await countRuns(sampleUrl)) - before;
+    expect({ retried: replies > 2, runs }).toEqual({ retried: true, runs: 1 });
   }
   const order = { item: 'żółty długopis', quantity: 2 };
 

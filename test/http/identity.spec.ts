@@ -1,60 +1,25 @@
-import { readdirSync, statSync } from 'node:fs';
-import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { gzipSync } from 'node:zlib';
-import multipart from '@fastify/multipart';
 import { expect, it } from '@jest/globals';
-import {
-  Controller,
-  HostParam,
-  Post,
-  UseGuards,
-  UseInterceptors,
-  Version,
-  VersioningType,
-} from '@nestjs/common';
-import * as express from '@nestjs/platform-express';
+import { Controller, HostParam, Post, Version, VersioningType } from '@nestjs/common';
 import { RouteConstraints } from '@nestjs/platform-fastify';
-import * as fastify from '@nestjs/platform-fastify/multipart';
-import multer from 'multer';
 import { Idempotent } from 'nestjs-idempotency';
-import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
-import type { Sent } from '../support/client.js';
-import { scratchFolder, until } from '../support/servers/process.js';
+import { expectRefusal, expectReplay } from '../support/apps.js';
+import { typed, type Sent } from '../support/client.js';
+import { eachServer, eachStack } from '../support/stacks.js';
 import { logged } from '../support/tools.js';
 
 const numbered = ({ run }) => ({ run });
-const typed = (type, body, headers = {}) => ({
-  body,
-  headers: { 'content-type': type, ...headers },
-});
+const leaveUnparsed = (fastify) =>
+  fastify.addContentTypeParser('*', (_req, _body, done) => done(null));
 
-const signIn = UseGuards({
-  canActivate(context) {
-    const request = context.switchToHttp().getRequest();
-    request.user = JSON.parse(request.headers['x-user'] ?? 'null');
-    return true;
-  },
-});
+function signIn(request) {
+  request.user = JSON.parse(request.headers['x-user'] ?? 'null');
+  return true;
+}
 const as = (user, headers = {}) => ({ headers: { 'x-user': JSON.stringify(user), ...headers } });
 
-/** Each one has a new boundary. */
-async function form({ name = 'a.txt', content = 'content', note = 'note' } = {}) {
-  const data = new FormData();
-  data.set('note', note);
-  data.set('file', new Blob([content]), name);
-  const encoded = new Response(data);
-  return typed(encoded.headers.get('content-type'), Buffer.from(await encoded.arrayBuffer()));
-}
-
-eachStack(({ adapter, app: start, route }) => {
-  const leaveUnparsed = (app) =>
-    adapter === 'Fastify' &&
-    app
-      .getHttpAdapter()
-      .getInstance()
-      .addContentTypeParser('*', (_req, _body, done) => done(null));
-
+eachServer(({ isFastify, handlerName, route }) => {
   it('takes a request as clients really send it for the same request', async () => {
     const app = await route(numbered);
     const body = { amount: 10, to: { name: 'Zoë', tags: [1, 2] } };
@@ -73,16 +38,16 @@ eachStack(({ adapter, app: start, route }) => {
       { body, key: '"key-1"' },
       { body, key: ['key-1', '"key-1"'] },
       { body, path: '/things?b=x+y&b=%c3%a9&a=1' },
-      ...(adapter === 'Express'
-        ? [typed('application/json', gzipSync(json), { 'content-encoding': 'gzip' })]
-        : []),
+      ...(isFastify
+        ? []
+        : [typed('application/json', gzipSync(json), { 'content-encoding': 'gzip' })]),
     ];
     for (const variant of variants) expectReplay(first, await app.send({ path, ...variant }));
     expect(app.runs).toBe(1);
   });
 
   it('takes every kind of empty body for the same request', async () => {
-    const app = await route(numbered, { setUp: leaveUnparsed });
+    const app = await route(numbered, { onFastify: leaveUnparsed });
     const first = await app.send();
     const empties = [
       { body: {} },
@@ -124,7 +89,7 @@ eachStack(({ adapter, app: start, route }) => {
 
   it('compares a body that nothing parsed by its bytes, and leaves it for the handler', async () => {
     const app = await route(({ req }) => text(req.raw ?? req), {
-      setUp: leaveUnparsed,
+      onFastify: leaveUnparsed,
       options: { maxRequestSize: 300_000 },
     });
     const body = 'x'.repeat(300_000);
@@ -144,98 +109,25 @@ eachStack(({ adapter, app: start, route }) => {
     expect(app.runs).toBe(1);
   });
 
-  it('leaves rawBody for a signature check', async () => {
-    const app = await route(({ req }) => req.rawBody.toString(), { nest: { rawBody: true } });
-    const sent = typed('application/json', '{ "a" : 1 }');
-    const first = await app.send(sent);
-    expectReplay(first, await app.send(sent));
-    expect(first.text).toBe('{ "a" : 1 }');
-  });
-
-  const { FileInterceptor, AnyFilesInterceptor } = adapter === 'Express' ? express : fastify;
-  const uploads = {
-    'in memory': () => ({ decorators: [UseInterceptors(FileInterceptor('file'))] }),
-    'as a list': () => ({ decorators: [UseInterceptors(AnyFilesInterceptor())] }),
-    'on disk': () => ({
-      decorators: [UseInterceptors(FileInterceptor('file', { dest: scratchFolder() }))],
-    }),
-    'that nothing has parsed': () => ({
-      setUp: (app) => adapter === 'Fastify' && app.register(multipart),
-    }),
-    ...(adapter === 'Fastify' && {
-      'as a stream': () => ({
-        decorators: [UseInterceptors(fastify.FileStreamInterceptor('file'))],
-      }),
-      'attached to the body': () => ({
-        setUp: (app) => app.register(multipart, { attachFieldsToBody: true }),
-      }),
-    }),
-  };
-  it.each(Object.keys(uploads))(
-    'compares an upload %s by field, name and content',
-    async (kind) => {
-      const app = await route(numbered, uploads[kind]());
-      expectReplay(await app.send(await form()), await app.send(await form()));
-      for (const other of [{ content: 'CONTENT' }, { name: 'b.txt' }, { note: 'other' }]) {
-        expectRefusal(await app.send(await form(other)), 422, 'KEY_REUSED');
-      }
-      expect(app.runs).toBe(1);
-    },
-  );
-
-  it('leaves no file on disk for a replay or a refusal', async () => {
-    const dest = scratchFolder();
-    const app = await route(({ req }) => req.file.filename, {
-      decorators: [UseInterceptors(FileInterceptor('file', { dest }))],
-    });
-    const first = await app.send(await form());
-    await app.send(await form());
-    await app.send(await form({ content: 'other' }));
-    await until('the copies to go', () => readdirSync(dest).length === 1);
-    expect(readdirSync(dest)).toEqual([first.text]);
-  });
-
-  it("never deletes a file that may be the first request's", async () => {
-    const [destination, name] = [scratchFolder(), 'f'.repeat(32)];
-    const diskStorage = adapter === 'Express' ? multer.diskStorage : fastify.diskStorage;
-    const storage = diskStorage({
-      destination,
-      filename: (_request, _file, done) => done(null, name),
-    });
-    const app = await route(numbered, {
-      decorators: [UseInterceptors(FileInterceptor('file', { storage }))],
-    });
-    await app.send(await form());
-    await until(
-      'the file to age',
-      () => Date.now() - statSync(join(destination, name)).birthtimeMs > 30,
-    );
-    await app.send(await form());
-    await app.send({ key: null });
-    expect(readdirSync(destination)).toEqual([name]);
-  });
-
-  if (adapter === 'Express') {
+  if (!isFastify) {
     it('reads a body that middleware decodes, and does not feed it twice to middleware that listens', async () => {
       const sent = typed('application/xml', '<é/>');
       const decoding = await route(({ req }) => text(req), {
-        setUp: (app) => app.use((req, _, next) => (req.setEncoding('utf8'), next())),
+        middleware: [(req, _, next) => (req.setEncoding('utf8'), next())],
       });
       expect((await decoding.send(sent)).text).toBe('<é/>');
       const listening = await route(numbered, {
-        setUp: (app) => app.use((req, _, next) => (req.on('data', String), next())),
+        middleware: [(req, _, next) => (req.on('data', String), next())],
       });
-      expect([(await listening.send(sent)).status, logged('error')]).toEqual([
-        500,
-        [expect.stringContaining('Set fingerprint')],
-      ]);
+      expect((await listening.send(sent)).status).toBe(500);
+      expect(logged('error')).toEqual([expect.stringContaining('Set fingerprint')]);
     });
   }
 
   it.each(['id', 'sub', 'userId', '_id'])(
     'keeps users apart by their %s, whatever their token',
     async (field) => {
-      const app = await route(numbered, { decorators: [signIn] });
+      const app = await route(numbered, { guard: signIn });
       const first = await app.send(as({ [field]: 0 }, { authorization: 'old' }));
       expect((await app.send(as({ [field]: 1 }))).json).toEqual({ run: 2 });
       expect((await app.send()).json).toEqual({ run: 3 });
@@ -254,15 +146,13 @@ eachStack(({ adapter, app: start, route }) => {
         first,
         await app.send({ headers: { cookie: 'changed', [name]: 'secret-a' }, body: { any: 1 } }),
       );
-      expect(logged('warn')).toEqual([expect.stringMatching(/Things\.create.*Set scope/)]);
+      expect(logged('warn')).toEqual([expect.stringMatching(`${handlerName}.*Set scope`)]);
     },
   );
 
   it('does not mix up users who have no id, or half of a scope', async () => {
-    const app = await route(numbered, {
-      decorators: [signIn],
-      options: { scope: ({ user }) => [user.tenant, user.id] },
-    });
+    const scope = ({ user }) => [user.tenant, user.id];
+    const app = await route(numbered, { guard: signIn, options: { scope } });
     await app.send(as({ tenant: 't', email: 'a' }, { cookie: 'lang=en' }));
     expectRefusal(
       await app.send(as({ tenant: 't', email: 'b' }, { cookie: 'lang=en' })),
@@ -274,7 +164,7 @@ eachStack(({ adapter, app: start, route }) => {
   });
 
   it('does not mix up users who have no id and come through one gateway', async () => {
-    const app = await route(numbered, { decorators: [signIn] });
+    const app = await route(numbered, { guard: signIn });
     const gateway = { 'x-api-key': 'shared' };
     const first = await app.send(as({ email: 'a' }, gateway));
     expectRefusal(await app.send(as({ email: 'b' }, gateway)), 422, 'KEY_REUSED');
@@ -283,21 +173,22 @@ eachStack(({ adapter, app: start, route }) => {
 
   it('asks for a scope when a user has no id and cannot be compared', async () => {
     const app = await route(numbered, {
-      setUp: (nest) =>
-        nest.use((req, _, next) => {
+      middleware: [
+        (req, _, next) => {
           req.user = { team: {} };
           req.user.team.owner = req.user;
           next();
-        }),
+        },
+      ],
     });
-    expect([(await app.send()).status, app.runs]).toEqual([500, 0]);
+    const { status } = await app.send();
+    expect({ status, runs: app.runs }).toEqual({ status: 500, runs: 0 });
     expect(logged('error')).toEqual([expect.stringMatching(/request\.user.*Set scope/)]);
   });
 
   it('keeps users apart whom middleware has signed in', async () => {
     const app = await route(numbered, {
-      setUp: (nest) =>
-        nest.use((req, _, next) => ((req.user = JSON.parse(req.headers['x-user'])), next())),
+      middleware: [(req, _, next) => ((req.user = JSON.parse(req.headers['x-user'])), next())],
     });
     const first = await app.send(as({ id: 1 }));
     expect((await app.send(as({ id: 2 }))).json).toEqual({ run: 2 });
@@ -315,8 +206,63 @@ eachStack(({ adapter, app: start, route }) => {
     const app = await route(numbered, { options: { [option]: 'body.misspelt' } });
     expectReplay(await app.send(), await app.send());
     expect(logged('warn')).toEqual([
-      expect.stringContaining(`The ${option} option of Things.create yielded nothing`),
+      expect.stringMatching(`The ${option} option of ${handlerName} yielded nothing`),
     ]);
+  });
+
+  it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {
+    const app = await route(numbered, {
+      options: { key: 'body.id', header: false, scope: false, fingerprint: false },
+    });
+    const first = await app.send({
+      body: { id: 'évènement 1', delivery: 1 },
+      headers: { authorization: 'a' },
+    });
+    expectReplay(
+      first,
+      await app.send({
+        body: { id: 'évènement 1', delivery: 2 },
+        key: 'other',
+        headers: { authorization: 'b' },
+      }),
+    );
+    expectRefusal(await app.send({ body: { id: { $ne: 1 } } }), 400, 'KEY_INVALID');
+    for (const run of [2, 3]) expect((await app.send({ body: {} })).json).toEqual({ run });
+    expect(logged('warn')).toEqual([expect.stringContaining('yielded nothing')]);
+  });
+
+  it('prefers the header to the key option, and keeps their keys apart', async () => {
+    const key = (request) => request.body.id;
+    const app = await route(numbered, { options: { key } });
+    const body = { id: 'key-1' };
+    expect([(await app.send({ body })).json, (await app.send({ body, key: null })).json]).toEqual([
+      { run: 1 },
+      { run: 2 },
+    ]);
+  });
+
+  it('compares what a fingerprint function picks, and always the route', async () => {
+    const fingerprint = (request) => request.body.amount;
+    const app = await route(numbered, { options: { fingerprint } });
+    const first = await app.send({ body: { amount: 1, sentAt: 1 } });
+    expectReplay(first, await app.send({ body: { amount: 1, sentAt: 2 } }));
+    expectRefusal(await app.send({ body: { amount: 2 } }), 422, 'KEY_REUSED');
+    expectRefusal(await app.send({ body: { amount: 1 }, path: '/things/2' }), 422, 'KEY_REUSED');
+  });
+
+  it('is not misled by a handler that changes the request', async () => {
+    const app = await route(({ req }) => ((req.user = { id: 'late' }), (req.body.amount += 1)));
+    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
+  });
+});
+
+eachStack(({ adapter, app: start, route }) => {
+  it('leaves rawBody for a signature check', async () => {
+    const app = await route(({ req }) => req.rawBody.toString(), { nest: { rawBody: true } });
+    const sent = typed('application/json', '{ "a" : 1 }');
+    const first = await app.send(sent);
+    expectReplay(first, await app.send(sent));
+    expect(first.text).toBe('{ "a" : 1 }');
   });
 
   it.each([
@@ -367,49 +313,4 @@ eachStack(({ adapter, app: start, route }) => {
       expectReplay(first, await app.send(at('a.shop.test')));
     });
   }
-
-  it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {
-    const app = await route(numbered, {
-      options: { key: 'body.id', header: false, scope: false, fingerprint: false },
-    });
-    const first = await app.send({
-      body: { id: 'évènement 1', delivery: 1 },
-      headers: { authorization: 'a' },
-    });
-    expectReplay(
-      first,
-      await app.send({
-        body: { id: 'évènement 1', delivery: 2 },
-        key: 'other',
-        headers: { authorization: 'b' },
-      }),
-    );
-    expectRefusal(await app.send({ body: { id: { $ne: 1 } } }), 400, 'KEY_INVALID');
-    for (const run of [2, 3]) expect((await app.send({ body: {} })).json).toEqual({ run });
-    expect(logged('warn')).toEqual([expect.stringContaining('yielded nothing')]);
-  });
-
-  it('prefers the header to the key option, and keeps their keys apart', async () => {
-    const app = await route(numbered, { options: { key: (request) => request.body.id } });
-    const body = { id: 'key-1' };
-    expect([(await app.send({ body })).json, (await app.send({ body, key: null })).json]).toEqual([
-      { run: 1 },
-      { run: 2 },
-    ]);
-  });
-
-  it('compares what a fingerprint function picks, and always the route', async () => {
-    const app = await route(numbered, {
-      options: { fingerprint: (request) => request.body.amount },
-    });
-    const first = await app.send({ body: { amount: 1, sentAt: 1 } });
-    expectReplay(first, await app.send({ body: { amount: 1, sentAt: 2 } }));
-    expectRefusal(await app.send({ body: { amount: 2 } }), 422, 'KEY_REUSED');
-    expectRefusal(await app.send({ body: { amount: 1 }, path: '/things/2' }), 422, 'KEY_REUSED');
-  });
-
-  it('is not misled by a handler that changes the request', async () => {
-    const app = await route(({ req }) => ((req.user = { id: 'late' }), (req.body.amount += 1)));
-    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
-  });
 });

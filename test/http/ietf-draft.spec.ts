@@ -1,27 +1,28 @@
 // One test for each rule that draft-ietf-httpapi-idempotency-key-header sets a server, under its section's name.
 import { describe, expect, it } from '@jest/globals';
-import { HttpException, UseGuards } from '@nestjs/common';
+import { HttpException } from '@nestjs/common';
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
 import { ADAPTERS, expectReplay, startRoute } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
+import { eachServerInMemory } from '../support/stacks.js';
 import { gate } from '../support/tools.js';
 
 const documentationUrl = 'https://api.example/docs/idempotency';
 const key = '"8e03978e-40d5-43e8-bc93-6894a57f9324"';
 
 function expectDocumented({ status, json, headers }, expected) {
-  expect([status, json.type, headers.link]).toEqual([
-    expected,
-    documentationUrl,
-    `<${documentationUrl}>; rel="describedby"`,
-  ]);
+  expect({ status, type: json.type, link: headers.link }).toEqual({
+    status: expected,
+    type: documentationUrl,
+    link: `<${documentationUrl}>; rel="describedby"`,
+  });
   expect(headers['content-type']).toContain('application/problem+json');
 }
 
-describe.each(ADAPTERS)('on %s', (adapter) => {
+eachServerInMemory(({ route }) => {
   const start = (spec = {}, handle = (given): unknown => ({ run: given.run })) =>
-    startRoute(adapter, handle, { module: { documentationUrl }, ...spec });
+    route(handle, { module: { documentationUrl }, ...spec });
 
   it('Syntax: the value is a structured string, with its escapes', async () => {
     const app = await start({}, ({ attempt }) => ({ key: attempt.key }));
@@ -31,7 +32,8 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
 
   it('Syntax: a request has one key, not two', async () => {
     const app = await start();
-    expect([(await app.send({ key: ['"a"', '"b"'] })).status, app.runs]).toEqual([400, 0]);
+    const { status } = await app.send({ key: ['"a"', '"b"'] });
+    expect({ status, runs: app.runs }).toEqual({ status: 400, runs: 0 });
   });
 
   it('Uniqueness: another key is another operation, whatever its payload', async () => {
@@ -58,17 +60,6 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       await app.send({ key, body: { amount: 1, trace: 1 } }),
       await app.send({ key, body: { amount: 1, trace: 2 } }),
     );
-  });
-
-  it('Responsibilities: the server publishes its rules, with the expiry', async () => {
-    const { app } = await start({ options: { ttl: '7d' } });
-    const document = documentIdempotency(
-      app,
-      SwaggerModule.createDocument(app, new DocumentBuilder().build()),
-    );
-    expect(document.paths['/things'].post?.parameters).toMatchObject([
-      { name: 'Idempotency-Key', description: expect.stringContaining('7 days') },
-    ]);
   });
 
   it('Enforcement: a first request is processed normally', async () => {
@@ -109,20 +100,33 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
 
   it('Security: a key is validated before anything is looked up', async () => {
     const app = await start({ options: { keyMaxLength: 8 } });
-    expect([(await app.send({ key })).status, app.events]).toEqual([400, []]);
+    const { status } = await app.send({ key });
+    expect({ status, events: app.events }).toEqual({ status: 400, events: [] });
   });
 
   it('Security: a lookup comes after authorization, and is by client as well as by key', async () => {
-    const canActivate = (context) => {
-      const request = context.switchToHttp().getRequest();
+    const guard = (request) => {
       request.user = { id: request.headers['x-user'] };
       return !request.headers['x-revoked'];
     };
-    const app = await start({ decorators: [UseGuards({ canActivate })] });
+    const app = await start({ guard });
     await app.send({ key, headers: { 'x-user': 'a' } });
     expect((await app.send({ key, headers: { 'x-user': 'a', 'x-revoked': 'yes' } })).status).toBe(
       403,
     );
     expect((await app.send({ key, headers: { 'x-user': 'b' } })).json).toEqual({ run: 2 });
+  });
+});
+
+describe.each(ADAPTERS)('with Nest on %s', (adapter) => {
+  it('Responsibilities: the server publishes its rules, with the expiry', async () => {
+    const { app } = await startRoute(adapter, () => undefined, { options: { ttl: '7d' } });
+    const document = documentIdempotency(
+      app,
+      SwaggerModule.createDocument(app, new DocumentBuilder().build()),
+    );
+    expect(document.paths['/things'].post?.parameters).toMatchObject([
+      { name: 'Idempotency-Key', description: expect.stringContaining('7 days') },
+    ]);
   });
 });

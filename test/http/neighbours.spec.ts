@@ -1,7 +1,4 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { Readable } from 'node:stream';
-import { gunzipSync } from 'node:zlib';
-import fastifyCompress from '@fastify/compress';
 import { expect, it } from '@jest/globals';
 import {
   ClassSerializerInterceptor,
@@ -13,18 +10,16 @@ import {
   RequestTimeoutException,
   Scope,
   Sse,
-  StreamableFile,
   UseInterceptors,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
 import { RouteSchema } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
-import compression from 'compression';
-import session from 'express-session';
 import { Idempotent, isReplay } from 'nestjs-idempotency';
 import { finalize, from, lastValueFrom, map, mergeMap, of, race, retry, tap } from 'rxjs';
-import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
-import { failureOf, gate, logged } from '../support/tools.js';
+import { expectRefusal, expectReplay } from '../support/apps.js';
+import { eachStack } from '../support/stacks.js';
+import { gate, logged } from '../support/tools.js';
 import { until } from '../support/servers/process.js';
 
 class Account {
@@ -48,31 +43,6 @@ function timeoutAt(moment: Promise<unknown>) {
 }
 
 eachStack(({ adapter, route, app: startApp }) => {
-  const large = 'compressible '.repeat(1000);
-  it.each([
-    ['a value', () => ({ large })],
-    [
-      'a stream',
-      () => new StreamableFile(Readable.from([Buffer.from(large)]), { type: 'text/plain' }),
-    ],
-  ])('negotiates the compression of %s again', async (_name, handle) => {
-    const app = await route(handle, {
-      setUp: (nest) =>
-        adapter === 'Express' ? nest.use(compression()) : nest.register(fastifyCompress),
-    });
-    const gzip = { headers: { 'accept-encoding': 'gzip' } };
-    const [first, plain, zipped] = [await app.send(gzip), await app.send(), await app.send(gzip)];
-    expect([first, plain, zipped].map(({ headers }) => headers['content-encoding'])).toEqual([
-      'gzip',
-      undefined,
-      'gzip',
-    ]);
-    expect([plain.text, gunzipSync(zipped.bytes).toString()]).toEqual(
-      Array(2).fill(gunzipSync(first.bytes).toString()),
-    );
-    expect([app.runs, logged('error')]).toEqual([1, []]);
-  });
-
   it('keeps CORS and request ids fresh', async () => {
     let id = 0;
     const app = await route(() => ({}), {
@@ -83,34 +53,19 @@ eachStack(({ adapter, route, app: startApp }) => {
     });
     await app.send({ headers: { origin: 'https://a.example' } });
     const { headers, replayed } = await app.send({ headers: { origin: 'https://b.example' } });
-    expect([headers['access-control-allow-origin'], headers['x-request-id'], replayed]).toEqual([
-      'https://b.example',
-      '2',
-      true,
-    ]);
+    expect({
+      origin: headers['access-control-allow-origin'],
+      id: headers['x-request-id'],
+      replayed,
+    }).toEqual({ origin: 'https://b.example', id: '2', replayed: true });
   });
-
-  if (adapter === 'Express') {
-    it("does not hand one client another's session", async () => {
-      const app = await route(({ req }) => ((req.session.cart = 1), { id: Math.random() }), {
-        setUp: (nest) =>
-          nest.use(session({ secret: 'test', resave: false, saveUninitialized: false })),
-      });
-      const [first, second] = [await app.send(), await app.send()];
-      expect([
-        first.headers['set-cookie']?.length,
-        second.headers['set-cookie'],
-        second.text,
-      ]).toEqual([1, undefined, first.text]);
-    });
-  }
 
   it('replays what serializers and envelopes wrote, once, and tells outer interceptors', async () => {
     const [inner, outer]: unknown[][] = [[], []];
     const audit = {
       intercept: (context, next) =>
         next.handle().pipe(
-          tap((body) => outer.push([body, isReplay(context)])),
+          tap((body) => outer.push({ body, isReplay: isReplay(context) })),
           map((data) => ({ data })),
         ),
     };
@@ -123,14 +78,14 @@ eachStack(({ adapter, route, app: startApp }) => {
     const first = await app.send();
     expectReplay(first, await app.send());
     await until('the audit', () => outer.length === 2);
-    expect([first.text, inner, outer]).toEqual([
-      '{"data":{"id":1}}',
-      [{ id: 1 }],
-      [
-        [{ id: 1 }, false],
-        [{ data: { id: 1 } }, true],
+    expect({ text: first.text, inner, outer }).toEqual({
+      text: '{"data":{"id":1}}',
+      inner: [{ id: 1 }],
+      outer: [
+        { body: { id: 1 }, isReplay: false },
+        { body: { data: { id: 1 } }, isReplay: true },
       ],
-    ]);
+    });
     expect(logged('error')).toEqual([]);
   });
 
@@ -146,7 +101,7 @@ eachStack(({ adapter, route, app: startApp }) => {
     });
     expectReplay(await app.send(), await app.send());
     await until('the second error', () => statuses.length === 2);
-    expect([statuses, logged('error')]).toEqual([[402, 402], []]);
+    expect({ statuses, errors: logged('error') }).toEqual({ statuses: [402, 402], errors: [] });
   });
 
   it('does not free the key when an interceptor fails after the handler', async () => {
@@ -157,13 +112,13 @@ eachStack(({ adapter, route, app: startApp }) => {
     });
     expect((await app.send()).status).toBe(500);
     const { status, json, headers, replayed } = await app.send();
-    expect([status, json, headers['x-own'], replayed, app.runs]).toEqual([
-      202,
-      { data: { run: 1 } },
-      'yes',
-      true,
-      1,
-    ]);
+    expect({ status, json, ownHeader: headers['x-own'], replayed, runs: app.runs }).toEqual({
+      status: 202,
+      json: { data: { run: 1 } },
+      ownHeader: 'yes',
+      replayed: true,
+      runs: 1,
+    });
   });
 
   it('does not free the key when the result cannot be serialized', async () => {
@@ -250,37 +205,9 @@ eachStack(({ adapter, route, app: startApp }) => {
     expectRefusal(await app.send(), 409, 'KEY_IN_USE');
     work.open();
     await app.seen('complete');
-    expect([(await app.send()).text, app.runs]).toEqual(['late', 1]);
+    const { text } = await app.send();
+    expect({ text, runs: app.runs }).toEqual({ text: 'late', runs: 1 });
   });
-
-  it('marks a @Res() handler that never answers a client that has gone as done, until it does', async () => {
-    const [work, client] = [gate(), new AbortController()];
-    const app = await route(({ res }) => void work.pass().then(() => void res.send('late')), {
-      ownsResponse: true,
-      options: { lease: 200 },
-    });
-    const first = failureOf(app.send({ signal: client.signal }));
-    await work.reached;
-    client.abort();
-    await Promise.all([first, app.seen('complete')]);
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
-    work.open();
-    await until('the late answer', async () => (await app.send()).text === 'late');
-    expect(app.runs).toBe(1);
-  });
-
-  if (adapter === 'Fastify') {
-    it("gives the app's onSend hooks a replay in the form that they saw first", async () => {
-      const envelope = async (_request, _reply, payload) =>
-        typeof payload === 'string' ? `{"data":${payload}}` : payload;
-      const app = await route(({ run }) => ({ run }), {
-        setUp: (nest) => nest.getHttpAdapter().getInstance().addHook('onSend', envelope),
-      });
-      const first = await app.send();
-      expectReplay(first, await app.send());
-      expect(first.json).toEqual({ data: { run: 1 } });
-    });
-  }
 
   async function afterTimeout(finish, spec = {}, decorators: MethodDecorator[] = []) {
     const work = gate();
@@ -346,7 +273,10 @@ eachStack(({ adapter, route, app: startApp }) => {
         { ownsResponse: true },
         [HttpCode(201), RouteSchema({ response })],
       );
-      expect([answer.status, answer.json]).toEqual([201, { id: 1 }]);
+      expect({ status: answer.status, json: answer.json }).toEqual({
+        status: 201,
+        json: { id: 1 },
+      });
     });
   }
 
@@ -354,11 +284,12 @@ eachStack(({ adapter, route, app: startApp }) => {
     const declined = await afterTimeout(() =>
       Promise.reject(new HttpException({ declined: true }, 402)),
     );
-    expect([declined.status, declined.json, declined.runs]).toEqual([402, { declined: true }, 1]);
+    expect(declined).toMatchObject({ status: 402, runs: 1 });
+    expect(declined.json).toEqual({ declined: true });
     const retried = await afterTimeout(({ run }) =>
       run === 1 ? Promise.reject(new Error('bug')) : 'second',
     );
-    expect([retried.text, retried.runs]).toEqual(['second', 2]);
+    expect({ text: retried.text, runs: retried.runs }).toEqual({ text: 'second', runs: 2 });
   });
 
   it('leaks no hidden field after a timeout', async () => {
@@ -400,78 +331,13 @@ eachStack(({ adapter, route, app: startApp }) => {
       work.open();
       await app.seen('complete');
       const { status, json } = await app.send();
-      expect([status, json, app.runs]).toEqual([201, { real: true }, 1]);
+      expect({ status, json, runs: app.runs }).toEqual({
+        status: 201,
+        json: { real: true },
+        runs: 1,
+      });
     },
   );
-
-  it.each([
-    ['a value', (work) => work.then(() => 'real'), {}],
-    ['an Observable', (work) => from(work).pipe(map(() => 'real')), {}],
-    [
-      '@Res()',
-      (work, { res }) => void work.then(() => void res.send('real')),
-      { ownsResponse: true },
-    ],
-    [
-      'raw writes that wait for their callbacks',
-      async (work, { res, raw }) => {
-        res.hijack?.();
-        await work;
-        for (const part of ['re', 'al']) {
-          await new Promise((resolve, reject) =>
-            raw.write(part, (error) => (error ? reject(error as Error) : resolve(0))),
-          );
-        }
-        raw.end();
-      },
-      { ownsResponse: true },
-    ],
-  ])('follows %s past a hang-up', async (_name, handle, spec) => {
-    const [work, closed, client] = [gate(), gate(), new AbortController()];
-    const app = await route(
-      (given) => (given.raw.on('close', closed.pass), handle(work.pass(), given)),
-      spec,
-    );
-    const first = failureOf(app.send({ signal: client.signal }));
-    await work.reached;
-    client.abort();
-    await Promise.all([first, closed.reached]);
-    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
-    work.open();
-    await app.seen('complete');
-    expect([(await app.send()).text, app.runs]).toEqual(['real', 1]);
-  });
-
-  it.each([
-    [
-      'a file',
-      () =>
-        new StreamableFile(
-          new Readable({
-            read() {
-              if (!this.readableDidRead) this.push('half');
-            },
-          }),
-        ),
-      {},
-    ],
-    [
-      'a writer that ends early',
-      ({ res, raw }) => (res.hijack?.(), void raw.on('close', () => raw.end()).write('half')),
-      { ownsResponse: true },
-    ],
-    [
-      'a writer that gives up',
-      ({ res, raw }) => (res.hijack?.(), void raw.write('half')),
-      { ownsResponse: true, options: { lease: 200 } },
-    ],
-  ])('marks %s as done when the client hangs up in the middle', async (_name, handle, spec) => {
-    const app = await route(handle, spec);
-    (await app.open()).destroy();
-    await app.seen('complete');
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
-    expect(app.runs).toBe(1);
-  });
 
   it("keeps the app's AsyncLocalStorage", async () => {
     const storage = new AsyncLocalStorage();

@@ -52,6 +52,9 @@ describeWith(['redis-server'], 'two app processes on one Redis', () => {
     });
     expect(Math.max(...refusedAfter)).toBeGreaterThanOrEqual(0);
     expect(Math.max(...refusedAfter)).toBeLessThanOrEqual(LEASE);
-    expect([answer.status, answer.json.takeover]).toEqual([201, true]);
+    expect({ status: answer.status, takeover: answer.json.takeover }).toEqual({
+      status: 201,
+      takeover: true,
+    });
   });
 });

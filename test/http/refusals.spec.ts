@@ -8,14 +8,15 @@ import {
   UseInterceptors,
 } from '@nestjs/common';
 import { catchError } from 'rxjs';
-import { eachStack, expectRefusal, expectReplay } from '../support/apps.js';
+import { expectRefusal, expectReplay } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
+import { eachServer, eachStack } from '../support/stacks.js';
 import { gate, logged, tampered } from '../support/tools.js';
 
 const numbered = ({ run }) => ({ run });
 const down = () => Promise.reject(new Error('connection refused'));
 
-eachStack(({ route, newStore }) => {
+eachServer(({ route, newStore }) => {
   it('touches no store for a request with no key, or with a method that is not listed', async () => {
     const store = tampered(await newStore(), { claim: down });
     const app = await route(numbered, { module: { store } });
@@ -73,7 +74,8 @@ eachStack(({ route, newStore }) => {
     const app = await route(numbered, { options: { required: true, header: 'X-Request-Key' } });
     const answer = await app.send();
     expectRefusal(answer, 400, 'KEY_REQUIRED');
-    expect([answer.json.detail, app.runs]).toEqual([expect.stringContaining('X-Request-Key'), 0]);
+    expect(answer.json.detail).toContain('X-Request-Key');
+    expect(app.runs).toBe(0);
   });
 
   it('refuses a key that is not usable, and says why', async () => {
@@ -92,7 +94,7 @@ eachStack(({ route, newStore }) => {
       expectRefusal(answer, 400, 'KEY_INVALID');
       expect(answer.json.detail).toContain(fault);
     }
-    expect([app.runs, app.events]).toEqual([0, []]);
+    expect({ runs: app.runs, events: app.events }).toEqual({ runs: 0, events: [] });
   });
 
   it('takes any printable key as text', async () => {
@@ -122,11 +124,12 @@ eachStack(({ route, newStore }) => {
       (await app.send()).status,
       (await app.send()).status,
     ];
-    expect([statuses, (await app.send()).replayed, app.runs]).toEqual([
-      [status, status, 200],
-      true,
-      3,
-    ]);
+    const { replayed } = await app.send();
+    expect({ statuses, replayed, runs: app.runs }).toEqual({
+      statuses: [status, status, 200],
+      replayed: true,
+      runs: 3,
+    });
   });
 
   it('frees the key after an unexpected error, and after a 500 through @Res()', async () => {
@@ -144,25 +147,9 @@ eachStack(({ route, newStore }) => {
     ]).toEqual([500, 500, 201]);
   });
 
-  it('frees the key after a 500 that a passthrough handler sends itself', async () => {
-    const app = await route(({ run, res }) => (run === 1 ? res.status(500).send() : 'second'));
-    expect([(await app.send()).status, (await app.send()).text]).toEqual([500, 'second']);
-  });
-
-  it('shows refusals to interceptors as HttpExceptions', async () => {
-    const mask = catchError((error) =>
-      Promise.reject(error instanceof HttpException ? error : new Error('masked')),
-    );
-    const app = await route(numbered, {
-      decorators: [UseInterceptors({ intercept: (_, next) => next.handle().pipe(mask) })],
-    });
-    await app.send();
-    expectRefusal(await app.send({ method: 'PUT' }), 422, 'KEY_REUSED');
-  });
-
   it('records what cacheable says', async () => {
     const app = await route(
-      ({ req }) => Promise.reject(new HttpException('no', Number(req.params.id))),
+      ({ req }) => Promise.reject(new HttpException('no', Number(req.url.split('/').pop()))),
       {
         options: { cacheable: (status) => status === 502 },
       },
@@ -173,23 +160,13 @@ eachStack(({ route, newStore }) => {
     expect(app.runs).toBe(3);
   });
 
-  it('frees the key when a pipe refuses, but not when the handler gives the same 400', async () => {
-    const transform = (body) =>
-      body.amount > 0 ? body : Promise.reject(new BadRequestException());
-    const app = await route(() => Promise.reject(new BadRequestException()), {
-      parameters: [Body({ transform })],
-    });
-    expect([(await app.send({ body: { amount: -1 } })).status, app.runs]).toEqual([400, 0]);
-    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
-    expect(app.runs).toBe(1);
-  });
-
   it('answers 503 without running when the store is down, or runs unprotected if told to', async () => {
     const store = tampered(await newStore(), { claim: down });
     const careful = await route(numbered, { module: { store } });
     const answer = await careful.send();
     expectRefusal(answer, 503, 'STORE_UNAVAILABLE');
-    expect([answer.headers['retry-after'], careful.runs]).toEqual(['1', 0]);
+    expect(answer.headers['retry-after']).toBe('1');
+    expect(careful.runs).toBe(0);
     expect(answer.text).not.toContain('connection refused');
 
     const eager = await route(numbered, { module: { store, onStoreError: 'proceed' } });
@@ -211,7 +188,8 @@ eachStack(({ route, newStore }) => {
     slow.open();
     await released.reached;
     const healthy = await route(numbered, { module: { store } });
-    expect([(await healthy.send()).status, late.runs]).toEqual([200, 0]);
+    const { status } = await healthy.send();
+    expect({ status, lateRuns: late.runs }).toEqual({ status: 200, lateRuns: 0 });
   });
 
   it('delivers a result that could not be stored, keeps the claim, and stores it later', async () => {
@@ -279,7 +257,44 @@ eachStack(({ route, newStore }) => {
     expectRefusal(await late, 409, 'KEY_IN_USE');
     expect(Object.keys((await late).headers)).not.toEqual(expect.arrayContaining(['location']));
     expectReplay(first, await stalled.send());
-    expect([stalled.runs, strict.runs, heir.runs]).toEqual([1, 0, 1]);
+    expect({ stalled: stalled.runs, strict: strict.runs, heir: heir.runs }).toEqual({
+      stalled: 1,
+      strict: 0,
+      heir: 1,
+    });
+  });
+});
+
+eachStack(({ route }) => {
+  it('frees the key after a 500 that a passthrough handler sends itself', async () => {
+    const app = await route(({ run, res }) => (run === 1 ? res.status(500).send() : 'second'), {
+      passthrough: true,
+    });
+    expect((await app.send()).status).toBe(500);
+    expect((await app.send()).text).toBe('second');
+  });
+
+  it('shows refusals to interceptors as HttpExceptions', async () => {
+    const mask = catchError((error) =>
+      Promise.reject(error instanceof HttpException ? error : new Error('masked')),
+    );
+    const app = await route(numbered, {
+      decorators: [UseInterceptors({ intercept: (_, next) => next.handle().pipe(mask) })],
+    });
+    await app.send();
+    expectRefusal(await app.send({ method: 'PUT' }), 422, 'KEY_REUSED');
+  });
+
+  it('frees the key when a pipe refuses, but not when the handler gives the same 400', async () => {
+    const transform = (body) =>
+      body.amount > 0 ? body : Promise.reject(new BadRequestException());
+    const app = await route(() => Promise.reject(new BadRequestException()), {
+      parameters: [Body({ transform })],
+    });
+    const { status } = await app.send({ body: { amount: -1 } });
+    expect({ status, runs: app.runs }).toEqual({ status: 400, runs: 0 });
+    expectReplay(await app.send({ body: { amount: 1 } }), await app.send({ body: { amount: 1 } }));
+    expect(app.runs).toBe(1);
   });
 
   it("shows refusals to the app's filters", async () => {
@@ -295,10 +310,8 @@ eachStack(({ route, newStore }) => {
     }
     const app = await route(numbered, { decorators: [UseFilters(Envelope)] });
     const answer = await app.send({ key: '' });
-    expect([answer.json, answer.headers['content-type']]).toEqual([
-      { failure: 'IDEMPOTENCY_KEY_INVALID' },
-      'application/json; charset=utf-8',
-    ]);
+    expect(answer.json).toEqual({ failure: 'IDEMPOTENCY_KEY_INVALID' });
+    expect(answer.headers['content-type']).toBe('application/json; charset=utf-8');
   });
 
   it("answers a service call's refusal in the same way, with a key or without, and does not record it", async () => {
@@ -308,6 +321,11 @@ eachStack(({ route, newStore }) => {
     await app.service.execute('inner', () => 'ok', { fingerprint: 'same' });
     expectRefusal(await app.send({ key: null }), 422, 'KEY_REUSED');
     expectRefusal(await app.send(), 422, 'KEY_REUSED');
-    expect([(await app.send()).text, logged('warn'), logged('error')]).toEqual(['ok', [], []]);
+    const { text } = await app.send();
+    expect({ text, warnings: logged('warn'), errors: logged('error') }).toEqual({
+      text: 'ok',
+      warnings: [],
+      errors: [],
+    });
   });
 });

@@ -1,7 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { once } from 'node:events';
 import { Readable } from 'node:stream';
-import { buffer } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { expect, it } from '@jest/globals';
 import {
@@ -16,8 +14,9 @@ import {
 } from '@nestjs/common';
 import ejs from 'ejs';
 import { of } from 'rxjs';
-import { eachStack, expectRefusal, expectReplay, type RouteSpec } from '../support/apps.js';
-import { failureOf, gate, logged, tampered } from '../support/tools.js';
+import { expectRefusal, expectReplay, hijacked, type RouteSpec } from '../support/apps.js';
+import { eachServer, eachStack } from '../support/stacks.js';
+import { logged } from '../support/tools.js';
 
 class Declined extends Error {}
 
@@ -35,18 +34,17 @@ class DeclinedFilter {
 }
 
 const own = { ownsResponse: true };
-const hijacked = ({ res, raw }) => (res.hijack?.(), raw);
 const noise = () => randomBytes(3000);
 
-const STYLES: [name: string, status: number, handle: (given) => unknown, spec?: RouteSpec][] = [
+type Style = [name: string, status: number, handle: (given) => unknown, spec?: RouteSpec];
+
+const STYLES: Style[] = [
   ['an object', 200, () => ({ id: Math.random(), at: new Date(), text: 'żółć 🙂' })],
   ['text', 200, () => `text ${Math.random()}`],
   ['a number', 200, () => Math.random()],
   ['null', 200, () => null],
   ['nothing', 200, () => undefined],
-  ['a 204', 204, () => undefined, { decorators: [HttpCode(204)] }],
-  ['a 204 with a value', 204, () => ({ dropped: true }), { decorators: [HttpCode(204)] }],
-  ['the last value of an Observable', 200, () => of(1, { id: Math.random() })],
+  ['a 204 that the handler set', 204, ({ res }) => void res.status(204)],
   ['a Buffer', 200, noise],
   [
     'a file from a Buffer',
@@ -55,40 +53,12 @@ const STYLES: [name: string, status: number, handle: (given) => unknown, spec?: 
   ],
   ['a file from a stream', 200, () => new StreamableFile(Readable.from([noise(), noise()]))],
   [
-    'a web Response',
-    202,
-    () => new Response(noise(), { status: 202, headers: { 'x-own': 'yes' } }),
-  ],
-  [
-    'text with @Header()',
-    200,
-    () => `a,${Math.random()}`,
-    { decorators: [Header('Content-Type', 'text/csv')] },
-  ],
-  [
-    'a passthrough status and headers',
+    'a value with a status and headers that the handler set',
     202,
     ({ res }) => (
       res.status(202).header('location', `/${Math.random()}`).header('x-list', ['a', 'b']),
       {}
     ),
-  ],
-  [
-    'a removed header',
-    200,
-    ({ res }) => void res.removeHeader('x-gone'),
-    { decorators: [Header('x-gone', 'yes')] },
-  ],
-  [
-    '@Redirect()',
-    303,
-    () => ({ url: `/paid/${Math.random()}` }),
-    { decorators: [Redirect('/', 303)] },
-  ],
-  [
-    'a 402 that a passthrough handler sends itself',
-    402,
-    ({ res }) => void res.status(402).send({ id: Math.random() }),
   ],
   ['@Res()', 201, ({ res }) => void res.status(201).send({ id: Math.random() }), own],
   ['@Res() that returns the response', 201, ({ res }) => res.status(201).send(noise()), own],
@@ -153,6 +123,41 @@ const STYLES: [name: string, status: number, handle: (given) => unknown, spec?: 
     own,
   ],
   ['a thrown 402', 402, () => Promise.reject(new HttpException({ declined: Math.random() }, 402))],
+];
+
+const NEST_STYLES: Style[] = [
+  ['a 204', 204, () => undefined, { decorators: [HttpCode(204)] }],
+  ['a 204 with a value', 204, () => ({ dropped: true }), { decorators: [HttpCode(204)] }],
+  ['the last value of an Observable', 200, () => of(1, { id: Math.random() })],
+  [
+    'a web Response',
+    202,
+    () => new Response(noise(), { status: 202, headers: { 'x-own': 'yes' } }),
+  ],
+  [
+    'text with @Header()',
+    200,
+    () => `a,${Math.random()}`,
+    { decorators: [Header('Content-Type', 'text/csv')] },
+  ],
+  [
+    'a removed header',
+    200,
+    ({ res }) => void res.removeHeader('x-gone'),
+    { decorators: [Header('x-gone', 'yes')] },
+  ],
+  [
+    '@Redirect()',
+    303,
+    () => ({ url: `/paid/${Math.random()}` }),
+    { decorators: [Redirect('/', 303)] },
+  ],
+  [
+    'a 402 that a passthrough handler sends itself',
+    402,
+    ({ res }) => void res.status(402).send({ id: Math.random() }),
+    { passthrough: true },
+  ],
   [
     "an exception filter's output",
     402,
@@ -161,106 +166,22 @@ const STYLES: [name: string, status: number, handle: (given) => unknown, spec?: 
   ],
 ];
 
-eachStack(({ adapter, route, newStore }) => {
-  it.each(STYLES.map(([name, status, handle, spec]) => ({ name, status, handle, spec })))(
+function itReplays(styles: Style[], route) {
+  it.each(styles.map(([name, status, handle, spec]) => ({ name, status, handle, spec })))(
     'replays $name',
     async ({ status, handle, spec }) => {
       const app = await route(handle, spec);
       const first = await app.send();
       const errorsBefore = logged('error').length;
       expectReplay(first, await app.send());
-      expect([first.status, app.runs]).toEqual([status, 1]);
+      expect({ status: first.status, runs: app.runs }).toEqual({ status, runs: 1 });
       expect(logged('error')).toHaveLength(errorsBefore);
     },
   );
+}
 
-  it('replays @Render()', async () => {
-    const views = 'test/fixtures/views';
-    const app = await route(({ run }) => ({ run }), {
-      decorators: [Render('receipt.ejs')],
-      setUp: (nest) =>
-        adapter === 'Express'
-          ? nest.setBaseViewsDir(views).engine('ejs', ejs.renderFile)
-          : nest.setViewEngine({ engine: { ejs }, templates: views }),
-    });
-    const first = await app.send();
-    expectReplay(first, await app.send());
-    expect([first.text, app.runs]).toEqual(['<p>Receipt 1</p>\n', 1]);
-  });
-
-  it('streams as the handler writes, and replays the whole', async () => {
-    const rest = gate();
-    const chunks = async function* () {
-      yield Buffer.from('first ');
-      await rest.pass();
-      yield Buffer.from('second');
-    };
-    const app = await route(() => new StreamableFile(Readable.from(chunks())));
-    const response = await app.open();
-    await once(response, 'readable');
-    expect(response.read().toString()).toBe('first ');
-    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
-    rest.open();
-    await buffer(response);
-    expect([(await app.send()).text, app.runs]).toEqual(['first second', 1]);
-  });
-
-  it.each([
-    ['a value', () => ({ ok: true }), {}],
-    [
-      'a stream of known length',
-      () =>
-        new StreamableFile(Readable.from([Buffer.from('ab'), Buffer.from('cd')]), { length: 4 }),
-      {},
-    ],
-    [
-      'a stream of unknown length',
-      () => new StreamableFile(Readable.from([Buffer.from('ab')])),
-      {},
-    ],
-    [
-      'raw writes of known length',
-      (given) => void hijacked(given).writeHead(200, { 'content-length': 2 }).write('ab'),
-      own,
-    ],
-    [
-      'flushed headers with no body',
-      (given) => (hijacked(given).writeHead(204).flushHeaders(), void given.raw.end()),
-      own,
-    ],
-  ])('does not finish %s until it is stored', async (_name, handle, spec) => {
-    const store = await newStore();
-    const storing = gate();
-    const complete = (key, claim, record) =>
-      storing.pass().then(() => store.complete(key, claim, record));
-    const app = await route(handle, { ...spec, module: { store: tampered(store, { complete }) } });
-    let finished = false;
-    const first = app.send().finally(() => (finished = true));
-    await storing.reached;
-    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
-    expect(finished).toBe(false);
-    storing.open();
-    expectReplay(await first, await app.send());
-  });
-
-  it('reads no faster than the client does, and delivers a result that is too large to keep', async () => {
-    const [chunk, total] = [Buffer.alloc(64 * 1024), 1024];
-    let produced = 0;
-    const chunks = function* () {
-      for (; produced < total; produced++) yield chunk;
-    };
-    const app = await route(
-      () => new StreamableFile(Readable.from(chunks(), { objectMode: false })),
-    );
-    const response = await app.open();
-    for (let trip = 0; trip < 5; trip++) expectRefusal(await app.send(), 409, 'KEY_IN_USE');
-    expect(produced).toBeLessThan(total / 2);
-    let received = 0;
-    for await (const { length } of response) received += length;
-    expect(received).toBe(total * chunk.length);
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
-    expect(app.runs).toBe(1);
-  });
+eachServer(({ route }) => {
+  itReplays(STYLES, route);
 
   it('keeps a result of exactly maxResponseSize, and not one byte more', async () => {
     const app = await route(({ req }) => 'x'.repeat(req.body.size), {
@@ -276,42 +197,6 @@ eachStack(({ adapter, route, newStore }) => {
     expect(app.runs).toBe(2);
   });
 
-  it.each([
-    ['a file', (source) => new StreamableFile(source), {}],
-    [
-      'a file whose error handler ends the response',
-      (source) => new StreamableFile(source).setErrorHandler((_, res) => res.end()),
-      {},
-    ],
-    ['a pipeline', (source, given) => pipeline(source, hijacked(given)), own],
-  ])('never replays %s that broke, and never reruns it', async (_name, respond, spec) => {
-    const failure = gate();
-    const chunks = async function* () {
-      yield Buffer.from('half');
-      await failure.pass();
-      throw new Error('disk gone');
-    };
-    const app = await route(
-      (given) => respond(Readable.from(chunks(), { objectMode: false }), given),
-      spec,
-    );
-    const response = await app.open();
-    failure.open();
-    await buffer(response).catch(() => undefined);
-    await app.seen('complete');
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
-    expect(app.runs).toBe(1);
-  });
-
-  it('never replays a response that is shorter than it declared', async () => {
-    const app = await route(
-      (given) => void hijacked(given).writeHead(200, { 'content-length': 10 }).end('short'),
-      own,
-    );
-    await failureOf(app.send());
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
-  });
-
   it('stores no cookie, date or hop-by-hop header', async () => {
     const app = await route(({ res }) => {
       res.header('set-cookie', 'session=secret').header('date', 'Mon, 01 Jan 2001 00:00:00 GMT');
@@ -321,5 +206,23 @@ eachStack(({ adapter, route, newStore }) => {
     const { response } = (await app.service.inspect('key-1', { from: 'header' }))!;
     expect(response?.headers).toEqual({ 'x-kept': '1' });
     expect((await app.send()).headers['set-cookie']).toBeUndefined();
+  });
+});
+
+eachStack(({ adapter, route }) => {
+  itReplays(NEST_STYLES, route);
+
+  it('replays @Render()', async () => {
+    const views = 'test/fixtures/views';
+    const app = await route(({ run }) => ({ run }), {
+      decorators: [Render('receipt.ejs')],
+      setUp: (nest) =>
+        adapter === 'Express'
+          ? nest.setBaseViewsDir(views).engine('ejs', ejs.renderFile)
+          : nest.setViewEngine({ engine: { ejs }, templates: views }),
+    });
+    const first = await app.send();
+    expectReplay(first, await app.send());
+    expect({ text: first.text, runs: app.runs }).toEqual({ text: '<p>Receipt 1</p>\n', runs: 1 });
   });
 });

@@ -1,9 +1,10 @@
 import { describe, expect, it } from '@jest/globals';
 import { Body, Controller, HttpException, Post } from '@nestjs/common';
 import { Idempotent, SkipIdempotency } from 'nestjs-idempotency';
-import { ADAPTERS, expectReplay, startApp, startRoute } from '../support/apps.js';
+import { ADAPTERS, expectReplay, startApp } from '../support/apps.js';
+import { eachServerInMemory } from '../support/stacks.js';
 
-describe.each(ADAPTERS)('on %s', (adapter) => {
+describe.each(ADAPTERS)('with Nest on %s', (adapter) => {
   it('a handler gets the parameters that it declares, however it is inherited or called', async () => {
     @Controller('base')
     class Base {
@@ -38,7 +39,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       skipped: (await post('/skipped')).json,
     }).toEqual({ base: [], direct: [1, 2, 3], rest: 1, skipped: ['string', 0] });
   });
+});
 
+eachServerInMemory(({ isFastify, isNest, route }) => {
   const own = { ownsResponse: true };
   it.each([
     ['a header value', ({ res }) => (res.header('x-name', 'a\nb'), {}), {}],
@@ -49,7 +52,7 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     ['a status', ({ raw }) => ((raw.statusCode = 42), {}), {}],
     ['a body for its type', ({ res }) => (res.header('content-type', 'text/csv'), {}), {}],
   ])('%s that is not valid is answered as it is with no key', async (_name, handle, spec) => {
-    const app = await startRoute(adapter, handle, spec);
+    const app = await route(handle, spec);
     const [bare, keyed] = [await app.send({ key: null }), await app.send()];
     expect({ status: keyed.status, text: keyed.text }).toEqual({
       status: bare.status,
@@ -58,9 +61,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     expect((await app.send()).status).toBe(bare.status);
   });
 
-  if (adapter === 'Fastify') {
+  if (isFastify && isNest) {
     it('a handler that succeeded does not run again because its header was not valid', async () => {
-      const app = await startRoute(adapter, ({ res }) => (res.header('x-name', 'a\nb'), {}));
+      const app = await route(({ res }) => (res.header('x-name', 'a\nb'), {}));
       const statuses = [(await app.send()).status, (await app.send()).status];
       expect({ statuses, runs: app.runs }).toEqual({ statuses: [500, 500], runs: 1 });
     });

@@ -1,11 +1,12 @@
 import type { AddressInfo } from 'node:net';
-import { describe, expect } from '@jest/globals';
+import { expect } from '@jest/globals';
 import {
   All,
   Controller,
   Module,
   Req,
   Res,
+  UseGuards,
   type ModuleMetadata,
   type NestApplicationOptions,
 } from '@nestjs/common';
@@ -23,7 +24,6 @@ import {
 } from 'nestjs-idempotency';
 import { open, send, type Answer, type Sent } from './client.js';
 import { until } from './servers/process.js';
-import { eachStore, type NewStore } from './stores.js';
 import { afterTest, logger } from './tools.js';
 
 export const ADAPTERS = ['Express', 'Fastify'] as const;
@@ -36,11 +36,22 @@ export interface AppSpec extends ModuleMetadata {
   setUp?: (app) => unknown;
 }
 
-export interface RouteSpec extends AppSpec {
+/** What a route can be given on any server, with Nest or without. */
+export interface PortableSpec {
+  module?: IdempotencyOptions;
   options?: IdempotentOptions;
-  decorators?: MethodDecorator[];
+  /** Connect middleware, which runs first. On Fastify it is given the raw request and response. */
+  middleware?: ((request, response, next) => unknown)[];
+  /** On Fastify, is given the instance before the route is declared. */
+  onFastify?: (fastify) => unknown;
+  /** Runs where the server authorizes a request. `false` answers 403. */
+  guard?: (request) => boolean;
   /** Take the response with `@Res()`, and so answer it. By default the handler has no `@Res()`. */
   ownsResponse?: boolean;
+}
+
+export interface RouteSpec extends AppSpec, PortableSpec {
+  decorators?: MethodDecorator[];
   /** Take the response with `@Res({ passthrough: true })`, and still return a value. */
   passthrough?: boolean;
   /** More parameter decorators, whose values arrive as `extra`. */
@@ -53,8 +64,7 @@ export function rootModule({ module, imports = [], controllers, providers }: App
   return Root;
 }
 
-function observe(app) {
-  const service: IdempotencyService = app.get(IdempotencyService);
+export function observe<Service extends Pick<IdempotencyService, 'events$'>>(service: Service) {
   const events: IdempotencyEvent[] = [];
   service.events$.subscribe((event) => events.push(event));
   const seen = (type: string) =>
@@ -69,7 +79,7 @@ export async function startContext(spec: AppSpec = {}) {
     abortOnError: false,
   });
   afterTest(() => app.close());
-  return { app, ...observe(app) };
+  return { app, ...observe(app.get(IdempotencyService)) };
 }
 
 export async function startApp(adapterName: AdapterName, spec: AppSpec) {
@@ -90,7 +100,8 @@ export async function startApp(adapterName: AdapterName, spec: AppSpec) {
   return {
     app,
     port,
-    ...observe(app),
+    server: app.getHttpServer(),
+    ...observe(app.get(IdempotencyService)),
     send: (sent?: Sent) => send(port, sent),
     open: (sent?: Sent) => open(port, sent),
   };
@@ -131,44 +142,30 @@ export async function startRoute(
     ...(spec.parameters ?? []),
   ];
   parameters.forEach((decorate, index) => decorate(Things.prototype, 'create', 2 + index));
+  const { guard } = spec;
+  const canActivate = (context) => guard!(context.switchToHttp().getRequest());
   decorateMethod(Things, 'create', [
     All(['things', 'things/:id']),
+    ...(guard ? [UseGuards({ canActivate })] : []),
     ...(spec.decorators ?? []),
     Idempotent(spec.options),
   ]);
 
-  const setUp = (app) => {
-    if (adapter === 'Fastify') linkReplies(app.getHttpAdapter().getInstance());
-    return spec.setUp?.(app);
+  const setUp = async (app) => {
+    if (adapter === 'Fastify') {
+      const fastify = app.getHttpAdapter().getInstance();
+      linkReplies(fastify);
+      await spec.onFastify?.(fastify);
+    }
+    for (const middleware of spec.middleware ?? []) app.use(middleware);
+    await spec.setUp?.(app);
   };
   const started = await startApp(adapter, { ...spec, setUp, controllers: [Things] });
   return Object.assign(counter, started);
 }
 
-export interface Stack {
-  adapter: AdapterName;
-  newStore: NewStore;
-  app: (spec: AppSpec) => ReturnType<typeof startApp>;
-  route: (handle: (given) => unknown, spec?: RouteSpec) => ReturnType<typeof startRoute>;
-}
-
-/** Runs a suite on both adapters and every store. */
-export function eachStack(suite: (stack: Stack) => void) {
-  eachStore((newStore) =>
-    describe.each(ADAPTERS)('with %s', (adapter) => {
-      const withStore = async (spec: RouteSpec = {}) => ({
-        ...spec,
-        module: { store: await newStore(), ...spec.module },
-      });
-      suite({
-        adapter,
-        newStore,
-        app: async (spec) => startApp(adapter, await withStore(spec)),
-        route: async (handle, spec) => startRoute(adapter, handle, await withStore(spec)),
-      });
-    }),
-  );
-}
+/** The raw response, which Fastify is told to leave alone. */
+export const hijacked = ({ res, raw }) => (res.hijack?.(), raw);
 
 const PER_CONNECTION = [
   'date',

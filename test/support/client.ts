@@ -20,6 +20,12 @@ export interface Sent {
   agent?: Agent;
 }
 
+/** A body that is sent as it is, with its content type. */
+export const typed = (type, body, headers = {}) => ({
+  body,
+  headers: { 'content-type': type, ...headers },
+});
+
 /** Resolves when the response's head has arrived. */
 export async function open(port: number, sent: Sent = {}): Promise<IncomingMessage> {
   const { path = '/things', method = 'POST', key = 'key-1', body, signal, agent = false } = sent;
