@@ -159,7 +159,8 @@ export class Program {
     const ended = this.exited.then(() => true);
     await until(
       this.command,
-      () => !this.isRunning || Promise.race([this.options.ready?.() ?? true, ended]),
+      () =>
+        !this.isRunning || Promise.race([Promise.resolve(this.options.ready?.() ?? true), ended]),
       60_000,
     ).catch(() => this.stop());
     if (!this.isRunning) throw new Error(`${this.command} did not start:\n${this.output}`);
