@@ -276,5 +276,26 @@ describeWith(['redis-server'], 'RedisStore', () => {
         runs: plain.runs,
       }).toEqual({ movedKey: 1, otherKey: 2, runs: 0 });
     }, 90_000);
+
+    // ioredis 6 resends a redirected command without the rest of its pipeline, such as a WAIT.
+    it("waits for the replica of a key's new node when its claim is redirected there", async () => {
+      const nodes = await startCluster(1);
+      const app = await appOn(new driver.Cluster(nodes.map(at)), {
+        waitForReplicas: 1,
+        replicaTimeout: '300ms',
+      });
+      await app.eventually('warm');
+
+      const slot = Number(await ask(nodes[0].port, 'cluster', 'keyslot', 'idem::default:key'));
+      const [from, to] = [0, 1].map((offset) => (Math.floor(slot / 5462) + offset) % 3);
+      const idOf = async (index) => String(await ask(nodes[index].port, 'cluster', 'myid'));
+      await ask(nodes[to].port, 'cluster', 'setslot', slot, 'importing', await idOf(from));
+      for (const index of [to, from]) {
+        await ask(nodes[index].port, 'cluster', 'setslot', slot, 'node', await idOf(to));
+      }
+      nodes[3 + to].signal('SIGSTOP');
+      const { code } = await failureOf(app.call());
+      expect({ code, runs: app.runs }).toEqual({ code: UNAVAILABLE, runs: 1 });
+    }, 90_000);
   });
 });
