@@ -1,20 +1,18 @@
 import js from '@eslint/js';
 import { defineConfig, globalIgnores } from 'eslint/config';
 import ts from 'typescript-eslint';
+import { noImportCycle } from './scripts/no-import-cycle.js';
 
-/** From the inside out. A folder may import those before it, and none after. */
-const LAYERS = [
-  'engine',
-  'config',
-  'codecs',
-  'stores',
-  'runtime',
-  'handlers',
-  'http',
-  'calls',
-  'wiring',
-];
-const FREE_OF_NEST = ['engine', 'config', 'codecs', 'stores'];
+/** What each part of lib/ may import from the others. */
+const MAY_IMPORT = {
+  'core/**': [],
+  'stores/**': ['core'],
+  'http/**': ['core'],
+  'messaging/**': ['core'],
+  'testing/**': ['core'],
+  '{core,create-idempotency,idempotency.service}.ts': ['core', 'stores', 'http'],
+};
+const FOLDERS = ['core', 'stores', 'http', 'messaging', 'nest', 'observability', 'testing'];
 const DRIVERS = [
   'ioredis',
   'pg',
@@ -25,30 +23,49 @@ const DRIVERS = [
   'graphql',
   'amqplib',
 ];
+const NO_OPTIONAL_PEER = 'The root import loads no optional peer.';
 
-const layerRules = LAYERS.map((layer, index) => {
-  const outer = [...LAYERS.slice(index + 1), 'integrations', 'testing'].join('|');
-  const patterns = [
-    {
-      regex: `^(\\.\\./)+((${outer})/|(idempoten|index|is-replay|current-attempt))`,
-      message: 'Imports point inward.',
-    },
-    { group: DRIVERS, message: 'The root import loads no optional peer.' },
-    FREE_OF_NEST.includes(layer)
-      ? {
-          group: ['@nestjs/*', 'rxjs', ...(layer === 'engine' ? ['node:http'] : [])],
-          message: `${layer}/ is free of Nest.`,
-        }
-      : {
-          group: ['@nestjs/*', '!@nestjs/common', '!@nestjs/core'],
-          message: 'The root import loads no optional peer.',
-        },
-  ];
-  return {
-    files: [`lib/${layer}/**`],
-    rules: { 'no-restricted-imports': ['error', { patterns }] },
-  };
+/** @param {string} files @param {object[]} patterns @param {string[]} ignores */
+const restrict = (files, patterns, ignores = []) => ({
+  files: [`lib/${files}`],
+  ignores,
+  rules: { 'no-restricted-imports': ['error', { patterns }] },
 });
+
+const layerRules = [
+  restrict(
+    '**',
+    [
+      {
+        group: [
+          ...DRIVERS.map((name) => `/${name}`),
+          '@nestjs/*',
+          '!@nestjs/common',
+          '!@nestjs/core',
+        ],
+        message: NO_OPTIONAL_PEER,
+      },
+    ],
+    [
+      'lib/observability/**',
+      'lib/nest/{bullmq,swagger}.ts',
+      'lib/nest/internals/swagger-routes.ts',
+    ],
+  ),
+  Object.entries(MAY_IMPORT).map(([files, allowed]) => {
+    const others = FOLDERS.filter(
+      (folder) => !files.startsWith(folder) && !allowed.includes(folder),
+    );
+    return restrict(files, [
+      {
+        regex: `^(\\.\\.?/)+(${others.join('|')})/|^(\\.\\./)+(idempoten|index|core\\.js|create-)`,
+        message: 'Imports point inward.',
+      },
+      { group: DRIVERS.map((name) => `/${name}`), message: NO_OPTIONAL_PEER },
+      { group: ['@nestjs/*'], message: 'This part works without Nest.' },
+    ]);
+  }),
+];
 
 export default defineConfig(
   globalIgnores(['**/dist/', '**/build/', '.tools/', 'coverage/']),
@@ -78,6 +95,11 @@ export default defineConfig(
     },
   },
   layerRules,
+  {
+    files: ['lib/**'],
+    plugins: { local: { rules: { 'no-import-cycle': noImportCycle } } },
+    rules: { 'local/no-import-cycle': 'error' },
+  },
   {
     // Tests need no type annotations.
     files: ['test/**'],

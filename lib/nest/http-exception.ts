@@ -27,8 +27,9 @@ export function toHttpException(
   response: ResponseAdapter,
   documentationUrl: string | undefined,
 ): unknown {
-  if (error instanceof BodyCutShort)
+  if (error instanceof BodyCutShort) {
     return new BadRequestException(error.message, { cause: error.cause });
+  }
   if (!isRefusal(error)) return error;
   const exception = new IdempotencyHttpException(error, documentationUrl);
   if (response.raw.headersSent) return exception;

@@ -7,7 +7,7 @@ import { GrpcMethod, GrpcStreamCall, Transport } from '@nestjs/microservices';
 import { Idempotent } from 'nestjs-idempotency';
 import { rootModule } from '../support/apps.js';
 import { freePort, LOOPBACK } from '../support/servers/process.js';
-import { afterTest, failureOf, logged, logger } from '../support/tools.js';
+import { afterTest, logged, logger } from '../support/tools.js';
 
 const protoPath = 'test/fixtures/payments.proto';
 
@@ -57,9 +57,7 @@ it('warns at boot of a @GrpcStreamCall() handler, which still answers', async ()
   expect(await app.payMany('k1')).toEqual({ run: 1 });
 });
 
-it('refuses the duplicate of one that has a key option, rather than leave it waiting', async () => {
+it('claims no key for one that has a key option, since its failure would be recorded as done', async () => {
   const app = await start({ key: (call) => call.metadata.get('idempotency-key')[0] });
-  await app.payMany('k1');
-  expect((await failureOf(app.payMany('k1'))).message).toContain('its result was not kept');
-  expect(app.runs).toBe(1);
+  for (const run of [1, 2]) expect(await app.payMany('k1')).toEqual({ run });
 });

@@ -119,6 +119,13 @@ describe('a value that hides its state', () => {
     expect((await failureOf(app.call())).message).toContain('UserId');
   });
 
+  it("does not stop a consumer where the module's scope is merely not plain data", async () => {
+    const app = await startMethod(numbered, {
+      module: { scope: () => ({ lazy: Promise.resolve() }) },
+    });
+    expect(await app.call()).toEqual({ run: 1 });
+  });
+
   describe('in a service call', () => {
     const places = (id): [unknown, object][] => [
       [{ order: 1, id }, { hashKey: true }],
@@ -214,6 +221,15 @@ describe.each(ADAPTERS)('an integer that JavaScript cannot hold, on %s', (adapte
   });
 });
 
+it.each([
+  ['a scope', 'key', { scope: Number(ODD) }],
+  ['a key', { order: Number(ODD) }, { hashKey: true }],
+  ['a fingerprint', 'key', { fingerprint: [Number(ODD)] }],
+])('warns of such an integer in %s, where its digits are gone', async (_name, key, options) => {
+  await (await startContext()).service.execute(key, () => 1, options);
+  expect(logged('warn')).toEqual([expect.stringContaining('integer past 2^53')]);
+});
+
 it("counts the digits of such an integer in a mutation's variables", async () => {
   const app = await startMutation(numbered, { nest });
   const ask = async (data) => {
@@ -247,13 +263,19 @@ describe.each(ADAPTERS)('a header that a proxy has repeated, on %s', (adapter) =
     expect(keys).toEqual(['::k1%002ck2', '::k%002ckk', '::%002c', '::k%002ck']);
   });
 
-  it('is one value to a path in key or scope', async () => {
-    const options = { key: 'headers.x-event', scope: 'headers.X-Tenant', header: false } as const;
+  it('is one value to a path in key', async () => {
+    const options = { key: 'headers.X-Event', header: false } as const;
     const app = await startRoute(adapter, numbered, { options });
     expectReplay(
-      await app.send({ headers: { 'x-event': 'e1', 'x-tenant': 't1' } }),
-      await app.send({ headers: { 'x-event': 'e1,e1', 'x-tenant': ['t1', 't1'] } }),
+      await app.send({ headers: { 'x-event': 'e1' } }),
+      await app.send({ headers: { 'x-event': 'e1,e1' } }),
     );
+  });
+
+  it('stays as it is in a fingerprint, where a list may repeat a member', async () => {
+    const app = await startRoute(adapter, numbered, { options: { fingerprint: 'headers.x-skus' } });
+    await app.send({ headers: { 'x-skus': 'A' } });
+    expectRefusal(await app.send({ headers: { 'x-skus': 'A,A' } }), 422, 'KEY_REUSED');
   });
 });
 

@@ -1,5 +1,5 @@
 import { describe, expect, it } from '@jest/globals';
-import { ConflictException, UseInterceptors } from '@nestjs/common';
+import { ConflictException, Redirect, UseInterceptors } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import { catchError, EMPTY, of, retry } from 'rxjs';
 import { ADAPTERS, expectRefusal, expectReplay, startRoute } from '../support/apps.js';
@@ -28,15 +28,14 @@ describe.each(ADAPTERS)('an interceptor on %s', (adapter) => {
     expectReplay(await first, await app.send());
   });
 
-  it("cannot change a refusal's status from outside the global one", async () => {
+  it('cannot do that from outside the global one, on a route that redirects either', async () => {
     const app = await startRoute(adapter, numbered, {
       providers: [{ provide: APP_INTERCEPTOR, useValue: fallback }],
+      decorators: [Redirect('/paid', 303)],
     });
     await app.send();
-    expect({
-      reused: (await app.send({ body: { other: true } })).status,
-      invalid: (await app.send({ key: '' })).status,
-    }).toEqual({ reused: 422, invalid: 400 });
+    expectRefusal(await app.send({ body: { other: true } }), 422, 'KEY_REUSED');
+    expectRefusal(await app.send({ key: '' }), 400, 'KEY_INVALID');
   });
 
   it('may replace a refusal with another error', async () => {
@@ -85,4 +84,12 @@ describe.each([
       expect((await failureOf(app.call({ id: 1, data: 'b' }))).code).toBe('IDEMPOTENCY_KEY_REUSED');
     },
   );
+});
+
+it('a global interceptor cannot turn the refusal of a mutation into a value', async () => {
+  const app = await startMutation(numbered, {
+    providers: [{ provide: APP_INTERCEPTOR, useValue: fallback }],
+  });
+  await app.call({ id: 1, data: 'a' });
+  expect((await failureOf(app.call({ id: 1, data: 'b' }))).code).toBe('IDEMPOTENCY_KEY_REUSED');
 });

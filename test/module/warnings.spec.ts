@@ -66,9 +66,20 @@ describe('a handler that its constructor binds', () => {
     expect((await app.send()).json).toEqual([]);
   });
 
-  it('is warned of at the first request to a request-scoped controller', async () => {
+  it('is warned of in a request-scoped controller: at boot if the class shows it, or else when called', async () => {
     await (await startApp('Express', bound(Scope.REQUEST))).send();
-    expectWarning(warning);
+    @Controller({ scope: Scope.REQUEST })
+    class Plain {
+      constructor() {
+        this.pay = this.pay.bind(this);
+      }
+      @MessagePattern('pay') @Idempotent() pay() {}
+    }
+    await startContext({ controllers: [Plain] });
+    expect(logged('warn')).toEqual([
+      expect.stringMatching(warning),
+      expect.stringMatching(/Plain\.pay is not protected/),
+    ]);
   });
 
   it('is warned of at boot on a message handler', async () => {

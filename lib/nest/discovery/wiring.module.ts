@@ -29,8 +29,9 @@ export class WiringModule implements NestModule, OnModuleInit {
     const { handlers, globalInterceptor, claimedInside } = this.registry;
     bindRoutes(handlers, isLastGlobal(this.application, globalInterceptor));
     for (const handler of handlers.filter(isClaimBound)) claimedInside.add(handler);
-    for (const { host, instance } of controllersOf(this.modules))
+    for (const { host, instance } of controllersOf(this.modules)) {
       hideEntryParameter(host, instance);
+    }
   }
 
   onModuleInit(): void {

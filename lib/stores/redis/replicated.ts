@@ -26,6 +26,8 @@ export class ReplicatedWriter {
       const commands = [
         ['callBuffer', ...script, ...input],
         ['wait', this.replicas, this.timeout],
+        // ioredis 6 resends a redirected write without its WAIT, unless the pipeline has a MULTI.
+        ...(connection.isCluster ? [['multi'], ['exec']] : []),
       ];
       const [[error, replies] = [], [waitError, reached] = []] =
         (await connection.pipeline(commands).exec()) ?? [];
