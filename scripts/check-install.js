@@ -25,7 +25,7 @@ function run(cwd, command, ...args) {
   });
 }
 
-/** @param {{ name: string, nest: number | string, source: string, type: string, module: string, resolution: string, jest?: boolean, program?: string, parts?: string[] }} app */
+/** @param {{ name: string, nest?: number | string, source: string, type: string, module: string, resolution: string, jest?: boolean, program?: string, parts?: string[] }} app */
 function checkApp({
   name,
   nest,
@@ -56,7 +56,9 @@ function checkApp({
   write('main.ts', "import { check } from './app.js';\nvoid check();\n");
   copyFileSync(`test/package/${program}.ts.txt`, join(folder, 'app.ts'));
 
-  const packages = ['common', 'core', ...parts].map((part) => `@nestjs/${part}@${nest}`);
+  const packages = (nest ? ['common', 'core', ...parts] : []).map(
+    (part) => `@nestjs/${part}@${nest}`,
+  );
   const tools = ['typescript@5', '@types/node@20', ...(jest ? ['jest@29'] : [])];
   run(
     folder,
@@ -65,14 +67,14 @@ function checkApp({
     '--silent',
     source,
     ...packages,
-    'rxjs',
-    'reflect-metadata',
+    ...(nest ? ['rxjs', 'reflect-metadata'] : []),
     ...tools,
   );
   deepStrictEqual(
     OPTIONAL_PEERS.filter((peer) => existsSync(join(folder, 'node_modules', peer))),
     OPTIONAL_PEERS.filter((peer) => parts.includes(peer.replace('@nestjs/', ''))),
   );
+  deepStrictEqual(existsSync(join(folder, 'node_modules/@nestjs')), nest !== undefined);
 
   // Other packages' declarations are not ours to check.
   const faults = typeFaults(folder).filter(
@@ -123,6 +125,8 @@ try {
   });
   checkApp({ name: 'nest-11', nest: 11, source: tarball, ...commonjs, jest: true });
   checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });
+  checkApp({ name: 'no-nest-esm', source: tarball, ...esm, program: 'without-nest' });
+  checkApp({ name: 'no-nest-commonjs', source: tarball, ...commonjs, program: 'without-nest' });
   checkApp({ name: 'from-git', nest: 12, source: `git+${pathToFileURL('.').href}`, ...esm });
 } finally {
   rmSync(root, { recursive: true, force: true });

@@ -1,5 +1,5 @@
 import type { INestApplication } from '@nestjs/common';
-import type { OpenAPIObject } from '@nestjs/swagger';
+import { type OpenAPIObject } from '@nestjs/swagger';
 import { durationInWords } from '../core/options/duration.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 import type { Handler } from './discovery/handler.js';
