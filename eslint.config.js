@@ -6,13 +6,23 @@ import { noImportCycle } from './scripts/no-import-cycle.js';
 /** What each part of lib/ may import from the others. */
 const MAY_IMPORT = {
   'core/**': [],
-  'stores/**': ['core'],
+  'transactions/**': ['core'],
+  'stores/**': ['core', 'transactions'],
   'http/**': ['core'],
   'messaging/**': ['core'],
   'testing/**': ['core'],
-  '{core,create-idempotency,idempotency.service}.ts': ['core', 'stores', 'http'],
+  '{core,create-idempotency,idempotency.service}.ts': ['core', 'transactions', 'stores', 'http'],
 };
-const FOLDERS = ['core', 'stores', 'http', 'messaging', 'nest', 'observability', 'testing'];
+const FOLDERS = [
+  'core',
+  'transactions',
+  'stores',
+  'http',
+  'messaging',
+  'nest',
+  'observability',
+  'testing',
+];
 const DRIVERS = [
   'ioredis',
   'pg',

@@ -1,12 +1,13 @@
 // nestjs-idempotency/core: all that works without Nest.
 export { jsonCodec, type JsonCodecOptions } from './core/codecs/json.codec.js';
 export { v8Codec } from './core/codecs/v8.codec.js';
-export type { Attempt } from './core/engine/attempt.js';
+export type { Attempt, StepOptions } from './core/engine/attempt.js';
 export type { Origin } from './core/engine/call.js';
 export type { Inspection } from './core/engine/lookup.js';
 export type {
   Claim,
   ClaimResult,
+  Fate,
   IdempotencyStore,
   SqlFunction,
   StoreEntry,
@@ -35,6 +36,7 @@ export type {
   PolicyOptions,
   Selector,
   SelectorOptions,
+  TransactionOptions,
   WaitOptions,
 } from './core/options/options.js';
 export {

@@ -1,9 +1,11 @@
+import type { IdempotencyStore } from './core/engine/store.js';
 import type { IdempotencyLogger } from './core/events/quiet-log.js';
 import type { IdempotencyOptions } from './core/options/options.js';
 import { checkOptions } from './core/options/options.schema.js';
 import { Runtime } from './core/runtime.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { MemoryStore } from './stores/memory.store.js';
+import { AppTransactor } from './transactions/app-transactor.js';
 
 /** Options of `createIdempotency()`: the module's, and where to log. */
 export interface CreateIdempotencyOptions extends IdempotencyOptions {
@@ -33,7 +35,7 @@ const CONSOLE: IdempotencyLogger = {
  */
 export function createIdempotency(options: CreateIdempotencyOptions = {}): Idempotency {
   checkOptions('standalone', options);
-  const runtime = new Runtime(options, storeOf(options), options.logger ?? CONSOLE);
+  const runtime = createRuntime(options, storeOf(options), options.logger ?? CONSOLE);
   if (options.routes === 'all') {
     runtime.log.warnOnce(
       'The routes option has no effect without Nest. Mount middleware() on the whole app instead.',
@@ -43,6 +45,14 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
   return Object.assign(new IdempotencyService({ runtime }), { close: () => runtime.close() });
 }
 
-export function storeOf({ store }: IdempotencyOptions): NonNullable<IdempotencyOptions['store']> {
+export function createRuntime(
+  options: IdempotencyOptions,
+  store: IdempotencyStore,
+  logger: IdempotencyLogger,
+): Runtime {
+  return new Runtime(options, store, new AppTransactor(store, options.transactions), logger);
+}
+
+export function storeOf({ store }: IdempotencyOptions): IdempotencyStore {
   return store ?? new MemoryStore();
 }

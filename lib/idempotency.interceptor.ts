@@ -42,8 +42,9 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const handler = isHttp ? this.registry.find(context) : undefined;
     const driver = handler && this.driverFor(handler, context);
     if (driver) {
-      const rest = handleLater(next);
-      const chain = this.registry.claimedInside.has(handler) ? rest : driver.inside(rest);
+      const chain = this.registry.claimedInside.has(handler)
+        ? handleLater()(() => next.handle())
+        : driver.inside(next);
       return driver.outside(chain, !isFirstGlobal(this.application, this));
     }
     // Any handler may call the service, and be refused by it.
@@ -54,7 +55,9 @@ export class IdempotencyInterceptor implements NestInterceptor {
 
   private driverFor(handler: Handler, context: ExecutionContext): RouteDriver | undefined {
     const [request, reply] = context.getArgs<[HttpRequest & { hostname: string }, object]>();
-    if (!handler.route || !needsProtection(handler, request)) return undefined;
+    const mayHaveKey = needsProtection(handler, request);
+    // A request with no key still gets its transaction.
+    if (!handler.route || !(mayHaveKey || handler.usesTransactions)) return undefined;
     const earlier = protectionOf(request);
     // An interceptor further out tries again, or another route has passed the request on by `next()`.
     if (earlier instanceof RouteDriver) return earlier.context === context ? earlier : undefined;
@@ -63,13 +66,13 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const response = adapterOf(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
-      const headerKey = headerKeyOf(handler, request);
+      const headerKey = mayHaveKey ? headerKeyOf(handler, request) : undefined;
       const routing = (): Routing => ({
         host: handler.isHostBound ? request.hostname : undefined,
         version: versionOf(this.application, request),
       });
-      return new RouteDriver(context, handler.route, response, () =>
-        callOfRequest(handler, [request, context], headerKey, routing),
+      return new RouteDriver(context, handler, handler.route, response, () =>
+        mayHaveKey ? callOfRequest(handler, [request, context], headerKey, routing) : undefined,
       );
     } catch (error) {
       const exception = toHttpException(error, response, handler.route.documentationUrl);

@@ -18,7 +18,7 @@ import { IdempotencyConfigError } from './core/options/config.error.js';
 import type { IdempotencyOptions } from './core/options/options.js';
 import { checkOptions } from './core/options/options.schema.js';
 import { Runtime } from './core/runtime.js';
-import { storeOf } from './create-idempotency.js';
+import { createRuntime, storeOf } from './create-idempotency.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { discoverHandlers } from './nest/discovery/discover.js';
@@ -51,32 +51,25 @@ export interface IdempotencyAsyncOptions
   useExisting?: string | symbol | (abstract new (...args: never[]) => IdempotencyOptionsFactory);
 }
 
-/** The runtime, tied to the life cycle of a Nest app. */
-class NestRuntime
-  extends Runtime
-  implements OnApplicationBootstrap, BeforeApplicationShutdown, OnApplicationShutdown
-{
-  constructor(options: IdempotencyOptions, store: IdempotencyStore) {
-    const logger = new Logger('Idempotency');
-    super(options, store, {
-      info: (message) => logger.log(message),
-      warn: (message) => logger.warn(message),
-      error: (message) => logger.error(message),
-    });
-  }
+type LifeCycle = OnApplicationBootstrap & BeforeApplicationShutdown & OnApplicationShutdown;
 
-  onApplicationBootstrap(): void {
-    this.announce();
-  }
-
-  /** Apps close their clients in the next phase, so the results are stored in this one. */
-  beforeApplicationShutdown(): Promise<void> {
-    return this.drain();
-  }
-
-  onApplicationShutdown(): Promise<void> {
-    return this.close();
-  }
+/** The runtime, tied to the log and the life cycle of a Nest app. */
+function createNestRuntime(
+  options: IdempotencyOptions,
+  store: IdempotencyStore,
+): Runtime & LifeCycle {
+  const logger = new Logger('Idempotency');
+  const runtime = createRuntime(options, store, {
+    info: (message) => logger.log(message),
+    warn: (message) => logger.warn(message),
+    error: (message) => logger.error(message),
+  });
+  return Object.assign(runtime, {
+    onApplicationBootstrap: () => runtime.announce(),
+    // Apps close their clients in the next phase, so the results are stored in this one.
+    beforeApplicationShutdown: () => runtime.drain(),
+    onApplicationShutdown: () => runtime.close(),
+  });
 }
 
 /** Import it once, in the root module. It is global. */
@@ -117,8 +110,7 @@ export class IdempotencyModule {
         {
           provide: Runtime,
           inject: [CHECKED_OPTIONS, IDEMPOTENCY_STORE],
-          useFactory: (checked: IdempotencyOptions, store: IdempotencyStore) =>
-            new NestRuntime(checked, store),
+          useFactory: createNestRuntime,
         },
         {
           provide: HandlerRegistry,

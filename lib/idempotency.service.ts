@@ -2,7 +2,6 @@
 import type { Observable } from 'rxjs';
 import type { Attempt } from './core/engine/attempt.js';
 import type { Call } from './core/engine/call.js';
-import { CallAttempt } from './core/engine/call-attempt.js';
 import type { Inspection } from './core/engine/lookup.js';
 import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
@@ -43,18 +42,18 @@ export class IdempotencyService {
   }
 
   /** Runs `operation` once per key and gives its result, then and on every later call. An error frees the key. */
-  async execute<T>(
+  async execute<T, Tx = unknown>(
     key: IdempotencyKey,
-    operation: (attempt: Attempt) => T | Promise<T>,
+    operation: (attempt: Attempt<Tx>) => T | Promise<T>,
     options?: ExecuteOptions,
   ): Promise<T> {
     return (await this.run(key, operation, options)).value;
   }
 
   /** Like `execute`, and also says whether the value is a replay. */
-  async run<T>(
+  async run<T, Tx = unknown>(
     key: IdempotencyKey,
-    operation: (attempt: Attempt) => T | Promise<T>,
+    operation: (attempt: Attempt<Tx>) => T | Promise<T>,
     options: ExecuteOptions = {},
   ): Promise<RunResult<T>> {
     if (typeof operation !== 'function') {
@@ -63,10 +62,11 @@ export class IdempotencyService {
       );
     }
     const { call, settings } = this.resolve('execute', key, options);
-    if (!settings.enabled) {
-      return { value: await operation(new CallAttempt(call)), replayed: false };
-    }
-    return this.runtime.executor.execute(call, operation, settings.type);
+    return this.runtime.executor.execute(
+      call,
+      (attempt) => operation(attempt as Attempt<Tx>),
+      settings,
+    );
   }
 
   /** What the store knows of a key, or undefined. It changes nothing. */

@@ -8,6 +8,7 @@ import { Lookup } from './engine/lookup.js';
 import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
 import { Pauses } from './engine/timers.js';
+import type { Transactor } from './engine/transactor.js';
 import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
 import { doubtsOf } from './identity/fingerprint.js';
@@ -48,6 +49,7 @@ export class Runtime {
   constructor(
     private readonly options: IdempotencyOptions,
     private readonly store: IdempotencyStore,
+    transactor: Transactor,
     logger: IdempotencyLogger,
   ) {
     this.log = new QuietLog(logger);
@@ -58,7 +60,7 @@ export class Runtime {
     const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
     this.engine = new Engine(gateway);
-    this.executor = new Executor(this.engine, values);
+    this.executor = new Executor(this.engine, gateway, transactor, values);
     this.lookup = new Lookup(gateway, values);
   }
 

@@ -87,7 +87,7 @@ class PlainDriver implements Driver, Protection {
     this.exchange.request.idempotency = this.attempt = attempt;
     // With no key here, a later protection may still find one.
     if (attempt.key !== undefined) setProtection(this.exchange.request, this);
-    request?.handlerReturned();
+    void request?.handlerReturned();
     this.exchange.next();
   }
 

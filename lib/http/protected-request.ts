@@ -1,10 +1,9 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
-import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
 import { DONE, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
-import type { ClaimControl, Outcome, Work } from '../core/engine/work.js';
+import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
 import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
 import { decideOutcome, type Decision, type Ending } from './outcome.js';
@@ -22,12 +21,14 @@ const FRAMEWORK_GRACE = 1000;
 
 /** What Nest, the middleware and the Fastify plugin each do in their own way. */
 export interface Driver {
+  /** What `transactions.current` is given. */
+  readonly context?: unknown;
   /** The request as a call, or nothing if it has no key. */
   call(): Call | undefined | Promise<Call | undefined>;
   /** False once nobody would take a result, so that the handler need not start. */
   isWaiting(): boolean;
   /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
-  runHandler(attempt: Attempt, request?: ProtectedRequest): void;
+  runHandler(attempt: RunningAttempt, request?: ProtectedRequest): void;
   replay(replay: Replay): void;
   /** Answers with a refusal, or with an error from before the handler. */
   fail(error: unknown): void;
@@ -46,6 +47,8 @@ interface Holding {
 
 /** Takes one request through the stages in lifecycle.ts, and does what each stage calls for. */
 export class ProtectedRequest implements Work<Outcome>, RecordingListener {
+  readonly transactional: boolean;
+  readonly context: unknown;
   private state: State = START;
   private call!: Call;
   private holding!: Holding;
@@ -59,14 +62,19 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     private readonly earlierHeaders: OutgoingHttpHeaders,
     private readonly driver: Driver,
   ) {
+    this.transactional = route.transactional;
+    this.context = driver.context;
     this.finished = this.serve();
   }
 
   // What a driver reports.
 
-  handlerReturned(value?: unknown): void {
-    const status = this.holding.capture.noteHandlerHead();
-    this.handlerEnded({ kind: 'returned', status, value });
+  /** If this gives a promise, the interceptors above must not get the result before it resolves. */
+  handlerReturned(value?: unknown): Promise<void> | undefined {
+    const { capture, claim } = this.holding;
+    const pending = claim.noteWorkEnded({ isHeard: this.state.stage !== 'unheard' });
+    this.handlerEnded({ kind: 'returned', status: capture.noteHandlerHead(), value });
+    return pending;
   }
 
   handlerThrew(ending: Ending): void {
@@ -87,7 +95,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   // What the executor calls.
 
-  run(attempt: Attempt, claim?: ClaimControl): Outcome | Promise<Outcome> {
+  run(attempt: RunningAttempt, claim?: ClaimControl): Outcome | Promise<Outcome> {
     const { driver, response } = this;
     const isWaiting = driver.isWaiting();
     if (!claim || !isWaiting) {
@@ -108,6 +116,28 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   outcomeOf(outcome: Outcome): Outcome {
     return outcome;
+  }
+
+  /** A failure that the handler returns frees the key, so its work must not commit. */
+  isFailure(emitted: unknown): boolean {
+    const isClaimed = this.state.stage !== 'unprotected';
+    const status = isClaimed
+      ? this.holding.capture.noteHandlerHead()
+      : this.response.raw.statusCode;
+    const ending = { kind: 'returned', status, value: this.valueIn(emitted) } as const;
+    const { style, cacheable } = this.route;
+    const decision = isClaimed ? this.decide(ending) : decideOutcome({ style, ending }, cacheable);
+    return decision.keep === 'nothing' && (decision.status ?? 0) >= 400;
+  }
+
+  /** The real response replaces this once it is sent, so a value that cannot be kept is no fault. */
+  committedRecordOf(emitted: unknown): IdempotencyRecord {
+    if (this.route.style === 'owns' || this.state.author === 'handler') return DONE;
+    try {
+      return this.earlyRecordOf(this.valueIn(emitted));
+    } catch {
+      return DONE;
+    }
   }
 
   earlyRecordOf(value: unknown): IdempotencyRecord {
@@ -229,8 +259,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return this.state.author === 'handler' || this.state.author === 'framework';
   }
 
-  private decide(): Decision {
-    const { ending, author, answeredBy } = this.state;
+  private valueIn(emitted: unknown): unknown {
+    const last = (emitted as unknown[]).at(-1);
+    return this.response.wraps(last) ? undefined : last;
+  }
+
+  private decide(ending = this.state.ending): Decision {
+    const { author, answeredBy } = this.state;
     const { current, sent } = this.holding.capture;
     const isEarly = !this.isAnswerToRecord;
     const recording = isEarly ? answeredBy === 'handler' && sent : current;

@@ -1,6 +1,7 @@
 import type { Executor } from '../core/engine/executor.js';
 import type { QuietLog } from '../core/events/quiet-log.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
+import { IdempotencyConfigError } from '../core/options/config.error.js';
 import { isCacheableByDefault } from '../core/options/settings.js';
 import type { ConfigSnapshot } from '../core/options/snapshot.js';
 import type { HandlerStyle } from './outcome.js';
@@ -14,6 +15,7 @@ export interface Route extends Pick<
   readonly warnOnce: (message: string) => void;
   readonly executor: Executor;
   readonly style: HandlerStyle;
+  readonly transactional: boolean;
   readonly type: HandlerRules['settings']['type'];
   /** The `cacheable` option. It never throws. */
   readonly cacheable: (status: number) => boolean;
@@ -25,6 +27,17 @@ export function routeOf(
   executor: Executor,
   log: QuietLog,
 ): Route {
+  if (settings.transactional && style === 'owns') {
+    const fix =
+      'It sends its own response, which would reach the client before the commit. In Nest, return the result, with ' +
+      '@Res({ passthrough: true }) if need be. Elsewhere, call execute() with transactional: true. Or set transactional: false here.';
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'transactional',
+      value: true,
+      handler: name,
+      fix,
+    });
+  }
   const { replayHeader, documentationUrl, lease, maxResponseSize } = snapshot;
   const cacheable = (status: number): boolean => {
     try {
@@ -42,6 +55,7 @@ export function routeOf(
     warnOnce: log.warnOnce,
     executor,
     style,
+    transactional: settings.transactional,
     type: settings.type,
     cacheable,
     replayHeader,

@@ -1,7 +1,11 @@
-import type { Attempt } from '../core/engine/attempt.js';
 import type { Executor } from '../core/engine/executor.js';
 import type { Pauses } from '../core/engine/timers.js';
-import { emissionsWork, type RunResult } from '../core/engine/work.js';
+import {
+  emissionsWork,
+  type ClaimControl,
+  type RunningAttempt,
+  type RunResult,
+} from '../core/engine/work.js';
 import { isRefusal } from '../core/errors.js';
 import { consumerCall } from '../core/identity/consumer-call.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
@@ -11,13 +15,14 @@ import type { DeliveryOutcome } from './transports/transport.js';
 
 /** One message on its way to one handler. */
 export interface Delivery {
-  /** What selectors are given: the payload first. */
-  readonly inputs: readonly unknown[];
+  readonly payload: unknown;
+  /** What selectors and `transactions.current` are given beside it. */
+  readonly context: unknown;
   readonly transportContext: unknown;
   /** Nobody hears the result of an event. */
   readonly isEvent: boolean;
   /** Runs the handler, and gives all that it emitted. */
-  readonly handle: (attempt: Attempt) => Promise<unknown[]>;
+  readonly handle: (attempt: RunningAttempt) => Promise<unknown[]>;
 }
 
 /** A handler that gives its message back and returns has failed, and must run on the redelivery. */
@@ -27,38 +32,54 @@ class TurnedDown extends Error {
   }
 }
 
-/** Runs the handler once per key, and settles the message if the handler did not see it. Undefined if there is no key. */
+/**
+ * Runs the handler once per key, and settles the message if the handler did not see it. A message with
+ * no key is handed back with an attempt, so that a stream of replies is not held up.
+ */
 export async function deliver(
   { executor, pauses }: { readonly executor: Executor; readonly pauses: Pauses },
   rules: HandlerRules,
-  { inputs, transportContext, isEvent, handle }: Delivery,
-): Promise<RunResult<unknown[]> | undefined> {
+  { payload, context, transportContext, isEvent, handle }: Delivery,
+): Promise<RunResult<unknown[]> | { readonly unprotected: RunningAttempt }> {
+  const { settings } = rules;
   const transport = transportOf(transportContext);
   const acknowledgement = transport.acknowledgement?.(transportContext);
-  let handlerRan = false;
-  const operation = async (attempt: Attempt): Promise<unknown[]> => {
-    handlerRan = true;
+  let started: { claim?: ClaimControl } | undefined;
+  const operation = async (attempt: RunningAttempt, claim?: ClaimControl): Promise<unknown[]> => {
+    started = { claim };
+    // An ack that went out before a commit that then failed would lose the message.
+    acknowledgement?.holdAckWhile(() => attempt.tx !== undefined);
     const emitted = await handle(attempt);
     if (acknowledgement?.wasTurnedDown) throw new TurnedDown(emitted);
     return emitted;
   };
+  const work = {
+    ...emissionsWork(executor.values, operation, { ...settings, context, isEvent }),
+    isFailure: () => acknowledgement?.wasTurnedDown ?? false,
+  };
 
   let outcome: DeliveryOutcome = 'no key';
   try {
-    const key = messageKey(rules, inputs, () => transport.headers(transportContext));
-    if (key === undefined) return undefined;
-    const call = consumerCall(rules, key, inputs, inputs[0]);
-    const { type } = rules.settings;
-    const work = emissionsWork(executor.values, call, operation, { type, isEvent });
+    const inputs = [payload, context];
+    const headers = (): Iterable<[string, unknown]> => transport.headers(transportContext);
+    const key = settings.enabled ? messageKey(rules, inputs, headers) : undefined;
+    if (key === undefined && !settings.transactional) {
+      return { unprotected: executor.unprotectedAttempt(work) };
+    }
+    const call = key === undefined ? undefined : consumerCall(rules, key, inputs, payload);
     const result = await executor.perform(call, work);
     outcome = result.replayed ? 'settled' : 'ran';
     return result;
   } catch (error) {
-    outcome = outcomeAfter(error, handlerRan);
+    outcome = outcomeAfter(error, started !== undefined);
     if (error instanceof TurnedDown) return { value: error.emitted, replayed: false };
     throw error;
   } finally {
-    acknowledgement?.finish(outcome, rules.settings, pauses);
+    const finish = (hasCommitted = true): void =>
+      acknowledgement?.finish(hasCommitted ? outcome : 'failed', settings, pauses);
+    const pendingCommit = started?.claim?.pendingCommit;
+    if (pendingCommit) void pendingCommit.then(finish);
+    else finish();
   }
 }
 

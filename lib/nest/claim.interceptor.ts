@@ -9,17 +9,14 @@ import {
 import { defer, mergeAll, type Observable } from 'rxjs';
 import { misuse } from '../core/errors.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { handleLater } from './internals/handle-later.js';
+import { starterOf } from './handler-entry.js';
 import { handleMessage } from './message.js';
 import { handleMutation } from './mutation.js';
 import { refusals, upholdRefusal } from './refusals.js';
 import { RouteDriver } from './route-driver.js';
 
 /** How each message or mutation that is under way will be claimed. */
-const claims = new WeakMap<
-  ExecutionContext,
-  (result: Observable<unknown>) => Observable<unknown>
->();
+const claims = new WeakMap<ExecutionContext, (next: CallHandler) => Observable<unknown>>();
 
 /**
  * For messages and mutations, what the global interceptor is for routes: it finds the handler's app.
@@ -42,13 +39,14 @@ export class CallInterceptor implements NestInterceptor {
     const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
     if (!handler) return next.handle();
     const { runtime } = this.registry;
-    claims.set(context, (result) =>
-      defer(() =>
+    claims.set(context, (rest) => {
+      const start = starterOf(handler, rest);
+      return defer(() =>
         handler.origin.source === 'graphql'
-          ? handleMutation(runtime.executor, handler, context, result)
-          : handleMessage(runtime, handler, context, result),
-      ).pipe(mergeAll()),
-    );
+          ? handleMutation(runtime.executor, handler, context, start)
+          : handleMessage(runtime, handler, context, start),
+      ).pipe(mergeAll());
+    });
     return upholdRefusal(context, next.handle());
   }
 }
@@ -59,9 +57,9 @@ export const claimInterceptor: NestInterceptor = {
     if (context.getType() === 'http') {
       const driver = RouteDriver.of(context.getArgByIndex(0));
       // Another route that the request reaches by `next()` runs under the first one's claim.
-      return driver?.context === context ? driver.inside(handleLater(next)) : next.handle();
+      return driver?.context === context ? driver.inside(next) : next.handle();
     }
     refusals.delete(context);
-    return claims.get(context)?.(handleLater(next)) ?? next.handle();
+    return claims.get(context)?.(next) ?? next.handle();
   },
 };

@@ -3,6 +3,7 @@ import type { Class } from '../core/engine/values.js';
 import { misuse } from '../core/errors.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { wrappers } from './discovery/declarations.js';
+import { enterHandler } from './handler-entry.js';
 import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
 import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
 import { callMethod } from './method.js';
@@ -23,8 +24,8 @@ export function injectRegistry(owner: object): void {
 }
 
 /**
- * The one wrapper of a protected method. On a route it reports that the pipes have passed. On a
- * provider's method, which no interceptor reaches, it is the whole protection. The decorator
+ * The one wrapper of a protected method. On a handler it runs after the pipes, and opens any
+ * transaction. On a provider's method, which no interceptor reaches, it is the whole protection. The decorator
  * applies it, since BullMQ and the scheduler take hold of methods before any discovery could.
  */
 export function wrapMethod(owner: object, name: string, method: Method): Method {
@@ -33,18 +34,19 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const request = count === undefined ? undefined : entryRequestIn(args);
     if (request) {
       RouteDriver.of(request)?.handlerStarted();
-      return method.apply(this, args.slice(0, count));
+      return enterHandler(this, name, () => method.apply(this, args.slice(0, count)));
     }
 
     // An interceptor protects every other kind of handler, which a unit test may also call by hand.
+    const enter = (): unknown => enterHandler(this, name, () => method.apply(this, args));
     const isHandler = (): boolean => roleOf(Reflect.get(owner, name) as Method, true) !== 'method';
     const registry = (this as Injected | undefined)?.[REGISTRY];
     if (!registry) {
-      if (count !== undefined || isHandler()) return method.apply(this, args);
+      if (count !== undefined || isHandler()) return enter();
       return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
     }
     const handler = registry.findMethod({ host: this.constructor as Class, owner, name });
-    if (handler?.origin.source !== 'method') return method.apply(this, args);
+    if (handler?.origin.source !== 'method') return enter();
     return callMethod(registry.runtime.executor, handler, args, (given) =>
       method.apply(this, given),
     );
@@ -53,14 +55,19 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
   return copyMethodMetadata(wrapper, method);
 }
 
-/** Makes sure that the outermost wrapper of a route's method is ours, and takes the entry parameter off. */
+/** Makes sure that the outermost wrapper of a handler is ours. */
+export function wrapOutermost(holder: object, name: string): Method {
+  const method = Reflect.get(holder, name) as Method;
+  if (wrappers.has(method)) return method;
+  const wrapper = wrapMethod(holder, name, method);
+  Object.defineProperty(holder, name, { value: wrapper });
+  return wrapper;
+}
+
+/** A route's wrapper also takes the entry parameter off. */
 export function wrapRoute(holder: object, name: string): void {
-  let method = Reflect.get(holder, name) as Method;
-  if (!wrappers.has(method)) {
-    method = wrapMethod(holder, name, method);
-    Object.defineProperty(holder, name, { value: method });
-  }
-  wrappers.set(method, { routeParameters: declaredParameterCount(holder.constructor, name) });
+  const routeParameters = declaredParameterCount(holder.constructor, name);
+  wrappers.set(wrapOutermost(holder, name), { routeParameters });
 }
 
 function notInjected(name: string): Error {

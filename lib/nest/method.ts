@@ -1,5 +1,4 @@
 import type { Attempt } from '../core/engine/attempt.js';
-import { CallAttempt } from '../core/engine/call-attempt.js';
 import type { Executor } from '../core/engine/executor.js';
 import { consumerCall } from '../core/identity/consumer-call.js';
 import { acceptKey, select } from '../core/identity/selectors.js';
@@ -23,8 +22,7 @@ export async function callMethod(
   const key = settings.enabled
     ? acceptKey(handler, settings.key && select(settings.key, args))
     : undefined;
-  if (key === undefined) return operation(new CallAttempt());
   const compared = args.filter((_, index) => index !== attemptIndex);
-  const call = consumerCall(handler, key, args, compared);
-  return (await executor.execute(call, operation, settings.type)).value;
+  const call = key === undefined ? undefined : consumerCall(handler, key, args, compared);
+  return (await executor.execute(call, operation, settings)).value;
 }

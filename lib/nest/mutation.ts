@@ -1,5 +1,5 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { Observable, ObservableInput } from 'rxjs';
+import type { ObservableInput } from 'rxjs';
 import type { Call } from '../core/engine/call.js';
 import type { Executor } from '../core/engine/executor.js';
 import { emissionsWork } from '../core/engine/work.js';
@@ -15,7 +15,8 @@ import { identifyCaller, type Caller } from '../http/request/caller.js';
 import { fingerprintExactly } from '../http/request/exact-integers.js';
 import { parseHeaderKey } from '../http/request/header-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
-import { emissionsOf } from './emissions.js';
+import { emissionsOf, withAttempt } from './emissions.js';
+import type { StartHandler } from './handler-entry.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import { stateOf } from './internals/call-state.js';
 import { refusals } from './refusals.js';
@@ -44,13 +45,15 @@ export async function handleMutation(
   executor: Executor,
   rules: HandlerRules,
   context: ExecutionContext,
-  result: Observable<unknown>,
+  start: StartHandler,
 ): Promise<ObservableInput<unknown>> {
   try {
-    const call = callOfMutation(rules, context);
-    if (!call) return result;
+    const { settings } = rules;
+    const call = settings.enabled ? callOfMutation(rules, context) : undefined;
     const state = stateOf(context) ?? {};
-    const work = emissionsWork(executor.values, call, emissionsOf(result, state), rules.settings);
+    const run = withAttempt(start, state);
+    const work = emissionsWork(executor.values, emissionsOf(run), { ...settings, context });
+    if (!call) return run(executor.unprotectedAttempt(work));
     const { value, replayed } = await executor.perform(call, work);
     state.isReplay = replayed;
     return value;

@@ -1,5 +1,5 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import { HttpException, type ExecutionContext } from '@nestjs/common';
+import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
@@ -13,6 +13,8 @@ import { withdrawRefusal } from '../http/response/problem.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
+import type { Handler } from './discovery/handler.js';
+import { starterOf } from './handler-entry.js';
 import { endingOf, IdempotencyHttpException, toHttpException } from './http-exception.js';
 import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
@@ -41,6 +43,7 @@ export class RouteDriver implements Protection {
 
   constructor(
     readonly context: ExecutionContext,
+    private readonly handler: Pick<Handler, 'member' | 'usesTransactions'>,
     private readonly route: Route,
     private readonly response: ResponseAdapter,
     private readonly makeCall: () => Call | Promise<Call> | undefined,
@@ -69,15 +72,17 @@ export class RouteDriver implements Protection {
   }
 
   /** For the innermost interceptor. Each subscription is one try. */
-  inside(handler: Observable<unknown>): Observable<unknown> {
+  inside(next: CallHandler): Observable<unknown> {
+    const start = starterOf(this.handler, next);
     return new Observable((chain) => {
       new ProtectedRequest(this.route, this.response, this.earlierHeaders, {
+        context: this.context,
         call: () => this.beginTry(),
         isWaiting: () => !chain.closed,
         runHandler: (attempt, holder) => {
           this.attempt = attempt;
-          if (holder) handler.subscribe(this.follow(holder, chain));
-          else chain.add(handler.subscribe(this.relayTo(chain)));
+          if (holder) start(attempt).subscribe(this.follow(holder, chain));
+          else chain.add(start(attempt).subscribe(this.relayTo(chain)));
         },
         replay: (replay) => this.replay(replay, chain),
         fail: (error) => {
@@ -120,9 +125,13 @@ export class RouteDriver implements Protection {
       },
       complete: () => {
         // `return res.status(500).send()` returns no value of the handler's own.
-        holder.handlerReturned(this.response.wraps(last) ? undefined : last);
-        chain.next(last);
-        chain.complete();
+        const pending = holder.handlerReturned(this.response.wraps(last) ? undefined : last);
+        const emit = (): void => {
+          chain.next(last);
+          chain.complete();
+        };
+        if (pending) void pending.then(emit);
+        else emit();
       },
     };
   }

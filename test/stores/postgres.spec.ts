@@ -10,7 +10,6 @@ import pg from 'pg';
 import { map } from 'rxjs';
 import { DataSource } from 'typeorm';
 import { viaDrizzle, viaKysely } from '../../docs/snippets/transactions.js';
-import { inTransaction } from '../../sample/payments/ledger.js';
 import {
   ADAPTERS,
   expectRefusal,
@@ -21,7 +20,7 @@ import {
 import { send } from '../support/client.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { startNode, until } from '../support/servers/process.js';
-import { migratedStore, poolFor } from '../support/stores.js';
+import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
 import {
   afterTest,
   describeWith,

@@ -49,3 +49,19 @@ export function eachStore(suite: (newStore: NewStore) => void) {
     suite(() => migratedStore(pool));
   });
 }
+
+/** A transaction as an app opens one by hand. */
+export async function inTransaction<T>(pool: pg.Pool, work: (tx: pg.PoolClient) => Promise<T>) {
+  const client = await pool.connect();
+  try {
+    await client.query('BEGIN');
+    const result = await work(client);
+    await client.query('COMMIT');
+    return result;
+  } catch (error) {
+    await client.query('ROLLBACK');
+    throw error;
+  } finally {
+    client.release();
+  }
+}

@@ -1,37 +1,53 @@
 import { hash, randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
-import type { Attempt } from './attempt.js';
-import type { IdempotencyRecord } from './record.js';
+import type { StepOptions } from './attempt.js';
+import type { Call } from './call.js';
 import type { Run } from './run.js';
 import type { Steps } from './steps.js';
-import type { Transaction } from './store.js';
-import type { Class } from './values.js';
+import type { TransactionLink } from './transaction-link.js';
+import type { Recorder, Transactor } from './transactor.js';
+import type { RunningAttempt, TransactionRules } from './work.js';
 
 /** What an attempt has when it holds a claim. */
 export interface Protection {
   readonly run: Run;
+  readonly link: TransactionLink;
   readonly steps: Steps;
-  toRecord(value: unknown): IdempotencyRecord;
+  readonly warnOnce: (message: string) => void;
+}
+
+/** What an attempt needs to take part in transactions. */
+export interface Transacting {
+  readonly transactor: Transactor;
+  readonly rules: TransactionRules;
 }
 
 /** Its state is private, so that logging an attempt prints no store and no credential. */
-export class CallAttempt implements Attempt {
+export class CallAttempt implements RunningAttempt {
   readonly key: string | undefined;
   readonly takeover: boolean;
+  readonly #transacting?: Transacting;
   readonly #protection?: Protection;
   #storeKey?: string;
   #idleSignal?: AbortSignal;
   #stepNames?: Set<string>;
+  #tx: unknown;
+  #isTransacting = false;
 
-  constructor(call?: { key: string; storeKey: string }, protection?: Protection) {
+  constructor(call?: Call, transacting?: Transacting, protection?: Protection) {
     this.key = call?.key;
     this.takeover = protection?.run.takeover ?? false;
     this.#storeKey = call?.storeKey;
+    this.#transacting = transacting;
     this.#protection = protection;
   }
 
   get signal(): AbortSignal {
     return this.#protection?.run.signal ?? (this.#idleSignal ??= new AbortController().signal);
+  }
+
+  get tx(): unknown {
+    return this.#tx;
   }
 
   deriveKey(name: string): string {
@@ -43,8 +59,8 @@ export class CallAttempt implements Attempt {
 
   async step<T>(
     name: string,
-    fn: () => T | Promise<T>,
-    { type }: { type?: Class } = {},
+    fn: (tx?: unknown) => T | Promise<T>,
+    { type, transactional }: StepOptions = {},
   ): Promise<T> {
     checkName('step', name);
     this.#stepNames ??= new Set();
@@ -54,12 +70,81 @@ export class CallAttempt implements Attempt {
       );
     }
     this.#stepNames.add(name);
-    return this.#protection ? this.#protection.steps.run(name, fn, type) : fn();
+
+    const protection = this.#protection;
+    // The innermost transaction, in case the work has opened one of its own.
+    const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
+    if (!transactional) {
+      if (tx !== undefined) protection?.warnOnce(undeclaredStep(protection.run.call));
+      return protection ? protection.steps.run(name, fn, type) : fn();
+    }
+    if (!this.#transacting) {
+      throw misuse(
+        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected.`,
+      );
+    }
+    const { transactor } = this.#transacting;
+    const transact = (recorder?: Recorder<T>): Promise<T> =>
+      transactor.transact(tx, { run: fn, recorder });
+    return protection
+      ? protection.steps.runInTransaction(name, transact, this.signal, type)
+      : transact();
   }
 
-  async completeIn(tx: Transaction, value: unknown): Promise<void> {
-    await this.#protection?.run.completeIn(tx, this.#protection.toRecord(value));
+  async completeIn(tx: unknown, value: unknown): Promise<void> {
+    if (!this.#protection || !this.#transacting) return;
+    const { run, link } = this.#protection;
+    await link.write(tx, this.#transacting.rules.earlyRecordOf(value, run.call), { byHand: true });
   }
+
+  needsTransaction(): boolean {
+    if (!this.#transacting || this.#isTransacting) return false;
+    this.#tx = this.#current();
+    // With no claim there is nothing to write in the caller's transaction.
+    return this.#tx === undefined
+      ? this.#transacting.rules.transactional
+      : Boolean(this.#protection);
+  }
+
+  transact<T>(operation: () => T | Promise<T>): Promise<T> {
+    const { transactor, rules } = this.#transacting as Transacting;
+    const protection = this.#protection;
+    const joined = this.#tx;
+    this.#isTransacting = true;
+    const work = transactor
+      .transact(joined, {
+        run: (tx) => {
+          this.#tx = tx;
+          // The app's `run` may try again, as after a serialization failure.
+          this.#stepNames = undefined;
+          return operation();
+        },
+        isFailure: (result) => rules.isFailure?.(result) ?? false,
+        recorder: protection && {
+          signal: this.signal,
+          write: (tx, result) =>
+            protection.link.write(tx, rules.committedRecordOf(result, protection.run.call)),
+          fate: () => protection.link.fate(),
+        },
+      })
+      .finally(() => {
+        this.#isTransacting = false;
+        this.#tx = joined;
+      });
+    protection?.link.follow(work, joined === undefined);
+    return work;
+  }
+
+  #current(): unknown {
+    return this.#transacting?.transactor.current(this.#transacting.rules.context);
+  }
+}
+
+function undeclaredStep({ origin }: Call): string {
+  return (
+    `A step of ${origin.process} runs inside a transaction, and its record would outlive a rollback. Give it ` +
+    '{ transactional: true } if it writes to the database, and { transactional: false } if its effect is elsewhere.'
+  );
 }
 
 function checkName(method: string, name: unknown): void {

@@ -2,6 +2,7 @@ import type { Backoff } from './backoff.js';
 
 /** The options that the engine acts on, with durations in milliseconds. */
 export interface Policy {
+  readonly enabled: boolean;
   readonly ttl: number;
   readonly lease: number;
   readonly maxRunTime: number;

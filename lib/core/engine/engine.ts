@@ -5,7 +5,7 @@ import type { KeptRecord } from './record.js';
 import { Run } from './run.js';
 import type { Claim, ClaimResult } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
-import { after } from './timers.js';
+import { settlesWithin } from './timers.js';
 import { newToken } from './token.js';
 
 /** Run it, replay it, or (`undefined`) run it unprotected because `onStoreError` says so. */
@@ -83,10 +83,7 @@ export class Engine {
       this.runs.keys(),
       (run) => new Promise<void>((resolve) => this.runs.set(run, resolve)),
     );
-    let timer: NodeJS.Timeout | undefined;
-    const timeUp = new Promise<void>((resolve) => (timer = after(limit, resolve)));
-    await Promise.race([Promise.all(ends), timeUp]);
-    clearTimeout(timer);
+    await settlesWithin(Promise.all(ends), limit);
   }
 
   /** Takes no more calls, drains, and stops every timer. */
@@ -114,7 +111,7 @@ export class Engine {
   };
 }
 
-function claimFor({ fingerprint, policy: { lease, ttl, onAbandoned } }: Call): Claim {
+export function claimFor({ fingerprint, policy: { lease, ttl, onAbandoned } }: Call): Claim {
   return { token: newToken(), fingerprint, lease, ttl, mayTakeOver: onAbandoned === 'retry' };
 }
 

@@ -4,49 +4,67 @@ import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
 import { Steps } from './steps.js';
-import type { Class, Values } from './values.js';
-import { valueWork, type Outcome, type RunResult, type Work } from './work.js';
+import type { StoreGateway } from './store-gateway.js';
+import { TransactionLink } from './transaction-link.js';
+import type { Transactor } from './transactor.js';
+import type { Values } from './values.js';
+import {
+  valueWork,
+  type Outcome,
+  type RunningAttempt,
+  type RunResult,
+  type TransactionRules,
+  type Work,
+  type WorkOptions,
+} from './work.js';
 
 /** The one path of every entry point: admit the call, run its work, and record the outcome. */
 export class Executor {
   constructor(
     private readonly engine: Engine,
+    private readonly gateway: StoreGateway,
+    private readonly transactor: Transactor,
     readonly values: Values,
   ) {}
 
   /** With no `call`, as when there is no key, the work just runs. */
   readonly perform = async <T>(call: Call | undefined, work: Work<T>): Promise<RunResult<T>> => {
-    const admission = call && (await this.engine.admit(call));
-    if (!admission) return { value: await work.run(new CallAttempt(call)), replayed: false };
-    if (admission.kind !== 'run') return { value: work.replay(admission), replayed: true };
+    const admission = call?.policy.enabled ? await this.engine.admit(call) : undefined;
+    if (!call || !admission) {
+      return { value: await work.run(this.unprotectedAttempt(work, call)), replayed: false };
+    }
+    if (admission.kind !== 'run') return { value: work.replay(admission, call), replayed: true };
 
-    const run = admission;
-    const attempt = new CallAttempt(call, {
-      run,
-      steps: new Steps(this.perform, this.values, call),
-      toRecord: (value) => work.earlyRecordOf(value),
-    });
+    const { gateway, transactor } = this;
+    const link = new TransactionLink(admission, gateway);
+    const steps = new Steps(this.perform, gateway, this.values, call);
+    const protection = { run: admission, link, steps, warnOnce: gateway.reporter.warnOnce };
     let value: T;
     let outcome: Outcome;
     try {
-      value = await work.run(attempt, run);
-      outcome = work.outcomeOf(value);
+      value = await work.run(new CallAttempt(call, { transactor, rules: work }, protection), link);
+      outcome = work.outcomeOf(value, call);
     } catch (error) {
-      await run.release();
+      await link.end({});
       throw error;
     }
-
-    if (!outcome.record) await run.release(outcome.status);
-    else if (!(await run.complete(outcome.record))) throw refuse.claimLost(call.policy.retryAfter);
+    if (!(await link.end(outcome))) throw refuse.claimLost(call.policy.retryAfter);
     return { value, replayed: false };
   };
 
   /** Performs an operation that returns one value. */
   execute<T>(
-    call: Call,
+    call: Call | undefined,
     operation: (attempt: Attempt) => T | Promise<T>,
-    type?: Class,
+    options: WorkOptions,
   ): Promise<RunResult<T>> {
-    return this.perform(call, valueWork(this.values, call, operation, type));
+    const run = (attempt: RunningAttempt): T | Promise<T> =>
+      attempt.needsTransaction() ? attempt.transact(() => operation(attempt)) : operation(attempt);
+    return this.perform(call, valueWork(this.values, run, options));
+  }
+
+  /** An attempt that keeps nothing, but still gets its transaction. */
+  unprotectedAttempt(rules: TransactionRules, call?: Call): RunningAttempt {
+    return new CallAttempt(call, { transactor: this.transactor, rules });
   }
 }

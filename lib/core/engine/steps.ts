@@ -1,8 +1,10 @@
 import type { Call } from './call.js';
-import { isRefusal } from '../errors.js';
+import { isRefusal, refuse } from '../errors.js';
 import { subKeyOf } from '../identity/keys.js';
-import { DONE, type IdempotencyRecord } from './record.js';
+import { claimFor } from './engine.js';
+import { DONE, fits, type IdempotencyRecord } from './record.js';
 import type { StoreGateway } from './store-gateway.js';
+import type { Recorder } from './transactor.js';
 import type { Class, Values } from './values.js';
 import { valueWork, type Perform, type Work } from './work.js';
 
@@ -20,17 +22,58 @@ export class Steps {
 
   constructor(
     private readonly perform: Perform,
+    private readonly gateway: StoreGateway,
     private readonly values: Values,
     private readonly parent: Call,
   ) {}
 
   async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
-    // One at a time, or parallel steps would contend for a slot.
-    const index = (): Promise<void> => this.index(name);
-    await (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
+    await this.enter(name);
+    const work = valueWork(this.values, () => fn(), { type });
+    return (await this.perform(below(this.parent, 'step', name), work)).value;
+  }
+
+  /**
+   * Such a step makes no claim, which a transaction that began earlier might not see. Its record is
+   * simply inserted, so of two attempts that both run it, only one can commit.
+   */
+  async runInTransaction<T>(
+    name: string,
+    transact: (recorder: Recorder<T>) => Promise<T>,
+    signal: AbortSignal,
+    type?: Class,
+  ): Promise<T> {
+    const { gateway } = this;
     const step = below(this.parent, 'step', name);
-    const work = valueWork(this.values, step, () => fn(), type);
-    return (await this.perform(step, work)).value;
+    const insert = gateway.inserterFor(step, claimFor(step));
+    const work = valueWork(this.values, () => transact(recorder), { type });
+    const recorder: Recorder<T> = {
+      signal,
+      async write(tx, value): Promise<void> {
+        const record = work.committedRecordOf(value, step);
+        if (await insert(tx, fits(record, step.policy) ? record : DONE)) return;
+        throw refuse.claimLost(step.policy.retryAfter);
+      },
+      fate: () =>
+        gateway.get(step).then(
+          (entry) => (entry?.state === 'completed' ? 'committed' : 'lost'),
+          () => 'open',
+        ),
+    };
+
+    await this.enter(name);
+    const entry = await gateway.get(step);
+    if (entry?.state !== 'completed') return transact(recorder);
+    if (entry.fingerprint !== step.fingerprint) throw refuse.reused();
+    const record = gateway.read(step, entry);
+    if (record.kind === 'done') throw refuse.outcomeUnknown();
+    return work.replay(record, step);
+  }
+
+  /** One at a time, or parallel steps would contend for a slot. */
+  private enter(name: string): Promise<void> {
+    const index = (): Promise<void> => this.index(name);
+    return (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
   }
 
   private async index(name: string): Promise<void> {
@@ -43,11 +86,9 @@ export class Steps {
 
   /** Writes `name` if the slot is free. Gives the name that the slot holds, unless that was lost. */
   private async fill(slot: Call, name: string): Promise<string | undefined> {
-    const encode = (): IdempotencyRecord => this.values.encodeStepName(name);
     const work: Work<string | undefined> = {
-      run: () => name,
-      outcomeOf: () => ({ record: encode() }),
-      earlyRecordOf: encode,
+      ...valueWork(this.values, () => name, {}),
+      outcomeOf: () => ({ record: this.values.encodeStepName(name) }),
       replay: (record) => this.values.decodeStepName(record),
     };
     try {

@@ -3,7 +3,15 @@ import type { Call } from './call.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
 import { decodeRecord, encodeRecord, type Envelope, type IdempotencyRecord } from './record.js';
-import type { Claim, ClaimResult, IdempotencyStore, StoreEntry, Transaction } from './store.js';
+import {
+  storeNameOf,
+  type Claim,
+  type ClaimResult,
+  type Fate,
+  type IdempotencyStore,
+  type StoreEntry,
+  type Transaction,
+} from './store.js';
 import { withDeadline, type Pauses } from './timers.js';
 
 const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
@@ -40,19 +48,31 @@ export class StoreGateway {
   }
 
   /** No deadline: the statement is part of the app's transaction, under the app's own limits. */
-  completeIn(
-    tx: Transaction,
+  completeIn(tx: unknown, call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
+    if (!this.store.completeIn) throw this.cannotJoin('completeIn()');
+    return this.store.completeIn(tx as Transaction, call.storeKey, claim, this.write(call, record));
+  }
+
+  /** Throws at once on a store that cannot, so that a transactional step is refused before it has an effect. */
+  inserterFor(
     call: Call,
     claim: Claim,
-    record: IdempotencyRecord,
-  ): Promise<boolean> {
-    if (!this.store.completeIn) {
-      throw misuse(
-        'completeIn() needs a store in the same database as the transaction, such as ' +
-          `PostgresStore. ${this.store.info?.type ?? 'This store'} cannot join a transaction.`,
-      );
-    }
-    return this.store.completeIn(tx, call.storeKey, claim, this.write(call, record));
+  ): (tx: unknown, record: IdempotencyRecord) => Promise<boolean> {
+    const insertIn = this.store.insertIn?.bind(this.store);
+    if (!insertIn) throw this.cannotJoin('A transactional step');
+    return (tx, record) =>
+      insertIn(tx as Transaction, call.storeKey, claim, this.write(call, record));
+  }
+
+  get knowsFates(): boolean {
+    return this.store.fateOf !== undefined;
+  }
+
+  /** To a store that has only `completeIn`, an open transaction looks like one that has rolled back. */
+  fateOf(call: Call, claim: Claim): Promise<Fate> {
+    const byReading = async (): Promise<Fate> =>
+      (await this.store.get(call.storeKey))?.state === 'completed' ? 'committed' : 'rolled back';
+    return this.ask(call, 'get', () => this.store.fateOf?.(call.storeKey, claim) ?? byReading());
   }
 
   release(call: Call, claim: Claim): Promise<void> {
@@ -77,9 +97,13 @@ export class StoreGateway {
   }
 
   /** Repeats a write until it resolves to true, `limit` milliseconds pass, or the app shuts down. */
-  async retry(limit: number, settle: () => Promise<boolean>): Promise<void> {
+  async retry(
+    limit: number,
+    settle: () => Promise<boolean>,
+    backoff = BACKGROUND_BACKOFF,
+  ): Promise<void> {
     const end = performance.now() + limit;
-    for (const pause of pauses(BACKGROUND_BACKOFF)) {
+    for (const pause of pauses(backoff)) {
       if (!(await this.pauses.take(pause, { holdProcess: false }))) return;
       if ((await settle().catch(() => false)) || performance.now() > end) return;
     }
@@ -110,6 +134,13 @@ export class StoreGateway {
     } catch (error) {
       throw this.failure(call, operation, error);
     }
+  }
+
+  private cannotJoin(what: string): Error {
+    return misuse(
+      `${what} needs a store in the same database as the transaction, such as PostgresStore. ` +
+        `${storeNameOf(this.store)} cannot join a transaction.`,
+    );
   }
 
   private failure(call: Call, operation: FailedOperation, error: unknown): Error {

@@ -34,8 +34,14 @@ export interface StoreInfo {
 /** Runs one statement with `$1`-style parameters, and returns the driver's promise. */
 export type SqlFunction = (sql: string, parameters: unknown[]) => PromiseLike<unknown>;
 
-/** An open transaction: a `pg` client, a TypeORM manager or query runner, or a function. */
+/** An open transaction that can run SQL as it is. `PostgresStore` also takes those of the common ORMs. */
 export type Transaction = SqlFunction | { query: SqlFunction };
+
+/**
+ * What became of a record that was written in a transaction. It is `lost` if the key is no longer
+ * that claim's, so that nothing can tell.
+ */
+export type Fate = 'open' | 'committed' | 'rolled back' | 'lost';
 
 /**
  * Where keys live. Each method is one atomic step, and is safe to repeat with the same claim.
@@ -57,9 +63,23 @@ export interface IdempotencyStore {
 
   /** Stores the record inside the app's transaction. False unless the key is this claim's. */
   completeIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
+  insertIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
+  fateOf?(key: string, claim: Claim): Promise<Fate>;
+  /** Rejects unless `tx` is an open transaction that the store can write in. */
+  checkTransaction?(tx: Transaction): Promise<void>;
+  /** Makes a transaction fail, and give up its locks, while its work still runs. */
+  abortTransaction?(tx: Transaction): Promise<void>;
+  /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */
+  transaction?<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T>;
   /** Looks for unsafe server settings at boot, and returns a warning for each. */
   check?(): Promise<string[]>;
   /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
   onShutdown?(): void | Promise<void>;
   readonly info?: StoreInfo;
+}
+
+export function storeNameOf({ info, constructor }: IdempotencyStore): string {
+  return info?.type ?? (constructor.name === 'Object' ? 'custom store' : constructor.name);
 }

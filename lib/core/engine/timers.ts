@@ -62,3 +62,15 @@ export function withDeadline<T>(answer: Promise<T>, timeout: number): Promise<T>
     });
   });
 }
+
+/** Waits for a promise, but no longer than `limit`. Resolves to whether it settled in time. */
+export function settlesWithin(promise: Promise<unknown>, limit: number): Promise<boolean> {
+  return new Promise((resolve) => {
+    const timer = after(limit, () => resolve(false));
+    const settled = (): void => {
+      clearTimeout(timer);
+      resolve(true);
+    };
+    promise.then(settled, settled);
+  });
+}

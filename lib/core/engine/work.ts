@@ -16,41 +16,72 @@ export interface Outcome {
   readonly status?: number;
 }
 
-/** What work may do with its claim when it cannot tell whether it will ever end. */
+/** What work may do with its claim. */
 export interface ClaimControl {
-  /** Records "done, result not kept" for now. The work's real outcome replaces that. */
+  /** Records "done, result not kept" for now, if the work may never end. Its real outcome replaces that. */
   markDone(): Promise<void>;
   /** Lets the lease lapse, so that the key becomes abandoned unless the work ends first. */
   stopRenewing(): void;
+  /**
+   * After `completeIn`, finds out whether that transaction is the work's own or its caller's. The caller
+   * must not get the result before this resolves. `isHeard` is false if it has stopped waiting.
+   */
+  noteWorkEnded(options?: { isHeard?: boolean }): Promise<void> | undefined;
+  /** Set if the work has ended inside a transaction that is still open. Resolves to whether that commits. */
+  readonly pendingCommit?: Promise<boolean>;
+}
+
+/** An attempt as an entry point has it. */
+export interface RunningAttempt extends Attempt {
+  /** Looks for the caller's transaction, and says whether the work must go through `transact`. */
+  needsTransaction(): boolean;
+  transact<T>(operation: () => T | Promise<T>): Promise<T>;
+}
+
+/** How work takes part in a transaction. `result` is what the function given to `transact` gave. */
+export interface TransactionRules {
+  readonly transactional: boolean;
+  /** What `transactions.current` is given. */
+  readonly context?: unknown;
+  /** Whether the work has reported a failure by returning, and must be rolled back. */
+  isFailure?(result: unknown): boolean;
+  committedRecordOf(result: unknown, call: Call): IdempotencyRecord;
+  /** The record of a value that is given to `completeIn`. Throws if it cannot be kept. */
+  earlyRecordOf(value: unknown, call: Call): IdempotencyRecord;
 }
 
 /** What an entry point tells the executor: how to do the work, record it and replay it. */
-export interface Work<T> {
+export interface Work<T> extends TransactionRules {
   /** There is no `claim` if the call runs unprotected. A rejection frees the key. */
-  run(attempt: Attempt, claim?: ClaimControl): T | Promise<T>;
-  outcomeOf(result: T): Outcome;
-  /** The record of a value that is committed before the work ends. Throws if it cannot be kept. */
-  earlyRecordOf(value: unknown): IdempotencyRecord;
-  replay(record: KeptRecord): T;
+  run(attempt: RunningAttempt, claim?: ClaimControl): T | Promise<T>;
+  outcomeOf(result: T, call: Call): Outcome;
+  replay(record: KeptRecord, call: Call): T;
 }
 
 export type Perform = <T>(call: Call, work: Work<T>) => Promise<RunResult<T>>;
 
+export interface WorkOptions {
+  readonly type?: Class;
+  readonly transactional?: boolean;
+}
+
 /** An operation that returns one value. */
 export function valueWork<T>(
   values: Values,
-  call: Call,
-  operation: (attempt: Attempt) => T | Promise<T>,
-  type?: Class,
+  run: Work<T>['run'],
+  { type, transactional = false }: WorkOptions,
 ): Work<T> {
+  const recordOf = (value: unknown, call: Call): IdempotencyRecord => {
+    refuseObservable(call, value);
+    return values.toRecord(call, value, type);
+  };
   return {
-    run: (attempt) => operation(attempt),
-    outcomeOf(value): Outcome {
-      refuseObservable(call, value);
-      return { record: values.toRecord(call, value, type) };
-    },
-    earlyRecordOf: (value) => values.encode(call, value, type),
-    replay(record): T {
+    transactional,
+    run,
+    outcomeOf: (value, call) => ({ record: recordOf(value, call) }),
+    committedRecordOf: recordOf,
+    earlyRecordOf: (value, call) => values.encode(call, value, type),
+    replay(record, call): T {
       // A route recorded it, under the same process and key.
       if (record.kind === 'response' || record.threw) throw refuse.resultUnavailable();
       return values.decode(call, record, type) as T;
@@ -61,21 +92,24 @@ export function valueWork<T>(
 /** A handler that may emit any number of values. Nobody hears an event's, so none is kept. */
 export function emissionsWork(
   values: Values,
-  call: Call,
-  operation: (attempt: Attempt) => Promise<unknown[]>,
-  { type, isEvent = false }: { type?: Class; isEvent?: boolean },
+  run: Work<unknown[]>['run'],
+  options: WorkOptions & { readonly context: unknown; readonly isEvent?: boolean },
 ): Work<unknown[]> {
-  const single = valueWork<unknown>(values, call, operation, type);
+  const { type, context, isEvent = false } = options;
+  const single = valueWork<unknown>(values, run, options);
+  const recordOf = (emitted: unknown[], call: Call): IdempotencyRecord => {
+    const many = !isEvent && emitted.length !== 1;
+    const record = values.toRecord(call, isEvent ? undefined : many ? emitted : emitted[0], type);
+    return record.kind === 'value' ? { ...record, many } : record;
+  };
   return {
-    run: (attempt) => operation(attempt),
-    outcomeOf(emitted): Outcome {
-      const many = !isEvent && emitted.length !== 1;
-      const record = values.toRecord(call, isEvent ? undefined : many ? emitted : emitted[0], type);
-      return { record: record.kind === 'value' ? { ...record, many } : record };
-    },
-    earlyRecordOf: (value) => single.earlyRecordOf(value),
-    replay(record): unknown[] {
-      const value = single.replay(record);
+    ...single,
+    context,
+    run,
+    outcomeOf: (emitted, call) => ({ record: recordOf(emitted, call) }),
+    committedRecordOf: recordOf,
+    replay(record, call): unknown[] {
+      const value = single.replay(record, call);
       return record.kind === 'value' && record.many ? (value as unknown[]) : [value];
     },
   };

@@ -32,9 +32,7 @@ export class EventHub implements Reporter {
     this.emit?.(call, { type: 'error', operation, cause });
   }
 
-  warnOnce(message: string): void {
-    this.log.warnOnce(message);
-  }
+  readonly warnOnce = (message: string): void => this.log.warnOnce(message);
 
   private readonly publish = (call: Call, detail: EventDetail): void => {
     if (call.isStep && detail.type !== 'error') return;

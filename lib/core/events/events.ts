@@ -38,5 +38,5 @@ export interface Reporter {
   /** Undefined while nobody listens, so that `emit?.(…)` builds no event. */
   readonly emit: ((call: Call, detail: EventDetail) => void) | undefined;
   error(call: Call, operation: FailedOperation, cause: unknown): void;
-  warnOnce(message: string): void;
+  readonly warnOnce: (message: string) => void;
 }

@@ -1,5 +1,6 @@
 import type { Origin } from '../engine/call.js';
-import type { IdempotencyStore, StoreInfo } from '../engine/store.js';
+import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
+import { IdempotencyConfigError } from './config.error.js';
 import { durationInWords, toMilliseconds } from './duration.js';
 import type { IdempotencyOptions, IdempotentOptions, Selector } from './options.js';
 import { isCacheableByDefault, resolveSettings, type Settings } from './settings.js';
@@ -44,6 +45,7 @@ export class Configuration {
     const picksFromRequest = source !== 'http' && typeof this.options.fingerprint !== 'boolean';
     const base = picksFromRequest ? { ...this.options, fingerprint: undefined } : this.options;
     const settings = resolveSettings(source, [base, ...layers]);
+    if (settings.transactional) this.checkTransactional(settings, handler);
     const snapshot = this.describe(settings, handler);
     enforce(this.options.validators ?? [], snapshot);
 
@@ -57,14 +59,35 @@ export class Configuration {
     return { settings, snapshot };
   }
 
+  private checkTransactional({ enabled }: Settings, handler?: string): void {
+    const { store } = this;
+    const canOpen = this.options.transactions?.run !== undefined || store.transaction !== undefined;
+    const canJoin = store.completeIn !== undefined;
+    // A disabled handler writes no record, so any store will do.
+    if (canOpen && (canJoin || !enabled)) return;
+    const fix = canJoin
+      ? `${storeNameOf(store)} cannot open a transaction. Set transactions.run.`
+      : `${storeNameOf(store)} cannot join a transaction. Use a store in your database, such as PostgresStore.`;
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'transactional',
+      value: true,
+      handler,
+      fix,
+    });
+  }
+
   private describe(settings: Settings, handler?: string): ConfigSnapshot {
     const { routes = 'decorated', codec, encryption, metrics, onError, validators } = this.options;
+    const { transactions } = this.options;
     const { wait } = settings;
     return snapshotOf({
       handler,
       store: infoOf(this.store),
       routes,
       ...settings,
+      transactional: settings.transactional || undefined,
+      transactions:
+        transactions && (['run', 'current'] as const).filter((name) => transactions[name]),
       key: label(settings.key),
       process: settings.process ?? handler,
       scope: label(settings.scope ?? 'default'),
@@ -95,8 +118,7 @@ function label<T>(option: T | Selector): T | 'function' {
 }
 
 /** A store that says nothing of itself is taken to keep the contract across processes. */
-function infoOf({ info, constructor }: IdempotencyStore): StoreInfo {
-  const fallback = constructor.name === 'Object' ? 'custom store' : constructor.name;
-  const { type = fallback, shared = true, atomic = true, prefix } = info ?? {};
-  return { type, shared, atomic, prefix };
+function infoOf(store: IdempotencyStore): StoreInfo {
+  const { shared = true, atomic = true, prefix } = store.info ?? {};
+  return { type: storeNameOf(store), shared, atomic, prefix };
 }

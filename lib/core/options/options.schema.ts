@@ -100,8 +100,14 @@ class MetricsSchema {
   @IsFunction('(event) => errors.inc()') onError: unknown;
 }
 
+class TransactionsSchema {
+  @IsFunction('(work) => dataSource.transaction(work)') run: unknown;
+  @IsFunction('() => storage.getStore()') current: unknown;
+}
+
 class PolicySchema {
   @IsBoolean(TRUE_OR_FALSE) enabled: unknown;
+  @IsBoolean(TRUE_OR_FALSE) transactional: unknown;
   @IsHeader('Idempotency-Key', { orFalse: true }) header: unknown;
   @IsListOf(
     (method) => typeof method === 'string' && METHODS.includes(method.trim().toUpperCase()),
@@ -163,6 +169,7 @@ class ModuleSchema extends SelectorSchema {
   @IsDuration() storeTimeout: unknown;
   @HasMethods(['encode', 'decode'], 'Write jsonCodec(), v8Codec() or your own { encode, decode }.')
   codec: unknown;
+  @Allow() transactions: unknown;
   @Allow() encryption: unknown;
   @IsListOf(
     (item) => typeof item === 'function',
@@ -190,8 +197,10 @@ export type Level = keyof typeof SCHEMAS;
 
 export function checkOptions(level: Level, options: unknown, handler?: string): void {
   check(SCHEMAS[level], options, { handler, elsewhere });
-  const { wait, encryption, metrics } = options as Record<string, unknown>;
+  const { wait, transactions, encryption, metrics } = options as Record<string, unknown>;
   if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
+  if (transactions !== undefined)
+    check(TransactionsSchema, transactions, { parent: 'transactions' });
   if (encryption !== undefined) {
     // Absent keys are an empty list, so that they are a fault rather than skipped.
     const isObject =

@@ -25,6 +25,8 @@ export interface WaitOptions {
 export interface PolicyOptions {
   /** `false` runs everything and touches no store. Default `true`. */
   enabled?: boolean;
+  /** Runs the work in a transaction, and writes its result in that transaction. Default `false`. */
+  transactional?: boolean;
   /** The header that carries the key, or `false` to ignore headers. Default `'Idempotency-Key'`. */
   header?: string | false;
   /** The HTTP methods that are protected. Default POST, PUT, PATCH and DELETE. */
@@ -119,10 +121,23 @@ export interface MetricsHooks {
   onError?(event: IdempotencyEvent<'error'>): unknown;
 }
 
+/** How the library reaches the app's database transactions. */
+export interface TransactionOptions {
+  /** Opens a transaction, calls `work` with it, and commits if that resolves. Default: the store's own driver. */
+  run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
+  /**
+   * The transaction that the caller is already in, or `undefined`. A call joins it. It is given the
+   * `ExecutionContext` where there is one; annotate that parameter if you use it.
+   */
+  current?(context?: never): unknown;
+}
+
 /** Options of `IdempotencyModule.forRoot()`. */
 export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
   /** Default: a `MemoryStore`, which protects one process only. */
   store?: IdempotencyStore;
+  /** Needed to use an ORM's transactions, or to join those that the app opens itself. */
+  transactions?: TransactionOptions;
   /** `'all'` covers every HTTP route that has no `@SkipIdempotency()`. Default `'decorated'`. */
   routes?: 'decorated' | 'all';
   /** Set to `true` on replays. Default `'Idempotency-Replayed'`. */

@@ -8,6 +8,10 @@ export interface ConfigData {
   readonly store: StoreInfo;
   readonly routes: 'decorated' | 'all';
   readonly enabled: boolean;
+  /** Absent unless it is on. */
+  readonly transactional?: true;
+  /** Which of `run` and `current` are set. Absent if the option is not. */
+  readonly transactions?: readonly string[];
   readonly header: string | false;
   readonly replayHeader: string;
   readonly documentationUrl?: string;

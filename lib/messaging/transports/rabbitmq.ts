@@ -59,6 +59,7 @@ class ManualAck implements Acknowledgement {
   private finished = 0;
   private someoneFailed = false;
   private owed?: Settlement;
+  private readonly holds: (() => boolean)[] = [];
 
   constructor(
     private readonly message: object,
@@ -75,6 +76,10 @@ class ManualAck implements Acknowledgement {
   /** Among several handlers, nobody can say which one gave the message back. */
   get wasTurnedDown(): boolean {
     return this.settledBy !== undefined && this.settledBy !== 'ack' && this.handlers === 1;
+  }
+
+  holdAckWhile(isInTransaction: () => boolean): void {
+    this.holds.push(isInTransaction);
   }
 
   /** The last handler to finish settles the message, if that is owed and no handler has done it. */
@@ -102,6 +107,9 @@ class ManualAck implements Acknowledgement {
     const isProtected = this.handlers > 0;
     // Settling a message twice closes the channel.
     if (isProtected && this.settledBy) return;
+    if (method === 'ack' && this.running > 0 && this.holds.some((isHeld) => isHeld())) {
+      return this.owe('settled');
+    }
     this.settledBy = method;
     try {
       send();

@@ -17,6 +17,8 @@ export type DeliveryOutcome =
 export interface Acknowledgement {
   /** Whether the handler gave the message back to the broker, which is a failure. */
   readonly wasTurnedDown: boolean;
+  /** While this is so, the handler's ack waits for `finish`, where a failure turns it into a requeue. */
+  holdAckWhile(isInTransaction: () => boolean): void;
   finish(outcome: DeliveryOutcome, policy: Policy, pauses: Pauses): void;
 }
 

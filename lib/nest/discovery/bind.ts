@@ -3,7 +3,7 @@ import type { Class } from '../../core/engine/values.js';
 import { CallInterceptor, claimInterceptor } from '../claim.interceptor.js';
 import { addEntryParameter, hasEntryParameter } from '../internals/entry-parameter.js';
 import { arrangeInterceptors, interceptorsOf } from '../internals/interceptor-lists.js';
-import { wrapRoute } from '../method-wrapper.js';
+import { wrapOutermost, wrapRoute } from '../method-wrapper.js';
 import { membersOf, methodOf } from './declarations.js';
 import type { Handler } from './handler.js';
 import { misplaced } from './plan.js';
@@ -12,7 +12,8 @@ const OURS: unknown[] = [CallInterceptor, claimInterceptor];
 
 /** Puts the app's own interceptors of each message handler and mutation between our two. */
 export function bindCalls(handlers: Handler[]): void {
-  for (const { name, member } of handlers.filter(isCall)) {
+  for (const { name, member, usesTransactions } of handlers.filter(isCall)) {
+    if (usesTransactions) wrapOutermost(member.owner, member.name);
     const method = methodOf(member);
     if (![method, member.host].flatMap(interceptorsOf).includes(CallInterceptor)) {
       throw misplaced(

@@ -28,6 +28,16 @@ export async function discoverHandlers(
   for (const { host } of controllersOf(modules)) registry.add(host, true);
   for (const { host } of providersOf(modules)) if (host) registry.add(host, false);
 
+  const hasTransactionHost = providersOf(modules).some(
+    ({ host }) => host?.name === 'TransactionHost',
+  );
+  if (hasTransactionHost && !runtime.configuration.options.transactions) {
+    runtime.log.warnOnce(
+      "The app has nestjs-cls's TransactionHost, but the transactions option is not set. If a transaction " +
+        'rolls back after a protected call inside it, the key stays done and the work is lost. Set transactions.',
+    );
+  }
+
   bindCalls(registry.handlers);
   guardEarlierInterceptors(application, modules, HandlerRegistry, refusalGuard);
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {

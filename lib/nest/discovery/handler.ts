@@ -7,6 +7,8 @@ import type { Member } from './declarations.js';
 export interface Handler extends HandlerRules {
   readonly member: Member;
   readonly snapshot: ConfigSnapshot;
+  /** It is transactional, or may find itself inside a transaction of the app's. */
+  readonly usesTransactions: boolean;
   /** On an HTTP handler. */
   readonly route?: Route;
   /** Its controller or its Fastify constraints have a `host`. */

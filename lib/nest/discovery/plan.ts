@@ -81,6 +81,9 @@ export function planHandler(
   const handler: Handler = {
     ...rules,
     member,
+    usesTransactions:
+      rules.settings.transactional ||
+      runtime.configuration.options.transactions?.current !== undefined,
     route: isRoute
       ? routeOf(rules, styleOf(host, methodName), runtime.executor, runtime.log)
       : undefined,

@@ -62,7 +62,8 @@ export class HandlerRegistry {
       const bound = planned.get(callback.name.slice(BOUND.length));
       if (bound) this.runtime.log.warnOnce(replacedWarning(bound));
     }
-    return handler?.settings.enabled ? handler : undefined;
+    // A disabled handler still gets its transaction.
+    return handler?.settings.enabled || handler?.usesTransactions ? handler : undefined;
   }
 
   /**

@@ -38,10 +38,11 @@ function handlerWarnings(handler: Handler): string[] {
         "change with each build, and match another service's. Set process, such as process: 'refund'.",
     );
   }
-  if (origin.source === 'method' && !wrappers.has(methodOf(member))) {
+  const joinsTransactions = handler.snapshot.transactions?.includes('current');
+  if (origin.source === 'method' && !joinsTransactions && !wrappers.has(methodOf(member))) {
     warnings.push(
       `Another decorator wraps ${name} from above @Idempotent(), and ends after the key is recorded as done. ` +
-        'If it fails then, as a commit can, the work is lost. Write @Idempotent() above the other decorators.',
+        'If it fails then, as a commit can, the work is lost. Write @Idempotent() above the other decorators, or set transactions.current.',
     );
   }
   return warnings;

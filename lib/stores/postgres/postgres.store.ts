@@ -1,20 +1,25 @@
 import { check, IsDuration, Rule } from '../../core/options/check.js';
-import { IdempotencyConfigError } from '../../core/options/config.error.js';
+import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
 import { toMilliseconds, type Duration } from '../../core/options/duration.js';
-import { misuse } from '../../core/errors.js';
 import type {
   Claim,
   ClaimResult,
+  Fate,
   IdempotencyStore,
-  SqlFunction,
   StoreEntry,
   StoreInfo,
   Transaction,
 } from '../../core/engine/store.js';
 import { after } from '../../core/engine/timers.js';
-import { Connection, type PostgresPool } from './connection.js';
+import { notATransaction } from '../../transactions/adapters/adapter.js';
+import { executeIn } from '../../transactions/adapters/index.js';
+import type { Statement } from '../../transactions/statement.js';
+import { Connection } from './connection.js';
+import { borrowedPools, ownPools, type Pools, type PostgresPool } from './pools.js';
 import { PRUNE_BATCH, statementsFor, type Statements } from './sql.js';
-import { hasState, SQL_STATE } from './sql-state.js';
+import { hasState, isRowTooNew, SQL_STATE } from './sql-state.js';
+import { inTransaction } from './transaction.js';
+import { TransactionSql } from './transaction-sql.js';
 
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
@@ -47,30 +52,25 @@ interface Row {
   record: Buffer;
 }
 
-/** Keeps keys in PostgreSQL through the app's own `pg` pool, and can record inside the app's transaction. */
+/** Keeps keys in PostgreSQL, and can record inside the app's transactions. */
 export class PostgresStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly sql: Statements;
+  private readonly pools: Pools;
   private readonly connection: Connection;
   private readonly cleanupInterval: number;
   private readonly inTransaction = new WeakSet<Claim>();
+  private transactionSql?: Promise<TransactionSql>;
   private pruner?: NodeJS.Timeout;
 
-  constructor(pool: PostgresPool, options: PostgresStoreOptions = {}) {
-    // A single client would put the store's statements inside the app's transactions.
-    if (typeof (pool as Partial<PostgresPool> | undefined)?.totalCount !== 'number') {
-      const fix = 'Pass a pg pool first, as in new PostgresStore(new Pool({ connectionString })).';
-      throw new IdempotencyConfigError('INVALID_OPTION', {
-        option: 'PostgresStore.pool',
-        value: pool,
-        fix,
-      });
-    }
+  /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
+  constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
+    this.pools = poolsOf(pool);
     check(Schema, options, { parent: 'PostgresStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
     const [name = '', schema] = table.split('.').reverse();
     this.sql = statementsFor(schema, name);
-    this.connection = new Connection(pool, table);
+    this.connection = new Connection(this.pools, table);
     this.cleanupInterval = toMilliseconds(cleanupInterval);
     this.info = { type: 'PostgresStore', shared: true, atomic: true, prefix: table };
   }
@@ -90,6 +90,8 @@ export class PostgresStore implements IdempotencyStore {
     { token, fingerprint, lease, ttl, mayTakeOver }: Claim,
   ): Promise<ClaimResult> {
     this.pruner ??= this.schedulePruning();
+    // Now, since by the time of a write the app's transactions may hold every connection.
+    await this.sqlForTransactions();
     for (;;) {
       const { rows } = await this.connection.query(this.sql.claim, [
         key,
@@ -132,20 +134,40 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const run = sqlFunctionOf(tx);
+    const isWritten = await this.writeIn(
+      tx,
+      (await this.sqlForTransactions()).complete(key, claim, record),
+    );
+    if (isWritten) this.inTransaction.add(claim);
+    return isWritten;
+  }
+
+  async insertIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    return this.writeIn(tx, (await this.sqlForTransactions()).insert(key, claim, record));
+  }
+
+  async fateOf(key: string, { token }: Claim): Promise<Fate> {
+    const [row] = (await this.connection.query(this.sql.fate, [key, token])).rows as {
+      fate: Fate;
+    }[];
+    return row?.fate ?? 'lost';
+  }
+
+  async checkTransaction(tx: Transaction): Promise<void> {
     try {
-      if ((await run(this.sql.requireTransaction, [])) === undefined) {
-        throw misuse(
-          "The function given to completeIn() returned nothing. Return the driver's promise from it.",
-        );
-      }
-      await run(this.sql.completeIn, [key, claim.token, claim.ttl, record]);
-      this.inTransaction.add(claim);
-      return true;
+      await executeIn(tx, (await this.sqlForTransactions()).requireTransaction());
     } catch (error) {
-      if (hasState(error, SQL_STATE.divisionByZero)) return false;
       throw hasState(error, SQL_STATE.noTransaction) ? notATransaction() : error;
     }
+  }
+
+  async abortTransaction(tx: Transaction): Promise<void> {
+    await executeIn(tx, (await this.sqlForTransactions()).abort()).catch(() => undefined);
+  }
+
+  /** Runs `work` with a pg client, inside a transaction. */
+  transaction<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T> {
+    return this.pools.forTransaction((pool) => inTransaction(pool, 'BEGIN', work, signal));
   }
 
   /** Deletes expired rows in batches and says how many records went. The store also does this by itself. */
@@ -167,10 +189,33 @@ export class PostgresStore implements IdempotencyStore {
     );
   }
 
-  /** Stops pruning until the next claim. The app's pool stays open. */
-  onShutdown(): void {
+  /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
+  onShutdown(): void | Promise<void> {
     clearTimeout(this.pruner);
     this.pruner = undefined;
+    return this.pools.close();
+  }
+
+  private async writeIn(tx: Transaction, statement: Statement): Promise<boolean> {
+    // Outside a transaction the record would commit by itself, whatever became of the work.
+    await this.checkTransaction(tx);
+    try {
+      await executeIn(tx, statement);
+      return true;
+    } catch (error) {
+      if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
+      throw error;
+    }
+  }
+
+  private sqlForTransactions(): Promise<TransactionSql> {
+    return (this.transactionSql ??= this.connection.query(this.sql.qualifiedName).then(
+      ({ rows }) => new TransactionSql((rows[0] as { name: string }).name),
+      (error: unknown) => {
+        this.transactionSql = undefined;
+        throw error;
+      },
+    ));
   }
 
   private schedulePruning(): NodeJS.Timeout {
@@ -190,15 +235,15 @@ function entryOf({ state, fingerprint, record }: Row): StoreEntry {
     : { state: state as 'running' | 'abandoned', fingerprint };
 }
 
-function sqlFunctionOf(tx: Transaction): SqlFunction {
-  if (typeof tx === 'function') return tx;
-  if (typeof (tx as Partial<typeof tx> | undefined)?.query !== 'function') throw notATransaction();
-  return (sql, parameters) => tx.query(sql, parameters);
-}
-
-function notATransaction(): Error {
-  return misuse(
-    'completeIn() needs an open transaction, which a pool is not. Pass the pg client that ran BEGIN, ' +
-      "a TypeORM transaction's manager or query runner, or a function (sql, parameters) that runs SQL in it.",
-  );
+function poolsOf(pool: PostgresPool | string | undefined): Pools {
+  // A secret that is read from a file ends in a newline.
+  if (typeof pool === 'string' && /^\s*postgres(ql)?:\/\//i.test(pool))
+    return ownPools(pool.trim());
+  // A single client would put the store's statements inside the app's transactions.
+  if (typeof pool === 'object' && typeof pool?.totalCount === 'number') return borrowedPools(pool);
+  throw new IdempotencyConfigError('INVALID_OPTION', {
+    option: 'PostgresStore.pool',
+    value: typeof pool === 'string' && pool !== '' ? HIDDEN : pool,
+    fix: 'Pass a postgres:// URL or a pg pool first, as in new PostgresStore(process.env.DATABASE_URL).',
+  });
 }

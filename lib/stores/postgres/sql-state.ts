@@ -5,13 +5,25 @@ export const SQL_STATE = {
   undefinedTable: '42P01',
 } as const;
 
-/** Where Drizzle, TypeORM and Prisma keep the driver's error. */
-const WRAPPED = ['cause', 'driverError', 'meta', 'driverAdapterError'];
+/** Where Drizzle, TypeORM, Prisma and Sequelize keep the driver's error. */
+const WRAPPED = ['cause', 'driverError', 'meta', 'driverAdapterError', 'original'];
 
 export function hasState(error: unknown, state: string): boolean {
-  if (typeof error !== 'object' || error === null) return false;
+  return layersOf(error).some((layer) => layer.code === state || layer.originalCode === state);
+}
+
+/** A serialization failure because the row is newer than the transaction, and not because of the app's own reads. */
+export function isRowTooNew(error: unknown): boolean {
   return (
-    Reflect.get(error, 'code') === state ||
-    WRAPPED.some((field) => hasState(Reflect.get(error, field), state))
+    hasState(error, SQL_STATE.serializationFailure) &&
+    layersOf(error).some(({ message, originalMessage }) =>
+      /concurrent update/.test(String(originalMessage ?? message)),
+    )
   );
+}
+
+function layersOf(error: unknown): Record<string, unknown>[] {
+  if (typeof error !== 'object' || error === null) return [];
+  const layer = error as Record<string, unknown>;
+  return [layer, ...WRAPPED.flatMap((field) => layersOf(layer[field]))];
 }

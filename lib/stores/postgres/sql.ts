@@ -10,8 +10,8 @@ export type Statements = Record<
   | 'delete'
   | 'pruneRecords'
   | 'pruneLeases'
-  | 'requireTransaction'
-  | 'completeIn',
+  | 'fate'
+  | 'qualifiedName',
   string
 >;
 
@@ -147,13 +147,18 @@ CREATE TABLE IF NOT EXISTS ${leases} (
     ),
     pruneLeases: prune(`${leases}`),
 
-    // Fails outside a transaction, and takes only the lock that the update takes anyway.
-    requireTransaction: `LOCK TABLE ${records} IN ROW EXCLUSIVE MODE`,
+    // key, token. A row that cannot be locked is still in the hands of its transaction.
+    fate: `
+      WITH ours AS (SELECT record IS NOT NULL AS done FROM ${records} WHERE key = $1 AND token = $2),
+      unlocked AS (
+        SELECT record IS NOT NULL AS done FROM ${records}
+        WHERE key = $1 AND token = $2 AND NOT (SELECT done FROM ours) FOR UPDATE SKIP LOCKED)
+      SELECT CASE WHEN ours.done OR unlocked.done THEN 'committed'
+                  WHEN unlocked.done IS NULL THEN 'open' ELSE 'rolled back' END AS fate
+      FROM ours LEFT JOIN unlocked ON true`,
 
-    // key, token, ttl, record. A lost claim divides by zero, so the transaction cannot commit even if the app catches that.
-    completeIn: `
-      WITH done AS (
-        UPDATE ${records} SET record = $4, expires_at = ${later('$3::float8')} WHERE key = $1 AND token = $2 RETURNING 1)
-      SELECT (1 / count(*))::int AS recorded FROM done`,
+    qualifiedName: `
+      SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_class
+      WHERE reltype = pg_typeof((SELECT r FROM ${records} r LIMIT 0))::oid`,
   };
 }

@@ -1,0 +1,159 @@
+import { misuse, refuse } from '../errors.js';
+import { DONE, encodeRecord, fits, type IdempotencyRecord } from './record.js';
+import type { Run } from './run.js';
+import type { Fate } from './store.js';
+import type { StoreGateway } from './store-gateway.js';
+import { settlesWithin } from './timers.js';
+import type { ClaimControl, Outcome } from './work.js';
+
+/** An open transaction is asked after this often, so that a rollback frees its key within a second. */
+const WATCH_BACKOFF = { retries: Infinity, interval: 10, multiplier: 2, maxInterval: 250 };
+
+/**
+ * `none`: no transaction has a say. `by hand`: `completeIn` has written the record, and the work goes
+ * on. `aborted`: that write was refused, which dooms the transaction.
+ */
+type Stage = 'none' | 'by hand' | 'aborted' | Fate;
+
+/** Ends a run. Once a transaction has a say in that, the database decides, and not the handler. */
+export class TransactionLink implements ClaimControl {
+  pendingCommit?: Promise<boolean>;
+  private stage: Stage = 'none';
+  private written?: IdempotencyRecord;
+  /** Whether the library opened the transaction, so that nobody else would report its failure. */
+  private isOwn = false;
+  private runningWork?: Promise<void>;
+  private checkingByHand?: Promise<void>;
+
+  constructor(
+    private readonly run: Run,
+    private readonly gateway: StoreGateway,
+  ) {}
+
+  /** Follows work that runs inside a transaction. */
+  follow(work: Promise<unknown>, isOwn: boolean): void {
+    this.isOwn = isOwn;
+    const noteEnd = (): void => {
+      this.runningWork = undefined;
+      if (this.stage === 'none') this.stage = 'rolled back';
+      if (this.stage === 'by hand') this.stage = 'open';
+    };
+    this.runningWork = work.then(noteEnd, noteEnd);
+  }
+
+  /** running → completed, if and when the transaction commits. */
+  async write(tx: unknown, result: IdempotencyRecord, { byHand = false } = {}): Promise<void> {
+    const { run, gateway } = this;
+    const record = fits(result, run.call.policy) ? result : DONE;
+    if (await gateway.completeIn(tx, run.call, run.claim, record)) {
+      this.stage = byHand ? 'by hand' : 'open';
+      this.written = record;
+      return;
+    }
+    this.stage = 'aborted';
+    if (await gateway.renew(run.call, run.claim).catch(() => false)) {
+      throw misuse(
+        'The transaction is too old to see the claim on the key. Begin it inside the operation, or use READ COMMITTED.',
+      );
+    }
+    run.loseLease();
+    throw refuse.claimLost(run.call.policy.retryAfter);
+  }
+
+  /** What has become of the record that was written. If the store cannot say, it is still `open`. */
+  async fate(): Promise<Fate> {
+    if (this.stage === 'open') {
+      const fate = await this.askStore();
+      if (this.stage === 'open') this.stage = fate;
+    }
+    const { stage } = this;
+    return stage === 'none' || stage === 'by hand' || stage === 'aborted' ? 'rolled back' : stage;
+  }
+
+  noteWorkEnded({ isHeard = true } = {}): Promise<void> | undefined {
+    if (this.stage !== 'by hand') return this.checkingByHand;
+    this.stage = 'open';
+    // A timeout may have made an interceptor roll back while the work ran on.
+    if (!isHeard) return undefined;
+    return (this.checkingByHand = this.fate().then((fate) => {
+      // The work has seen its own rollback and dealt with it, so it is as if nothing had been written.
+      if (fate === 'rolled back' || fate === 'lost') this.stage = 'none';
+    }));
+  }
+
+  async markDone(): Promise<void> {
+    await this.noteWorkEnded();
+    if (this.stage === 'none') await this.run.markDone();
+  }
+
+  stopRenewing(): void {
+    this.run.end();
+  }
+
+  /** Resolves to false if the caller must not hear this outcome. */
+  end(outcome: Outcome): Promise<boolean> {
+    const isLinked = this.stage !== 'none' || this.runningWork !== undefined;
+    return isLinked ? this.endLinked(outcome) : this.settle(outcome);
+  }
+
+  private async endLinked(outcome: Outcome): Promise<boolean> {
+    const { run, runningWork } = this;
+    // A handler has sent its own response. That waits for our commit, unless the handler waits for it in turn.
+    if (runningWork && !(this.isOwn && (await settlesWithin(runningWork, run.claim.lease)))) {
+      if (this.isOwn) run.loseLease();
+      void runningWork.then(() => this.endLinked(outcome));
+      return !this.isOwn;
+    }
+    const wasChecked = await this.noteWorkEnded()?.then(() => true);
+    if (this.stage !== 'open' || (!wasChecked && (await this.fate()) !== 'open')) {
+      return this.settle(outcome);
+    }
+    this.pendingCommit = this.watch(outcome);
+    return true;
+  }
+
+  /** The caller's transaction ends in its own time, and tells nobody. */
+  private async watch(outcome: Outcome): Promise<boolean> {
+    const isDecided = async (): Promise<boolean> => (await this.fate()) !== 'open';
+    await this.gateway.retry(this.run.call.policy.maxRunTime, isDecided, WATCH_BACKOFF);
+    if (this.stage === 'open') this.run.end();
+    else await this.settle(outcome);
+    return this.stage === 'committed';
+  }
+
+  private async settle({ record, status }: Outcome): Promise<boolean> {
+    const { run, stage, written = DONE } = this;
+    if (stage === 'committed') {
+      if (record && fits(record, run.call.policy) && improvesOn(written, record))
+        await run.complete(record);
+      else run.endCompleted(written);
+      return true;
+    }
+    // Work that was rolled back is never recorded as a success.
+    if (record && (stage === 'none' || (stage === 'rolled back' && isFailure(record)))) {
+      // If the store cannot tell an open transaction from a rollback, a late write could follow one.
+      return run.complete(record, { mayWriteLate: !this.written || this.gateway.knowsFates });
+    }
+    await run.release(status);
+    return !record || !(stage === 'aborted' || (stage === 'rolled back' && this.isOwn));
+  }
+
+  private askStore(): Promise<Fate> {
+    return this.gateway.fateOf(this.run.call, this.run.claim).catch(() => 'open');
+  }
+}
+
+function isFailure(record: IdempotencyRecord): boolean {
+  return record.kind !== 'done' && (record.threw === true || (record.head?.status ?? 0) >= 400);
+}
+
+/** What a transaction has committed gives way only to the real response, or to the work's own final value. */
+function improvesOn(written: IdempotencyRecord, record: IdempotencyRecord): boolean {
+  if (record.kind === 'response') {
+    const isExpected = written.kind !== 'done' && written.head?.status === record.head.status;
+    return !record.threw && (record.head.status < 400 || isExpected);
+  }
+  return (
+    record.kind === 'value' && !record.head && !encodeRecord(record).equals(encodeRecord(written))
+  );
+}

@@ -1,0 +1,25 @@
+import type { Fate } from './store.js';
+
+/** Writes the record of some work inside its transaction, and later says what became of that record. */
+export interface Recorder<T> {
+  /** Aborts when the work has lost its right to commit. */
+  readonly signal: AbortSignal;
+  write(tx: unknown, result: T): Promise<void>;
+  fate(): Promise<Fate>;
+}
+
+export interface TransactionalWork<T> {
+  run(tx: unknown): T | Promise<T>;
+  /** Whether a result is a failure, which must not commit. */
+  isFailure?(result: T): boolean;
+  /** Absent if the call has no key. */
+  readonly recorder?: Recorder<T>;
+}
+
+/** How the engine reaches the app's transactions. */
+export interface Transactor {
+  /** The transaction that the caller is already in, if any. */
+  current(context: unknown): unknown;
+  /** Runs work and records it in `tx`, which its caller commits. With no `tx`, it opens one and commits it. */
+  transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T>;
+}

@@ -1,0 +1,42 @@
+// A transaction opens after the pipes, so in the method's wrapper, to which Nest passes no context.
+// An AsyncLocalStorage takes the attempt there. It is started only for handlers that use transactions.
+import { AsyncLocalStorage } from 'node:async_hooks';
+import type { CallHandler } from '@nestjs/common';
+import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxjs';
+import type { RunningAttempt } from '../core/engine/work.js';
+import type { Member } from './discovery/declarations.js';
+import type { Handler } from './discovery/handler.js';
+import { handleLater } from './internals/handle-later.js';
+
+/** Runs the pipes and then the handler, under this attempt. */
+export type StartHandler = (attempt: RunningAttempt) => Observable<unknown>;
+
+const entries = new AsyncLocalStorage<{ member: Member; attempt: RunningAttempt }>();
+
+export function starterOf(
+  { member, usesTransactions }: Pick<Handler, 'member' | 'usesTransactions'>,
+  next: CallHandler,
+): StartHandler {
+  const later = handleLater();
+  const handle = (): Observable<unknown> => next.handle();
+  return (attempt) =>
+    later(usesTransactions ? () => entries.run({ member, attempt }, handle) : handle);
+}
+
+/** For a method's wrapper: calls the method, in a transaction if Nest's call of it needs one. */
+export function enterHandler(instance: object, name: string, invoke: () => unknown): unknown {
+  const entry = entries.getStore();
+  const isEntry = entry?.member.name === name && instance instanceof entry.member.host;
+  if (!isEntry || !entry.attempt.needsTransaction()) return invoke();
+
+  // An Observable does its work when it is subscribed to, which must be before the commit.
+  let isStream = false;
+  const emissions = async (): Promise<unknown[]> => {
+    const result = await invoke();
+    isStream = isObservable(result);
+    return isObservable(result) ? lastValueFrom(result.pipe(toArray())) : [result];
+  };
+  return entry.attempt
+    .transact(emissions)
+    .then((emitted) => (isStream ? from(emitted) : emitted[0]));
+}

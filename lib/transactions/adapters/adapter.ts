@@ -1,0 +1,18 @@
+import { misuse } from '../../core/errors.js';
+import type { Statement } from '../statement.js';
+
+/** One database library's transaction object. It is told by its members, so nothing is imported. */
+export interface Adapter<Tx = never> {
+  recognizes(tx: Partial<Tx>): boolean;
+  /** Runs a statement in the transaction. Only its failure is looked at. */
+  execute(tx: Tx, statement: Statement): PromiseLike<unknown>;
+  /** Sends the changes that the library still holds in memory. */
+  flush?(tx: Tx): Promise<void>;
+}
+
+export function notATransaction(): Error {
+  return misuse(
+    'The record needs an open transaction, which a pool or a root client is not. Pass on what your ' +
+      "database library gives a transaction's callback, or the pg client that ran BEGIN.",
+  );
+}

@@ -1,0 +1,14 @@
+import type { SqlFunction } from '../../core/engine/store.js';
+import { misuse } from '../../core/errors.js';
+import type { Adapter } from './adapter.js';
+
+/** The app's own bridge to a library that has no adapter. */
+export const sqlFunction: Adapter<SqlFunction> = {
+  recognizes: (tx) => typeof tx === 'function',
+  async execute(run, statement) {
+    if ((await run(statement.text(), statement.values)) !== undefined) return;
+    throw misuse(
+      "The function given as a transaction returned nothing. Return the driver's promise from it.",
+    );
+  },
+};

@@ -1,0 +1,143 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { pauses } from '../core/engine/backoff.js';
+import {
+  storeNameOf,
+  type Fate,
+  type IdempotencyStore,
+  type Transaction,
+} from '../core/engine/store.js';
+import type { Recorder, TransactionalWork, Transactor } from '../core/engine/transactor.js';
+import { misuse } from '../core/errors.js';
+import type { TransactionOptions } from '../core/options/options.js';
+import { adapterFor } from './adapters/index.js';
+
+/** How long the caller waits to learn what became of a commit whose answer was lost. */
+const DOUBT_BACKOFF = { retries: 6, interval: 20, multiplier: 2 };
+
+/** Thrown through the app's `run`, to roll back work that returned a failure. */
+class Rollback extends Error {}
+
+/** Opens and joins the app's transactions, and has the record written in them. */
+export class AppTransactor implements Transactor {
+  constructor(
+    private readonly store: IdempotencyStore,
+    private readonly options: TransactionOptions = {},
+  ) {}
+
+  current(context: unknown): unknown {
+    // `isActive && tx` gives false.
+    return this.options.current?.(context as never) || undefined;
+  }
+
+  transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
+    return tx === undefined ? this.open(work) : this.join(tx, work);
+  }
+
+  private async join<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
+    if (work.recorder) await this.verify(tx);
+    const result = await work.run(tx);
+    if (work.recorder && !work.isFailure?.(result)) await record(tx, result, work.recorder);
+    return result;
+  }
+
+  private async open<T>(work: TransactionalWork<T>): Promise<T> {
+    const { recorder } = work;
+    // Kept here, since the app's `run` may drop the result, swallow the error or try twice.
+    let last = undefined as { result: T; isFailure: boolean } | { error: unknown } | undefined;
+    const body = async (tx: unknown): Promise<T> => {
+      last = undefined;
+      try {
+        const result = await this.runUntilLost(tx, work);
+        const isFailure = work.isFailure?.(result) ?? false;
+        if (recorder && !isFailure) await record(tx, result, recorder);
+        last = { result, isFailure };
+      } catch (error) {
+        last = { error };
+        throw error;
+      }
+      if (last.isFailure) throw new Rollback('The work returned a failure.');
+      return last.result;
+    };
+
+    try {
+      await this.begin(body, recorder?.signal);
+    } catch (error) {
+      if (last && 'result' in last) {
+        // If the commit failed or its answer was lost, the row says whether it happened.
+        if (last.isFailure || (recorder && (await finalFate(recorder)) === 'committed'))
+          return last.result;
+      }
+      throw recorder?.signal.aborted ? recorder.signal.reason : error;
+    }
+
+    if (!last) throw misuse('transactions.run() ended before the work did. Return its promise.');
+    if ('error' in last) throw last.error;
+    if (!last.isFailure && (await recorder?.fate()) === 'rolled back') {
+      throw misuse('transactions.run() resolved, but its transaction was rolled back.');
+    }
+    return last.result;
+  }
+
+  private begin(
+    body: (tx: unknown) => Promise<unknown>,
+    signal?: AbortSignal,
+  ): PromiseLike<unknown> {
+    const { options, store } = this;
+    if (options.run) return options.run(body);
+    if (store.transaction) return store.transaction(body, signal);
+    throw misuse(
+      `${storeNameOf(store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
+    );
+  }
+
+  /**
+   * A lost lease aborts the transaction in the database, so that its locks cannot block the attempt that
+   * takes over. It is not rolled back under the running work, whose next write would then commit by itself.
+   */
+  private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
+    const signal = work.recorder?.signal;
+    if (!signal) return work.run(tx);
+    await this.verify(tx);
+    signal.throwIfAborted();
+    let aborting: Promise<unknown> | undefined;
+    const abort = (): void => {
+      aborting = this.store.abortTransaction?.(tx as Transaction).catch(() => undefined);
+    };
+    signal.addEventListener('abort', abort);
+    try {
+      const result = await work.run(tx);
+      signal.throwIfAborted();
+      return result;
+    } finally {
+      signal.removeEventListener('abort', abort);
+      await aborting;
+    }
+  }
+
+  /** Before the work starts, since outside a transaction its writes could not be taken back. */
+  private async verify(tx: unknown): Promise<void> {
+    if (!this.store.completeIn) {
+      throw misuse(
+        `This call is inside a transaction, which ${storeNameOf(this.store)} cannot join, so a rollback would ` +
+          'leave its key done. Use a store in that database, such as PostgresStore, or call it outside.',
+      );
+    }
+    await this.store.checkTransaction?.(tx as Transaction);
+  }
+}
+
+async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise<void> {
+  // First, so that the result has the ids that the database generates.
+  await adapterFor(tx)?.flush?.(tx as never);
+  await recorder.write(tx, result);
+}
+
+async function finalFate<T>(recorder: Recorder<T>): Promise<Fate> {
+  let fate = await recorder.fate();
+  for (const pause of pauses(DOUBT_BACKOFF)) {
+    if (fate !== 'open') break;
+    await sleep(pause);
+    fate = await recorder.fate();
+  }
+  return fate;
+}

@@ -1,0 +1,17 @@
+/** SQL with its values kept apart, since each library spells a placeholder in its own way. */
+export class Statement {
+  constructor(
+    /** The text before, between and after the values. */
+    private readonly parts: readonly string[],
+    readonly values: unknown[],
+    /** The driver's own spelling, counting from 1. */
+    private readonly placeholder: (position: number) => string,
+  ) {}
+
+  /** `escape` protects what the library would take for a placeholder, as in a table's name. */
+  text(placeholder = this.placeholder, escape = (part: string): string => part): string {
+    return this.parts
+      .map((part, index) => (index > 0 ? placeholder(index) : '') + escape(part))
+      .join('');
+  }
+}
