@@ -4,13 +4,21 @@ import { freePort, LOOPBACK } from './process.js';
 
 export interface Proxy {
   readonly port: number;
-  /** Asked for each reply. True loses it and cuts its connection, after the server has acted. */
-  dropsReply: () => boolean;
+  /** Asked for each request. True loses it and cuts its connection, before the server can act. */
+  dropsRequest: (request: Buffer) => boolean;
+  /**
+   * Asked for each reply, with the last request on its connection. True loses the reply and cuts
+   * the connection, after the server has acted.
+   */
+  dropsReply: (request: Buffer) => boolean;
+  /** Cuts every connection, and says how many there were. New ones are still accepted. */
+  cut(): number;
   close(): void;
 }
 
 export async function startProxy(targetPort: number): Promise<Proxy> {
   const sockets = new Set<Socket>();
+  const clients = new Set<Socket>();
   const server = createServer({ noDelay: true }, (client) => {
     const upstream = connect({ port: targetPort, host: LOOPBACK, noDelay: true });
     for (const [socket, other] of [
@@ -22,14 +30,22 @@ export async function startProxy(targetPort: number): Promise<Proxy> {
         .on('error', () => other.destroy())
         .on('close', () => sockets.delete(socket) && other.end());
     }
-    client.pipe(upstream);
+    clients.add(client.on('close', () => clients.delete(client)));
+    let request: Buffer = Buffer.alloc(0);
+    client.on('data', (chunk: Buffer) => {
+      request = chunk;
+      if (proxy.dropsRequest(request)) client.destroy();
+      else upstream.write(request);
+    });
     upstream.on('data', (chunk) =>
-      client.destroyed || proxy.dropsReply() ? client.destroy() : client.write(chunk),
+      client.destroyed || proxy.dropsReply(request) ? client.destroy() : client.write(chunk),
     );
   });
   const proxy: Proxy = {
     port: await freePort(),
+    dropsRequest: () => false,
     dropsReply: () => false,
+    cut: () => [...clients].map((client) => client.destroy()).length,
     close() {
       server.close();
       sockets.forEach((socket) => socket.destroy());
