@@ -19,7 +19,6 @@ import { HandlerRegistry } from './nest/discovery/registry.js';
 import { toGraphqlError } from './nest/graphql-refusal.js';
 import { toHttpException } from './nest/http-exception.js';
 import { isFirstGlobal, versionOf } from './nest/internals/container.js';
-import { handleLater } from './nest/internals/handle-later.js';
 import { refusals, upholdRefusal } from './nest/refusals.js';
 import { RouteDriver } from './nest/route-driver.js';
 
@@ -42,10 +41,10 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const handler = isHttp ? this.registry.find(context) : undefined;
     const driver = handler && this.driverFor(handler, context);
     if (driver) {
-      const chain = this.registry.claimedInside.has(handler)
-        ? handleLater()(() => next.handle())
-        : driver.inside(next);
-      return driver.outside(chain, !isFirstGlobal(this.application, this));
+      return driver.outside(next, {
+        isInnermost: this.registry.claimedGlobally.has(handler),
+        isWatched: !isFirstGlobal(this.application, this),
+      });
     }
     // Any handler may call the service, and be refused by it.
     return (isHttp ? next.handle() : upholdRefusal(context, next.handle())).pipe(

@@ -23,7 +23,7 @@ import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { discoverHandlers } from './nest/discovery/discover.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
-import { WiringModule } from './nest/discovery/wiring.module.js';
+import { WiringModule } from './nest/internals/wiring.module.js';
 
 /** The injection token of the store, which a test can override. */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');

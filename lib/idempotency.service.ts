@@ -89,7 +89,7 @@ export class IdempotencyService {
 
   /** A plugin that protects the routes of the Fastify instance that registers it. */
   fastify(options: IdempotentOptions = {}): IdempotencyPlugin {
-    return pluginOf(mount(this.runtime, 'fastify', options));
+    return pluginOf(mount(this.runtime, 'fastify', options), this.runtime.log.warnOnce);
   }
 
   private resolve(

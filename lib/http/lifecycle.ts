@@ -1,7 +1,10 @@
 // The life of a protected request. docs/architecture.md has the diagram.
 //
 // The handler, the framework above it and the client's connection each end in their own time, and
-// in any order. This machine waits until it is known what the key should remember.
+// in any order. This machine waits until it is known what the key should remember. Until then a
+// retry gets a 409.
+//
+// A handler whose style is `owns` sends the response itself: a @Res() handler, or any outside Nest.
 import type { Ending, HandlerStyle } from './outcome.js';
 
 export type Stage =
@@ -19,13 +22,15 @@ export type Stage =
   | 'responding'
   /**
    * As `responding`, but the client has hung up or has had another answer, so the response may
-   * never be finished. If it is, it is recorded as usual. A timer, which each chunk restarts, ends
-   * the wait: after a second, or after one lease if the handler answers from a callback.
+   * never be finished. If it is, it is recorded as usual, and the retry gets it. A piped stream is
+   * not, since Node stops piping at a hang-up: it ends at once as broken, and the retry gets a 410.
+   * A timer, which each chunk restarts, ends the wait: after a second, or after one lease if the
+   * handler answers from a callback.
    */
   | 'lingering'
   /**
-   * That callback is a lease late. The key says "done, result not kept" until it answers. If the
-   * client was sent what may have been the handler's own failure, the lease lapses instead.
+   * That callback is a lease late, and may never come. Until it does, the key says "done, result not
+   * kept". If the work may have failed or never begun, the key is left to become abandoned instead.
    */
   | 'overdue'
   /**
@@ -34,7 +39,7 @@ export type Stage =
    * The response's last bytes are held back until the store has answered.
    */
   | 'recording'
-  // A request ends in one of these.
+  // A request ends in one of these, unless it stays overdue.
   | 'recorded'
   | 'replayed'
   | 'refused'
@@ -48,7 +53,7 @@ export interface State {
   readonly ending?: Ending;
   /** Who is writing the response, once it has begun. */
   readonly author?: Author;
-  /** Who answered the client early. From then on the handler writes to a scratch response. */
+  /** Who answered the client early. What the handler writes from then on is recorded, but sent nowhere. */
   readonly answeredBy?: Author;
   /** An interceptor failed after the handler had returned, so an exception filter answers next. */
   readonly isFilterNext?: boolean;
@@ -70,6 +75,7 @@ export type Event =
   | { readonly type: 'response-ended'; readonly isCacheable: boolean }
   /** A response has gone out to the client before the key's outcome was known. */
   | { readonly type: 'response-sent' }
+  /** It comes again after `handler-ended` if the client was gone by then. */
   | { readonly type: 'hang-up' }
   | { readonly type: 'wait-over' }
   | { readonly type: 'stored' };
@@ -103,16 +109,10 @@ function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): Stat
   switch (event.type) {
     case 'caller-stopped-waiting':
       return stage === 'working' ? { ...state, stage: 'unheard' } : state;
-    case 'response-began': {
-      const isError = event.status >= 400;
-      const isOwn =
-        stage === 'working'
-          ? !isError || (style !== 'returns' && !event.isBeforeHandler)
-          : answeredBy !== undefined || (!isError && style === 'owns');
-      return isOwn
+    case 'response-began':
+      return isHandlersOwn(state, event, style)
         ? { ...state, stage: 'answering', author: 'handler' }
         : { ...state, stage: 'unheard', author: 'other' };
-    }
     case 'response-ended':
       return { ...state, stage: event.isCacheable ? 'recording' : 'answered' };
     case 'response-sent':
@@ -161,6 +161,18 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
 /** The handler has returned, and it is still up to the handler to send the response. */
 export function answersFromCallback({ ending }: State, style: HandlerStyle): boolean {
   return style === 'owns' && ending?.kind === 'returned';
+}
+
+/** Whether a response that begins while the handler runs is the handler's, and not a timeout's. */
+function isHandlersOwn(
+  { stage, answeredBy }: State,
+  { status, isBeforeHandler }: { status: number; isBeforeHandler: boolean },
+  style: HandlerStyle,
+): boolean {
+  // Nobody else writes to a response that has been sent.
+  if (answeredBy) return true;
+  if (stage === 'unheard') return status < 400 && style === 'owns';
+  return status < 400 || (style !== 'returns' && !isBeforeHandler);
 }
 
 function authorOfLateAnswer(

@@ -13,9 +13,10 @@ import {
   setProtection,
   type Protection,
 } from './request/protection.js';
-import type { HttpRequest } from './request/request.js';
+import { rawOf, userOf, type HttpRequest } from './request/request.js';
 import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
 import { splitUrl } from './request/target.js';
+import { isGone } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
 import type { Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
@@ -80,13 +81,21 @@ class PlainDriver implements Driver, Protection {
   }
 
   isWaiting(): boolean {
-    return !this.response.raw.headersSent;
+    return !this.response.raw.headersSent && !this.hasLostBody();
+  }
+
+  hasLostBody(): boolean {
+    const { request } = this.exchange;
+    const hasBody =
+      Number(request.headers['content-length']) > 0 || 'transfer-encoding' in request.headers;
+    return hasBody && !rawOf(request).readableEnded && isGone(this.response.raw);
   }
 
   runHandler(attempt: Attempt, request?: ProtectedRequest): void {
     this.exchange.request.idempotency = this.attempt = attempt;
     // With no key here, a later protection may still find one.
     if (attempt.key !== undefined) setProtection(this.exchange.request, this);
+    if (request) this.watchForLateUser();
     void request?.handlerReturned();
     this.exchange.next();
   }
@@ -114,6 +123,19 @@ class PlainDriver implements Driver, Protection {
 
   mayBeTimeout(status: number): boolean {
     return status >= 400 && this.exchange.hasTimedOut();
+  }
+
+  private watchForLateUser(): void {
+    const { request } = this.exchange;
+    const { name, settings, warnOnce } = this.rules;
+    if (settings.scope !== undefined || userOf(request)) return;
+    this.response.raw.on('finish', () => {
+      if (!userOf(request)) return;
+      warnOnce(
+        `request.user was set after ${name}() had claimed the key. A replay skips that code, so it may go to ` +
+          'another caller. Sign the user in first, or set scope.',
+      );
+    });
   }
 
   /** One middleware may serve many routes. Each has its own default process, as each Nest handler has. */

@@ -6,11 +6,11 @@ import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
 import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
-import { decideOutcome, type Decision, type Ending } from './outcome.js';
+import { decideOutcome, type Decision, type Ending, type Facts } from './outcome.js';
 import { isGone } from './response/detach.js';
 import type { LiveHead } from './response/head.js';
 import { sendRefusal } from './response/problem.js';
-import type { RecordingListener } from './response/recording.js';
+import type { Recording, RecordingListener } from './response/recording.js';
 import { prepareReplay, type Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { ResponseCapture } from './response/response-capture.js';
@@ -32,6 +32,8 @@ export interface Driver {
   replay(replay: Replay): void;
   /** Answers with a refusal, or with an error from before the handler. */
   fail(error: unknown): void;
+  /** Whether the client hung up before the app had read the body, which Node then throws away. */
+  hasLostBody?(): boolean;
   /** False while pipes run. */
   hasHandlerStarted(): boolean;
   /** Whether timeout middleware may have sent this status. */
@@ -157,7 +159,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   // What the response reports.
 
   onBegin({ status }: LiveHead): boolean {
-    const mayBeTimeout = this.driver.mayBeTimeout(status) && !this.route.cacheable(status);
+    const mayBeTimeout = this.driver.mayBeTimeout(status) && !this.isCacheable(status);
     this.on({
       type: 'response-began',
       status,
@@ -173,7 +175,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   onEnd(): Promise<boolean> {
     const { status } = this.holding.capture.current.head as LiveHead;
-    this.on({ type: 'response-ended', isCacheable: this.route.cacheable(status) });
+    this.on({ type: 'response-ended', isCacheable: this.isCacheable(status) });
     if (this.isDecided) return this.finished;
     // Most handlers return right after they have sent a failure. Then the key is freed before it goes out.
     return setImmediate().then(() => (this.isDecided ? this.finished : true));
@@ -233,8 +235,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       const wait = answersFromCallback(state, style) ? lease : Math.min(lease, FRAMEWORK_GRACE);
       this.lingerTimer = after(wait, () => this.on({ type: 'wait-over' })).unref();
     } else if (state.stage === 'overdue') {
-      if (state.answeredBy === 'unknown') this.abandon();
-      else void this.holding.claim.markDone();
+      this.giveUpWaiting();
     } else if (state.stage === 'recording') {
       const decision = this.decide();
       this.holding.record(
@@ -243,13 +244,22 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     }
   }
 
-  private abandon(): void {
-    this.holding.claim.stopRenewing();
+  private giveUpWaiting(): void {
+    const { claim } = this.holding;
+    const hasTimedOut = this.state.answeredBy === 'unknown';
+    if (!hasTimedOut && !this.driver.hasLostBody?.()) return void claim.markDone();
+    claim.stopRenewing();
+    if (!hasTimedOut) return;
+    const { route, process } = this.call.origin;
     this.route.warnOnce(
-      `${this.route.name} had returned when a timeout's status was sent, and gave no other answer within one lease. ` +
-        'Its outcome is unknown, so its key becomes abandoned. Have the handler await its work, or raise lease.',
+      `A request to ${route ?? process} was answered with a timeout's status, and its handler gave no other answer within ` +
+        'one lease. Its key becomes abandoned, so a retry may run it again. Raise lease, or in Nest await the work.',
     );
   }
+
+  /** An error for a body that never arrived says nothing of the request that the retry will bring. */
+  private readonly isCacheable = (status: number): boolean =>
+    this.route.cacheable(status) && !(status >= 400 && this.driver.hasLostBody?.());
 
   private get isDecided(): boolean {
     return this.state.stage === 'recording' || this.state.stage === 'recorded';
@@ -265,20 +275,19 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   }
 
   private decide(ending = this.state.ending): Decision {
-    const { author, answeredBy } = this.state;
+    const facts = { style: this.route.style, ending, response: this.responseFacts() };
+    return decideOutcome(facts, this.isCacheable);
+  }
+
+  private responseFacts(): Facts['response'] {
     const { current, sent } = this.holding.capture;
-    const isEarly = !this.isAnswerToRecord;
-    const recording = isEarly ? answeredBy === 'handler' && sent : current;
-    const response =
-      recording && recording.head
-        ? {
-            status: recording.head.status,
-            isWhole: recording.isWhole,
-            byHandler: author !== 'framework',
-            isEarly,
-          }
-        : undefined;
-    return decideOutcome({ style: this.route.style, ending, response }, this.route.cacheable);
+    const factsOf = (
+      { head, isWhole }: Recording,
+      byHandler: boolean,
+      isEarly: boolean,
+    ): Facts['response'] => head && { status: head.status, isWhole, byHandler, isEarly };
+    if (this.isAnswerToRecord) return factsOf(current, this.state.author === 'handler', false);
+    return this.state.answeredBy === 'handler' ? factsOf(sent, true, true) : undefined;
   }
 
   private recordOf({ keep }: Decision): IdempotencyRecord {

@@ -11,7 +11,6 @@ export interface Route extends Pick<
   ConfigSnapshot,
   'replayHeader' | 'documentationUrl' | 'lease' | 'maxResponseSize'
 > {
-  readonly name: string;
   readonly warnOnce: (message: string) => void;
   readonly executor: Executor;
   readonly style: HandlerStyle;
@@ -51,7 +50,6 @@ export function routeOf(
     }
   };
   return {
-    name,
     warnOnce: log.warnOnce,
     executor,
     style,

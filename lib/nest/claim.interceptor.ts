@@ -55,9 +55,7 @@ export class CallInterceptor implements NestInterceptor {
 export const claimInterceptor: NestInterceptor = {
   intercept(context, next): Observable<unknown> {
     if (context.getType() === 'http') {
-      const driver = RouteDriver.of(context.getArgByIndex(0));
-      // Another route that the request reaches by `next()` runs under the first one's claim.
-      return driver?.context === context ? driver.inside(next) : next.handle();
+      return RouteDriver.of(context.getArgByIndex(0))?.inside(context, next) ?? next.handle();
     }
     refusals.delete(context);
     return claims.get(context)?.(next) ?? next.handle();

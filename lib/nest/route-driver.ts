@@ -16,6 +16,7 @@ import type { Route } from '../http/route.js';
 import type { Handler } from './discovery/handler.js';
 import { starterOf } from './handler-entry.js';
 import { endingOf, IdempotencyHttpException, toHttpException } from './http-exception.js';
+import { handleLater } from './internals/handle-later.js';
 import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 
@@ -38,8 +39,11 @@ export class RouteDriver implements Protection {
   private call?: Call | Promise<Call>;
   /** The try that holds the key. */
   private holder?: ProtectedRequest;
+  private awaitsInner = false;
   private hasHandlerStarted = false;
-  private replayResponse?: (record: ResponseRecord) => void;
+  private replayResponse?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
+  private hasSentReplay = false;
+  private isInsideTransaction = false;
 
   constructor(
     readonly context: ExecutionContext,
@@ -60,21 +64,43 @@ export class RouteDriver implements Protection {
   }
 
   /** For the global interceptor. `isWatched` says whether interceptors outside it will read the result. */
-  outside(chain: Observable<unknown>, isWatched: boolean): Observable<unknown> {
+  outside(
+    next: CallHandler,
+    { isInnermost, isWatched }: Record<'isInnermost' | 'isWatched', boolean>,
+  ): Observable<unknown> {
+    this.awaitsInner = !isInnermost;
+    this.hasSentReplay = false;
+    const chain = isInnermost ? this.claim(next) : handleLater()(() => next.handle());
     return new Observable((outside) => {
       const subscription = chain.subscribe(this.relayTo(outside));
-      this.replayResponse = (record): void => {
-        subscription.unsubscribe();
+      this.replayResponse = (record, inner): void => {
+        this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
+        // The interceptors in between get no result, but must still end. One that has opened a
+        // transaction rolls it back on an error only, and one that awaits a promise needs an end.
+        if (this.isInsideTransaction) return inner.error(replayedError());
+        subscription.unsubscribe();
+        inner.complete();
       };
-      return subscription;
+      return () => void (this.hasSentReplay || subscription.unsubscribe());
     });
   }
 
-  /** For the innermost interceptor. Each subscription is one try. */
-  inside(next: CallHandler): Observable<unknown> {
+  /** For the innermost interceptor. Another route that the request reaches by `next()` runs under this claim. */
+  inside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    return this.awaitsInner && context === this.context ? this.claim(next) : next.handle();
+  }
+
+  /** Each subscription is one try. */
+  private claim(next: CallHandler): Observable<unknown> {
     const start = starterOf(this.handler, next);
+    this.isInsideTransaction =
+      this.awaitsInner &&
+      this.handler.usesTransactions &&
+      this.route.executor.isInTransaction(this.context);
     return new Observable((chain) => {
+      // An interceptor in between has tried again after the error that ended it.
+      if (this.hasSentReplay) return chain.complete();
       new ProtectedRequest(this.route, this.response, this.earlierHeaders, {
         context: this.context,
         call: () => this.beginTry(),
@@ -138,6 +164,7 @@ export class RouteDriver implements Protection {
 
   private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
     const unlessRefused = (succeed: () => void): void => {
+      if (this.hasSentReplay) return;
       const refusal = refusals.get(this.context);
       if (refusal) outside.error(refusal);
       else succeed();
@@ -148,6 +175,7 @@ export class RouteDriver implements Protection {
         unlessRefused(() => outside.next(value));
       },
       error: (error: unknown) => {
+        if (this.hasSentReplay) return;
         this.holder?.callerStoppedWaiting({ failed: true });
         outside.error(this.toException(error));
       },
@@ -158,7 +186,7 @@ export class RouteDriver implements Protection {
   private replay(replay: Replay, chain: Subscriber<unknown>): void {
     this.isReplay = true;
     discardUploads(this.request, this.startedAt);
-    if (replay.kind === 'response') return this.replayResponse?.(replay);
+    if (replay.kind === 'response') return this.replayResponse?.(replay, chain);
     if (replay.kind === 'error') {
       return chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
     }
@@ -176,4 +204,8 @@ export class RouteDriver implements Protection {
     }
     return exception;
   }
+}
+
+function replayedError(): Error {
+  return new Error('The request was answered from its record, so its handler has not run.');
 }

@@ -10,6 +10,7 @@ import {
   NatsRecordBuilder,
   Payload,
   Server,
+  ServerRMQ,
   Transport,
 } from '@nestjs/microservices';
 import { CurrentAttempt, IdempotencyService, Idempotent, isReplay } from 'nestjs-idempotency';
@@ -146,6 +147,13 @@ describe.each([
         await lastValueFrom(client.send('stream', { idempotencyKey: 'a' }).pipe(toArray())),
       ).toEqual([1, 'end']);
     }
+  });
+
+  it("leaves RabbitMQ's server class alone", async () => {
+    await connect();
+    expect(String(Reflect.get(ServerRMQ.prototype, 'handleMessage'))).toContain(
+      'this.deserializer',
+    );
   });
 
   it('does not hold back a stream that has no key', async () => {

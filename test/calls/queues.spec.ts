@@ -4,7 +4,7 @@ import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/glo
 import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
 import { Controller, Scope, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { Ctx, EventPattern, Payload, Transport } from '@nestjs/microservices';
+import { Ctx, EventPattern, Payload, ServerRMQ, Transport } from '@nestjs/microservices';
 import amqp from 'amqplib';
 import { Queue, type Job } from 'bullmq';
 import { Redis } from 'ioredis';
@@ -256,6 +256,24 @@ describeWith(['redis-server'], 'queue consumers', () => {
         left: await leftAfter(() => app.close()),
         deadLetters: await countOf(`${name}-dead`),
       }).toEqual({ runs: [undefined, 'last'], left: 0, deadLetters: 0 });
+    });
+
+    it('acknowledges a duplicate for a subclass of the server that passes on a copy of each message', async () => {
+      class Adapting extends ServerRMQ {
+        override handleMessage(message, given) {
+          return super.handleMessage({ ...message }, given);
+        }
+      }
+      const { runs, Events } = acking();
+      const app = await NestFactory.createMicroservice(rootModule({ controllers: [Events] }), {
+        strategy: new Adapting({ urls: [url], queue: name, noAck: false, prefetchCount: 1 }),
+        logger,
+      });
+      afterTest(() => app.close());
+      await app.listen();
+      for (const idempotencyKey of 'aab') publish({ idempotencyKey });
+      await until('the message behind the duplicate', () => runs.includes('b'));
+      expect(runs).toEqual(['a', 'b']);
     });
 
     it('requeues a duplicate of a running message after a pause', async () => {

@@ -63,6 +63,10 @@ export class Executor {
     return this.perform(call, valueWork(this.values, run, options));
   }
 
+  isInTransaction(context: unknown): boolean {
+    return this.transactor.current(context) !== undefined;
+  }
+
   /** An attempt that keeps nothing, but still gets its transaction. */
   unprotectedAttempt(rules: TransactionRules, call?: Call): RunningAttempt {
     return new CallAttempt(call, { transactor: this.transactor, rules });

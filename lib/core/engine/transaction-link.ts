@@ -15,11 +15,16 @@ const WATCH_BACKOFF = { retries: Infinity, interval: 10, multiplier: 2, maxInter
  */
 type Stage = 'none' | 'by hand' | 'aborted' | Fate;
 
+interface Written {
+  readonly record: IdempotencyRecord;
+  readonly byHand: boolean;
+}
+
 /** Ends a run. Once a transaction has a say in that, the database decides, and not the handler. */
 export class TransactionLink implements ClaimControl {
   pendingCommit?: Promise<boolean>;
   private stage: Stage = 'none';
-  private written?: IdempotencyRecord;
+  private written?: Written;
   /** Whether the library opened the transaction, so that nobody else would report its failure. */
   private isOwn = false;
   private runningWork?: Promise<void>;
@@ -47,7 +52,7 @@ export class TransactionLink implements ClaimControl {
     const record = fits(result, run.call.policy) ? result : DONE;
     if (await gateway.completeIn(tx, run.call, run.claim, record)) {
       this.stage = byHand ? 'by hand' : 'open';
-      this.written = record;
+      this.written = { record, byHand };
       return;
     }
     this.stage = 'aborted';
@@ -104,10 +109,8 @@ export class TransactionLink implements ClaimControl {
       void runningWork.then(() => this.endLinked(outcome));
       return !this.isOwn;
     }
-    const wasChecked = await this.noteWorkEnded()?.then(() => true);
-    if (this.stage !== 'open' || (!wasChecked && (await this.fate()) !== 'open')) {
-      return this.settle(outcome);
-    }
+    await this.noteWorkEnded();
+    if ((await this.fate()) !== 'open') return this.settle(outcome);
     this.pendingCommit = this.watch(outcome);
     return true;
   }
@@ -122,17 +125,17 @@ export class TransactionLink implements ClaimControl {
   }
 
   private async settle({ record, status }: Outcome): Promise<boolean> {
-    const { run, stage, written = DONE } = this;
-    if (stage === 'committed') {
+    const { run, stage, written } = this;
+    if (written && stage === 'committed') {
       if (record && fits(record, run.call.policy) && improvesOn(written, record))
         await run.complete(record);
-      else run.endCompleted(written);
+      else run.endCompleted(written.record);
       return true;
     }
     // Work that was rolled back is never recorded as a success.
     if (record && (stage === 'none' || (stage === 'rolled back' && isFailure(record)))) {
       // If the store cannot tell an open transaction from a rollback, a late write could follow one.
-      return run.complete(record, { mayWriteLate: !this.written || this.gateway.knowsFates });
+      return run.complete(record, { mayWriteLate: !written || this.gateway.knowsFates });
     }
     await run.release(status);
     return !record || !(stage === 'aborted' || (stage === 'rolled back' && this.isOwn));
@@ -148,12 +151,9 @@ function isFailure(record: IdempotencyRecord): boolean {
 }
 
 /** What a transaction has committed gives way only to the real response, or to the work's own final value. */
-function improvesOn(written: IdempotencyRecord, record: IdempotencyRecord): boolean {
-  if (record.kind === 'response') {
-    const isExpected = written.kind !== 'done' && written.head?.status === record.head.status;
-    return !record.threw && (record.head.status < 400 || isExpected);
-  }
-  return (
-    record.kind === 'value' && !record.head && !encodeRecord(record).equals(encodeRecord(written))
-  );
+function improvesOn(written: Written, record: IdempotencyRecord): boolean {
+  // After `completeIn`, an error response is a later failure, and the retry wants the committed value.
+  if (record.kind === 'response') return !record.threw && !(written.byHand && isFailure(record));
+  if (record.kind === 'done' || record.head) return false;
+  return !encodeRecord(record).equals(encodeRecord(written.record));
 }

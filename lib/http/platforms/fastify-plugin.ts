@@ -23,7 +23,7 @@ interface Hooks {
   addHook(name: 'onRoute', hook: (route: RouteOptions) => void): unknown;
 }
 
-export function pluginOf(protect: Protect): IdempotencyPlugin {
+export function pluginOf(protect: Protect, warnOnce: (message: string) => void): IdempotencyPlugin {
   const hasOwnHook = Symbol('idempotency route hook');
   const claim: PreHandler = (request, response, next) =>
     protect({
@@ -46,8 +46,12 @@ export function pluginOf(protect: Protect): IdempotencyPlugin {
     });
     // `onRoute` misses the routes that were declared before this plugin was loaded.
     hooks.addHook('preHandler', (request, reply, done) => {
-      if (request.is404 || request.routeOptions.config[hasOwnHook]) done();
-      else claim(request, reply, done);
+      if (request.is404 || request.routeOptions.config[hasOwnHook]) return done();
+      warnOnce(
+        'Some routes were declared before the idempotency plugin had loaded, so their replays skip their own preHandler ' +
+          'hooks, such as a sign-in. Await fastify.register() before you declare them.',
+      );
+      claim(request, reply, done);
     });
     return Promise.resolve();
   };

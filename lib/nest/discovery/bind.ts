@@ -30,23 +30,19 @@ export function bindCalls(handlers: Handler[]): void {
 
 /**
  * Each interceptor costs Nest 10 and 11 more than a claim does. So a route gets the inner one only if
- * another lies between it and the global one. If none does, the global one makes the claim too.
+ * another lies between it and the global one. Says whether that is so.
  */
-export function bindRoutes(handlers: Handler[], isLastGlobal: boolean): void {
-  for (const handler of handlers.filter(({ origin }) => origin.source === 'http')) {
-    const { host, owner, name } = handler.member;
-    addEntryParameter(owner.constructor, name);
-    wrapRoute(owner, name);
+export function bindRoute(handler: Handler, isLastGlobal: boolean): boolean {
+  const { host, owner, name } = handler.member;
+  addEntryParameter(owner.constructor, name);
+  wrapRoute(owner, name);
 
-    const method = methodOf(handler.member);
-    // Another class or another app may have bound it to this same method, and still need it.
-    const needsInner =
-      !isLastGlobal || [host, method].some(hasAppInterceptors) || isClaimBound(handler);
-    arrangeInterceptors(method, OURS, { last: needsInner && claimInterceptor });
-    if (!handlers.some((other) => other.member.host === host && isCall(other))) {
-      arrangeInterceptors(host, OURS, {});
-    }
-  }
+  const method = methodOf(handler.member);
+  const needsInner = !isLastGlobal || [host, method].some(hasAppInterceptors);
+  // Another class or another app may have bound it to this same method, and still need it.
+  const isBound = needsInner || isClaimBound(handler);
+  arrangeInterceptors(method, OURS, { last: isBound && claimInterceptor });
+  return needsInner;
 }
 
 /** An override inherits the entry parameter, and so does a bound copy on the instance. Neither may see it. */
@@ -58,7 +54,7 @@ export function hideEntryParameter(host: Class, controller: object): void {
   }
 }
 
-export function isCall({ origin }: Handler): boolean {
+function isCall({ origin }: Handler): boolean {
   return origin.source === 'message' || origin.source === 'graphql';
 }
 

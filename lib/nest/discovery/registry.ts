@@ -16,8 +16,8 @@ const BOUND = 'bound ';
 /** The protected handlers of one app. */
 export class HandlerRegistry {
   readonly handlers: Handler[] = [];
-  /** The handlers that have the inner interceptor. For any other route, the global one claims. */
-  readonly claimedInside = new Set<Handler>();
+  /** Routes with no interceptor inside the global one, which therefore makes the claim too. */
+  readonly claimedGlobally = new Set<Handler>();
   globalInterceptor?: object;
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
   private readonly overridden: Handler[] = [];

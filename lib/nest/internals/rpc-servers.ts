@@ -10,16 +10,16 @@ interface Chain {
 interface RabbitServer {
   readonly options?: { noAck?: boolean };
   getHandlerByPattern(pattern: string): Chain | null;
-  handleMessage(message: object | null, channel: Channel): unknown;
+  handleMessage(this: RabbitServer, message: object | null, channel: Channel): unknown;
 }
 
 const watched = new WeakSet<object>();
 
-/** Only a RabbitMQ server knows whether acknowledgement is manual. No other server is changed. */
+/** Only a RabbitMQ server knows whether acknowledgement is manual. Its class is changed once the app has one. */
 export async function watchRabbitServers(modules: ModulesContainer): Promise<void> {
   const { Server, ServerRMQ } = await import('@nestjs/microservices');
   const onServer = (server: unknown): void => {
-    if (server instanceof ServerRMQ) watch(server as unknown as RabbitServer);
+    if (server instanceof ServerRMQ) watch(ServerRMQ.prototype as unknown as RabbitServer);
   };
   const servers = (modules as Partial<ModulesContainer>).getRpcTargetRegistry?.();
   if (servers) return void servers.subscribe(onServer);
@@ -35,14 +35,16 @@ export async function watchRabbitServers(modules: ModulesContainer): Promise<voi
   };
 }
 
-function watch(server: RabbitServer): void {
-  if (server.options?.noAck !== false || watched.has(server)) return;
-  watched.add(server);
-  const handleMessage = server.handleMessage.bind(server);
-  const countHandlers = (pattern: string): number => lengthOf(server.getHandlerByPattern(pattern));
-  server.handleMessage = (message, channel): unknown => {
-    if (message) expectManualAck(message, channel, countHandlers);
-    return handleMessage(message, channel);
+/** On the class, since a subclass may pass it a changed copy of the message. */
+function watch(prototype: RabbitServer): void {
+  if (watched.has(prototype)) return;
+  watched.add(prototype);
+  const handleMessage = Reflect.get(prototype, 'handleMessage');
+  prototype.handleMessage = function (message, channel): unknown {
+    if (message && this.options?.noAck === false) {
+      expectManualAck(message, channel, (pattern) => lengthOf(this.getHandlerByPattern(pattern)));
+    }
+    return handleMessage.call(this, message, channel);
   };
 }
 

@@ -1,12 +1,13 @@
+// Checked against Nest 10.0, 10.4, 11.2 and 12.7, for when each hook runs and when the adapter exists.
 import { Inject, Module, type NestModule, type OnModuleInit } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
 import type { Class } from '../../core/engine/values.js';
 import { misuse } from '../../core/errors.js';
 import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
-import { controllersOf, isLastGlobal, providersOf } from '../internals/container.js';
+import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
-import { bindRoutes, hideEntryParameter, isClaimBound } from './bind.js';
-import { HandlerRegistry } from './registry.js';
+import { bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
+import { HandlerRegistry } from '../discovery/registry.js';
 
 /** What cannot be wired until the HTTP adapter, the global interceptors or the providers' instances exist. */
 @Module({})
@@ -26,9 +27,11 @@ export class WiringModule implements NestModule, OnModuleInit {
 
   /** Nest calls this after `useGlobalInterceptors`, and just before it builds the routes. */
   configure(): void {
-    const { handlers, globalInterceptor, claimedInside } = this.registry;
-    bindRoutes(handlers, isLastGlobal(this.application, globalInterceptor));
-    for (const handler of handlers.filter(isClaimBound)) claimedInside.add(handler);
+    const { handlers, globalInterceptor, claimedGlobally } = this.registry;
+    for (const handler of handlers.filter(({ route }) => route)) {
+      const needsInner = bindRoute(handler, isLastGlobal(this.application, globalInterceptor));
+      if (!needsInner) claimedGlobally.add(handler);
+    }
     for (const { host, instance } of controllersOf(this.modules)) {
       hideEntryParameter(host, instance);
     }

@@ -1,0 +1,41 @@
+import { randomUUID } from 'node:crypto';
+import { afterAll, beforeAll, beforeEach } from '@jest/globals';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
+import type pg from 'pg';
+import { startPostgres, type Database } from './servers/postgres.js';
+import { until } from './servers/process.js';
+import { poolFor } from './stores.js';
+import { afterTest } from './tools.js';
+
+/** A PostgreSQL with a `ledger` table that is empty at the start of each test. Call it inside a suite. */
+export function useLedger() {
+  let database: Database, pool: pg.Pool;
+  beforeAll(async () => {
+    pool = poolFor((database = await startPostgres()).url);
+    await pool.query('CREATE TABLE ledger (entry int UNIQUE DEFERRABLE INITIALLY DEFERRED)');
+  });
+  afterAll(() => pool.end());
+  beforeEach(() => pool.query('TRUNCATE ledger'));
+
+  const count = async (from) =>
+    Number((await pool.query(`SELECT count(*) FROM ${from}`)).rows[0].count);
+  return {
+    database: () => database,
+    pool: () => pool,
+    async newStore(connection: pg.Pool | string = database.url) {
+      const store = new PostgresStore(connection, { table: `t${randomUUID()}` });
+      afterTest(() => store.onShutdown());
+      await store.migrate();
+      return store;
+    },
+    write: (tx) => tx.query('INSERT INTO ledger DEFAULT VALUES'),
+    /** A write that fails at COMMIT. */
+    writeTwice: (tx) => tx.query('INSERT INTO ledger VALUES (1), (1)'),
+    rows: () => count('ledger'),
+    untilNoTransaction: () =>
+      until(
+        'every transaction to end',
+        async () => (await count(`pg_stat_activity WHERE state LIKE 'idle in%'`)) === 0,
+      ),
+  };
+}

@@ -1,0 +1,239 @@
+import { describe, expect, it } from '@jest/globals';
+import { BullModule, getQueueToken, Processor, WorkerHost } from '@nestjs/bullmq';
+import { Controller } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { Ctx, EventPattern, Transport } from '@nestjs/microservices';
+import amqp from 'amqplib';
+import { CurrentAttempt, Idempotent, MemoryStore, type Attempt } from 'nestjs-idempotency';
+import { IdempotentJob } from 'nestjs-idempotency/bullmq';
+import { createIdempotency } from 'nestjs-idempotency/core';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
+import type pg from 'pg';
+import { defer, map } from 'rxjs';
+import { rootModule, startContext, startRoute } from '../support/apps.js';
+import { CALLS, startMessage, startMethod } from '../support/calls.js';
+import { useLedger } from '../support/ledger.js';
+import { startRabbit } from '../support/servers/brokers.js';
+import { LOOPBACK, until } from '../support/servers/process.js';
+import { startRedis } from '../support/servers/redis.js';
+import { inTransaction } from '../support/stores.js';
+import { afterTest, describeWith, down, failureOf, logged, logger } from '../support/tools.js';
+
+const options = { transactional: true };
+
+describeWith(['postgres'], 'transactional', () => {
+  const { newStore, write, writeTwice, rows, pool } = useLedger();
+  /** Its first run fails after its write, and its second at COMMIT. */
+  const thirdTimeLucky = async ({ attempt: { tx }, run }) => {
+    await (run === 2 ? writeTwice : write)(tx);
+    return run === 1 ? down() : { run };
+  };
+
+  async function startService(handle, spec) {
+    const idempotency = createIdempotency({ ...spec.module, logger });
+    afterTest(() => idempotency.close());
+    const counter = { runs: 0 };
+    const call = () =>
+      idempotency.execute(
+        'key-1',
+        (attempt) => handle({ attempt, run: ++counter.runs }),
+        spec.options,
+      );
+    return Object.assign(counter, { call });
+  }
+
+  describe.each([...CALLS, { kind: 'execute(), without Nest', start: startService }])(
+    'on $kind',
+    ({ start }) => {
+      it('commits the row with the record, and neither after an error or a failed commit', async () => {
+        const app = await start(thirdTimeLucky, { options, module: { store: await newStore() } });
+        for (const _failure of [1, 2]) await failureOf(app.call());
+        const values = [await app.call(), await app.call()];
+        expect({ values, runs: app.runs, rows: await rows() }).toEqual({
+          values: [{ run: 3 }, { run: 3 }],
+          runs: 3,
+          rows: 1,
+        });
+      });
+
+      it('still gives a transaction when it is disabled, whatever the store', async () => {
+        const transactions = { run: (work) => inTransaction(pool(), work) };
+        const app = await start(thirdTimeLucky, {
+          options,
+          module: { enabled: false, transactions },
+        });
+        for (const _failure of [1, 2]) await failureOf(app.call());
+        for (const run of [3, 4]) expect(await app.call()).toEqual({ run });
+        expect(await rows()).toBe(2);
+      });
+    },
+  );
+
+  it.each(CALLS)('gives a transaction to $kind that has no key', async ({ start }) => {
+    const app = await start(thirdTimeLucky, { options, module: { store: await newStore() } });
+    for (const _failure of [1, 2]) await failureOf(app.call({}));
+    expect({ value: await app.call({}), rows: await rows() }).toEqual({
+      value: { run: 3 },
+      rows: 1,
+    });
+  });
+
+  it("subscribes to a handler's Observable inside the transaction", async () => {
+    const app = await startMessage(
+      ({ attempt: { tx }, run }) =>
+        defer(() => (run === 1 ? writeTwice : write)(tx)).pipe(map(() => run)),
+      { options, module: { store: await newStore() } },
+    );
+    await failureOf(app.call());
+    const values = [await app.call(), await app.call()];
+    expect({ values, rows: await rows() }).toEqual({ values: [2, 2], rows: 1 });
+  });
+
+  it('is taken from the module or from the class, and shows in the snapshot', async () => {
+    const module = { store: await newStore(), transactions: { current: () => undefined } };
+    const hasTx = ({ attempt }) => attempt.tx !== undefined;
+    const onModule = await startMethod(hasTx, { module: { ...module, ...options } });
+    const onClass = await startMessage(hasTx, { module, classDecorators: [Idempotent(options)] });
+    const off = await startMessage(hasTx, {
+      module: { ...module, ...options },
+      options: { transactional: false },
+    });
+    expect({
+      onModule: await onModule.call({ id: 1 }),
+      onClass: await onClass.call({ id: 2 }),
+      off: await off.call({ id: 3 }),
+    }).toEqual({ onModule: true, onClass: true, off: false });
+    expect(onModule.service.config).toMatchObject({
+      transactional: true,
+      transactions: ['current'],
+    });
+  });
+
+  it('types the transaction, for the attempt and for a step', async () => {
+    const { service } = await startContext({ module: { store: await newStore() } });
+    const counted = await service.execute(
+      'key',
+      async (attempt: Attempt<pg.PoolClient>) => {
+        await attempt.step('row', (tx) => write(tx).then(() => 1), options);
+        return (await attempt.tx.query('SELECT FROM ledger')).rowCount;
+      },
+      options,
+    );
+    expect(counted).toBe(1);
+  });
+
+  it('warns once of a step that does not say whether it is transactional', async () => {
+    const { service } = await startContext({ module: { store: await newStore(), ...options } });
+    await service.execute('a', (attempt) =>
+      attempt.step('mail', () => 1, { transactional: false }),
+    );
+    expect(logged('warn')).toEqual([]);
+    for (const key of 'bc') await service.execute(key, (attempt) => attempt.step('mail', () => 1));
+    expect(logged('warn')).toEqual([expect.stringContaining('would outlive a rollback')]);
+  });
+
+  describeWith(['redis-server'], 'on a BullMQ job', () => {
+    it('makes one row, through failures and a duplicate', async () => {
+      let runs = 0;
+      @Processor('payments')
+      class Payments extends WorkerHost {
+        @IdempotentJob({ key: 'data.id', ...options })
+        process(_job, _token?, @CurrentAttempt() attempt?): Promise<unknown> {
+          return thirdTimeLucky({ attempt, run: ++runs });
+        }
+      }
+      const { port } = await startRedis();
+      const { app } = await startContext({
+        module: { store: await newStore() },
+        imports: [
+          BullModule.forRoot({ connection: { host: LOOPBACK, port } }),
+          BullModule.registerQueue({ name: 'payments' }),
+        ],
+        providers: [Payments],
+      });
+      const queue = app.get(getQueueToken('payments'));
+      for (const _delivery of [1, 2]) await queue.add('pay', { id: 1 }, { attempts: 3 });
+      await until('both jobs', async () => (await queue.getCompletedCount()) === 2);
+      expect({ runs, rows: await rows() }).toEqual({ runs: 3, rows: 1 });
+    });
+  });
+
+  describeWith(['rabbitmq-server', 'epmd'], 'on a RabbitMQ handler', () => {
+    it('sends its ack only after the commit, and rolls back when it nacks', async () => {
+      let runs = 0;
+      @Controller()
+      class Events {
+        @EventPattern('paid')
+        @Idempotent({ ...options, retryAfter: 10 })
+        async onPaid(@Ctx() context, @CurrentAttempt() { tx }) {
+          await (++runs === 1 ? writeTwice : write)(tx);
+          context.getChannelRef()[runs === 2 ? 'nack' : 'ack'](context.getMessage());
+        }
+      }
+      const { url } = await startRabbit();
+      const root = rootModule({ controllers: [Events], module: { store: await newStore() } });
+      const app = await NestFactory.createMicroservice(root, {
+        transport: Transport.RMQ,
+        options: { urls: [url], queue: 'paid', noAck: false, prefetchCount: 1 },
+        logger,
+      });
+      afterTest(() => app.close());
+      await app.listen();
+      const connection = await amqp.connect(url);
+      afterTest(() => connection.close());
+      const channel = await connection.createChannel();
+      // With a prefetch of one, the second arrives only once the first is acknowledged.
+      for (const idempotencyKey of 'ab') {
+        channel.sendToQueue(
+          'paid',
+          Buffer.from(JSON.stringify({ pattern: 'paid', data: { idempotencyKey } })),
+        );
+      }
+      await until('both rows', async () => (await rows()) === 2);
+      expect(runs).toBe(4);
+    }, 90_000);
+  });
+
+  it('stops the boot where the handler sends its own response', async () => {
+    const module = { store: await newStore() };
+    const error = await failureOf(
+      startRoute('Express', down, { module, options, ownsResponse: true }),
+    );
+    expect(error.message).toMatch(/"transactional" on Things\.create.*passthrough/);
+    const idempotency = createIdempotency(module);
+    expect(() => idempotency.middleware(options)).toThrow('before the commit');
+    expect(() => idempotency.fastify(options)).toThrow('before the commit');
+  });
+});
+
+describe('a store that cannot join a transaction', () => {
+  it('stops the boot under transactional, and is named', async () => {
+    const message = /"transactional".*MemoryStore cannot join/;
+    expect((await failureOf(startMethod(down, { options }))).message).toMatch(message);
+    expect(() => createIdempotency({ store: new MemoryStore(), ...options })).toThrow(message);
+  });
+
+  it.each(CALLS)('refuses $kind inside a transaction before its work starts', async ({ start }) => {
+    const app = await start(() => 1, { module: { transactions: { current: () => ({}) } } });
+    await failureOf(app.call());
+    expect({ runs: app.runs, events: app.events.map(({ type }) => type) }).toEqual({
+      runs: 0,
+      events: ['miss', 'release'],
+    });
+  });
+
+  it('refuses a transactional step before it runs', async () => {
+    const { service } = await startContext();
+    const error = await failureOf(
+      service.execute('key', (attempt) => attempt.step('row', down, options)),
+    );
+    expect(error.message).toContain('MemoryStore cannot join');
+  });
+});
+
+it.each([undefined, '', 'user:secret@db/app'])(
+  'PostgresStore refuses %p as its URL, and shows no secret',
+  (url) => {
+    expect(() => new PostgresStore(url)).toThrow(/^(?!.*secret).*postgres:\/\/ URL/);
+  },
+);
