@@ -8,35 +8,36 @@ import {
 } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import pg from 'pg';
+import type { DataSource } from 'typeorm';
+import { openLedger } from './payments/ledger.js';
 
 const { DATABASE_URL, REDIS_URL, REDIS_CLUSTER, REDIS_SENTINELS } = process.env;
 
 /** The app's own clients, and the store that the environment picks. */
 @Injectable()
 export class Connections implements IdempotencyOptionsFactory, OnApplicationShutdown {
-  // Without a listener, the error of an idle connection would end the process.
-  readonly pool = DATABASE_URL
-    ? new pg.Pool({ connectionString: DATABASE_URL }).on('error', console.error)
-    : undefined;
+  private database?: DataSource;
   private readonly redis = connectRedis();
 
   async createIdempotencyOptions(): Promise<IdempotencyOptions> {
-    return { store: await this.createStore() };
+    return DATABASE_URL ? this.usePostgres(DATABASE_URL) : { store: this.createStore() };
   }
 
   /** Not `onModuleDestroy`: running attempts store their results after that. */
   async onApplicationShutdown(): Promise<void> {
     this.redis?.disconnect();
-    await this.pool?.end();
+    await this.database?.destroy();
   }
 
-  private async createStore(): Promise<IdempotencyStore> {
-    if (this.pool) {
-      const store = new PostgresStore(this.pool);
-      await store.migrate();
-      return store;
-    }
+  private async usePostgres(url: string): Promise<IdempotencyOptions> {
+    const database = (this.database = await openLedger(url));
+    // Given a URL, the store opens its own pool, so a claim never waits behind the app's transactions.
+    const store = new PostgresStore(url);
+    await store.migrate();
+    return { store, transactions: { run: (work) => database.transaction(work) } };
+  }
+
+  private createStore(): IdempotencyStore {
     if (!this.redis) return new MemoryStore();
     return new RedisStore(this.redis, {
       prefix: 'orders:',

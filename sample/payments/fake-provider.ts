@@ -16,6 +16,8 @@ export interface Charge {
 export class FakeProvider implements OnModuleInit, OnApplicationShutdown {
   readonly charges = new Map<string, Charge>();
   url = '';
+  /** Milliseconds between making a charge and answering. */
+  latency = 0;
 
   private readonly server: Server = createServer((request, response) => {
     json(request).then(
@@ -24,7 +26,7 @@ export class FakeProvider implements OnModuleInit, OnApplicationShutdown {
         if (!this.charges.has(key)) {
           this.charges.set(key, { ...(body as Charge), id: `ch_${randomUUID()}` });
         }
-        response.end(JSON.stringify(this.charges.get(key)));
+        setTimeout(() => response.end(JSON.stringify(this.charges.get(key))), this.latency);
       },
       () => response.writeHead(400).end(),
     );
@@ -43,11 +45,11 @@ export class FakeProvider implements OnModuleInit, OnApplicationShutdown {
 export async function charge(
   providerUrl: string,
   payment: Omit<Charge, 'id'>,
-  idempotencyKey?: string,
+  idempotencyKey: string,
 ): Promise<Charge> {
   const response = await fetch(providerUrl, {
     method: 'POST',
-    headers: idempotencyKey ? { 'Idempotency-Key': idempotencyKey } : {},
+    headers: { 'Idempotency-Key': idempotencyKey },
     body: JSON.stringify(payment),
   });
   return (await response.json()) as Charge;

@@ -1,24 +1,25 @@
 import type pg from 'pg';
-import type { Charge } from './fake-provider.js';
+import { Column, DataSource, Entity, PrimaryGeneratedColumn } from 'typeorm';
 
-export interface Receipt {
-  entry: number;
-  charge: string;
-  reference: string;
-  amount: number;
+/** A row of the ledger, which is also what the payer gets back. */
+@Entity('ledger')
+export class Receipt {
+  @PrimaryGeneratedColumn() entry!: number;
+  @Column() charge!: string;
+  @Column() reference!: string;
+  @Column() amount!: number;
 }
 
-export async function createLedger(pool: pg.Pool): Promise<void> {
-  await pool.query(`SELECT pg_advisory_xact_lock(1);
+export async function openLedger(url: string): Promise<DataSource> {
+  const database = await new DataSource({
+    type: 'postgres',
+    url,
+    entities: [Receipt],
+  }).initialize();
+  // In place of a migration. The lock lets instances start together, which `synchronize` does not.
+  await database.query(`SELECT pg_advisory_xact_lock(1);
     CREATE TABLE IF NOT EXISTS ledger (entry serial PRIMARY KEY, charge text, reference text, amount integer)`);
-}
-
-export async function addToLedger(
-  tx: pg.PoolClient,
-  { id, reference, amount }: Charge,
-): Promise<Receipt> {
-  const sql = 'INSERT INTO ledger (charge, reference, amount) VALUES ($1, $2, $3) RETURNING *';
-  return (await tx.query<Receipt>(sql, [id, reference, amount])).rows[0] as Receipt;
+  return database;
 }
 
 export async function inTransaction<T>(

@@ -1,10 +1,9 @@
-import { Body, Controller, Post, type OnModuleInit } from '@nestjs/common';
+import { Body, Controller, Post } from '@nestjs/common';
 import { IsInt, IsNotEmpty, Min } from 'class-validator';
 import { CurrentAttempt, Idempotent, type Attempt } from 'nestjs-idempotency';
-import type pg from 'pg';
-import { Connections } from '../connections.js';
+import type { EntityManager } from 'typeorm';
 import { charge, FakeProvider } from './fake-provider.js';
-import { addToLedger, createLedger, inTransaction, type Receipt } from './ledger.js';
+import { Receipt } from './ledger.js';
 
 export class NewPayment {
   @IsNotEmpty() reference!: string;
@@ -12,35 +11,26 @@ export class NewPayment {
 }
 
 @Controller('payments')
-export class PaymentsController implements OnModuleInit {
-  private readonly pool: pg.Pool;
-
-  constructor(
-    connections: Connections,
-    private readonly provider: FakeProvider,
-  ) {
-    this.pool = connections.pool as pg.Pool;
-  }
-
-  onModuleInit(): Promise<void> {
-    return createLedger(this.pool);
-  }
+export class PaymentsController {
+  constructor(private readonly provider: FakeProvider) {}
 
   // #region pay
   @Post()
-  @Idempotent({ required: true })
-  async pay(@Body() payment: NewPayment, @CurrentAttempt() attempt: Attempt): Promise<Receipt> {
-    // A retry skips the step. If this process dies inside it, the provider knows the derived key.
-    const charged = await attempt.step('charge', () =>
-      charge(this.provider.url, payment, attempt.deriveKey('charge')),
+  @Idempotent({ required: true, transactional: true, type: Receipt })
+  async pay(
+    @Body() { reference, amount }: NewPayment,
+    @CurrentAttempt() attempt: Attempt<EntityManager>,
+  ): Promise<Receipt> {
+    // No rollback undoes a charge, so a retry skips this step. If the process dies inside it,
+    // the provider recognises the derived key.
+    const { id } = await attempt.step(
+      'charge',
+      () => charge(this.provider.url, { reference, amount }, attempt.deriveKey('charge')),
+      { transactional: false },
     );
 
-    // The ledger row and the result commit together, or neither does.
-    return inTransaction(this.pool, async (tx) => {
-      const receipt = await addToLedger(tx, charged);
-      await attempt.completeIn(tx, receipt);
-      return receipt;
-    });
+    // This row and the key's record commit together, or neither does.
+    return attempt.tx.save(attempt.tx.create(Receipt, { charge: id, reference, amount }));
   }
   // #endregion
 }

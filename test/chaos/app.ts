@@ -1,8 +1,8 @@
-// The app under test. Its handlers are seeded by the key, and it writes what it does to a ledger file.
+// The app of the Redis campaigns. Its handlers are seeded by the key, and it writes what it does to a ledger file.
 import { randomUUID } from 'node:crypto';
 import { openSync, writeSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Body, Controller, Module, Post, Req, ServiceUnavailableException } from '@nestjs/common';
+import { Controller, Module, Post, Req, ServiceUnavailableException } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Redis } from 'ioredis';
 import {
@@ -12,11 +12,7 @@ import {
   type Attempt,
   type IdempotencyStore,
 } from 'nestjs-idempotency';
-import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import pg from 'pg';
-import { charge } from '../../sample/payments/fake-provider.js';
-import { addToLedger, inTransaction } from '../../sample/payments/ledger.js';
 import { chance } from '../support/random.js';
 import { now, type LedgerLine } from './history.js';
 import type { AppSettings } from './rig.js';
@@ -29,10 +25,7 @@ const note = (line: Omit<LedgerLine, 'at'>) =>
   writeSync(ledger, `${JSON.stringify({ ...line, at: now() })}\n`);
 const ignore = () => undefined;
 
-const pool = new pg.Pool({ connectionString: settings.postgres, max: 8 }).on('error', ignore);
-
 function createStore(): IdempotencyStore {
-  if (settings.postgres) return new PostgresStore(pool);
   const client = new Redis({
     ...settings.redis,
     retryStrategy: () => 50,
@@ -94,28 +87,6 @@ class Routes {
   @Post('probe')
   @Idempotent()
   probe() {}
-
-  /** The sample's payment, with pauses for the faults to land in. */
-  @Post('payments')
-  @Idempotent()
-  async pay(@Body() payment, @CurrentAttempt() attempt: Attempt) {
-    const { provider = '', isNaive } = settings;
-    const pause = (point: string) => sleep(chance(seed, payment.reference, point) * 40);
-    const chargeAndPause = (key?: string) =>
-      charge(provider, payment, key).finally(() => pause('charged'));
-
-    const charged = await (isNaive
-      ? chargeAndPause()
-      : attempt.step('charge', () => chargeAndPause(attempt.deriveKey('charge'))));
-    const receipt = await inTransaction(pool, async (tx) => {
-      const entry = await addToLedger(tx, charged);
-      if (!isNaive) await attempt.completeIn(tx, entry);
-      await pause('written');
-      return entry;
-    });
-    await pause('committed');
-    return receipt;
-  }
 }
 
 @Module({

@@ -1,7 +1,8 @@
 // npm run chaos -- [redis] [failover] [postgres] [--short] [--seed S] [--faults N] [--only FAULT] [--without SAFEGUARD]
 import { parseArgs } from 'node:util';
 import { stopPrograms } from '../support/servers/process.js';
-import { postgresCampaign } from './postgres.campaign.js';
+import { paymentsCampaign } from './payments/campaign.js';
+import { DATABASES } from './payments/databases.js';
 import { failoverCampaign, redisCampaign, type Plan } from './redis.campaign.js';
 
 const TIME_LIMIT = 45 * 60_000;
@@ -39,6 +40,14 @@ async function campaign(title: string, expected: 'no harm' | 'harm', run: () => 
   if (!isAsExpected) process.exitCode = 1;
 }
 
+async function payments(database: string) {
+  const { title } = DATABASES[database];
+  const run = (isControl: boolean) => () =>
+    paymentsCampaign(plan([200, 10_000], [8, 450]), database, isControl);
+  await campaign(`${title}, with transactional: true`, 'no harm', run(false));
+  await campaign(`${title}, without it`, 'harm', run(true));
+}
+
 const MODES = {
   async redis() {
     await campaign('Redis with AOF', 'no harm', () => redisCampaign(plan([204, 100_000], [12, 0])));
@@ -52,14 +61,7 @@ const MODES = {
       );
     }
   },
-  async postgres() {
-    await campaign('PostgreSQL, with step and completeIn', 'no harm', () =>
-      postgresCampaign(plan([200, 10_000], [10, 600]), false),
-    );
-    await campaign('PostgreSQL, without them', 'harm', () =>
-      postgresCampaign(plan([200, 10_000], [10, 600]), true),
-    );
-  },
+  ...Object.fromEntries(Object.keys(DATABASES).map((name) => [name, () => payments(name)])),
 };
 
 setTimeout(() => {

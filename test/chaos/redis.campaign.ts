@@ -10,7 +10,7 @@ import { Rig, type Injector } from './rig.js';
 export interface Plan {
   seed: string;
   faults: number;
-  /** The least number of requests, or for PostgreSQL the number of payments. */
+  /** The least number of requests, or for a database the number of payments. */
   size: number;
   without?: string;
   /** Parts of the names of the faults to inject. Default: all. */

@@ -8,6 +8,15 @@ import { chance } from '../support/random.js';
 import { scratchFolder, startNode, until, type Server } from '../support/servers/process.js';
 import { now, type Exchange, type Fault, type Operation } from './history.js';
 
+export interface PaymentSettings {
+  /** A name in `DATABASES`. */
+  database: string;
+  appUrl: string;
+  storeUrl: string;
+  providerUrl: string;
+  isControl: boolean;
+}
+
 export interface AppSettings {
   seed: string;
   instance: number;
@@ -17,9 +26,7 @@ export interface AppSettings {
   redis?: RedisOptions;
   waitForReplicas?: number;
   sabotage?: string;
-  postgres?: string;
-  provider?: string;
-  isNaive?: boolean;
+  payments?: PaymentSettings;
 }
 
 /** A fault. It resolves when the thing that it broke works again. */
@@ -44,13 +51,13 @@ export class Rig {
     readonly ledgers: string[],
   ) {}
 
-  static async start(settings: Rig['settings']): Promise<Rig> {
+  static async start(settings: Rig['settings'], script = 'app.js'): Promise<Rig> {
     const folder = scratchFolder();
     const ledgers = Array.from({ length: INSTANCES }, (_, instance) =>
       join(folder, `ledger-${instance}`),
     );
     const start = (ledger: string, instance: number) =>
-      startNode('build/test/chaos/app.js', {
+      startNode(`build/test/chaos/${script}`, {
         SETTINGS: JSON.stringify({ ...settings, instance, ledger }),
       });
     return new Rig(settings, await Promise.all(ledgers.map(start)), ledgers);

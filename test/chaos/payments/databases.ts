@@ -1,0 +1,5 @@
+import type { Database } from './database.js';
+import { postgres } from './postgres.js';
+
+/** Each name is a mode of `npm run chaos`. */
+export const DATABASES: Record<string, Database> = { postgres };
