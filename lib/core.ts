@@ -27,6 +27,7 @@ export type { IdempotencyLogger } from './core/events/quiet-log.js';
 export { IdempotencyConfigError } from './core/options/config.error.js';
 export type { Duration } from './core/options/duration.js';
 export type {
+  CallContext,
   EncryptionOptions,
   ExecuteOptions,
   IdempotencyOptions,

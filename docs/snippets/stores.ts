@@ -2,7 +2,6 @@ import { Redis } from 'ioredis';
 import { IdempotencyModule } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import { Pool } from 'pg';
 
 declare const url: string;
 
@@ -12,9 +11,8 @@ IdempotencyModule.forRoot({ store: new RedisStore(new Redis(url), { prefix: 'ord
 
 // #region postgres
 IdempotencyModule.forRootAsync({
-  inject: [Pool],
-  useFactory: async (pool: Pool) => {
-    const store = new PostgresStore(pool);
+  useFactory: async () => {
+    const store = new PostgresStore(url);
     await store.migrate();
     return { store };
   },

@@ -8,7 +8,7 @@ import {
 } from '../core/engine/store.js';
 import type { Recorder, TransactionalWork, Transactor } from '../core/engine/transactor.js';
 import { misuse } from '../core/errors.js';
-import type { TransactionOptions } from '../core/options/options.js';
+import type { CallContext, TransactionOptions } from '../core/options/options.js';
 import { adapterFor } from './adapters/index.js';
 
 /** How long the caller waits to learn what became of a commit whose answer was lost. */
@@ -26,7 +26,7 @@ export class AppTransactor implements Transactor {
 
   current(context: unknown): unknown {
     // `isActive && tx` gives false.
-    return this.options.current?.(context as never) || undefined;
+    return this.options.current?.(context as CallContext | undefined) || undefined;
   }
 
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {

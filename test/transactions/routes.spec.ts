@@ -187,7 +187,7 @@ describeWith(['postgres'], 'a transactional route', () => {
         },
       };
       const app = await start(({ run }) => ({ run }), {
-        module: { transactions: { current: (context) => Object(context).getArgByIndex(0).tx } },
+        module: { transactions: { current: (context) => context?.switchToHttp().getRequest().tx } },
         decorators: [UseInterceptors(interceptor)],
       });
       expectReplay(await app.send(), await app.send());

@@ -121,15 +121,19 @@ export interface MetricsHooks {
   onError?(event: IdempotencyEvent<'error'>): unknown;
 }
 
+/** The part of Nest's `ExecutionContext` that finds a request. Annotate the parameter to use the rest. */
+export interface CallContext {
+  getType(): string;
+  getArgByIndex<T = unknown>(index: number): T;
+  switchToHttp(): { getRequest<T = Record<string, unknown>>(): T };
+}
+
 /** How the library reaches the app's database transactions. */
 export interface TransactionOptions {
   /** Opens a transaction, calls `work` with it, and commits if that resolves. Default: the store's own driver. */
   run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
-  /**
-   * The transaction that the caller is already in, or `undefined`. A call joins it. It is given the
-   * `ExecutionContext` where there is one; annotate that parameter if you use it.
-   */
-  current?(context?: never): unknown;
+  /** The transaction that the caller is already in, or `undefined`. A call joins it. Only Nest's handlers have a `context`. */
+  current?(context?: CallContext): unknown;
 }
 
 /** Options of `IdempotencyModule.forRoot()`. */
