@@ -1,0 +1,57 @@
+import type { MikroORM } from '@mikro-orm/postgresql';
+import type { NodePgDatabase } from 'drizzle-orm/node-postgres';
+import type { Knex } from 'knex';
+import type { Kysely } from 'kysely';
+import type { IdempotencyOptions } from 'nestjs-idempotency';
+import type { Sequelize } from 'sequelize';
+import type { DataSource } from 'typeorm';
+
+/** Stands for the client that Prisma generates. test/prisma checks the real one against it. */
+interface PrismaClient {
+  $transaction<T>(work: (tx: object) => Promise<T>): Promise<T>;
+}
+
+// #region typeorm
+export const withTypeOrm = (db: DataSource): IdempotencyOptions => ({
+  transactions: { run: (work) => db.transaction(work) },
+});
+// #endregion
+
+// #region prisma
+export const withPrisma = (prisma: PrismaClient): IdempotencyOptions => ({
+  transactions: { run: (work) => prisma.$transaction(work) },
+});
+// #endregion
+
+// #region drizzle
+export const withDrizzle = (db: NodePgDatabase): IdempotencyOptions => ({
+  transactions: { run: (work) => db.transaction(work) },
+});
+// #endregion
+
+// #region kysely
+export const withKysely = <Tables>(db: Kysely<Tables>): IdempotencyOptions => ({
+  transactions: { run: (work) => db.transaction().execute(work) },
+});
+// #endregion
+
+// #region knex
+export const withKnex = (knex: Knex): IdempotencyOptions => ({
+  transactions: { run: (work) => knex.transaction(work) },
+});
+// #endregion
+
+// #region sequelize
+export const withSequelize = (sequelize: Sequelize): IdempotencyOptions => ({
+  transactions: { run: (work) => sequelize.transaction(work) },
+});
+// #endregion
+
+// #region mikro-orm
+export const withMikroOrm = ({ em }: MikroORM): IdempotencyOptions => ({
+  transactions: {
+    run: (work) => em.transactional(work),
+    current: () => (em.isInTransaction() ? em.getContext() : undefined),
+  },
+});
+// #endregion
