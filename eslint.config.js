@@ -26,6 +26,10 @@ const FOLDERS = [
 const DRIVERS = [
   'ioredis',
   'pg',
+  'mysql2',
+  'mongodb',
+  'redis',
+  '@aws-sdk',
   'express',
   'fastify',
   'bullmq',

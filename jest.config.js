@@ -10,7 +10,8 @@ export default {
   },
   moduleNameMapper: {
     '^nestjs-idempotency$': '<rootDir>/lib/index.ts',
-    '^nestjs-idempotency/(redis|postgres)$': '<rootDir>/lib/stores/$1/index.ts',
+    '^nestjs-idempotency/(redis|postgres|mysql|mongodb|dynamodb)$':
+      '<rootDir>/lib/stores/$1/index.ts',
     '^nestjs-idempotency/core$': '<rootDir>/lib/core.ts',
     '^nestjs-idempotency/prometheus$': '<rootDir>/lib/observability/prometheus.ts',
     '^nestjs-idempotency/testing$': '<rootDir>/lib/testing/index.ts',

@@ -39,13 +39,6 @@ export const DONE = { kind: 'done' } as const;
 
 export type IdempotencyRecord = KeptRecord | typeof DONE;
 
-export function fits(
-  record: IdempotencyRecord,
-  { maxResponseSize }: { maxResponseSize: number },
-): boolean {
-  return record.kind === 'done' || record.body.length <= maxResponseSize;
-}
-
 /** Wraps a record's bytes on their way to the store, and unwraps them on the way back. */
 export interface Envelope {
   seal(record: Buffer, boundTo: string): Buffer;

@@ -1,6 +1,6 @@
 import type { Call } from './call.js';
 import { Lease } from './lease.js';
-import { DONE, fits, type IdempotencyRecord } from './record.js';
+import { DONE, type IdempotencyRecord } from './record.js';
 import type { Claim } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 
@@ -33,7 +33,7 @@ export class Run {
    * case the caller must not hear this result: a key has one answer.
    */
   async complete(result: IdempotencyRecord, { mayWriteLate = true } = {}): Promise<boolean> {
-    const record = fits(result, this.call.policy) ? result : DONE;
+    const record = this.gateway.fit(this.call, result);
     if (this.markedDone) await this.markedDone;
     const write = await this.write(record).catch(() => 'failed' as const);
     if (write === 'recorded' || write === 'refused') this.end();

@@ -2,7 +2,7 @@ import type { Call } from './call.js';
 import { isRefusal, refuse } from '../errors.js';
 import { subKeyOf } from '../identity/keys.js';
 import { claimFor } from './engine.js';
-import { DONE, fits, type IdempotencyRecord } from './record.js';
+import { DONE, type IdempotencyRecord } from './record.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { Recorder } from './transactor.js';
 import type { Class, Values } from './values.js';
@@ -51,7 +51,7 @@ export class Steps {
       signal,
       async write(tx, value): Promise<void> {
         const record = work.committedRecordOf(value, step);
-        if (await insert(tx, fits(record, step.policy) ? record : DONE)) return;
+        if (await insert(tx, gateway.fit(step, record))) return;
         throw refuse.claimLost(step.policy.retryAfter);
       },
       fate: () =>

@@ -2,7 +2,13 @@ import { pauses } from './backoff.js';
 import type { Call } from './call.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
-import { decodeRecord, encodeRecord, type Envelope, type IdempotencyRecord } from './record.js';
+import {
+  decodeRecord,
+  DONE,
+  encodeRecord,
+  type Envelope,
+  type IdempotencyRecord,
+} from './record.js';
 import {
   storeNameOf,
   type Claim,
@@ -85,6 +91,13 @@ export class StoreGateway {
 
   delete(call: Call): Promise<boolean> {
     return this.ask(call, 'delete', () => this.store.delete(call.storeKey));
+  }
+
+  /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
+  fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
+    if (record.kind === 'done' || record.body.length > call.policy.maxResponseSize) return DONE;
+    const limit = this.store.maxRecordSize;
+    return limit !== undefined && this.write(call, record).length > limit ? DONE : record;
   }
 
   read(call: Call, entry: { fingerprint: string; record: Buffer }): IdempotencyRecord {

@@ -78,6 +78,8 @@ export interface IdempotencyStore {
   /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
   onShutdown?(): void | Promise<void>;
   readonly info?: StoreInfo;
+  /** Bytes. In the place of a larger record, the store is given "done, result not kept". */
+  readonly maxRecordSize?: number;
 }
 
 export function storeNameOf({ info, constructor }: IdempotencyStore): string {

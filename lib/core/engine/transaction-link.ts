@@ -1,5 +1,5 @@
 import { misuse, refuse } from '../errors.js';
-import { DONE, encodeRecord, fits, type IdempotencyRecord } from './record.js';
+import { encodeRecord, type IdempotencyRecord } from './record.js';
 import type { Run } from './run.js';
 import type { Fate } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
@@ -49,7 +49,7 @@ export class TransactionLink implements ClaimControl {
   /** running → completed, if and when the transaction commits. */
   async write(tx: unknown, result: IdempotencyRecord, { byHand = false } = {}): Promise<void> {
     const { run, gateway } = this;
-    const record = fits(result, run.call.policy) ? result : DONE;
+    const record = gateway.fit(run.call, result);
     if (await gateway.completeIn(tx, run.call, run.claim, record)) {
       this.stage = byHand ? 'by hand' : 'open';
       this.written = { record, byHand };
@@ -127,7 +127,7 @@ export class TransactionLink implements ClaimControl {
   private async settle({ record, status }: Outcome): Promise<boolean> {
     const { run, stage, written } = this;
     if (written && stage === 'committed') {
-      if (record && fits(record, run.call.policy) && improvesOn(written, record))
+      if (record && improvesOn(written, this.gateway.fit(run.call, record)))
         await run.complete(record);
       else run.endCompleted(written.record);
       return true;
