@@ -6,8 +6,8 @@ import { dirname, join } from 'node:path';
 const pages = [
   'README.md',
   'CONTRIBUTING.md',
-  ...readdirSync('docs')
-    .filter((name) => name.endsWith('.md'))
+  ...readdirSync('docs', { recursive: true, encoding: 'utf8' })
+    .filter((name) => name.endsWith('.md') && !name.endsWith('.api.md'))
     .map((name) => `docs/${name}`),
 ];
 
