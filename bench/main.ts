@@ -1,14 +1,16 @@
-// npm run bench -- [http] [sizes] [service] [scale] [profile] [--rounds N] [--seconds N] [--warm-up N]
-//   [--adapter NAME] [--store NAME]
+// npm run bench -- [http] [sizes] [service] [databases] [scale] [profile] [--rounds N] [--seconds N] [--warm-up N]
+//   [--adapter NAME] [--store NAME] [--database NAME]
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { startPostgres } from '../test/support/servers/postgres.js';
 import { stopPrograms } from '../test/support/servers/process.js';
 import { startRedis } from '../test/support/servers/redis.js';
+import { DATABASES } from './databases.js';
 import { compareHttp, compareSizes, type Setting } from './http.js';
 import { profileHttp } from './profile.js';
 import { measureScale } from './scale.js';
 import { measureService } from './service.js';
+import { compareDatabases } from './sql.js';
 import { closeClients } from './subject.js';
 
 const { values, positionals } = parseArgs({
@@ -18,6 +20,7 @@ const { values, positionals } = parseArgs({
     seconds: { type: 'string', default: '1' },
     'warm-up': { type: 'string', default: '15' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
+    database: { type: 'string', multiple: true, default: Object.keys(DATABASES) },
     store: { type: 'string', multiple: true, default: ['memory', 'redis', 'postgres'] },
   },
 });
@@ -41,6 +44,7 @@ const PARTS: Record<string, () => Promise<void>> = {
   sizes: () => compareSizes(setting, redis),
   scale: measureScale,
   profile: () => profileHttp(setting),
+  databases: () => compareDatabases(values.database, setting.rounds),
   service: () => measureService(setting),
 };
 

@@ -28,14 +28,17 @@ export class Connection {
     }
   }
 
+  get missingTableAdvice(): string {
+    return (
+      `The table ${JSON.stringify(this.table)} does not exist. Call await store.migrate() at start-up, ` +
+      'or run nestjs-idempotency/postgres.sql with your migrations.'
+    );
+  }
+
   private explain(error: unknown): unknown {
     // It can quote a whole row.
     Reflect.deleteProperty(Object(error) as object, 'detail');
     if (!hasState(error, SQL_STATE.undefinedTable)) return error;
-    return new Error(
-      `The table ${JSON.stringify(this.table)} does not exist. Call await store.migrate() at start-up, ` +
-        'or run nestjs-idempotency/postgres.sql with your migrations.',
-      { cause: error },
-    );
+    return new Error(this.missingTableAdvice, { cause: error });
   }
 }

@@ -14,8 +14,19 @@ import { after } from '../../core/engine/timers.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
+import { Batcher, type BatchOperation } from '../batcher.js';
 import { Connection } from './connection.js';
+import {
+  askingFates,
+  claiming,
+  completing,
+  entryOf,
+  type Completion,
+  type KeyClaim,
+  type Row,
+} from './operations.js';
 import { borrowedPools, ownPools, type Pools, type PostgresPool } from './pools.js';
+import { Schema } from './schema.js';
 import { PRUNE_BATCH, statementsFor, type Statements } from './sql.js';
 import { hasState, isRowTooNew, SQL_STATE } from './sql-state.js';
 import { inTransaction } from './transaction.js';
@@ -32,7 +43,7 @@ export interface PostgresStoreOptions {
 /** PostgreSQL cuts a name at 63 bytes, and two more names are made from this one. */
 const MAX_TABLE_BYTES = 56;
 
-class Schema {
+class OptionsSchema {
   @Rule((value) => {
     const name =
       typeof value === 'string' ? /^(?:[^.\0]+\.)?([^.\0]+)$/.exec(value)?.[1] : undefined;
@@ -45,12 +56,8 @@ class Schema {
   @IsDuration() cleanupInterval: unknown;
 }
 
-interface Row {
-  state: ClaimResult['state'];
-  takeover: boolean;
-  fingerprint: string;
-  record: Buffer;
-}
+/** A larger record is sent alone, so that it slows no batch down. */
+const MAX_BATCHED_RECORD = 32 * 1024;
 
 /** Keeps keys in PostgreSQL, and can record inside the app's transactions. */
 export class PostgresStore implements IdempotencyStore {
@@ -58,6 +65,11 @@ export class PostgresStore implements IdempotencyStore {
   private readonly sql: Statements;
   private readonly pools: Pools;
   private readonly connection: Connection;
+  private readonly schema: Schema;
+  private readonly claims: Batcher<KeyClaim, ClaimResult>;
+  private readonly completing: BatchOperation<Completion, boolean>;
+  private readonly completions: Batcher<Completion, boolean>;
+  private readonly fates: Batcher<KeyClaim, Fate>;
   private readonly cleanupInterval: number;
   private readonly inTransaction = new WeakSet<Claim>();
   private transactionSql?: Promise<TransactionSql>;
@@ -66,58 +78,41 @@ export class PostgresStore implements IdempotencyStore {
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
     this.pools = poolsOf(pool);
-    check(Schema, options, { parent: 'PostgresStore' });
+    check(OptionsSchema, options, { parent: 'PostgresStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
     const [name = '', schema] = table.split('.').reverse();
     this.sql = statementsFor(schema, name);
     this.connection = new Connection(this.pools, table);
+    this.schema = new Schema(this.connection, this.sql);
+    this.claims = new Batcher(claiming(this.connection, this.sql));
+    this.completing = completing(this.connection, this.sql);
+    this.completions = new Batcher(this.completing);
+    this.fates = new Batcher(askingFates(this.connection, this.sql));
     this.cleanupInterval = toMilliseconds(cleanupInterval);
     this.info = { type: 'PostgresStore', shared: true, atomic: true, prefix: table };
   }
 
-  /** Creates the tables if they are missing. Many instances may run it at once. */
-  async migrate(): Promise<void> {
-    // CREATE INDEX waits for open transactions, and holds up claims, even if the index exists.
-    const isMigrated = await this.get('').then(
-      () => true,
-      () => false,
-    );
-    if (!isMigrated) await this.connection.query(this.sql.migrate);
+  /** Creates or upgrades the tables, and refuses one that is another library's. Many instances may run it at once. */
+  migrate(): Promise<void> {
+    return this.schema.migrate();
   }
 
-  async claim(
-    key: string,
-    { token, fingerprint, lease, ttl, mayTakeOver }: Claim,
-  ): Promise<ClaimResult> {
+  async claim(key: string, claim: Claim): Promise<ClaimResult> {
     this.pruner ??= this.schedulePruning();
     // Now, since by the time of a write the app's transactions may hold every connection.
     await this.sqlForTransactions();
-    for (;;) {
-      const { rows } = await this.connection.query(this.sql.claim, [
-        key,
-        token,
-        fingerprint,
-        lease,
-        ttl,
-        mayTakeOver,
-      ]);
-      const [row] = rows as Row[];
-      if (row) {
-        return row.state === 'acquired'
-          ? { state: row.state, takeover: row.takeover }
-          : entryOf(row);
-      }
-    }
+    return this.claims.add({ key, claim });
   }
 
   async renew(key: string, { token, lease, ttl }: Claim): Promise<boolean> {
     return (await this.connection.query(this.sql.renew, [key, token, lease, ttl])).rowCount === 1;
   }
 
-  async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const { token, fingerprint, ttl } = claim;
-    const parameters = [key, token, fingerprint, ttl, record, this.inTransaction.has(claim)];
-    return (await this.connection.query(this.sql.complete, parameters)).rowCount === 1;
+  complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    const completion = { key, claim, record, mayBeLocked: this.inTransaction.has(claim) };
+    return record.length > MAX_BATCHED_RECORD
+      ? this.completing.alone(completion)
+      : this.completions.add(completion);
   }
 
   async release(key: string, { token, ttl }: Claim): Promise<void> {
@@ -146,11 +141,8 @@ export class PostgresStore implements IdempotencyStore {
     return this.writeIn(tx, (await this.sqlForTransactions()).insert(key, claim, record));
   }
 
-  async fateOf(key: string, { token }: Claim): Promise<Fate> {
-    const [row] = (await this.connection.query(this.sql.fate, [key, token])).rows as {
-      fate: Fate;
-    }[];
-    return row?.fate ?? 'lost';
+  fateOf(key: string, claim: Claim): Promise<Fate> {
+    return this.fates.add({ key, claim });
   }
 
   async checkTransaction(tx: Transaction): Promise<void> {
@@ -181,12 +173,9 @@ export class PostgresStore implements IdempotencyStore {
     return count;
   }
 
-  /** Warns if the tables are missing or cannot be read. */
+  /** Warns if the tables are missing, are another library's, or may not be used by the role. */
   check(): Promise<string[]> {
-    return this.get('').then(
-      () => [],
-      (error: Error) => (hasState(error, SQL_STATE.undefinedTable) ? [error.message] : []),
-    );
+    return this.schema.faults();
   }
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
@@ -227,12 +216,6 @@ export class PostgresStore implements IdempotencyStore {
     });
     return timer.unref();
   }
-}
-
-function entryOf({ state, fingerprint, record }: Row): StoreEntry {
-  return state === 'completed'
-    ? { state, fingerprint, record }
-    : { state: state as 'running' | 'abandoned', fingerprint };
 }
 
 function poolsOf(pool: PostgresPool | string | undefined): Pools {

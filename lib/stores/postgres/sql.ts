@@ -2,6 +2,12 @@ import { hash } from 'node:crypto';
 
 export type Statements = Record<
   | 'migrate'
+  | 'describe'
+  | 'stampVersion'
+  | 'claimOne'
+  | 'claimMany'
+  | 'completeOne'
+  | 'completeMany'
   | 'claim'
   | 'renew'
   | 'complete'
@@ -10,12 +16,13 @@ export type Statements = Record<
   | 'delete'
   | 'pruneRecords'
   | 'pruneLeases'
-  | 'fate'
+  | 'fates'
   | 'qualifiedName',
   string
->;
+> & { readonly tableNames: unknown[] };
 
 export const PRUNE_BATCH = 1000;
+const SCHEMA_VERSION = 1;
 
 /** `now()` stands still for a whole transaction, and the app's may be long. */
 const NOW = 'statement_timestamp()';
@@ -51,6 +58,8 @@ export function statementsFor(schema: string | undefined, table: string): Statem
       SELECT ctid FROM ${from} r WHERE expires_at <= ${NOW} ${condition} LIMIT ${PRUNE_BATCH} FOR UPDATE SKIP LOCKED))`;
 
   return {
+    tableNames: [records, leases],
+
     // One query string is one transaction, which holds the lock to its end.
     migrate: `SELECT pg_advisory_xact_lock(${migrationLock});
 
@@ -74,6 +83,58 @@ CREATE TABLE IF NOT EXISTS ${leases} (
 );
 `,
 
+    // The two tables' names. It needs no privilege on them, and takes no lock.
+    describe: `
+      SELECT json_build_object(
+        'name', name, 'exists', id IS NOT NULL, 'comment', obj_description(id, 'pg_class'),
+        'columns', ARRAY(SELECT attname || ' ' || format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = id),
+        'denied', ARRAY(SELECT privilege FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+                        WHERE NOT has_table_privilege(id, privilege)))::text AS json
+      FROM (VALUES (1, $1::text), (2, $2::text)) t (position, name), to_regclass(name) id ORDER BY position`,
+
+    stampVersion: `COMMENT ON TABLE ${records} IS 'nestjs-idempotency schema ${SCHEMA_VERSION}'`,
+
+    // The next four are for the common cases, and are short because planning is most of their cost.
+    // key, token, fingerprint, lease, ttl
+    claimOne: `
+      WITH seen AS (SELECT fingerprint, record, expires_at FROM ${records} WHERE key = $1),
+      won AS (
+        INSERT INTO ${records} (key, token, fingerprint, takeover, lease_end, expires_at)
+        SELECT $1, $2, $3, false, ${later('$4::float8')}, ${later('$4::float8 + $5::float8')}
+        WHERE NOT EXISTS (SELECT FROM seen) ON CONFLICT DO NOTHING RETURNING 1)
+      SELECT $1 AS key, $2 AS token, 'acquired' AS state, NULL AS fingerprint, NULL AS record FROM won
+      UNION ALL SELECT $1, NULL, 'completed', fingerprint, encode(record, 'base64') FROM seen
+      WHERE record IS NOT NULL AND expires_at > ${NOW}`,
+
+    // The same as arrays. Keys are inserted in order, so that two batches cannot deadlock. Only a row that
+    // an open transaction has inserted can make it wait, and lock_timeout then breaks the batch up.
+    claimMany: `
+      WITH asked AS (
+        SELECT c.*, r.fingerprint AS held, r.record, r.expires_at
+        FROM unnest($1::text[], $2::text[], $3::text[], $4::float8[], $5::float8[]) c (key, token, fingerprint, lease, ttl)
+        LEFT JOIN LATERAL (SELECT fingerprint, record, expires_at FROM ${records} WHERE key = c.key LIMIT 1) r ON true),
+      won AS (
+        INSERT INTO ${records} (key, token, fingerprint, takeover, lease_end, expires_at)
+        SELECT key, token, fingerprint, false, ${later('lease')}, ${later('lease + ttl')} FROM asked
+        WHERE held IS NULL AND (SELECT set_config('lock_timeout', '50ms', true)) IS NOT NULL
+        ORDER BY key COLLATE "C" ON CONFLICT DO NOTHING RETURNING key, token)
+      SELECT key, token, 'acquired' AS state, NULL AS fingerprint, NULL AS record FROM won
+      UNION ALL SELECT key, NULL, 'completed', held, encode(record, 'base64') FROM asked
+      WHERE record IS NOT NULL AND expires_at > ${NOW}`,
+
+    // key, token, ttl, record
+    completeOne: `
+      UPDATE ${records} SET record = $4, expires_at = ${later('$3::float8')} WHERE key = $1 AND token = $2`,
+
+    // The same as arrays.
+    completeMany: `
+      WITH ours AS MATERIALIZED (
+        SELECT c.*, r.ctid AS id
+        FROM unnest($1::text[], $2::text[], $3::float8[], $4::bytea[]) WITH ORDINALITY c (key, token, ttl, record, position),
+        LATERAL (SELECT ctid FROM ${records} WHERE key = c.key AND token = c.token FOR UPDATE SKIP LOCKED) r)
+      UPDATE ${records} r SET record = ours.record, expires_at = ${later('ours.ttl')}
+      FROM ours WHERE r.ctid = ours.id AND r.ctid = ANY (ARRAY(SELECT id FROM ours)) RETURNING position::text`,
+
     // key, token, fingerprint, lease, ttl, may take over. No row means that another claim won the insert.
     claim: `
       WITH seen AS (${seen}),
@@ -96,11 +157,11 @@ CREATE TABLE IF NOT EXISTS ${leases} (
       won AS (
         SELECT takeover FROM inserted UNION ALL SELECT takeover FROM taken
         UNION ALL SELECT takeover FROM seen WHERE token = $2 AND record IS NULL AND NOT expired)
-      SELECT 'acquired' AS state, takeover, NULL AS fingerprint, NULL::bytea AS record FROM won
+      SELECT CASE WHEN takeover THEN 'taken over' ELSE 'acquired' END AS state, NULL AS fingerprint, NULL AS record FROM won
       UNION ALL
       SELECT CASE WHEN EXISTS (SELECT FROM open) THEN 'running' WHEN record IS NOT NULL THEN 'completed'
                   WHEN lapsed THEN 'abandoned' ELSE 'running' END,
-             NULL, CASE WHEN expired THEN $3 ELSE fingerprint END, record
+             CASE WHEN expired THEN $3 ELSE fingerprint END, encode(record, 'base64')
       FROM seen WHERE NOT EXISTS (SELECT FROM won)`,
 
     // key, token, lease, ttl
@@ -133,7 +194,7 @@ CREATE TABLE IF NOT EXISTS ${leases} (
 
     get: `
       SELECT CASE WHEN record IS NOT NULL THEN 'completed' WHEN lapsed THEN 'abandoned' ELSE 'running' END AS state,
-             fingerprint, record
+             fingerprint, encode(record, 'base64') AS record
       FROM (${seen}) seen WHERE NOT expired`,
 
     delete: `
@@ -147,15 +208,17 @@ CREATE TABLE IF NOT EXISTS ${leases} (
     ),
     pruneLeases: prune(`${leases}`),
 
-    // key, token. A row that cannot be locked is still in the hands of its transaction.
-    fate: `
-      WITH ours AS (SELECT record IS NOT NULL AS done FROM ${records} WHERE key = $1 AND token = $2),
-      unlocked AS (
-        SELECT record IS NOT NULL AS done FROM ${records}
-        WHERE key = $1 AND token = $2 AND NOT (SELECT done FROM ours) FOR UPDATE SKIP LOCKED)
-      SELECT CASE WHEN ours.done OR unlocked.done THEN 'committed'
+    // Arrays of keys and tokens. A row that cannot be locked is still in the hands of its transaction.
+    fates: `
+      SELECT CASE WHEN seen.done IS NULL THEN 'lost' WHEN seen.done OR unlocked.done THEN 'committed'
                   WHEN unlocked.done IS NULL THEN 'open' ELSE 'rolled back' END AS fate
-      FROM ours LEFT JOIN unlocked ON true`,
+      FROM unnest($1::text[], $2::text[]) WITH ORDINALITY c (key, token, position)
+      LEFT JOIN LATERAL (
+        SELECT record IS NOT NULL AS done FROM ${records} WHERE key = c.key AND token = c.token LIMIT 1) seen ON true
+      LEFT JOIN LATERAL (
+        SELECT record IS NOT NULL AS done FROM ${records}
+        WHERE key = c.key AND token = c.token AND NOT seen.done FOR UPDATE SKIP LOCKED) unlocked ON true
+      ORDER BY position`,
 
     qualifiedName: `
       SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_class
