@@ -2,18 +2,19 @@ import type { Adapter } from './adapter.js';
 
 interface Knex {
   readonly client: object;
-  raw(sql: string, bindings: unknown[]): PromiseLike<unknown>;
+  raw(sql: string, bindings: unknown[]): { options(forDriver: object): PromiseLike<unknown> };
 }
 
 /** A Knex transaction is a function, so this must be tried before a plain one. */
 export const knex: Adapter<Knex> = {
   recognizes: (tx) => typeof tx.raw === 'function' && tx.client !== undefined,
-  execute: (tx, statement) =>
-    tx.raw(
-      statement.text(
-        () => '?',
-        (part) => part.replaceAll('?', '\\?'),
-      ),
-      statement.values,
-    ),
+  execute(tx, statement) {
+    const escaped = statement.text(
+      () => '?',
+      (part) => part.replaceAll('?', '\\?'),
+    );
+    // Knex drops a backslash before a `?`, and once MikroORM has patched it, leaves the escapes in
+    // a statement with no values. So pg is given the exact text, in place of what Knex makes.
+    return tx.raw(escaped, statement.values).options({ text: statement.text() });
+  },
 };
