@@ -78,7 +78,8 @@ const layerRules = [
 ];
 
 export default defineConfig(
-  globalIgnores(['**/dist/', '**/build/', '.tools/', 'coverage/']),
+  // test/prisma has types only once Prisma is installed.
+  globalIgnores(['**/dist/', '**/build/', '.tools/', 'coverage/', 'test/prisma/']),
   js.configs.recommended,
   ts.configs.recommendedTypeChecked,
   {

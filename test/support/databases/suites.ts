@@ -1,0 +1,91 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
+import { afterAll, afterEach, beforeAll, beforeEach, describe, it } from '@jest/globals';
+import type { IdempotencyOptions } from 'nestjs-idempotency';
+import { startContext } from '../apps.js';
+import { until } from '../servers/process.js';
+import type { Client, Isolation, Library, Server, Work } from './database.js';
+
+/** Starts a server for the enclosing suite, and clears its effects before each test. */
+export function useServer<Started extends Server>(start: () => Promise<Started>) {
+  let server: Started;
+  beforeAll(async () => void (server = await start()));
+  beforeEach(() => server.clearEffects());
+  afterAll(() => server.close());
+  return () => server;
+}
+
+export async function expectNothingHeld(server: Server, checkedOut: () => number) {
+  await until('every transaction to end', async () => !(await server.openTransactions()), 3000);
+  await until('every connection to return to its pool', () => checkedOut() === 0, 3000);
+}
+
+/** One library on one database, as an app uses it. */
+export class Rig<Tx = unknown> {
+  server!: Server;
+  client!: Client<Tx>;
+  private readonly callers = new AsyncLocalStorage<Tx>();
+
+  /** An app with the manual's set-up and an empty store. */
+  async startApp(module: IdempotencyOptions = {}) {
+    const store = module.store ?? (await this.server.newStore());
+    return startContext({ module: { ...this.client.options, ...module, store } });
+  }
+
+  /** An app whose `transactions.run` opens transactions at this level. */
+  startAppAt(isolation: Isolation) {
+    return this.startApp({
+      transactions: { run: (work) => this.client.transaction(work, isolation) },
+    });
+  }
+
+  /** An app whose `transactions.current` finds the transaction of `asCaller`. */
+  startJoiningApp(module: IdempotencyOptions = {}) {
+    const current = () => this.callers.getStore();
+    return this.startApp({
+      transactions: { current, ...this.client.options.transactions! },
+      ...module,
+    });
+  }
+
+  asCaller(work: Work<Tx>, isolation?: Isolation) {
+    return this.client.transaction((tx) => this.callers.run(tx, work, tx), isolation);
+  }
+
+  asCallerInSavepoint(outer: Tx, work: Work<Tx>) {
+    return this.client.savepoint(outer, (tx) => this.callers.run(tx, work, tx));
+  }
+
+  /** Writes one effect, and gives a receipt. */
+  async pay(tx: Tx, name = 'payment') {
+    await this.client.insert(tx, name);
+    return 'receipt';
+  }
+}
+
+/**
+ * A suite for one library. If that is not installed it is skipped, or under `CI=true` fails.
+ * A test also fails if it leaves a transaction open or a connection checked out.
+ */
+export function describeLibrary<Tx>(
+  library: Library<Tx>,
+  server: () => Server,
+  suite: (rig: Rig<Tx>) => void,
+) {
+  const name = `with ${library.name}`;
+  const body = () => {
+    const rig = new Rig<Tx>();
+    beforeAll(async () => {
+      rig.server = server();
+      rig.client = await library.connect(rig.server.url, 10);
+    });
+    afterEach(() => expectNothingHeld(rig.server, () => rig.client.checkedOut()));
+    afterAll(() => rig.client.close());
+    suite(rig);
+  };
+  if (!library.installAdvice) return describe(name, body);
+
+  const advice = `${library.name}: to test it, run ${library.installAdvice} (.ci/run does).`;
+  if (process.env.CI === 'true') return it(name, () => Promise.reject(new Error(advice)));
+  process.stderr.write(`Skipped ${advice}\n`);
+  describe.skip(name, body);
+}
