@@ -9,6 +9,7 @@ import {
   type PortableSpec,
   type RouteSpec,
 } from './apps.js';
+import { PLAIN_SERVERS, startPlainRoute } from './plain.js';
 import { eachStore, type NewStore } from './stores.js';
 
 type Route = Awaited<ReturnType<typeof startRoute>>;
@@ -68,13 +69,27 @@ function asServer({ adapter, newStore, route }: Stack): Server {
   return { isNest: true, isFastify, handlerName: 'Things\\.create', newStore, route };
 }
 
-/** Runs a suite that needs nothing of Nest's. */
+function eachPlainServer(suite: (server: Server) => void) {
+  describe.each(PLAIN_SERVERS)('on memory, with plain %s', (name) =>
+    suite({
+      isNest: false,
+      isFastify: name === 'Fastify',
+      handlerName: '.+',
+      newStore: inMemory,
+      route: async (handle, spec) => startPlainRoute(name, handle, await withStore(inMemory, spec)),
+    }),
+  );
+}
+
+/** Runs a suite that needs nothing of Nest's on every stack, and on the servers with no Nest. */
 export function eachServer(suite: (server: Server) => void) {
   eachStack((stack) => suite(asServer(stack)));
+  eachPlainServer(suite);
 }
 
 /** Like `eachServer`, for a suite in which the store plays no part. */
 export function eachServerInMemory(suite: (server: Server) => void) {
   describe('on memory', () => eachAdapter(inMemory, {}, (stack) => suite(asServer(stack))));
   withPassthrough((stack) => suite(asServer(stack)));
+  eachPlainServer(suite);
 }

@@ -1,0 +1,167 @@
+import fastifyCompress from '@fastify/compress';
+import { expect, it } from '@jest/globals';
+import { expectRefusal, expectReplay } from '../../support/apps.js';
+import { startFastify, startIdempotency } from '../../support/plain.js';
+import { until } from '../../support/servers/process.js';
+import { gate } from '../../support/tools.js';
+
+/** `declare` is given the instance, the plugin, and a handler whose runs are counted. */
+async function start(declare) {
+  const counter = { runs: 0 };
+  const handler = async () => ({ run: ++counter.runs });
+  const plugin = startIdempotency().fastify();
+  return Object.assign(
+    counter,
+    await startFastify((fastify) => declare({ fastify, plugin, handler })),
+  );
+}
+
+const inChild = (handler) => async (child) => void child.post('/things', handler);
+
+it.each(
+  Object.entries({
+    async 'after the plugin'({ fastify, plugin, handler }) {
+      await fastify.register(plugin);
+      fastify.post('/things', handler);
+    },
+    async 'before the plugin'({ fastify, plugin, handler }) {
+      fastify.post('/things', handler);
+      await fastify.register(plugin);
+    },
+    'after a register that is not awaited'({ fastify, plugin, handler }) {
+      fastify.register(plugin);
+      fastify.post('/things', handler);
+    },
+    async 'in a child that is registered after the plugin'({ fastify, plugin, handler }) {
+      await fastify.register(plugin);
+      await fastify.register(inChild(handler));
+    },
+    async 'in a child that is registered before the plugin'({ fastify, plugin, handler }) {
+      await fastify.register(inChild(handler));
+      await fastify.register(plugin);
+    },
+  }),
+)('protects a route that is declared %s', async (_name, declare) => {
+  const app = await start(declare);
+  expectReplay(await app.send(), await app.send());
+  expect(app.runs).toBe(1);
+});
+
+it('protects only the child instance that it is registered on', async () => {
+  const app = await start(async ({ fastify, plugin, handler }) => {
+    const payments = async (child) => {
+      await child.register(plugin);
+      child.post('/things', handler);
+    };
+    await fastify.register(payments, { prefix: '/payments' });
+    await fastify.register(inChild(handler), { prefix: '/sibling' });
+    fastify.post('/things', handler);
+  });
+  const isProtected = async (path) => (
+    await app.send({ path, key: path }),
+    (await app.send({ path, key: path })).replayed
+  );
+  expect({
+    child: await isProtected('/payments/things'),
+    sibling: await isProtected('/sibling/things'),
+    parent: await isProtected('/things'),
+    runs: app.runs,
+  }).toEqual({ child: true, sibling: false, parent: false, runs: 5 });
+});
+
+async function signIn(request, reply) {
+  if (request.headers['x-revoked']) return reply.status(401).send();
+  request.user = { id: request.headers['x-user'] };
+}
+
+it.each([
+  ['preHandler', signIn],
+  ['list of preHandlers', [async () => undefined, signIn]],
+])("claims a key only after a route's own %s", async (_name, preHandler) => {
+  const app = await start(async ({ fastify, plugin, handler }) => {
+    await fastify.register(plugin);
+    fastify.post('/things', { preHandler }, handler);
+  });
+  const as = (user, more = {}) => app.send({ headers: { 'x-user': user, ...more } });
+  const revoked = { 'x-revoked': 'yes' };
+  expect((await as('a', revoked)).status).toBe(401);
+  const first = await as('a');
+  expect({
+    first: first.json,
+    revoked: (await as('a', revoked)).status,
+    other: (await as('b')).json,
+  }).toEqual({ first: { run: 1 }, revoked: 401, other: { run: 2 } });
+  expectReplay(first, await as('a'));
+});
+
+it('does not change a list of preHandlers that routes share', async () => {
+  const preHandler = [signIn];
+  await start(async ({ fastify, plugin, handler }) => {
+    await fastify.register(plugin);
+    for (const path of ['/a', '/b']) fastify.post(path, { preHandler }, handler);
+  });
+  expect(preHandler).toEqual([signIn]);
+});
+
+it('replays what a response schema let through', async () => {
+  const schema = { response: { 200: { type: 'object', properties: { run: { type: 'number' } } } } };
+  const app = await start(async ({ fastify, plugin, handler }) => {
+    await fastify.register(plugin);
+    fastify.post('/things', { schema }, async () => ({ ...(await handler()), secret: 'hidden' }));
+  });
+  const first = await app.send();
+  expectReplay(first, await app.send());
+  expect(first.json).toEqual({ run: 1 });
+});
+
+it("leaves the key free when a route's schema refuses the request", async () => {
+  const schema = { body: { type: 'object', required: ['amount'] } };
+  const app = await start(async ({ fastify, plugin, handler }) => {
+    await fastify.register(plugin);
+    fastify.post('/things', { schema }, handler);
+  });
+  const statuses = [
+    (await app.send({ body: {} })).status,
+    (await app.send({ body: { amount: 1 } })).status,
+  ];
+  expect({ statuses, runs: app.runs }).toEqual({ statuses: [400, 200], runs: 1 });
+});
+
+it('negotiates compression again although @fastify/compress is registered first', async () => {
+  const large = 'compressible '.repeat(1000);
+  const app = await start(async ({ fastify, plugin, handler }) => {
+    await fastify.register(fastifyCompress);
+    await fastify.register(plugin);
+    fastify.post('/things', async () => ({ ...(await handler()), large }));
+  });
+  const first = await app.send({ headers: { 'accept-encoding': 'gzip' } });
+  expect(first.headers['content-encoding']).toBe('gzip');
+  expect((await app.send()).json).toEqual({ run: 1, large });
+});
+
+it.each([
+  ['sends', (late, reply) => void late.then((value) => void reply.send(value))],
+  ['returns', (late) => late],
+])(
+  "keeps a key past Fastify's handlerTimeout, and replays what the handler then %s",
+  async (_name, answer) => {
+    const work = gate();
+    const app = await start(async ({ fastify, plugin, handler }) => {
+      await fastify.register(plugin);
+      fastify.post('/things', { handlerTimeout: 300 }, (_request, reply) =>
+        answer(work.pass().then(handler), reply),
+      );
+    });
+    expect((await app.send()).status).toBe(503);
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    work.open();
+    await until('the late answer', async () => (await app.send()).status !== 409, 5000);
+    const { status, json, replayed } = await app.send();
+    expect({ status, json, replayed, runs: app.runs }).toEqual({
+      status: 200,
+      json: { run: 1 },
+      replayed: true,
+      runs: 1,
+    });
+  },
+);
