@@ -1,7 +1,12 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
 import type { Call } from '../core/engine/call.js';
-import { DONE, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
+import {
+  DONE,
+  DONE_FOR_NOW,
+  type IdempotencyRecord,
+  type KeptRecord,
+} from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
@@ -134,11 +139,11 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   /** The real response replaces this once it is sent, so a value that cannot be kept is no fault. */
   committedRecordOf(emitted: unknown): IdempotencyRecord {
-    if (this.route.style === 'owns' || this.state.author === 'handler') return DONE;
+    if (this.route.style === 'owns' || this.state.author === 'handler') return DONE_FOR_NOW;
     try {
       return this.earlyRecordOf(this.valueIn(emitted));
     } catch {
-      return DONE;
+      return DONE_FOR_NOW;
     }
   }
 

@@ -53,7 +53,7 @@ export function routeOf(
     warnOnce: log.warnOnce,
     executor,
     style,
-    transactional: settings.transactional,
+    transactional: settings.transactional ?? false,
     type: settings.type,
     cacheable,
     replayHeader,

@@ -45,6 +45,7 @@ export async function deliver(
   const transport = transportOf(transportContext);
   const acknowledgement = transport.acknowledgement?.(transportContext);
   let started: { claim?: ClaimControl } | undefined;
+  let awaitsCommit = false;
   const operation = async (attempt: RunningAttempt, claim?: ClaimControl): Promise<unknown[]> => {
     started = { claim };
     // An ack that went out before a commit that then failed would lose the message.
@@ -55,7 +56,10 @@ export async function deliver(
   };
   const work = {
     ...emissionsWork(executor.values, operation, { ...settings, context, isEvent }),
-    isFailure: () => acknowledgement?.wasTurnedDown ?? false,
+    isFailure(): boolean {
+      awaitsCommit = true;
+      return acknowledgement?.wasTurnedDown ?? false;
+    },
   };
 
   let outcome: DeliveryOutcome = 'no key';
@@ -72,11 +76,12 @@ export async function deliver(
     return result;
   } catch (error) {
     outcome = outcomeAfter(error, started !== undefined);
+    if (outcome === 'failed' && awaitsCommit) outcome = 'not committed';
     if (error instanceof TurnedDown) return { value: error.emitted, replayed: false };
     throw error;
   } finally {
     const finish = (hasCommitted = true): void =>
-      acknowledgement?.finish(hasCommitted ? outcome : 'failed', settings, pauses);
+      acknowledgement?.finish(hasCommitted ? outcome : 'not committed', settings, pauses);
     const pendingCommit = started?.claim?.pendingCommit;
     if (pendingCommit) void pendingCommit.then(finish);
     else finish();

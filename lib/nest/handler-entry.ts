@@ -7,11 +7,19 @@ import type { RunningAttempt } from '../core/engine/work.js';
 import type { Member } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import { handleLater } from './internals/handle-later.js';
+import type { Method } from './internals/metadata.js';
 
 /** Runs the pipes and then the handler, under this attempt. */
 export type StartHandler = (attempt: RunningAttempt) => Observable<unknown>;
 
-const entries = new AsyncLocalStorage<{ member: Member; attempt: RunningAttempt }>();
+interface Entry {
+  readonly member: Member;
+  readonly attempt: RunningAttempt;
+  /** What Nest passed to the outermost wrapper. */
+  args?: unknown[];
+}
+
+const entries = new AsyncLocalStorage<Entry>();
 
 export function starterOf(
   { member, usesTransactions }: Pick<Handler, 'member' | 'usesTransactions'>,
@@ -24,10 +32,16 @@ export function starterOf(
 }
 
 /** For a method's wrapper: calls the method, in a transaction if Nest's call of it needs one. */
-export function enterHandler(instance: object, name: string, invoke: () => unknown): unknown {
+export function enterHandler(
+  instance: object,
+  name: string,
+  method: Method,
+  args: unknown[],
+): unknown {
+  const invoke = (): unknown => method.apply(instance, args);
   const entry = entries.getStore();
   const isEntry = entry?.member.name === name && instance instanceof entry.member.host;
-  if (!isEntry || !entry.attempt.needsTransaction()) return invoke();
+  if (!isEntry || !isSameCall(entry, args) || !entry.attempt.needsTransaction()) return invoke();
 
   // An Observable does its work when it is subscribed to, which must be before the commit.
   let isStream = false;
@@ -39,4 +53,16 @@ export function enterHandler(instance: object, name: string, invoke: () => unkno
   return entry.attempt
     .transact(emissions)
     .then((emitted) => (isStream ? from(emitted) : emitted[0]));
+}
+
+/**
+ * A wrapper further in may find a transaction that a decorator above it has opened. But such a decorator
+ * may also queue calls, and run one request's in another's context, so the arguments must show whose it is.
+ */
+function isSameCall(entry: Entry, args: unknown[]): boolean {
+  const first = (entry.args ??= args);
+  if (first === args) return true;
+  return (
+    first.some((arg) => Object(arg) === arg) && first.every((arg, index) => arg === args[index])
+  );
 }

@@ -34,11 +34,11 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const request = count === undefined ? undefined : entryRequestIn(args);
     if (request) {
       RouteDriver.of(request)?.handlerStarted();
-      return enterHandler(this, name, () => method.apply(this, args.slice(0, count)));
+      return enterHandler(this, name, method, args.slice(0, count));
     }
 
     // An interceptor protects every other kind of handler, which a unit test may also call by hand.
-    const enter = (): unknown => enterHandler(this, name, () => method.apply(this, args));
+    const enter = (): unknown => enterHandler(this, name, method, args);
     const isHandler = (): boolean => roleOf(Reflect.get(owner, name) as Method, true) !== 'method';
     const registry = (this as Injected | undefined)?.[REGISTRY];
     if (!registry) {

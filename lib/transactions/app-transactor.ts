@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pauses } from '../core/engine/backoff.js';
 import {
@@ -10,6 +11,7 @@ import type { Recorder, TransactionalWork, Transactor } from '../core/engine/tra
 import { misuse } from '../core/errors.js';
 import type { CallContext, TransactionOptions } from '../core/options/options.js';
 import { adapterFor } from './adapters/index.js';
+import { Statement } from './statement.js';
 
 /** How long the caller waits to learn what became of a commit whose answer was lost. */
 const DOUBT_BACKOFF = { retries: 6, interval: 20, multiplier: 2 };
@@ -19,6 +21,8 @@ class Rollback extends Error {}
 
 /** Opens and joins the app's transactions, and has the record written in them. */
 export class AppTransactor implements Transactor {
+  private readonly running = new AsyncLocalStorage<{ tx: unknown }>();
+
   constructor(
     private readonly store: IdempotencyStore,
     private readonly options: TransactionOptions = {},
@@ -29,13 +33,17 @@ export class AppTransactor implements Transactor {
     return this.options.current?.(context as CallContext | undefined) || undefined;
   }
 
+  enclosing(): unknown {
+    return this.running.getStore()?.tx;
+  }
+
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     return tx === undefined ? this.open(work) : this.join(tx, work);
   }
 
   private async join<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     if (work.recorder) await this.verify(tx);
-    const result = await work.run(tx);
+    const result = await this.runIn(tx, work);
     if (work.recorder && !work.isFailure?.(result)) await record(tx, result, work.recorder);
     return result;
   }
@@ -49,7 +57,7 @@ export class AppTransactor implements Transactor {
       try {
         const result = await this.runUntilLost(tx, work);
         const isFailure = work.isFailure?.(result) ?? false;
-        if (recorder && !isFailure) await record(tx, result, recorder);
+        if (!isFailure) await (recorder ? record(tx, result, recorder) : probe(tx));
         last = { result, isFailure };
       } catch (error) {
         last = { error };
@@ -96,7 +104,7 @@ export class AppTransactor implements Transactor {
    */
   private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     const signal = work.recorder?.signal;
-    if (!signal) return work.run(tx);
+    if (!signal) return this.runIn(tx, work);
     await this.verify(tx);
     signal.throwIfAborted();
     let aborting: Promise<unknown> | undefined;
@@ -105,12 +113,22 @@ export class AppTransactor implements Transactor {
     };
     signal.addEventListener('abort', abort);
     try {
-      const result = await work.run(tx);
+      const result = await this.runIn(tx, work);
       signal.throwIfAborted();
       return result;
     } finally {
       signal.removeEventListener('abort', abort);
       await aborting;
+    }
+  }
+
+  private async runIn<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
+    const running = { tx };
+    try {
+      return await this.running.run(running, () => work.run(tx));
+    } finally {
+      // A call that the work did not wait for is no part of its transaction.
+      running.tx = undefined;
     }
   }
 
@@ -130,6 +148,11 @@ async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise
   // First, so that the result has the ids that the database generates.
   await adapterFor(tx)?.flush?.(tx as never);
   await recorder.write(tx, result);
+}
+
+/** After an error that the work has swallowed, PostgreSQL would turn the COMMIT into a rollback and say nothing. */
+async function probe(tx: unknown): Promise<void> {
+  await adapterFor(tx)?.execute(tx as never, new Statement(['SELECT 1'], [], String));
 }
 
 async function finalFate<T>(recorder: Recorder<T>): Promise<Fate> {

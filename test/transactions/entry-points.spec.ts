@@ -122,6 +122,21 @@ describeWith(['postgres'], 'transactional', () => {
     expect(counted).toBe(1);
   });
 
+  it('joins the transaction of the protected call that it is in, or warns if it does not say', async () => {
+    const { service } = await startContext({ module: { store: await newStore() } });
+    const book = (key, inner) =>
+      service.execute(key, ({ tx }) => write(tx).then(() => 1), { ...inner, process: 'book' });
+    await failureOf(service.execute('outer', () => book('a', options).then(down), options));
+    await service.execute('outer', () => book('a', options), options);
+    expect({ rows: await rows(), warnings: logged('warn') }).toEqual({ rows: 1, warnings: [] });
+    await service.execute(
+      'other',
+      () => service.execute('b', () => 1, { process: 'mail' }),
+      options,
+    );
+    expect(logged('warn')).toEqual([expect.stringMatching(/mail runs inside a transaction/)]);
+  });
+
   it('warns once of a step that does not say whether it is transactional', async () => {
     const { service } = await startContext({ module: { store: await newStore(), ...options } });
     await service.execute('a', (attempt) =>
@@ -163,11 +178,13 @@ describeWith(['postgres'], 'transactional', () => {
       let runs = 0;
       @Controller()
       class Events {
-        @EventPattern('paid')
+        @EventPattern<string>('paid')
         @Idempotent({ ...options, retryAfter: 10 })
         async onPaid(@Ctx() context, @CurrentAttempt() { tx }) {
           await (++runs === 1 ? writeTwice : write)(tx);
           context.getChannelRef()[runs === 2 ? 'nack' : 'ack'](context.getMessage());
+          // This message is dropped on purpose.
+          if (runs === 4) throw new Error('poison');
         }
       }
       const { url } = await startRabbit();
@@ -182,15 +199,15 @@ describeWith(['postgres'], 'transactional', () => {
       const connection = await amqp.connect(url);
       afterTest(() => connection.close());
       const channel = await connection.createChannel();
-      // With a prefetch of one, the second arrives only once the first is acknowledged.
-      for (const idempotencyKey of 'ab') {
+      // With a prefetch of one, each arrives only once the one before is acknowledged.
+      for (const idempotencyKey of 'abc') {
         channel.sendToQueue(
           'paid',
           Buffer.from(JSON.stringify({ pattern: 'paid', data: { idempotencyKey } })),
         );
       }
       await until('both rows', async () => (await rows()) === 2);
-      expect(runs).toBe(4);
+      expect(runs).toBe(5);
     }, 90_000);
   });
 

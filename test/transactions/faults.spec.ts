@@ -106,7 +106,7 @@ describeWith(['postgres'], 'a transaction', () => {
   });
 
   it("that outlives completeIn's call logs nothing, and reports its commit", async () => {
-    const { service, events, seen } = await serviceWith({ transactional: false, lease: 90 });
+    const { service, events, seen } = await serviceWith({ transactional: false });
     await inTransaction(pool(), async (tx) => {
       await service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1));
       await tx.query('SELECT pg_sleep(0.2)');

@@ -41,6 +41,53 @@ describeWith(['postgres'], 'a transactional route', () => {
       }).toEqual({ rows: 1, events: ['miss', 'complete', 'hit'], logs: [] });
     });
 
+    it('gives a duplicate the response that is about to replace "done"', async () => {
+      const slow = gate();
+      const interceptor = {
+        intercept: (_, next) =>
+          next.handle().pipe(concatMap((value) => slow.pass().then(() => value))),
+      };
+      const store = await newStore();
+      const claim = store.claim.bind(store);
+      store.claim = (key, given) =>
+        claim(key, given).then((found) => (found.state === 'completed' && slow.open(), found));
+      const app = await start(({ run }) => new Entity(run), {
+        module: { store },
+        decorators: [UseInterceptors(interceptor)],
+      });
+      const first = app.send();
+      await slow.reached;
+      const second = await app.send();
+      expectReplay(await first, second);
+    });
+
+    it('does not answer 200 with no key after an SQL error that it swallowed', async () => {
+      const app = await start(({ attempt }) => attempt.tx.query('nonsense').catch(() => 'fine'));
+      expect((await app.send({ key: null })).status).toBe(500);
+    });
+
+    it("keeps requests apart behind a decorator that runs one in another's context", async () => {
+      const [queue, queued] = [new Array<() => void>(), gate()];
+      const Throttled: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
+        descriptor.value = new Proxy(descriptor.value, {
+          apply: (method, self, args) =>
+            new Promise((resolve) => {
+              if (queue.push(() => resolve(method.apply(self, args))) === 1)
+                void queued.pass().then(() => queue[1]());
+              if (queue.length === 1) queue[0]();
+            }),
+        });
+      };
+      const app = await start(({ req }) => req.body, { decorators: [Throttled] });
+      const as = (owner) => app.send({ key: owner, body: { owner } });
+      const first = await as('alice');
+      const second = as('bob');
+      await until('the second call', () => queue.length === 2);
+      queued.open();
+      await second;
+      expectReplay(first, await as('alice'));
+    });
+
     it('rolls back a thrown 402, which replays', async () => {
       const app = await start(() => Promise.reject(new HttpException('declined', 402)));
       expectReplay(await app.send(), await app.send());

@@ -30,7 +30,7 @@ export type Attempt<Tx = unknown> = {
   /** Runs `fn` once per key, and keeps its value even if the attempt later fails. */
   step<T>(
     name: string,
-    fn: (...tx: unknown extends Tx ? [tx?: unknown] : [tx: Tx]) => T | Promise<T>,
+    fn: (...tx: unknown extends Tx ? never[] : [tx: Tx]) => T | Promise<T>,
     options?: StepOptions,
   ): Promise<T>;
   /** Writes the result inside a transaction that the work has opened by hand. Throws if the claim was lost. */

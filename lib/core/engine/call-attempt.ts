@@ -59,7 +59,7 @@ export class CallAttempt implements RunningAttempt {
 
   async step<T>(
     name: string,
-    fn: (tx?: unknown) => T | Promise<T>,
+    fn: (...tx: never[]) => T | Promise<T>,
     { type, transactional }: StepOptions = {},
   ): Promise<T> {
     checkName('step', name);
@@ -75,7 +75,8 @@ export class CallAttempt implements RunningAttempt {
     // The innermost transaction, in case the work has opened one of its own.
     const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
     if (!transactional) {
-      if (tx !== undefined) protection?.warnOnce(undeclaredStep(protection.run.call));
+      if (tx !== undefined)
+        protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));
       return protection ? protection.steps.run(name, fn, type) : fn();
     }
     if (!this.#transacting) {
@@ -85,7 +86,7 @@ export class CallAttempt implements RunningAttempt {
     }
     const { transactor } = this.#transacting;
     const transact = (recorder?: Recorder<T>): Promise<T> =>
-      transactor.transact(tx, { run: fn, recorder });
+      transactor.transact(tx, { run: (given) => fn(given as never), recorder });
     return protection
       ? protection.steps.runInTransaction(name, transact, this.signal, type)
       : transact();
@@ -99,11 +100,17 @@ export class CallAttempt implements RunningAttempt {
 
   needsTransaction(): boolean {
     if (!this.#transacting || this.#isTransacting) return false;
-    this.#tx = this.#current();
+    const { transactor, rules } = this.#transacting;
+    const protection = this.#protection;
+    // A call with a context is a request or a message of its own.
+    const enclosing = rules.context === undefined ? transactor.enclosing() : undefined;
+    this.#tx = this.#current() ?? (rules.transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
-    return this.#tx === undefined
-      ? this.#transacting.rules.transactional
-      : Boolean(this.#protection);
+    if (this.#tx !== undefined) return protection !== undefined;
+    if (enclosing !== undefined && rules.transactional === undefined) {
+      protection?.warnOnce(undeclared(protection.run.call.origin.process));
+    }
+    return rules.transactional ?? false;
   }
 
   transact<T>(operation: () => T | Promise<T>): Promise<T> {
@@ -140,9 +147,9 @@ export class CallAttempt implements RunningAttempt {
   }
 }
 
-function undeclaredStep({ origin }: Call): string {
+function undeclared(work: string): string {
   return (
-    `A step of ${origin.process} runs inside a transaction, and its record would outlive a rollback. Give it ` +
+    `${work} runs inside a transaction, and its record would outlive a rollback. Give it ` +
     '{ transactional: true } if it writes to the database, and { transactional: false } if its effect is elsewhere.'
   );
 }

@@ -1,12 +1,15 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
 import { isRefusal, refuse } from '../errors.js';
-import type { KeptRecord } from './record.js';
+import { DONE_FOR_NOW, type KeptRecord } from './record.js';
 import { Run } from './run.js';
 import type { Claim, ClaimResult } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 import { settlesWithin } from './timers.js';
 import { newToken } from './token.js';
+
+/** About a second, in which a route that has just committed records its response. */
+const RESPONSE_WAIT = { retries: 6, interval: 15, multiplier: 2 };
 
 /** Run it, replay it, or (`undefined`) run it unprotected because `onStoreError` says so. */
 export type Admission = Run | KeptRecord | undefined;
@@ -32,6 +35,7 @@ export class Engine {
     const { reporter } = this.gateway;
     const claim = claimFor(call);
     let waiting: Iterator<number, undefined> | undefined;
+    let forResponse: typeof waiting;
     // A step belongs to an attempt that shutdown is waiting for.
     if (this.closed && !call.isStep) throw shuttingDown(call);
 
@@ -42,7 +46,8 @@ export class Engine {
         found = await this.gateway.claim(call, claim);
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
-        if (policy.onStoreError === 'proceed' && !waiting && isOutage(error)) return undefined;
+        if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error))
+          return undefined;
         throw error;
       }
       const storeTime = performance.now() - askedAt;
@@ -59,6 +64,8 @@ export class Engine {
       }
       if (found.state === 'completed') {
         const record = this.gateway.read(call, found);
+        if (record === DONE_FOR_NOW && (await this.pause((forResponse ??= pauses(RESPONSE_WAIT)))))
+          continue;
         if (record.kind === 'done') {
           // Without a step's value its attempt cannot resume, and is neither done nor undone.
           throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();
@@ -70,8 +77,7 @@ export class Engine {
 
       if (!waiting) reporter.emit?.(call, { type: 'contention', storeTime });
       if (policy.onConflict === 'reject') throw refuse.inUse(policy.retryAfter);
-      const pause = (waiting ??= pauses(policy.wait)).next().value;
-      if (pause === undefined || !(await this.gateway.pauses.take(pause))) {
+      if (!(await this.pause((waiting ??= pauses(policy.wait))))) {
         throw refuse.waitExhausted(policy.retryAfter);
       }
     }
@@ -92,6 +98,12 @@ export class Engine {
     await this.drain(limit);
     this.gateway.pauses.end();
     for (const run of this.runs.keys()) run.end();
+  }
+
+  /** Takes the next pause of a backoff. False if there is none left. */
+  private async pause(backoff: Iterator<number, undefined>): Promise<boolean> {
+    const milliseconds = backoff.next().value;
+    return milliseconds !== undefined && this.gateway.pauses.take(milliseconds);
   }
 
   /** After a stall, the key may have been taken over, and even completed, since it was won. */

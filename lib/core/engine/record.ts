@@ -37,7 +37,10 @@ export type KeptRecord = ResponseRecord | ValueRecord;
 /** "Done, result not kept". */
 export const DONE = { kind: 'done' } as const;
 
-export type IdempotencyRecord = KeptRecord | typeof DONE;
+/** The same, but a response is about to replace it. An older instance reads it as plain "done". */
+export const DONE_FOR_NOW = { kind: 'done', isProvisional: true } as const;
+
+export type IdempotencyRecord = KeptRecord | typeof DONE | typeof DONE_FOR_NOW;
 
 export function fits(
   record: IdempotencyRecord,
@@ -61,6 +64,7 @@ export const JSON_TYPE = 'application/json; charset=utf-8';
 const PREAMBLE = 9;
 
 export function encodeRecord(record: IdempotencyRecord): Buffer {
+  if (record === DONE_FOR_NOW) return Buffer.of(FORMAT_VERSION, KIND.done, 1);
   if (record.kind === 'done') return Buffer.of(FORMAT_VERSION, KIND.done);
 
   const { head, body } = record;
@@ -99,7 +103,7 @@ function flagsOf({
 export function decodeRecord(bytes: Buffer): IdempotencyRecord {
   if (bytes[0] !== FORMAT_VERSION) throw refuse.unreadable('its format version is unknown');
   const kind = bytes[1];
-  if (kind === KIND.done) return DONE;
+  if (kind === KIND.done) return bytes[2] ? DONE_FOR_NOW : DONE;
   if (kind === KIND.sealed) throw refuse.unreadable('it is encrypted, and no key is configured');
 
   const bodyStart = bytes.length < PREAMBLE ? Infinity : PREAMBLE + bytes.readUInt32BE(5);

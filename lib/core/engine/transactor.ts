@@ -20,6 +20,8 @@ export interface TransactionalWork<T> {
 export interface Transactor {
   /** The transaction that the caller is already in, if any. */
   current(context: unknown): unknown;
+  /** The transaction of the protected work from which this call is made, if any. */
+  enclosing(): unknown;
   /** Runs work and records it in `tx`, which its caller commits. With no `tx`, it opens one and commits it. */
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T>;
 }

@@ -40,7 +40,8 @@ export interface RunningAttempt extends Attempt {
 
 /** How work takes part in a transaction. `result` is what the function given to `transact` gave. */
 export interface TransactionRules {
-  readonly transactional: boolean;
+  /** Undefined if the app has not said. */
+  readonly transactional: boolean | undefined;
   /** What `transactions.current` is given. */
   readonly context?: unknown;
   /** Whether the work has reported a failure by returning, and must be rolled back. */
@@ -69,7 +70,7 @@ export interface WorkOptions {
 export function valueWork<T>(
   values: Values,
   run: Work<T>['run'],
-  { type, transactional = false }: WorkOptions,
+  { type, transactional }: WorkOptions,
 ): Work<T> {
   const recordOf = (value: unknown, call: Call): IdempotencyRecord => {
     refuseObservable(call, value);

@@ -7,7 +7,7 @@ import type { IdempotentOptions, Selector, WaitOptions } from './options.js';
 
 /** The options in effect for one handler or service call, with every default filled in. */
 export interface Settings extends Policy, KeyRules {
-  readonly transactional: boolean;
+  readonly transactional?: boolean;
   readonly header: string | false;
   readonly methods: readonly string[];
   readonly required: boolean;
@@ -41,7 +41,7 @@ export function resolveSettings(
 
   return {
     enabled: options.enabled ?? true,
-    transactional: options.transactional ?? false,
+    transactional: options.transactional,
     header: options.header ?? 'Idempotency-Key',
     methods: (options.methods ?? ['POST', 'PUT', 'PATCH', 'DELETE']).map((method) =>
       method.trim().toUpperCase(),

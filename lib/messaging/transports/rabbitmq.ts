@@ -58,6 +58,7 @@ class ManualAck implements Acknowledgement {
   private running = 0;
   private finished = 0;
   private someoneFailed = false;
+  private isAckHeld = false;
   private owed?: Settlement;
   private readonly holds: (() => boolean)[] = [];
 
@@ -85,11 +86,13 @@ class ManualAck implements Acknowledgement {
   /** The last handler to finish settles the message, if that is owed and no handler has done it. */
   finish(outcome: DeliveryOutcome, { retryAfter, lease }: Policy, pauses: Pauses): void {
     if (outcome !== 'no key') this.finished++;
-    if (outcome === 'failed') this.someoneFailed = true;
+    if (outcome === 'not committed' && this.isAckHeld) this.owe('again later');
+    else if (outcome === 'failed' || outcome === 'not committed') this.someoneFailed = true;
     else if (outcome !== 'ran' && outcome !== 'no key') this.owe(outcome);
     if (--this.running > 0 || this.owed === undefined) return;
 
-    if (this.someoneFailed) this.owe('again later');
+    // A handler that acknowledges and then throws has chosen to drop its message.
+    if (this.someoneFailed && !this.isAckHeld) this.owe('again later');
     if (this.finished < this.handlers) {
       // Another handler may still be in a guard, or be unprotected. It gets time to settle the message.
       void pauses
@@ -108,6 +111,7 @@ class ManualAck implements Acknowledgement {
     // Settling a message twice closes the channel.
     if (isProtected && this.settledBy) return;
     if (method === 'ack' && this.running > 0 && this.holds.some((isHeld) => isHeld())) {
+      this.isAckHeld = true;
       return this.owe('settled');
     }
     this.settledBy = method;

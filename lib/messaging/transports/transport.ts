@@ -8,6 +8,8 @@ export type DeliveryOutcome =
   | 'ran'
   | 'failed'
   | 'no key'
+  /** The handler succeeded, but its transaction did not commit. */
+  | 'not committed'
   /** The handler did not run, so the library settles the message. */
   | 'settled'
   | 'again later'
@@ -17,7 +19,7 @@ export type DeliveryOutcome =
 export interface Acknowledgement {
   /** Whether the handler gave the message back to the broker, which is a failure. */
   readonly wasTurnedDown: boolean;
-  /** While this is so, the handler's ack waits for `finish`, where a failure turns it into a requeue. */
+  /** While this is so, the handler's ack waits for `finish`, where a failed commit turns it into a requeue. */
   holdAckWhile(isInTransaction: () => boolean): void;
   finish(outcome: DeliveryOutcome, policy: Policy, pauses: Pauses): void;
 }

@@ -82,7 +82,7 @@ export function planHandler(
     ...rules,
     member,
     usesTransactions:
-      rules.settings.transactional ||
+      rules.settings.transactional === true ||
       runtime.configuration.options.transactions?.current !== undefined,
     route: isRoute
       ? routeOf(rules, styleOf(host, methodName), runtime.executor, runtime.log)
