@@ -1,7 +1,9 @@
 /** So that the database works on one batch while this process prepares the next. */
 const MAX_IN_FLIGHT = 2;
 const MAX_BATCH = 200;
-/** Milliseconds after which a batch that is still unanswered stops holding up the next. */
+/** A smaller queue is not worth splitting. */
+const MIN_SHARE = 16;
+/** Milliseconds for which a queue waits behind batches that are unanswered. */
 const SLOW_BATCH = 20;
 
 /** The common case of one store operation, for many keys in one statement. */
@@ -23,7 +25,8 @@ interface Pending<Item, Result> {
 /** Gathers the operations that arrive together, so that they share one round trip and one commit. */
 export class Batcher<Item, Result> {
   private queue: Pending<Item, Result>[] = [];
-  private inFlight = 0;
+  private readonly inFlight = new Set<object>();
+  private patience?: NodeJS.Timeout;
   private isScheduled = false;
 
   constructor(private readonly operation: BatchOperation<Item, Result>) {}
@@ -36,18 +39,34 @@ export class Batcher<Item, Result> {
   }
 
   private schedule(): void {
-    if (this.isScheduled || this.queue.length === 0 || this.inFlight >= MAX_IN_FLIGHT) return;
+    if (this.isScheduled || this.queue.length === 0) return;
+    if (this.inFlight.size >= MAX_IN_FLIGHT) {
+      this.patience ??= setTimeout(() => this.stopWaiting(), SLOW_BATCH);
+      return;
+    }
     this.isScheduled = true;
-    setImmediate(() => {
-      this.isScheduled = false;
-      void this.send(this.queue.splice(0, MAX_BATCH));
-      this.schedule();
-    });
+    // After the promises that are ready have run, so that their operations come along.
+    queueMicrotask(() => process.nextTick(() => this.flush()));
+  }
+
+  private flush(): void {
+    this.isScheduled = false;
+    clearTimeout(this.patience);
+    this.patience = undefined;
+    const share = Math.ceil(this.queue.length / (MAX_IN_FLIGHT - this.inFlight.size));
+    void this.send(this.queue.splice(0, Math.min(Math.max(share, MIN_SHARE), MAX_BATCH)));
+    this.schedule();
+  }
+
+  /** The batches in flight may be stuck, as on a connection that has died. */
+  private stopWaiting(): void {
+    this.inFlight.clear();
+    this.schedule();
   }
 
   private async send(batch: Pending<Item, Result>[]): Promise<void> {
     const { operation } = this;
-    const giveWay = this.takeTurn();
+    this.inFlight.add(batch);
     let results: (Result | undefined)[] = [];
     try {
       results = await operation.together(batch.map(({ item }) => item));
@@ -55,24 +74,11 @@ export class Batcher<Item, Result> {
       // Otherwise one key may be at fault, and only that one must fail.
       if (operation.isGeneral(error)) return batch.forEach((pending) => pending.reject(error));
     } finally {
-      giveWay();
+      this.inFlight.delete(batch);
+      this.schedule();
     }
     batch.forEach((pending, index) =>
       pending.resolve(results[index] ?? operation.alone(pending.item)),
     );
-  }
-
-  private takeTurn(): () => void {
-    this.inFlight++;
-    let isOver = false;
-    const giveWay = (): void => {
-      if (isOver) return;
-      isOver = true;
-      clearTimeout(timer);
-      this.inFlight--;
-      this.schedule();
-    };
-    const timer = setTimeout(giveWay, SLOW_BATCH);
-    return giveWay;
   }
 }

@@ -41,7 +41,7 @@ export function claiming(
         claim.ttl,
       ]);
       const { rows } = await (values.length === 1
-        ? connection.query(sql.claimOne, values[0])
+        ? connection.queryPrepared(sql.claimOne, values.flat())
         : connection.query(sql.claimMany, columnsOf(values)));
       const found = new Map(
         (rows as (Row & { key: string; token: string })[]).map((row) => [row.key, row]),
@@ -77,7 +77,10 @@ export function completing(
     async together(items): Promise<(true | undefined)[]> {
       const values = items.map(({ key, claim, record }) => [key, claim.token, claim.ttl, record]);
       if (values.length === 1 && !items[0]?.mayBeLocked) {
-        return [(await connection.query(sql.completeOne, values[0])).rowCount === 1 || undefined];
+        return [
+          (await connection.queryPrepared(sql.completeOne, values.flat())).rowCount === 1 ||
+            undefined,
+        ];
       }
       const { rows } = await connection.query(sql.completeMany, columnsOf(values));
       const done = new Set(

@@ -38,6 +38,8 @@ export interface PostgresStoreOptions {
   table?: string;
   /** How often expired rows are pruned. Default `'1m'`. */
   cleanupInterval?: Duration;
+  /** Whether the two commonest statements are prepared. It turns itself off where a pooler loses them. Default `true`. */
+  prepare?: boolean;
 }
 
 /** PostgreSQL cuts a name at 63 bytes, and two more names are made from this one. */
@@ -54,6 +56,8 @@ class OptionsSchema {
   })
   table: unknown;
   @IsDuration() cleanupInterval: unknown;
+  @Rule((value) => typeof value !== 'boolean' && 'Write true or false, without quotes.')
+  prepare: unknown;
 }
 
 /** A larger record is sent alone, so that it slows no batch down. */
@@ -79,10 +83,10 @@ export class PostgresStore implements IdempotencyStore {
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
     this.pools = poolsOf(pool);
     check(OptionsSchema, options, { parent: 'PostgresStore' });
-    const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
+    const { table = 'idempotency_records', cleanupInterval = '1m', prepare = true } = options;
     const [name = '', schema] = table.split('.').reverse();
     this.sql = statementsFor(schema, name);
-    this.connection = new Connection(this.pools, table);
+    this.connection = new Connection(this.pools, table, prepare);
     this.schema = new Schema(this.connection, this.sql);
     this.claims = new Batcher(claiming(this.connection, this.sql));
     this.completing = completing(this.connection, this.sql);

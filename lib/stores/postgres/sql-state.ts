@@ -1,6 +1,8 @@
 export const SQL_STATE = {
   divisionByZero: '22012',
   noTransaction: '25P01',
+  unknownStatement: '26000',
+  duplicateStatement: '42P05',
   serializationFailure: '40001',
   insufficientPrivilege: '42501',
   undefinedTable: '42P01',

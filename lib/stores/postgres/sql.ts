@@ -94,7 +94,8 @@ CREATE TABLE IF NOT EXISTS ${leases} (
 
     stampVersion: `COMMENT ON TABLE ${records} IS 'nestjs-idempotency schema ${SCHEMA_VERSION}'`,
 
-    // The next four are for the common cases, and are short because planning is most of their cost.
+    // The next four are for the common cases, and are short because planning is much of their cost.
+    // Those for a batch are never prepared: a plan made while the table was small would scan it for each key.
     // key, token, fingerprint, lease, ttl
     claimOne: `
       WITH seen AS (SELECT fingerprint, record, expires_at FROM ${records} WHERE key = $1),
