@@ -32,8 +32,9 @@ export function pluginOf(protect: Protect, warnOnce: (message: string) => void):
       next,
       pattern: request.routeOptions.url,
       hasTimedOut: () =>
+        Reflect.get(request.raw ?? {}, 'timedout') === true ||
         (request.signal?.reason as { code?: string } | undefined)?.code ===
-        'FST_ERR_HANDLER_TIMEOUT',
+          'FST_ERR_HANDLER_TIMEOUT',
     });
 
   const plugin: IdempotencyPlugin = (instance) => {

@@ -49,13 +49,17 @@ async function preview(
     const text = new TextDecoder('utf-8', { fatal: true }).decode(rawBody);
     // The form parser would make one character of all escapes that are not UTF-8.
     if (parse !== JSON.parse) decodeURIComponent(text);
-    return Object.create(request, {
-      [PREVIEW]: { value: true },
-      body: { value: parse(text) },
-      rawBody: { value: rawBody },
-    }) as HttpRequest;
+    return viewOf(request, parse(text), rawBody);
   } catch {
     // It counts by its bytes, and the app's parser decides whether to refuse it.
-    return request;
+    return viewOf(request, sent, sent);
   }
+}
+
+function viewOf(request: HttpRequest, body: unknown, rawBody: Buffer): HttpRequest {
+  return Object.create(request, {
+    [PREVIEW]: { value: true },
+    body: { value: body },
+    rawBody: { value: rawBody },
+  }) as HttpRequest;
 }

@@ -45,14 +45,26 @@ function sortedQuery(search: string): string[][] | undefined {
 }
 
 function isParsed(request: HttpRequest): boolean {
-  const { headers, body } = request;
-  if (headers['content-length'] === '0' || isPreview(request)) return true;
+  if (request.headers['content-length'] === '0' || isPreview(request)) return true;
+  const body = bodyOf(request);
   return (
     body !== undefined &&
     !(body instanceof Readable) &&
     !isMultipart(request) &&
     isRead(rawOf(request))
   );
+}
+
+/** Express 4's parsers set the body to `{}` even when they pass it by, and mark it only when they have read it. */
+function bodyOf(request: HttpRequest): unknown {
+  const { body, headers } = request;
+  const isDefault =
+    'param' in request &&
+    !('_body' in request) &&
+    isPlainObject(body) &&
+    Object.keys(body).length === 0 &&
+    !/json|form/i.test(headers['content-type'] ?? '');
+  return isDefault ? undefined : body;
 }
 
 /** Parsers disagree on what an empty body is. */
@@ -67,7 +79,8 @@ function contentOf(body: unknown): unknown {
 }
 
 async function readContent(request: HttpRequest, limit: number): Promise<unknown> {
-  const { body, rawBody, headers } = request;
+  const { rawBody, headers } = request;
+  const body = bodyOf(request);
   const stream = body instanceof Readable ? body : rawOf(request);
   if (!isRead(stream)) return describeBytes(request, await peekBody(stream, headers, limit));
 

@@ -1,5 +1,6 @@
 import type { IncomingHttpHeaders } from 'node:http';
 import type { Readable } from 'node:stream';
+import { setImmediate } from 'node:timers/promises';
 import { refuse } from '../../core/errors.js';
 
 /** The client hung up while its body was being read. Express and Fastify answer with `statusCode`. */
@@ -18,6 +19,8 @@ export async function peekBody(
   limit: number,
 ): Promise<Buffer> {
   if (Number(headers['content-length']) > limit) throw tooLarge(limit);
+  // An empty body may end in this same tick. A listener that was there by then would make it emit 'end'.
+  if ('transfer-encoding' in headers) await setImmediate();
   return peek(stream, limit);
 }
 

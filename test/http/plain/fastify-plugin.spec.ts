@@ -3,13 +3,13 @@ import { expect, it } from '@jest/globals';
 import { expectRefusal, expectReplay } from '../../support/apps.js';
 import { startFastify, startIdempotency } from '../../support/plain.js';
 import { until } from '../../support/servers/process.js';
-import { gate } from '../../support/tools.js';
+import { gate, logged } from '../../support/tools.js';
 
 /** `declare` is given the instance, the plugin, and a handler whose runs are counted. */
-async function start(declare) {
+async function start(declare, options = {}) {
   const counter = { runs: 0 };
   const handler = async () => ({ run: ++counter.runs });
-  const plugin = startIdempotency().fastify();
+  const plugin = startIdempotency().fastify(options);
   return Object.assign(
     counter,
     await startFastify((fastify) => declare({ fastify, plugin, handler })),
@@ -143,25 +143,26 @@ it.each([
   ['sends', (late, reply) => void late.then((value) => void reply.send(value))],
   ['returns', (late) => late],
 ])(
-  "keeps a key past Fastify's handlerTimeout, and replays what the handler then %s",
+  "keeps a key past Fastify's handlerTimeout, and abandons it, since Fastify discards what the handler then %s",
   async (_name, answer) => {
     const work = gate();
-    const app = await start(async ({ fastify, plugin, handler }) => {
-      await fastify.register(plugin);
-      fastify.post('/things', { handlerTimeout: 300 }, (_request, reply) =>
-        answer(work.pass().then(handler), reply),
-      );
-    });
+    const app = await start(
+      async ({ fastify, plugin, handler }) => {
+        await fastify.register(plugin);
+        fastify.post('/things', { handlerTimeout: 300 }, (_request, reply) =>
+          answer(work.pass().then(handler), reply),
+        );
+      },
+      { lease: 1000, onAbandoned: 'reject' },
+    );
     expect((await app.send()).status).toBe(503);
     expectRefusal(await app.send(), 409, 'KEY_IN_USE');
     work.open();
-    await until('the late answer', async () => (await app.send()).status !== 409, 5000);
-    const { status, json, replayed } = await app.send();
-    expect({ status, json, replayed, runs: app.runs }).toEqual({
-      status: 200,
-      json: { run: 1 },
-      replayed: true,
+    await until('the lease to lapse', async () => (await app.send()).status !== 409);
+    expectRefusal(await app.send(), 410, 'OUTCOME_UNKNOWN');
+    expect({ runs: app.runs, warnings: logged('warn') }).toEqual({
       runs: 1,
+      warnings: [expect.stringContaining('abandoned')],
     });
   },
 );
