@@ -9,7 +9,7 @@ import { Idempotent, jsonCodec, v8Codec, type Class } from 'nestjs-idempotency';
 import pg from 'pg';
 import { lastValueFrom, timeout } from 'rxjs';
 import { Column, DataSource, Entity, ManyToOne, PrimaryGeneratedColumn } from 'typeorm';
-import { inTransaction } from '../../sample/payments/ledger.js';
+import { inTransaction } from '../support/stores.js';
 import { ADAPTERS, startApp, startContext, startRoute } from '../support/apps.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { freePort, LOOPBACK } from '../support/servers/process.js';

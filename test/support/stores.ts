@@ -53,15 +53,17 @@ export function eachStore(suite: (newStore: NewStore) => void) {
 /** A transaction as an app opens one by hand. */
 export async function inTransaction<T>(pool: pg.Pool, work: (tx: pg.PoolClient) => Promise<T>) {
   const client = await pool.connect();
+  const ignore = () => undefined;
+  client.on('error', ignore);
   try {
     await client.query('BEGIN');
     const result = await work(client);
     await client.query('COMMIT');
     return result;
   } catch (error) {
-    await client.query('ROLLBACK');
+    await client.query('ROLLBACK').catch(ignore);
     throw error;
   } finally {
-    client.release();
+    client.off('error', ignore).release();
   }
 }

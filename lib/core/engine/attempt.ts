@@ -30,7 +30,8 @@ export type Attempt<Tx = unknown> = {
   /** Runs `fn` once per key, and keeps its value even if the attempt later fails. */
   step<T>(
     name: string,
-    fn: (...tx: unknown extends Tx ? never[] : [tx: Tx]) => T | Promise<T>,
+    fn:
+      (() => T | Promise<T>) | ((...tx: unknown extends Tx ? never[] : [tx: Tx]) => T | Promise<T>),
     options?: StepOptions,
   ): Promise<T>;
   /** Writes the result inside a transaction that the work has opened by hand. Throws if the claim was lost. */

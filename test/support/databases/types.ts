@@ -39,3 +39,17 @@ export const givesItToAStep = (attempt: Attempt<EntityManager>): Promise<number>
 export const takesAnyTransaction = (attempt: Attempt, tx: Native) => attempt.completeIn(tx, 1);
 
 export const isAPlainAttempt = (attempt: Attempt<EntityManager>): Attempt => attempt;
+
+export const takesAnyFunctionForAPlainStep = (attempt: Attempt) => [
+  attempt.step('id', crypto.randomUUID.bind(crypto)),
+  attempt.step('tries', (tries = 3) => tries + 1),
+];
+
+export const canBeWrittenByHand: Attempt = {
+  key: 'key',
+  takeover: false,
+  signal: AbortSignal.abort(),
+  deriveKey: (name) => name,
+  step: async (_name, fn) => fn(),
+  completeIn: async () => undefined,
+};

@@ -1,5 +1,5 @@
 import type pg from 'pg';
-import { inTransaction } from '../../../../sample/payments/ledger.js';
+import { inTransaction } from '../../stores.js';
 import { poolFor } from '../../stores.js';
 import type { Library } from '../database.js';
 
