@@ -1,17 +1,10 @@
 import { types } from 'node:util';
 import { IdempotencyConfigError } from '../core/options/config.error.js';
-import { isRefusal, refuse } from '../core/errors.js';
+import { isRefusal } from '../core/errors.js';
 import type { IdempotencyStore } from '../core/engine/store.js';
-import { after } from '../core/engine/timers.js';
-import {
-  claimSlot,
-  completeSlot,
-  entryOf,
-  releaseSlot,
-  renewSlot,
-  type Change,
-  type Slot,
-} from './slot.js';
+import { OwnLeases } from './own-leases.js';
+import { entryOf, type Slot } from './slot.js';
+import { changesThrough, ENCODING, slotFromText, slotToText, type Decide } from './slot-text.js';
 
 /** A plain cache. A failure must reject: one that looks like a miss would run the work again. */
 export interface KeyValueCache {
@@ -30,9 +23,6 @@ interface KeyvFields {
   store?: { on?(event: 'error', listener: (error: unknown) => void): unknown };
 }
 
-const VERSION = 1;
-const ENCODING = 'base64';
-
 /** Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one. */
 export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   checkCache(cache);
@@ -41,14 +31,14 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   const ask = rejectingHiddenFailures(cache);
 
   async function read(key: string): Promise<Slot | undefined> {
-    const slot = parse(await ask(() => cache.get(key)));
-    return slot && (slot.expiresAt > Date.now() || ownLeases.isLive(key, slot)) ? slot : undefined;
+    const stored = await ask(() => cache.get(key));
+    const slot = stored === undefined || stored === null ? undefined : slotFromText(stored);
+    return ownLeases.current(key, slot, Date.now()) && slot;
   }
 
   async function write(key: string, slot: Slot): Promise<void> {
     const ttl = Math.max(1, slot.expiresAt - Date.now());
-    const text = JSON.stringify({ version: VERSION, ...slot });
-    const isSet = await ask(() => cache.set(key, text, ttl));
+    const isSet = await ask(() => cache.set(key, slotToText(slot), ttl));
     if (isSet === false) throw new Error('The cache did not store the value.');
   }
 
@@ -59,14 +49,11 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
 
   const remove = (key: string): Promise<unknown> => ask(() => cache.delete(key));
 
-  function change<T>(
-    key: string,
-    decide: (slot: Slot | undefined, now: number) => Change<T>,
-  ): Promise<T> {
+  function change<T>(key: string, decide: Decide<T>): Promise<T> {
     const apply = async (): Promise<T> => {
       const slot = await read(key);
       const now = Date.now();
-      const { answer, next } = decide(ownLeases.correct(key, slot), now);
+      const { answer, next } = decide(ownLeases.current(key, slot, now), now);
       if (next === undefined) return answer;
       try {
         await (next ? write(key, next) : remove(key));
@@ -89,13 +76,9 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
 
   return {
     info: { type: 'keyValueStore', shared: true, atomic: cache.lock !== undefined },
-    claim: (key, claim) => change(key, (slot, now) => claimSlot(slot, claim, now, ENCODING)),
-    renew: (key, claim) => change(key, (slot, now) => renewSlot(slot, claim, now)),
-    complete: (key, claim, record) =>
-      change(key, (slot, now) => completeSlot(slot, claim, record.toString(ENCODING), now)),
-    release: (key, claim) => change(key, (slot) => releaseSlot(slot, claim)),
+    ...changesThrough(change),
     get: async (key) => {
-      const slot = ownLeases.correct(key, await read(key));
+      const slot = ownLeases.current(key, await read(key), Date.now());
       return slot && entryOf(slot, Date.now(), ENCODING);
     },
     // It must also remove what cannot be read.
@@ -109,31 +92,6 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
       ),
     check: () => Promise.resolve(warningsOf(cache)),
   };
-}
-
-/**
- * Stored times are wall-clock times, because other processes read them. This process also times
- * the leases that it wrote, so that a step of its clock does not make it take over its own work.
- */
-class OwnLeases {
-  private readonly live = new Map<string, { token: string; timer: NodeJS.Timeout }>();
-
-  note(key: string, slot: Slot | null, now: number): void {
-    clearTimeout(this.live.get(key)?.timer);
-    this.live.delete(key);
-    if (!slot || slot.leaseEnd <= now) return;
-    const timer = after(slot.leaseEnd - now, () => this.live.delete(key)).unref();
-    this.live.set(key, { token: slot.token, timer });
-  }
-
-  isLive(key: string, slot: Slot): boolean {
-    return this.live.get(key)?.token === slot.token;
-  }
-
-  /** The slot to decide by. It is never written. */
-  correct(key: string, slot: Slot | undefined): Slot | undefined {
-    return slot && this.isLive(key, slot) ? { ...slot, leaseEnd: Infinity } : slot;
-  }
 }
 
 /**
@@ -158,18 +116,6 @@ function warningsOf(cache: KeyValueCache): string[] {
     'The Keyv given to keyValueStore() can report a failed read as a miss, and finished work ' +
       'would then run again. Create it with throwOnErrors: true.',
   ];
-}
-
-function parse(stored: unknown): Slot | undefined {
-  if (stored === undefined || stored === null) return undefined;
-  let slot: (Slot & { version: unknown }) | undefined;
-  try {
-    slot = JSON.parse((stored as string | Buffer).toString()) as typeof slot;
-  } catch {
-    // Refused below.
-  }
-  if (slot?.version !== VERSION) throw refuse.unreadable('the cache holds something else under it');
-  return slot;
 }
 
 function checkCache(cache: unknown): void {

@@ -1,0 +1,68 @@
+import { IdempotencyConfigError } from '../core/options/config.error.js';
+
+/** What a database holds under a key. */
+export interface VersionedValue<Version = unknown> {
+  /** The text that was written. */
+  readonly value: string;
+  /**
+   * Anything but `undefined`. It must never come back for another value of this key, even after the
+   * key was removed or has expired. A random id will do, and so will the value itself.
+   */
+  readonly version: Version;
+}
+
+/** A database with conditional writes. A failure must reject: one that looks like a miss would run the work again. */
+export interface CompareAndSetBackend<Version = unknown> {
+  /** The latest write, never a replica's older copy. Undefined if there is none. */
+  read(
+    key: string,
+  ):
+    | PromiseLike<VersionedValue<Version> | undefined | null>
+    | VersionedValue<Version>
+    | undefined
+    | null;
+  /**
+   * Writes only if the stored version is `version`, where `undefined` means that the key must be
+   * absent, and says whether it did. The value may be dropped after `ttl` milliseconds.
+   */
+  write(
+    key: string,
+    value: string,
+    version: Version | undefined,
+    ttl: number,
+  ): PromiseLike<boolean> | boolean;
+  /** Removes only if the stored version is `version`, and says whether it did. */
+  remove(key: string, version: Version): PromiseLike<boolean> | boolean;
+}
+
+/** `backend`, made to reject where its answer is not clear. To guess could run the work twice. */
+export function strictBackend<Version>(
+  backend: CompareAndSetBackend<Version>,
+): CompareAndSetBackend<Version> {
+  const { read, write, remove } = Object(backend) as Record<string, unknown>;
+  if (![read, write, remove].every((method) => typeof method === 'function')) {
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'compareAndSetStore',
+      value: backend,
+      fix: 'Write an object with the functions read, write and remove.',
+    });
+  }
+  return {
+    async read(key) {
+      const found = await backend.read(key);
+      if (found === undefined || found === null || found.version !== undefined) return found;
+      throw wrongAnswer('read', '{ value, version }, or to undefined if the key is absent');
+    },
+    write: async (...given) => acted('write', await backend.write(...given)),
+    remove: async (...given) => acted('remove', await backend.remove(...given)),
+  };
+}
+
+function acted(method: string, answer: unknown): boolean {
+  if (typeof answer === 'boolean') return answer;
+  throw wrongAnswer(method, 'true if it acted, and to false if its condition failed');
+}
+
+function wrongAnswer(method: string, expected: string): Error {
+  return new Error(`The ${method}() given to compareAndSetStore() must resolve to ${expected}.`);
+}

@@ -1,0 +1,123 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { refuse } from '../core/errors.js';
+import { pauses } from '../core/engine/backoff.js';
+import type { IdempotencyStore } from '../core/engine/store.js';
+import {
+  strictBackend,
+  type CompareAndSetBackend,
+  type VersionedValue,
+} from './compare-and-set.backend.js';
+import { warningsOf } from './compare-and-set.check.js';
+import { OwnLeases } from './own-leases.js';
+import { entryOf, type Change, type Slot } from './slot.js';
+import { changesThrough, ENCODING, slotFromText, slotToText } from './slot-text.js';
+
+/** Nine tries, with half a second of pauses at most, which is well within the default `storeTimeout`. */
+const BACKOFF = { retries: 8, interval: 2, multiplier: 2 };
+const RETRY_AFTER = 1000;
+
+/**
+ * Turns a database with conditional writes into a store that is safe across processes.
+ *
+ * @example
+ * IdempotencyModule.forRoot({ store: compareAndSetStore({ read, write, remove }) });
+ */
+export function compareAndSetStore<Version>(
+  backend: CompareAndSetBackend<Version>,
+): IdempotencyStore {
+  const strict = strictBackend(backend);
+  return {
+    info: { type: 'compareAndSetStore', shared: true, atomic: true },
+    ...storeOver(strict, () => Date.now()),
+    check: () => warningsOf(strict),
+  };
+}
+
+/** The store's methods. `clock` is asked after each read, so a backend may set it by that reply. */
+export function storeOver<Version>(
+  backend: CompareAndSetBackend<Version>,
+  clock: () => number,
+): IdempotencyStore {
+  type Found = VersionedValue<Version> | undefined | null;
+  const ownLeases = new OwnLeases();
+
+  const slotIn = (key: string, found: Found, now: number): Slot | undefined =>
+    found ? ownLeases.current(key, slotFromText(found.value), now) : undefined;
+
+  /** Reads, decides, and writes unless the key has changed meanwhile. If it has, decides again. */
+  async function change<T>(
+    key: string,
+    decide: (found: Found, now: number) => Change<T>,
+  ): Promise<T> {
+    const backoff = pauses(BACKOFF);
+    const first = await backend.read(key);
+    for (let found = first; ;) {
+      const now = clock();
+      const { answer, next } = decide(found, now);
+      if (next === undefined) return answer;
+
+      const text = next && slotToText(next);
+      const hasActed = text
+        ? await backend.write(
+            key,
+            text,
+            found?.version,
+            Math.max(1, Math.ceil(next.expiresAt - now)),
+          )
+        : !found || (await backend.remove(key, found.version));
+      if (!hasActed) {
+        const pause = backoff.next().value;
+        if (pause === undefined) throw gaveUp(textIn(found) !== textIn(first));
+        await sleep(pause * Math.random());
+        found = await backend.read(key);
+        // A driver that lost the reply repeats the call, and is then refused by its own success.
+        if (textIn(found) !== text) continue;
+      }
+      ownLeases.note(key, next, now);
+      return answer;
+    }
+  }
+
+  function remove(key: string): Promise<boolean> {
+    let target: Slot | undefined;
+    return change(key, (found, now) => {
+      let slot: Slot | undefined;
+      try {
+        slot = slotIn(key, found, now);
+      } catch {
+        // It must also remove what cannot be read.
+        return { answer: true, next: null };
+      }
+      // A new attempt has found the key free, so the removal did act. That attempt must keep its claim.
+      if (target && slot?.token !== target.token && !slot?.takeover) return { answer: true };
+      target = slot;
+      return { answer: slot !== undefined, next: null };
+    });
+  }
+
+  return {
+    ...changesThrough((key, decide) =>
+      change(key, (found, now) => decide(slotIn(key, found, now), now)),
+    ),
+    get: async (key) => {
+      const found = await backend.read(key);
+      const now = clock();
+      const slot = slotIn(key, found, now);
+      return slot && entryOf(slot, now, ENCODING);
+    },
+    delete: remove,
+  };
+}
+
+function textIn(found: VersionedValue | undefined | null): string | null {
+  return found ? String(found.value) : null;
+}
+
+/** Contention is not an outage: under `onStoreError: 'proceed'` an outage would run the duplicate. */
+function gaveUp(hasChanged: boolean): Error {
+  if (hasChanged) return refuse.inUse(RETRY_AFTER);
+  return new Error(
+    'The store keeps refusing a write to a key that does not change. Either its reads are stale, ' +
+      'or its writes do not accept the version that was read.',
+  );
+}

@@ -1,0 +1,2 @@
+export type { DynamoDbClient } from './client.js';
+export { DynamoDbStore, type DynamoDbStoreOptions } from './dynamodb.store.js';

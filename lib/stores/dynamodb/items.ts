@@ -1,0 +1,110 @@
+import { newToken } from '../../core/engine/token.js';
+import type { CompareAndSetBackend, VersionedValue } from '../compare-and-set.backend.js';
+import { isNamed } from './client.js';
+import { loadSdk, type SdkClient } from './sdk.js';
+import { ServerClock } from './server-clock.js';
+import { EXPIRY, KEY, type Table } from './table.js';
+
+/** The `version` attribute as it was read. Null for a foreign item that has none. */
+type Version = import('@aws-sdk/client-dynamodb').AttributeValue | null;
+
+interface Condition {
+  ConditionExpression: string;
+  ExpressionAttributeNames: Record<string, string>;
+  ExpressionAttributeValues?: Record<string, NonNullable<Version>>;
+}
+
+/** Reads and conditional writes of the table's items. */
+export class Items implements CompareAndSetBackend<Version> {
+  readonly clock = new ServerClock();
+
+  constructor(
+    private readonly client: SdkClient,
+    private readonly table: Table,
+  ) {}
+
+  async read(key: string): Promise<VersionedValue<Version> | undefined> {
+    const { GetItemCommand } = await loadSdk();
+    const command = new GetItemCommand({ ...this.address(key), ConsistentRead: true });
+    command.middlewareStack.add(
+      (next) => async (request) => {
+        const sentAt = performance.now();
+        const result = await next(request);
+        const reply = result.response as { headers?: { date?: string } } | undefined;
+        this.clock.observe(reply?.headers?.date, performance.now() - sentAt);
+        return result;
+      },
+      { step: 'deserialize' },
+    );
+    const { Item } = await this.client.send(command).catch(this.table.explain);
+    // A foreign item reads as text that is no record, and so is refused.
+    return Item && { value: Item.value?.S ?? '', version: Item.version ?? null };
+  }
+
+  async write(
+    key: string,
+    value: string,
+    version: Version | undefined,
+    ttl: number,
+  ): Promise<boolean> {
+    const { PutItemCommand } = await loadSdk();
+    const Item = {
+      [KEY]: { S: key },
+      value: { S: value },
+      // A counter would start again after a removal, and let a write that was held up act.
+      version: { S: newToken() },
+      [EXPIRY]: { N: String(Math.ceil((this.clock.now() + ttl) / 1000)) },
+    };
+    const command = new PutItemCommand({ TableName: this.table.name, Item, ...onlyIf(version) });
+    return this.acted(this.client.send(command));
+  }
+
+  async remove(key: string, version: Version): Promise<boolean> {
+    const { DeleteItemCommand } = await loadSdk();
+    const command = new DeleteItemCommand({ ...this.address(key), ...onlyIf(version) });
+    return this.acted(this.client.send(command));
+  }
+
+  /** Warns of each right that is missing. The writes name a version that no item has, and change nothing. */
+  async warnings(): Promise<string[]> {
+    const [key, version] = [`check:${newToken()}`, { S: 'none' }];
+    const calls = {
+      GetItem: this.read(key),
+      PutItem: this.write(key, '', version, 0),
+      DeleteItem: this.remove(key, version),
+    };
+    const warnings = Object.entries(calls).map(([action, call]) =>
+      call.then(
+        () => [],
+        (error: unknown) => this.table.warningsFor(action, error),
+      ),
+    );
+    return (await Promise.all(warnings)).flat();
+  }
+
+  private address(key: string): { TableName: string; Key: Record<string, { S: string }> } {
+    return { TableName: this.table.name, Key: { [KEY]: { S: key } } };
+  }
+
+  private acted(call: Promise<unknown>): Promise<boolean> {
+    return call.then(
+      () => true,
+      (error: unknown) =>
+        isNamed(error, 'ConditionalCheckFailedException') ? false : this.table.explain(error),
+    );
+  }
+}
+
+function onlyIf(version: Version | undefined): Condition {
+  if (version) {
+    return {
+      ConditionExpression: '#name = :version',
+      ExpressionAttributeNames: { '#name': 'version' },
+      ExpressionAttributeValues: { ':version': version },
+    };
+  }
+  return {
+    ConditionExpression: 'attribute_not_exists(#name)',
+    ExpressionAttributeNames: { '#name': version === null ? 'version' : KEY },
+  };
+}

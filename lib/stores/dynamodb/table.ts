@@ -1,0 +1,166 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { pauses } from '../../core/engine/backoff.js';
+import { ignoring, isNamed } from './client.js';
+import { loadSdk, type SdkClient } from './sdk.js';
+
+type Description = import('@aws-sdk/client-dynamodb').TableDescription;
+
+/** No other library's table is likely to have a key of this name, which is how ours is recognised. */
+export const KEY = 'idempotency_key';
+export const EXPIRY = 'expires_at';
+
+const NOT_FOUND = 'ResourceNotFoundException';
+const UNTIL_ACTIVE = {
+  retries: Infinity,
+  interval: 50,
+  multiplier: 2,
+  maxInterval: 2000,
+  maxTotal: 120_000,
+};
+const UNTIL_TTL_SHOWS = { retries: 5, interval: 100, multiplier: 2 };
+
+/** Creates the table, and says what is wrong with it. */
+export class Table {
+  private readonly title: string;
+
+  constructor(
+    private readonly client: SdkClient,
+    readonly name: string,
+  ) {
+    this.title = `DynamoDB table ${JSON.stringify(name)}`;
+  }
+
+  async migrate(): Promise<void> {
+    const found = await this.describe();
+    if (!found) await this.create();
+    if (!isOurs(await this.whenActive(found))) throw new Error(this.isForeign());
+
+    const attribute = (await this.ttlAttribute()) ?? (await this.turnOnTtl());
+    if (attribute !== EXPIRY) throw new Error(this.hasOtherTtl(attribute));
+  }
+
+  /** Rejects if the role may not describe the table, which it does not need in order to use it. */
+  async warnings(): Promise<string[]> {
+    const found = await this.describe();
+    if (!found) return [this.isMissing()];
+    if (!isOurs(found)) return [this.isForeign()];
+
+    const warnings: string[] = [];
+    if (found.Replicas?.length && found.MultiRegionConsistency !== 'STRONG') {
+      warnings.push(
+        `The ${this.title} is a global table. Each region judges a claim by its own copy, so a ` +
+          'retry that reaches another region can run the work again. Use one region for all instances.',
+      );
+    }
+    const attribute = await this.ttlAttribute().catch(() => EXPIRY);
+    if (attribute === undefined) {
+      warnings.push(
+        `Time to Live is off for the ${this.title}, so expired records are never removed. ` +
+          `Call await store.migrate(), or turn it on for the attribute "${EXPIRY}".`,
+      );
+    } else if (attribute !== EXPIRY) warnings.push(this.hasOtherTtl(attribute));
+    return warnings;
+  }
+
+  /** What a failed call on an item shows of the set-up. An outage shows nothing. */
+  warningsFor(action: string, error: unknown): string[] {
+    if (isNamed(error, 'AccessDeniedException')) {
+      return [`This role may not use the ${this.title}. Allow it dynamodb:${action}.`];
+    }
+    if (isNamed(error, 'ValidationException')) return [this.isForeign()];
+    return isNamed((error as Error).cause, NOT_FOUND) ? [this.isMissing()] : [];
+  }
+
+  /** For `catch`. The SDK's own message for a missing table names no table. */
+  readonly explain = (error: unknown): never => {
+    throw isNamed(error, NOT_FOUND) ? new Error(this.isMissing(), { cause: error }) : error;
+  };
+
+  private async describe(): Promise<Description | undefined> {
+    const { DescribeTableCommand } = await loadSdk();
+    const command = new DescribeTableCommand({ TableName: this.name });
+    return (await this.client.send(command).catch(ignoring(NOT_FOUND)))?.Table;
+  }
+
+  private async create(): Promise<void> {
+    const { CreateTableCommand } = await loadSdk();
+    const command = new CreateTableCommand({
+      TableName: this.name,
+      KeySchema: [{ AttributeName: KEY, KeyType: 'HASH' }],
+      AttributeDefinitions: [{ AttributeName: KEY, AttributeType: 'S' }],
+      BillingMode: 'PAY_PER_REQUEST',
+    });
+    // Another instance was first.
+    await this.client.send(command).catch(ignoring('ResourceInUseException'));
+  }
+
+  /** A table that has just been created may be described as missing for a while. */
+  private async whenActive(found: Description | undefined): Promise<Description> {
+    for (const pause of pauses(UNTIL_ACTIVE)) {
+      if (found?.TableStatus === 'ACTIVE' || found?.TableStatus === 'UPDATING') return found;
+      await sleep(pause);
+      found = await this.describe();
+    }
+    throw new Error(
+      `The ${this.title} is still ${found?.TableStatus ?? 'missing'} after two minutes.`,
+    );
+  }
+
+  /** Undefined while Time to Live is off. */
+  private async ttlAttribute(): Promise<string | undefined> {
+    const { DescribeTimeToLiveCommand } = await loadSdk();
+    const command = new DescribeTimeToLiveCommand({ TableName: this.name });
+    const { TimeToLiveDescription: ttl } = await this.client.send(command);
+    const isOn = ttl?.TimeToLiveStatus === 'ENABLED' || ttl?.TimeToLiveStatus === 'ENABLING';
+    return isOn ? ttl.AttributeName : undefined;
+  }
+
+  /** Resolves to the attribute that it is now on for. */
+  private async turnOnTtl(): Promise<string> {
+    const { UpdateTimeToLiveCommand } = await loadSdk();
+    const command = new UpdateTimeToLiveCommand({
+      TableName: this.name,
+      TimeToLiveSpecification: { Enabled: true, AttributeName: EXPIRY },
+    });
+    try {
+      await this.client.send(command);
+      return EXPIRY;
+    } catch (error) {
+      // DynamoDB refuses the second of two instances, and may not show the first one's change at once.
+      for (const pause of pauses(UNTIL_TTL_SHOWS)) {
+        await sleep(pause);
+        const attribute = await this.ttlAttribute();
+        if (attribute !== undefined) return attribute;
+      }
+      throw new Error(`Could not turn on Time to Live for the ${this.title}: ${String(error)}`, {
+        cause: error,
+      });
+    }
+  }
+
+  private isMissing(): string {
+    return `The ${this.title} does not exist, or is not ready. Call await store.migrate() at start-up.`;
+  }
+
+  private isForeign(): string {
+    return (
+      `The ${this.title} belongs to something else: its key is not the string "${KEY}" alone. ` +
+      'Give DynamoDbStore another name in its table option.'
+    );
+  }
+
+  private hasOtherTtl(attribute: string): string {
+    return (
+      `The ${this.title} has Time to Live on the attribute ${JSON.stringify(attribute)}, so expired ` +
+      `records are never removed. Move it to "${EXPIRY}".`
+    );
+  }
+}
+
+function isOurs({ KeySchema = [], AttributeDefinitions = [] }: Description): boolean {
+  return (
+    KeySchema.length === 1 &&
+    KeySchema[0]?.AttributeName === KEY &&
+    AttributeDefinitions.find(({ AttributeName }) => AttributeName === KEY)?.AttributeType === 'S'
+  );
+}
