@@ -57,7 +57,7 @@ function connect(standIns = {}, at = port) {
         const standIn = { ...TIME_TO_LIVE, ...standIns }[commandName!.replace(/Command$/, '')];
         if (!standIn) return next(request);
         const ask = async () => (await next(request)).output;
-        return { output: { ...(await standIn(request.input, ask)) }, response: {} };
+        return { output: { $metadata: {}, ...(await standIn(request.input, ask)) }, response: {} };
       },
     { step: 'initialize' },
   );
@@ -267,7 +267,7 @@ describe('a large result', () => {
       const { status, bytes } = await send(largest + 1);
       expectRefusal(await send(largest + 1), 410, 'RESULT_UNAVAILABLE');
       expect({ status, size: bytes.length, runs: app.runs, errors: logged('error') }).toEqual({
-        status: 201,
+        status: 200,
         size: largest + 1,
         runs: 3,
         errors: [],
@@ -407,6 +407,11 @@ describe('the constructor', () => {
     ["another service's client", { send: () => undefined, config: { serviceId: 'S3' } }],
   ])('refuses %s', (_, client) => {
     expect(() => new DynamoDbStore(client as unknown as DynamoDbClient)).toThrow('AWS SDK v3');
+  });
+
+  it('takes a client that names its service as SDK 3.0 does', () => {
+    const client = { send: () => Promise.resolve(), config: { serviceId: 'dynamodb' } };
+    expect(() => new DynamoDbStore(client)).not.toThrow();
   });
 
   it.each(['', 'ab', 'my table'])('refuses the table %j', (table) => {

@@ -6,8 +6,9 @@ export interface DynamoDbClient {
 }
 
 export function checkClient(client: unknown): void {
-  const { send, config } = Object(client) as { send?: unknown; config?: { serviceId?: unknown } };
-  if (typeof send === 'function' && (config?.serviceId ?? 'DynamoDB') === 'DynamoDB') return;
+  const { send, config } = Object(client) as { send?: unknown; config?: { serviceId?: string } };
+  // Early releases of the SDK spell it in lower case.
+  if (typeof send === 'function' && /^dynamodb$/i.test(config?.serviceId ?? 'DynamoDB')) return;
   throw new IdempotencyConfigError('INVALID_OPTION', {
     option: 'DynamoDbStore.client',
     value: typeof client === 'string' ? HIDDEN : client,
