@@ -54,7 +54,8 @@ function connect(standIns = {}, at = port) {
   client.middlewareStack.add(
     (next, { commandName }) =>
       async (request) => {
-        const standIn = { ...TIME_TO_LIVE, ...standIns }[commandName!.replace(/Command$/, '')];
+        const action = commandName!.replace(/Command$/, '');
+        const standIn = standIns[action] ?? TIME_TO_LIVE[action];
         if (!standIn) return next(request);
         const ask = async () => (await next(request)).output;
         return { output: { $metadata: {}, ...(await standIn(request.input, ask)) }, response: {} };
