@@ -4,7 +4,7 @@ import type { Statement } from '../statement.js';
 /** One database library's transaction object. It is told by its members, so nothing is imported. */
 export interface Adapter<Tx = never> {
   recognizes(tx: Partial<Tx>): boolean;
-  /** Runs a statement in the transaction. Only its failure is looked at. */
+  /** Runs a statement in the transaction. What it resolves to differs by library, so a store cannot count on it. */
   execute(tx: Tx, statement: Statement): PromiseLike<unknown>;
   /** Sends the changes that the library still holds in memory. */
   flush?(tx: Tx): Promise<void>;
@@ -13,6 +13,6 @@ export interface Adapter<Tx = never> {
 export function notATransaction(): Error {
   return misuse(
     'The record needs an open transaction, which a pool or a root client is not. Pass on what your ' +
-      "database library gives a transaction's callback, or the pg client that ran BEGIN.",
+      "database library gives a transaction's callback, or the connection that ran BEGIN.",
   );
 }

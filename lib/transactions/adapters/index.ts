@@ -5,6 +5,7 @@ import { drizzle } from './drizzle.js';
 import { knex } from './knex.js';
 import { kysely } from './kysely.js';
 import { mikroOrm } from './mikro-orm.js';
+import { mysql2 } from './mysql2.js';
 import { prisma } from './prisma.js';
 import { sequelize } from './sequelize.js';
 import { sqlFunction } from './sql-function.js';
@@ -17,6 +18,7 @@ const ADAPTERS: Adapter[] = [
   knex,
   kysely,
   drizzle,
+  mysql2,
   driver,
   sqlFunction,
 ];
@@ -25,8 +27,8 @@ export function adapterFor(tx: unknown): Adapter | undefined {
   return tx ? ADAPTERS.find((adapter) => adapter.recognizes(tx as never)) : undefined;
 }
 
-export async function executeIn(tx: unknown, statement: Statement): Promise<void> {
+export async function executeIn(tx: unknown, statement: Statement): Promise<unknown> {
   const adapter = adapterFor(tx);
   if (!adapter) throw notATransaction();
-  await adapter.execute(tx as never, statement);
+  return adapter.execute(tx as never, statement);
 }

@@ -6,7 +6,8 @@ import type { Adapter } from './adapter.js';
 export const sqlFunction: Adapter<SqlFunction> = {
   recognizes: (tx) => typeof tx === 'function',
   async execute(run, statement) {
-    if ((await run(statement.text(), statement.values)) !== undefined) return;
+    const result = await run(statement.text(), statement.values);
+    if (result !== undefined) return result;
     throw misuse(
       "The function given as a transaction returned nothing. Return the driver's promise from it.",
     );

@@ -3,7 +3,7 @@ import { createRequire } from 'node:module';
 import { resolve } from 'node:path';
 import { withPrisma } from '../../../../docs/snippets/orms.js';
 import { viaPrisma } from '../../../../docs/snippets/transactions.js';
-import type { Library } from '../database.js';
+import type { Client, Library } from '../database.js';
 import { checkedOutOf } from './pg.js';
 
 /** The members that are used. Prisma's own types exist only once it is installed. */
@@ -19,6 +19,29 @@ const LEVELS = {
   SERIALIZABLE: 'Serializable',
 };
 
+export function prismaClient(
+  PrismaClient,
+  adapter: unknown,
+  checkedOut: () => number,
+): Client<PrismaTransaction> {
+  const prisma = new PrismaClient({
+    adapter,
+    // By default Prisma waits two seconds for a connection, which a busy machine can exceed.
+    transactionOptions: { maxWait: 20_000, timeout: 20_000 },
+  });
+  return {
+    options: withPrisma(prisma),
+    nonTransactions: { prisma, extended: prisma.$extends({}) },
+    transaction: (work, isolation) =>
+      prisma.$transaction(work, isolation && { isolationLevel: LEVELS[isolation] }),
+    savepoint: (tx, work) => tx.$transaction(work),
+    insert: (tx, name) => tx.effect.create({ data: { name } }),
+    execute: (tx, statement) => tx.$executeRawUnsafe(statement),
+    checkedOut,
+    close: () => prisma.$disconnect(),
+  };
+}
+
 export const prismaLibrary: Library<PrismaTransaction> = {
   name: 'Prisma',
   installAdvice: existsSync('test/prisma/node_modules/.prisma/client/schema.prisma')
@@ -30,21 +53,7 @@ export const prismaLibrary: Library<PrismaTransaction> = {
     const load = createRequire(resolve('test/prisma/package.json'));
     // The adapter takes a pool only from its own copy of pg.
     const pool = new (load('pg').Pool)({ connectionString, max });
-    const prisma = new (load('@prisma/client').PrismaClient)({
-      adapter: new (load('@prisma/adapter-pg').PrismaPg)(pool, { disposeExternalPool: true }),
-      // By default Prisma waits two seconds for a connection, which a busy machine can exceed.
-      transactionOptions: { maxWait: 20_000, timeout: 20_000 },
-    });
-    return {
-      options: withPrisma(prisma),
-      nonTransactions: { prisma, extended: prisma.$extends({}) },
-      transaction: (work, isolation) =>
-        prisma.$transaction(work, isolation && { isolationLevel: LEVELS[isolation] }),
-      savepoint: (tx, work) => tx.$transaction(work),
-      insert: (tx, name) => tx.effect.create({ data: { name } }),
-      execute: (tx, statement) => tx.$executeRawUnsafe(statement),
-      checkedOut: () => checkedOutOf(pool),
-      close: () => prisma.$disconnect(),
-    };
+    const adapter = new (load('@prisma/adapter-pg').PrismaPg)(pool, { disposeExternalPool: true });
+    return prismaClient(load('@prisma/client').PrismaClient, adapter, () => checkedOutOf(pool));
   },
 };

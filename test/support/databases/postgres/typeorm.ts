@@ -1,7 +1,7 @@
 import pg from 'pg';
 import { DataSource, EntitySchema, type EntityManager, type QueryRunner } from 'typeorm';
 import { withTypeOrm } from '../../../../docs/snippets/orms.js';
-import type { Isolation, Library } from '../database.js';
+import type { Client, Isolation, Library } from '../database.js';
 import { checkedOutOf } from './pg.js';
 
 export const Effect = new EntitySchema<{ id: number; name: string }>({
@@ -17,22 +17,26 @@ export function connectTypeOrm(url: string, poolSize: number) {
 export const checkedOutOfTypeOrm = (db: DataSource) =>
   checkedOutOf(Reflect.get(db.driver, 'master'));
 
+export function managerClient(db: DataSource, checkedOut: () => number): Client<EntityManager> {
+  return {
+    options: withTypeOrm(db),
+    nonTransactions: { dataSource: db, manager: db.manager },
+    transaction: (work, isolation) =>
+      isolation ? db.transaction(isolation, work) : db.transaction(work),
+    savepoint: (tx, work) => tx.transaction(work),
+    insert: (tx, name) => tx.save(Effect, { name }),
+    execute: (tx, statement) => tx.query(statement),
+    checkedOut,
+    close: () => db.destroy(),
+  };
+}
+
 export const typeOrmLibrary: Library<EntityManager> = {
   name: "TypeORM's manager",
   hasSavepoints: true,
   async connect(url, poolSize) {
     const db = await connectTypeOrm(url, poolSize);
-    return {
-      options: withTypeOrm(db),
-      nonTransactions: { dataSource: db, manager: db.manager },
-      transaction: (work, isolation) =>
-        isolation ? db.transaction(isolation, work) : db.transaction(work),
-      savepoint: (tx, work) => tx.transaction(work),
-      insert: (tx, name) => tx.save(Effect, { name }),
-      execute: (tx, statement) => tx.query(statement),
-      checkedOut: () => checkedOutOfTypeOrm(db),
-      close: () => db.destroy(),
-    };
+    return managerClient(db, () => checkedOutOfTypeOrm(db));
   },
 };
 

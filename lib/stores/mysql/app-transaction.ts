@@ -1,0 +1,123 @@
+import type { Claim, Transaction } from '../../core/engine/store.js';
+import { newToken } from '../../core/engine/token.js';
+import { misuse } from '../../core/errors.js';
+import { notATransaction } from '../../transactions/adapters/adapter.js';
+import { executeIn } from '../../transactions/adapters/index.js';
+import { Statement } from '../../transactions/statement.js';
+import { ERRNO, hasErrno, redact } from './errors.js';
+import { encode, microseconds, NOW } from './literals.js';
+
+/** Flags that the server sends with each answer. */
+const IN_TRANSACTION = 1;
+const AUTOCOMMIT = 2;
+
+export interface Recording {
+  readonly key: string;
+  readonly claim: Claim;
+  readonly record: Buffer;
+  /** Whether the key must be the claim's. Otherwise it must not be completed. */
+  readonly isClaimed: boolean;
+}
+
+export async function requireTransaction(tx: Transaction): Promise<void> {
+  await requireOpen(tx, await executeIn(tx, sql`DO 0`));
+}
+
+/**
+ * A deadlock in any of the app's statements ends its transaction, and what comes next commits by itself. So
+ * the row is first marked with a witness, which is harmless if it commits. Then the transaction is checked,
+ * and the record is written only if the witness is still there, as after a rollback it is not.
+ */
+export async function recordIn(
+  tx: Transaction,
+  table: string,
+  recording: Recording,
+): Promise<boolean> {
+  const witness = encode(newToken());
+  try {
+    await requireOpen(tx, await executeIn(tx, mark(table, recording.key, witness)));
+    // Checked again, since a rollback takes away a row that the mark inserted, and the write then finds none.
+    await requireOpen(tx, await executeIn(tx, write(table, recording, witness)));
+    return true;
+  } catch (error) {
+    // In MySQL an error leaves the transaction open, and an app that caught it could commit with no record.
+    const isRefused = hasErrno(error, ERRNO.outOfRange, ERRNO.rowTooNew);
+    await (isRefused ? Promise.resolve() : requireTransaction(tx)).then(
+      () => abort(tx),
+      () => undefined,
+    );
+    if (isRefused) return false;
+    throw redact(error);
+  }
+}
+
+/** Ends the connection. After a mere ROLLBACK, the work's next write would commit by itself. */
+export async function abort(tx: Transaction): Promise<void> {
+  // A mysql2 connection that is in no pool reports its end as an event, which unheard would end the process.
+  (tx as Partial<NodeJS.EventEmitter>).once?.('error', () => undefined);
+  await executeIn(tx, sql`KILL CONNECTION_ID()`).catch(() => undefined);
+}
+
+/**
+ * Locks the key's row and no gap, which an UPDATE of a missing row would. A row that it inserts has
+ * already expired.
+ */
+function mark(table: string, key: string, witness: Buffer): Statement {
+  return sql`
+    INSERT INTO ${table} (id, token, fingerprint, takeover, lease_end, expires_at, witness)
+    VALUES (${encode(key)}, x'', x'', 0, ${NOW}, ${NOW}, ${witness})
+    ON DUPLICATE KEY UPDATE witness = ${witness}`;
+}
+
+/**
+ * Not every library gives a result back, so a refusal is an overflow, which is an error in every SQL mode:
+ * `~0` is the largest integer. That assignment is the first, and so sees the row as it was.
+ */
+function write(table: string, recording: Recording, witness: Buffer): Statement {
+  const { key, claim, record, isClaimed } = recording;
+  const token = encode(claim.token);
+  const isFree = `(record IS NULL OR expires_at <= ${NOW})`;
+  return sql`
+    UPDATE ${table}
+    SET takeover = (~0 + (NOT (witness <=> ${witness} AND IF(${String(isClaimed)}, token = ${token}, ${isFree})))) = 0,
+      token = ${token}, fingerprint = ${encode(claim.fingerprint)}, witness = NULL, record = ${record},
+      expires_at = ${NOW} + INTERVAL ${microseconds(claim.ttl)} MICROSECOND
+    WHERE id = ${encode(key)}`;
+}
+
+/** `answer` is what the library gave for the last statement. */
+async function requireOpen(tx: Transaction, answer: unknown): Promise<void> {
+  const [header] = [answer].flat() as ({ serverStatus?: number } | undefined)[];
+  const status = header?.serverStatus ?? (await askStatus(tx));
+  if (!(status & AUTOCOMMIT)) {
+    // A new transaction would begin unseen after a deadlock, and record the work that was rolled back.
+    throw misuse('The record needs a connection with autocommit on, and START TRANSACTION.');
+  }
+  if (!(status & IN_TRANSACTION)) throw notATransaction();
+}
+
+/** For a library that hides the flags, as Prisma does. MySQL has no variable for an open transaction. */
+async function askStatus(tx: Transaction): Promise<number> {
+  const failsWith = (errno: readonly number[], statement: Statement): Promise<boolean> =>
+    executeIn(tx, statement).then(
+      () => false,
+      (error: unknown) => {
+        if (hasErrno(error, errno)) return true;
+        throw error;
+      },
+    );
+  if (await failsWith(ERRNO.outOfRange, sql`SELECT ~0 + (NOT @@autocommit)`)) return 0;
+  const isOpen = await failsWith(ERRNO.insideTransaction, sql`SET TRANSACTION READ WRITE`);
+  return AUTOCOMMIT | (isOpen ? IN_TRANSACTION : 0);
+}
+
+/** A string is the store's own SQL. Bytes and numbers are values, which the library binds. */
+function sql(texts: TemplateStringsArray, ...inserts: (string | Buffer | number)[]): Statement {
+  const parts = [texts[0]?.trimStart() ?? ''];
+  inserts.forEach((insert, index) => {
+    const before = typeof insert === 'string' ? `${parts.pop()}${insert}` : '';
+    parts.push(`${before}${texts[index + 1]}`);
+  });
+  const values = inserts.filter((insert) => typeof insert !== 'string');
+  return new Statement(parts, values, () => '?');
+}

@@ -1,0 +1,41 @@
+// Values are written in hexadecimal, which no character set, SQL mode or `queryFormat` can read in another way.
+
+/** The server's clock, whatever the session's time zone. It stands still for one statement. */
+export const NOW = 'UTC_TIMESTAMP(6)';
+
+/** The width of the columns for keys, tokens and fingerprints. */
+export const MAX_TEXT_BYTES = 255;
+
+/** A hundred years, so that the sum of two still fits a DATETIME. */
+const MAX_MILLISECONDS = 100 * 365 * 24 * 60 * 60 * 1000;
+
+export function bytes(value: Buffer): string {
+  return `x'${value.toString('hex')}'`;
+}
+
+export function text(value: string): string {
+  return bytes(encode(value));
+}
+
+export function list(values: string[]): string {
+  return `(${values.map(text).join(', ')})`;
+}
+
+export function later(milliseconds: number): string {
+  return `${NOW} + INTERVAL ${microseconds(milliseconds)} MICROSECOND`;
+}
+
+export function microseconds(milliseconds: number): number {
+  return Math.round(Math.min(milliseconds, MAX_MILLISECONDS) * 1000);
+}
+
+/** Outside strict mode the server would cut a longer text short, and two keys could become one. */
+export function encode(value: string): Buffer {
+  const encoded = Buffer.from(value);
+  if (encoded.length <= MAX_TEXT_BYTES) return encoded;
+  throw new RangeError(`MysqlStore takes keys and fingerprints of up to ${MAX_TEXT_BYTES} bytes.`);
+}
+
+export function quote(identifier: string): string {
+  return `\`${identifier.replaceAll('`', '``')}\``;
+}

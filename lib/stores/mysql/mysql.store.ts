@@ -1,0 +1,205 @@
+import type {
+  Claim,
+  ClaimResult,
+  Fate,
+  IdempotencyStore,
+  StoreEntry,
+  StoreInfo,
+  Transaction,
+} from '../../core/engine/store.js';
+import { after } from '../../core/engine/timers.js';
+import { check, IsDuration, Rule } from '../../core/options/check.js';
+import { toMilliseconds, type Duration } from '../../core/options/duration.js';
+import { Batcher } from '../batcher.js';
+import { transactOn } from '../sql/transaction.js';
+import { abort, recordIn, requireTransaction } from './app-transaction.js';
+import { Connection } from './connection.js';
+import { claiming, completing, release, type Bid, type Completion } from './operations.js';
+import { poolsOf, type MysqlCallbackPool, type MysqlPool, type Pools } from './pools.js';
+import { Rows } from './rows.js';
+import { Schema, type Layout } from './schema.js';
+
+/** Options of `MysqlStore`. */
+export interface MysqlStoreOptions {
+  /** `name` or `database.name`. Services that share a database each need their own. Default `'idempotency_records'`. */
+  table?: string;
+  /** How often expired rows are pruned. Default `'1m'`. */
+  cleanupInterval?: Duration;
+}
+
+/** MySQL allows a name 64 characters, and `_leases` is added to this one. */
+const TABLE = /^([\w-]{1,64}\.)?[\w-]{1,57}$/;
+
+/** A record that is larger than this share of a packet is sent alone, so that a full batch fits in one. */
+const BATCH_SHARE = 1 / 512;
+
+class Options {
+  @Rule(
+    (value) =>
+      !(typeof value === 'string' && TABLE.test(value)) &&
+      "Write a name of at most 57 letters, digits, _ and -, such as 'idempotency_records' or 'billing.idempotency_records'.",
+  )
+  table: unknown;
+  @IsDuration() cleanupInterval: unknown;
+}
+
+/** What the store works with once it has found its tables. */
+interface Located extends Layout {
+  readonly rows: Rows;
+  readonly claims: Batcher<Bid, ClaimResult>;
+  readonly completions: Batcher<Completion, boolean>;
+}
+
+/** Keeps keys in MySQL or MariaDB, and can record inside the app's transactions. */
+export class MysqlStore implements IdempotencyStore {
+  readonly info: StoreInfo;
+  private readonly pools: Pools;
+  private readonly connection: Connection;
+  private readonly schema: Schema;
+  private readonly cleanupInterval: number;
+  private readonly hasWritten = new WeakSet<Claim>();
+  private located?: Promise<Located>;
+  private recordLimit?: number;
+  private pruner?: NodeJS.Timeout;
+
+  /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
+  constructor(
+    pool: MysqlPool | MysqlCallbackPool | string | undefined,
+    options: MysqlStoreOptions = {},
+  ) {
+    this.pools = poolsOf(pool);
+    check(Options, options, { parent: 'MysqlStore' });
+    const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
+    this.connection = new Connection(this.pools);
+    this.schema = new Schema(this.connection, table);
+    this.cleanupInterval = toMilliseconds(cleanupInterval);
+    this.info = { type: 'MysqlStore', shared: true, atomic: true, prefix: table };
+  }
+
+  /** Just under half of the server's `max_allowed_packet`. It is known from the first claim on. */
+  get maxRecordSize(): number | undefined {
+    return this.recordLimit;
+  }
+
+  /** Creates the tables if they are missing. Many instances may run it at once. */
+  async migrate(): Promise<void> {
+    await this.schema.migrate();
+    await this.locate();
+  }
+
+  async claim(key: string, claim: Claim): Promise<ClaimResult> {
+    this.pruner ??= this.schedulePruning();
+    return (await this.locate()).claims.add({ key, claim });
+  }
+
+  async renew(key: string, claim: Claim): Promise<boolean> {
+    const { rows } = await this.locate();
+    const row = await rows.readOne(key);
+    if (!row?.entry || row.token !== claim.token) return false;
+    if (row.entry.state !== 'completed') await rows.renew(key, claim);
+    return true;
+  }
+
+  async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    const { rows, completions, maxRecordSize } = await this.locate();
+    const completion = { key, claim, record, isRepeat: this.hasWritten.has(claim) };
+    this.hasWritten.add(claim);
+    return record.length > maxRecordSize * BATCH_SHARE
+      ? completing(rows).alone(completion)
+      : completions.add(completion);
+  }
+
+  async release(key: string, claim: Claim): Promise<void> {
+    await release((await this.locate()).rows, { key, claim });
+  }
+
+  async get(key: string): Promise<StoreEntry | undefined> {
+    return (await (await this.locate()).rows.readOne(key))?.entry;
+  }
+
+  async delete(key: string): Promise<boolean> {
+    const { rows } = await this.locate();
+    const row = await rows.readOne(key);
+    return row !== undefined && (await rows.delete(key)) && row.entry !== undefined;
+  }
+
+  async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    this.hasWritten.add(claim);
+    return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: true });
+  }
+
+  async insertIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: false });
+  }
+
+  async fateOf(key: string, { token }: Claim): Promise<Fate> {
+    const { rows } = await this.locate();
+    const unlocked = (await rows.unlocked([key])).get(key);
+    if (unlocked?.token === token) return unlocked.isDone ? 'committed' : 'rolled back';
+    // A row that is there, and cannot be locked, is still in the hands of its transaction.
+    const row = await rows.readOne(key);
+    if (row?.token !== token) return 'lost';
+    return row.entry?.state === 'completed' ? 'committed' : 'open';
+  }
+
+  checkTransaction(tx: Transaction): Promise<void> {
+    return requireTransaction(tx);
+  }
+
+  /** Ends the transaction's connection, which is MySQL's only way to refuse its further statements. */
+  abortTransaction(tx: Transaction): Promise<void> {
+    return abort(tx);
+  }
+
+  /** Runs `work` with a `mysql2/promise` connection, inside a transaction. */
+  transaction<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T> {
+    return this.pools.forTransaction(async (pool) => {
+      const client = await pool.getConnection();
+      const giveBack = (isBroken: boolean): void =>
+        isBroken ? client.destroy() : client.release();
+      return transactOn({ client, giveBack }, 'START TRANSACTION', work, signal);
+    });
+  }
+
+  /** Deletes expired rows in batches and says how many records went. The store also does this by itself. */
+  async prune(): Promise<number> {
+    return (await this.locate()).rows.prune();
+  }
+
+  /** Warns of a missing or foreign table, missing rights, and unsafe session settings. */
+  check(): Promise<string[]> {
+    return this.schema.warnings();
+  }
+
+  /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
+  onShutdown(): void | Promise<void> {
+    clearTimeout(this.pruner);
+    this.pruner = undefined;
+    return this.pools.close();
+  }
+
+  private locate(): Promise<Located> {
+    return (this.located ??= this.schema.locate().then(
+      (layout) => {
+        this.recordLimit = layout.maxRecordSize;
+        const rows = new Rows(this.connection, layout);
+        const claims = new Batcher(claiming(rows));
+        return { ...layout, rows, claims, completions: new Batcher(completing(rows)) };
+      },
+      (error: unknown) => {
+        this.located = undefined;
+        throw error;
+      },
+    ));
+  }
+
+  private schedulePruning(): NodeJS.Timeout {
+    const timer = after(this.cleanupInterval, () => {
+      // An outage is reported by the claims, and the next round catches up.
+      void this.prune()
+        .catch(() => undefined)
+        .then(() => this.pruner === timer && timer.refresh());
+    });
+    return timer.unref();
+  }
+}

@@ -1,0 +1,196 @@
+import type { Claim, StoreEntry } from '../../core/engine/store.js';
+import type { Connection } from './connection.js';
+import { ERRNO, hasErrno } from './errors.js';
+import { bytes, later, list, NOW, text } from './literals.js';
+import type { Tables } from './schema.js';
+
+/** A key's row as it was read, with its renewals counted in. */
+export interface Row {
+  readonly token: string;
+  readonly takeover: boolean;
+  /** Absent once the row has expired. */
+  readonly entry?: StoreEntry;
+  /** A condition that holds until the row is next written. */
+  readonly unchanged: string;
+}
+
+/** A claim to write, or with `record` its result. */
+export interface Write {
+  readonly key: string;
+  readonly claim: Claim;
+  readonly takeover?: boolean;
+  readonly record?: Buffer;
+}
+
+const PRUNE_BATCH = 500;
+
+/**
+ * The store's own statements. MySQL cannot tell a write not to wait, and under REPEATABLE READ a read inside
+ * a write takes locks. So rows are read apart, with no lock, and a write names its rows by primary key.
+ */
+export class Rows {
+  private readonly byKey: string;
+
+  constructor(
+    private readonly connection: Connection,
+    private readonly tables: Tables,
+  ) {
+    // A small table would otherwise be scanned, which locks every row and gap.
+    this.byKey = `${tables.records} FORCE INDEX (PRIMARY)`;
+  }
+
+  async read(keys: string[]): Promise<Map<string, Row>> {
+    const passed = (column: string): string =>
+      `GREATEST(r.${column}, COALESCE(l.${column}, r.${column})) <= ${NOW}`;
+    const rows = await this.connection.read(`
+      SELECT r.record, r.id, r.token, r.fingerprint, r.takeover, r.expires_at, ${passed('expires_at')}, ${passed('lease_end')}
+      FROM ${this.tables.records} r
+      LEFT JOIN ${this.tables.leases} l ON l.id = r.id AND l.token = r.token AND r.record IS NULL
+      WHERE r.id IN ${list(keys)}`);
+    return new Map(
+      rows.map(([record, ...cells]) => {
+        const [key = '', token = '', fingerprint = '', takeover, expiresAt, expired, lapsed] =
+          cells.map(String);
+        const entry: StoreEntry = record
+          ? { state: 'completed', fingerprint, record }
+          : { state: lapsed === '1' ? 'abandoned' : 'running', fingerprint };
+        const row: Row = {
+          token,
+          takeover: takeover === '1',
+          entry: expired === '1' ? undefined : entry,
+          unchanged: `token = ${text(token)} AND expires_at = '${expiresAt}' AND record IS ${record ? 'NOT NULL' : 'NULL'}`,
+        };
+        return [key, row];
+      }),
+    );
+  }
+
+  async readOne(key: string): Promise<Row | undefined> {
+    return (await this.read([key])).get(key);
+  }
+
+  /** The rows that no transaction has locked, as they are now. */
+  async unlocked(keys: string[]): Promise<Map<string, { token: string; isDone: boolean }>> {
+    const rows = await this.connection.read(
+      `SELECT id, token, record IS NOT NULL FROM ${this.byKey} WHERE id IN ${list(keys)} FOR UPDATE SKIP LOCKED`,
+    );
+    return new Map(
+      rows.map(([key, token, isDone]) => [
+        String(key),
+        { token: String(token), isDone: String(isDone) === '1' },
+      ]),
+    );
+  }
+
+  async isUnlocked(key: string): Promise<boolean> {
+    return (await this.unlocked([key])).has(key);
+  }
+
+  /** Unlike a read, this also finds a row that a transaction has inserted and not committed. */
+  async areAbsent(keys: string[]): Promise<boolean> {
+    try {
+      const sql = `SELECT 1 FROM ${this.byKey} WHERE id IN ${list(keys)} FOR UPDATE NOWAIT`;
+      return (await this.connection.read(sql)).length === 0;
+    } catch (error) {
+      if (hasErrno(error, ERRNO.locked)) return false;
+      throw error;
+    }
+  }
+
+  /** Inserts all, or none if one of the keys is taken. */
+  async insert(writes: Write[]): Promise<boolean> {
+    const rows = writes.map((write) => `(${text(write.key)}, ${valuesOf(write).join(', ')})`);
+    try {
+      await this.connection.write(
+        `INSERT INTO ${this.tables.records} (id, ${COLUMNS.join(', ')}) VALUES ${rows.join(', ')}`,
+      );
+      return true;
+    } catch (error) {
+      if (hasErrno(error, ERRNO.duplicateKey)) return false;
+      throw error;
+    }
+  }
+
+  async replace(row: Row, write: Write): Promise<boolean> {
+    const changes = valuesOf(write).map((value, index) => `${COLUMNS[index]} = ${value}`);
+    const sql = `UPDATE ${this.byKey} SET ${changes.join(', ')} WHERE id = ${text(write.key)} AND ${row.unchanged}`;
+    return (await this.connection.write(sql)) === 1;
+  }
+
+  /** Stores each record whose key has its claim's token, and counts them. The keys must differ. */
+  complete(writes: (Write & { record: Buffer })[]): Promise<number> {
+    const each = (valueOf: (write: (typeof writes)[number]) => string): string =>
+      `CASE id ${writes.map((write) => `WHEN ${text(write.key)} THEN ${valueOf(write)}`).join(' ')} END`;
+    return this.connection.write(`
+      UPDATE ${this.byKey}
+      SET record = ${each(({ record }) => bytes(record))}, expires_at = ${each(({ claim }) => later(claim.ttl))}
+      WHERE id IN ${list(writes.map(({ key }) => key))} AND token = ${each(({ claim }) => text(claim.token))}`);
+  }
+
+  async renew(key: string, { token, lease, ttl }: Claim): Promise<void> {
+    const times = `lease_end = ${later(lease)}, expires_at = ${later(lease + ttl)}`;
+    await this.connection.write(
+      `INSERT INTO ${this.tables.leases} SET id = ${text(key)}, token = ${text(token)}, ${times} ON DUPLICATE KEY UPDATE ${times}`,
+    );
+  }
+
+  async release(key: string, { token, ttl }: Claim, takeover: boolean): Promise<void> {
+    const ours = `WHERE id = ${text(key)} AND token = ${text(token)} AND record IS NULL`;
+    await this.connection.write(
+      takeover
+        ? `UPDATE ${this.byKey} SET token = x'', lease_end = ${NOW}, expires_at = ${later(ttl)} ${ours}`
+        : `DELETE FROM ${this.tables.records} ${ours}`,
+    );
+  }
+
+  async delete(key: string): Promise<boolean> {
+    const sql = `DELETE FROM ${this.tables.records} WHERE id = ${text(key)}`;
+    return (await this.connection.write(sql)) === 1;
+  }
+
+  /** Counts the records that went. A DELETE by `expires_at` would lock gaps in that index, and hold up claims. */
+  async prune(): Promise<number> {
+    const { records, leases } = this.tables;
+    const isRenewed = `EXISTS (SELECT 1 FROM ${leases} l WHERE l.id = r.id AND l.token = r.token AND l.expires_at > ${NOW})`;
+    const count = await this.pruneFrom(records, `AND (record IS NOT NULL OR NOT ${isRenewed})`);
+    await this.pruneFrom(leases);
+    return count;
+  }
+
+  private async pruneFrom(table: string, condition = ''): Promise<number> {
+    const keysOf = async (sql: string): Promise<string[]> =>
+      (await this.connection.read(sql)).map(([key]) => String(key));
+    const expired = `expires_at <= ${NOW}`;
+    const byKey = `${table} FORCE INDEX (PRIMARY)`;
+    for (let total = 0; ;) {
+      const due = await keysOf(
+        `SELECT id FROM ${table} r WHERE ${expired} ${condition} LIMIT ${PRUNE_BATCH}`,
+      );
+      if (due.length === 0) return total;
+      const free = await keysOf(
+        `SELECT id FROM ${byKey} WHERE id IN ${list(due)} FOR UPDATE SKIP LOCKED`,
+      );
+      if (free.length === 0) return total;
+      // Only this form of DELETE takes an index hint.
+      const count = await this.connection.write(
+        `DELETE ${table} FROM ${byKey} WHERE id IN ${list(free)} AND ${expired}`,
+      );
+      total += count;
+      if (due.length < PRUNE_BATCH || count === 0) return total;
+    }
+  }
+}
+
+const COLUMNS = ['token', 'fingerprint', 'takeover', 'lease_end', 'expires_at', 'record'];
+
+function valuesOf({ claim, takeover, record }: Write): string[] {
+  const lease = record ? 0 : claim.lease;
+  return [
+    text(claim.token),
+    text(claim.fingerprint),
+    takeover ? '1' : '0',
+    later(lease),
+    later(lease + claim.ttl),
+    record ? bytes(record) : 'NULL',
+  ];
+}

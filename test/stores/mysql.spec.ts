@@ -1,0 +1,439 @@
+import { randomUUID } from 'node:crypto';
+import { inspect } from 'node:util';
+import { describe, expect, it } from '@jest/globals';
+import { NestFactory } from '@nestjs/core';
+import mysql, { type PoolOptions } from 'mysql2';
+import type { PoolConnection } from 'mysql2/promise';
+import { IdempotencyService, type Attempt, type Claim } from 'nestjs-idempotency';
+import { MysqlStore, type MysqlStoreOptions } from 'nestjs-idempotency/mysql';
+import { storeContract } from 'nestjs-idempotency/testing';
+import { book, idempotencyOn } from '../../docs/snippets/mysql.js';
+import { startContext } from '../support/apps.js';
+import { MYSQL_DATABASES } from '../support/databases/mysql/index.js';
+import { inTransaction } from '../support/databases/mysql/mysql2.js';
+import { useServer } from '../support/databases/suites.js';
+import { until } from '../support/servers/process.js';
+import { afterTest, describeWith, down, failureOf, gate } from '../support/tools.js';
+
+const RECORD = Buffer.from('secret');
+const ACQUIRED = { state: 'acquired', takeover: false };
+const RUNNING = { state: 'running', fingerprint: 'same' };
+const transactional = { transactional: true };
+
+const newTable = () => `t${randomUUID()}`;
+const keys = (count: number) => Array.from({ length: count }, (_, index) => `key-${index}`);
+const newClaim = (fields: Partial<Claim> = {}): Claim => ({
+  token: randomUUID(),
+  fingerprint: 'same',
+  lease: 60_000,
+  ttl: 60_000,
+  mayTakeOver: true,
+  ...fields,
+});
+const pay = (tx: PoolConnection, name = 'payment') =>
+  tx.query(`INSERT INTO app.effects (name) VALUES ('${name}')`).then(() => 'receipt');
+
+/** Each pool's settings, and what it sets on a new connection. */
+const POOLS: [string, PoolOptions, string?][] = [
+  [
+    'no FOUND_ROWS, its own typeCast, rows as arrays and named placeholders',
+    { flags: ['-FOUND_ROWS'], typeCast: () => 'cast', rowsAsArray: true, namedPlaceholders: true },
+  ],
+  [
+    'a queryFormat, nested tables, latin1, a time zone, a lax SQL mode and SERIALIZABLE',
+    { queryFormat: (sql) => sql, nestTables: true, charset: 'latin1', timezone: '+09:00' },
+    `SET time_zone = '-07:00', sql_mode = 'NO_BACKSLASH_ESCAPES,ANSI', sql_safe_updates = 1;
+     SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE`,
+  ],
+];
+
+describe('new MysqlStore()', () => {
+  it.each([
+    [undefined],
+    ['postgres://app:hunter2@localhost/app'],
+    ['mysql://app:hunter2@[/app'],
+    [{ password: 'hunter2', query: down }],
+  ])('refuses %j, and quotes no password', (pool) => {
+    const make = async () => Reflect.construct(MysqlStore, [pool]);
+    return failureOf(make()).then((error) => {
+      expect(error.message).toContain('MysqlStore.pool');
+      expect(inspect(error)).not.toContain('hunter2');
+    });
+  });
+
+  it.each(['', 'a.b.c', "a'b", 'a`b', 'x'.repeat(58)])('refuses the table %j', (table) => {
+    expect(() => new MysqlStore('mysql://localhost/app', { table })).toThrow('MysqlStore.table');
+  });
+});
+
+for (const database of MYSQL_DATABASES) {
+  describeWith(database.programs, `MysqlStore on ${database.name}`, () => {
+    const server = useServer(database.start);
+
+    function poolWith(options: PoolOptions = {}, session = '') {
+      const pool = mysql.createPool({ uri: server().url, ...options });
+      pool.on('connection', (connection) => {
+        for (const sql of session.split(';').filter(Boolean)) connection.query(sql);
+      });
+      afterTest(() => pool.promise().end());
+      return pool;
+    }
+
+    function storeOn(
+      pool: ConstructorParameters<typeof MysqlStore>[0],
+      options: MysqlStoreOptions,
+    ) {
+      const store = new MysqlStore(pool, options);
+      afterTest(() => store.onShutdown());
+      return store;
+    }
+
+    /** On an app's pool, where a wait for a lock would outlast the test. */
+    async function newStore(pool = poolWith(), options: MysqlStoreOptions = {}) {
+      const table = newTable();
+      const store = storeOn(pool, { table, ...options });
+      await store.migrate();
+      return Object.assign(store, { table: `\`${table}\`` });
+    }
+
+    async function begin() {
+      const tx = await server().pool.getConnection();
+      afterTest(() => tx.destroy());
+      await tx.beginTransaction();
+      return tx;
+    }
+
+    async function brokenRules(pool: () => ConstructorParameters<typeof MysqlStore>[0]) {
+      const table = newTable();
+      const [store, peer] = [storeOn(pool(), { table }), storeOn(pool(), { table })];
+      await Promise.all([store.migrate(), peer.migrate()]);
+      const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 500 });
+      const results = cases.map(({ name, run }) =>
+        run().then(
+          () => [],
+          (error) => [`${name}: ${error.message}`],
+        ),
+      );
+      return (await Promise.all(results)).flat();
+    }
+
+    it("runs the manual's set-up", async () => {
+      await server().pool.query('CREATE TABLE bookings (reference text)');
+      const app = await NestFactory.createApplicationContext(idempotencyOn(server().url));
+      afterTest(() => app.close());
+      const service = app.get(IdempotencyService);
+      expect({
+        answers: [await book(service, 'order'), await book(service, 'order')],
+        rows: await server().select('SELECT * FROM bookings'),
+      }).toEqual({ answers: ['booked', 'booked'], rows: [{ reference: 'order' }] });
+    });
+
+    it('keeps the contract with a URL', async () => {
+      expect(await brokenRules(() => server().url)).toEqual([]);
+    });
+
+    describe.each(POOLS.map(([name, options, session]) => ({ name, options, session })))(
+      'on a pool with $name',
+      ({ options, session }) => {
+        it('keeps the contract', async () => {
+          expect(await brokenRules(() => poolWith(options, session))).toEqual([]);
+        });
+
+        it('records in a transaction, and prunes', async () => {
+          const store = await newStore(poolWith(options, session));
+          const [key, claim] = [`a'\\?:b`, newClaim()];
+          await store.claim(key, claim);
+          await store.complete('old', newClaim({ ttl: 0 }), RECORD);
+          await store.transaction((tx) => store.completeIn(tx, key, claim, RECORD));
+          expect({
+            pruned: await store.prune(),
+            entry: await store.get(key),
+            warnings: await store.check(),
+          }).toEqual({
+            pruned: 1,
+            entry: { state: 'completed', fingerprint: 'same', record: RECORD },
+            warnings: [],
+          });
+        });
+      },
+    );
+
+    describe('set-up', () => {
+      it('migrates from many instances at once', async () => {
+        const [table, pool] = [`app.${newTable()}`, poolWith().promise()];
+        const stores = keys(6).map(() => storeOn(pool, { table }));
+        await Promise.all(stores.map((store) => store.migrate()));
+        expect(await stores[0].claim('key', newClaim())).toEqual(ACQUIRED);
+      });
+
+      it("refuses another library's table by name", async () => {
+        await server().pool.query('CREATE TABLE theirs (id integer)');
+        const store = storeOn(server().url, { table: 'theirs' });
+        const refusal = expect.stringContaining('"theirs" is not one that MysqlStore made');
+        expect({
+          migrate: (await failureOf(store.migrate())).message,
+          claim: (await failureOf(store.claim('key', newClaim()))).message,
+          warnings: await store.check(),
+        }).toEqual({ migrate: refusal, claim: refusal, warnings: [refusal] });
+      });
+
+      it('warns of a missing table, and of a missing right', async () => {
+        const table = newTable();
+        const store = storeOn(server().url, { table });
+        expect(await store.check()).toEqual([expect.stringContaining('store.migrate()')]);
+        await store.migrate();
+        await server().pool.query("CREATE USER clerk@'127.0.0.1'");
+        await server().pool.query("GRANT SELECT, INSERT, UPDATE ON app.* TO clerk@'127.0.0.1'");
+        const clerks = storeOn(server().url.replace('root@', 'clerk@'), { table });
+        await clerks.migrate();
+        expect(await clerks.check()).toEqual([expect.stringContaining('DELETE command denied')]);
+      });
+
+      it.each(['SET autocommit = 0', 'SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED'])(
+        'refuses a pool after %s',
+        async (session) => {
+          const error = await failureOf(newStore(poolWith({}, session)));
+          expect(error.message).toContain('needs connections with autocommit on');
+        },
+      );
+    });
+
+    it('prunes expired rows, but not one that is renewed or locked', async () => {
+      const store = await newStore();
+      const brief = newClaim({ ttl: 0 });
+      await Promise.all(keys(3).map((key) => store.complete(key, brief, RECORD)));
+      const renewed = newClaim();
+      await store.claim('renewed', renewed);
+      await store.renew('renewed', renewed);
+      await server().pool.query(`UPDATE ${store.table} SET expires_at = '2001-01-01'`);
+      await store.insertIn(await begin(), 'key-1', newClaim(), RECORD);
+      expect({ pruned: await store.prune(), renewed: await store.get('renewed') }).toEqual({
+        pruned: 2,
+        renewed: RUNNING,
+      });
+    });
+
+    it('claims an expired key that is locked for a moment, as by pruning', async () => {
+      const [pool, tx] = [poolWith().promise(), await begin()];
+      const store = await newStore(pool.pool);
+      await store.complete('key', newClaim({ ttl: 0 }), RECORD);
+      await tx.query(`SELECT 1 FROM ${store.table} FOR UPDATE`);
+      // The lock goes once the store has met it.
+      const query = (options: { sql: string }) =>
+        pool.query(options).finally(() => options.sql.includes('SKIP LOCKED') && tx.commit());
+      const watched = Object.assign(Object.create(pool), { query });
+      const peer = storeOn(watched, { table: store.info.prefix });
+      expect(await peer.claim('key', newClaim())).toEqual(ACQUIRED);
+    });
+
+    it('prunes by itself', async () => {
+      const store = await newStore(poolWith(), { cleanupInterval: 20 });
+      await store.claim('key', newClaim({ lease: 1, ttl: 1 }));
+      const isEmpty = async () => !(await server().select(`SELECT 1 FROM ${store.table}`)).length;
+      await until('the row to go', isEmpty);
+    });
+
+    it("stores a record of maxRecordSize, which follows the server's packet limit", async () => {
+      await server().pool.query('SET GLOBAL max_allowed_packet = 262144');
+      afterTest(() => server().pool.query('SET GLOBAL max_allowed_packet = DEFAULT'));
+      const store = await newStore();
+      const record = Buffer.alloc(store.maxRecordSize!, "'");
+      const stored = keys(3).map((key) => store.complete(key, newClaim(), record));
+      expect({ size: record.length, stored: await Promise.all(stored) }).toEqual({
+        size: 126_976,
+        stored: [true, true, true],
+      });
+    });
+
+    it('fails only the key at fault in a batch, and quotes no record', async () => {
+      const store = await newStore();
+      await server().pool.query(
+        `ALTER TABLE ${store.table} ADD CHECK (id <> 'key-1' OR record IS NULL)`,
+      );
+      const claim = newClaim();
+      await Promise.all(keys(3).map((key) => store.claim(key, claim)));
+      const outcomes = await Promise.allSettled(
+        keys(3).map((key) => store.complete(key, claim, RECORD)),
+      );
+      expect(outcomes.map(({ status }) => status)).toEqual(['fulfilled', 'rejected', 'fulfilled']);
+      const inTx = await failureOf(store.completeIn(await begin(), 'key-1', claim, RECORD));
+      expect(inspect([outcomes, inTx], { depth: 9 })).not.toContain(RECORD.toString('hex'));
+    });
+
+    it('lets no deadlock surface while keys are claimed, released and pruned in a crowd', async () => {
+      const store = await newStore();
+      const holders = new Set<string>();
+      let overlaps = 0;
+      const churn = async (_name: string, caller: number) => {
+        for (let round = 0; round < 15; round++) {
+          const [key, claim] = [`key-${(caller + round) % 4}`, newClaim()];
+          await store.claim(`expired-${caller}-${round}`, newClaim({ lease: 0, ttl: 0 }));
+          if (caller === 0) await store.prune();
+          if ((await store.claim(key, claim)).state !== 'acquired') continue;
+          if (holders.has(key)) overlaps++;
+          holders.add(key);
+          await store.renew(key, claim);
+          holders.delete(key);
+          await store.release(key, claim);
+        }
+      };
+      await Promise.all(keys(16).map(churn));
+      expect({ overlaps }).toEqual({ overlaps: 0 });
+    });
+
+    describe('while a transaction holds a key', () => {
+      it('a duplicate, a renewal and fateOf do not wait, and a lapsed lease is not taken over', async () => {
+        const [store, tx, claim] = [await newStore(), await begin(), newClaim({ lease: 0 })];
+        await store.claim('key', claim);
+        await store.completeIn(tx, 'key', claim, RECORD);
+        expect({
+          duplicate: await store.claim('key', newClaim()),
+          renewed: await store.renew('key', claim),
+          fate: await store.fateOf('key', claim),
+          complete: (await failureOf(store.complete('key', claim, RECORD))).message,
+        }).toEqual({
+          duplicate: RUNNING,
+          renewed: true,
+          fate: 'open',
+          complete: expect.stringContaining('locked'),
+        });
+        await tx.rollback();
+        expect(await store.fateOf('key', claim)).toBe('rolled back');
+      });
+
+      it('the other keys of a batch are claimed and completed', async () => {
+        const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
+        await store.claim('key-2', claim);
+        await store.completeIn(tx, 'key-2', claim, RECORD);
+        await store.insertIn(tx, 'key-4', claim, RECORD);
+        const others = <T>(all: T[]) => Promise.all([all[0], all[1], all[3], all[5]]);
+        const claims = keys(6).map((key) => store.claim(key, claim));
+        expect(await others(claims)).toEqual(Array(4).fill(ACQUIRED));
+        const writes = keys(6).map((key) => store.complete(key, claim, RECORD).catch(() => false));
+        expect(await others(writes)).toEqual(Array(4).fill(true));
+        await tx.commit();
+        await Promise.all([...claims, ...writes]);
+      });
+    });
+
+    describe("in the app's transaction", () => {
+      const startApp = async (module = {}) =>
+        (await startContext({ module: { store: await newStore(), ...module } })).service;
+
+      /** Makes `tx` the victim of a real deadlock, and swallows the error. */
+      async function loseDeadlock(tx: PoolConnection) {
+        const table = `\`${newTable()}\``;
+        await server().pool.query(`CREATE TABLE ${table} (id integer PRIMARY KEY)`);
+        const rival = await begin();
+        // The server rolls back the transaction that has written less.
+        const many = keys(50).map((_key, index) => `(${index + 2})`);
+        await rival.query(`INSERT INTO ${table} VALUES ${many.join()}`);
+        await tx.query(`INSERT INTO ${table} VALUES (1)`);
+        const [error] = await Promise.all([
+          failureOf(tx.query(`INSERT INTO ${table} VALUES (2)`)),
+          rival.query(`INSERT INTO ${table} VALUES (1)`),
+        ]);
+        await rival.rollback();
+        expect(error.code).toBe('ER_LOCK_DEADLOCK');
+      }
+
+      it('work that a swallowed deadlock has rolled back is not recorded', async () => {
+        const service = await startApp();
+        const unlucky = ({ tx }: Attempt<PoolConnection>) => pay(tx).then(() => loseDeadlock(tx));
+        await failureOf(service.run('key', unlucky, transactional));
+        expect({
+          retry: await service.run('key', ({ tx }) => pay(tx), transactional),
+          effects: await server().effects(),
+        }).toEqual({ retry: { value: 'receipt', replayed: false }, effects: ['payment'] });
+      });
+
+      it.each([0, 1])("a rollback before the store's statement %i records nothing", async (at) => {
+        const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
+        await store.claim('key', claim);
+        let count = 0;
+        const interrupted = async (sql: string, values: unknown[]) => {
+          if (count++ === at) await tx.rollback();
+          return tx.query(sql, values);
+        };
+        expect({
+          isWritten: await store.completeIn(interrupted, 'key', claim, RECORD).catch(() => false),
+          entry: await store.get('key'),
+        }).toEqual({ isWritten: false, entry: RUNNING });
+      });
+
+      it('a step whose transaction rolls back just before its write is not said to be written', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        const interrupted = async (sql: string, values: unknown[]) => {
+          if (sql.startsWith('UPDATE')) await tx.rollback();
+          return tx.query(sql, values);
+        };
+        await failureOf(store.insertIn(interrupted, 'step', newClaim(), RECORD));
+        expect(await store.get('step')).toBeUndefined();
+      });
+
+      it('nothing commits after a lost claim, not even what is written next', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        await pay(tx, 'before');
+        const isWritten = await store.completeIn(tx, 'key', newClaim(), RECORD);
+        await failureOf(pay(tx, 'after'));
+        await failureOf(tx.commit());
+        expect({ isWritten, effects: await server().effects() }).toEqual({
+          isWritten: false,
+          effects: [],
+        });
+      });
+
+      it('a lost lease frees the locks of work that still runs, whose later writes fail', async () => {
+        const stuck = gate();
+        const service = await startApp({
+          lease: 300,
+          transactions: { run: (work) => inTransaction(server().pool, work) },
+        });
+        const slow = ({ tx }: Attempt<PoolConnection>) =>
+          pay(tx)
+            .then(stuck.pass)
+            .then(() => pay(tx, 'late'));
+        const failure = failureOf(service.run('key', slow, transactional));
+        await stuck.reached;
+        await service.forget('key');
+        await until('the transaction to end', async () => !(await server().openTransactions()));
+        stuck.open();
+        expect({ code: (await failure).code, effects: await server().effects() }).toEqual({
+          code: 'IDEMPOTENCY_KEY_IN_USE',
+          effects: [],
+        });
+      });
+
+      it('only one of two attempts commits a step', async () => {
+        const [store, first, second] = [await newStore(), await begin(), await begin()];
+        await store.insertIn(first, 'step', newClaim(), RECORD);
+        const late = store.insertIn(second, 'step', newClaim(), RECORD);
+        await first.commit();
+        expect(await late).toBe(false);
+      });
+
+      it('a callback connection that uses another database records in the right table', async () => {
+        await server().pool.query('CREATE DATABASE tenant');
+        const tx = mysql.createConnection(server().url.replace(/app$/, 'tenant'));
+        afterTest(() => tx.destroy());
+        await tx.promise().beginTransaction();
+        const service = await startApp();
+        await service
+          .run('other', (attempt) =>
+            attempt.completeIn(tx, 'early').then(() => tx.promise().commit().then(down)),
+          )
+          .catch(() => undefined);
+        expect(await service.execute('other', down)).toBe('early');
+      });
+
+      it('a connection with autocommit off is refused', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        await tx.query('SET autocommit = 0');
+        const withNoFlags = (sql: string) => tx.query(sql).then(() => 0);
+        for (const given of [tx, withNoFlags]) {
+          await expect(store.checkTransaction(given)).rejects.toThrow('autocommit on');
+        }
+      });
+    });
+  });
+}
