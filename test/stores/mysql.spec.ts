@@ -342,7 +342,11 @@ for (const database of MYSQL_DATABASES) {
         const unlucky = ({ tx }: Attempt<PoolConnection>) => pay(tx).then(() => loseDeadlock(tx));
         await failureOf(service.run('key', unlucky, transactional));
         expect({
-          retry: await service.run('key', ({ tx }) => pay(tx), transactional),
+          retry: await service.run(
+            'key',
+            ({ tx }: Attempt<PoolConnection>) => pay(tx),
+            transactional,
+          ),
           effects: await server().effects(),
         }).toEqual({ retry: { value: 'receipt', replayed: false }, effects: ['payment'] });
       });

@@ -40,12 +40,12 @@ export async function recordIn(
     await requireOpen(tx, await executeIn(tx, write(table, recording, witness)));
     return true;
   } catch (error) {
-    // In MySQL an error leaves the transaction open, and an app that caught it could commit with no record.
+    // The app may be watching for this error, to try again. Its transaction has already ended.
+    if (hasErrno(error, ERRNO.deadlock)) throw redact(error);
     const isRefused = hasErrno(error, ERRNO.outOfRange, ERRNO.rowTooNew);
-    await (isRefused ? Promise.resolve() : requireTransaction(tx)).then(
-      () => abort(tx),
-      () => undefined,
-    );
+    if (!isRefused) await requireTransaction(tx);
+    // In MySQL an error leaves the transaction open, and an app that caught it could commit with no record.
+    await abort(tx);
     if (isRefused) return false;
     throw redact(error);
   }
@@ -60,11 +60,11 @@ export async function abort(tx: Transaction): Promise<void> {
 
 /**
  * Locks the key's row and no gap, which an UPDATE of a missing row would. A row that it inserts has
- * already expired.
+ * already expired. With `INTO`, Sequelize would hide the server's flags.
  */
 function mark(table: string, key: string, witness: Buffer): Statement {
   return sql`
-    INSERT INTO ${table} (id, token, fingerprint, takeover, lease_end, expires_at, witness)
+    INSERT ${table} (id, token, fingerprint, takeover, lease_end, expires_at, witness)
     VALUES (${encode(key)}, x'', x'', 0, ${NOW}, ${NOW}, ${witness})
     ON DUPLICATE KEY UPDATE witness = ${witness}`;
 }
