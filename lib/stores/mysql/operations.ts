@@ -52,8 +52,9 @@ export function claiming(rows: Rows): BatchOperation<Bid, ClaimResult> {
             return held;
           }
           const write = { ...bid, takeover: row?.entry !== undefined };
-          if (await (row ? rows.replace(row, write) : rows.insert([write])))
+          if (await (row ? rows.replace(row, write) : rows.insert([write]))) {
             return { state: 'acquired', takeover: write.takeover };
+          }
         }
       } catch (error) {
         if (hasErrno(error, ERRNO.locked)) return held;
