@@ -1,5 +1,6 @@
 import type { Database } from './database.js';
+import { MONGODB } from './mongodb/index.js';
 import { POSTGRES } from './postgres/index.js';
 
 /** The transaction cases run on each of these, with each of its libraries. */
-export const DATABASES: Database[] = [POSTGRES];
+export const DATABASES: Database[] = [POSTGRES, MONGODB];

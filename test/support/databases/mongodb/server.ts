@@ -1,0 +1,32 @@
+import { MongoClient } from 'mongodb';
+import { MongoStore } from 'nestjs-idempotency/mongodb';
+import { openTransactionsOf, startMongo } from '../../servers/mongodb.js';
+import type { Server } from '../database.js';
+
+export async function startMongoServer() {
+  const { url, port } = await startMongo({
+    flags: ['enableTestCommands=1', 'ttlMonitorSleepSecs=1'].flatMap((flag) => [
+      '--setParameter',
+      flag,
+    ]),
+  });
+  const client = new MongoClient(url);
+  const db = client.db();
+  const effects = await db.createCollection('effects');
+
+  const server: Server = {
+    url,
+    // Emptied and used again, since MongoDB is slow to create a collection.
+    async newStore({ table: collection = 'keys' } = {}) {
+      const store = new MongoStore(db, { collection });
+      await store.migrate();
+      await db.collection(collection).deleteMany();
+      return store;
+    },
+    effects: async () => (await effects.find().toArray()).map(({ name }) => name).sort(),
+    clearEffects: () => effects.deleteMany(),
+    openTransactions: async () => (await openTransactionsOf(client)).length,
+    close: () => client.close(),
+  };
+  return { ...server, port, client };
+}
