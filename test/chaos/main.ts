@@ -1,4 +1,4 @@
-// npm run chaos -- [redis] [failover] [postgres] [--short] [--seed S] [--faults N] [--only FAULT] [--without SAFEGUARD]
+// npm run chaos -- [redis] [failover] [postgres] [mongodb] [--short] [--seed S] [--faults N] [--only FAULT] [--without SAFEGUARD]
 import { parseArgs } from 'node:util';
 import { stopPrograms } from '../support/servers/process.js';
 import { paymentsCampaign } from './payments/campaign.js';

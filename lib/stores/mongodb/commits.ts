@@ -1,5 +1,4 @@
 import { randomBytes } from 'node:crypto';
-import type { ClientSession, Collection, Db, TransactionOptions } from 'mongodb';
 import {
   CODE,
   hasCode,
@@ -8,6 +7,10 @@ import {
   openCollection,
   throwWithoutDocument,
   type Identified,
+  type ClientSession,
+  type Collection,
+  type Db,
+  type TransactionOptions,
 } from './driver.js';
 
 export const TRANSACTION_OPTIONS: TransactionOptions = {

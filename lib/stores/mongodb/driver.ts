@@ -1,4 +1,7 @@
+/* eslint-disable no-restricted-imports -- Types only, and the public declarations name none of them. */
 import type { Collection, CollectionOptions, Db, Document } from 'mongodb';
+
+export type { ClientSession, Collection, Db, Document, TransactionOptions } from 'mongodb';
 
 /** Bytes, because MongoDB compares text by the collection's collation, which may ignore case. */
 export interface Identified extends Document {

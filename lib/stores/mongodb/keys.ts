@@ -1,8 +1,15 @@
-import type { Collection, Document } from 'mongodb';
 import type { Claim } from '../../core/engine/store.js';
 import { newToken } from '../../core/engine/token.js';
 import { Batcher } from '../batcher.js';
-import { hasPassed, isGeneral, later, throwWithoutDocument, type Identified } from './driver.js';
+import {
+  hasPassed,
+  isGeneral,
+  later,
+  throwWithoutDocument,
+  type Identified,
+  type Collection,
+  type Document,
+} from './driver.js';
 
 /** A key's document as it is read, with its times judged by the server. */
 export interface KeyDocument {

@@ -1,4 +1,3 @@
-import type { ClientSession, Db } from 'mongodb';
 import type {
   Claim,
   ClaimResult,
@@ -12,7 +11,7 @@ import { check, Rule } from '../../core/options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
 import { Batcher } from '../batcher.js';
 import { commitId, Commits, TRANSACTION_OPTIONS } from './commits.js';
-import { isGeneral, openCollection } from './driver.js';
+import { isGeneral, openCollection, type ClientSession, type Db } from './driver.js';
 import { completed, joined, Keys, running } from './keys.js';
 import { answerTo, isHeldBy, stateOf, type KeyState } from './key-state.js';
 import { Schema } from './schema.js';

@@ -1,6 +1,12 @@
 import { randomBytes } from 'node:crypto';
-import type { Collection, Db } from 'mongodb';
-import { CODE, hasCode, openCollection, type Identified } from './driver.js';
+import {
+  CODE,
+  hasCode,
+  openCollection,
+  type Identified,
+  type Collection,
+  type Db,
+} from './driver.js';
 
 /** The TTL index. Its name also marks a collection as this store's, and gives the format's version. */
 const INDEX = 'nestjs_idempotency_v1';
@@ -32,7 +38,7 @@ export class Schema {
   }
 
   async migrate(): Promise<void> {
-    const missing = [];
+    const missing: typeof this.parts = [];
     for (const part of this.parts) {
       const status = await statusOf(part.collection);
       // The TTL index would delete the owner's documents.

@@ -1,6 +1,6 @@
-import type { ClientSession, Db } from 'mongodb';
 import { misuse } from '../../core/errors.js';
 import type { Commits } from './commits.js';
+import type { ClientSession, Db } from './driver.js';
 import { notMigrated } from './schema.js';
 
 /** Decides which of the app's sessions the store may write in, and stops those that must not commit. */

@@ -3,7 +3,6 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Body, Controller, Module, Post, ValidationPipe } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { CurrentAttempt, IdempotencyModule, Idempotent, type Attempt } from 'nestjs-idempotency';
-import type { EntityManager } from 'typeorm';
 import { FakeProvider } from '../../../sample/payments/fake-provider.js';
 import { Receipt } from '../../../sample/payments/ledger.js';
 import { NewPayment, PaymentsController } from '../../../sample/payments/payments.controller.js';
@@ -16,6 +15,7 @@ const { seed, instance, lease, storeTimeout, payments } = JSON.parse(
 ) as AppSettings;
 const { database, appUrl, storeUrl, providerUrl, isControl } = payments!;
 const connection = await DATABASES[database].connect(appUrl, storeUrl);
+const { Payments = PaymentsController } = connection;
 
 let pauses = 0;
 const pause = () => sleep(chance(seed, instance, pauses++) * 40);
@@ -41,7 +41,7 @@ class ControlController {
         },
       });
       // Called by hand, a route's method is only its body.
-      return new PaymentsController(this.provider).pay(payment, withTx as Attempt<EntityManager>);
+      return new Payments(this.provider).pay(payment, withTx);
     });
   }
 }
@@ -62,7 +62,7 @@ class ProbeController {
       storeTimeout,
     }),
   ],
-  controllers: [isControl ? ControlController : PaymentsController, ProbeController],
+  controllers: [isControl ? ControlController : Payments, ProbeController],
   // The campaign's process runs the provider, so that its charges outlive this one.
   providers: [{ provide: FakeProvider, useValue: { url: providerUrl } }],
 })

@@ -1,5 +1,7 @@
-import type { IdempotencyStore } from 'nestjs-idempotency';
+import type { Attempt, IdempotencyStore } from 'nestjs-idempotency';
+import type { FakeProvider } from '../../../sample/payments/fake-provider.js';
 import type { Receipt } from '../../../sample/payments/ledger.js';
+import type { NewPayment } from '../../../sample/payments/payments.controller.js';
 import type { Server } from '../../support/servers/process.js';
 
 /** All that the payments campaign knows of a database. To add one, list it in `databases.ts`. */
@@ -19,4 +21,8 @@ export interface AppConnection {
   store: IdempotencyStore;
   /** The ORM's own transaction. The sample's handler calls `create` and `save` on `tx`. */
   transaction<T>(work: (tx: unknown) => Promise<T>): Promise<T>;
+  /** A controller in the place of the sample's, where `tx` is not TypeORM's. */
+  Payments?: new (provider: FakeProvider) => {
+    pay(payment: NewPayment, attempt: Attempt): Promise<Receipt>;
+  };
 }

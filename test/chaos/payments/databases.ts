@@ -1,5 +1,6 @@
 import type { Database } from './database.js';
+import { mongodb } from './mongodb.js';
 import { postgres } from './postgres.js';
 
 /** Each name is a mode of `npm run chaos`. */
-export const DATABASES: Record<string, Database> = { postgres };
+export const DATABASES: Record<string, Database> = { postgres, mongodb };

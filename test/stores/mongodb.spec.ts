@@ -1,0 +1,488 @@
+import { inspect } from 'node:util';
+import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
+import { NestFactory } from '@nestjs/core';
+import { MongoClient, type ClientSession, type MongoClientOptions } from 'mongodb';
+import { MongoClient as MongoClient6 } from 'mongodb6';
+import { IdempotencyService, type Attempt, type IdempotencyStore } from 'nestjs-idempotency';
+import { MongoStore } from 'nestjs-idempotency/mongodb';
+import { storeContract } from 'nestjs-idempotency/testing';
+import { withDriver } from '../../docs/snippets/mongodb.js';
+import { startContext } from '../support/apps.js';
+import { startMongoServer } from '../support/databases/mongodb/server.js';
+import { useServer } from '../support/databases/suites.js';
+import { MONGOD, startMongo } from '../support/servers/mongodb.js';
+import { until } from '../support/servers/process.js';
+import { afterTest, describeWith, down, failureOf, gate, logger } from '../support/tools.js';
+
+const DRIVERS = [
+  ['mongodb 7', MongoClient],
+  ['mongodb 6', MongoClient6 as unknown as typeof MongoClient],
+] as const;
+const RECORD = Buffer.from('secret receipt');
+const RAN = { value: 'receipt', replayed: false };
+const REPLAYED = { value: 'receipt', replayed: true };
+const TRANSIENT = { errorCode: 112, errorLabels: ['TransientTransactionError'] };
+const transactional = { transactional: true };
+
+const claimOf = (token: string, fields = {}) => ({
+  token,
+  fingerprint: '',
+  lease: 60_000,
+  ttl: 60_000,
+  mayTakeOver: true,
+  ...fields,
+});
+
+function connect(url: string, options: MongoClientOptions = {}, Client = MongoClient) {
+  const client = new Client(url, options);
+  afterTest(() => client.close());
+  return client;
+}
+
+/** The cases run at once, as the contract allows. */
+async function contractFailures(store: IdempotencyStore, peer: IdempotencyStore) {
+  const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 500 });
+  const failures: string[] = [];
+  await Promise.all(
+    cases.map(({ name, run }) => run().catch((error) => failures.push(`${name}: ${error}`))),
+  );
+  return failures;
+}
+
+/** With its connections open, so that the contract's short leases do not pay for them. */
+async function warmStore(client: MongoClient, collection?: string) {
+  const store = new MongoStore(client.db(), { collection });
+  await store.migrate();
+  await Promise.all(Array.from({ length: 10 }, () => store.get('')));
+  return store;
+}
+
+function keepsTheContract(url: () => string) {
+  it.each(DRIVERS)('keeps the contract with %s', async (_, Client) => {
+    const newStore = () => warmStore(connect(url(), { maxPoolSize: 10 }, Client));
+    expect(await contractFailures(await newStore(), await newStore())).toEqual([]);
+  });
+}
+
+describe('MongoStore refuses', () => {
+  const db = new MongoClient('mongodb://127.0.0.1').db('app');
+
+  it.each([undefined, 'mongodb://app:hunter2@127.0.0.1', db.client])('what is no Db', (given) => {
+    expect(() => new MongoStore(given as never)).toThrow(/^(?!.*hunter2).*connection\.db/);
+  });
+
+  it.each(['', 'a$b', 'system.keys', 'a..b', 'x'.repeat(161), 7])('the name %j', (collection) => {
+    expect(() => new MongoStore(db, { collection } as never)).toThrow('MongoStore.collection');
+  });
+});
+
+describeWith([MONGOD], 'MongoStore', () => {
+  const server = useServer(startMongoServer);
+  const db = () => server().client.db();
+  const pay = async ({ tx }: Attempt, name = 'payment') => {
+    await db()
+      .collection('effects')
+      .insertOne({ name }, { session: tx as ClientSession });
+    return 'receipt';
+  };
+  const payOnce = (attempt: Attempt) => pay(attempt);
+  const startApp = async (options = {}) =>
+    startContext({ module: { store: await server().newStore(), ...options } });
+
+  function begin(client = server().client) {
+    const session = client.startSession();
+    afterTest(() => session.endSession());
+    session.startTransaction();
+    return session;
+  }
+
+  function failOnce(command: string, failure: object) {
+    const data = { failCommands: [command], ...failure };
+    const admin = server().client.db('admin');
+    return admin.command({ configureFailPoint: 'failCommand', mode: { times: 1 }, data });
+  }
+
+  describe('on a replica set', () => {
+    keepsTheContract(() => server().url);
+
+    it("runs the manual's set-up, with transactions of its own", async () => {
+      const app = await NestFactory.createApplicationContext(withDriver(server().client), {
+        logger,
+      });
+      afterTest(() => app.close());
+      const service = app.get(IdempotencyService);
+      await failureOf(service.run('key', (attempt) => pay(attempt).then(down), transactional));
+      expect({
+        first: await service.run('key', payOnce, transactional),
+        retry: await service.run('key', payOnce, transactional),
+        effects: await server().effects(),
+      }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
+    });
+
+    it.each(DRIVERS)(
+      "overrides the client's defaults and a collation with %s",
+      async (_, Client) => {
+        for (const name of ['collated', 'collated_commits']) {
+          await db().createCollection(name, { collation: { locale: 'en', strength: 1 } });
+        }
+        const defaults: MongoClientOptions = {
+          w: 0,
+          journal: false,
+          readPreference: 'secondaryPreferred',
+          readConcernLevel: 'available',
+          promoteValues: false,
+          promoteBuffers: false,
+          ignoreUndefined: false,
+          raw: true,
+          maxPoolSize: 10,
+          monitorCommands: true,
+        };
+        const client = connect(server().url, defaults, Client);
+        const store = await warmStore(client, 'collated');
+        const sent = new Set<string>();
+        client.on('commandStarted', ({ commandName, command }) => {
+          const { writeConcern, readConcern, $readPreference } = command;
+          if (command[commandName] !== 'collated') return;
+          const isSecondary = $readPreference?.mode.startsWith('secondary');
+          sent.add(
+            `${commandName} ${isSecondary ? 'secondary' : JSON.stringify(writeConcern ?? readConcern)}`,
+          );
+        });
+        const failures = await contractFailures(store, store);
+        const claim = claimOf('token');
+        const key = `joined:${Client === MongoClient}`;
+        await store.claim(key, claim);
+        await store.transaction((session) => store.completeIn(session, key, claim, RECORD));
+        expect({ failures, sent: [...sent].sort(), joined: await store.get(key) }).toEqual({
+          failures: [],
+          sent: ['delete {"w":"majority"}', 'find {"level":"majority"}', 'update {"w":"majority"}'],
+          joined: { state: 'completed', fingerprint: '', record: RECORD },
+        });
+      },
+    );
+
+    it('keeps a record of the largest size, twice in one batch', async () => {
+      const store = await server().newStore();
+      const record = Buffer.alloc(store.maxRecordSize!, 1);
+      const roundTrip = async (key: string) => {
+        await store.claim(key, claimOf('token'));
+        await store.complete(key, claimOf('token'), record);
+        const found = await store.claim(key, claimOf('retry'));
+        return found.state === 'completed' && found.record.equals(record);
+      };
+      expect(await Promise.all(['a', 'b'].map(roundTrip))).toEqual([true, true]);
+    });
+
+    it('fails only the key that the server refuses, and quotes no record', async () => {
+      const validator = { $or: [{ fingerprint: '' }, { record: { $exists: false } }] };
+      await db().createCollection('validated', { validator });
+      const store = new MongoStore(db(), { collection: 'validated' });
+      const bids = ['', 'refused', ''].map((fingerprint, index) => ({
+        key: `key-${index}`,
+        claim: claimOf('token', { fingerprint }),
+      }));
+      await Promise.all(bids.map(({ key, claim }) => store.claim(key, claim)));
+      const [first, error, last] = await Promise.all(
+        bids.map(({ key, claim }) => store.complete(key, claim, RECORD).catch((each) => each)),
+      );
+      expect({ first, code: error.code, last }).toEqual({ first: true, code: 121, last: true });
+      expect(inspect(error, { depth: null })).not.toMatch(/consideredValue|secret/);
+    });
+  });
+
+  describe('migrate()', () => {
+    it('may run in many instances and after first use, and lets records expire', async () => {
+      const newStore = () => new MongoStore(db(), { collection: 'late' });
+      const store = newStore();
+      await store.complete('brief', claimOf('token', { ttl: 1 }), RECORD);
+      await store.claim('lasting', claimOf('token'));
+      const [before, refusal] = [await store.check(), await failureOf(store.transaction(down))];
+      await Promise.all(Array.from({ length: 4 }, () => newStore().migrate()));
+      expect({ before, refusal: refusal.message, after: await store.check() }).toEqual({
+        before: [expect.stringContaining('store.migrate()')],
+        refusal: expect.stringContaining('store.migrate()'),
+        after: [],
+      });
+      await until(
+        'one key to go',
+        async () => (await db().collection('late').countDocuments()) < 2,
+      );
+      expect(await store.get('lasting')).toMatchObject({ state: 'running' });
+    });
+
+    it('refuses a collection that is not its own, and leaves it alone', async () => {
+      await db()
+        .collection('theirs')
+        .insertOne({ key: 'key', expiresAt: new Date(0) });
+      const store = new MongoStore(db(), { collection: 'theirs' });
+      expect({
+        error: (await failureOf(store.migrate())).message,
+        warnings: await store.check(),
+        indexes: (await db().collection('theirs').indexes()).length,
+      }).toEqual({
+        error: expect.stringContaining('"theirs"'),
+        warnings: [expect.stringContaining('"theirs"')],
+        indexes: 1,
+      });
+    });
+  });
+
+  describe('while a transaction holds a record', () => {
+    async function hold(fields = {}) {
+      const [store, claim, session] = [
+        await server().newStore(),
+        claimOf('holder', fields),
+        begin(),
+      ];
+      await db().collection('keys_commits').deleteMany();
+      await store.claim('key', claim);
+      expect(await store.completeIn!(session as never, 'key', claim, RECORD)).toBe(true);
+      return { store, claim, session };
+    }
+
+    it('nothing waits for it, and it still commits', async () => {
+      const { store, claim, session } = await hold();
+      const [duplicate, neighbour] = await Promise.all(
+        ['key', 'other'].map((key) => store.claim(key, claimOf('retry'))),
+      );
+      expect({
+        duplicate: duplicate.state,
+        neighbour: neighbour.state,
+        renewed: await store.renew('key', claim),
+        fate: await store.fateOf!('key', claim),
+        release: (await failureOf(store.release('key', claim))).message,
+      }).toEqual({
+        duplicate: 'running',
+        neighbour: 'acquired',
+        renewed: true,
+        fate: 'open',
+        release: expect.stringContaining('still open'),
+      });
+      await session.commitTransaction();
+      await store.release('key', claim);
+      expect({ fate: await store.fateOf!('key', claim), entry: await store.get('key') }).toEqual({
+        fate: 'committed',
+        entry: { state: 'completed', fingerprint: '', record: RECORD },
+      });
+    });
+
+    it('a lapsed key is taken over only after a rollback', async () => {
+      const { store, claim, session } = await hold({ lease: 1 });
+      await until(
+        'the lease to lapse',
+        async () => (await store.get('key'))?.state === 'abandoned',
+      );
+      const whileOpen = await store.claim('key', claimOf('heir'));
+      await session.abortTransaction();
+      expect({
+        whileOpen: whileOpen.state,
+        fate: await store.fateOf!('key', claim),
+        after: await store.claim('key', claimOf('heir')),
+        fateAfter: await store.fateOf!('key', claim),
+      }).toEqual({
+        whileOpen: 'running',
+        fate: 'rolled back',
+        after: { state: 'acquired', takeover: true },
+        fateAfter: 'lost',
+      });
+    });
+
+    it('a committed key is absent once its TTL has ended, whatever the lease', async () => {
+      const { store, session } = await hold({ ttl: 1 });
+      await session.commitTransaction();
+      await until('the record to expire', async () => !(await store.get('key')));
+      expect(await store.claim('key', claimOf('next'))).toEqual({
+        state: 'acquired',
+        takeover: false,
+      });
+    });
+
+    it('delete erases the record that was committed', async () => {
+      const { store, session } = await hold();
+      await session.commitTransaction();
+      expect({
+        deleted: await store.delete('key'),
+        left: await db().collection('keys_commits').countDocuments(),
+      }).toEqual({ deleted: true, left: 0 });
+    });
+  });
+
+  describe('in transactions', () => {
+    const commitWith = (write: (session) => Promise<boolean>) => async () => {
+      const session = begin();
+      await write(session).catch(() => undefined);
+      return session.commitTransaction().then(
+        () => true,
+        () => false,
+      );
+    };
+
+    it('a late commit and a takeover never both win', async () => {
+      const store = await server().newStore();
+      const round = async (key: string, index: number) => {
+        const late = claimOf('late', { lease: 1 });
+        await store.claim(key, late);
+        await until('the lease to lapse', async () => (await store.get(key))?.state !== 'running');
+        const commit = commitWith(async (session) => {
+          // Round trips that give the takeover a growing lead.
+          for (let trips = 0; trips < index % 4; trips++) await store.get(key);
+          return store.completeIn!(session, key, late, RECORD);
+        });
+        const [isCommitted, found] = await Promise.all([
+          commit(),
+          store.claim(key, claimOf('heir')),
+        ]);
+        return isCommitted === (found.state === 'acquired') ? [key] : [];
+      };
+      const keys = Array.from({ length: 12 }, (_, index) => `race-${index}`);
+      expect((await Promise.all(keys.map(round))).flat()).toEqual([]);
+    });
+
+    it('one of many that insert the same step commits', async () => {
+      const store = await server().newStore();
+      const commits = Array.from({ length: 6 }, (_, index) =>
+        commitWith((session) => store.insertIn!(session, 'step', claimOf(`t${index}`), RECORD))(),
+      );
+      expect((await Promise.all(commits)).filter(Boolean)).toHaveLength(1);
+    });
+
+    it('work that withTransaction calls twice takes effect once', async () => {
+      const { service } = await startApp();
+      await failOnce('commitTransaction', TRANSIENT);
+      const runs = { work: 0, charge: 0 };
+      const work = async (attempt: Attempt) => {
+        runs.work++;
+        await attempt.step('charge', () => ++runs.charge, { transactional: false });
+        return attempt.step('book', () => pay(attempt), transactional);
+      };
+      expect({
+        first: await service.run('key', work, transactional),
+        retry: await service.run('key', work, transactional),
+        runs,
+        effects: await server().effects(),
+      }).toEqual({
+        first: RAN,
+        retry: REPLAYED,
+        runs: { work: 2, charge: 1 },
+        effects: ['payment'],
+      });
+    });
+
+    it("a call takes effect once if its caller's withTransaction tries again", async () => {
+      let session;
+      const { service } = await startApp({ transactions: { current: () => session } });
+      await failOnce('commitTransaction', TRANSIENT);
+      let runs = 0;
+      const call = () => service.run('key', (attempt) => (runs++, pay(attempt)));
+      const first = await server().client.withSession((tx) => (session = tx).withTransaction(call));
+      session = undefined;
+      expect({ first, retry: await call(), runs, effects: await server().effects() }).toEqual({
+        first: RAN,
+        retry: REPLAYED,
+        runs: 2,
+        effects: ['payment'],
+      });
+    });
+
+    it("two calls join a caller's transaction that has already written", async () => {
+      const session = begin();
+      const { service } = await startApp({ transactions: { current: () => session } });
+      await db().collection('effects').insertOne({ name: 'earlier' }, { session });
+      for (const key of ['a', 'b']) await service.run(key, (attempt) => pay(attempt, key));
+      await session.commitTransaction();
+      expect({ retry: await service.run('a', down), effects: await server().effects() }).toEqual({
+        retry: REPLAYED,
+        effects: ['a', 'b', 'earlier'],
+      });
+    });
+
+    it.each(['before', 'after'])(
+      'a handler that loses its lease %s its first write can write no more',
+      async (when) => {
+        const store = await server().newStore();
+        const aborted = gate();
+        const abort = store.abortTransaction!.bind(store);
+        store.abortTransaction = (session) => abort(session).then(aborted.open);
+        const { service } = await startApp({ store, lease: '1s' });
+        const seen = { runs: 0, open: -1, lateWrite: '' };
+        const work = async (attempt: Attempt) => {
+          seen.runs++;
+          if (when === 'after') await pay(attempt, 'early');
+          await service.forget('key');
+          await aborted.pass();
+          seen.open = await server().openTransactions();
+          await pay(attempt, 'late').catch((error) => (seen.lateWrite = error.codeName));
+        };
+        const { code } = await failureOf(service.run('key', work, transactional));
+        expect({ code, ...seen, effects: await server().effects() }).toEqual({
+          code: 'IDEMPOTENCY_KEY_IN_USE',
+          runs: 1,
+          open: 0,
+          lateWrite: 'NoSuchTransaction',
+          effects: [],
+        });
+      },
+    );
+
+    it('nothing commits if the key cannot be reached and the app swallows that', async () => {
+      const store = new MongoStore(connect(server().url, { appName: 'store' }).db(), {
+        collection: 'keys',
+      });
+      await server().newStore();
+      await store.claim('key', claimOf('cut-off'));
+      await failOnce('update', { errorCode: 8, appName: 'store' });
+      const commit = commitWith((tx) => store.completeIn(tx, 'key', claimOf('cut-off'), RECORD));
+      expect({ isCommitted: await commit() }).toEqual({ isCommitted: false });
+    });
+  });
+
+  describe('on a standalone server with users', () => {
+    let root: MongoClient;
+    let urlOf: (user: string) => string;
+    beforeAll(async () => {
+      const { url } = await startMongo({ standalone: true, flags: ['--auth'] });
+      urlOf = (user) => `${url.replace('//', `//${user}:password@`)}&authSource=admin`;
+      const create = (client: MongoClient, createUser: string, role: object | string) =>
+        client.db('admin').command({ createUser, pwd: 'password', roles: [role] });
+      const first = new MongoClient(url);
+      await create(first, 'root', 'root').finally(() => first.close());
+      root = new MongoClient(urlOf('root'));
+      for (const role of ['read', 'readWrite']) await create(root, role, { role, db: 'app' });
+    });
+    afterAll(() => root.close());
+
+    keepsTheContract(() => urlOf('readWrite'));
+
+    it('warns of a user who may only read', async () => {
+      await new MongoStore(root.db()).migrate();
+      const check = (user: string) => new MongoStore(connect(urlOf(user)).db()).check();
+      expect({ read: await check('read'), readWrite: await check('readWrite') }).toEqual({
+        read: [expect.stringContaining('may not use the collection "idempotency_records"')],
+        readWrite: [],
+      });
+    });
+
+    it.each([
+      ['its own', () => undefined],
+      ["the app's", () => ({ run: (work) => root.withSession((tx) => tx.withTransaction(work)) })],
+    ])('refuses %s transaction before the work starts', async (_, transactions) => {
+      const { service } = await startApp({
+        store: new MongoStore(root.db()),
+        transactions: transactions(),
+      });
+      let runs = 0;
+      const { message } = await failureOf(service.run('key', () => ++runs, transactional));
+      expect({ message, runs, entry: await service.inspect('key') }).toEqual({
+        message: expect.stringContaining('replica set'),
+        runs: 0,
+        entry: undefined,
+      });
+    });
+
+    it("has sessions that another deployment's store refuses", async () => {
+      const store = await server().newStore();
+      const { message } = await failureOf(store.checkTransaction!(begin(root) as never));
+      expect(message).toContain('another MongoDB deployment');
+    });
+  });
+});
