@@ -16,7 +16,7 @@ import {
   startRedis,
   startSentinelSet,
 } from '../support/servers/redis.js';
-import { poolFor, REDIS_DRIVERS } from '../support/stores.js';
+import { poolFor, ALL_REDIS_DRIVERS } from '../support/stores.js';
 import { describeWith, tampered } from '../support/tools.js';
 
 type Connect = () => IdempotencyStore | Promise<IdempotencyStore>;
@@ -78,7 +78,7 @@ for (const binary of [
   describeWith([binary], binary, () => {
     let server;
     beforeAll(async () => void (server = await startRedis([], binary)));
-    for (const [name, driver] of REDIS_DRIVERS) {
+    for (const [name, driver] of ALL_REDIS_DRIVERS) {
       keepsTheContract(name, () => redisStore(new driver.Redis(at(server))));
     }
     if (binary !== 'redis-server') return;
@@ -88,7 +88,7 @@ for (const binary of [
       { enableAutoPipelining: true },
       { replyMapping: 'resp3' } as const,
     ]) {
-      for (const [name, driver] of REDIS_DRIVERS) {
+      for (const [name, driver] of ALL_REDIS_DRIVERS) {
         keepsTheContract(`${name} with ${JSON.stringify(options)}`, () =>
           redisStore(new driver.Redis({ ...at(server), ...options })),
         );
@@ -104,7 +104,7 @@ describeWith(['redis-server'], 'Redis Cluster and Sentinel', () => {
     [nodes, sentinels] = [cluster.map(at), [at(sentinel)]];
   }, 90_000);
 
-  for (const [name, driver] of REDIS_DRIVERS) {
+  for (const [name, driver] of ALL_REDIS_DRIVERS) {
     for (const waitForReplicas of [0, 1]) {
       const title = `${name} with waitForReplicas: ${waitForReplicas}`;
       const options = { waitForReplicas, replicaTimeout: '5s' };

@@ -1,8 +1,7 @@
 import { inspect } from 'node:util';
 import { describe, expect, it } from '@jest/globals';
 import { Redis } from 'ioredis';
-import { RedisStore } from 'nestjs-idempotency/redis';
-import { startContext } from '../support/apps.js';
+import { appOn, at, scriptCallsOf } from '../support/redis-app.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import {
@@ -16,23 +15,7 @@ import {
 import { REDIS_DRIVERS } from '../support/stores.js';
 import { afterTest, describeWith, failureOf, logged } from '../support/tools.js';
 
-const at = ({ port }) => ({ host: LOOPBACK, port });
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
-
-async function appOn(client, options = {}, module = {}) {
-  client.on('error', () => undefined);
-  afterTest(() => client.disconnect());
-  const store = new RedisStore(client, options);
-  const context = await startContext({ module: { store, storeTimeout: '1s', ...module } });
-  const counter = { runs: 0 };
-  const call = (key = 'key') => context.service.execute(key, () => ++counter.runs);
-  return Object.assign(counter, context, {
-    call,
-    client,
-    store,
-    eventually: (key?) => until('the store', () => call(key)),
-  });
-}
 
 describeWith(['redis-server'], 'RedisStore', () => {
   it("keeps one Redis key for each record, under the client's prefix and its own, and leaves the client open", async () => {
@@ -50,15 +33,9 @@ describeWith(['redis-server'], 'RedisStore', () => {
 
   it('makes two round trips for a first call and one for a replay, and shares them among concurrent calls', async () => {
     const server = await startRedis();
-    const { call } = await appOn(new Redis(at(server)));
-    await call('warm');
-    const trips = async (action) => {
-      await ask(server.port, 'config', 'resetstat');
-      await action();
-      return Number(
-        /evalsha:calls=(\d+)/.exec(String(await ask(server.port, 'info', 'commandstats')))?.[1],
-      );
-    };
+    const { call, store } = await appOn(new Redis(at(server)));
+    await Promise.all([call('warm'), store.check()]);
+    const trips = (action) => scriptCallsOf(server, action);
     const many = () => Promise.all(Array.from({ length: 50 }, (_, index) => call(`${index}`)));
     expect({ first: await trips(call), replay: await trips(call) }).toEqual({
       first: 2,
@@ -70,7 +47,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
   it('replays from a full Redis, even in one batch with a new key', async () => {
     const server = await startRedis();
     const app = await appOn(new Redis(at(server)));
-    await app.call('old');
+    await Promise.all([app.call('old'), app.store.check()]);
     await ask(server.port, 'config', 'set', 'maxmemory', '1');
     const [replay, refusal] = await Promise.all([app.call('old'), failureOf(app.call('new'))]);
     expect({ replay, refusal: refusal.code, runs: app.runs }).toEqual({
@@ -102,8 +79,27 @@ describeWith(['redis-server'], 'RedisStore', () => {
     await until('the cluster', async () =>
       String(await ask(server.port, 'cluster', 'info')).includes('state:ok'),
     );
-    const { call } = await appOn(new Redis(at(server)));
+    const { call, store } = await appOn(new Redis(at(server)));
+    await store.check();
     expect((await Promise.all([call('a'), call('b')])).sort()).toEqual([1, 2]);
+  });
+
+  it('mixes keys no more after a CROSSSLOT error that starts with ERR', async () => {
+    const client = new Redis(at(await startRedis()));
+    const send: (...args) => Promise<unknown> = client.evalshaBuffer.bind(client);
+    let refusals = 0;
+    Object.assign(client, {
+      evalshaBuffer(sha, count, ...rest) {
+        if (count === 1) return send(sha, count, ...rest);
+        refusals++;
+        return Promise.reject(new Error("ERR CROSSSLOT Keys don't hash to the same slot"));
+      },
+    });
+    const app = await appOn(client);
+    await app.store.check();
+    await Promise.all([app.call('a'), app.call('b')]);
+    await Promise.all([app.call('a'), app.call('b')]);
+    expect({ refusals, runs: app.runs }).toEqual({ refusals: 1, runs: 2 });
   });
 
   it('keeps the result out of the error when Redis refuses a write', async () => {
@@ -131,17 +127,20 @@ describeWith(['redis-server'], 'RedisStore', () => {
     },
   );
 
-  it.each([[[]], [['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', '']]])(
-    'stays quiet with %j',
-    async (flags) => {
-      const { store } = await appOn(new Redis(at(await startRedis(flags))));
-      expect({
-        advice: await store.check(),
-        warnings: logged('warn'),
-        errors: logged('error'),
-      }).toEqual({ advice: [], warnings: [], errors: [] });
-    },
-  );
+  it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
+    const flags = ['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', ''];
+    const { store } = await appOn(new Redis(at(await startRedis(flags))));
+    expect(await store.check()).toEqual([expect.stringContaining('allkeys-lru')]);
+  });
+
+  it('stays quiet about a server that evicts nothing', async () => {
+    const { store } = await appOn(new Redis(at(await startRedis())));
+    expect({
+      advice: await store.check(),
+      warnings: logged('warn'),
+      errors: logged('error'),
+    }).toEqual({ advice: [], warnings: [], errors: [] });
+  });
 
   describe.each(REDIS_DRIVERS)('under %s', (_name, driver) => {
     it('works after SCRIPT FLUSH, refuses during an outage, and replays after a restart', async () => {
@@ -210,6 +209,20 @@ describeWith(['redis-server'], 'RedisStore', () => {
       expect(await app.eventually('new')).toBe(2);
     });
 
+    it('takes the first call under waitForReplicas when the client connects lazily and queues nothing', async () => {
+      const primary = await startRedis();
+      await startReplicaOf(primary.port);
+      const options = { ...at(primary), lazyConnect: true, enableOfflineQueue: false };
+      const client = new driver.Redis(options);
+      await client.connect();
+      const app = await appOn(
+        client,
+        { waitForReplicas: 1, replicaTimeout: '4s' },
+        { storeTimeout: '10s' },
+      );
+      expect({ first: await app.call(), retry: await app.call() }).toEqual({ first: 1, retry: 1 });
+    });
+
     it('replays after a Sentinel failover', async () => {
       const set = await startSentinelSet(2);
       const app = await appOn(
@@ -231,7 +244,9 @@ describeWith(['redis-server'], 'RedisStore', () => {
         waitForReplicas: 1,
         replicaTimeout: '300ms',
       });
+      const piped = await appOn(new driver.Cluster(nodes.map(at), { enableAutoPipelining: true }));
       await careful.eventually();
+      await piped.eventually();
 
       const slotOf = async (key) =>
         Number(await ask(nodes[0].port, 'cluster', 'keyslot', `idem::default:${key}`));
@@ -251,12 +266,20 @@ describeWith(['redis-server'], 'RedisStore', () => {
         0,
         5000,
       );
-      expect(await plain.call()).toBe(1);
+      expect({ plain: await plain.call(), piped: await piped.call() }).toEqual({
+        plain: 1,
+        piped: 1,
+      });
       for (const index of [to, from]) {
         await ask(nodes[index].port, 'cluster', 'setslot', slot, 'node', toId);
       }
-      expect({ plain: await plain.call(), careful: await careful.call() }).toEqual({
+      expect({
+        plain: await plain.call(),
+        piped: await piped.call(),
+        careful: await careful.call(),
+      }).toEqual({
         plain: 1,
+        piped: 1,
         careful: 1,
       });
 
@@ -273,8 +296,9 @@ describeWith(['redis-server'], 'RedisStore', () => {
       expect({
         movedKey: await plain.eventually(),
         otherKey: await plain.eventually(await keyOn(to)),
-        runs: plain.runs,
-      }).toEqual({ movedKey: 1, otherKey: 2, runs: 0 });
+        piped: await piped.eventually(),
+        runs: plain.runs + piped.runs,
+      }).toEqual({ movedKey: 1, otherKey: 2, piped: 1, runs: 0 });
     }, 90_000);
 
     // ioredis 6 resends a redirected command without the rest of its pipeline, such as a WAIT.

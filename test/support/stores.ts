@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { afterAll, beforeAll, describe } from '@jest/globals';
 import { Cluster, Redis } from 'ioredis';
+import oldestIoredis from 'ioredis-oldest';
 import ioredis5 from 'ioredis5';
 import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
@@ -15,10 +16,16 @@ export type NewStore = () => Promise<IdempotencyStore>;
 
 type RedisDriver = { Redis: typeof Redis; Cluster: typeof Cluster };
 
-/** Both have the type of ioredis 6, because TypeScript cannot call a union of their constructors. */
+/** All have the type of ioredis 6, because TypeScript cannot call a union of their constructors. */
 export const REDIS_DRIVERS: [name: string, driver: RedisDriver][] = [
   ['ioredis 6', { Redis, Cluster }],
   ['ioredis 5', ioredis5 as unknown as RedisDriver],
+];
+
+/** With the oldest release that the peer range allows. */
+export const ALL_REDIS_DRIVERS: typeof REDIS_DRIVERS = [
+  ...REDIS_DRIVERS,
+  ['ioredis 5.0', oldestIoredis as unknown as RedisDriver],
 ];
 
 export function poolFor(connectionString: string, options: pg.PoolConfig = {}) {

@@ -1,11 +1,14 @@
 import { refuse } from '../../core/errors.js';
-import { hasCode, type ScriptInput } from './client.js';
-import { isUnreadable, type Arguments, type Reply } from './script.js';
+import type { BatchPermit } from './batch-permit.js';
+import type { ScriptInput } from './driver.js';
+import { isReply, isUnreadable, type Arguments, type Reply } from './script.js';
 
 /** This many go at once, so that Redis works on them while the turn's next ones are collected. */
 const EAGER_BATCH = 8;
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
+
+const ODD_REPLY = 'The Redis client gave a reply that is neither a Buffer nor a number.';
 
 interface Pending {
   readonly key: string;
@@ -20,9 +23,8 @@ export class Batcher {
   private isBusy = false;
 
   constructor(
-    private readonly send: (input: ScriptInput) => Promise<(Reply | Error)[]>,
-    /** False on a Cluster, where one call cannot span slots. */
-    private mayCombine: boolean,
+    private readonly send: (input: ScriptInput) => Promise<unknown>,
+    private readonly permit: BatchPermit,
     /** Whether a batch waits for the one before it, because each blocks the connection. */
     private readonly isSerial = false,
   ) {}
@@ -30,7 +32,7 @@ export class Batcher {
   add(key: string, args: Arguments): Promise<Reply> {
     return new Promise((resolve, reject) => {
       const pending = { key, args, resolve, reject };
-      if (!this.mayCombine) return void this.dispatch([pending]);
+      if (this.permit.isRuledOut) return void this.dispatch([pending]);
       this.queue.push(pending);
       if (this.queue.length === EAGER_BATCH && !this.isSerial) {
         void this.dispatch(this.queue.splice(0));
@@ -50,25 +52,25 @@ export class Batcher {
   }
 
   private async dispatch(batch: Pending[]): Promise<void> {
-    const input: ScriptInput = [batch.length];
-    for (const { key } of batch) input.push(key);
-    for (const { args } of batch) input.push(...args);
+    if (batch.length > 1 && !this.permit.mayCombine()) return this.dispatchEach(batch);
+    const input: ScriptInput = { keys: batch.map(({ key }) => key), args: [] };
+    for (const { args } of batch) input.args.push(...args);
     try {
-      const replies = await this.send(input);
+      const replies = (await this.send(input)) as unknown[];
       batch.forEach((pending, index) => {
-        const reply = replies[index] as Reply | Error;
+        const reply = replies[index];
         if (reply instanceof Error) pending.reject(reply);
+        else if (!isReply(reply)) pending.reject(new Error(ODD_REPLY));
         else if (isUnreadable(reply)) {
           pending.reject(refuse.unreadable('Redis holds something else under it'));
         } else pending.resolve(reply);
       });
     } catch (error) {
       // A proxy in front of a cluster, which looks like one server to the client.
-      if (hasCode(error, 'CROSSSLOT')) this.mayCombine = false;
+      if (/\bCROSSSLOT\b/.test(String(error))) this.permit.ruleOut();
       // A full Redis refuses a write, but can still answer the batch's replays.
       if (batch.length > 1 && /\b(CROSSSLOT|OOM)\b/.test(String(error))) {
-        for (const pending of batch) void this.dispatch([pending]);
-        return;
+        return this.dispatchEach(batch);
       }
       // ioredis attaches the command, and with it the responses that were being stored.
       for (const field of ['command', 'previousErrors', 'lastNodeError']) {
@@ -76,5 +78,9 @@ export class Batcher {
       }
       for (const pending of batch) pending.reject(error);
     }
+  }
+
+  private async dispatchEach(batch: Pending[]): Promise<void> {
+    await Promise.all(batch.map((pending) => this.dispatch([pending])));
   }
 }

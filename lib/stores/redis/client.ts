@@ -1,5 +1,3 @@
-import { SCRIPT, SCRIPT_SHA, type Reply } from './script.js';
-
 /** An ioredis 5 or 6 client: standalone, Sentinel or Cluster. It is told by these members. */
 export interface RedisClient {
   readonly isCluster: boolean;
@@ -13,29 +11,17 @@ export interface RedisClient {
   nodes?(role: 'master'): RedisClient[];
 }
 
-/** The number of keys, the keys, and then their arguments. */
-export type ScriptInput = (string | number | Buffer)[];
-
-type Command = 'evalsha' | 'eval' | 'exists' | 'ping' | 'config';
-type Commands = Record<`${Command}Buffer`, (...args: ScriptInput) => Promise<unknown>>;
-
-/** Not through `callBuffer`, whose command ioredis 5 loses under `enableAutoPipelining`. */
-export function send(
-  client: RedisClient,
-  command: Command,
-  ...args: ScriptInput
-): Promise<unknown> {
-  return (client as RedisClient & Commands)[`${command}Buffer`](...args);
-}
-
-export function runScript(client: RedisClient, input: ScriptInput): Promise<Reply[]> {
-  return send(client, 'evalsha', SCRIPT_SHA, ...input).catch((error: unknown) => {
-    // After a restart, a failover or SCRIPT FLUSH. EVAL also loads the script.
-    if (!hasCode(error, 'NOSCRIPT')) throw error;
-    return send(client, 'eval', SCRIPT, ...input);
-  }) as Promise<Reply[]>;
-}
-
-export function hasCode(error: unknown, ...codes: string[]): boolean {
-  return codes.some((code) => (error as Error | null)?.message.startsWith(code));
+/** A client, Cluster, Sentinel or pool of node-redis 5 or 6. It is told by these members. */
+export interface NodeRedisClient {
+  readonly isOpen: boolean;
+  withTypeMapping(mapping: Record<never, never>): {
+    eval(
+      script: string,
+      input: { keys: string[]; arguments: (string | Buffer)[] },
+    ): Promise<unknown>;
+    evalSha(
+      sha: string,
+      input: { keys: string[]; arguments: (string | Buffer)[] },
+    ): Promise<unknown>;
+  };
 }

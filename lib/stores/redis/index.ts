@@ -1,2 +1,2 @@
-export type { RedisClient } from './client.js';
+export type { NodeRedisClient, RedisClient } from './client.js';
 export { RedisStore, type RedisStoreOptions } from './redis.store.js';

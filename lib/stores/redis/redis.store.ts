@@ -8,10 +8,15 @@ import type {
   StoreEntry,
   StoreInfo,
 } from '../../core/engine/store.js';
+import { BatchPermit } from './batch-permit.js';
 import { Batcher } from './batcher.js';
-import { runScript, send, type RedisClient } from './client.js';
+import type { NodeRedisClient, RedisClient } from './client.js';
+import { runScript, type Driver } from './driver.js';
+import { ioredisDriver } from './ioredis.driver.js';
+import { nodeRedisDriver } from './node-redis.driver.js';
 import { ReplicatedWriter } from './replicated.js';
 import { claimResultOf, entryOf, isYes, type Arguments, type Operation } from './script.js';
+import { Survey, UNKNOWN, type Servers } from './survey.js';
 
 /** Options of `RedisStore`. */
 export interface RedisStoreOptions {
@@ -21,6 +26,8 @@ export interface RedisStoreOptions {
   waitForReplicas?: number;
   /** How long to wait for them. Keep it under half of `storeTimeout`. Default `'500ms'`. */
   replicaTimeout?: Duration;
+  /** `false` sends one key a command, for proxies. By default keys share one if they share a server. */
+  batch?: boolean;
 }
 
 class Schema {
@@ -32,11 +39,12 @@ class Schema {
   prefix: unknown;
   @IsCount(0, 'Write the number of replicas, such as 1.') waitForReplicas: unknown;
   @IsDuration() replicaTimeout: unknown;
+  @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') batch: unknown;
 }
 
 const NO_CLAIM = { token: '-', fingerprint: '', lease: 0, ttl: 0 };
 
-/** Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis client. */
+/** Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client. */
 export class RedisStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly prefix: string;
@@ -44,31 +52,31 @@ export class RedisStore implements IdempotencyStore {
   /** Claims and completions. */
   private readonly writes: Batcher;
   private readonly replicated?: ReplicatedWriter;
+  private readonly survey: Survey;
+  private readonly permit: BatchPermit;
+  private readonly isCluster: boolean;
+  private readonly wantsBatches: boolean;
 
-  constructor(
-    private readonly client: RedisClient,
-    options: RedisStoreOptions = {},
-  ) {
-    if (typeof (client as Partial<RedisClient> | undefined)?.callBuffer !== 'function') {
-      const fix = 'Pass an ioredis client first, as in new RedisStore(new Redis(url)).';
-      throw new IdempotencyConfigError('MISSING_REDIS_CLIENT', {
-        option: 'RedisStore.client',
-        value: client,
-        fix,
-      });
-    }
+  constructor(client: RedisClient | NodeRedisClient, options: RedisStoreOptions = {}) {
+    const driver = driverOf(client);
     check(Schema, options, { parent: 'RedisStore' });
-    const { prefix = 'idem:', waitForReplicas = 0, replicaTimeout = '500ms' } = options;
+    const {
+      prefix = 'idem:',
+      waitForReplicas = 0,
+      replicaTimeout = '500ms',
+      batch = true,
+    } = options;
     this.prefix = prefix;
     this.info = { type: 'RedisStore', shared: true, atomic: true, prefix };
-    this.writes = this.calls = new Batcher((input) => runScript(client, input), !client.isCluster);
+    this.isCluster = driver.isCluster;
+    // On a Cluster, one call cannot span slots.
+    this.wantsBatches = batch && !driver.isCluster;
+    this.survey = new Survey(driver, prefix);
+    this.permit = new BatchPermit(this.survey, this.wantsBatches);
+    this.writes = this.calls = new Batcher((input) => runScript(driver, input), this.permit);
     if (waitForReplicas > 0) {
-      const writer = (this.replicated = new ReplicatedWriter(
-        client,
-        waitForReplicas,
-        toMilliseconds(replicaTimeout),
-      ));
-      this.writes = new Batcher((input) => writer.run(input), !client.isCluster, true);
+      const writer = (this.replicated = writerOf(driver, waitForReplicas, replicaTimeout));
+      this.writes = new Batcher((input) => writer.run(input), this.permit, true);
     }
   }
 
@@ -97,28 +105,63 @@ export class RedisStore implements IdempotencyStore {
     return this.calls.add(this.prefix + key, argumentsOf('delete', NO_CLAIM)).then(isYes);
   }
 
-  /** Warns if Redis may evict records. Where CONFIG is forbidden, it says nothing. */
+  /** Warns if Redis may evict records, or is behind a proxy that the options do not allow for. */
   async check(): Promise<string[]> {
-    // Now, since without an offline queue a connection refuses commands while it opens.
+    // Now, so that the first call does not wait for it.
     this.replicated?.open();
-    // A Cluster client knows its nodes once it has answered.
-    await send(this.client, 'ping');
-    const policies = await Promise.all(
-      (this.client.nodes?.('master') ?? [this.client]).map(evictionPolicyOf),
+    const servers = await this.permit.renew();
+    const evictions = (await this.survey.evictionPolicies(servers)).map(
+      (policy) =>
+        `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
+        'Set it to noeviction.',
     );
-    return [...new Set(policies)]
-      .filter((policy) => policy !== undefined && policy !== 'noeviction')
-      .map(
-        (policy) =>
-          `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
-          'Set it to noeviction.',
-      );
+    return [...evictions, ...this.proxyWarnings(servers)];
   }
 
   /** Closes the connection that `waitForReplicas` opened. The app's client stays open. */
   onShutdown(): void {
     this.replicated?.close();
   }
+
+  private *proxyWarnings(servers: Servers): Generator<string> {
+    if (this.wantsBatches && servers.has(UNKNOWN)) {
+      yield (
+        'Redis does not let a script read INFO, so RedisStore cannot rule out a proxy and sends one key a command. ' +
+        'Allow INFO, or set batch: false.'
+      );
+    }
+    if (this.isCluster || servers.size === 1) return;
+    const proxy = `The Redis client reaches ${servers.size} servers through a proxy`;
+    if (this.wantsBatches) {
+      yield `${proxy}, so RedisStore sends one key a command. Set batch: false to declare the proxy.`;
+    }
+    if (this.replicated) {
+      yield `${proxy}. Unless that supports WAIT, which twemproxy does not, remove waitForReplicas.`;
+    }
+  }
+}
+
+function driverOf(client: RedisClient | NodeRedisClient): Driver {
+  const members = Object(client) as Partial<RedisClient & NodeRedisClient>;
+  if (typeof members.callBuffer === 'function') return ioredisDriver(client as RedisClient);
+  if (typeof members.withTypeMapping === 'function')
+    return nodeRedisDriver(client as NodeRedisClient);
+  throw new IdempotencyConfigError('MISSING_REDIS_CLIENT', {
+    option: 'RedisStore.client',
+    value: client,
+    fix: 'Pass a client of ioredis or node-redis, 5 or later, first, as in new RedisStore(new Redis(url)).',
+  });
+}
+
+function writerOf({ openWaiting }: Driver, replicas: number, timeout: Duration): ReplicatedWriter {
+  if (openWaiting) return new ReplicatedWriter(openWaiting, replicas, toMilliseconds(timeout));
+  throw new IdempotencyConfigError('INVALID_OPTION', {
+    option: 'RedisStore.waitForReplicas',
+    value: replicas,
+    fix:
+      'A node-redis Cluster, Sentinel or pool may send WAIT on another connection than the write. ' +
+      'Pass a client from createClient(), or an ioredis client.',
+  });
 }
 
 function argumentsOf(
@@ -126,11 +169,5 @@ function argumentsOf(
   claim: typeof NO_CLAIM,
   extra: string | Buffer = '',
 ): Arguments {
-  return [operation, claim.token, claim.fingerprint, claim.lease, claim.ttl, extra];
-}
-
-async function evictionPolicyOf(node: RedisClient): Promise<string | undefined> {
-  const reply = await send(node, 'config', 'GET', 'maxmemory-policy').catch(() => []);
-  // A list of name and value, or under RESP3 an object.
-  return (Object.values(reply as object).at(-1) as Buffer | undefined)?.toString();
+  return [operation, claim.token, claim.fingerprint, `${claim.lease}`, `${claim.ttl}`, extra];
 }

@@ -71,8 +71,8 @@ export type Arguments = [
   Operation,
   token: string,
   fingerprint: string,
-  lease: number,
-  ttl: number,
+  lease: string,
+  ttl: string,
   extra: string | Buffer,
 ];
 
@@ -81,6 +81,12 @@ export type Reply = Buffer | number | string;
 
 const SPACE = 0x20;
 const STATES = { c: 'completed', r: 'running', a: 'abandoned' } as const;
+
+/** Anything else, such as a record that the client has decoded to text, would pass for "acquired". */
+export function isReply(reply: unknown): reply is Reply {
+  if (typeof reply === 'string') return /^-?\d$/.test(reply);
+  return typeof reply === 'number' || Buffer.isBuffer(reply);
+}
 
 export function isUnreadable(reply: Reply): boolean {
   return !Buffer.isBuffer(reply) && Number(reply) === UNREADABLE;

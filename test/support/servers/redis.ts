@@ -47,6 +47,22 @@ export async function startReplicaOf(port: number, flags: string[] = []): Promis
   return replica;
 }
 
+/** twemproxy, which spreads keys over `shards` and closes a connection that sends it INFO or CONFIG. */
+export async function startTwemproxy(shards: Server[]): Promise<Server> {
+  const port = await freePort();
+  const file = join(scratchFolder(), 'nutcracker.yml');
+  const lines = [
+    'pool:',
+    `  listen: ${LOOPBACK}:${port}`,
+    '  redis: true',
+    '  servers:',
+    ...shards.map((shard, index) => `    - ${LOOPBACK}:${shard.port}:1 shard${index}`),
+  ];
+  writeFileSync(file, `${lines.join('\n')}\n`);
+  const statistics = ['--stats-addr', LOOPBACK, '--stats-port', `${await freePort()}`];
+  return startServer('nutcracker', port, ['--conf-file', file, ...statistics]);
+}
+
 /** Three primaries, and then `replicas` for each. */
 export async function startCluster(replicas = 0): Promise<Server[]> {
   const start = async (): Promise<[Server, number]> => {

@@ -1,0 +1,156 @@
+import { randomUUID } from 'node:crypto';
+import { beforeAll, describe, expect, it, jest } from '@jest/globals';
+import { Redis } from 'ioredis';
+import { createIdempotency } from 'nestjs-idempotency/core';
+import { createClient } from 'redis';
+import { behindTwemproxy } from '../../docs/snippets/redis.js';
+import { appOn, at, breachesOf, scriptCallsOf, storeOn } from '../support/redis-app.js';
+import { LOOPBACK, type Server } from '../support/servers/process.js';
+import { ask, startRedis, startTwemproxy } from '../support/servers/redis.js';
+import { afterTest, describeWith, failureOf, logger } from '../support/tools.js';
+
+const PLAIN = { enableReadyCheck: false, disableClientInfo: true, protocol: 2 } as const;
+const CLIENTS = {
+  ioredis: async (server) => new Redis({ ...at(server), ...PLAIN }),
+  'node-redis': (server) =>
+    createClient({ socket: at(server), RESP: 2, disableClientInfo: true }).connect(),
+};
+
+const newKeys = () => Array.from({ length: 40 }, () => randomUUID());
+
+/** Runs 40 keys at once and then retries each alone, with no boot check. Counts the runs. */
+async function runsOn(store) {
+  const claim = { token: 'a', fingerprint: '', lease: 60_000, ttl: 60_000, mayTakeOver: false };
+  const keys = newKeys();
+  const results = await Promise.all(keys.map((key) => store.claim(key, claim)));
+  for (const key of keys) results.push(await store.claim(key, { ...claim, token: 'b' }));
+  return results.filter(({ state }) => state === 'acquired').length;
+}
+
+describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with two shards', () => {
+  let shards: Server[], proxy: Server;
+  beforeAll(async () => {
+    shards = await Promise.all([startRedis(), startRedis(['--maxmemory-policy', 'allkeys-lru'])]);
+    proxy = await startTwemproxy(shards);
+  });
+
+  describe.each(Object.entries(CLIENTS))('under %s', (_name, connect) => {
+    it.each([{}, { batch: false }])('keeps the contract with %j', async (options) => {
+      const open = async () => storeOn(await connect(proxy), options);
+      expect(await breachesOf(await open(), await open())).toEqual([]);
+    });
+
+    it('gives each key to one claim, with no boot check', async () => {
+      const store = storeOn(await connect(proxy));
+      expect({ atOnce: await runsOn(store), later: await runsOn(store) }).toEqual({
+        atOnce: 40,
+        later: 40,
+      });
+    });
+
+    it('runs once the calls that come before the boot check has answered, and after', async () => {
+      const idempotency = createIdempotency({ store: storeOn(await connect(proxy)), logger });
+      afterTest(() => idempotency.close());
+      let runs = 0;
+      const call = (key) => idempotency.execute(key, () => ++runs);
+      for (const keys of [newKeys(), newKeys()]) {
+        await Promise.all(keys.map(call));
+        for (const key of keys) await call(key);
+      }
+      expect(runs).toBe(80);
+    });
+
+    it("names the proxy and a shard that evicts at boot, and leaves the app's connection alone", async () => {
+      const client = await connect(proxy);
+      let breaks = 0;
+      client.on('reconnecting', () => breaks++);
+      const advice = await storeOn(client).check();
+      expect({ advice, pong: await client.ping(), breaks }).toEqual({
+        advice: [expect.stringContaining('allkeys-lru'), expect.stringContaining('batch: false')],
+        pong: 'PONG',
+        breaks: 0,
+      });
+    });
+  });
+
+  it('works as the docs set it up', async () => {
+    const { client, store } = behindTwemproxy(`redis://${LOOPBACK}:${proxy.port}`);
+    afterTest(() => client.disconnect());
+    expect(await runsOn(store)).toBe(40);
+  });
+
+  it('says nothing of a proxy that was declared, unless WAIT would have to pass it', async () => {
+    const adviceWith = async (options) =>
+      (await storeOn(await CLIENTS.ioredis(proxy), options).check()).slice(1);
+    expect({
+      declared: await adviceWith({ batch: false }),
+      waiting: await adviceWith({ batch: false, waitForReplicas: 1 }),
+    }).toEqual({ declared: [], waiting: [expect.stringContaining('waitForReplicas')] });
+  });
+
+  it('does not take a proxy for one server while its other shard is down', async () => {
+    const pair = await Promise.all([startRedis(), startRedis()]);
+    const store = storeOn(await CLIENTS.ioredis(await startTwemproxy(pair)));
+    await pair[1].stop();
+    await failureOf(store.check());
+    await pair[1].start();
+    expect(await runsOn(store)).toBe(40);
+  });
+
+  it('looks again after a minute, and notices a proxy that has taken the place of one server', async () => {
+    const client = await CLIENTS.ioredis(shards[0]);
+    const store = storeOn(client);
+    await store.check();
+    client.options.port = proxy.port;
+    client.disconnect(true);
+    await new Promise((resolve) => client.once('ready', resolve));
+
+    const now = performance.now.bind(performance);
+    const clock = jest.spyOn(performance, 'now').mockImplementation(() => now() + 61_000);
+    afterTest(() => clock.mockRestore());
+    expect({ atOnce: await runsOn(store), later: await runsOn(store) }).toEqual({
+      atOnce: 40,
+      later: 40,
+    });
+  });
+});
+
+describeWith(['redis-server'], 'RedisStore on one server', () => {
+  let server: Server;
+  beforeAll(async () => void (server = await startRedis()));
+  const scriptCallsFor40 = (store) =>
+    scriptCallsOf(server, () => Promise.all(newKeys().map((key) => store.get(key))));
+
+  it('starts to batch by itself, with no boot check', async () => {
+    const store = storeOn(new Redis(at(server)));
+    await runsOn(store);
+    expect(await scriptCallsFor40(store)).toBe(5);
+  });
+
+  it('sends one key a command with batch: false', async () => {
+    const { store } = await appOn(new Redis(at(server)), { batch: false });
+    await store.check();
+    expect(await scriptCallsFor40(store)).toBe(40);
+  });
+
+  it('sends one key a command, and says why, for a user who may not run INFO', async () => {
+    await ask(server.port, 'acl', 'setuser', 'app', 'on', '>secret', '~idem:*', '+@all', '-info');
+    const user = { username: 'app', password: 'secret', enableReadyCheck: false };
+    const store = storeOn(new Redis({ ...at(server), ...user }));
+    expect({ advice: await store.check(), calls: await scriptCallsFor40(store) }).toEqual({
+      advice: [expect.stringContaining('Allow INFO')],
+      calls: 40,
+    });
+  });
+
+  it('gives up the boot check when the server does not answer', async () => {
+    const store = storeOn(new Redis(at(server)));
+    server.signal('SIGSTOP');
+    afterTest(() => server.signal('SIGCONT'));
+    expect((await failureOf(store.check())).message).toContain('did not answer INFO');
+  });
+
+  it('refuses a batch option that is not true or false', () => {
+    expect(() => storeOn(new Redis(at(server)), { batch: 'false' })).toThrow('RedisStore.batch');
+  });
+});
