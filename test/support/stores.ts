@@ -25,7 +25,11 @@ export const REDIS_DRIVERS: [name: string, driver: RedisDriver][] = [
 /** With the oldest release that the peer range allows. */
 export const ALL_REDIS_DRIVERS: typeof REDIS_DRIVERS = [
   ...REDIS_DRIVERS,
-  ['ioredis 5.0', oldestIoredis as unknown as RedisDriver],
+  // Its module is the class, and has no `Redis` member.
+  [
+    'ioredis 5.0',
+    { Redis: oldestIoredis, Cluster: oldestIoredis.Cluster } as unknown as RedisDriver,
+  ],
 ];
 
 export function poolFor(connectionString: string, options: pg.PoolConfig = {}) {
