@@ -7,13 +7,7 @@ import { overIoredis, overNodeRedis } from '../../docs/snippets/redis.js';
 import { appOn, at, breachesOf, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
-import {
-  ask,
-  SENTINEL_NAME,
-  startCluster,
-  startRedis,
-  startSentinelSet,
-} from '../support/servers/redis.js';
+import { ask, SENTINEL_NAME, startCluster, startSentinelSet } from '../support/servers/redis.js';
 import { afterTest, describeWith, failureOf } from '../support/tools.js';
 
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
@@ -145,8 +139,9 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
     await ask(from, 'cluster', 'setslot', slot, 'migrating', await idOf(to));
     await ask(from, 'migrate', LOOPBACK, to, key, 0, 5000);
     const during = await app.call();
-    for (const port of [to, from])
+    for (const port of [to, from]) {
       await ask(port, 'cluster', 'setslot', slot, 'node', await idOf(to));
+    }
     expect({ during, after: await app.eventually() }).toEqual({ during: 1, after: 1 });
   });
 

@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import type { EventEmitter } from 'node:events';
 import { beforeAll, describe, expect, it, jest } from '@jest/globals';
 import { Redis } from 'ioredis';
 import { createIdempotency } from 'nestjs-idempotency/core';
@@ -61,7 +62,7 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
     });
 
     it("names the proxy and a shard that evicts at boot, and leaves the app's connection alone", async () => {
-      const client = await connect(proxy);
+      const client: EventEmitter & { ping(): Promise<string> } = await connect(proxy);
       let breaks = 0;
       client.on('reconnecting', () => breaks++);
       const advice = await storeOn(client).check();

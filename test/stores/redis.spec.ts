@@ -86,7 +86,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
 
   it('mixes keys no more after a CROSSSLOT error that starts with ERR', async () => {
     const client = new Redis(at(await startRedis()));
-    const send: (...args) => Promise<unknown> = client.evalshaBuffer.bind(client);
+    const send = (...args) => client.callBuffer('evalsha', args);
     let refusals = 0;
     Object.assign(client, {
       evalshaBuffer(sha, count, ...rest) {

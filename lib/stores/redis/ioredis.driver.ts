@@ -67,8 +67,9 @@ function openWaiting(client: Ioredis, replicas: number, timeout: number): Waitin
           const [replies, reached = 0] = await runPipeline(connection, commands);
           return { replies, reached: Number(reached) };
         } catch (error) {
-          if (redirects === MAX_REDIRECTS || !hasCode(error, 'MOVED', 'ASK', 'TRYAGAIN'))
+          if (redirects === MAX_REDIRECTS || !hasCode(error, 'MOVED', 'ASK', 'TRYAGAIN')) {
             throw error;
+          }
           // This pipeline follows no redirection. A single command does, and updates the slot map.
           await connection.exists(input.keys[0]);
           if (!hasCode(error, 'MOVED')) await sleep(REDIRECT_PAUSE);

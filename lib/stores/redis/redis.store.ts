@@ -144,8 +144,9 @@ export class RedisStore implements IdempotencyStore {
 function driverOf(client: RedisClient | NodeRedisClient): Driver {
   const members = Object(client) as Partial<RedisClient & NodeRedisClient>;
   if (typeof members.callBuffer === 'function') return ioredisDriver(client as RedisClient);
-  if (typeof members.withTypeMapping === 'function')
+  if (typeof members.withTypeMapping === 'function') {
     return nodeRedisDriver(client as NodeRedisClient);
+  }
   throw new IdempotencyConfigError('MISSING_REDIS_CLIENT', {
     option: 'RedisStore.client',
     value: client,
