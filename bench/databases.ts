@@ -1,7 +1,13 @@
 // Each database store, beside the least that could do its job on a pool of the same size.
+import { MongoClient, type ClientSession } from 'mongodb';
+import mysql from 'mysql2/promise';
 import type { IdempotencyStore } from 'nestjs-idempotency';
+import { MongoStore } from 'nestjs-idempotency/mongodb';
+import { MysqlStore } from 'nestjs-idempotency/mysql';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import pg from 'pg';
+import { startMongo } from '../test/support/servers/mongodb.js';
+import { MYSQL, startMysql } from '../test/support/servers/mysql.js';
 import { startPostgres } from '../test/support/servers/postgres.js';
 
 export const POOL_SIZE = 10;
@@ -44,6 +50,61 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
       transaction: (work) => app.transaction(work),
       write: (tx) => (tx as pg.PoolClient).query('INSERT INTO ledger VALUES ($1)', [100]),
       close: () => Promise.all([pool.end(), storePool.end()]),
+    };
+  },
+
+  async mysql() {
+    const { url } = await startMysql(MYSQL, []);
+    // Without FOUND_ROWS, so that a duplicate counts as no row.
+    const pool = mysql.createPool({ uri: url, connectionLimit: POOL_SIZE, flags: ['-FOUND_ROWS'] });
+    const storePool = mysql.createPool({ uri: url, connectionLimit: POOL_SIZE });
+    const store = new MysqlStore(storePool);
+    await store.migrate();
+    await pool.query('CREATE TABLE least (id varbinary(255) PRIMARY KEY, result text)');
+    await pool.query('CREATE TABLE ledger (amount int)');
+    const app = new MysqlStore(pool);
+    return {
+      store,
+      insert: async (key) => {
+        const sql = 'INSERT INTO least (id) VALUES (?) ON DUPLICATE KEY UPDATE id = id';
+        return (await pool.query<mysql.ResultSetHeader>(sql, [key]))[0].affectedRows === 1;
+      },
+      update: (key, result) =>
+        pool.query('UPDATE least SET result = ? WHERE id = ?', [result, key]),
+      read: async (key) => {
+        const sql = 'SELECT result FROM least WHERE id = ?';
+        return String((await pool.query<mysql.RowDataPacket[]>(sql, [key]))[0][0]?.result);
+      },
+      transaction: (work) => app.transaction(work),
+      write: (tx) => (tx as mysql.PoolConnection).query('INSERT INTO ledger VALUES (?)', [100]),
+      close: () => Promise.all([pool.end(), storePool.end()]),
+    };
+  },
+
+  async mongodb() {
+    const { url } = await startMongo();
+    const [client, storeClient] = [1, 2].map(
+      () => new MongoClient(url, { maxPoolSize: POOL_SIZE, w: 'majority' }),
+    ) as [MongoClient, MongoClient];
+    const store = new MongoStore(storeClient.db());
+    await store.migrate();
+    const least = await client.db().createCollection<{ _id: string; result: string }>('least');
+    const ledger = await client.db().createCollection('ledger');
+    return {
+      store,
+      insert: async (_id) =>
+        (await least.updateOne({ _id }, { $setOnInsert: { result: '' } }, { upsert: true }))
+          .upsertedCount === 1,
+      update: (_id, result) => least.updateOne({ _id }, { $set: { result } }),
+      read: async (_id) => (await least.findOne({ _id }))?.result ?? '',
+      // A session belongs to its client.
+      transaction: (work) => store.transaction(work),
+      write: (tx) =>
+        storeClient
+          .db()
+          .collection(ledger.collectionName)
+          .insertOne({ amount: 100 }, { session: tx as ClientSession }),
+      close: () => Promise.all([client.close(), storeClient.close()]),
     };
   },
 };

@@ -7,8 +7,8 @@ import { median, ORDER, printTable } from './subject.js';
 type Call = (key: string, work: () => object) => Promise<unknown>;
 
 const CASES = [
-  { name: 'first calls', callers: 32, count: 2000 },
-  { name: 'replays', callers: 32, count: 2000, isReplay: true },
+  { name: 'first calls', callers: 32, count: 3000 },
+  { name: 'replays', callers: 32, count: 3000, isReplay: true },
   { name: 'first calls', callers: 1, count: 300 },
   { name: 'replays', callers: 1, count: 300, isReplay: true },
   { name: 'transactional', callers: 32, count: 600 },

@@ -8,7 +8,11 @@ import { pathToFileURL } from 'node:url';
 
 const OPTIONAL_PEERS = [
   'ioredis',
+  'redis',
   'pg',
+  'mysql2',
+  'mongodb',
+  '@aws-sdk/client-dynamodb',
   'bullmq',
   'prom-client',
   '@nestjs/microservices',

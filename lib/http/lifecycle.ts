@@ -86,7 +86,7 @@ export const START: State = { stage: 'claiming' };
 export function transition(state: State, event: Event, style: HandlerStyle): State {
   switch (state.stage) {
     case 'claiming':
-      return event.type === 'admitted' ? { stage: event.to } : state;
+      return event.type === 'admitted' ? change(START, { stage: event.to }) : state;
     case 'working':
     case 'answering':
     case 'answered':
@@ -97,7 +97,7 @@ export function transition(state: State, event: Event, style: HandlerStyle): Sta
     case 'overdue':
       return afterHandlerEnded(state, event, style);
     case 'recording':
-      return event.type === 'stored' ? { ...state, stage: 'recorded' } : state;
+      return event.type === 'stored' ? change(state, { stage: 'recorded' }) : state;
     default:
       return state;
   }
@@ -108,22 +108,22 @@ function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): Stat
   const { stage, answeredBy } = state;
   switch (event.type) {
     case 'caller-stopped-waiting':
-      return stage === 'working' ? { ...state, stage: 'unheard' } : state;
+      return stage === 'working' ? change(state, { stage: 'unheard' }) : state;
     case 'response-began':
       return isHandlersOwn(state, event, style)
-        ? { ...state, stage: 'answering', author: 'handler' }
-        : { ...state, stage: 'unheard', author: 'other' };
+        ? change(state, { stage: 'answering', author: 'handler' })
+        : change(state, { stage: 'unheard', author: 'other' });
     case 'response-ended':
-      return { ...state, stage: event.isCacheable ? 'recording' : 'answered' };
+      return change(state, { stage: event.isCacheable ? 'recording' : 'answered' });
     case 'response-sent':
-      return answeredBy ? state : { stage: 'unheard', answeredBy: state.author ?? 'other' };
+      return answeredBy ? state : change(START, { stage: 'unheard', answeredBy: state.author ?? 'other' });
     case 'handler-ended': {
       const { ending } = event;
       // A response that the handler began before it threw will not be whole, so nothing waits for it.
       const awaitsResponse =
         stage === 'working' || (stage === 'answering' && ending.kind === 'returned');
-      if (!awaitsResponse) return { ...state, ending, stage: 'recording' };
-      return { ...state, ending, stage: answeredBy ? 'lingering' : 'responding' };
+      if (!awaitsResponse) return change(state, { ending, stage: 'recording' });
+      return change(state, { ending, stage: answeredBy ? 'lingering' : 'responding' });
     }
     default:
       return state;
@@ -135,24 +135,22 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
   const nobodyReads = stage === 'responding' ? 'lingering' : stage;
   switch (event.type) {
     case 'response-began':
-      return {
-        ...state,
-        author: answersFromCallback(state, style) ? authorOfLateAnswer(state, event) : 'framework',
-      };
+      return change(state, { author: answersFromCallback(state, style) ? authorOfLateAnswer(state, event) : 'framework',
+      });
     case 'response-ended':
-      return { ...state, stage: 'recording' };
+      return change(state, { stage: 'recording' });
     case 'hang-up':
-      return { ...state, stage: nobodyReads };
+      return change(state, { stage: nobodyReads });
     case 'response-sent':
-      return answeredBy ? state : { stage: nobodyReads, ending, answeredBy: author ?? 'other' };
+      return answeredBy ? state : change(START, { stage: nobodyReads, ending, answeredBy: author ?? 'other' });
     case 'wait-over':
-      return { ...state, stage: answersFromCallback(state, style) ? 'overdue' : 'recording' };
+      return change(state, { stage: answersFromCallback(state, style) ? 'overdue' : 'recording' });
     case 'caller-stopped-waiting':
-      return event.failed ? { ...state, isFilterNext: true } : state;
+      return event.failed ? change(state, { isFilterNext: true }) : state;
     case 'retried':
       // A try that failed frees the key for the next. One that succeeded keeps it.
       if (author || ending?.kind === 'returned') return state;
-      return { stage: 'recording', ending: { kind: 'withdrawn' } };
+      return change(START, { stage: 'recording', ending: { kind: 'withdrawn' } });
     default:
       return state;
   }
@@ -183,4 +181,15 @@ function authorOfLateAnswer(
   if (isFilterNext && status >= 400) return 'other';
   const hadSetStatus = ending?.kind === 'returned' && ending.status === status;
   return mayBeTimeout && !hadSetStatus ? 'unknown' : 'handler';
+}
+
+/** Spelt out, since a spread that adds fields is slow, and a request changes state several times. */
+function change(state: State, changes: Partial<State>): State {
+  return {
+    stage: changes.stage ?? state.stage,
+    ending: changes.ending ?? state.ending,
+    author: changes.author ?? state.author,
+    answeredBy: changes.answeredBy ?? state.answeredBy,
+    isFilterNext: changes.isFilterNext ?? state.isFilterNext,
+  };
 }

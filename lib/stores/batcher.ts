@@ -4,7 +4,8 @@ const MAX_BATCH = 200;
 /** A smaller queue is not worth splitting. */
 const MIN_SHARE = 16;
 /** Milliseconds for which a queue waits behind batches that are unanswered. */
-const SLOW_BATCH = 20;
+const MIN_PATIENCE = 20;
+const MAX_PATIENCE = 320;
 
 /** The common case of one store operation, for many keys in one statement. */
 export interface BatchOperation<Item, Result> {
@@ -26,6 +27,7 @@ interface Pending<Item, Result> {
 export class Batcher<Item, Result> {
   private queue: Pending<Item, Result>[] = [];
   private readonly inFlight = new Set<object>();
+  private unanswered = 0;
   private patience?: NodeJS.Timeout;
   private isScheduled = false;
 
@@ -41,7 +43,9 @@ export class Batcher<Item, Result> {
   private schedule(): void {
     if (this.isScheduled || this.queue.length === 0) return;
     if (this.inFlight.size >= MAX_IN_FLIGHT) {
-      this.patience ??= setTimeout(() => this.stopWaiting(), SLOW_BATCH);
+      // Longer as batches pile up, so that a slow database gets few large ones.
+      const wait = MIN_PATIENCE * 2 ** (this.unanswered - this.inFlight.size);
+      this.patience ??= setTimeout(() => this.stopWaiting(), Math.min(wait, MAX_PATIENCE));
       return;
     }
     this.isScheduled = true;
@@ -67,6 +71,7 @@ export class Batcher<Item, Result> {
   private async send(batch: Pending<Item, Result>[]): Promise<void> {
     const { operation } = this;
     this.inFlight.add(batch);
+    this.unanswered++;
     let results: (Result | undefined)[] = [];
     try {
       results = await operation.together(batch.map(({ item }) => item));
@@ -75,6 +80,7 @@ export class Batcher<Item, Result> {
       if (operation.isGeneral(error)) return batch.forEach((pending) => pending.reject(error));
     } finally {
       this.inFlight.delete(batch);
+      this.unanswered--;
       this.schedule();
     }
     batch.forEach((pending, index) =>

@@ -6,11 +6,11 @@ import mysql, { type PoolOptions } from 'mysql2';
 import type { PoolConnection } from 'mysql2/promise';
 import { IdempotencyService, type Attempt, type Claim } from 'nestjs-idempotency';
 import { MysqlStore, type MysqlStoreOptions } from 'nestjs-idempotency/mysql';
-import { storeContract } from 'nestjs-idempotency/testing';
 import { book, idempotencyOn } from '../../docs/snippets/mysql.js';
 import { startContext } from '../support/apps.js';
 import { MYSQL_DATABASES } from '../support/databases/mysql/index.js';
 import { inTransaction } from '../support/databases/mysql/mysql2.js';
+import { brokenCases } from '../support/broken-cases.js';
 import { useServer } from '../support/databases/suites.js';
 import { until } from '../support/servers/process.js';
 import { afterTest, describeWith, down, failureOf, gate } from '../support/tools.js';
@@ -107,14 +107,7 @@ for (const database of MYSQL_DATABASES) {
       const table = newTable();
       const [store, peer] = [storeOn(pool(), { table }), storeOn(pool(), { table })];
       await Promise.all([store.migrate(), peer.migrate()]);
-      const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 500 });
-      const results = cases.map(({ name, run }) =>
-        run().then(
-          () => [],
-          (error) => [`${name}: ${error.message}`],
-        ),
-      );
-      return (await Promise.all(results)).flat();
+      return brokenCases(store, peer, 500);
     }
 
     it("runs the manual's set-up", async () => {

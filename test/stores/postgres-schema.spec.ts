@@ -1,7 +1,10 @@
 import { readFileSync } from 'node:fs';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
+import { NestFactory } from '@nestjs/core';
+import { IdempotencyService } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import pg from 'pg';
+import { idempotencyOn } from '../../docs/snippets/postgres.js';
 import { startContext } from '../support/apps.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
@@ -26,6 +29,16 @@ describeWith(['postgres'], 'PostgresStore', () => {
     afterTest(() => other.end());
     return other;
   }
+
+  it("runs the manual's set-up", async () => {
+    await pool.query('CREATE DATABASE manual');
+    const module = idempotencyOn(new URL('/manual', url).href);
+    const app = await NestFactory.createApplicationContext(module);
+    afterTest(() => app.close());
+    let runs = 0;
+    const call = () => app.get(IdempotencyService).execute('order', () => ++runs);
+    expect({ answers: [await call(), await call()], runs }).toEqual({ answers: [1, 1], runs: 1 });
+  });
 
   it.each([
     ['leaves every value as text', { types: { getTypeParser: () => (text) => text } }],

@@ -16,12 +16,16 @@ export interface Caller {
 
 type Signed = Pick<HttpRequest, 'headers' | 'user'>;
 
+/** So that a busy route does not build its warning for every request. */
+const warnedOfCredentials = new WeakSet<HandlerRules>();
+const warnedOfAnonymous = new WeakSet<HandlerRules>();
+
 export function identifyCaller(
   rules: HandlerRules,
   request: Signed,
   inputs: readonly unknown[],
 ): Caller {
-  const { name, warnOnce, settings, doubts } = rules;
+  const { settings, doubts } = rules;
   const option = settings.scope;
   if (option === false) return {};
   const scope =
@@ -31,12 +35,21 @@ export function identifyCaller(
   if (scope !== undefined) return { scope };
 
   const credentials = credentialsOf(rules, request);
-  if (credentials) {
+  const warned = credentials ? warnedOfCredentials : warnedOfAnonymous;
+  if (!warned.has(rules)) {
+    warned.add(rules);
+    warnOfNoScope(rules, credentials !== undefined);
+  }
+  return { credentials };
+}
+
+function warnOfNoScope({ name, warnOnce, settings }: HandlerRules, hasCredentials: boolean): void {
+  if (hasCredentials) {
     warnOnce(
       `No scope resolved for a caller of ${name}, so its keys are tied to its credentials, and a retry ` +
         `with a refreshed token is refused. ${SET_SCOPE}`,
     );
-  } else if (option !== undefined) {
+  } else if (settings.scope !== undefined) {
     warnOnce(
       `The scope option of ${name} yielded nothing for a caller with no credentials. Such callers share one namespace.`,
     );
@@ -46,7 +59,6 @@ export function identifyCaller(
         `namespace, so one who sends another's key and request gets that response. ${SET_SCOPE}`,
     );
   }
-  return { credentials };
 }
 
 /** The user counts too, since many may come with one gateway's token or with the same cookies. */

@@ -1,12 +1,13 @@
 import type { Claim, ClaimResult, Fate, StoreEntry } from '../../core/engine/store.js';
 import type { BatchOperation } from '../batcher.js';
+import type { BatchPlans } from './batch-plans.js';
 import type { Connection } from './connection.js';
 import type { Statements } from './sql.js';
 import { isAboutOneKey } from './sql-state.js';
 
 /** Every column is text, which reads the same under a pool's own type parsers and in binary mode. */
 export interface Row {
-  readonly state: ClaimResult['state'] | 'taken over';
+  readonly state: ClaimResult['state'] | 'taken over' | 'large table';
   readonly fingerprint: string;
   /** Base64. */
   readonly record: string;
@@ -28,6 +29,7 @@ const isGeneral = (error: unknown): boolean => !isAboutOneKey(error);
 /** A batch wins new keys and reads completed ones. Any other key takes a statement of its own. */
 export function claiming(
   connection: Connection,
+  plans: BatchPlans,
   sql: Statements,
 ): BatchOperation<KeyClaim, ClaimResult> {
   return {
@@ -40,12 +42,13 @@ export function claiming(
         claim.lease,
         claim.ttl,
       ]);
-      const { rows } = await (values.length === 1
+      const isAlone = values.length === 1;
+      const result = await (isAlone
         ? connection.queryPrepared(sql.claimOne, values.flat())
-        : connection.query(sql.claimMany, columnsOf(values)));
-      const found = new Map(
-        (rows as (Row & { key: string; token: string })[]).map((row) => [row.key, row]),
-      );
+        : plans.query(sql.claimMany, [...columnsOf(values), sql.tableNames[0]]));
+      const rows = result.rows as (Row & { key: string; token: string })[];
+      if (!isAlone) plans.noteTableSize(rows.some(({ state }) => state === 'large table'));
+      const found = new Map(rows.map((row) => [row.key, row]));
       return items.map(({ key, claim }) => {
         const row = found.get(key);
         // The batch may hold one key twice.
@@ -70,6 +73,7 @@ export function claiming(
 /** A batch completes the keys that are still their claims', and that nothing has locked. */
 export function completing(
   connection: Connection,
+  plans: BatchPlans,
   sql: Statements,
 ): BatchOperation<Completion, boolean> {
   return {
@@ -82,7 +86,7 @@ export function completing(
             undefined,
         ];
       }
-      const { rows } = await connection.query(sql.completeMany, columnsOf(values));
+      const { rows } = await plans.query(sql.completeMany, columnsOf(values));
       const done = new Set(
         (rows as { position: string }[]).map(({ position }) => Number(position)),
       );

@@ -15,6 +15,7 @@ import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
 import { Batcher, type BatchOperation } from '../batcher.js';
+import { BatchPlans } from './batch-plans.js';
 import { Connection } from './connection.js';
 import {
   askingFates,
@@ -38,7 +39,7 @@ export interface PostgresStoreOptions {
   table?: string;
   /** How often expired rows are pruned. Default `'1m'`. */
   cleanupInterval?: Duration;
-  /** Whether the two commonest statements are prepared. It turns itself off where a pooler loses them. Default `true`. */
+  /** Whether the commonest statements are prepared. It turns itself off where a pooler loses them. Default `true`. */
   prepare?: boolean;
 }
 
@@ -88,8 +89,9 @@ export class PostgresStore implements IdempotencyStore {
     this.sql = statementsFor(schema, name);
     this.connection = new Connection(this.pools, table, prepare);
     this.schema = new Schema(this.connection, this.sql);
-    this.claims = new Batcher(claiming(this.connection, this.sql));
-    this.completing = completing(this.connection, this.sql);
+    const plans = new BatchPlans(this.connection);
+    this.claims = new Batcher(claiming(this.connection, plans, this.sql));
+    this.completing = completing(this.connection, plans, this.sql);
     this.completions = new Batcher(this.completing);
     this.fates = new Batcher(askingFates(this.connection, this.sql));
     this.cleanupInterval = toMilliseconds(cleanupInterval);

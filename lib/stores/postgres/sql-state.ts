@@ -1,3 +1,5 @@
+import { layersOf } from '../sql/error-layers.js';
+
 export const SQL_STATE = {
   divisionByZero: '22012',
   noTransaction: '25P01',
@@ -7,9 +9,6 @@ export const SQL_STATE = {
   insufficientPrivilege: '42501',
   undefinedTable: '42P01',
 } as const;
-
-/** Where Drizzle, TypeORM, Prisma and Sequelize keep the driver's error. */
-const WRAPPED = ['cause', 'driverError', 'meta', 'driverAdapterError', 'original'];
 
 export function hasState(error: unknown, state: string): boolean {
   return layersOf(error).some((layer) => layer.code === state || layer.originalCode === state);
@@ -28,10 +27,4 @@ export function isRowTooNew(error: unknown): boolean {
       /concurrent update/.test(String(originalMessage ?? message)),
     )
   );
-}
-
-function layersOf(error: unknown): Record<string, unknown>[] {
-  if (typeof error !== 'object' || error === null) return [];
-  const layer = error as Record<string, unknown>;
-  return [layer, ...WRAPPED.flatMap((field) => layersOf(layer[field]))];
 }

@@ -23,6 +23,8 @@ export type Statements = Record<
 
 export const PRUNE_BATCH = 1000;
 const SCHEMA_VERSION = 1;
+/** Bytes past which the planner looks a key up, and does not scan for it. */
+const LARGE_TABLE = 1024 * 1024;
 
 /** `now()` stands still for a whole transaction, and the app's may be long. */
 const NOW = 'statement_timestamp()';
@@ -95,7 +97,6 @@ CREATE TABLE IF NOT EXISTS ${leases} (
     stampVersion: `COMMENT ON TABLE ${records} IS 'nestjs-idempotency schema ${SCHEMA_VERSION}'`,
 
     // The next four are for the common cases, and are short because planning is much of their cost.
-    // Those for a batch are never prepared: a plan made while the table was small would scan it for each key.
     // key, token, fingerprint, lease, ttl
     claimOne: `
       WITH seen AS (SELECT fingerprint, record, expires_at FROM ${records} WHERE key = $1),
@@ -107,8 +108,8 @@ CREATE TABLE IF NOT EXISTS ${leases} (
       UNION ALL SELECT $1, NULL, 'completed', fingerprint, encode(record, 'base64') FROM seen
       WHERE record IS NOT NULL AND expires_at > ${NOW}`,
 
-    // The same as arrays. Keys are inserted in order, so that two batches cannot deadlock. Only a row that
-    // an open transaction has inserted can make it wait, and lock_timeout then breaks the batch up.
+    // The same as arrays, then the table's name. Keys are inserted in order, so that two batches cannot deadlock.
+    // Only a row that an open transaction has inserted can make it wait, and lock_timeout then breaks the batch up.
     claimMany: `
       WITH asked AS (
         SELECT c.*, r.fingerprint AS held, r.record, r.expires_at
@@ -121,7 +122,8 @@ CREATE TABLE IF NOT EXISTS ${leases} (
         ORDER BY key COLLATE "C" ON CONFLICT DO NOTHING RETURNING key, token)
       SELECT key, token, 'acquired' AS state, NULL AS fingerprint, NULL AS record FROM won
       UNION ALL SELECT key, NULL, 'completed', held, encode(record, 'base64') FROM asked
-      WHERE record IS NOT NULL AND expires_at > ${NOW}`,
+      WHERE record IS NOT NULL AND expires_at > ${NOW}
+      UNION ALL SELECT NULL, NULL, 'large table', NULL, NULL WHERE pg_relation_size($6::text::regclass) > ${LARGE_TABLE}`,
 
     // key, token, ttl, record
     completeOne: `
