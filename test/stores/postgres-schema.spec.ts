@@ -161,6 +161,30 @@ describeWith(['postgres'], 'PostgresStore', () => {
       expect({ replays, statements }).toEqual({ replays: values, statements: 3 });
     });
 
+    it('is prepared only while the table is large, and anew after it has shrunk', async () => {
+      const single = otherPool({ max: 1 });
+      const store = await migratedStore(single, { table: 'growing' });
+      const { service } = await startContext({ module: { store } });
+      let runs = 0;
+      async function preparedAfter(change: string) {
+        await single.query(change);
+        for (const round of [1, 2]) {
+          const keys = KEYS.map((key) => `${key}${round}`);
+          await Promise.all(keys.map((key) => service.execute(key, () => runs++)));
+        }
+        const sql = `SELECT FROM pg_prepared_statements WHERE statement LIKE '%WITH asked%'`;
+        return (await single.query(sql)).rowCount;
+      }
+      const fill = `INSERT INTO growing SELECT n, '', '', false, now(), now() FROM generate_series(1, 30000) n`;
+      expect({
+        small: await preparedAfter('SELECT'),
+        large: await preparedAfter(fill),
+        shrunk: await preparedAfter('TRUNCATE growing'),
+        largeAgain: await preparedAfter(fill),
+        runs,
+      }).toEqual({ small: 0, large: 1, shrunk: 1, largeAgain: 2, runs: 12 });
+    });
+
     it.each([
       [
         'has locked',
