@@ -116,7 +116,9 @@ function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): Stat
     case 'response-ended':
       return change(state, { stage: event.isCacheable ? 'recording' : 'answered' });
     case 'response-sent':
-      return answeredBy ? state : change(START, { stage: 'unheard', answeredBy: state.author ?? 'other' });
+      return answeredBy
+        ? state
+        : change(START, { stage: 'unheard', answeredBy: state.author ?? 'other' });
     case 'handler-ended': {
       const { ending } = event;
       // A response that the handler began before it threw will not be whole, so nothing waits for it.
@@ -135,14 +137,17 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
   const nobodyReads = stage === 'responding' ? 'lingering' : stage;
   switch (event.type) {
     case 'response-began':
-      return change(state, { author: answersFromCallback(state, style) ? authorOfLateAnswer(state, event) : 'framework',
+      return change(state, {
+        author: answersFromCallback(state, style) ? authorOfLateAnswer(state, event) : 'framework',
       });
     case 'response-ended':
       return change(state, { stage: 'recording' });
     case 'hang-up':
       return change(state, { stage: nobodyReads });
     case 'response-sent':
-      return answeredBy ? state : change(START, { stage: nobodyReads, ending, answeredBy: author ?? 'other' });
+      return answeredBy
+        ? state
+        : change(START, { stage: nobodyReads, ending, answeredBy: author ?? 'other' });
     case 'wait-over':
       return change(state, { stage: answersFromCallback(state, style) ? 'overdue' : 'recording' });
     case 'caller-stopped-waiting':

@@ -3,11 +3,11 @@ import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import { NestFactory } from '@nestjs/core';
 import { MongoClient, type ClientSession, type MongoClientOptions } from 'mongodb';
 import { MongoClient as MongoClient6 } from 'mongodb6';
-import { IdempotencyService, type Attempt, type IdempotencyStore } from 'nestjs-idempotency';
+import { IdempotencyService, type Attempt } from 'nestjs-idempotency';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
-import { storeContract } from 'nestjs-idempotency/testing';
 import { withDriver } from '../../docs/snippets/mongodb.js';
 import { startContext } from '../support/apps.js';
+import { brokenCases } from '../support/broken-cases.js';
 import { startMongoServer } from '../support/databases/mongodb/server.js';
 import { useServer } from '../support/databases/suites.js';
 import { MONGOD, startMongo } from '../support/servers/mongodb.js';
@@ -39,16 +39,6 @@ function connect(url: string, options: MongoClientOptions = {}, Client = MongoCl
   return client;
 }
 
-/** The cases run at once, as the contract allows. */
-async function contractFailures(store: IdempotencyStore, peer: IdempotencyStore) {
-  const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 500 });
-  const failures: string[] = [];
-  await Promise.all(
-    cases.map(({ name, run }) => run().catch((error) => failures.push(`${name}: ${error}`))),
-  );
-  return failures;
-}
-
 /** With its connections open, so that the contract's short leases do not pay for them. */
 async function warmStore(client: MongoClient, collection?: string) {
   const store = new MongoStore(client.db(), { collection });
@@ -60,7 +50,7 @@ async function warmStore(client: MongoClient, collection?: string) {
 function keepsTheContract(url: () => string) {
   it.each(DRIVERS)('keeps the contract with %s', async (_, Client) => {
     const newStore = () => warmStore(connect(url(), { maxPoolSize: 10 }, Client));
-    expect(await contractFailures(await newStore(), await newStore())).toEqual([]);
+    expect(await brokenCases(await newStore(), await newStore(), 500)).toEqual([]);
   });
 }
 
@@ -365,6 +355,20 @@ describeWith([MONGOD], 'MongoStore', () => {
         retry: REPLAYED,
         runs: { work: 2, charge: 1 },
         effects: ['payment'],
+      });
+    });
+
+    it('work that catches a database error fails, and is not run in a loop', async () => {
+      const { service } = await startApp();
+      const taken = db().collection<{ _id: string }>('taken');
+      await taken.insertOne({ _id: 'id' });
+      let runs = 0;
+      const work = ({ tx }: Attempt) =>
+        taken.insertOne({ _id: 'id' }, { session: tx as ClientSession }).catch(() => ++runs);
+      await failureOf(service.run('key', work, transactional));
+      expect({ runs, retry: await service.run('key', pay, transactional) }).toEqual({
+        runs: 1,
+        retry: RAN,
       });
     });
 

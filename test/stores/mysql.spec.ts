@@ -121,6 +121,16 @@ for (const database of MYSQL_DATABASES) {
       }).toEqual({ answers: ['booked', 'booked'], rows: [{ reference: 'order' }] });
     });
 
+    it('commits its writes after the app has left autocommit off on a connection', async () => {
+      const pool = poolWith({ connectionLimit: 1 });
+      const store = await newStore(pool);
+      await store.claim('first', newClaim());
+      await pool.query('SET autocommit = 0');
+      await store.claim('key', newClaim());
+      const peer = storeOn(server().url, { table: store.info.prefix });
+      expect(await peer.get('key')).toEqual(RUNNING);
+    });
+
     it('keeps the contract with a URL', async () => {
       expect(await brokenRules(() => server().url)).toEqual([]);
     });

@@ -120,6 +120,29 @@ describeWith(['postgres'], 'PostgresStore', () => {
       },
     );
 
+    it('is refused if a later release has changed it', async () => {
+      const store = await migratedStore(pool, { table: 'later' });
+      await pool.query(`COMMENT ON TABLE later IS 'nestjs-idempotency schema 9'`);
+      await expect(store.migrate()).rejects.toThrow(/schema 9, from a later release/);
+    });
+
+    it('may be partitioned, and each key still keeps its own record', async () => {
+      await migratedStore(pool, { table: 'model' });
+      await pool.query(`
+        CREATE TABLE parted (LIKE model INCLUDING ALL) PARTITION BY LIST (key);
+        CREATE TABLE parted_a PARTITION OF parted FOR VALUES IN ('a');
+        CREATE TABLE parted_rest PARTITION OF parted DEFAULT`);
+      const store = await migratedStore(pool, { table: 'parted' });
+      const each = (act) => Promise.all(['a', 'b'].map(act));
+      await each((key) => store.claim(key, claimBy(key)));
+      await each((key) => store.complete(key, claimBy(key), Buffer.from(key)));
+      const records = await each(async (key) => (await store.get(key))?.['record'].toString());
+      await pool.query(`UPDATE parted SET expires_at = now() + (key = 'b')::int * interval '1h'`);
+      await store.prune();
+      const { rows } = await pool.query('SELECT key FROM parted');
+      expect({ records, rows }).toEqual({ records: ['a', 'b'], rows: [{ key: 'b' }] });
+    });
+
     it('is warned of if the role may not use it', async () => {
       await pool.query('CREATE ROLE guest LOGIN; CREATE SCHEMA closed');
       const guest = otherPool({}, url.replace('app@', 'guest@'));

@@ -17,6 +17,8 @@ import { answerTo, isHeldBy, stateOf, type KeyState } from './key-state.js';
 import { Schema } from './schema.js';
 import { Sessions } from './sessions.js';
 
+const NO_SUCH_TRANSACTION = 251;
+
 /** A `Db` of the MongoDB driver, as Mongoose's `connection.db` is. It is told by these members. */
 export interface MongoDatabase {
   readonly databaseName: string;
@@ -233,7 +235,12 @@ export class MongoStore implements IdempotencyStore {
     } catch (error) {
       // A network error leaves the transaction open. The session stays usable, for `withTransaction` to retry.
       await this.commits.abort(session);
-      throw error;
+      if ((error as { code?: unknown }).code !== NO_SUCH_TRANSACTION) throw error;
+      // Not the server's error, at which `withTransaction` would run the work again for two minutes.
+      throw new Error(
+        'The transaction had ended before its record was written, as it does when the work catches a database error.',
+        { cause: error },
+      );
     }
     let isJoined = false;
     try {

@@ -4,12 +4,9 @@ import { misuse } from '../../core/errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import { Statement } from '../../transactions/statement.js';
+import { AUTOCOMMIT, IN_TRANSACTION } from './connection.js';
 import { ERRNO, hasErrno, redact } from './errors.js';
 import { encode, microseconds, NOW } from './literals.js';
-
-/** Flags that the server sends with each answer. */
-const IN_TRANSACTION = 1;
-const AUTOCOMMIT = 2;
 
 export interface Recording {
   readonly key: string;
@@ -59,7 +56,7 @@ export async function abort(tx: Transaction): Promise<void> {
 }
 
 /**
- * Locks the key's row and no gap, which an UPDATE of a missing row would. A row that it inserts has
+ * Locks the key's row, where an UPDATE of a missing row would lock a gap. A row that it inserts has
  * already expired. With `INTO`, Sequelize would hide the server's flags.
  */
 function mark(table: string, key: string, witness: Buffer): Statement {

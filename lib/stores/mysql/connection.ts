@@ -14,31 +14,54 @@ const AS_SENT = {
   typeCast: (field: { buffer(): Buffer | null }): Buffer | null => field.buffer(),
 };
 
-const DEADLOCK_RETRIES = 10;
+/** Flags that the server sends with each answer. */
+export const IN_TRANSACTION = 1;
+export const AUTOCOMMIT = 2;
+
+const RETRIES = 10;
 
 /** Runs statements that each commit by themselves, so that no lock outlasts a round trip. */
 export class Connection {
   constructor(private readonly pools: Pools) {}
 
   async read(sql: string): Promise<Cells[]> {
-    return (await this.run(sql)) as Cells[];
+    const pool = await this.pools.forStore();
+    return (await pastDeadlocks(() => pool.query({ ...AS_SENT, sql }))) as Cells[];
   }
 
   /** Counts rows. Each UPDATE here changes every row that it finds, so FOUND_ROWS makes no difference. */
   async write(sql: string): Promise<number> {
-    return ((await this.run(sql)) as { affectedRows: number }).affectedRows;
-  }
-
-  private async run(sql: string): Promise<unknown> {
     const pool = await this.pools.forStore();
-    for (let retries = 0; ; retries++) {
+    for (let retries = 0; retries <= RETRIES; retries++) {
+      const client = await pool.getConnection();
+      let isCommitted = true;
       try {
-        return (await pool.query({ ...AS_SENT, sql }))[0];
-      } catch (error) {
-        // The statement was undone, and the one that it met has gone ahead.
-        const isPassing = hasErrno(error, ERRNO.deadlock, ERRNO.rowTooNew);
-        if (!isPassing || retries === DEADLOCK_RETRIES) throw redact(error);
+        const header = (await pastDeadlocks(() => client.query({ ...AS_SENT, sql }))) as Header;
+        isCommitted = (header.serverStatus & (AUTOCOMMIT | IN_TRANSACTION)) === AUTOCOMMIT;
+        if (isCommitted) return header.affectedRows;
+      } finally {
+        // The app has left this connection in a transaction, or with autocommit off. Closing it undoes the write.
+        if (isCommitted) client.release();
+        else client.destroy();
       }
+    }
+    throw new Error("The pool's connections do not commit a write. Turn autocommit on.");
+  }
+}
+
+interface Header {
+  readonly affectedRows: number;
+  readonly serverStatus: number;
+}
+
+async function pastDeadlocks(query: () => Promise<readonly unknown[]>): Promise<unknown> {
+  for (let retries = 0; ; retries++) {
+    try {
+      return (await query())[0];
+    } catch (error) {
+      // The statement was undone, and the one that it met has gone ahead.
+      const isPassing = hasErrno(error, ERRNO.deadlock, ERRNO.rowTooNew);
+      if (!isPassing || retries === RETRIES) throw redact(error);
     }
   }
 }

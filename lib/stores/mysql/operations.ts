@@ -32,8 +32,8 @@ export function claiming(rows: Rows): BatchOperation<Bid, ClaimResult> {
       const fresh = onePerKey(bids.filter(({ key }) => !found.has(key)));
       // An INSERT that waited for one key would hold up the rest.
       const mayInsert =
-        fresh.length === 1 ||
-        (fresh.length > 1 && (await rows.areAbsent(fresh.map(({ key }) => key))));
+        fresh.length > 0 &&
+        (bids.length === 1 || (await rows.areAbsent(fresh.map(({ key }) => key))));
       const won = new Set(mayInsert && (await rows.insert(fresh)) ? fresh : []);
       return bids.map((bid) => (won.has(bid) ? ACQUIRED : answerOf(found.get(bid.key), bid.claim)));
     },

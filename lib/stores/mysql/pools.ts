@@ -4,6 +4,7 @@ import { openPools, sharePool, type SqlPools } from '../sql/pools.js';
 /** A connection of a `mysql2/promise` pool. These are the members that are used. */
 export interface MysqlConnection {
   query(sql: string): Promise<unknown>;
+  query(options: { sql: string }): Promise<unknown[]>;
   on(event: 'error', listener: () => void): unknown;
   off(event: 'error', listener: () => void): unknown;
   release(): void;

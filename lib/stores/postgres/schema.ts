@@ -1,6 +1,6 @@
 import { misuse } from '../../core/errors.js';
 import type { Connection } from './connection.js';
-import type { Statements } from './sql.js';
+import { SCHEMA_VERSION, type Statements } from './sql.js';
 import { hasState, SQL_STATE } from './sql-state.js';
 
 const TIME = 'timestamp with time zone';
@@ -32,6 +32,7 @@ export class Schema {
     if (tables.length === 0 || tables.some(({ exists }) => !exists)) {
       await this.connection.query(this.sql.migrate);
       tables = await this.describe();
+      refuseForeign(tables);
     }
     if (tables[0]?.comment !== null) return;
     await this.connection.query(this.sql.stampVersion).catch((error: unknown) => {
@@ -65,7 +66,13 @@ function refuseForeign(tables: Table[]): void {
   if (fault) throw misuse(fault);
 }
 
-function foreignFault({ name, exists, columns }: Table, index: number): string[] {
+function foreignFault({ name, exists, comment, columns }: Table, index: number): string[] {
+  const version = Number(/^nestjs-idempotency schema (\d+)$/.exec(comment ?? '')?.[1]);
+  if (version > SCHEMA_VERSION) {
+    return [
+      `The table ${name} has schema ${version}, from a later release. Upgrade nestjs-idempotency.`,
+    ];
+  }
   const lacking = (index === 0 ? RECORD_COLUMNS : LEASE_COLUMNS).filter(
     (column) => !columns.includes(column),
   );

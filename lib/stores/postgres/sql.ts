@@ -22,7 +22,7 @@ export type Statements = Record<
 > & { readonly tableNames: unknown[] };
 
 export const PRUNE_BATCH = 1000;
-const SCHEMA_VERSION = 1;
+export const SCHEMA_VERSION = 1;
 /** Bytes past which the planner looks a key up, and does not scan for it. */
 const LARGE_TABLE = 1024 * 1024;
 
@@ -55,8 +55,9 @@ export function statementsFor(schema: string | undefined, table: string): Statem
     FROM ${records} r LEFT JOIN ${leases} l ON l.key = r.key AND l.token = r.token AND r.record IS NULL
     WHERE r.key = $1`;
 
+  /** The conditions are repeated, because two partitions of a table may each have a row with that ctid. */
   const prune = (from: string, condition = ''): string => `
-    DELETE FROM ${from} WHERE ctid = ANY (ARRAY(
+    DELETE FROM ${from} r WHERE expires_at <= ${NOW} ${condition} AND ctid = ANY (ARRAY(
       SELECT ctid FROM ${from} r WHERE expires_at <= ${NOW} ${condition} LIMIT ${PRUNE_BATCH} FOR UPDATE SKIP LOCKED))`;
 
   return {
@@ -136,7 +137,7 @@ CREATE TABLE IF NOT EXISTS ${leases} (
         FROM unnest($1::text[], $2::text[], $3::float8[], $4::bytea[]) WITH ORDINALITY c (key, token, ttl, record, position),
         LATERAL (SELECT ctid FROM ${records} WHERE key = c.key AND token = c.token FOR UPDATE SKIP LOCKED) r)
       UPDATE ${records} r SET record = ours.record, expires_at = ${later('ours.ttl')}
-      FROM ours WHERE r.ctid = ours.id AND r.ctid = ANY (ARRAY(SELECT id FROM ours)) RETURNING position::text`,
+      FROM ours WHERE r.key = ours.key AND r.ctid = ours.id AND r.ctid = ANY (ARRAY(SELECT id FROM ours)) RETURNING position::text`,
 
     // key, token, fingerprint, lease, ttl, may take over. No row means that another claim won the insert.
     claim: `
