@@ -24,9 +24,9 @@ const EVENTS: Event[] = [
 function isPossible({ stage, author }: State, { type }: Event) {
   if (type === 'response-began') return !author;
   if (type === 'response-ended')
-    return ['handler', 'framework'].includes(author ?? '') && stage !== 'answered';
+    {return ['handler', 'framework'].includes(author ?? '') && stage !== 'answered';}
   if (type === 'response-sent')
-    return stage === 'answered' || ['other', 'unknown'].includes(author ?? '');
+    {return stage === 'answered' || ['other', 'unknown'].includes(author ?? '');}
   return type !== 'wait-over' || stage === 'lingering';
 }
 

@@ -138,7 +138,7 @@ describeWith([MONGOD], 'MongoStore', () => {
             `${commandName} ${isSecondary ? 'secondary' : JSON.stringify(writeConcern ?? readConcern)}`,
           );
         });
-        const failures = await contractFailures(store, store);
+        const failures = await brokenCases(store, store, 500);
         const claim = claimOf('token');
         const key = `joined:${Client === MongoClient}`;
         await store.claim(key, claim);

@@ -125,7 +125,7 @@ for (const database of MYSQL_DATABASES) {
       const pool = poolWith({ connectionLimit: 1 });
       const store = await newStore(pool);
       await store.claim('first', newClaim());
-      await pool.query('SET autocommit = 0');
+      await pool.promise().query('SET autocommit = 0');
       await store.claim('key', newClaim());
       const peer = storeOn(server().url, { table: store.info.prefix });
       expect(await peer.get('key')).toEqual(RUNNING);

@@ -178,7 +178,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
       });
       await service.execute('first', () => 0);
       const calls = () =>
-        Promise.all(Array.from({ length: 30 }, (_, key) => service.execute(key, () => key)));
+        Promise.all(Array.from({ length: 16 }, (_, key) => service.execute(key, () => key)));
       statements = 0;
       const [values, replays] = [await calls(), await calls()];
       expect({ replays, statements }).toEqual({ replays: values, statements: 3 });

@@ -73,7 +73,7 @@ describeWith(['postgres'], 'a transactional route', () => {
           apply: (method, self, args) =>
             new Promise((resolve) => {
               if (queue.push(() => resolve(method.apply(self, args))) === 1)
-                void queued.pass().then(() => queue[1]());
+                {void queued.pass().then(() => queue[1]());}
               if (queue.length === 1) queue[0]();
             }),
         });

@@ -76,7 +76,7 @@ export class CallAttempt implements RunningAttempt {
     const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
     if (!transactional) {
       if (tx !== undefined)
-        protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));
+        {protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));}
       return protection ? protection.steps.run(name, fn, type) : fn();
     }
     if (!this.#transacting) {

@@ -47,7 +47,7 @@ export class Engine {
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
         if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error))
-          return undefined;
+          {return undefined;}
         throw error;
       }
       const storeTime = performance.now() - askedAt;
@@ -65,7 +65,7 @@ export class Engine {
       if (found.state === 'completed') {
         const record = this.gateway.read(call, found);
         if (record === DONE_FOR_NOW && (await this.pause((forResponse ??= pauses(RESPONSE_WAIT)))))
-          continue;
+          {continue;}
         if (record.kind === 'done') {
           // Without a step's value its attempt cannot resume, and is neither done nor undone.
           throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();

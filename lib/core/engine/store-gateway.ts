@@ -95,7 +95,8 @@ export class StoreGateway {
 
   /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
   fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
-    if (record.kind === 'done' || record.body.length > call.policy.maxResponseSize) return DONE;
+    if (record.kind === 'done') return record;
+    if (record.body.length > call.policy.maxResponseSize) return DONE;
     const limit = this.store.maxRecordSize;
     return limit !== undefined && this.write(call, record).length > limit ? DONE : record;
   }

@@ -128,7 +128,7 @@ export class TransactionLink implements ClaimControl {
     const { run, stage, written } = this;
     if (written && stage === 'committed') {
       if (record && improvesOn(written, this.gateway.fit(run.call, record)))
-        await run.complete(record);
+        {await run.complete(record);}
       else run.endCompleted(written.record);
       return true;
     }

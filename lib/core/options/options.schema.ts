@@ -200,7 +200,7 @@ export function checkOptions(level: Level, options: unknown, handler?: string): 
   const { wait, transactions, encryption, metrics } = options as Record<string, unknown>;
   if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
   if (transactions !== undefined)
-    check(TransactionsSchema, transactions, { parent: 'transactions' });
+    {check(TransactionsSchema, transactions, { parent: 'transactions' });}
   if (encryption !== undefined) {
     // Absent keys are an empty list, so that they are a fault rather than skipped.
     const isObject =

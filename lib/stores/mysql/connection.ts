@@ -45,7 +45,7 @@ export class Connection {
         else client.destroy();
       }
     }
-    throw new Error("The pool's connections do not commit a write. Turn autocommit on.");
+    throw new Error('MysqlStore needs connections with autocommit on, and no open transaction.');
   }
 }
 

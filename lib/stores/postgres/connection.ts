@@ -46,7 +46,7 @@ export class Connection {
     const pool = await this.pools.forStore();
     // A pool of the app's own making is promised only text and parameters.
     if (!this.mayPrepare || this.hasStrictDefault || !isPgPool(pool))
-      return this.query(sql, values);
+      {return this.query(sql, values);}
     try {
       return await pool.query({ name: this.nameOf(sql), text: sql, values });
     } catch (error) {
@@ -68,7 +68,7 @@ export class Connection {
   /** From the text, so that one name never means two statements, even in a session that processes share. */
   private nameOf(sql: string): string {
     if (!this.names.has(sql))
-      this.names.set(sql, `idempotency_${hash('sha256', sql).slice(0, 24)}`);
+      {this.names.set(sql, `idempotency_${hash('sha256', sql).slice(0, 24)}`);}
     return this.names.get(sql) as string;
   }
 
