@@ -72,8 +72,9 @@ export class AppTransactor implements Transactor {
     } catch (error) {
       if (last && 'result' in last) {
         // If the commit failed or its answer was lost, the row says whether it happened.
-        if (last.isFailure || (recorder && (await finalFate(recorder)) === 'committed'))
-          {return last.result;}
+        if (last.isFailure || (recorder && (await finalFate(recorder)) === 'committed')) {
+          return last.result;
+        }
       }
       throw recorder?.signal.aborted ? recorder.signal.reason : error;
     }

@@ -23,10 +23,12 @@ const EVENTS: Event[] = [
 /** Whether the app and Node can produce this event in this state. */
 function isPossible({ stage, author }: State, { type }: Event) {
   if (type === 'response-began') return !author;
-  if (type === 'response-ended')
-    {return ['handler', 'framework'].includes(author ?? '') && stage !== 'answered';}
-  if (type === 'response-sent')
-    {return stage === 'answered' || ['other', 'unknown'].includes(author ?? '');}
+  if (type === 'response-ended') {
+    return ['handler', 'framework'].includes(author ?? '') && stage !== 'answered';
+  }
+  if (type === 'response-sent') {
+    return stage === 'answered' || ['other', 'unknown'].includes(author ?? '');
+  }
   return type !== 'wait-over' || stage === 'lingering';
 }
 

@@ -1,7 +1,12 @@
 import { inspect } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import { NestFactory } from '@nestjs/core';
-import { MongoClient, type ClientSession, type MongoClientOptions } from 'mongodb';
+import {
+  MongoClient,
+  MongoServerError,
+  type ClientSession,
+  type MongoClientOptions,
+} from 'mongodb';
 import { MongoClient as MongoClient6 } from 'mongodb6';
 import { IdempotencyService, type Attempt } from 'nestjs-idempotency';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
@@ -375,10 +380,17 @@ describeWith([MONGOD], 'MongoStore', () => {
     it("a call takes effect once if its caller's withTransaction tries again", async () => {
       let session;
       const { service } = await startApp({ transactions: { current: () => session } });
-      await failOnce('commitTransaction', TRANSIENT);
       let runs = 0;
       const call = () => service.run('key', (attempt) => (runs++, pay(attempt)));
-      const first = await server().client.withSession((tx) => (session = tx).withTransaction(call));
+      // Not a fail point on the commit, which would leave the first transaction open on the server.
+      const conflictOnce = async () => {
+        const result = await call();
+        if (runs === 1) throw new MongoServerError({ message: 'conflict', ...TRANSIENT });
+        return result;
+      };
+      const first = await server().client.withSession((tx) =>
+        (session = tx).withTransaction(conflictOnce),
+      );
       session = undefined;
       expect({ first, retry: await call(), runs, effects: await server().effects() }).toEqual({
         first: RAN,

@@ -108,7 +108,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
         'the pruning',
         async () => (await count('pruned')) === 1 && (await count('pruned_leases')) === 1,
       );
-      pruning.onShutdown();
+      await pruning.onShutdown();
       expect((await pruning.get('renewed'))?.state).toBe('running');
     });
 

@@ -22,7 +22,7 @@ export function useLedger() {
   return {
     database: () => database,
     pool: () => pool,
-    async newStore(connection: pg.Pool | string = database.url) {
+    newStore: async (connection: pg.Pool | string = database.url) => {
       const store = new PostgresStore(connection, { table: `t${randomUUID()}` });
       afterTest(() => store.onShutdown());
       await store.migrate();

@@ -72,8 +72,9 @@ describeWith(['postgres'], 'a transactional route', () => {
         descriptor.value = new Proxy(descriptor.value, {
           apply: (method, self, args) =>
             new Promise((resolve) => {
-              if (queue.push(() => resolve(method.apply(self, args))) === 1)
-                {void queued.pass().then(() => queue[1]());}
+              if (queue.push(() => resolve(method.apply(self, args))) === 1) {
+                void queued.pass().then(() => queue[1]());
+              }
               if (queue.length === 1) queue[0]();
             }),
         });

@@ -75,8 +75,9 @@ export class CallAttempt implements RunningAttempt {
     // The innermost transaction, in case the work has opened one of its own.
     const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
     if (!transactional) {
-      if (tx !== undefined)
-        {protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));}
+      if (tx !== undefined) {
+        protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));
+      }
       return protection ? protection.steps.run(name, fn, type) : fn();
     }
     if (!this.#transacting) {

@@ -46,8 +46,9 @@ export class Engine {
         found = await this.gateway.claim(call, claim);
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
-        if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error))
-          {return undefined;}
+        if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error)) {
+          return undefined;
+        }
         throw error;
       }
       const storeTime = performance.now() - askedAt;
@@ -64,8 +65,12 @@ export class Engine {
       }
       if (found.state === 'completed') {
         const record = this.gateway.read(call, found);
-        if (record === DONE_FOR_NOW && (await this.pause((forResponse ??= pauses(RESPONSE_WAIT)))))
-          {continue;}
+        if (
+          record === DONE_FOR_NOW &&
+          (await this.pause((forResponse ??= pauses(RESPONSE_WAIT))))
+        ) {
+          continue;
+        }
         if (record.kind === 'done') {
           // Without a step's value its attempt cannot resume, and is neither done nor undone.
           throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();

@@ -127,9 +127,9 @@ export class TransactionLink implements ClaimControl {
   private async settle({ record, status }: Outcome): Promise<boolean> {
     const { run, stage, written } = this;
     if (written && stage === 'committed') {
-      if (record && improvesOn(written, this.gateway.fit(run.call, record)))
-        {await run.complete(record);}
-      else run.endCompleted(written.record);
+      if (record && improvesOn(written, this.gateway.fit(run.call, record))) {
+        await run.complete(record);
+      } else run.endCompleted(written.record);
       return true;
     }
     // Work that was rolled back is never recorded as a success.

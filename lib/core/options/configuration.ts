@@ -87,7 +87,8 @@ export class Configuration {
       ...settings,
       transactional: settings.transactional || undefined,
       transactions:
-        transactions && (['run', 'current'] as const).filter((name) => transactions[name]),
+        transactions &&
+        (['run', 'current'] as const).filter((name) => transactions[name] !== undefined),
       key: label(settings.key),
       process: settings.process ?? handler,
       scope: label(settings.scope ?? 'default'),

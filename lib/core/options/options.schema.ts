@@ -199,8 +199,9 @@ export function checkOptions(level: Level, options: unknown, handler?: string): 
   check(SCHEMAS[level], options, { handler, elsewhere });
   const { wait, transactions, encryption, metrics } = options as Record<string, unknown>;
   if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
-  if (transactions !== undefined)
-    {check(TransactionsSchema, transactions, { parent: 'transactions' });}
+  if (transactions !== undefined) {
+    check(TransactionsSchema, transactions, { parent: 'transactions' });
+  }
   if (encryption !== undefined) {
     // Absent keys are an empty list, so that they are a fault rather than skipped.
     const isObject =

@@ -2,6 +2,8 @@ import type { Claim } from '../../core/engine/store.js';
 import { newToken } from '../../core/engine/token.js';
 import { Batcher } from '../batcher.js';
 import {
+  CODE,
+  hasCode,
   hasPassed,
   isGeneral,
   later,
@@ -142,7 +144,12 @@ export class Keys {
   }
 
   private write({ filter, update, upsert }: Update): ReturnType<Collection['updateOne']> {
-    return this.collection.updateOne(filter, update, { upsert }).catch(throwWithoutDocument);
+    return this.collection.updateOne(filter, update, { upsert }).catch((error: unknown) =>
+      // Of two racing upserts, the server retries the loser only if the collection has no collation.
+      upsert && hasCode(error, CODE.duplicateKey)
+        ? this.collection.updateOne(filter, update).catch(throwWithoutDocument)
+        : throwWithoutDocument(error),
+    );
   }
 
   private writeAll(updates: Update[]): ReturnType<Collection['bulkWrite']> {

@@ -45,8 +45,9 @@ export class Connection {
   async queryPrepared(sql: string, values: unknown[]): Promise<PostgresResult> {
     const pool = await this.pools.forStore();
     // A pool of the app's own making is promised only text and parameters.
-    if (!this.mayPrepare || this.hasStrictDefault || !isPgPool(pool))
-      {return this.query(sql, values);}
+    if (!this.mayPrepare || this.hasStrictDefault || !isPgPool(pool)) {
+      return this.query(sql, values);
+    }
     try {
       return await pool.query({ name: this.nameOf(sql), text: sql, values });
     } catch (error) {
@@ -67,8 +68,9 @@ export class Connection {
 
   /** From the text, so that one name never means two statements, even in a session that processes share. */
   private nameOf(sql: string): string {
-    if (!this.names.has(sql))
-      {this.names.set(sql, `idempotency_${hash('sha256', sql).slice(0, 24)}`);}
+    if (!this.names.has(sql)) {
+      this.names.set(sql, `idempotency_${hash('sha256', sql).slice(0, 24)}`);
+    }
     return this.names.get(sql) as string;
   }
 

@@ -226,8 +226,9 @@ export class PostgresStore implements IdempotencyStore {
 
 function poolsOf(pool: PostgresPool | string | undefined): Pools {
   // A secret that is read from a file ends in a newline.
-  if (typeof pool === 'string' && /^\s*postgres(ql)?:\/\//i.test(pool))
-    {return ownPools(pool.trim());}
+  if (typeof pool === 'string' && /^\s*postgres(ql)?:\/\//i.test(pool)) {
+    return ownPools(pool.trim());
+  }
   // A single client would put the store's statements inside the app's transactions.
   if (typeof pool === 'object' && typeof pool?.totalCount === 'number') return borrowedPools(pool);
   throw new IdempotencyConfigError('INVALID_OPTION', {
