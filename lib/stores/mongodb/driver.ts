@@ -11,6 +11,7 @@ export interface Identified extends Document {
 export const CODE = {
   unauthorized: 13,
   namespaceNotFound: 26,
+  noSuchTransaction: 251,
   writeConflict: 112,
   duplicateKey: 11000,
 } as const;

@@ -11,13 +11,11 @@ import { check, Rule } from '../../core/options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
 import { Batcher } from '../batcher.js';
 import { commitId, Commits, TRANSACTION_OPTIONS } from './commits.js';
-import { isGeneral, openCollection, type ClientSession, type Db } from './driver.js';
+import { CODE, hasCode, isGeneral, openCollection, type ClientSession, type Db } from './driver.js';
 import { completed, joined, Keys, running } from './keys.js';
 import { answerTo, isHeldBy, stateOf, type KeyState } from './key-state.js';
 import { Schema } from './schema.js';
 import { Sessions } from './sessions.js';
-
-const NO_SUCH_TRANSACTION = 251;
 
 /** A `Db` of the MongoDB driver, as Mongoose's `connection.db` is. It is told by these members. */
 export interface MongoDatabase {
@@ -235,7 +233,7 @@ export class MongoStore implements IdempotencyStore {
     } catch (error) {
       // A network error leaves the transaction open. The session stays usable, for `withTransaction` to retry.
       await this.commits.abort(session);
-      if ((error as { code?: unknown }).code !== NO_SUCH_TRANSACTION) throw error;
+      if (!hasCode(error, CODE.noSuchTransaction)) throw error;
       // Not the server's error, at which `withTransaction` would run the work again for two minutes.
       throw new Error(
         'The transaction had ended before its record was written, as it does when the work catches a database error.',
