@@ -7,10 +7,10 @@ import type {
   StoreInfo,
   Transaction,
 } from '../../core/engine/store.js';
-import { after } from '../../core/engine/timers.js';
 import { check, IsDuration, Rule } from '../../core/options/check.js';
 import { toMilliseconds, type Duration } from '../../core/options/duration.js';
 import { Batcher } from '../batcher.js';
+import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { abort, recordIn, requireTransaction } from './app-transaction.js';
 import { Connection } from './connection.js';
@@ -56,11 +56,10 @@ export class MysqlStore implements IdempotencyStore {
   private readonly pools: Pools;
   private readonly connection: Connection;
   private readonly schema: Schema;
-  private readonly cleanupInterval: number;
+  private readonly pruner: Pruner;
   private readonly hasWritten = new WeakSet<Claim>();
   private located?: Promise<Located>;
   private recordLimit?: number;
-  private pruner?: NodeJS.Timeout;
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(
@@ -72,7 +71,7 @@ export class MysqlStore implements IdempotencyStore {
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
     this.connection = new Connection(this.pools);
     this.schema = new Schema(this.connection, table);
-    this.cleanupInterval = toMilliseconds(cleanupInterval);
+    this.pruner = new Pruner(toMilliseconds(cleanupInterval), () => this.prune());
     this.info = { type: 'MysqlStore', shared: true, atomic: true, prefix: table };
   }
 
@@ -88,7 +87,7 @@ export class MysqlStore implements IdempotencyStore {
   }
 
   async claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.pruner ??= this.schedulePruning();
+    this.pruner.start();
     return (await this.locate()).claims.add({ key, claim });
   }
 
@@ -173,8 +172,7 @@ export class MysqlStore implements IdempotencyStore {
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
   onShutdown(): void | Promise<void> {
-    clearTimeout(this.pruner);
-    this.pruner = undefined;
+    this.pruner.stop();
     return this.pools.close();
   }
 
@@ -191,15 +189,5 @@ export class MysqlStore implements IdempotencyStore {
         throw error;
       },
     ));
-  }
-
-  private schedulePruning(): NodeJS.Timeout {
-    const timer = after(this.cleanupInterval, () => {
-      // An outage is reported by the claims, and the next round catches up.
-      void this.prune()
-        .catch(() => undefined)
-        .then(() => this.pruner === timer && timer.refresh());
-    });
-    return timer.unref();
   }
 }

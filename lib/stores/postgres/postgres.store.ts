@@ -10,11 +10,11 @@ import type {
   StoreInfo,
   Transaction,
 } from '../../core/engine/store.js';
-import { after } from '../../core/engine/timers.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
 import { Batcher, type BatchOperation } from '../batcher.js';
+import { Pruner } from '../sql/pruner.js';
 import { BatchPlans } from './batch-plans.js';
 import { Connection } from './connection.js';
 import {
@@ -75,10 +75,9 @@ export class PostgresStore implements IdempotencyStore {
   private readonly completing: BatchOperation<Completion, boolean>;
   private readonly completions: Batcher<Completion, boolean>;
   private readonly fates: Batcher<KeyClaim, Fate>;
-  private readonly cleanupInterval: number;
+  private readonly pruner: Pruner;
   private readonly inTransaction = new WeakSet<Claim>();
   private transactionSql?: Promise<TransactionSql>;
-  private pruner?: NodeJS.Timeout;
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
@@ -94,7 +93,7 @@ export class PostgresStore implements IdempotencyStore {
     this.completing = completing(this.connection, plans, this.sql);
     this.completions = new Batcher(this.completing);
     this.fates = new Batcher(askingFates(this.connection, this.sql));
-    this.cleanupInterval = toMilliseconds(cleanupInterval);
+    this.pruner = new Pruner(toMilliseconds(cleanupInterval), () => this.prune());
     this.info = { type: 'PostgresStore', shared: true, atomic: true, prefix: table };
   }
 
@@ -104,7 +103,7 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   async claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.pruner ??= this.schedulePruning();
+    this.pruner.start();
     // Now, since by the time of a write the app's transactions may hold every connection.
     await this.sqlForTransactions();
     return this.claims.add({ key, claim });
@@ -186,8 +185,7 @@ export class PostgresStore implements IdempotencyStore {
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
   onShutdown(): void | Promise<void> {
-    clearTimeout(this.pruner);
-    this.pruner = undefined;
+    this.pruner.stop();
     return this.pools.close();
   }
 
@@ -211,16 +209,6 @@ export class PostgresStore implements IdempotencyStore {
         throw error;
       },
     ));
-  }
-
-  private schedulePruning(): NodeJS.Timeout {
-    const timer = after(this.cleanupInterval, () => {
-      // An outage is reported by the claims, and the next round catches up.
-      void this.prune()
-        .catch(() => undefined)
-        .then(() => this.pruner === timer && timer.refresh());
-    });
-    return timer.unref();
   }
 }
 
