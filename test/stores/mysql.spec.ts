@@ -340,6 +340,25 @@ for (const database of MYSQL_DATABASES) {
         expect(error.code).toBe('ER_LOCK_DEADLOCK');
       }
 
+      it('records many keys, and leaves no gap lock in the way of a claim', async () => {
+        const store = storeOn(server().url, { table: newTable() });
+        await store.migrate();
+        const [first, second, record] = [await begin(), await begin(), Buffer.alloc(1000, 'x')];
+        // Each key sorts just before the last, and the records fill many pages.
+        for (let number = 999; number > 850; number--) {
+          const [tx, key, claim] = [number % 2 ? first : second, `key-${number}`, newClaim()];
+          expect({ key, ...(await store.claim(key, claim)) }).toEqual({ key, ...ACQUIRED });
+          await store.insertIn(tx, `${key}:step`, claim, record);
+          await store.completeIn(tx, key, claim, record);
+          expect({ key, fate: await store.fateOf(key, claim) }).toEqual({ key, fate: 'open' });
+        }
+        await Promise.all([first.commit(), second.commit()]);
+        expect({
+          pruned: await store.prune(),
+          rows: (await server().select(`SELECT 1 FROM \`${store.info.prefix}\``)).length,
+        }).toEqual({ pruned: 0, rows: 149 * 2 });
+      });
+
       it('work that a swallowed deadlock has rolled back is not recorded', async () => {
         const service = await startApp();
         const unlucky = ({ tx }: Attempt<PoolConnection>) => pay(tx).then(() => loseDeadlock(tx));

@@ -7,6 +7,7 @@ import { Statement } from '../../transactions/statement.js';
 import { AUTOCOMMIT, IN_TRANSACTION } from './connection.js';
 import { ERRNO, hasErrno, redact } from './errors.js';
 import { encode, microseconds, NOW } from './literals.js';
+import { spacerBefore } from './spacer.js';
 
 export interface Recording {
   readonly key: string;
@@ -56,13 +57,13 @@ export async function abort(tx: Transaction): Promise<void> {
 }
 
 /**
- * Locks the key's row, where an UPDATE of a missing row would lock a gap. A row that it inserts has
+ * Locks the key's row, where an UPDATE of a missing row would lock a gap. The rows that it inserts have
  * already expired. With `INTO`, Sequelize would hide the server's flags.
  */
 function mark(table: string, key: string, witness: Buffer): Statement {
   return sql`
     INSERT ${table} (id, token, fingerprint, takeover, lease_end, expires_at, witness)
-    VALUES (${encode(key)}, x'', x'', 0, ${NOW}, ${NOW}, ${witness})
+    VALUES (${spacerBefore(key)}, x'', x'', 0, ${NOW}, ${NOW}, NULL), (${encode(key)}, x'', x'', 0, ${NOW}, ${NOW}, ${witness})
     ON DUPLICATE KEY UPDATE witness = ${witness}`;
 }
 

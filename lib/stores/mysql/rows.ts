@@ -3,6 +3,7 @@ import type { Connection } from './connection.js';
 import { ERRNO, hasErrno } from './errors.js';
 import { bytes, later, list, NOW, text } from './literals.js';
 import type { Tables } from './schema.js';
+import { IS_SPACER } from './spacer.js';
 
 /** A key's row as it was read, with its renewals counted in. */
 export interface Row {
@@ -152,7 +153,9 @@ export class Rows {
   async prune(): Promise<number> {
     const { records, leases } = this.tables;
     const isRenewed = `EXISTS (SELECT 1 FROM ${leases} l WHERE l.id = r.id AND l.token = r.token AND l.expires_at > ${NOW})`;
-    const count = await this.pruneFrom(records, `AND (record IS NOT NULL OR NOT ${isRenewed})`);
+    await this.pruneFrom(records, `AND ${IS_SPACER}`);
+    const isOver = `AND NOT ${IS_SPACER} AND (record IS NOT NULL OR NOT ${isRenewed})`;
+    const count = await this.pruneFrom(records, isOver);
     await this.pruneFrom(leases);
     return count;
   }
