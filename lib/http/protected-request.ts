@@ -1,21 +1,17 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { setImmediate } from 'node:timers/promises';
 import type { Call } from '../core/engine/call.js';
-import {
-  DONE,
-  DONE_FOR_NOW,
-  type IdempotencyRecord,
-  type KeptRecord,
-} from '../core/engine/record.js';
+import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
+import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
-import { decideOutcome, type Decision, type Ending, type Facts } from './outcome.js';
+import { decideOutcome, type Decision, type Ending } from './outcome.js';
 import { isGone } from './response/detach.js';
 import type { LiveHead } from './response/head.js';
 import { sendRefusal } from './response/problem.js';
-import type { Recording, RecordingListener } from './response/recording.js';
+import type { RecordingListener } from './response/recording.js';
 import { prepareReplay, type Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { ResponseCapture } from './response/response-capture.js';
@@ -37,6 +33,8 @@ export interface Driver {
   replay(replay: Replay): void;
   /** Answers with a refusal, or with an error from before the handler. */
   fail(error: unknown): void;
+  /** The key is recorded and the response has closed, so the try is no longer needed. */
+  onFinished?(): void;
   /** Whether the client hung up before the app had read the body, which Node then throws away. */
   hasLostBody?(): boolean;
   /** False while pipes run. */
@@ -114,8 +112,12 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       const limit = this.route.maxResponseSize;
       const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
       this.holding = { claim, capture, record };
+      const onClose = (): void => {
+        response.raw.off('close', onClose);
+        this.onClose();
+      };
       // Before the handler's own listeners, which may end the response.
-      response.raw.prependListener('close', () => this.onHangUp());
+      response.raw.prependListener('close', onClose);
       this.on({ type: 'admitted', to: 'working' });
       driver.runHandler(attempt, this);
     });
@@ -171,7 +173,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       mayBeTimeout,
       isBeforeHandler: !this.driver.hasHandlerStarted(),
     });
-    return this.isAnswerToRecord && !this.isDecided;
+    return isAnswerToRecord(this.state) && !this.isDecided;
   }
 
   onProgress(): void {
@@ -197,7 +199,8 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
-      const call = await this.driver.call();
+      const pending = this.driver.call();
+      const call = pending instanceof Promise ? await pending : pending;
       if (call) this.call = call;
       await this.route.executor.perform(call, this);
       return true;
@@ -220,10 +223,15 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     if (isGone(this.response.raw)) this.on({ type: 'hang-up' });
   }
 
-  private onHangUp(): void {
-    if (this.isDecided) return;
-    this.holding.capture.noteHangUp();
-    this.on({ type: 'hang-up' });
+  private onClose(): void {
+    if (!this.isDecided) {
+      this.holding.capture.noteHangUp();
+      this.on({ type: 'hang-up' });
+    } else if (this.state.stage === 'recorded') {
+      // Node's request and response outlive the young collections, and so would all that they refer to.
+      this.holding.capture.stop();
+      this.driver.onFinished?.();
+    }
   }
 
   /** The only place where the state changes. */
@@ -243,9 +251,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       this.giveUpWaiting();
     } else if (state.stage === 'recording') {
       const decision = this.decide();
-      this.holding.record(
-        decision.keep === 'nothing' ? decision : { record: this.recordOf(decision) },
-      );
+      const { capture, record } = this.holding;
+      if (decision.keep === 'nothing') record(decision);
+      else record({ record: recordOf(decision, state, capture, this.route, this.call) });
     }
   }
 
@@ -270,45 +278,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return this.state.stage === 'recording' || this.state.stage === 'recorded';
   }
 
-  private get isAnswerToRecord(): boolean {
-    return this.state.author === 'handler' || this.state.author === 'framework';
-  }
-
   private valueIn(emitted: unknown): unknown {
     const last = (emitted as unknown[]).at(-1);
     return this.response.wraps(last) ? undefined : last;
   }
 
   private decide(ending = this.state.ending): Decision {
-    const facts = { style: this.route.style, ending, response: this.responseFacts() };
-    return decideOutcome(facts, this.isCacheable);
-  }
-
-  private responseFacts(): Facts['response'] {
-    const { current, sent } = this.holding.capture;
-    const factsOf = (
-      { head, isWhole }: Recording,
-      byHandler: boolean,
-      isEarly: boolean,
-    ): Facts['response'] => head && { status: head.status, isWhole, byHandler, isEarly };
-    if (this.isAnswerToRecord) return factsOf(current, this.state.author === 'handler', false);
-    return this.state.answeredBy === 'handler' ? factsOf(sent, true, true) : undefined;
-  }
-
-  private recordOf({ keep }: Decision): IdempotencyRecord {
-    const { ending, author } = this.state;
-    const { capture } = this.holding;
-    const { executor, type } = this.route;
-    if (keep === 'response') {
-      return capture.responseRecord(author === 'framework' && ending?.kind !== 'returned');
-    }
-    if (capture.current.isOverLimit) return DONE;
-    if (keep === 'value' && ending?.kind === 'returned') {
-      return capture.withHead(executor.values.toRecord(this.call, ending.value, type));
-    }
-    if (keep === 'error' && ending?.kind === 'declined') {
-      return capture.withHead(executor.values.toRecord(this.call, ending.body), ending.status);
-    }
-    return DONE;
+    const response = responseFactsOf(this.state, this.holding.capture);
+    return decideOutcome({ style: this.route.style, ending, response }, this.isCacheable);
   }
 }

@@ -6,7 +6,7 @@ import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxj
 import type { RunningAttempt } from '../core/engine/work.js';
 import type { Member } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
-import { handleLater } from './internals/handle-later.js';
+import { HandleLater } from './internals/handle-later.js';
 import type { Method } from './internals/metadata.js';
 
 /** Runs the pipes and then the handler, under this attempt. */
@@ -25,10 +25,9 @@ export function starterOf(
   { member, usesTransactions }: Pick<Handler, 'member' | 'usesTransactions'>,
   next: CallHandler,
 ): StartHandler {
-  const later = handleLater();
-  const handle = (): Observable<unknown> => next.handle();
-  return (attempt) =>
-    later(usesTransactions ? () => entries.run({ member, attempt }, handle) : handle);
+  const later = new HandleLater(next);
+  if (!usesTransactions) return () => later.handle();
+  return (attempt) => later.handle((handle) => entries.run({ member, attempt }, handle));
 }
 
 /** For a method's wrapper: calls the method, in a transaction if Nest's call of it needs one. */
@@ -38,11 +37,14 @@ export function enterHandler(
   method: Method,
   args: unknown[],
 ): unknown {
-  const invoke = (): unknown => method.apply(instance, args);
   const entry = entries.getStore();
   const isEntry = entry?.member.name === name && instance instanceof entry.member.host;
-  if (!isEntry || !isSameCall(entry, args) || !entry.attempt.needsTransaction()) return invoke();
+  return isEntry && isSameCall(entry, args) && entry.attempt.needsTransaction()
+    ? inTransaction(entry.attempt, method.bind(instance, ...args))
+    : method.apply(instance, args);
+}
 
+function inTransaction(attempt: RunningAttempt, invoke: () => unknown): Promise<unknown> {
   // An Observable does its work when it is subscribed to, which must be before the commit.
   let isStream = false;
   const emissions = async (): Promise<unknown[]> => {
@@ -50,9 +52,7 @@ export function enterHandler(
     isStream = isObservable(result);
     return isObservable(result) ? lastValueFrom(result.pipe(toArray())) : [result];
   };
-  return entry.attempt
-    .transact(emissions)
-    .then((emitted) => (isStream ? from(emitted) : emitted[0]));
+  return attempt.transact(emissions).then((emitted) => (isStream ? from(emitted) : emitted[0]));
 }
 
 /**

@@ -33,23 +33,21 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const count = wrappers.get(wrapper)?.routeParameters;
     const request = count === undefined ? undefined : entryRequestIn(args);
     if (request) {
-      RouteDriver.of(request)?.handlerStarted();
+      const driver = RouteDriver.of(request);
+      if (driver) driver.hasHandlerStarted = true;
       return enterHandler(this, name, method, args.slice(0, count));
     }
-
-    // An interceptor protects every other kind of handler, which a unit test may also call by hand.
-    const enter = (): unknown => enterHandler(this, name, method, args);
-    const isHandler = (): boolean => roleOf(Reflect.get(owner, name) as Method, true) !== 'method';
     const registry = (this as Injected | undefined)?.[REGISTRY];
-    if (!registry) {
-      if (count !== undefined || isHandler()) return enter();
-      return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
+    const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
+    if (registry && handler?.origin.source === 'method') {
+      return callMethod(registry.runtime.executor, handler, method.bind(this), args);
     }
-    const handler = registry.findMethod({ host: this.constructor as Class, owner, name });
-    if (handler?.origin.source !== 'method') return enter();
-    return callMethod(registry.runtime.executor, handler, args, (given) =>
-      method.apply(this, given),
-    );
+    // An interceptor protects every other kind of handler, which a unit test may also call by hand.
+    const isHandler =
+      registry ??
+      (count !== undefined || roleOf(Reflect.get(owner, name) as Method, true) !== 'method');
+    if (isHandler) return enterHandler(this, name, method, args);
+    return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
   };
   wrappers.set(wrapper, {});
   return copyMethodMetadata(wrapper, method);

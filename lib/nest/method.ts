@@ -9,14 +9,16 @@ import type { Handler } from './discovery/handler.js';
 export async function callMethod(
   executor: Executor,
   handler: Handler,
+  method: (...args: unknown[]) => unknown,
   args: unknown[],
-  invoke: (args: unknown[]) => unknown,
 ): Promise<unknown> {
   const { settings, member } = handler;
   const attemptIndex = attemptIndexOf(member);
   const operation = (attempt: Attempt): unknown =>
-    invoke(
-      attemptIndex === undefined ? args : Object.assign([...args], { [attemptIndex]: attempt }),
+    method(
+      ...(attemptIndex === undefined
+        ? args
+        : Object.assign([...args], { [attemptIndex]: attempt })),
     );
 
   const key = settings.enabled

@@ -4,7 +4,8 @@ import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
 import type { ResponseRecord } from '../core/engine/record.js';
-import { ProtectedRequest } from '../http/protected-request.js';
+import type { RunningAttempt } from '../core/engine/work.js';
+import { ProtectedRequest, type Driver } from '../http/protected-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
@@ -14,9 +15,9 @@ import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
 import type { Handler } from './discovery/handler.js';
-import { starterOf } from './handler-entry.js';
+import { starterOf, type StartHandler } from './handler-entry.js';
 import { endingOf, IdempotencyHttpException, toHttpException } from './http-exception.js';
-import { handleLater } from './internals/handle-later.js';
+import { HandleLater } from './internals/handle-later.js';
 import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 
@@ -31,17 +32,19 @@ const TIMEOUT_STATUSES = new Set([408, 503, 504]);
 export class RouteDriver implements Protection {
   attempt?: Attempt;
   isReplay = false;
+  /** The try that holds the key. */
+  holder?: ProtectedRequest;
+  /** Set by the method's wrapper, once the pipes have passed. */
+  hasHandlerStarted = false;
   private readonly request: HttpRequest;
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly routeStatus: number;
   private readonly startedAt = Date.now();
   /** Kept for an interceptor's retry, since the handler may have changed the request by then. */
   private call?: Call | Promise<Call>;
-  /** The try that holds the key. */
-  private holder?: ProtectedRequest;
-  private awaitsInner = false;
-  private hasHandlerStarted = false;
-  private replayResponse?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
+  private isWatched = false;
+  /** Set if there are interceptors between the global one and the innermost. */
+  private replayPast?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
   private hasSentReplay = false;
   private isInsideTransaction = false;
 
@@ -49,7 +52,7 @@ export class RouteDriver implements Protection {
     readonly context: ExecutionContext,
     private readonly handler: Pick<Handler, 'member' | 'usesTransactions'>,
     private readonly route: Route,
-    private readonly response: ResponseAdapter,
+    readonly response: ResponseAdapter,
     private readonly makeCall: () => Call | Promise<Call> | undefined,
   ) {
     this.request = context.getArgByIndex(0);
@@ -68,12 +71,12 @@ export class RouteDriver implements Protection {
     next: CallHandler,
     { isInnermost, isWatched }: Record<'isInnermost' | 'isWatched', boolean>,
   ): Observable<unknown> {
-    this.awaitsInner = !isInnermost;
+    this.isWatched = isWatched;
+    if (isInnermost) return this.claim(next);
     this.hasSentReplay = false;
-    const chain = isInnermost ? this.claim(next) : handleLater()(() => next.handle());
+    const later = new HandleLater(next);
     return new Observable((outside) => {
-      const subscription = chain.subscribe(this.relayTo(outside));
-      this.replayResponse = (record, inner): void => {
+      this.replayPast = (record, inner): void => {
         this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
         // The interceptors in between get no result, but must still end. One that has opened a
@@ -82,51 +85,31 @@ export class RouteDriver implements Protection {
         subscription.unsubscribe();
         inner.complete();
       };
+      const subscription = later.handle().subscribe(this.relayTo(outside));
       return () => void (this.hasSentReplay || subscription.unsubscribe());
     });
   }
 
   /** For the innermost interceptor. Another route that the request reaches by `next()` runs under this claim. */
   inside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    return this.awaitsInner && context === this.context ? this.claim(next) : next.handle();
+    if (!this.replayPast || context !== this.context) return next.handle();
+    this.isInsideTransaction =
+      this.handler.usesTransactions && this.route.executor.isInTransaction(context);
+    return this.claim(next);
   }
 
   /** Each subscription is one try. */
   private claim(next: CallHandler): Observable<unknown> {
     const start = starterOf(this.handler, next);
-    this.isInsideTransaction =
-      this.awaitsInner &&
-      this.handler.usesTransactions &&
-      this.route.executor.isInTransaction(this.context);
     return new Observable((chain) => {
       // An interceptor in between has tried again after the error that ended it.
       if (this.hasSentReplay) return chain.complete();
-      new ProtectedRequest(this.route, this.response, this.earlierHeaders, {
-        context: this.context,
-        call: () => this.beginTry(),
-        isWaiting: () => !chain.closed,
-        runHandler: (attempt, holder) => {
-          this.attempt = attempt;
-          if (holder) start(attempt).subscribe(this.follow(holder, chain));
-          else chain.add(start(attempt).subscribe(this.relayTo(chain)));
-        },
-        replay: (replay) => this.replay(replay, chain),
-        fail: (error) => {
-          discardUploads(this.request, this.startedAt);
-          chain.error(this.toException(error));
-        },
-        hasHandlerStarted: () => this.hasHandlerStarted,
-        mayBeTimeout: (status) => TIMEOUT_STATUSES.has(status),
-      });
+      const { route, response, earlierHeaders } = this;
+      new ProtectedRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
     });
   }
 
-  /** For the method's wrapper, once the pipes have passed. */
-  handlerStarted(): void {
-    this.hasHandlerStarted = true;
-  }
-
-  private beginTry(): Call | undefined | Promise<Call | undefined> {
+  beginTry(): Call | undefined | Promise<Call | undefined> {
     if (refusals.delete(this.context) && !this.response.raw.headersSent) {
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
@@ -134,35 +117,7 @@ export class RouteDriver implements Protection {
     return this.holder?.beforeRetry().then(() => this.call) ?? (this.call ??= this.makeCall());
   }
 
-  /** Stays subscribed to the handler when the interceptors above unsubscribe. */
-  private follow(holder: ProtectedRequest, chain: Subscriber<unknown>): Observer<unknown> {
-    this.holder = holder;
-    this.hasHandlerStarted = false;
-    chain.add(() => holder.callerStoppedWaiting());
-    let last: unknown;
-    return {
-      next: (value) => (last = value),
-      error: (error: unknown) => {
-        const hungUp = isGone(this.response.raw);
-        holder.handlerThrew(
-          this.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
-        );
-        chain.error(this.toException(error));
-      },
-      complete: () => {
-        // `return res.status(500).send()` returns no value of the handler's own.
-        const pending = holder.handlerReturned(this.response.wraps(last) ? undefined : last);
-        const emit = (): void => {
-          chain.next(last);
-          chain.complete();
-        };
-        if (pending) void pending.then(emit);
-        else emit();
-      },
-    };
-  }
-
-  private relayTo(outside: Subscriber<unknown>): Observer<unknown> {
+  relayTo(outside: Subscriber<unknown>): Observer<unknown> {
     const unlessRefused = (succeed: () => void): void => {
       if (this.hasSentReplay) return;
       const refusal = refusals.get(this.context);
@@ -183,10 +138,13 @@ export class RouteDriver implements Protection {
     };
   }
 
-  private replay(replay: Replay, chain: Subscriber<unknown>): void {
+  replay(replay: Replay, chain: Subscriber<unknown>): void {
     this.isReplay = true;
     discardUploads(this.request, this.startedAt);
-    if (replay.kind === 'response') return this.replayResponse?.(replay, chain);
+    if (replay.kind === 'response') {
+      if (this.replayPast) return this.replayPast(replay, chain);
+      return replayResponse(this.response, replay, chain, this.isWatched);
+    }
     if (replay.kind === 'error') {
       return chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
     }
@@ -197,12 +155,104 @@ export class RouteDriver implements Protection {
     chain.complete();
   }
 
-  private toException(error: unknown): unknown {
+  fail(error: unknown, chain: Subscriber<unknown>): void {
+    discardUploads(this.request, this.startedAt);
+    // What a filter writes next is no answer of an earlier try's handler.
+    this.holder?.callerStoppedWaiting({ failed: true });
+    chain.error(this.toException(error));
+  }
+
+  toException(error: unknown): unknown {
     const exception = toHttpException(error, this.response, this.route.documentationUrl);
     if (exception !== error && exception instanceof IdempotencyHttpException) {
       refusals.set(this.context, exception);
     }
     return exception;
+  }
+}
+
+/** One try at the handler. Once it holds the key, it stays subscribed when the interceptors above unsubscribe. */
+class RouteTry implements Driver, Observer<unknown> {
+  private attempt?: Attempt;
+  private holder!: ProtectedRequest;
+  private last: unknown;
+
+  constructor(
+    private readonly driver: RouteDriver,
+    private readonly start: StartHandler,
+    private readonly chain: Subscriber<unknown>,
+  ) {}
+
+  get context(): ExecutionContext {
+    return this.driver.context;
+  }
+
+  call(): Call | undefined | Promise<Call | undefined> {
+    return this.driver.beginTry();
+  }
+
+  isWaiting(): boolean {
+    return !this.chain.closed;
+  }
+
+  runHandler(attempt: RunningAttempt, holder?: ProtectedRequest): void {
+    const { driver, chain } = this;
+    driver.attempt = this.attempt = attempt;
+    if (!holder) return chain.add(this.start(attempt).subscribe(driver.relayTo(chain)));
+    driver.holder = this.holder = holder;
+    driver.hasHandlerStarted = false;
+    chain.add(() => holder.callerStoppedWaiting());
+    this.start(attempt).subscribe(this);
+  }
+
+  replay(replay: Replay): void {
+    this.driver.replay(replay, this.chain);
+  }
+
+  fail(error: unknown): void {
+    this.driver.fail(error, this.chain);
+  }
+
+  onFinished(): void {
+    const { driver } = this;
+    // An interceptor may have tried again since.
+    if (driver.attempt === this.attempt) driver.holder = driver.attempt = undefined;
+  }
+
+  hasHandlerStarted(): boolean {
+    return this.driver.hasHandlerStarted;
+  }
+
+  mayBeTimeout(status: number): boolean {
+    return TIMEOUT_STATUSES.has(status);
+  }
+
+  // What the handler gives.
+
+  next(value: unknown): void {
+    this.last = value;
+  }
+
+  error(error: unknown): void {
+    const { driver } = this;
+    const hungUp = isGone(driver.response.raw);
+    this.holder.handlerThrew(
+      driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
+    );
+    this.chain.error(driver.toException(error));
+  }
+
+  complete(): void {
+    const { last, driver } = this;
+    // `return res.status(500).send()` returns no value of the handler's own.
+    const pending = this.holder.handlerReturned(driver.response.wraps(last) ? undefined : last);
+    if (pending) void pending.then(() => this.emit());
+    else this.emit();
+  }
+
+  private emit(): void {
+    this.chain.next(this.last);
+    this.chain.complete();
   }
 }
 

@@ -1,5 +1,6 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
+import { Deadlines } from './deadlines.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
 import {
@@ -18,25 +19,29 @@ import {
   type StoreEntry,
   type Transaction,
 } from './store.js';
-import { withDeadline, type Pauses } from './timers.js';
+import type { Pauses } from './timers.js';
 
 const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
 
 /** The engine's one way to the store: it adds deadlines, the record format and error reports. */
 export class StoreGateway {
+  private readonly deadlines: Deadlines;
+
   constructor(
     private readonly store: IdempotencyStore,
-    private readonly timeout: number,
+    timeout: number,
     readonly reporter: Reporter,
     readonly pauses: Pauses,
     private readonly envelope?: Envelope,
-  ) {}
+  ) {
+    this.deadlines = new Deadlines(timeout);
+  }
 
   async claim(call: Call, claim: Claim): Promise<ClaimResult> {
     let answer: Promise<ClaimResult> | undefined;
     try {
       answer = this.store.claim(call.storeKey, claim);
-      return await withDeadline(answer, this.timeout);
+      return await this.deadlines.watch(answer);
     } catch (error) {
       if (answer && !isRefusal(error)) void this.releaseStray(call, claim, answer);
       throw this.failure(call, 'claim', error);
@@ -123,6 +128,12 @@ export class StoreGateway {
     }
   }
 
+  /** Cuts the pauses short, and leaves no timer behind. */
+  close(): void {
+    this.pauses.end();
+    this.deadlines.close();
+  }
+
   /** A claim that failed or came late may have landed, and nobody is going to run it. */
   private async releaseStray(
     call: Call,
@@ -133,7 +144,7 @@ export class StoreGateway {
     if (late && late.state !== 'acquired') return;
     // Not reported: the claim's own failure has been.
     const release = async (): Promise<true> =>
-      withDeadline(this.store.release(call.storeKey, claim), this.timeout).then(() => true);
+      this.deadlines.watch(this.store.release(call.storeKey, claim)).then(() => true);
     await release().catch(() => this.retry(claim.lease, release));
   }
 
@@ -144,7 +155,7 @@ export class StoreGateway {
 
   private async ask<T>(call: Call, operation: FailedOperation, send: () => Promise<T>): Promise<T> {
     try {
-      return await withDeadline(send(), this.timeout);
+      return await this.deadlines.watch(send());
     } catch (error) {
       throw this.failure(call, operation, error);
     }

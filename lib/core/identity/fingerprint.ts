@@ -47,7 +47,9 @@ export function digest(data: string | Uint8Array): string {
 
 /** SHA-256 over the parts. Stored records depend on every byte of this. */
 export function fingerprintOf(parts: readonly unknown[], doubts: Doubts): string {
-  return digest(parts.map((part) => canonical(part, doubts)).join('\n'));
+  let text = '';
+  for (const part of parts) text += `${text && '\n'}${canonical(part, doubts)}`;
+  return digest(text);
 }
 
 /** JSON with sorted properties, extended so that values which JSON would confuse stay apart. */

@@ -26,19 +26,21 @@ const SENDERS = [
 ];
 
 /**
- * Express swaps each response's prototype, after which V8 copies its hidden class for every property
- * that is added, and a capture or a replay adds about ten. Deleting one makes it a plain hash table.
+ * Express swaps the prototypes of each request and response. V8 then gives each a hidden class of its own,
+ * and every property that is read or added misses its caches. Deleting one makes it a plain hash table.
  */
-function makeCheapToExtend(raw: ServerResponse): void {
-  const { sendDate } = raw;
-  Reflect.deleteProperty(raw, 'sendDate');
-  raw.sendDate = sendDate;
+function makeCheapToUse<T extends object>(object: T, property: keyof T): void {
+  const value = object[property];
+  Reflect.deleteProperty(object, property);
+  object[property] = value;
 }
 
 /** For node:http, and for Express, whose response is Node's own. */
 export class NodeAdapter implements ResponseAdapter {
   constructor(readonly raw: NodeResponse) {
-    if (raw.send) makeCheapToExtend(raw);
+    if (!raw.send) return;
+    makeCheapToUse(raw, 'sendDate');
+    makeCheapToUse(raw.req, 'httpVersionMajor');
   }
 
   wraps(value: unknown): boolean {

@@ -17,6 +17,14 @@ export interface RecordingListener {
   onDropped(): void;
 }
 
+const NOBODY: RecordingListener = {
+  onBegin: () => false,
+  onProgress: () => undefined,
+  onEnd: () => Promise.resolve(true),
+  onSent: () => undefined,
+  onDropped: () => undefined,
+};
+
 /** A copy of a response as it goes out, up to a size limit. */
 export class Recording {
   head?: LiveHead;
@@ -32,7 +40,7 @@ export class Recording {
 
   constructor(
     private readonly limit: number,
-    readonly listener: RecordingListener,
+    public listener: RecordingListener,
   ) {}
 
   begin(head: LiveHead, layer: Layer): void {
@@ -76,6 +84,11 @@ export class Recording {
       : !this.looksComplete;
     this.isWhole = isWhole && !this.isOverLimit && !isShort;
     return this.listener.onEnd();
+  }
+
+  stop(): void {
+    this.chunks = [];
+    this.listener = NOBODY;
   }
 
   body(): Buffer {

@@ -50,6 +50,12 @@ export class ResponseCapture {
     if (current.isActive && !current.isOverLimit) this.response.raw.emit('drain');
   }
 
+  /** Drops the copy of the response, and tells the listener no more. */
+  stop(): void {
+    this.sent.stop();
+    this.current.stop();
+  }
+
   responseRecord(threw: boolean): ResponseRecord {
     const { current } = this;
     const head = headSince(this.earlierHeaders, current.head as LiveHead);

@@ -11,7 +11,7 @@ const RECORDER = Symbol('idempotency recorder');
 type Recorded = ServerResponse & { [RECORDER]: ResponseRecorder };
 
 /** Shared getters, since a closure for each response would slow every access to it. */
-const SHADOWS: PropertyDescriptorMap = {
+const SHADOWS = {
   headersSent: {
     configurable: true,
     get(this: Recorded): unknown {
@@ -80,7 +80,8 @@ export class ResponseRecorder {
     const held = (this.held = [send]);
     const { statusCode } = raw;
     this.isHoldingEnd = isEnd;
-    Object.defineProperties(raw, SHADOWS);
+    Object.defineProperty(raw, 'headersSent', SHADOWS.headersSent);
+    Object.defineProperty(raw, 'writableEnded', SHADOWS.writableEnded);
     recording
       .end(isWhole)
       .then((mayBeSent) => {

@@ -1,0 +1,40 @@
+// Reads what was captured of a request: first the facts for `decideOutcome`, then the record that it chose.
+import type { Call } from '../core/engine/call.js';
+import { DONE, type IdempotencyRecord } from '../core/engine/record.js';
+import type { State } from './lifecycle.js';
+import type { Decision, Facts } from './outcome.js';
+import type { ResponseCapture } from './response/response-capture.js';
+import type { Route } from './route.js';
+
+/** False for a response that something else, such as a timeout, has written. */
+export function isAnswerToRecord({ author }: State): boolean {
+  return author === 'handler' || author === 'framework';
+}
+
+export function responseFactsOf(state: State, capture: ResponseCapture): Facts['response'] {
+  const isEarly = !isAnswerToRecord(state);
+  if (isEarly && state.answeredBy !== 'handler') return undefined;
+  const { head, isWhole } = isEarly ? capture.sent : capture.current;
+  const byHandler = isEarly || state.author === 'handler';
+  return head && { status: head.status, isWhole, byHandler, isEarly };
+}
+
+export function recordOf(
+  { keep }: Decision,
+  { ending, author }: State,
+  capture: ResponseCapture,
+  { executor, type }: Pick<Route, 'executor' | 'type'>,
+  call: Call,
+): IdempotencyRecord {
+  if (keep === 'response') {
+    return capture.responseRecord(author === 'framework' && ending?.kind !== 'returned');
+  }
+  if (capture.current.isOverLimit) return DONE;
+  if (keep === 'value' && ending?.kind === 'returned') {
+    return capture.withHead(executor.values.toRecord(call, ending.value, type));
+  }
+  if (keep === 'error' && ending?.kind === 'declined') {
+    return capture.withHead(executor.values.toRecord(call, ending.body), ending.status);
+  }
+  return DONE;
+}
