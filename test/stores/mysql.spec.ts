@@ -12,6 +12,7 @@ import { MYSQL_DATABASES } from '../support/databases/mysql/index.js';
 import { inTransaction } from '../support/databases/mysql/mysql2.js';
 import { brokenCases } from '../support/broken-cases.js';
 import { useServer } from '../support/databases/suites.js';
+import { chance } from '../support/random.js';
 import { until } from '../support/servers/process.js';
 import { afterTest, describeWith, down, failureOf, gate } from '../support/tools.js';
 
@@ -131,6 +132,14 @@ for (const database of MYSQL_DATABASES) {
       expect(await peer.get('key')).toEqual(RUNNING);
     });
 
+    it("finds a peer's result after the app has left a transaction open on a connection", async () => {
+      const pool = poolWith({ connectionLimit: 1 });
+      const store = await newStore(pool);
+      await pool.promise().query('START TRANSACTION WITH CONSISTENT SNAPSHOT');
+      await storeOn(server().url, { table: store.info.prefix }).complete('key', newClaim(), RECORD);
+      expect(await store.claim('key', newClaim())).toMatchObject({ state: 'completed' });
+    });
+
     it('keeps the contract with a URL', async () => {
       expect(await brokenRules(() => server().url)).toEqual([]);
     });
@@ -223,7 +232,7 @@ for (const database of MYSQL_DATABASES) {
       await tx.query(`SELECT 1 FROM ${store.table} FOR UPDATE`);
       // The lock goes once the store has met it.
       const query = (options: { sql: string }) =>
-        pool.query(options).finally(() => options.sql.includes('SKIP LOCKED') && tx.commit());
+        pool.query(options).finally(() => options.sql.includes('NOWAIT') && tx.commit());
       const watched = Object.assign(Object.create(pool), { query });
       const peer = storeOn(watched, { table: store.info.prefix });
       expect(await peer.claim('key', newClaim())).toEqual(ACQUIRED);
@@ -340,24 +349,34 @@ for (const database of MYSQL_DATABASES) {
         expect(error.code).toBe('ER_LOCK_DEADLOCK');
       }
 
-      it('records many keys, and leaves no gap lock in the way of a claim', async () => {
-        const store = storeOn(server().url, { table: newTable() });
-        await store.migrate();
-        const [first, second, record] = [await begin(), await begin(), Buffer.alloc(1000, 'x')];
-        // Each key sorts just before the last, and the records fill many pages.
-        for (let number = 999; number > 850; number--) {
-          const [tx, key, claim] = [number % 2 ? first : second, `key-${number}`, newClaim()];
-          expect({ key, ...(await store.claim(key, claim)) }).toEqual({ key, ...ACQUIRED });
-          await store.insertIn(tx, `${key}:step`, claim, record);
-          await store.completeIn(tx, key, claim, record);
-          expect({ key, fate: await store.fateOf(key, claim) }).toEqual({ key, fate: 'open' });
-        }
-        await Promise.all([first.commit(), second.commit()]);
-        expect({
-          pruned: await store.prune(),
-          rows: (await server().select(`SELECT 1 FROM \`${store.info.prefix}\``)).length,
-        }).toEqual({ pruned: 0, rows: 149 * 2 });
-      });
+      it.each([
+        { order: 'descending', width: 1, keyOf: (number) => `key-${999 - number}` },
+        { order: 'random', width: 1, keyOf: (number) => `key-${chance(number)}` },
+        { order: 'random', width: 4, keyOf: (number) => `key-${chance(number)}` },
+      ])(
+        'records $order keys, $width at a time, and leaves no gap lock in the way of a claim',
+        async ({ width, keyOf }) => {
+          const store = storeOn(server().url, { table: newTable() });
+          await store.migrate();
+          const [first, second] = [await begin(), await begin()];
+          async function record(number) {
+            const [tx, key, claim] = [number % 2 ? first : second, keyOf(number), newClaim()];
+            expect({ key, ...(await store.claim(key, claim)) }).toEqual({ key, ...ACQUIRED });
+            // The records fill many pages.
+            await store.insertIn(tx, `${key}:step`, claim, Buffer.alloc(1000, 'x'));
+            await store.completeIn(tx, key, claim, Buffer.alloc(1000, 'x'));
+            expect({ key, fate: await store.fateOf(key, claim) }).toEqual({ key, fate: 'open' });
+          }
+          for (let done = 0; done < 148; done += width) {
+            await Promise.all(Array.from({ length: width }, (_, index) => record(done + index)));
+          }
+          await Promise.all([first.commit(), second.commit()]);
+          expect({
+            pruned: await store.prune(),
+            rows: (await server().select(`SELECT 1 FROM \`${store.info.prefix}\``)).length,
+          }).toEqual({ pruned: 0, rows: 148 * 2 });
+        },
+      );
 
       it('work that a swallowed deadlock has rolled back is not recorded', async () => {
         const service = await startApp();

@@ -29,6 +29,19 @@ export class Connection {
     return (await pastDeadlocks(() => pool.query({ ...AS_SENT, sql }))) as Cells[];
   }
 
+  /** For a read that locks. Under REPEATABLE READ, the search for an absent key would lock the row after it. */
+  async readCommitted(sql: string): Promise<Cells[]> {
+    const client = await (await this.pools.forStore()).getConnection();
+    try {
+      return (await pastDeadlocks(async () => {
+        await client.query('SET TRANSACTION ISOLATION LEVEL READ COMMITTED');
+        return client.query({ ...AS_SENT, sql });
+      })) as Cells[];
+    } finally {
+      client.release();
+    }
+  }
+
   /** Counts rows. Each UPDATE here changes every row that it finds, so FOUND_ROWS makes no difference. */
   async write(sql: string): Promise<number> {
     const pool = await this.pools.forStore();
@@ -37,8 +50,14 @@ export class Connection {
       let isCommitted = true;
       try {
         const header = (await pastDeadlocks(() => client.query({ ...AS_SENT, sql }))) as Header;
-        isCommitted = (header.serverStatus & (AUTOCOMMIT | IN_TRANSACTION)) === AUTOCOMMIT;
+        isCommitted = commitsAlone(header);
         if (isCommitted) return header.affectedRows;
+      } catch (error) {
+        // In a transaction's old snapshot, the caller would never see the row that was in its way.
+        if (hasErrno(error, ERRNO.duplicateKey)) {
+          isCommitted = commitsAlone((await client.query({ sql: 'DO 0' }))[0] as Header);
+        }
+        throw error;
       } finally {
         // The app has left this connection in a transaction, or with autocommit off. Closing it undoes the write.
         if (isCommitted) client.release();
@@ -52,6 +71,10 @@ export class Connection {
 interface Header {
   readonly affectedRows: number;
   readonly serverStatus: number;
+}
+
+function commitsAlone({ serverStatus }: Header): boolean {
+  return (serverStatus & (AUTOCOMMIT | IN_TRANSACTION)) === AUTOCOMMIT;
 }
 
 async function pastDeadlocks(query: () => Promise<readonly unknown[]>): Promise<unknown> {

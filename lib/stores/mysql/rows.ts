@@ -1,5 +1,5 @@
 import type { Claim, StoreEntry } from '../../core/engine/store.js';
-import type { Connection } from './connection.js';
+import type { Cells, Connection } from './connection.js';
 import { ERRNO, hasErrno } from './errors.js';
 import { bytes, later, list, NOW, text } from './literals.js';
 import type { Tables } from './schema.js';
@@ -70,13 +70,12 @@ export class Rows {
     return (await this.read([key])).get(key);
   }
 
-  /** The rows that no transaction has locked, as they are now. */
+  /** The rows as they are now. There are none if a transaction has locked one of them. */
   async unlocked(keys: string[]): Promise<Map<string, { token: string; isDone: boolean }>> {
-    const rows = await this.connection.read(
-      `SELECT id, token, record IS NOT NULL FROM ${this.byKey} WHERE id IN ${list(keys)} FOR UPDATE SKIP LOCKED`,
-    );
+    const sql = lockingRead(this.tables.records, keys, 'token, record IS NOT NULL');
+    const rows = await unlessLocked(this.connection.read(sql));
     return new Map(
-      rows.map(([key, token, isDone]) => [
+      rows?.map(([key, token, isDone]) => [
         String(key),
         { token: String(token), isDone: String(isDone) === '1' },
       ]),
@@ -89,13 +88,8 @@ export class Rows {
 
   /** Unlike a read, this also finds a row that a transaction has inserted and not committed. */
   async areAbsent(keys: string[]): Promise<boolean> {
-    try {
-      const sql = `SELECT 1 FROM ${this.byKey} WHERE id IN ${list(keys)} FOR UPDATE NOWAIT`;
-      return (await this.connection.read(sql)).length === 0;
-    } catch (error) {
-      if (hasErrno(error, ERRNO.locked)) return false;
-      throw error;
-    }
+    const sql = lockingRead(this.tables.records, keys);
+    return (await unlessLocked(this.connection.readCommitted(sql)))?.length === 0;
   }
 
   /** Inserts all, or none if one of the keys is taken. */
@@ -161,27 +155,45 @@ export class Rows {
   }
 
   private async pruneFrom(table: string, condition = ''): Promise<number> {
-    const keysOf = async (sql: string): Promise<string[]> =>
-      (await this.connection.read(sql)).map(([key]) => String(key));
-    const expired = `expires_at <= ${NOW}`;
-    const byKey = `${table} FORCE INDEX (PRIMARY)`;
     for (let total = 0; ;) {
-      const due = await keysOf(
-        `SELECT id FROM ${table} r WHERE ${expired} ${condition} LIMIT ${PRUNE_BATCH}`,
+      const due = await this.connection.read(
+        `SELECT id FROM ${table} r WHERE expires_at <= ${NOW} ${condition} LIMIT ${PRUNE_BATCH}`,
       );
-      if (due.length === 0) return total;
-      const free = await keysOf(
-        `SELECT id FROM ${byKey} WHERE id IN ${list(due)} FOR UPDATE SKIP LOCKED`,
-      );
-      if (free.length === 0) return total;
-      // Only this form of DELETE takes an index hint.
-      const count = await this.connection.write(
-        `DELETE ${table} FROM ${byKey} WHERE id IN ${list(free)} AND ${expired}`,
-      );
+      const keys = due.map(([key]) => String(key));
+      const count = keys.length > 0 ? await this.deleteExpired(table, keys) : 0;
       total += count;
       if (due.length < PRUNE_BATCH || count === 0) return total;
     }
   }
+
+  /** Leaves the rows that a transaction has locked, which it finds by halving. */
+  private async deleteExpired(table: string, keys: string[]): Promise<number> {
+    if (await unlessLocked(this.connection.read(lockingRead(table, keys)))) {
+      // Only this form of DELETE takes an index hint.
+      return this.connection.write(
+        `DELETE ${table} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${list(keys)} AND expires_at <= ${NOW}`,
+      );
+    }
+    if (keys.length === 1) return 0;
+    const half = Math.ceil(keys.length / 2);
+    const count = await this.deleteExpired(table, keys.slice(0, half));
+    return count + (await this.deleteExpired(table, keys.slice(half)));
+  }
+}
+
+/**
+ * It must pass over no spacer. SKIP LOCKED would go on to the row after a locked one, and for key columns
+ * alone MariaDB would scan a small table.
+ */
+function lockingRead(table: string, keys: string[], columns = 'expires_at'): string {
+  return `SELECT id, ${columns} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${list(keys)} FOR UPDATE NOWAIT`;
+}
+
+function unlessLocked(read: Promise<Cells[]>): Promise<Cells[] | undefined> {
+  return read.catch((error: unknown) => {
+    if (hasErrno(error, ERRNO.locked)) return undefined;
+    throw error;
+  });
 }
 
 const COLUMNS = ['token', 'fingerprint', 'takeover', 'lease_end', 'expires_at', 'record'];
