@@ -5,6 +5,7 @@ import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/e
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
+import { isPromise } from '../core/maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
 import { decideOutcome, type Decision, type Ending } from './outcome.js';
@@ -200,7 +201,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   private async serve(): Promise<boolean> {
     try {
       const pending = this.driver.call();
-      const call = pending instanceof Promise ? await pending : pending;
+      const call = isPromise(pending) ? await pending : pending;
       if (call) this.call = call;
       await this.route.executor.perform(call, this);
       return true;

@@ -1,4 +1,4 @@
-import type { ExecutionContext, NestInterceptor } from '@nestjs/common';
+import type { ExecutionContext } from '@nestjs/common';
 import { tap, type Observable } from 'rxjs';
 
 /** The refusal that a call got on its latest try, as it was thrown. */
@@ -15,8 +15,3 @@ export function upholdRefusal(
   };
   return chain.pipe(tap({ next: check, complete: check }));
 }
-
-/** Registered only if the app has global interceptors that come before ours. */
-export const refusalGuard: NestInterceptor = {
-  intercept: (context, next) => upholdRefusal(context, next.handle()),
-};

@@ -153,6 +153,41 @@ eachStack(({ adapter, route, app: startApp }) => {
     expect(succeeding.runs).toBe(1);
   });
 
+  it("does not take a second try's refusal for the status of the first", async () => {
+    const work = gate();
+    const app = await route(() => work.pass().then(() => ({ paid: true })), {
+      decorators: [timeoutAt(work.reached), UseInterceptors(piping(retry(1)))],
+    });
+    expect((await app.send()).status).toBe(409);
+    work.open();
+    await app.seen('complete');
+    const { status, headers, json } = await app.send();
+    expect({ status, retryAfter: headers['retry-after'], json, runs: app.runs }).toEqual({
+      status: 200,
+      json: { paid: true },
+      runs: 1,
+    });
+  });
+
+  it("keeps a callback's key when an interceptor outside ours fails after the handler has returned", async () => {
+    const work = gate();
+    let hasFailed = false;
+    const failOnce = piping(map(() => hasFailed || ((hasFailed = true), JSON.parse('{'))));
+    const app = await route(
+      ({ res }) => void work.pass().then(() => void res.status(201).send('paid')),
+      {
+        ownsResponse: true,
+        providers: [{ provide: APP_INTERCEPTOR, useValue: failOnce }],
+      },
+    );
+    expect((await app.send()).status).toBe(500);
+    expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+    work.open();
+    await app.seen('complete');
+    const { status, text } = await app.send();
+    expect({ status, text, runs: app.runs }).toEqual({ status: 201, text: 'paid', runs: 1 });
+  });
+
   it('replays to an outer interceptor that retries a 409', async () => {
     const [work, refused, finished] = [gate(), gate(), gate()];
     const patient = {

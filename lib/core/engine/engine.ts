@@ -101,7 +101,7 @@ export class Engine {
   async close(limit: number): Promise<void> {
     this.closed = true;
     await this.drain(limit);
-    this.gateway.close();
+    this.gateway.pauses.end();
     for (const run of this.runs.keys()) run.end();
   }
 

@@ -1,6 +1,5 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
-import { Deadlines } from './deadlines.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
 import {
@@ -19,29 +18,25 @@ import {
   type StoreEntry,
   type Transaction,
 } from './store.js';
-import type { Pauses } from './timers.js';
+import { withDeadline, type Pauses } from './timers.js';
 
 const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
 
 /** The engine's one way to the store: it adds deadlines, the record format and error reports. */
 export class StoreGateway {
-  private readonly deadlines: Deadlines;
-
   constructor(
     private readonly store: IdempotencyStore,
-    timeout: number,
+    private readonly timeout: number,
     readonly reporter: Reporter,
     readonly pauses: Pauses,
     private readonly envelope?: Envelope,
-  ) {
-    this.deadlines = new Deadlines(timeout);
-  }
+  ) {}
 
   async claim(call: Call, claim: Claim): Promise<ClaimResult> {
     let answer: Promise<ClaimResult> | undefined;
     try {
       answer = this.store.claim(call.storeKey, claim);
-      return await this.deadlines.watch(answer);
+      return await withDeadline(answer, this.timeout);
     } catch (error) {
       if (answer && !isRefusal(error)) void this.releaseStray(call, claim, answer);
       throw this.failure(call, 'claim', error);
@@ -128,12 +123,6 @@ export class StoreGateway {
     }
   }
 
-  /** Cuts the pauses short, and leaves no timer behind. */
-  close(): void {
-    this.pauses.end();
-    this.deadlines.close();
-  }
-
   /** A claim that failed or came late may have landed, and nobody is going to run it. */
   private async releaseStray(
     call: Call,
@@ -144,7 +133,7 @@ export class StoreGateway {
     if (late && late.state !== 'acquired') return;
     // Not reported: the claim's own failure has been.
     const release = async (): Promise<true> =>
-      this.deadlines.watch(this.store.release(call.storeKey, claim)).then(() => true);
+      withDeadline(this.store.release(call.storeKey, claim), this.timeout).then(() => true);
     await release().catch(() => this.retry(claim.lease, release));
   }
 
@@ -155,7 +144,7 @@ export class StoreGateway {
 
   private async ask<T>(call: Call, operation: FailedOperation, send: () => Promise<T>): Promise<T> {
     try {
-      return await this.deadlines.watch(send());
+      return await withDeadline(send(), this.timeout);
     } catch (error) {
       throw this.failure(call, operation, error);
     }

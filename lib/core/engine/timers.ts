@@ -31,6 +31,38 @@ export class Pauses {
   }
 }
 
+/** A timer later than this shows that the process stood still, not that the store was slow. */
+const STALL = 100;
+
+/** Rejects if the store has not answered in time. The call itself cannot be cancelled. */
+export function withDeadline<T>(answer: Promise<T>, timeout: number): Promise<T> {
+  return new Promise((resolve, reject) => {
+    let timer: NodeJS.Timeout | undefined;
+    let isAnswered = false;
+    const settleWith =
+      <Outcome>(settle: (outcome: Outcome) => void) =>
+      (outcome: Outcome): void => {
+        isAnswered = true;
+        clearTimeout(timer);
+        settle(outcome);
+      };
+    answer.then(settleWith(resolve), settleWith(reject));
+
+    // A moment later, since a store in this process has answered by then and needs no timer.
+    void Promise.resolve().then(() => {
+      if (isAnswered) return;
+      const due = performance.now() + timeout;
+      const expire = (): void =>
+        reject(new Error(`The store did not answer within ${timeout} ms.`));
+      timer = after(timeout, () => {
+        // After a stall the answer may be waiting, unread, in the socket.
+        if (performance.now() - due > STALL) timer = after(timeout, expire);
+        else expire();
+      });
+    });
+  });
+}
+
 /** Waits for a promise, but no longer than `limit`. Resolves to whether it settled in time. */
 export function settlesWithin(promise: Promise<unknown>, limit: number): Promise<boolean> {
   return new Promise((resolve) => {

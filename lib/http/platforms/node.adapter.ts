@@ -38,7 +38,8 @@ function makeCheapToUse<T extends object>(object: T, property: keyof T): void {
 /** For node:http, and for Express, whose response is Node's own. */
 export class NodeAdapter implements ResponseAdapter {
   constructor(readonly raw: NodeResponse) {
-    if (!raw.send) return;
+    // HTTP/2's objects have accessors in the place of these properties.
+    if (!raw.send || !Object.hasOwn(raw, 'sendDate')) return;
     makeCheapToUse(raw, 'sendDate');
     makeCheapToUse(raw.req, 'httpVersionMajor');
   }

@@ -1,6 +1,7 @@
 import type { ApplicationConfig, ModulesContainer } from '@nestjs/core';
 import { misuse } from '../../core/errors.js';
 import type { Runtime } from '../../core/runtime.js';
+import { frontInterceptor } from '../front.interceptor.js';
 import {
   controllersOf,
   countModulesProviding,
@@ -8,7 +9,6 @@ import {
   providersOf,
 } from '../internals/container.js';
 import { watchRabbitServers } from '../internals/rpc-servers.js';
-import { refusalGuard } from '../refusals.js';
 import { bindCalls } from './bind.js';
 import { HandlerRegistry } from './registry.js';
 
@@ -39,7 +39,7 @@ export async function discoverHandlers(
   }
 
   bindCalls(registry.handlers);
-  guardEarlierInterceptors(application, modules, HandlerRegistry, refusalGuard);
+  guardEarlierInterceptors(application, modules, HandlerRegistry, frontInterceptor);
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchRabbitServers(modules);
   }
