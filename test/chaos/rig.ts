@@ -43,7 +43,8 @@ export class Rig {
   readonly faults: Fault[] = [];
   requests = 0;
   isHangingUp = false;
-  private readonly agent = new Agent({ keepAlive: true });
+  /** Only with a `timeout` does an agent drop an idle connection before the server does, and so avoid a reset. */
+  private readonly agent = new Agent({ keepAlive: true, timeout: HANG_LIMIT });
 
   private constructor(
     private readonly settings: Omit<AppSettings, 'instance' | 'ledger'>,

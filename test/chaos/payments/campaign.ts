@@ -44,7 +44,8 @@ export async function paymentsCampaign(
     const kinds = Object.entries({
       ...rig.processFaults,
       ...networkFaults(appProxy, storeProxy, database),
-    });
+    }).filter(([fault]) => plan.only?.some((part) => fault.includes(part)) ?? true);
+    if (kinds.length === 0) throw new Error('--only matches no fault.');
     const schedule = Array.from({ length: plan.faults }, (_, index) => kinds[index % kinds.length]);
     schedule.splice(Math.floor(plan.faults / 2), 0, [
       'database crash',
@@ -63,7 +64,8 @@ export async function paymentsCampaign(
     await sendAllAgain(rig);
     rounds.at(-1)!.leftOpen = await settled(() => database.countOpenTransactions(server.url));
     const rows = await database.readLedger(server.url);
-    const totals = report(rounds, rows, [...provider.charges.values()]);
+    const traces = !isControl || Boolean(process.env.CHAOS_TRACE);
+    const totals = report(rounds, rows, [...provider.charges.values()], traces);
     return isControl
       ? totals['two or more rows']
       : Object.values(totals).reduce((sum, each) => sum + each);

@@ -52,8 +52,13 @@ export interface Round {
 
 export type Totals = Record<Finding | 'left open', number>;
 
-/** Prints the findings by fault, and returns their totals. */
-export function report(rounds: Round[], rows: Receipt[], charges: Charge[]): Totals {
+/** Prints the findings by fault, and returns their totals. `traces` adds the first few payments that have one. */
+export function report(
+  rounds: Round[],
+  rows: Receipt[],
+  charges: Charge[],
+  traces: boolean,
+): Totals {
   const [rowsOf, chargesOf] = [byReference(rows), byReference(charges)];
   const columns = ['faults', 'payments', 'requests', ...FINDINGS, 'left open'];
   const names = [...new Set(rounds.map(({ fault }) => fault)), 'all'];
@@ -73,7 +78,7 @@ export function report(rounds: Round[], rows: Receipt[], charges: Charge[]): Tot
       const findings = examine(operation, rows, charges);
       add('requests', operation.exchanges.length);
       for (const finding of findings) add(finding);
-      if (process.env.CHAOS_TRACE && findings.length > 0 && shown++ < 5) {
+      if (traces && findings.length > 0 && shown++ < 5) {
         console.log(JSON.stringify({ findings, fault, operation, rows, charges }));
       }
     }
