@@ -34,9 +34,12 @@ export type {
   IdempotentOptions,
   LookupOptions,
   MetricsHooks,
+  OperationOptions,
   PolicyOptions,
+  ReplayedResponse,
   Selector,
   SelectorOptions,
+  TenantSelector,
   TransactionOptions,
   WaitOptions,
 } from './core/options/options.js';
@@ -58,6 +61,7 @@ export {
   type ConfigValidator,
   type PresetValidator,
 } from './core/options/validators.js';
+export { webhook, type WebhookOptions } from './core/options/webhook.js';
 export type { ProtectedHandler } from './core/runtime.js';
 export {
   createIdempotency,

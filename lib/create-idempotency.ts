@@ -37,12 +37,19 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
   checkOptions('standalone', options);
   const runtime = createRuntime(options, storeOf(options), options.logger ?? CONSOLE);
   if (options.routes === 'all') {
-    runtime.log.warnOnce(
+    runtime.configuration.warnOrRefuse()(
       'The routes option has no effect without Nest. Mount middleware() on the whole app instead.',
     );
   }
   runtime.announce();
-  return Object.assign(new IdempotencyService({ runtime }), { close: () => runtime.close() });
+  const willReplay = (): Promise<boolean> => {
+    runtime.log.warnOnce(
+      'willReplay() is for the guards of a Nest handler, and is false here. Put the middleware before whatever a replay should skip.',
+    );
+    return Promise.resolve(false);
+  };
+  const service = new IdempotencyService({ runtime, willReplay });
+  return Object.assign(service, { close: () => runtime.close() });
 }
 
 export function createRuntime(

@@ -11,15 +11,16 @@ import { isRefusal } from './core/errors.js';
 import { adapterOf } from './http/platforms/index.js';
 import { claimedTwiceWarning, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
-import { callOfRequest, headerKeyOf, needsProtection } from './http/request/request-call.js';
-import type { Routing } from './http/request/target.js';
+import { headerKeyOf, needsProtection } from './http/request/request-call.js';
 import { transportOf } from './messaging/transports/index.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
 import { toGraphqlError } from './nest/graphql-refusal.js';
 import { toHttpException } from './nest/http-exception.js';
-import { isFirstGlobal, versionOf } from './nest/internals/container.js';
+import { isFirstGlobal } from './nest/internals/container.js';
+import { keepPromise, promisedReplay } from './nest/promised-replays.js';
 import { refusals, upholdRefusal } from './nest/refusals.js';
+import { callOfRoute } from './nest/route-call.js';
 import { RouteDriver } from './nest/route-driver.js';
 
 /**
@@ -53,25 +54,32 @@ export class IdempotencyInterceptor implements NestInterceptor {
   }
 
   private driverFor(handler: Handler, context: ExecutionContext): RouteDriver | undefined {
-    const [request, reply] = context.getArgs<[HttpRequest & { hostname: string }, object]>();
+    const [request, reply] = context.getArgs<[HttpRequest, object]>();
     const mayHaveKey = needsProtection(handler, request);
+    const isPromised = promisedReplay(context, handler) !== undefined;
     // A request with no key still gets its transaction.
-    if (!handler.route || !(mayHaveKey || handler.usesTransactions)) return undefined;
+    if (!handler.route || !(mayHaveKey || isPromised || handler.usesTransactions)) return undefined;
     const earlier = protectionOf(request);
-    // An interceptor further out tries again, or another route has passed the request on by `next()`.
-    if (earlier instanceof RouteDriver) return earlier.context === context ? earlier : undefined;
-    if (earlier) return void handler.warnOnce(claimedTwiceWarning(handler.name));
+    // An interceptor further out tries again.
+    if (earlier instanceof RouteDriver && earlier.context === context) return earlier;
+    if (earlier && !isPromised) {
+      // Another route may pass the request on by `next()`.
+      if (!(earlier instanceof RouteDriver)) {
+        handler.warnOrRefuse(claimedTwiceWarning(handler.name));
+      }
+      return undefined;
+    }
 
     const response = adapterOf(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
       const headerKey = mayHaveKey ? headerKeyOf(handler, request) : undefined;
-      const routing = (): Routing => ({
-        host: handler.isHostBound ? request.hostname : undefined,
-        version: versionOf(this.application, request),
-      });
       return new RouteDriver(context, handler, handler.route, response, () =>
-        mayHaveKey ? callOfRequest(handler, [request, context], headerKey, routing) : undefined,
+        keepPromise(
+          context,
+          handler,
+          mayHaveKey ? callOfRoute(handler, context, this.application, headerKey) : undefined,
+        ),
       );
     } catch (error) {
       const exception = toHttpException(error, response, handler.route.documentationUrl);

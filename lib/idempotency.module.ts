@@ -24,6 +24,7 @@ import { IdempotencyService } from './idempotency.service.js';
 import { discoverHandlers } from './nest/discovery/discover.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
 import { WiringModule } from './nest/internals/wiring.module.js';
+import { ReplayForecaster } from './nest/replay-forecaster.js';
 
 /** The injection token of the store, which a test can override. */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');
@@ -35,7 +36,7 @@ const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } =
   new ConfigurableModuleBuilder<IdempotencyOptions>().setFactoryMethodName(FACTORY_METHOD).build();
 
 Injectable()(IdempotencyService);
-Inject(HandlerRegistry)(IdempotencyService, undefined, 0);
+Inject(ReplayForecaster)(IdempotencyService, undefined, 0);
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
 export interface IdempotencyOptionsFactory {
@@ -65,7 +66,7 @@ function createNestRuntime(
     error: (message) => logger.error(message),
   });
   return Object.assign(runtime, {
-    onApplicationBootstrap: () => runtime.announce(),
+    onApplicationBootstrap: () => runtime.refuseUnsafeStore().then(() => runtime.announce()),
     // Apps close their clients in the next phase, so the results are stored in this one.
     beforeApplicationShutdown: () => runtime.drain(),
     onApplicationShutdown: () => runtime.close(),
@@ -119,9 +120,10 @@ export class IdempotencyModule {
         },
         { provide: APP_INTERCEPTOR, useExisting: IdempotencyInterceptor },
         IdempotencyInterceptor,
+        ReplayForecaster,
         IdempotencyService,
       ],
-      exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry],
+      exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry, ReplayForecaster],
     };
   }
 }

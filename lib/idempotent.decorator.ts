@@ -1,6 +1,7 @@
 import { UseInterceptors } from '@nestjs/common';
 import { injectRegistry, wrapMethod } from './nest/method-wrapper.js';
 import type { IdempotentOptions } from './core/options/options.js';
+import { webhook, type WebhookOptions } from './core/options/webhook.js';
 import { misuse } from './core/errors.js';
 import { declare, SKIP } from './nest/discovery/declarations.js';
 import type { Method } from './nest/internals/metadata.js';
@@ -32,6 +33,22 @@ export function Idempotent(options: IdempotentOptions = {}): MethodDecorator & C
     descriptor.value = wrapMethod(target, name, descriptor.value as Method);
     UseInterceptors(CallInterceptor)(target, name, descriptor);
   };
+}
+
+/**
+ * `@Idempotent()` for a webhook: no header, scope or fingerprint, a required key, a `ttl` of 7 days,
+ * and only 2xx recorded. Verify the signature in a guard, which runs before the key is looked up.
+ *
+ * @example
+ * ```ts
+ * @Post('stripe')
+ * @UseGuards(StripeSignature)
+ * @IdempotentWebhook({ key: 'body.id', process: 'stripe' })
+ * receive(@Body() event: Stripe.Event) {}
+ * ```
+ */
+export function IdempotentWebhook(options: WebhookOptions): MethodDecorator {
+  return Idempotent(webhook(options));
 }
 
 /** Leaves a handler or a class out of `routes: 'all'`, or out of its class's `@Idempotent()`. */

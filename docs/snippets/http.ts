@@ -1,40 +1,18 @@
 import {
-  Body,
-  Controller,
   Injectable,
   Logger,
-  Post,
   type CallHandler,
   type ExecutionContext,
   type INestApplication,
   type NestInterceptor,
 } from '@nestjs/common';
-import { IdempotencyModule, Idempotent, isReplay } from 'nestjs-idempotency';
+import { IdempotencyModule, isReplay } from 'nestjs-idempotency';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
-import { SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
+import { getSchemaPath, SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
 import { tap } from 'rxjs';
 
-@Controller()
-export class WebhooksController {
-  // #region webhook
-  @Post('webhooks/payments')
-  @Idempotent({
-    key: 'body.id',
-    process: 'payment-webhook',
-    header: false,
-    scope: false,
-    fingerprint: false,
-  })
-  receive(@Body() event: { id: string }) {
-    return { received: event.id };
-  }
-  // #endregion
-}
-
 // #region scope
-IdempotencyModule.forRoot({
-  scope: ({ user }: { user?: { tenant: string; id: string } }) => [user?.tenant, user?.id],
-});
+IdempotencyModule.forRoot({ scope: 'merchant.id' });
 // #endregion
 
 // #region audit
@@ -52,4 +30,14 @@ export function publish(app: INestApplication, config: Omit<OpenAPIObject, 'path
   const document = SwaggerModule.createDocument(app, config);
   SwaggerModule.setup('docs', app, documentIdempotency(app, document));
   // #endregion
+}
+
+export class ApiError {}
+
+export function publishWithOwnErrors(app: INestApplication, config: Omit<OpenAPIObject, 'paths'>) {
+  // #region error-schema
+  const document = SwaggerModule.createDocument(app, config, { extraModels: [ApiError] });
+  documentIdempotency(app, document, { errorSchema: { $ref: getSchemaPath(ApiError) } });
+  // #endregion
+  return document;
 }

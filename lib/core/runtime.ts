@@ -7,7 +7,7 @@ import { Executor } from './engine/executor.js';
 import { Lookup } from './engine/lookup.js';
 import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
-import { Pauses } from './engine/timers.js';
+import { Pauses, settlesWithin } from './engine/timers.js';
 import type { Transactor } from './engine/transactor.js';
 import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
@@ -16,13 +16,13 @@ import type { HandlerRules } from './identity/selectors.js';
 import { Configuration } from './options/configuration.js';
 import { durationInWords } from './options/duration.js';
 import { encryptionKey } from './options/encryption-key.js';
-import { looksMinified } from './options/minified.js';
 import type {
   EncryptionOptions,
   IdempotencyOptions,
   IdempotentOptions,
 } from './options/options.js';
 import type { ConfigSnapshot } from './options/snapshot.js';
+import { refuseCall, refuseOptions } from './strict.js';
 
 /** How long shutdown waits, in all, for running attempts to store their results. */
 const SHUTDOWN_GRACE = 10_000;
@@ -71,7 +71,14 @@ export class Runtime {
     layers: IdempotentOptions[],
   ): HandlerRules & { snapshot: ConfigSnapshot } {
     const { settings, snapshot } = this.configuration.resolve(source, layers, name);
-    const { warnOnce } = this.log;
+    const isStrict = this.configuration.isStrict(layers);
+    if (isStrict && settings.key !== undefined && settings.process === undefined) {
+      refuseOptions(
+        "Its keys would be stored under its name, and a rename would forget them. Set process, such as process: 'refund'.",
+        name,
+      );
+    }
+    const warnOrRefuse = isStrict ? refuseCall : this.log.warnOnce;
     return {
       name,
       origin: { source, process: settings.process ?? name, ...(route && { route }) },
@@ -79,8 +86,9 @@ export class Runtime {
       snapshot,
       header: settings.header === false ? undefined : settings.header.toLowerCase(),
       hasModuleScope: settings.scope === this.options.scope,
-      doubts: doubtsOf(name, warnOnce),
-      warnOnce,
+      doubts: doubtsOf(name, warnOrRefuse),
+      warnOnce: this.log.warnOnce,
+      warnOrRefuse,
     };
   }
 
@@ -95,25 +103,21 @@ export class Runtime {
       `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
     );
 
-    const isDefaultStore = !this.options.store && store.type === 'MemoryStore';
-    if (isDefaultStore && process.env.NODE_ENV === 'production') {
-      this.log.warnOnce(
-        'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
-          'Set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.',
-      );
-    }
-    for (const { name } of this.options.codec?.classes ?? []) {
-      if (!looksMinified(name)) continue;
-      this.log.warnOnce(
-        `The codec stores the class ${name} under that name, which looks minified. After the next ` +
-          'build it may name another class. Have the minifier keep class names.',
-      );
-    }
+    this.configuration.storeWarnings().forEach(this.log.warnOnce);
     // Not awaited: a store that is down must not hold up the boot.
     this.store.check?.().then(
       (warnings) => warnings.forEach(this.log.warnOnce),
       () => undefined,
     );
+  }
+
+  /** Under `strict`, rejects if the store's server is set up so that work can run twice. An outage passes. */
+  async refuseUnsafeStore(): Promise<void> {
+    const configs = [this.configuration.snapshot, ...this.handlers.map(({ config }) => config)];
+    if (!this.store.risks || !configs.some(({ strict, enabled }) => strict && enabled)) return;
+    const risks = this.store.risks().catch(() => []);
+    if (!(await settlesWithin(risks, this.configuration.storeTimeout))) return;
+    for (const risk of await risks) refuseOptions(risk);
   }
 
   /** Waits for the running attempts to store their results. New calls are still taken. */

@@ -20,7 +20,8 @@ export function mount(runtime: Runtime, name: string, options: IdempotentOptions
       fix,
     });
   }
-  idleOptionWarnings(options, name, [{ source: 'http', settings }]).forEach(rules.warnOnce);
+  const warnOrRefuse = runtime.configuration.warnOrRefuse([options], name);
+  idleOptionWarnings(options, name, [{ source: 'http', settings }]).forEach(warnOrRefuse);
   // A node:http server may ask for its middleware anew on each request.
   if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
     runtime.handlers.push({ name, ...origin, config });

@@ -4,8 +4,10 @@ import type { Call } from '../core/engine/call.js';
 import { CallAttempt } from '../core/engine/call-attempt.js';
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
+import type { Driver } from './driver.js';
+import { PlainContext } from './plain-context.js';
 import { adapterOf } from './platforms/index.js';
-import { ProtectedRequest, type Driver } from './protected-request.js';
+import { ProtectedRequest } from './protected-request.js';
 import { withBodyPreview } from './request/body-preview.js';
 import {
   claimedTwiceWarning,
@@ -13,7 +15,7 @@ import {
   setProtection,
   type Protection,
 } from './request/protection.js';
-import { rawOf, userOf, type HttpRequest } from './request/request.js';
+import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
 import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
 import { splitUrl } from './request/target.js';
 import { isGone } from './response/detach.js';
@@ -43,7 +45,11 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
     if (!needsProtection(rules, request)) {
       request.idempotency ??= new CallAttempt();
     } else if (protectionOf(request)) {
-      rules.warnOnce(claimedTwiceWarning(rules.name));
+      try {
+        rules.warnOrRefuse(claimedTwiceWarning(rules.name));
+      } catch (error) {
+        return next(error);
+      }
     } else {
       return new PlainDriver(rules, route, exchange).start();
     }
@@ -52,9 +58,10 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
 }
 
 /** Nothing shows when a plain handler ends, so it counts as one that answers from a callback. */
-class PlainDriver implements Driver, Protection {
+class PlainDriver implements Driver<ProtectedRequest>, Protection {
   attempt?: Attempt;
   isReplay = false;
+  readonly context: PlainContext;
   private readonly response: ResponseAdapter;
   private readonly earlierHeaders: OutgoingHttpHeaders;
 
@@ -63,6 +70,7 @@ class PlainDriver implements Driver, Protection {
     private readonly route: Route,
     private readonly exchange: Exchange,
   ) {
+    this.context = new PlainContext(exchange.request, exchange.response);
     this.response = adapterOf(exchange.response);
     this.earlierHeaders = this.response.headers();
   }
@@ -72,12 +80,13 @@ class PlainDriver implements Driver, Protection {
   }
 
   async call(): Promise<Call | undefined> {
-    const { request } = this.exchange;
-    const { key, scope, fingerprint, maxRequestSize } = this.rules.settings;
+    const { request, response } = this.exchange;
+    const { key, tenant, scope, fingerprint, maxRequestSize } = this.rules.settings;
     const headerKey = headerKeyOf(this.rules, request);
-    const mayReadBody = headerKey === undefined ? key : fingerprint || scope;
+    const mayReadBody = headerKey === undefined ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
-    return callOfRequest(this.rulesOfRoute(), [readable], headerKey);
+    const inputs = [readable, new PlainContext(readable, response)] as const;
+    return callOfRequest(this.rulesOfRoute(), inputs, headerKey);
   }
 
   isWaiting(): boolean {
@@ -86,9 +95,7 @@ class PlainDriver implements Driver, Protection {
 
   hasLostBody(): boolean {
     const { request } = this.exchange;
-    const hasBody =
-      Number(request.headers['content-length']) > 0 || 'transfer-encoding' in request.headers;
-    return hasBody && !rawOf(request).readableEnded && isGone(this.response.raw);
+    return hasBody(request) && !rawOf(request).readableEnded && isGone(this.response.raw);
   }
 
   runHandler(attempt: Attempt, request?: ProtectedRequest): void {

@@ -5,44 +5,23 @@ import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/e
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
-import { isPromise } from '../core/maybe-async.js';
+import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
+import type { Driver } from './driver.js';
 import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
 import { decideOutcome, type Decision, type Ending } from './outcome.js';
+import { changedReplay } from './response/changed-replay.js';
 import { isGone } from './response/detach.js';
 import type { LiveHead } from './response/head.js';
 import { sendRefusal } from './response/problem.js';
 import type { RecordingListener } from './response/recording.js';
-import { prepareReplay, type Replay } from './response/replay.js';
+import { markReplay, openReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { ResponseCapture } from './response/response-capture.js';
 import type { Route } from './route.js';
 
 /** How long a framework gets to write a result after a hang-up, before the value is kept instead. */
 const FRAMEWORK_GRACE = 1000;
-
-/** What Nest, the middleware and the Fastify plugin each do in their own way. */
-export interface Driver {
-  /** What `transactions.current` is given. */
-  readonly context?: unknown;
-  /** The request as a call, or nothing if it has no key. */
-  call(): Call | undefined | Promise<Call | undefined>;
-  /** False once nobody would take a result, so that the handler need not start. */
-  isWaiting(): boolean;
-  /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
-  runHandler(attempt: RunningAttempt, request?: ProtectedRequest): void;
-  replay(replay: Replay): void;
-  /** Answers with a refusal, or with an error from before the handler. */
-  fail(error: unknown): void;
-  /** The key is recorded and the response has closed, so the try is no longer needed. */
-  onFinished?(): void;
-  /** Whether the client hung up before the app had read the body, which Node then throws away. */
-  hasLostBody?(): boolean;
-  /** False while pipes run. */
-  hasHandlerStarted(): boolean;
-  /** Whether timeout middleware may have sent this status. */
-  mayBeTimeout(status: number): boolean;
-}
 
 /** What a request has while it holds its key. */
 interface Holding {
@@ -66,7 +45,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     private readonly route: Route,
     private readonly response: ResponseAdapter,
     private readonly earlierHeaders: OutgoingHttpHeaders,
-    private readonly driver: Driver,
+    private readonly driver: Driver<ProtectedRequest>,
   ) {
     this.transactional = route.transactional;
     this.context = driver.context;
@@ -156,12 +135,18 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return capture.withHead(this.route.executor.values.encode(this.call, value, this.route.type));
   }
 
-  replay(record: KeptRecord): Outcome {
-    if (this.driver.isWaiting()) {
-      this.driver.replay(prepareReplay(this.route, this.response, this.call, record));
-    }
-    this.on({ type: 'admitted', to: 'replayed' });
-    return {};
+  replay(record: KeptRecord): MaybeAsync<Outcome> {
+    const { route, response, driver } = this;
+    const opened = openReplay(route, this.call, record);
+    const changed = route.onReplay ? changedReplay(route, response, opened, this.context) : opened;
+    return andThen(changed, (replay) => {
+      if (driver.isWaiting()) {
+        markReplay(response, replay, route.replayHeader);
+        driver.replay(replay);
+      }
+      this.on({ type: 'admitted', to: 'replayed' });
+      return {};
+    });
   }
 
   // What the response reports.

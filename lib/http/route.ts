@@ -11,11 +11,13 @@ export interface Route extends Pick<
   ConfigSnapshot,
   'replayHeader' | 'documentationUrl' | 'lease' | 'maxResponseSize'
 > {
+  readonly name: string;
   readonly warnOnce: (message: string) => void;
   readonly executor: Executor;
   readonly style: HandlerStyle;
   readonly transactional: boolean;
   readonly type: HandlerRules['settings']['type'];
+  readonly onReplay: HandlerRules['settings']['onReplay'];
   /** The `cacheable` option. It never throws. */
   readonly cacheable: (status: number) => boolean;
 }
@@ -50,11 +52,13 @@ export function routeOf(
     }
   };
   return {
+    name,
     warnOnce: log.warnOnce,
     executor,
     style,
     transactional: settings.transactional ?? false,
     type: settings.type,
+    onReplay: settings.onReplay,
     cacheable,
     replayHeader,
     documentationUrl,

@@ -1,24 +1,28 @@
+import { isFailedLookup } from '../core/callbacks.js';
+import type { Call } from '../core/engine/call.js';
 import type { Executor } from '../core/engine/executor.js';
+import { EMISSIONS } from '../core/engine/hooks.js';
 import type { Pauses } from '../core/engine/timers.js';
 import {
   emissionsWork,
   type ClaimControl,
   type RunningAttempt,
   type RunResult,
+  type Work,
 } from '../core/engine/work.js';
 import { isRefusal } from '../core/errors.js';
-import { consumerCall } from '../core/identity/consumer-call.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
-import { messageKey } from './message-key.js';
+import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { transportOf } from './transports/index.js';
 import type { DeliveryOutcome } from './transports/transport.js';
 
 /** One message on its way to one handler. */
 export interface Delivery {
-  readonly payload: unknown;
-  /** What selectors and `transactions.current` are given beside it. */
+  /** What hooks and `transactions.current` are given. */
   readonly context: unknown;
   readonly transportContext: unknown;
+  /** The message as a call, or nothing if it has no key. */
+  readonly call: () => MaybeAsync<Call | undefined>;
   /** Nobody hears the result of an event. */
   readonly isEvent: boolean;
   /** Runs the handler, and gives all that it emitted. */
@@ -39,13 +43,13 @@ class TurnedDown extends Error {
 export async function deliver(
   { executor, pauses }: { readonly executor: Executor; readonly pauses: Pauses },
   rules: HandlerRules,
-  { payload, context, transportContext, isEvent, handle }: Delivery,
+  { context, transportContext, call: makeCall, isEvent, handle }: Delivery,
 ): Promise<RunResult<unknown[]> | { readonly unprotected: RunningAttempt }> {
   const { settings } = rules;
-  const transport = transportOf(transportContext);
-  const acknowledgement = transport.acknowledgement?.(transportContext);
+  const acknowledgement = transportOf(transportContext).acknowledgement?.(transportContext);
   let started: { claim?: ClaimControl } | undefined;
   let awaitsCommit = false;
+  let isDuplicate = false;
   const operation = async (attempt: RunningAttempt, claim?: ClaimControl): Promise<unknown[]> => {
     started = { claim };
     // An ack that went out before a commit that then failed would lose the message.
@@ -54,28 +58,33 @@ export async function deliver(
     if (acknowledgement?.wasTurnedDown) throw new TurnedDown(emitted);
     return emitted;
   };
-  const work = {
-    ...emissionsWork(executor.values, operation, { ...settings, context, isEvent }),
+  const emissions = emissionsWork(executor.values, operation, { ...settings, context, isEvent });
+  const plainWork: Work<unknown[]> = {
+    ...emissions,
     isFailure(): boolean {
       awaitsCommit = true;
       return acknowledgement?.wasTurnedDown ?? false;
     },
+    async replay(record, call): Promise<unknown[]> {
+      const emitted = await emissions.replay(record, call);
+      isDuplicate = true;
+      return emitted;
+    },
   };
+  const hooks = isEvent ? { recordIf: settings.recordIf } : settings;
+  const work = executor.withHooks(plainWork, EMISSIONS, hooks, rules.name);
 
   let outcome: DeliveryOutcome = 'no key';
   try {
-    const inputs = [payload, context];
-    const headers = (): Iterable<[string, unknown]> => transport.headers(transportContext);
-    const key = settings.enabled ? messageKey(rules, inputs, headers) : undefined;
-    if (key === undefined && !settings.transactional) {
-      return { unprotected: executor.unprotectedAttempt(work) };
-    }
-    const call = key === undefined ? undefined : consumerCall(rules, key, inputs, payload);
+    const pending = makeCall();
+    const call = isPromise(pending) ? await pending : pending;
+    if (!call && !settings.transactional) return { unprotected: executor.unprotectedAttempt(work) };
     const result = await executor.perform(call, work);
     outcome = result.replayed ? 'settled' : 'ran';
     return result;
   } catch (error) {
-    outcome = outcomeAfter(error, started !== undefined);
+    // Whatever `onReplay` throws, the work is done.
+    outcome = isDuplicate ? 'settled' : outcomeAfter(error, started !== undefined);
     if (outcome === 'failed' && awaitsCommit) outcome = 'not committed';
     if (error instanceof TurnedDown) return { value: error.emitted, replayed: false };
     throw error;
@@ -90,7 +99,8 @@ export async function deliver(
 
 function outcomeAfter(error: unknown, handlerRan: boolean): DeliveryOutcome {
   // A handler that saw the message settles it after an error of its own.
-  if (!isRefusal(error)) return handlerRan ? 'failed' : 'never';
+  if (!isRefusal(error) && handlerRan) return 'failed';
+  if (!isRefusal(error)) return isFailedLookup(error) ? 'again later' : 'never';
   if (error.retryable) return 'again later';
   return error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && !handlerRan ? 'settled' : 'never';
 }

@@ -5,7 +5,9 @@ import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
 import type { ResponseRecord } from '../core/engine/record.js';
 import type { RunningAttempt } from '../core/engine/work.js';
-import { ProtectedRequest, type Driver } from '../http/protected-request.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Driver } from '../http/driver.js';
+import { ProtectedRequest } from '../http/protected-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
@@ -41,7 +43,7 @@ export class RouteDriver implements Protection {
   private readonly routeStatus: number;
   private readonly startedAt = Date.now();
   /** Kept for an interceptor's retry, since the handler may have changed the request by then. */
-  private call?: Call | Promise<Call>;
+  private call?: MaybeAsync<Call | undefined>;
   private isWatched = false;
   /** Set if there are interceptors between the global one and the innermost. */
   private replayPast?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
@@ -53,7 +55,7 @@ export class RouteDriver implements Protection {
     private readonly handler: Pick<Handler, 'member' | 'usesTransactions'>,
     private readonly route: Route,
     readonly response: ResponseAdapter,
-    private readonly makeCall: () => Call | Promise<Call> | undefined,
+    private readonly makeCall: () => MaybeAsync<Call | undefined>,
   ) {
     this.request = context.getArgByIndex(0);
     this.earlierHeaders = response.headers();
@@ -109,7 +111,7 @@ export class RouteDriver implements Protection {
     });
   }
 
-  beginTry(): Call | undefined | Promise<Call | undefined> {
+  beginTry(): MaybeAsync<Call | undefined> {
     if (refusals.delete(this.context) && !this.response.raw.headersSent) {
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
@@ -172,7 +174,7 @@ export class RouteDriver implements Protection {
 }
 
 /** One try at the handler. Once it holds the key, it stays subscribed when the interceptors above unsubscribe. */
-class RouteTry implements Driver, Observer<unknown> {
+class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   private attempt?: Attempt;
   private holder!: ProtectedRequest;
   private last: unknown;
@@ -187,7 +189,7 @@ class RouteTry implements Driver, Observer<unknown> {
     return this.driver.context;
   }
 
-  call(): Call | undefined | Promise<Call | undefined> {
+  call(): MaybeAsync<Call | undefined> {
     return this.driver.beginTry();
   }
 

@@ -1,5 +1,8 @@
 import type { INestApplication } from '@nestjs/common';
 import { type OpenAPIObject } from '@nestjs/swagger';
+import { Matches } from 'class-validator';
+import { isPlainObject } from '../core/identity/fingerprint.js';
+import { check, Rule } from '../core/options/check.js';
 import { durationInWords } from '../core/options/duration.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 import type { Handler } from './discovery/handler.js';
@@ -11,8 +14,40 @@ type Response = Exclude<Operation['responses'][string], { $ref: string } | undef
 const PROBLEM_MEDIA_TYPE = 'application/problem+json';
 const PROBLEM = 'IdempotencyProblem';
 
+class Schema {
+  @Rule(
+    (value) =>
+      !isPlainObject(value) && 'Write a schema, such as { $ref: getSchemaPath(ApiError) }.',
+  )
+  errorSchema: unknown;
+  @Matches(/^\S+\/\S/, { message: "Write a media type, such as 'application/json'." })
+  errorMediaType: unknown;
+}
+
+/** Options of `documentIdempotency`, for an app whose exception filter gives refusals a shape of its own. */
+export interface DocumentOptions {
+  /** The schema of the app's errors, such as `{ $ref: getSchemaPath(ApiError) }`. */
+  errorSchema?: NonNullable<NonNullable<OpenAPIObject['components']>['schemas']>[string];
+  /** Default `'application/json'` with an `errorSchema`, and otherwise `'application/problem+json'`. */
+  errorMediaType?: string;
+}
+
+/** How a refusal is sent, as the `content` of a response. */
+type Content = NonNullable<Response['content']>;
+
 /** Adds the key header, the retention time, the replay header and the refusals to each protected operation. */
-export function documentIdempotency(app: INestApplication, document: OpenAPIObject): OpenAPIObject {
+export function documentIdempotency(
+  app: INestApplication,
+  document: OpenAPIObject,
+  options: DocumentOptions = {},
+): OpenAPIObject {
+  check(Schema, options, { parent: 'documentIdempotency' });
+  const { errorSchema, errorMediaType } = options;
+  const refusal: Content = {
+    [errorMediaType ?? (errorSchema ? 'application/json' : PROBLEM_MEDIA_TYPE)]: {
+      schema: errorSchema ?? addProblemSchema(document),
+    },
+  };
   const routes = routesOf(app, document);
   const handlers = app.get(HandlerRegistry).handlers.filter(({ settings }) => settings.enabled);
   for (const [path, item] of Object.entries(document.paths)) {
@@ -22,22 +57,34 @@ export function documentIdempotency(app: INestApplication, document: OpenAPIObje
       const shown = here.filter(({ operationId }) => operationId === operation.operationId);
       const { host, name } = (shown.at(-1) ?? here.at(-1))?.member ?? {};
       const handler = handlers.find(({ member }) => member.host === host && member.name === name);
-      if (handler?.settings.methods.includes(method.toUpperCase())) describe(operation, handler);
+      if (handler?.settings.methods.includes(method.toUpperCase())) {
+        describe(operation, handler, refusal);
+      }
     }
   }
+  return document;
+}
 
+function addProblemSchema(document: OpenAPIObject): { $ref: string } {
   const text = { type: 'string' };
   const code = { type: 'string', enum: Object.keys(REFUSAL_STATUS) };
-  const properties = { type: text, title: text, status: { type: 'integer' }, detail: text, code };
+  const properties = {
+    type: text,
+    title: text,
+    status: { type: 'integer' },
+    detail: text,
+    code,
+    retryable: { type: 'boolean' },
+  };
   ((document.components ??= {}).schemas ??= {})[PROBLEM] = {
     type: 'object',
     required: Object.keys(properties),
     properties,
   };
-  return document;
+  return { $ref: `#/components/schemas/${PROBLEM}` };
 }
 
-function describe(operation: Operation, handler: Handler): void {
+function describe(operation: Operation, handler: Handler, refusal: Content): void {
   const { header, required, key, keyMaxLength, ttl } = handler.settings;
   const retention = `A retry within ${durationInWords(ttl)} gets the first response, and has no further effect.`;
   if (header === false) {
@@ -82,14 +129,17 @@ function describe(operation: Operation, handler: Handler): void {
   }
   for (const [status, description] of refusalsOf(handler)) {
     const response = responses[status] ?? {};
-    if (!('$ref' in response)) responses[status] = withRefusal(response, status, description);
+    if (!('$ref' in response)) {
+      responses[status] = withRefusal(response, status, description, refusal);
+    }
   }
 }
 
 /** `status` is a number, a range such as `2XX`, or `default`, which `cacheable` cannot judge. */
-function isReplayed(handler: Handler, status: string, { content = {} }: Response): boolean {
+function isReplayed(handler: Handler, status: string, { description }: Response): boolean {
   const code = Number(status.replace(/X/g, '0'));
-  const isRefusal = Object.keys(content).join() === PROBLEM_MEDIA_TYPE;
+  // An earlier call may have added it.
+  const isRefusal = refusalsOf(handler).some(([, refusal]) => refusal === description);
   return !isRefusal && !Number.isNaN(code) && handler.route?.cacheable(code) === true;
 }
 
@@ -105,14 +155,18 @@ function refusalsOf({ settings }: Handler): [status: number, description: string
   ];
 }
 
-function withRefusal(response: Partial<Response>, status: number, refusal: string): Response {
+function withRefusal(
+  response: Partial<Response>,
+  status: number,
+  refusal: string,
+  content: Content,
+): Response {
   const own = response.description ?? '';
-  const problem = { schema: { $ref: `#/components/schemas/${PROBLEM}` } };
   const wait = { description: 'Seconds to wait before a retry.', schema: { type: 'integer' } };
   return {
     ...response,
     description: own.includes(refusal) ? own : `${own}\n\n${refusal}`.trim(),
-    content: { [PROBLEM_MEDIA_TYPE]: problem, ...response.content },
+    content: { ...content, ...response.content },
     ...((status === 409 || status === 503) && {
       headers: { 'Retry-After': wait, ...response.headers },
     }),

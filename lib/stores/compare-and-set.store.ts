@@ -30,6 +30,7 @@ export function compareAndSetStore<Version>(
     info: { type: 'compareAndSetStore', shared: true, atomic: true },
     ...storeOver(strict, () => Date.now()),
     check: () => warningsOf(strict),
+    risks: () => warningsOf(strict),
   };
 }
 

@@ -44,7 +44,8 @@ export class AppTransactor implements Transactor {
   private async join<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     if (work.recorder) await this.verify(tx);
     const result = await this.runIn(tx, work);
-    if (work.recorder && !work.isFailure?.(result)) await record(tx, result, work.recorder);
+    const { recorder } = work;
+    if (recorder && !(await work.isFailure?.(result))) await record(tx, result, recorder);
     return result;
   }
 
@@ -56,7 +57,7 @@ export class AppTransactor implements Transactor {
       last = undefined;
       try {
         const result = await this.runUntilLost(tx, work);
-        const isFailure = work.isFailure?.(result) ?? false;
+        const isFailure = (await work.isFailure?.(result)) ?? false;
         if (!isFailure) await (recorder ? record(tx, result, recorder) : probe(tx));
         last = { result, isFailure };
       } catch (error) {

@@ -223,6 +223,22 @@ describeWith(['redis-server'], 'queue consumers', () => {
       return { runs, Events };
     }
 
+    it('requeues a message whose lookup failed, and dead-letters one that a selector cannot read', async () => {
+      const outages = [new Error('down')];
+      const scope = async ({ idempotencyKey, account }) => {
+        if (idempotencyKey === 'broken') return account.id;
+        return outages.length > 0 ? Promise.reject(outages.pop()!) : 'account';
+      };
+      const { runs, Events } = acking({ scope, retryAfter: 10 });
+      const { flush } = await consume(Events);
+      for (const idempotencyKey of ['delayed', 'broken']) publish({ idempotencyKey });
+      await flush();
+      expect({ runs, dead: await countOf(`${name}-dead`) }).toEqual({
+        runs: ['delayed', 'last'],
+        dead: 1,
+      });
+    });
+
     it('takes effect once for 1,000 messages, each delivered three times to two failing workers', async () => {
       await channel.assertQueue(name);
       const workers = await Promise.all(

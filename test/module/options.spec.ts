@@ -70,7 +70,7 @@ describe('a wrong option stops the boot, and says what to write', () => {
     ],
     [{ wait: '5s' }, 'INVALID_OPTION', 'It takes retries, interval, multiplier'],
     [{ maxResponseSize: '1mb' }, 'INVALID_OPTION', 'number of bytes'],
-    [{ scope: async () => 'user' }, 'INVALID_OPTION', 'not async'],
+    [{ tenant: 'user.tenant' }, 'INVALID_OPTION', 'Write a function'],
     [{ cacheable: [200] }, 'INVALID_OPTION', 'Write a function'],
     [{ codec: jsonCodec }, 'INVALID_OPTION', 'Write jsonCodec()'],
     [{ validators: maxTtl('1h') }, 'INVALID_OPTION', 'a list of validators'],

@@ -13,6 +13,7 @@ import {
 import { Idempotent } from 'nestjs-idempotency';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
 import { z } from 'zod';
+import { ApiError, publishWithOwnErrors } from '../../docs/snippets/http.js';
 import { ADAPTERS, startApp } from '../support/apps.js';
 
 class Base {
@@ -244,4 +245,22 @@ it('lets the default decide where cacheable throws, as a request does', async ()
     JSON.stringify(responses[status]).includes('Idempotency-Replayed'),
   );
   expect(replayed.filter((status) => status !== '201')).toEqual(['2XX']);
+});
+
+it("describes refusals with the app's own error schema", async () => {
+  const { app } = await startApp('Express', { controllers: [Orders] });
+  const document = publishWithOwnErrors(app, new DocumentBuilder().build());
+  expect({
+    refusal: document.paths['/orders'].post?.responses[422],
+    schemas: Object.keys(document.components?.schemas ?? {}),
+  }).toEqual({
+    refusal: {
+      description: expect.stringContaining('different request'),
+      content: { 'application/json': { schema: { $ref: '#/components/schemas/ApiError' } } },
+    },
+    schemas: ['ApiError'],
+  });
+  expect(() => documentIdempotency(app, document, { errorSchema: ApiError as never })).toThrow(
+    'getSchemaPath',
+  );
 });

@@ -127,6 +127,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
     },
   );
 
+  it('stops a strict boot if Redis may evict', async () => {
+    const client = new Redis(at(await startRedis(['--maxmemory-policy', 'volatile-lru'])));
+    await expect(appOn(client, {}, { strict: true })).rejects.toThrow('noeviction');
+  });
+
   it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
     const flags = ['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', ''];
     const { store } = await appOn(new Redis(at(await startRedis(flags))));

@@ -7,6 +7,7 @@ import {
   Req,
   Res,
   UseGuards,
+  type DynamicModule,
   type ModuleMetadata,
   type NestApplicationOptions,
 } from '@nestjs/common';
@@ -31,6 +32,8 @@ export type AdapterName = (typeof ADAPTERS)[number];
 
 export interface AppSpec extends ModuleMetadata {
   module?: IdempotencyOptions;
+  /** In the place of `forRoot(module)`. */
+  idempotency?: DynamicModule;
   nest?: NestApplicationOptions;
   /** Runs before the app starts. */
   setUp?: (app) => unknown;
@@ -58,8 +61,12 @@ export interface RouteSpec extends AppSpec, PortableSpec {
   parameters?: ParameterDecorator[];
 }
 
-export function rootModule({ module, imports = [], controllers, providers }: AppSpec) {
-  @Module({ imports: [IdempotencyModule.forRoot(module), ...imports], controllers, providers })
+export function rootModule({ module, idempotency, imports = [], controllers, providers }: AppSpec) {
+  @Module({
+    imports: [idempotency ?? IdempotencyModule.forRoot(module), ...imports],
+    controllers,
+    providers,
+  })
   class Root {}
   return Root;
 }
@@ -198,6 +205,7 @@ export function expectRefusal(answer: Answer, status: number, code: string) {
     status,
     detail: expect.any(String),
     code: `IDEMPOTENCY_${code}`,
+    retryable: status === 409 || status === 503,
   });
   expect(answer.status).toBe(status);
   expect(answer.headers['content-type']).toBe('application/problem+json; charset=utf-8');

@@ -56,6 +56,35 @@ describeWith(['postgres'], 'transactional', () => {
         });
       });
 
+      it('rolls back a result that recordIf turns down or fails on', async () => {
+        const recordIf = async ({ run }) => (run === 2 ? down() : run === 3);
+        const app = await start(({ attempt, run }) => write(attempt.tx).then(() => ({ run })), {
+          options: { ...options, recordIf },
+          module: { store: await newStore() },
+        });
+        expect(await app.call()).toEqual({ run: 1 });
+        await failureOf(app.call());
+        await app.call();
+        expect({ retry: await app.call(), rows: await rows() }).toEqual({
+          retry: { run: 3 },
+          rows: 1,
+        });
+      });
+
+      it('under strict, refuses a step that does not say whether it is transactional', async () => {
+        let effects = 0;
+        const declared = [{ transactional: false }, {}];
+        const app = await start(
+          ({ attempt }) => attempt.step('charge', () => ++effects, declared.pop()),
+          {
+            options: { ...options, strict: true, process: 'pay', scope: false },
+            module: { store: await newStore() },
+          },
+        );
+        await failureOf(app.call());
+        expect({ effects, declared: await app.call() }).toEqual({ effects: 0, declared: 1 });
+      });
+
       it('still gives a transaction when it is disabled, whatever the store', async () => {
         const transactions = { run: (work) => inTransaction(pool(), work) };
         const app = await start(thirdTimeLucky, {

@@ -35,7 +35,8 @@ export class CodecValues implements Values {
 
     for (const loss of findLosses(value, this.codec, type)) {
       // A route's value goes straight to the client, hidden fields and all.
-      if (loss.isUnnamed && call.origin.source === 'http' && !call.isStep) {
+      const mayLeak = loss.isUnnamed && call.origin.source === 'http' && !call.isStep;
+      if (mayLeak || call.policy.strict) {
         throw misuse(describeLoss(call, loss, this.codec, type));
       }
       this.warn(call, loss, type);

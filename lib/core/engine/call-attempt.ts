@@ -1,5 +1,6 @@
 import { hash, randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
+import type { WarnOrRefuse } from '../strict.js';
 import type { StepOptions } from './attempt.js';
 import type { Call } from './call.js';
 import type { Run } from './run.js';
@@ -13,7 +14,7 @@ export interface Protection {
   readonly run: Run;
   readonly link: TransactionLink;
   readonly steps: Steps;
-  readonly warnOnce: (message: string) => void;
+  readonly warnOrRefuse: WarnOrRefuse;
 }
 
 /** What an attempt needs to take part in transactions. */
@@ -76,7 +77,7 @@ export class CallAttempt implements RunningAttempt {
     const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
     if (!transactional) {
       if (tx !== undefined) {
-        protection?.warnOnce(undeclared(`A step of ${protection.run.call.origin.process}`));
+        protection?.warnOrRefuse(undeclared(`A step of ${protection.run.call.origin.process}`));
       }
       return protection ? protection.steps.run(name, fn, type) : fn();
     }
@@ -109,7 +110,7 @@ export class CallAttempt implements RunningAttempt {
     // With no claim there is nothing to write in the caller's transaction.
     if (this.#tx !== undefined) return protection !== undefined;
     if (enclosing !== undefined && rules.transactional === undefined) {
-      protection?.warnOnce(undeclared(protection.run.call.origin.process));
+      protection?.warnOrRefuse(undeclared(protection.run.call.origin.process));
     }
     return rules.transactional ?? false;
   }

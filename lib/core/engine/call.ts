@@ -1,8 +1,10 @@
 import type { Backoff } from './backoff.js';
+import type { KeptRecord } from './record.js';
 
 /** The options that the engine acts on, with durations in milliseconds. */
 export interface Policy {
   readonly enabled: boolean;
+  readonly strict: boolean;
   readonly ttl: number;
   readonly lease: number;
   readonly maxRunTime: number;
@@ -35,6 +37,8 @@ export interface Call {
   readonly isStep?: boolean;
   /** The step's name. The slots of the steps' index have none. */
   readonly step?: string;
+  /** What `willReplay` has read for this call, which then goes to the store no more. */
+  readonly found?: { readonly record: KeptRecord; readonly storeTime: number };
 }
 
 /** What a message should blame for the call's value. */

@@ -33,6 +33,10 @@ export class Engine {
   async admit(call: Call): Promise<Admission> {
     const { policy } = call;
     const { reporter } = this.gateway;
+    if (call.found) {
+      reporter.emit?.(call, { type: 'hit', storeTime: call.found.storeTime });
+      return call.found.record;
+    }
     const claim = claimFor(call);
     let waiting: Iterator<number, undefined> | undefined;
     let forResponse: typeof waiting;

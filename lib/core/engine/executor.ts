@@ -1,8 +1,11 @@
 import { refuse } from '../errors.js';
+import { andThen, isPromise } from '../maybe-async.js';
+import { refuseCall } from '../strict.js';
 import type { Attempt } from './attempt.js';
 import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
+import { ONE_VALUE, withHooks, type Hooks, type Results } from './hooks.js';
 import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
 import { TransactionLink } from './transaction-link.js';
@@ -33,22 +36,27 @@ export class Executor {
     if (!call || !admission) {
       return { value: await work.run(this.unprotectedAttempt(work, call)), replayed: false };
     }
-    if (admission.kind !== 'run') return { value: work.replay(admission, call), replayed: true };
+    if (admission.kind !== 'run') {
+      return andThen(work.replay(admission, call), (value) => ({ value, replayed: true }));
+    }
 
     const { gateway, transactor } = this;
     const link = new TransactionLink(admission, gateway);
     const steps = new Steps(this.perform, gateway, this.values, call);
-    const protection = { run: admission, link, steps, warnOnce: gateway.reporter.warnOnce };
+    const warnOrRefuse = call.policy.strict ? refuseCall : gateway.reporter.warnOnce;
+    const protection = { run: admission, link, steps, warnOrRefuse };
     let value: T;
     let outcome: Outcome;
     try {
       value = await work.run(new CallAttempt(call, { transactor, rules: work }, protection), link);
-      outcome = work.outcomeOf(value, call);
+      const pending = work.outcomeOf(value, call);
+      outcome = isPromise(pending) ? await pending : pending;
     } catch (error) {
       await link.end({});
       throw error;
     }
     if (!(await link.end(outcome))) throw refuse.claimLost(call.policy.retryAfter);
+    if (outcome.error) throw outcome.error;
     return { value, replayed: false };
   };
 
@@ -56,11 +64,19 @@ export class Executor {
   execute<T>(
     call: Call | undefined,
     operation: (attempt: Attempt) => T | Promise<T>,
-    options: WorkOptions,
+    options: WorkOptions & Hooks,
+    owner: string,
   ): Promise<RunResult<T>> {
     const run = (attempt: RunningAttempt): T | Promise<T> =>
       attempt.needsTransaction() ? attempt.transact(() => operation(attempt)) : operation(attempt);
-    return this.perform(call, valueWork(this.values, run, options));
+    const work = valueWork(this.values, run, options);
+    return this.perform(call, this.withHooks(work, ONE_VALUE as Results<T>, options, owner));
+  }
+
+  withHooks<T>(work: Work<T>, results: Results<T>, hooks: Hooks, owner: string): Work<T> {
+    return (hooks.recordIf ?? hooks.onReplay)
+      ? withHooks(work, results, hooks, owner, this.gateway.reporter.warnOnce)
+      : work;
   }
 
   isInTransaction(context: unknown): boolean {

@@ -39,6 +39,16 @@ export class Lookup {
     }
   }
 
+  /** The call with its record, if it would be a replay. */
+  async findReplay(call: Call): Promise<Call | undefined> {
+    const askedAt = performance.now();
+    const entry = await this.gateway.get(call);
+    if (entry?.state !== 'completed' || entry.fingerprint !== call.fingerprint) return undefined;
+    const record = this.gateway.read(call, entry);
+    if (record.kind === 'done') return undefined;
+    return { ...call, found: { record, storeTime: performance.now() - askedAt } };
+  }
+
   async forget(call: Call): Promise<boolean> {
     // Steps first: if that fails, the key still blocks a rerun that would skip them.
     const hadSteps = await forgetSteps(this.gateway, this.values, call);

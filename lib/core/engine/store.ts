@@ -75,6 +75,8 @@ export interface IdempotencyStore {
   transaction?<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T>;
   /** Looks for unsafe server settings at boot, and returns a warning for each. */
   check?(): Promise<string[]>;
+  /** Those warnings of `check` that mean that work can run twice. Under `strict` they stop the boot. */
+  risks?(): Promise<string[]>;
   /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
   onShutdown?(): void | Promise<void>;
   readonly info?: StoreInfo;

@@ -11,7 +11,7 @@ export interface Recorder<T> {
 export interface TransactionalWork<T> {
   run(tx: unknown): T | Promise<T>;
   /** Whether a result is a failure, which must not commit. */
-  isFailure?(result: T): boolean;
+  isFailure?(result: T): boolean | Promise<boolean>;
   /** Absent if the call has no key. */
   readonly recorder?: Recorder<T>;
 }

@@ -1,4 +1,5 @@
 import { misuse, refuse } from '../errors.js';
+import type { MaybeAsync } from '../maybe-async.js';
 import type { Attempt } from './attempt.js';
 import { ownerOf, type Call } from './call.js';
 import type { IdempotencyRecord, KeptRecord } from './record.js';
@@ -14,6 +15,8 @@ export interface RunResult<T> {
 export interface Outcome {
   readonly record?: IdempotencyRecord;
   readonly status?: number;
+  /** What the caller gets in the place of the result, once that is recorded. */
+  readonly error?: Error;
 }
 
 /** What work may do with its claim. */
@@ -45,7 +48,7 @@ export interface TransactionRules {
   /** What `transactions.current` is given. */
   readonly context?: unknown;
   /** Whether the work has reported a failure by returning, and must be rolled back. */
-  isFailure?(result: unknown): boolean;
+  isFailure?(result: unknown): MaybeAsync<boolean>;
   committedRecordOf(result: unknown, call: Call): IdempotencyRecord;
   /** The record of a value that is given to `completeIn`. Throws if it cannot be kept. */
   earlyRecordOf(value: unknown, call: Call): IdempotencyRecord;
@@ -55,8 +58,8 @@ export interface TransactionRules {
 export interface Work<T> extends TransactionRules {
   /** There is no `claim` if the call runs unprotected. A rejection frees the key. */
   run(attempt: RunningAttempt, claim?: ClaimControl): T | Promise<T>;
-  outcomeOf(result: T, call: Call): Outcome;
-  replay(record: KeptRecord, call: Call): T;
+  outcomeOf(result: T, call: Call): MaybeAsync<Outcome>;
+  replay(record: KeptRecord, call: Call): MaybeAsync<T>;
 }
 
 export type Perform = <T>(call: Call, work: Work<T>) => Promise<RunResult<T>>;
@@ -110,7 +113,7 @@ export function emissionsWork(
     outcomeOf: (emitted, call) => ({ record: recordOf(emitted, call) }),
     committedRecordOf: recordOf,
     replay(record, call): unknown[] {
-      const value = single.replay(record, call);
+      const value: unknown = single.replay(record, call);
       return record.kind === 'value' && record.many ? (value as unknown[]) : [value];
     },
   };

@@ -1,50 +1,78 @@
+import { isFailedLookup } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
+import { misuse } from '../errors.js';
+import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import { fingerprintOf, OpaqueValue } from './fingerprint.js';
 import { scopeText, storeKeyOf } from './keys.js';
-import { misuse } from '../errors.js';
-import { pickFingerprint, select, type HandlerRules } from './selectors.js';
+import { pickFingerprint, pickTenant, select, type HandlerRules } from './selectors.js';
 
-/** Reduces a message or a method call to a call. `whole` is what `fingerprint: true` compares. */
+/** A message or a method call. */
+export interface Consumed {
+  /** What selectors are given. */
+  readonly inputs: readonly unknown[];
+  /** What `fingerprint: true` compares. */
+  readonly whole: unknown;
+  /** What `tenant` is given. */
+  readonly context?: unknown;
+}
+
 export function consumerCall(
   rules: HandlerRules,
   key: string,
-  inputs: readonly unknown[],
-  whole: unknown,
-): Call {
+  consumed: Consumed,
+): MaybeAsync<Call> {
   const { settings, origin } = rules;
-  const { fingerprint: picker } = settings;
-  const scope = scopeOf(rules, inputs);
-  const fingerprint =
-    picker === false
-      ? ''
-      : fingerprintOf(
-          [picker === true ? whole : pickFingerprint(rules, picker, inputs)],
-          rules.doubts,
-        );
-  return {
-    key,
-    storeKey: storeKeyOf(scope, origin.process, key),
-    fingerprint,
-    policy: settings,
-    origin,
-  };
+  return andThen(pickTenant(rules, consumed.context), (tenant) =>
+    andThen(scopeOf(rules, consumed.inputs), (scope) =>
+      andThen(fingerprintOfCall(rules, consumed), (fingerprint) => ({
+        key,
+        storeKey: storeKeyOf({ tenant, scope }, origin.process, key),
+        fingerprint,
+        policy: settings,
+        origin,
+      })),
+    ),
+  );
+}
+
+function fingerprintOfCall(rules: HandlerRules, { inputs, whole }: Consumed): MaybeAsync<string> {
+  const hash = (compared: unknown): string => fingerprintOf([compared], rules.doubts);
+  const { fingerprint } = rules.settings;
+  if (typeof fingerprint === 'boolean') return fingerprint ? hash(whole) : '';
+  return andThen(pickFingerprint(rules, inputs), hash);
 }
 
 /** A consumer has no credentials to fall back on, so a scope of its own must resolve. */
-function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): string | undefined {
-  const { settings, name, doubts, warnOnce } = rules;
+function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<string | undefined> {
+  const { settings, name, doubts, warnOrRefuse } = rules;
   if (!settings.scope) return undefined;
-  // The module's may be written for requests only.
-  const isOptional = rules.hasModuleScope;
-  try {
-    const scope = scopeText(select(settings.scope, inputs), doubts);
-    if (scope !== undefined) return scope;
-  } catch (error) {
-    if (!isOptional || error instanceof OpaqueValue) throw error;
-  }
+  const pick = (): MaybeAsync<string | undefined> =>
+    andThen(select(rules, 'scope', inputs), (scope) => scopeText(scope, doubts));
 
-  const fault = `The scope option yielded nothing on ${name}.`;
-  if (!isOptional) throw misuse(fault);
-  warnOnce(`${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`);
-  return undefined;
+  return andThen(rules.hasModuleScope ? leniently(pick) : pick(), (scope) => {
+    if (scope !== undefined) return scope;
+    const fault = `The scope option yielded nothing on ${name}.`;
+    if (!rules.hasModuleScope) throw misuse(fault);
+    warnOrRefuse(
+      `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
+    );
+    return undefined;
+  });
+}
+
+/**
+ * The module's scope may be written for requests only, and throw on anything else. A failed lookup is
+ * not passed over, since its retry would land in another namespace and run again.
+ */
+function leniently<T>(pick: () => MaybeAsync<T>): MaybeAsync<T | undefined> {
+  const passOver = (error: unknown): undefined => {
+    if (error instanceof OpaqueValue || isFailedLookup(error)) throw error;
+    return undefined;
+  };
+  try {
+    const picked = pick();
+    return isPromise(picked) ? picked.catch(passOver) : picked;
+  } catch (error) {
+    return passOver(error);
+  }
 }

@@ -119,6 +119,6 @@ export function isPlainObject(value: unknown): value is Record<string, unknown> 
 function incomparable(kind: string): Error {
   return misuse(
     `A ${kind} cannot be part of a key, a scope or a fingerprint. ` +
-      'Give that option a synchronous function that returns plain data.',
+      'Give that option a function that returns plain data, with every promise in it awaited.',
   );
 }

@@ -7,7 +7,7 @@ import type { HiddenState } from './hidden-state.js';
 export const HEADER_PROCESS = '';
 
 const MAX_STORE_KEY_LENGTH = 200;
-const SCOPE_DIGEST_LENGTH = 16;
+const ID_DIGEST_LENGTH = 16;
 
 export interface KeyRules {
   readonly keyMaxLength: number;
@@ -61,7 +61,7 @@ export function withoutRepeats(header: string): string {
   }, header);
 }
 
-/** The scope as text, or undefined if it names nobody, as `[tenant, undefined]` does. */
+/** A scope or a tenant as text, or undefined if it names nobody, as `[tenant, undefined]` does. */
 export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
   if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
   if (typeof scope === 'string') return scope;
@@ -80,14 +80,24 @@ function isAbsent(value: unknown): value is undefined | null | false | '' {
   return value === undefined || value === null || value === false || value === '';
 }
 
+/** Whose key it is. */
+export interface Owner {
+  readonly tenant?: string;
+  readonly scope?: string;
+}
+
 /**
- * `scope:process:key`, then any further parts. The scope is hashed, because apps scope by API key.
- * The other parts are escaped, so no two lists of parts meet and no client picks a Cluster slot.
+ * `scope:process:key` or `tenant.scope:process:key`, then any further parts. The tenant and the scope are
+ * hashed, because apps scope by API key. The other parts are escaped, so no two lists of parts meet and no
+ * client picks a Cluster slot.
  */
-export function storeKeyOf(scope: string | undefined, process: string, key: string): string {
-  const owner =
-    scope === undefined ? '' : digest(JSON.stringify(scope)).slice(0, SCOPE_DIGEST_LENGTH);
+export function storeKeyOf({ tenant, scope }: Owner, process: string, key: string): string {
+  const owner = tenant === undefined ? idDigest(scope) : `${idDigest(tenant)}.${idDigest(scope)}`;
   return bounded(`${owner}:${escape(process)}:${escape(key)}`);
+}
+
+function idDigest(id: string | undefined): string {
+  return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
 }
 
 /** A key below another: a mutation's field or a step. */

@@ -1,9 +1,12 @@
+import { callOption } from '../callbacks.js';
 import type { Origin } from '../engine/call.js';
 import { refuse } from '../errors.js';
-import type { Selector } from '../options/options.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
+import type { CallContext, Selector } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
+import type { WarnOrRefuse } from '../strict.js';
 import type { Doubts } from './fingerprint.js';
-import { keyText } from './keys.js';
+import { keyText, scopeText } from './keys.js';
 
 /** What it takes to turn a handler's inputs into a key, a scope and a fingerprint. */
 export interface HandlerRules {
@@ -17,31 +20,60 @@ export interface HandlerRules {
   readonly hasModuleScope: boolean;
   readonly doubts: Doubts;
   readonly warnOnce: (message: string) => void;
+  readonly warnOrRefuse: WarnOrRefuse;
 }
 
-/** Applies a `key`, `scope` or `fingerprint` option. A path starts at the first input. */
-export function select(selector: string | Selector, inputs: readonly unknown[]): unknown {
-  if (typeof selector === 'function') return selector(...(inputs as never[]));
-  return selector.split('.').reduce((value, name, index, names) => {
+/** Applies an option that is a selector, and gives a promise if that does. A path starts at the first input. */
+export function select(
+  { name, settings }: HandlerRules,
+  option: 'key' | 'scope' | 'fingerprint',
+  inputs: readonly unknown[],
+): unknown {
+  const selector = settings[option] as string | Selector;
+  return callOption(option, name, () =>
+    typeof selector === 'function' ? selector(...(inputs as never[])) : follow(selector, inputs[0]),
+  );
+}
+
+function follow(path: string, start: unknown): unknown {
+  return path.split('.').reduce((value, name, index, names) => {
     const fields = value as Record<string, unknown> | null | undefined;
     // Node puts header names in lower case, and people do not.
     const isHeader = names[index - 1] === 'headers' && fields?.[name] === undefined;
     return fields?.[isHeader ? name.toLowerCase() : name];
-  }, inputs[0]);
+  }, start);
 }
 
-export function pickFingerprint(
-  { name, warnOnce }: HandlerRules,
-  selector: string | Selector,
-  inputs: readonly unknown[],
-): unknown {
-  const picked = select(selector, inputs);
-  if (picked === undefined) {
-    warnOnce(
-      `The fingerprint option of ${name} yielded nothing, so calls that differ may share a result.`,
+export function pickFingerprint(rules: HandlerRules, inputs: readonly unknown[]): unknown {
+  return andThen(select(rules, 'fingerprint', inputs), (picked) => {
+    if (picked !== undefined) return picked;
+    rules.warnOrRefuse(
+      `The fingerprint option of ${rules.name} yielded nothing, so calls that differ may share a result.`,
     );
-  }
-  return picked;
+    return undefined;
+  });
+}
+
+export type TenantRules = Pick<HandlerRules, 'name' | 'settings' | 'doubts' | 'warnOrRefuse'>;
+
+export function pickTenant(rules: TenantRules, context?: unknown): MaybeAsync<string | undefined> {
+  const { tenant } = rules.settings;
+  if (!tenant) return undefined;
+  const picked = callOption('tenant', rules.name, () => tenant(context as CallContext | undefined));
+  return andThen(picked, (id) => acceptTenant(rules, id));
+}
+
+export function acceptTenant(
+  { name, doubts, warnOrRefuse }: TenantRules,
+  id: unknown,
+): string | undefined {
+  const tenant = scopeText(id, doubts);
+  if (tenant !== undefined) return tenant;
+  warnOrRefuse(
+    `The tenant option yielded nothing on ${name}, and all calls with no tenant share their keys. ` +
+      'Set tenant: false where that is intended.',
+  );
+  return undefined;
 }
 
 /** The checked key, or undefined if the call has none and may run without. */
@@ -49,13 +81,15 @@ export function acceptKey(rules: HandlerRules, key: unknown): string | undefined
   const { settings, name, origin, doubts, warnOnce } = rules;
   if (key !== undefined && key !== null) return keyText(key, settings, doubts);
 
-  if (settings.key !== undefined) {
-    const outcome = settings.required
+  const hasSelector = settings.key !== undefined;
+  const isRequired = settings.required || (hasSelector && settings.strict);
+  if (hasSelector) {
+    const outcome = isRequired
       ? 'was refused'
       : 'ran unprotected. Set required: true to refuse such calls';
     warnOnce(`The key option of ${name} yielded nothing, so a call ${outcome}.`);
   }
-  if (!settings.required) return undefined;
+  if (!isRequired) return undefined;
   const usesHeader = origin.source === 'http' && settings.header !== false;
   throw refuse.keyRequired(usesHeader ? ` in the ${settings.header} header` : '');
 }

@@ -1,29 +1,47 @@
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { LookupOptions } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
+import { refuseCall } from '../strict.js';
 import { doubtsOf, fingerprintOf, type Doubts } from './fingerprint.js';
 import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './keys.js';
+import { acceptTenant, pickTenant, type TenantRules } from './selectors.js';
 
-/** Reduces the arguments of a service method to a call. Its scope and fingerprint are values. */
+/** Reduces the arguments of a service method to a call. Its tenant, scope and fingerprint are values. */
 export function serviceCall(
   given: unknown,
   settings: Settings,
   options: LookupOptions,
   warnOnce: (message: string) => void,
-): Call {
+): MaybeAsync<Call> {
   const { process = 'default', from, field } = options;
-  const doubts = doubtsOf(process, warnOnce);
+  const warnOrRefuse = settings.strict && settings.enabled ? refuseCall : warnOnce;
+  const doubts = doubtsOf(process, warnOrRefuse);
   const key = keyText(given, settings, doubts);
   const scope = scopeOf(options, doubts);
-  const storeKey = storeKeyOf(scope, from === 'header' ? HEADER_PROCESS : process, key);
-  return {
-    key,
-    storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
-    fingerprint: fingerprintOfData(options, doubts),
-    policy: settings,
-    origin: { source: 'service', process },
-  };
+  const fingerprint = fingerprintOfData(options, doubts);
+  return andThen(tenantOf(options, { name: process, settings, doubts, warnOrRefuse }), (tenant) => {
+    const storeKey = storeKeyOf(
+      { tenant, scope },
+      from === 'header' ? HEADER_PROCESS : process,
+      key,
+    );
+    return {
+      key,
+      storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
+      fingerprint,
+      policy: settings,
+      origin: { source: 'service', process },
+    };
+  });
+}
+
+function tenantOf(options: LookupOptions, rules: TenantRules): MaybeAsync<string | undefined> {
+  const { tenant } = options;
+  if (tenant === false || !rules.settings.enabled) return undefined;
+  const isGiven = tenant !== undefined || ('tenant' in options && !rules.settings.tenant);
+  return isGiven ? acceptTenant(rules, tenant) : pickTenant(rules);
 }
 
 function fingerprintOfData({ fingerprint }: LookupOptions, doubts: Doubts): string {

@@ -1,11 +1,15 @@
 import { isPlainObject } from '../identity/fingerprint.js';
+import { refuseOptions } from '../strict.js';
 import type { Configuration } from './configuration.js';
 import { idleOptionWarnings } from './idle-options.js';
 import type { LookupOptions } from './options.js';
 import { checkOptions } from './options.schema.js';
-import type { Settings } from './settings.js';
+import { hooksOf, type Settings } from './settings.js';
 
 const MAX_REMEMBERED = 1000;
+
+/** These differ from call to call, as a hook that is written inline does, so only their type is checked. */
+const PER_CALL = new Set(['tenant', 'scope', 'fingerprint', 'recordIf', 'onReplay']);
 
 /**
  * Checks a service call's options when the call is made. That costs many times more than the
@@ -16,30 +20,43 @@ export class CallSettings {
   private readonly identities = new WeakMap<object, number>();
   private nextIdentity = 0;
 
-  constructor(
-    private readonly configuration: Configuration,
-    private readonly warn: (message: string) => void,
-  ) {}
+  constructor(private readonly configuration: Configuration) {}
 
   resolve(level: 'execute' | 'lookup', options: LookupOptions): Settings {
     const signature = level + this.signatureOf(options, true);
     let settings = this.remembered.get(signature);
     if (!settings) {
-      checkOptions(level, options);
-      const layer = {
-        ...options,
-        process: options.process ?? 'default',
-        scope: false,
-        fingerprint: false,
-      } as const;
-      settings = this.configuration.resolve('service', [layer]).settings;
-      // A lookup is often given the options of the call that it looks for.
-      if (level === 'execute') {
-        const place = `a service call of ${layer.process}`;
-        idleOptionWarnings(options, place, [{ source: 'service', settings }]).forEach(this.warn);
-      }
+      settings = this.check(level, options);
       if (this.remembered.size >= MAX_REMEMBERED) this.remembered.clear();
       this.remembered.set(signature, settings);
+    }
+    const { recordIf, onReplay } = hooksOf(options);
+    return (recordIf ?? onReplay)
+      ? { ...settings, recordIf, onReplay: onReplay ?? settings.onReplay }
+      : settings;
+  }
+
+  private check(level: 'execute' | 'lookup', options: LookupOptions): Settings {
+    checkOptions(level, options);
+    const process = options.process ?? 'default';
+    const layer = {
+      ...options,
+      process,
+      tenant: undefined,
+      scope: false,
+      fingerprint: false,
+    } as const;
+    const { settings } = this.configuration.resolve('service', [layer]);
+    // A lookup is often given the options of the call that it looks for.
+    if (level === 'lookup') return settings;
+
+    const target = { source: 'service', settings } as const;
+    const warnings = idleOptionWarnings(options, `a service call of ${process}`, [target]);
+    warnings.forEach(this.configuration.warnOrRefuse([layer]));
+    if (options.process === undefined && this.configuration.isStrict([layer])) {
+      refuseOptions(
+        "Service calls with no process replay each other's results. Name the operation, such as process: 'refund'.",
+      );
     }
     return settings;
   }
@@ -50,8 +67,10 @@ export class CallSettings {
     if (typeof value !== 'object' || value === null) return `${typeof value} ${String(value)}`;
     let signature = Array.isArray(value) ? '[' : '{';
     for (const [name, field] of Object.entries(value)) {
-      // These two are the call's data rather than its policy.
-      if (isOutermost && (name === 'scope' || name === 'fingerprint')) continue;
+      if (isOutermost && PER_CALL.has(name)) {
+        signature += `${name}:${typeof field},`;
+        continue;
+      }
       const isData =
         typeof field !== 'object' || field === null || Array.isArray(field) || isPlainObject(field);
       signature += `${name}:${isData ? this.signatureOf(field) : `#${this.identityOf(field as object)}`},`;

@@ -1,9 +1,11 @@
 import type { Origin } from '../engine/call.js';
 import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
+import { refuseOptions, type WarnOrRefuse } from '../strict.js';
 import { IdempotencyConfigError } from './config.error.js';
 import { durationInWords, toMilliseconds } from './duration.js';
+import { looksMinified } from './minified.js';
 import type { IdempotencyOptions, IdempotentOptions, Selector } from './options.js';
-import { isCacheableByDefault, resolveSettings, type Settings } from './settings.js';
+import { isCacheableByDefault, merge, resolveSettings, type Settings } from './settings.js';
 import { snapshotOf, type ConfigSnapshot } from './snapshot.js';
 import { enforce } from './validators.js';
 
@@ -17,6 +19,8 @@ export const METRICS_HOOKS = {
 
 /** Below this, a `ttl` was probably meant as seconds. */
 const SUSPICIOUS_TTL = 1_000_000;
+
+type Strictness = Pick<IdempotentOptions, 'strict' | 'enabled'>;
 
 export interface Resolved {
   readonly settings: Settings;
@@ -49,14 +53,47 @@ export class Configuration {
     const snapshot = this.describe(settings, handler);
     enforce(this.options.validators ?? [], snapshot);
 
+    const warnOrRefuse = this.warnOrRefuse(layers, handler);
+    if (this.isStrict(layers)) this.storeWarnings().forEach(warnOrRefuse);
     for (const { ttl } of layers.length > 0 ? layers : [this.options]) {
       if (typeof ttl !== 'number' || ttl >= SUSPICIOUS_TTL) continue;
-      this.warn(
+      warnOrRefuse(
         `ttl: ${ttl}${handler ? ` on ${handler}` : ''} is read as milliseconds, which is ` +
           `${durationInWords(Math.round(ttl))}. Write '${ttl}s' for seconds, or '${ttl}ms' to confirm.`,
       );
     }
     return { settings, snapshot };
+  }
+
+  /** Where nothing is protected, nothing is refused. */
+  isStrict(layers: readonly Strictness[] = []): boolean {
+    const { strict = false, enabled = true } = merge<Strictness>([this.options, ...layers]);
+    return strict && enabled;
+  }
+
+  /** For what is known at boot of the module, or of a handler with these options. */
+  warnOrRefuse(layers: readonly Strictness[] = [], handler?: string): WarnOrRefuse {
+    return this.isStrict(layers) ? (warning) => refuseOptions(warning, handler) : this.warn;
+  }
+
+  /** How the store and the codec may lose records. */
+  storeWarnings(): string[] {
+    const { store, codec } = this.options;
+    const warnings = (codec?.classes ?? [])
+      .filter(({ name }) => looksMinified(name))
+      .map(
+        ({ name }) =>
+          `The codec stores the class ${name} under that name, which looks minified. After the next ` +
+          'build it may name another class. Have the minifier keep class names.',
+      );
+    const isDefaultStore = !store && storeNameOf(this.store) === 'MemoryStore';
+    if (isDefaultStore && process.env.NODE_ENV === 'production') {
+      warnings.unshift(
+        'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
+          'Set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.',
+      );
+    }
+    return warnings;
   }
 
   private checkTransactional({ enabled }: Settings, handler?: string): void {
@@ -85,15 +122,19 @@ export class Configuration {
       store: infoOf(this.store),
       routes,
       ...settings,
+      strict: settings.strict || undefined,
       transactional: settings.transactional || undefined,
       transactions:
         transactions &&
         (['run', 'current'] as const).filter((name) => transactions[name] !== undefined),
       key: label(settings.key),
       process: settings.process ?? handler,
+      tenant: settings.tenant && 'function',
       scope: label(settings.scope ?? 'default'),
       fingerprint: label(settings.fingerprint),
       cacheable: settings.cacheable === isCacheableByDefault ? 'default' : 'function',
+      recordIf: settings.recordIf && 'function',
+      onReplay: settings.onReplay && 'function',
       wait: { ...wait, retries: Number.isFinite(wait.retries) ? wait.retries : undefined },
       type: settings.type?.name,
       replayHeader: this.replayHeader,

@@ -16,6 +16,7 @@ const forRoutes = ({ source }: Target): string | false =>
 const REASONS: { [Name in keyof IdempotentOptions]?: (target: Target) => string | false } = {
   cacheable: ({ source }) =>
     source !== 'http' && 'only a route has a status. Any result is recorded, and an error is not',
+  recordIf: ({ source }) => source === 'http' && "a route's status decides. Set cacheable",
   methods: forRoutes,
   maxRequestSize: (target) =>
     forRoutes(target) ||
@@ -33,6 +34,7 @@ const REASONS: { [Name in keyof IdempotentOptions]?: (target: Target) => string 
     'keys from the header share one namespace. It applies to the key option',
   wait: ({ settings }) =>
     settings.onConflict === 'reject' && "duplicates do not wait. Set onConflict: 'wait'",
+  onReplay: ({ isEvent = false }) => isEvent && "an event's result is not kept",
   type: ({ isEvent = false }) => isEvent && "an event's result is not kept",
   maxResponseSize: ({ isEvent = false }) => isEvent && "an event's result is not kept",
 };

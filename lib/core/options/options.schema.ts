@@ -1,5 +1,4 @@
 import { METHODS } from 'node:http';
-import { types } from 'node:util';
 import { Allow, IsBoolean, IsIn, Matches, Min } from 'class-validator';
 import { isPlainObject } from '../identity/fingerprint.js';
 import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
@@ -31,9 +30,6 @@ function IsSelector(example: string, ...flags: boolean[]): PropertyDecorator {
     typeof value === 'string' && /^[^.\s[\]]+(\.[^.\s[\]]+)*$/.test(value);
   const choices = [`a dotted path such as '${example}'`, 'a function', ...flags].join(', or ');
   return Rule((value) => {
-    if (types.isAsyncFunction(value)) {
-      return 'Write a function that is not async. Look up what it needs in a guard.';
-    }
     const isValid =
       isPath(value) || typeof value === 'function' || flags.includes(value as boolean);
     return !isValid && `Write ${choices}.`;
@@ -107,6 +103,7 @@ class TransactionsSchema {
 
 class PolicySchema {
   @IsBoolean(TRUE_OR_FALSE) enabled: unknown;
+  @IsBoolean(TRUE_OR_FALSE) strict: unknown;
   @IsBoolean(TRUE_OR_FALSE) transactional: unknown;
   @IsHeader('Idempotency-Key', { orFalse: true }) header: unknown;
   @IsListOf(
@@ -129,9 +126,17 @@ class PolicySchema {
   @IsOneOf('reject', 'proceed') onStoreError: unknown;
   @IsCount(0, BYTES) maxResponseSize: unknown;
   @IsCount(0, BYTES) maxRequestSize: unknown;
+  @IsFunction('(order) => ({ ...order, url: sign(order.id) })') onReplay: unknown;
 }
 
 class SelectorSchema extends PolicySchema {
+  @Rule(
+    (value) =>
+      typeof value !== 'function' &&
+      value !== false &&
+      "Write a function, such as () => cls.get('tenant'), or false.",
+  )
+  tenant: unknown;
   @IsSelector('user.id', false) scope: unknown;
   @IsSelector('body', true, false) fingerprint: unknown;
 }
@@ -140,13 +145,17 @@ class HandlerSchema extends SelectorSchema {
   @IsSelector('body.id') key: unknown;
   @IsName('fulfil') process: unknown;
   @IsClass() type: unknown;
+  @IsFunction('(result) => result.ok') recordIf: unknown;
 }
 
 class ExecuteSchema extends PolicySchema {
+  @Rule((value) => typeof value === 'function' && "Write the tenant's id itself, or false.")
+  tenant: unknown;
   @Allow() scope: unknown;
   @Allow() fingerprint: unknown;
   @IsName('fulfil') process: unknown;
   @IsClass() type: unknown;
+  @IsFunction('(result) => result.ok') recordIf: unknown;
 }
 
 class LookupSchema extends ExecuteSchema {

@@ -7,7 +7,7 @@ import type { ConfigValidator } from './validators.js';
 /**
  * Picks a value out of a call. It is given the request on a route, the payload on a message
  * handler and the arguments object on a mutation, each followed by the `ExecutionContext`.
- * On any other method it is given the arguments. Annotate the parameters that you use.
+ * On any other method it is given the arguments. It may be async. Annotate the parameters that you use.
  */
 export type Selector = (...args: never[]) => unknown;
 
@@ -25,6 +25,8 @@ export interface WaitOptions {
 export interface PolicyOptions {
   /** `false` runs everything and touches no store. Default `true`. */
   enabled?: boolean;
+  /** Refuses what may give a wrong result, where otherwise a warning is logged. Default `false`. */
+  strict?: boolean;
   /** Runs the work in a transaction, and writes its result in that transaction. Default `false`. */
   transactional?: boolean;
   /** The header that carries the key, or `false` to ignore headers. Default `'Idempotency-Key'`. */
@@ -59,10 +61,38 @@ export interface PolicyOptions {
   maxResponseSize?: number;
   /** Bytes that are buffered to fingerprint a body that no parser has read. Default 10 MiB. */
   maxRequestSize?: number;
+  /**
+   * May return a changed copy of what is about to be replayed, which on a route is a `ReplayedResponse`.
+   * The record stays as it is. It may be async. Annotate the parameters that you use.
+   */
+  onReplay?(result: unknown, context?: CallContext): unknown;
+}
+
+/** What `onReplay` is given on a route. The names of the headers are in lower case. */
+export interface ReplayedResponse {
+  status: number;
+  headers: Record<string, string | string[]>;
+  body: Buffer;
+}
+
+/** Gives the tenant's id. It may be async. Provider methods and service calls have no `context`. */
+export type TenantSelector = {
+  // As a method, so that an app may annotate the parameter as Nest's ExecutionContext.
+  select(context?: CallContext): unknown;
+}['select'];
+
+/** Options of one operation, for handlers and service calls. */
+export interface OperationOptions {
+  /** The class that a replayed value is revived as. */
+  type?: Class;
+  /** Outside HTTP, `false` frees the key and still returns the result. It may be async. Annotate its parameter. */
+  recordIf?(result: unknown): boolean | PromiseLike<boolean>;
 }
 
 /** Options that read a call, for the module and for handlers. */
 export interface SelectorOptions {
+  /** Keeps tenants apart at every entry point, whatever the scope. `false` turns the module's off. */
+  tenant?: TenantSelector | false;
   /** Whose key it is: a path, a function, or `false` for one namespace. Default: the signed-in user. */
   scope?: string | Selector | false;
   /** What a retry must repeat: a path, a function, all of it, or nothing. Default: on for HTTP and GraphQL. */
@@ -70,25 +100,23 @@ export interface SelectorOptions {
 }
 
 /** Options of `@Idempotent()`. */
-export interface IdempotentOptions extends PolicyOptions, SelectorOptions {
+export interface IdempotentOptions extends PolicyOptions, SelectorOptions, OperationOptions {
   /** Where the key is: a dotted path or a function. On a route, the header wins over it. */
   key?: string | Selector;
   /** The namespace of keys that come from `key`. Pin it to survive a rename. Default `Class.method`. */
   process?: string;
-  /** The class that a replayed value is revived as. */
-  type?: Class;
 }
 
 /** Options of `IdempotencyService.execute` and `run`. */
-export interface ExecuteOptions extends PolicyOptions {
+export interface ExecuteOptions extends PolicyOptions, OperationOptions {
   /** The operation's name. One key used for two operations needs two names. Default `'default'`. */
   process?: string;
   /** Whose key it is, such as a user id. `undefined` is refused. Default `false`: one shared namespace. */
   scope?: unknown;
   /** Data that a retry must repeat. */
   fingerprint?: unknown;
-  /** The class that a replayed value is revived as. */
-  type?: Class;
+  /** The tenant's id, or `false` for none. Default: what the module's `tenant` gives. */
+  tenant?: unknown;
 }
 
 /** Options of `IdempotencyService.inspect` and `forget`. */
@@ -121,18 +149,21 @@ export interface MetricsHooks {
   onError?(event: IdempotencyEvent<'error'>): unknown;
 }
 
-/** The part of Nest's `ExecutionContext` that finds a request. Annotate the parameter to use the rest. */
+/** The part of Nest's `ExecutionContext` that the middleware has too. In Nest, annotate the parameter to use the rest. */
 export interface CallContext {
   getType(): string;
   getArgByIndex<T = unknown>(index: number): T;
-  switchToHttp(): { getRequest<T = Record<string, unknown>>(): T };
+  switchToHttp(): {
+    getRequest<T = Record<string, unknown>>(): T;
+    getResponse<T = Record<string, unknown>>(): T;
+  };
 }
 
 /** How the library reaches the app's database transactions. */
 export interface TransactionOptions {
   /** Opens a transaction, calls `work` with it, and commits if that resolves. Default: the store's own driver. */
   run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
-  /** The transaction that the caller is already in, or `undefined`. A call joins it. Only Nest's handlers have a `context`. */
+  /** The transaction that the caller is already in, or `undefined`. A call joins it. Provider methods and service calls have no `context`. */
   current?(context?: CallContext): unknown;
 }
 

@@ -2,17 +2,19 @@ import type { Backoff } from '../engine/backoff.js';
 import type { Origin, Policy } from '../engine/call.js';
 import type { KeyRules } from '../identity/keys.js';
 import type { Class } from '../engine/values.js';
+import type { Hooks } from '../engine/hooks.js';
 import { toMilliseconds } from './duration.js';
-import type { IdempotentOptions, Selector, WaitOptions } from './options.js';
+import type { IdempotentOptions, Selector, TenantSelector, WaitOptions } from './options.js';
 
 /** The options in effect for one handler or service call, with every default filled in. */
-export interface Settings extends Policy, KeyRules {
+export interface Settings extends Policy, KeyRules, Hooks {
   readonly transactional?: boolean;
   readonly header: string | false;
   readonly methods: readonly string[];
   readonly required: boolean;
   readonly key?: string | Selector;
   readonly process?: string;
+  readonly tenant?: TenantSelector | false;
   /** Undefined for the default. */
   readonly scope?: string | Selector | false;
   readonly fingerprint: string | Selector | boolean;
@@ -41,6 +43,7 @@ export function resolveSettings(
 
   return {
     enabled: options.enabled ?? true,
+    strict: options.strict ?? false,
     transactional: options.transactional,
     header: options.header ?? 'Idempotency-Key',
     methods: (options.methods ?? ['POST', 'PUT', 'PATCH', 'DELETE']).map((method) =>
@@ -51,6 +54,7 @@ export function resolveSettings(
     process: options.process,
     keyMaxLength: options.keyMaxLength ?? 255,
     hashKey: options.hashKey ?? false,
+    tenant: options.tenant,
     scope: options.scope,
     fingerprint: options.fingerprint ?? hasClientWaiting,
     ttl: toMilliseconds(options.ttl ?? '24h'),
@@ -65,7 +69,12 @@ export function resolveSettings(
     maxResponseSize: options.maxResponseSize ?? MEBIBYTE,
     maxRequestSize: options.maxRequestSize ?? 10 * MEBIBYTE,
     type: options.type,
+    ...hooksOf(options),
   };
+}
+
+export function hooksOf({ recordIf, onReplay }: Hooks): Hooks {
+  return { recordIf, onReplay };
 }
 
 function backoff(wait: WaitOptions): Backoff {
@@ -82,7 +91,7 @@ function outlast(lease: number): Backoff {
 }
 
 /** Unlike a spread, `undefined` erases nothing. */
-function merge<T extends object>(layers: readonly T[]): T {
+export function merge<T extends object>(layers: readonly T[]): T {
   const entries = layers.flatMap((layer) => Object.entries(layer));
   return Object.fromEntries(entries.filter(([, value]) => value !== undefined)) as T;
 }

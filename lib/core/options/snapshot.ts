@@ -9,6 +9,8 @@ export interface ConfigData {
   readonly routes: 'decorated' | 'all';
   readonly enabled: boolean;
   /** Absent unless it is on. */
+  readonly strict?: true;
+  /** Absent unless it is on. */
   readonly transactional?: true;
   /** Which of `run` and `current` are set. Absent if the option is not. */
   readonly transactions?: readonly string[];
@@ -21,6 +23,8 @@ export interface ConfigData {
   readonly required: boolean;
   readonly keyMaxLength: number;
   readonly hashKey: boolean;
+  /** `false` where the module's is turned off. */
+  readonly tenant?: 'function' | false;
   /** `'default'`, a path, `'function'` or `false`. */
   readonly scope: string | false;
   readonly fingerprint: string | boolean;
@@ -28,6 +32,8 @@ export interface ConfigData {
   readonly lease: number;
   readonly maxRunTime: number;
   readonly cacheable: 'default' | 'function';
+  readonly recordIf?: 'function';
+  readonly onReplay?: 'function';
   readonly onConflict: 'reject' | 'wait';
   /** A consumer's default has no `retries`, and ends after `maxTotal` instead. */
   readonly wait: {
@@ -48,7 +54,7 @@ export interface ConfigData {
   readonly codec: string;
   /** How many keys there are, never the keys. */
   readonly encryption: false | { readonly keys: number; readonly plaintext: string };
-  /** The names of the hooks that are set. */
+  /** The names of the event hooks that are set. */
   readonly hooks: readonly string[];
   /** How many validators there are. */
   readonly validators: number;

@@ -1,3 +1,4 @@
+import type { WarnOrRefuse } from '../../core/strict.js';
 import type { Protect } from '../plain-route.js';
 import type { HttpRequest } from '../request/request.js';
 import { addCaptureHook, type OnSendHooks } from './fastify-hook.js';
@@ -23,7 +24,7 @@ interface Hooks {
   addHook(name: 'onRoute', hook: (route: RouteOptions) => void): unknown;
 }
 
-export function pluginOf(protect: Protect, warnOnce: (message: string) => void): IdempotencyPlugin {
+export function pluginOf(protect: Protect, warnOrRefuse: WarnOrRefuse): IdempotencyPlugin {
   const hasOwnHook = Symbol('idempotency route hook');
   const claim: PreHandler = (request, response, next) =>
     protect({
@@ -48,7 +49,7 @@ export function pluginOf(protect: Protect, warnOnce: (message: string) => void):
     // `onRoute` misses the routes that were declared before this plugin was loaded.
     hooks.addHook('preHandler', (request, reply, done) => {
       if (request.is404 || request.routeOptions.config[hasOwnHook]) return done();
-      warnOnce(
+      warnOrRefuse(
         'Some routes were declared before the idempotency plugin had loaded, so their replays skip their own preHandler ' +
           'hooks, such as a sign-in. Await fastify.register() before you declare them.',
       );

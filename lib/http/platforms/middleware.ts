@@ -32,9 +32,8 @@ export function middlewareOf(
           ? (request.baseUrl ?? '') + path
           : undefined,
       hasTimedOut: () => request.timedout === true,
-      next(...failure): void {
-        if (failure.length === 0) return next();
-        const error: unknown = failure[0] || new Error('A selector threw nothing.');
+      next(error): void {
+        if (error === undefined) return next();
         if (next.length > 0) return next(error);
         // This `next` would ignore the error, and run the handler unprotected.
         logError(`A request could not be protected, and got a 500: ${String(error)}`);

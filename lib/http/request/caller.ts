@@ -3,6 +3,7 @@ import { canonical, type Doubts } from '../../core/identity/fingerprint.js';
 import type { HiddenState } from '../../core/identity/hidden-state.js';
 import { scopeText } from '../../core/identity/keys.js';
 import { select, type HandlerRules } from '../../core/identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
 import type { HttpRequest } from './request.js';
 
 const USER_ID_FIELDS = ['id', 'sub', 'userId', '_id'];
@@ -24,15 +25,20 @@ export function identifyCaller(
   rules: HandlerRules,
   request: Signed,
   inputs: readonly unknown[],
-): Caller {
+): MaybeAsync<Caller> {
   const { settings, doubts } = rules;
-  const option = settings.scope;
-  if (option === false) return {};
-  const scope =
-    option === undefined
-      ? userIdOf(request.user, doubts)
-      : scopeText(select(option, inputs), doubts);
+  if (settings.scope === false) return {};
+  if (settings.scope === undefined) return callerOf(rules, request, userIdOf(request.user, doubts));
+  return andThen(select(rules, 'scope', inputs), (scope) =>
+    callerOf(rules, request, scopeText(scope, doubts)),
+  );
+}
+
+function callerOf(rules: HandlerRules, request: Signed, scope: string | undefined): Caller {
   if (scope !== undefined) return { scope };
+  if (rules.settings.strict) {
+    rules.warnOrRefuse(`No scope resolved for a caller of ${rules.name}. ${SET_SCOPE}`);
+  }
 
   const credentials = credentialsOf(rules, request);
   const warned = credentials ? warnedOfCredentials : warnedOfAnonymous;

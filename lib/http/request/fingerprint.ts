@@ -2,6 +2,7 @@ import { Readable } from 'node:stream';
 import { misuse } from '../../core/errors.js';
 import { isPlainObject } from '../../core/identity/fingerprint.js';
 import { pickFingerprint, type HandlerRules } from '../../core/identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
 import { isPreview } from './body-preview.js';
 import type { Caller } from './caller.js';
 import { fingerprintExactly } from './exact-integers.js';
@@ -10,21 +11,22 @@ import { splitUrl } from './target.js';
 import { isRead, peekBody } from './unread-body.js';
 import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
 
-/** A promise only where a body has to be read first. */
+/** A promise only where a body has to be read first, or the selector is async. */
 export function fingerprintRequest(
   rules: HandlerRules,
   inputs: readonly [request: HttpRequest, context?: unknown],
   target: string,
   { credentials }: Caller,
   isHeaderKey: boolean,
-): string | Promise<string> {
+): MaybeAsync<string> {
   const [request] = inputs;
   const { fingerprint, maxRequestSize } = rules.settings;
   const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, rules.doubts);
   if (fingerprint !== true) {
-    const picked = fingerprint === false ? undefined : pickFingerprint(rules, fingerprint, inputs);
     // Header keys share one namespace, so the route always counts for them.
-    return hash('picked', isHeaderKey ? target : undefined, picked, credentials);
+    return andThen(fingerprint === false ? undefined : pickFingerprint(rules, inputs), (picked) =>
+      hash('picked', isHeaderKey ? target : undefined, picked, credentials),
+    );
   }
   const query = sortedQuery(splitUrl(request).search);
   const finish = (content: unknown): string => hash(target, query, content, credentials);

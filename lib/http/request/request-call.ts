@@ -1,8 +1,8 @@
 import type { Call } from '../../core/engine/call.js';
 import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
-import { acceptKey, select, type HandlerRules } from '../../core/identity/selectors.js';
-import type { Selector } from '../../core/options/options.js';
-import { identifyCaller } from './caller.js';
+import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
+import { identifyCaller, type Caller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
 import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
@@ -21,36 +21,43 @@ export function headerKeyOf(rules: HandlerRules, request: HttpRequest): string |
   return sent === undefined ? undefined : keyText(sent, rules.settings, rules.doubts);
 }
 
-/** Reduces a request to a call, or to nothing if it has no key. Selectors are given `inputs`. */
+/** What selectors are given. */
+type Inputs = readonly [request: HttpRequest, context: unknown];
+
+/** Reduces a request to a call, or to nothing if it has no key. */
 export function callOfRequest(
   rules: HandlerRules,
-  inputs: readonly [request: HttpRequest, context?: unknown],
+  inputs: Inputs,
   headerKey: string | undefined,
   routing?: () => Routing,
-): Call | Promise<Call> | undefined {
+): MaybeAsync<Call | undefined> {
   const { settings, origin } = rules;
-  const [request] = inputs;
-  const key = headerKey ?? acceptKey(rules, settings.key && pickKey(settings.key, inputs));
-  if (key === undefined) return undefined;
-
+  const [request, context] = inputs;
   const isHeaderKey = headerKey !== undefined;
-  const caller = identifyCaller(rules, { headers: request.headers, user: userOf(request) }, inputs);
-  const storeKey = storeKeyOf(caller.scope, isHeaderKey ? HEADER_PROCESS : origin.process, key);
-  const callWith = (fingerprint: string): Call => ({
-    key,
-    storeKey,
-    fingerprint,
-    policy: settings,
-    origin,
+  const process = isHeaderKey ? HEADER_PROCESS : origin.process;
+  const callWith = (key: string, tenant: string | undefined, caller: Caller): MaybeAsync<Call> => {
+    const storeKey = storeKeyOf({ tenant, scope: caller.scope }, process, key);
+    const target = targetOf(request, routing?.());
+    return andThen(
+      fingerprintRequest(rules, inputs, target, caller, isHeaderKey),
+      (fingerprint) => ({ key, storeKey, fingerprint, policy: settings, origin }),
+    );
+  };
+
+  return andThen(headerKey ?? pickKey(rules, inputs), (key) => {
+    if (key === undefined) return undefined;
+    const signed = { headers: request.headers, user: userOf(request) };
+    return andThen(pickTenant(rules, context), (tenant) =>
+      andThen(identifyCaller(rules, signed, inputs), (caller) => callWith(key, tenant, caller)),
+    );
   });
-  const target = targetOf(request, routing?.());
-  const fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
-  return typeof fingerprint === 'string' ? callWith(fingerprint) : fingerprint.then(callWith);
 }
 
-/** A proxy may repeat any header that carries a key. */
-function pickKey(selector: string | Selector, inputs: readonly unknown[]): unknown {
-  const key = select(selector, inputs);
+function pickKey(rules: HandlerRules, inputs: Inputs): MaybeAsync<string | undefined> {
+  const selector = rules.settings.key;
+  // A proxy may repeat any header that carries a key.
   const isHeader = typeof selector === 'string' && selector.startsWith('headers.');
-  return isHeader && typeof key === 'string' ? withoutRepeats(key) : key;
+  return andThen(selector && select(rules, 'key', inputs), (key) =>
+    acceptKey(rules, isHeader && typeof key === 'string' ? withoutRepeats(key) : key),
+  );
 }

@@ -23,3 +23,7 @@ export function rawOf(request: HttpRequest): IncomingMessage {
 export function userOf(request: HttpRequest): unknown {
   return request.user ?? request.raw?.user;
 }
+
+export function hasBody({ headers }: HttpRequest): boolean {
+  return Number(headers['content-length']) > 0 || 'transfer-encoding' in headers;
+}

@@ -18,9 +18,9 @@ export const REFUSAL_STATUS: Readonly<Record<RefusalCode, number>> = {
 };
 
 /** The body of a refusal, as RFC 9457 has it. All refusals share one `type`, and `code` tells them apart. */
-export function problemOf({ code, message }: Refusal, type = 'about:blank'): object {
+export function problemOf({ code, message, retryable }: Refusal, type = 'about:blank'): object {
   const status = REFUSAL_STATUS[code];
-  return { type, title: STATUS_CODES[status], status, detail: message, code };
+  return { type, title: STATUS_CODES[status], status, detail: message, code, retryable };
 }
 
 const refused = new WeakSet<ServerResponse>();

@@ -1,30 +1,33 @@
 import { findInstance } from '../../core/codecs/instances.js';
 import type { Call } from '../../core/engine/call.js';
-import type { KeptRecord, ResponseRecord } from '../../core/engine/record.js';
+import type { Head, KeptRecord, ResponseRecord } from '../../core/engine/record.js';
 import { refuse } from '../../core/errors.js';
 import type { Route } from '../route.js';
 import { applyHead, type ResponseAdapter } from './response-adapter.js';
 
-/** A recorded response, or a result that never reached the wire and has yet to be written. */
-export type Replay = ResponseRecord | { readonly kind: 'value' | 'error'; readonly value: unknown };
+/** A result that never reached the wire, and has yet to be written. */
+export interface ValueReplay {
+  readonly kind: 'value' | 'error';
+  readonly head?: Head;
+  readonly value: unknown;
+}
 
-/** Opens a record and marks the response as a replay. A value's status and headers are set too. */
-export function prepareReplay(
-  { executor, type, style, replayHeader }: Route,
-  response: ResponseAdapter,
+export type Replay = ResponseRecord | ValueReplay;
+
+export function openReplay(
+  { executor, type, style }: Route,
   call: Call,
   record: KeptRecord,
 ): Replay {
-  let replay: Replay;
-  if (record.kind === 'response') {
-    replay = record;
-  } else {
-    const value = executor.values.decode(call, record, record.threw ? undefined : type);
-    // Where the handler sends the response, no serializer would hide an instance's fields.
-    if (style === 'owns' && findInstance(value, () => true)) throw refuse.resultUnavailable();
-    if (record.head) applyHead(response, record.head);
-    replay = { kind: record.threw ? 'error' : 'value', value };
-  }
+  if (record.kind === 'response') return record;
+  const value = executor.values.decode(call, record, record.threw ? undefined : type);
+  // Where the handler sends the response, no serializer would hide an instance's fields.
+  if (style === 'owns' && findInstance(value, () => true)) throw refuse.resultUnavailable();
+  return { kind: record.threw ? 'error' : 'value', head: record.head, value };
+}
+
+/** Marks the response as a replay. A value's status and headers are set too. */
+export function markReplay(response: ResponseAdapter, replay: Replay, replayHeader: string): void {
+  if (replay.kind !== 'response' && replay.head) applyHead(response, replay.head);
   response.setHeader(replayHeader, 'true');
-  return replay;
 }

@@ -31,6 +31,14 @@ export function applyHead(response: ResponseAdapter, { status, headers }: Head):
   for (const name in headers) {
     const value = headers[name] ?? [];
     if (Array.isArray(value) && value.length === 0) response.removeHeader(name);
+    else if (name === 'set-cookie') addCookies(response, value);
     else response.setHeader(name, value);
   }
+}
+
+/** Only `onReplay` gives a replay cookies. They join those that middleware and guards have set. */
+function addCookies(response: ResponseAdapter, cookies: string | string[]): void {
+  const earlier = response.headers()['set-cookie'] ?? [];
+  response.removeHeader('set-cookie');
+  response.setHeader('set-cookie', [earlier, cookies].flat());
 }

@@ -32,7 +32,8 @@ export async function discoverHandlers(
     ({ host }) => host?.name === 'TransactionHost',
   );
   if (hasTransactionHost && !runtime.configuration.options.transactions) {
-    runtime.log.warnOnce(
+    const strict = registry.handlers.find(({ settings }) => settings.strict && settings.enabled);
+    (strict?.warnOrStop ?? runtime.configuration.warnOrRefuse())(
       "The app has nestjs-cls's TransactionHost, but the transactions option is not set. If a transaction " +
         'rolls back after a protected call inside it, the key stays done and the work is lost. Set transactions.',
     );

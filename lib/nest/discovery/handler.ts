@@ -1,5 +1,6 @@
 import type { HandlerRules } from '../../core/identity/selectors.js';
 import type { ConfigSnapshot } from '../../core/options/snapshot.js';
+import type { WarnOrRefuse } from '../../core/strict.js';
 import type { Route } from '../../http/route.js';
 import type { Member } from './declarations.js';
 
@@ -7,6 +8,8 @@ import type { Member } from './declarations.js';
 export interface Handler extends HandlerRules {
   readonly member: Member;
   readonly snapshot: ConfigSnapshot;
+  /** For what is known at boot. */
+  readonly warnOrStop: WarnOrRefuse;
   /** It is transactional, or may find itself inside a transaction of the app's. */
   readonly usesTransactions: boolean;
   /** On an HTTP handler. */

@@ -36,6 +36,7 @@ export function planHandler(
   const ofClass = inheritedBy(host.prototype as object);
   const ofMethod = inheritedBy(owner, methodName);
   const layers = [...layersOf(ofClass), ...layersOf(ofMethod)];
+  const warnOrStop = runtime.configuration.warnOrRefuse(layers, name);
   // A plain method is protected by its wrapper, which an override does not inherit.
   const isDecorated =
     layersOf(role === 'method' ? declaredOn(owner, methodName) : ofMethod).length > 0;
@@ -53,8 +54,9 @@ export function planHandler(
     role !== 'method' && ofMethod.at(-1) !== SKIP && (layers.length > 0 || coversAll);
   if (!isDecorated && !isCovered) {
     if (role === 'method' && layersOf(ofMethod).length > 0) {
-      runtime.log.warnOnce(
-        `${name} overrides an @Idempotent() method, so only what it calls through super is protected.`,
+      warnOrStop(
+        `${name} overrides an @Idempotent() method, so only what it calls through super is protected. ` +
+          'Mark it @Idempotent(), or @SkipIdempotency() if that is intended.',
       );
     }
     return undefined;
@@ -69,7 +71,7 @@ export function planHandler(
     );
   }
   if (isGrpcStreamCall(method)) {
-    runtime.log.warnOnce(
+    warnOrStop(
       `${name} is not protected, because a @GrpcStreamCall() handler answers through its call, where ` +
         'the result cannot be recorded. Call IdempotencyService.execute() inside it instead.',
     );
@@ -81,6 +83,7 @@ export function planHandler(
   const handler: Handler = {
     ...rules,
     member,
+    warnOrStop,
     usesTransactions:
       rules.settings.transactional === true ||
       runtime.configuration.options.transactions?.current !== undefined,
@@ -125,12 +128,12 @@ function checkMethod({ name, member, settings }: Handler): void {
 }
 
 function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boolean): boolean {
-  const { name, settings, member, warnOnce } = handler;
+  const { name, settings, member, warnOrStop } = handler;
   const method = methodOf(member);
   const httpMethod = httpMethodOf(method);
   if (httpMethod !== 'ALL' && !settings.methods.includes(httpMethod)) {
     if (isDecorated) {
-      warnOnce(
+      warnOrStop(
         `@Idempotent() on ${name} does nothing, since ${httpMethod} is not in methods (${settings.methods.join(', ')}).`,
       );
     }
@@ -140,7 +143,7 @@ function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boole
     if (isDecorated) {
       throw misplaced(name, 'An event stream cannot be replayed. Remove the decorator.');
     }
-    warnOnce(`${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`);
+    warnOrStop(`${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`);
     return false;
   }
   if (settings.header !== false || settings.key !== undefined) return true;

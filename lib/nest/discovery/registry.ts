@@ -6,7 +6,7 @@ import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './decla
 import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from '../internals/metadata.js';
 import { misplaced, planHandler } from './plan.js';
-import { replacedWarning, warningsOf } from './warnings.js';
+import { replacedWarning, warnOf } from './warnings.js';
 
 /** Metadata rather than the function's identity, which other libraries' wrappers change. */
 const METHOD_NAME = Symbol('idempotency method name');
@@ -38,7 +38,7 @@ export class HandlerRegistry {
       planned.set(member.name, handler);
     }
     if (planned.size === 0) this.reportIdleDecorator(host, isController);
-    this.warnOf([...planned.values()]);
+    warnOf([...planned.values()]);
     for (const handler of planned.values()) {
       this.handlers.push(handler);
       this.runtime.handlers.push({
@@ -60,7 +60,7 @@ export class HandlerRegistry {
     // A helper that binds the methods of a request-scoped controller shows only now.
     if (!handler && callback.name.startsWith(BOUND)) {
       const bound = planned.get(callback.name.slice(BOUND.length));
-      if (bound) this.runtime.log.warnOnce(replacedWarning(bound));
+      bound?.warnOrRefuse(replacedWarning(bound));
     }
     // A disabled handler still gets its transaction.
     return handler?.settings.enabled || handler?.usesTransactions ? handler : undefined;
@@ -76,7 +76,7 @@ export class HandlerRegistry {
         ? metadata(METHOD_NAME, Reflect.get(controller, name) as object) === undefined
         : String(host).replace(/\s/g, '').includes(`this.${name}=this.${name}.bind(`);
       if (isReplaced && handler.origin.source !== 'method') {
-        this.runtime.log.warnOnce(replacedWarning(handler));
+        handler.warnOrStop(replacedWarning(handler));
       }
     }
   }
@@ -107,12 +107,8 @@ export class HandlerRegistry {
     );
     if (!handler) return undefined;
     this.overridden.push(handler);
-    this.warnOf([handler]);
+    warnOf([handler]);
     return handler;
-  }
-
-  private warnOf(siblings: Handler[]): void {
-    for (const warning of warningsOf(siblings)) this.runtime.log.warnOnce(warning);
   }
 
   private reserveProcess(handler: Handler): void {
@@ -130,11 +126,13 @@ export class HandlerRegistry {
   }
 
   private reportIdleDecorator(host: Class, isController: boolean): void {
-    if (layersOf(inheritedBy(host.prototype as object)).length === 0) return;
+    const layers = layersOf(inheritedBy(host.prototype as object));
+    if (layers.length === 0) return;
     const advice =
       'On a class it covers routes, message handlers and mutations, and this class has none to protect.';
     if (isController) {
-      return this.runtime.log.warnOnce(`@Idempotent() on ${host.name} does nothing. ${advice}`);
+      const warnOrStop = this.runtime.configuration.warnOrRefuse(layers, host.name);
+      return warnOrStop(`@Idempotent() on ${host.name} does nothing. ${advice}`);
     }
     throw misplaced(host.name, `${advice} Put it on each method, with a key.`);
   }

@@ -3,19 +3,17 @@ import { looksMinified } from '../../core/options/minified.js';
 import { inheritedBy, layersOf, methodOf, wrappers } from './declarations.js';
 import { hasDefaultProcess, type Handler } from './handler.js';
 
-/** What may go wrong with the handlers of one class, though the app boots. */
-export function warningsOf(siblings: Handler[]): string[] {
+/** Says what may go wrong with the handlers of one class. Under `strict`, that stops the boot. */
+export function warnOf(siblings: Handler[]): void {
   const enabled = siblings.filter(({ settings }) => settings.enabled);
-  const [first] = enabled;
-  if (!first) return [];
-  const { host } = first.member;
-  return [
-    // An option on the class is idle only if no handler has a use for it.
-    ...layersOf(inheritedBy(host.prototype as object)).flatMap((layer) =>
-      idleOptionWarnings(layer, host.name, enabled.map(targetOf)),
-    ),
-    ...enabled.flatMap(handlerWarnings),
-  ];
+  const strictest = enabled.find(({ settings }) => settings.strict) ?? enabled[0];
+  if (!strictest) return;
+  const { host } = strictest.member;
+  // An option on the class is idle only if no handler has a use for it.
+  for (const layer of layersOf(inheritedBy(host.prototype as object))) {
+    idleOptionWarnings(layer, host.name, enabled.map(targetOf)).forEach(strictest.warnOrStop);
+  }
+  for (const handler of enabled) handlerWarnings(handler).forEach(handler.warnOrStop);
 }
 
 export function replacedWarning({ name, member }: Handler): string {

@@ -110,17 +110,25 @@ export class RedisStore implements IdempotencyStore {
     // Now, so that the first call does not wait for it.
     this.replicated?.open();
     const servers = await this.permit.renew();
-    const evictions = (await this.survey.evictionPolicies(servers)).map(
-      (policy) =>
-        `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
-        'Set it to noeviction.',
-    );
-    return [...evictions, ...this.proxyWarnings(servers)];
+    return [...(await this.evictionWarnings(servers)), ...this.proxyWarnings(servers)];
+  }
+
+  /** The warnings of eviction. */
+  async risks(): Promise<string[]> {
+    return this.evictionWarnings(await this.permit.renew());
   }
 
   /** Closes the connection that `waitForReplicas` opened. The app's client stays open. */
   onShutdown(): void {
     this.replicated?.close();
+  }
+
+  private async evictionWarnings(servers: Servers): Promise<string[]> {
+    return (await this.survey.evictionPolicies(servers)).map(
+      (policy) =>
+        `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
+        'Set it to noeviction.',
+    );
   }
 
   private *proxyWarnings(servers: Servers): Generator<string> {

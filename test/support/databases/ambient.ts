@@ -1,4 +1,3 @@
-import { jest } from '@jest/globals';
 import type { DynamicModule } from '@nestjs/common';
 import type { IdempotencyOptions } from 'nestjs-idempotency';
 import type { DataSource, EntityManager } from 'typeorm';
@@ -10,6 +9,7 @@ import {
   Transactional,
 } from 'typeorm-transactional';
 import { withNestjsCls, withTypeOrmTransactional } from '../../../docs/snippets/ambient.js';
+import { letCommonJsRequireNest } from '../common-js.js';
 
 /** A library that keeps the open transaction in async context, so that no code passes it on. */
 export interface Ambient {
@@ -20,19 +20,6 @@ export interface Ambient {
   transaction(work: () => Promise<unknown>): Promise<unknown>;
   /** What the app writes with: the open transaction's manager, or else the root one. */
   manager(): EntityManager;
-}
-
-/** nestjs-cls is CommonJS and requires Nest, which is ESM. Node allows that, but Jest does not before Node 24. */
-async function letCommonJsRequireNest() {
-  for (const name of [
-    '@nestjs/common',
-    '@nestjs/core',
-    '@nestjs/core/injector/injector',
-    '@nestjs/core/errors/exceptions/unknown-dependencies.exception',
-  ]) {
-    const loaded = await import(name);
-    jest.doMock(name, () => loaded);
-  }
 }
 
 export async function nestjsCls(db: DataSource): Promise<Ambient> {

@@ -1,0 +1,44 @@
+import { IdempotencyError } from './errors.js';
+import { isPromise } from './maybe-async.js';
+
+const BUILT_IN_ERRORS = ['Error', 'TypeError', 'RangeError', 'ReferenceError', 'SyntaxError'];
+
+const failedLookups = new WeakSet<object>();
+
+/** Calls a selector or a hook of the app's. Any thenable, such as an ORM's query, becomes a promise. */
+export function callOption(option: string, owner: string, callback: () => unknown): unknown {
+  let result: unknown;
+  try {
+    result = callback();
+  } catch (thrown) {
+    throw blame(option, owner, thrown);
+  }
+  if (!isPromise(result)) return result;
+  return Promise.resolve(result).catch((thrown: unknown) => {
+    const error = blame(option, owner, thrown);
+    if (!isSlip(thrown)) failedLookups.add(error);
+    throw error;
+  });
+}
+
+/** Whether an async callback rejected for a reason that may pass, such as an outage. */
+export function isFailedLookup(error: unknown): boolean {
+  return failedLookups.has(error as object);
+}
+
+/** It has read a field that its input lacks, and would again. The TypeError of a failed `fetch` has a cause. */
+function isSlip(thrown: unknown): boolean {
+  const { name, cause } = Object(thrown) as Partial<Error>;
+  return name === 'TypeError' && cause === undefined;
+}
+
+/** An error with a class or fields of its own, such as an HttpException, is an answer that the app has chosen. */
+function blame(option: string, owner: string, thrown: unknown): Error {
+  const isObject = typeof thrown === 'object' && thrown !== null;
+  const isBare =
+    !isObject ||
+    (Object.keys(thrown).length === 0 && BUILT_IN_ERRORS.includes(thrown.constructor?.name));
+  if (!isBare) return thrown as Error;
+  const message = `The ${option} option of ${owner} threw: ${String(thrown)}`;
+  return new IdempotencyError('IDEMPOTENCY_MISUSE', message, { cause: thrown });
+}

@@ -1,0 +1,85 @@
+import { callOption } from '../callbacks.js';
+import { andThen } from '../maybe-async.js';
+import type { Outcome, Work } from './work.js';
+
+/** The app's say in what is recorded and what is replayed. */
+export interface Hooks {
+  readonly recordIf?: (result: unknown) => unknown;
+  readonly onReplay?: (result: unknown, context?: never) => unknown;
+}
+
+/** How to reach the app's values in a work's result. */
+export interface Results<T> {
+  valuesOf(result: T): unknown[];
+  resultOf(values: unknown[]): T;
+}
+
+export const ONE_VALUE: Results<unknown> = {
+  valuesOf: (value) => [value],
+  resultOf: ([value]) => value,
+};
+
+export const EMISSIONS: Results<unknown[]> = {
+  valuesOf: (emitted) => emitted,
+  resultOf: (emitted) => emitted,
+};
+
+/** What `onReplay` makes of `result`. One that returns nothing may have changed it in place. */
+export function changeReplay(
+  onReplay: NonNullable<Hooks['onReplay']>,
+  owner: string,
+  result: unknown,
+  context: unknown,
+): unknown {
+  const changed = callOption('onReplay', owner, () => onReplay(result, context as never));
+  return andThen(changed, (value) => (value === undefined ? result : value));
+}
+
+/** Applies `recordIf` and `onReplay` to each value of work that is not a route's. */
+export function withHooks<T>(
+  work: Work<T>,
+  results: Results<T>,
+  { recordIf, onReplay }: Hooks,
+  owner: string,
+  warnOnce: (message: string) => void,
+): Work<T> {
+  const hooked = { ...work };
+  if (onReplay) {
+    hooked.replay = async (record, call): Promise<T> => {
+      const changed: unknown[] = [];
+      for (const value of results.valuesOf(await work.replay(record, call))) {
+        changed.push(await changeReplay(onReplay, owner, value, work.context));
+      }
+      return results.resultOf(changed);
+    };
+  }
+  if (!recordIf) return hooked;
+
+  const isFailure = async (result: unknown): Promise<boolean> => {
+    for (const value of results.valuesOf(result as T)) {
+      const verdict = await callOption('recordIf', owner, () => recordIf(value));
+      if (verdict === false) return true;
+      // Were this a failure, a hook that forgets to return would run all work twice.
+      if (!verdict) {
+        warnOnce(
+          `The recordIf option of ${owner} gave neither true nor false, so the result was recorded. Only false frees the key.`,
+        );
+      }
+    }
+    return false;
+  };
+  /** Set if the work ran in a transaction, which had to know before it could commit. */
+  let failedInTransaction: boolean | undefined;
+  hooked.isFailure = async (result): Promise<boolean> =>
+    (failedInTransaction = (await work.isFailure?.(result)) === true || (await isFailure(result)));
+  hooked.outcomeOf = async (result, call): Promise<Outcome> => {
+    try {
+      if (failedInTransaction ?? (await isFailure(result))) return {};
+    } catch (error) {
+      // The work has happened, and only the hook has failed.
+      return { ...(await work.outcomeOf(result, call)), error: error as Error };
+    }
+    return work.outcomeOf(result, call);
+  };
+  return hooked;
+}

@@ -1,0 +1,27 @@
+import type { Call } from '../core/engine/call.js';
+import type { RunningAttempt } from '../core/engine/work.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Replay } from './response/replay.js';
+
+/** What Nest, the middleware and the Fastify plugin each do in their own way. */
+export interface Driver<Request> {
+  /** What `transactions.current` and `onReplay` are given. */
+  readonly context: unknown;
+  /** The request as a call, or nothing if it has no key. */
+  call(): MaybeAsync<Call | undefined>;
+  /** False once nobody would take a result, so that the handler need not start. */
+  isWaiting(): boolean;
+  /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
+  runHandler(attempt: RunningAttempt, request?: Request): void;
+  replay(replay: Replay): void;
+  /** Answers with a refusal, or with an error from before the handler. */
+  fail(error: unknown): void;
+  /** The key is recorded and the response has closed, so the try is no longer needed. */
+  onFinished?(): void;
+  /** Whether the client hung up before the app had read the body, which Node then throws away. */
+  hasLostBody?(): boolean;
+  /** False while pipes run. */
+  hasHandlerStarted(): boolean;
+  /** Whether timeout middleware may have sent this status. */
+  mayBeTimeout(status: number): boolean;
+}

@@ -1,0 +1,46 @@
+// After `willReplay` has said true, a guard may have let the call pass unchecked. So the record that it read
+// stays with the call, and the call gets that record or a refusal. It never reaches the store or the handler.
+import type { ExecutionContext } from '@nestjs/common';
+import type { Call } from '../core/engine/call.js';
+import { refuse } from '../core/errors.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
+import { andThen, type MaybeAsync } from '../core/maybe-async.js';
+import { invocationOf } from './internals/invocation.js';
+
+/** What `willReplay` took the call to be. It has `found` if the answer was true. */
+const forecasts = new WeakMap<object, { readonly handler: HandlerRules; readonly call?: Call }>();
+
+export function noteForecast(context: ExecutionContext, handler: HandlerRules, call?: Call): void {
+  if (!promisedReplay(context, handler)) forecasts.set(invocationOf(context), { handler, call });
+}
+
+export function promisedReplay(context: ExecutionContext, handler: HandlerRules): Call | undefined {
+  const forecast = forecasts.get(invocationOf(context));
+  return forecast?.handler === handler && forecast.call?.found ? forecast.call : undefined;
+}
+
+export function isSameCall(one: Call, other: Call | undefined): boolean {
+  return one.storeKey === other?.storeKey && one.fingerprint === other.fingerprint;
+}
+
+/** The call to perform, given what it has turned out to be once all the guards have run. */
+export function keepPromise(
+  context: ExecutionContext,
+  handler: HandlerRules,
+  pending: MaybeAsync<Call | undefined>,
+): MaybeAsync<Call | undefined> {
+  return andThen(pending, (call) => {
+    const forecast = forecasts.get(invocationOf(context));
+    if (forecast?.handler !== handler) return call;
+    const promised = promisedReplay(context, handler);
+    if (promised && isSameCall(promised, call)) return promised;
+    if (promised ?? forecast.call?.storeKey !== call?.storeKey) {
+      handler.warnOnce(
+        `A call of ${handler.name} changed after a guard had asked willReplay(), so its retries are not let through. ` +
+          'Put that guard after those that set the user and the tenant.',
+      );
+    }
+    if (promised) throw refuse.reused();
+    return call;
+  });
+}

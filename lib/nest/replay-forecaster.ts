@@ -1,0 +1,91 @@
+import { Inject, Injectable, type ExecutionContext } from '@nestjs/common';
+import { ApplicationConfig } from '@nestjs/core';
+import type { Call } from '../core/engine/call.js';
+import { misuse } from '../core/errors.js';
+import { doubtsOf } from '../core/identity/fingerprint.js';
+import type { CallContext } from '../core/options/options.js';
+import type { Runtime } from '../core/runtime.js';
+import { protectionOf } from '../http/request/protection.js';
+import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
+import { headerKeyOf, needsProtection } from '../http/request/request-call.js';
+import { isRead } from '../http/request/unread-body.js';
+import { callOfMessage } from '../messaging/message-call.js';
+import type { Handler } from './discovery/handler.js';
+import { HandlerRegistry } from './discovery/registry.js';
+import { messageOf } from './message.js';
+import { callOfMutation } from './mutation-call.js';
+import { isSameCall, noteForecast, promisedReplay } from './promised-replays.js';
+import { callOfRoute } from './route-call.js';
+
+const CONTEXT_TYPES: Partial<Record<Handler['origin']['source'], string>> = {
+  http: 'http',
+  message: 'rpc',
+  graphql: 'graphql',
+};
+
+/** The service's `willReplay`. Whatever goes wrong here gives `false`, and shows when the key is claimed. */
+@Injectable()
+export class ReplayForecaster {
+  readonly runtime: Runtime;
+
+  constructor(
+    @Inject(HandlerRegistry) private readonly registry: HandlerRegistry,
+    @Inject(ApplicationConfig) private readonly application: ApplicationConfig,
+  ) {
+    this.runtime = registry.runtime;
+  }
+
+  async willReplay(given: CallContext): Promise<boolean> {
+    const context = given as ExecutionContext;
+    if (typeof (Object(context) as Partial<ExecutionContext>).getHandler !== 'function') {
+      throw misuse('willReplay() takes the ExecutionContext that Nest gives to a guard.');
+    }
+    const handler = this.registry.find(context);
+    if (!handler || !this.canKnow(handler, context)) return false;
+
+    const call = await this.callOf(muted(handler), context).catch(() => undefined);
+    if (!promisedReplay(context, handler)) {
+      const replay = call && (await this.runtime.lookup.findReplay(call).catch(() => undefined));
+      noteForecast(context, handler, replay ?? call);
+    }
+    const promised = promisedReplay(context, handler);
+    return promised !== undefined && isSameCall(promised, call);
+  }
+
+  /** False too unless the claim is still to come, and is ours to make. */
+  private canKnow(handler: Handler, context: ExecutionContext): boolean {
+    const { settings, origin } = handler;
+    if (!settings.enabled || CONTEXT_TYPES[origin.source] !== context.getType()) return false;
+    if (origin.source !== 'http') return true;
+
+    const request = context.getArgByIndex<HttpRequest>(0);
+    const waitsForBody =
+      settings.fingerprint === true && hasBody(request) && !isRead(rawOf(request));
+    return (
+      this.registry.globalInterceptor !== undefined &&
+      needsProtection(handler, request) &&
+      !protectionOf(request) &&
+      !waitsForBody
+    );
+  }
+
+  private async callOf(handler: Handler, context: ExecutionContext): Promise<Call | undefined> {
+    switch (handler.origin.source) {
+      case 'http': {
+        const headerKey = headerKeyOf(handler, context.getArgByIndex(0));
+        return callOfRoute(handler, context, this.application, headerKey);
+      }
+      case 'graphql':
+        return callOfMutation(handler, context);
+      default:
+        return callOfMessage(handler, messageOf(context));
+    }
+  }
+}
+
+/** A later guard may yet sign the user in, so what is missing now is no cause for a warning. */
+function muted(handler: Handler): Handler {
+  const ignore = (): void => undefined;
+  const doubts = doubtsOf(handler.name, ignore);
+  return { ...handler, doubts, warnOnce: ignore, warnOrRefuse: ignore };
+}

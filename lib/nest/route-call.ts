@@ -1,0 +1,22 @@
+import type { ExecutionContext } from '@nestjs/common';
+import type { ApplicationConfig } from '@nestjs/core';
+import type { Call } from '../core/engine/call.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
+import type { HttpRequest } from '../http/request/request.js';
+import { callOfRequest } from '../http/request/request-call.js';
+import type { Handler } from './discovery/handler.js';
+import { versionOf } from './internals/container.js';
+
+/** Reduces a request to a call, with what Nest's router knows of it. */
+export function callOfRoute(
+  handler: Handler,
+  context: ExecutionContext,
+  application: ApplicationConfig,
+  headerKey: string | undefined,
+): MaybeAsync<Call | undefined> {
+  const request = context.getArgByIndex<HttpRequest & { hostname: string }>(0);
+  return callOfRequest(handler, [request, context], headerKey, () => ({
+    host: handler.isHostBound ? request.hostname : undefined,
+    version: versionOf(application, request),
+  }));
+}
