@@ -11,6 +11,8 @@ export interface Driver<Request> {
   call(): MaybeAsync<Call | undefined>;
   /** False once nobody would take a result, so that the handler need not start. */
   isWaiting(): boolean;
+  /** Called in place of `runHandler` or `replay`, when nobody is waiting. */
+  giveUp?(): void;
   /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
   runHandler(attempt: RunningAttempt, request?: Request): void;
   replay(replay: Replay): void;

@@ -86,6 +86,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     if (!claim || !isWaiting) {
       this.on({ type: 'admitted', to: isWaiting ? 'unprotected' : 'refused' });
       if (isWaiting) driver.runHandler(attempt);
+      else driver.giveUp?.();
       return {};
     }
     return new Promise((record) => {
@@ -143,6 +144,8 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       if (driver.isWaiting()) {
         markReplay(response, replay, route.replayHeader);
         driver.replay(replay);
+      } else {
+        driver.giveUp?.();
       }
       this.on({ type: 'admitted', to: 'replayed' });
       return {};

@@ -3,7 +3,7 @@ import { isRefusal, type IdempotencyError, type RefusalCode } from '../core/erro
 import type { Ending } from '../http/outcome.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
-  prepareRefusal,
+  setRefusalHeaders,
   PROBLEM_TYPE,
   problemOf,
   REFUSAL_STATUS,
@@ -21,11 +21,15 @@ export class IdempotencyHttpException extends HttpException {
   }
 }
 
-/** An error of this library as the app's filters expect it, with the response made ready. Any other stays as it is. */
+/**
+ * An error of this library as the app's filters expect it, with the response made ready. Any other stays as it is.
+ * A response that `isShared` with a running handler is not touched until the refusal is sent.
+ */
 export function toHttpException(
   error: unknown,
   response: ResponseAdapter,
   documentationUrl: string | undefined,
+  { isShared = false } = {},
 ): unknown {
   if (error instanceof BodyCutShort) {
     return new BadRequestException(error.message, { cause: error.cause });
@@ -33,8 +37,15 @@ export function toHttpException(
   if (!isRefusal(error)) return error;
   const exception = new IdempotencyHttpException(error, documentationUrl);
   if (response.raw.headersSent) return exception;
-  prepareRefusal(response, error, documentationUrl);
-  response.typeBody(exception.getResponse(), PROBLEM_TYPE);
+  if (!isShared) {
+    response.raw.statusCode = exception.getStatus();
+    setRefusalHeaders(response, error, documentationUrl);
+  }
+  response.beforeSending(exception.getResponse(), () => {
+    if (isShared) setRefusalHeaders(response, error, documentationUrl);
+    // Set at the last moment, because Nest 11 replaces a type that it finds on an error.
+    response.setHeader('Content-Type', PROBLEM_TYPE);
+  });
   return exception;
 }
 

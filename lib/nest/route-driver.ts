@@ -48,6 +48,7 @@ export class RouteDriver implements Protection {
   /** Set if there are interceptors between the global one and the innermost. */
   private replayPast?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
   private hasSentReplay = false;
+  private hasRefusalHead = false;
   private isInsideTransaction = false;
 
   constructor(
@@ -112,7 +113,9 @@ export class RouteDriver implements Protection {
   }
 
   beginTry(): MaybeAsync<Call | undefined> {
-    if (refusals.delete(this.context) && !this.response.raw.headersSent) {
+    refusals.delete(this.context);
+    if (this.hasRefusalHead && !this.response.raw.headersSent) {
+      this.hasRefusalHead = false;
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
     }
@@ -161,13 +164,15 @@ export class RouteDriver implements Protection {
     discardUploads(this.request, this.startedAt);
     // What a filter writes next is no answer of an earlier try's handler.
     this.holder?.callerStoppedWaiting({ failed: true });
-    chain.error(this.toException(error));
+    chain.error(this.toException(error, { isShared: this.holder !== undefined }));
   }
 
-  toException(error: unknown): unknown {
-    const exception = toHttpException(error, this.response, this.route.documentationUrl);
+  toException(error: unknown, { isShared = false } = {}): unknown {
+    const { response, route } = this;
+    const exception = toHttpException(error, response, route.documentationUrl, { isShared });
     if (exception !== error && exception instanceof IdempotencyHttpException) {
       refusals.set(this.context, exception);
+      this.hasRefusalHead ||= !isShared;
     }
     return exception;
   }
@@ -194,7 +199,14 @@ class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   }
 
   isWaiting(): boolean {
-    return !this.chain.closed;
+    const { headersSent, statusCode } = this.driver.response.raw;
+    const hasTimedOut = headersSent && statusCode >= 400;
+    return !this.chain.closed && !hasTimedOut;
+  }
+
+  /** The interceptors above must still end, since one may hold a transaction. */
+  giveUp(): void {
+    this.chain.error(new Error('The request was answered early, so its handler has not run.'));
   }
 
   runHandler(attempt: RunningAttempt, holder?: ProtectedRequest): void {
@@ -212,7 +224,8 @@ class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   }
 
   fail(error: unknown): void {
-    this.driver.fail(error, this.chain);
+    // Another try may hold the key by now.
+    if (!this.chain.closed) this.driver.fail(error, this.chain);
   }
 
   onFinished(): void {

@@ -63,11 +63,11 @@ export class FastifyAdapter implements ResponseAdapter {
     this.reply.send(value);
   }
 
-  typeBody(body: unknown, contentType: string): void {
+  beforeSending(body: unknown, prepare: () => void): void {
     const { reply } = this;
     const send = reply.send.bind(reply);
     reply.send = (sent): unknown => {
-      if (sent === body) reply.header('content-type', contentType);
+      if (sent === body) prepare();
       return send(sent);
     };
   }

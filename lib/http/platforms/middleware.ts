@@ -36,7 +36,7 @@ export function middlewareOf(
         if (error === undefined) return next();
         if (next.length > 0) return next(error);
         // This `next` would ignore the error, and run the handler unprotected.
-        logError(`A request could not be protected, and got a 500: ${String(error)}`);
+        logError(`A request could not be protected, and got a 500: ${(error as Error).message}`);
         if (!response.headersSent) response.writeHead(500).end();
       },
     });

@@ -78,12 +78,11 @@ export class NodeAdapter implements ResponseAdapter {
     raw.end(isEncoded ? value : JSON.stringify(value));
   }
 
-  typeBody(body: unknown, contentType: string): void {
+  beforeSending(body: unknown, prepare: () => void): void {
     const { raw } = this;
     const json = raw.json?.bind(raw);
-    // Set at the last moment, because Nest 11 replaces a type that it finds on an error.
     raw.json = (sent): unknown => {
-      if (sent === body) raw.setHeader('Content-Type', contentType);
+      if (sent === body) prepare();
       return json?.(sent);
     };
   }

@@ -1,4 +1,4 @@
-import { STATUS_CODES, type OutgoingHttpHeaders, type ServerResponse } from 'node:http';
+import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
 import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../core/errors.js';
 import type { ResponseAdapter } from './response-adapter.js';
 
@@ -23,29 +23,18 @@ export function problemOf({ code, message, retryable }: Refusal, type = 'about:b
   return { type, title: STATUS_CODES[status], status, detail: message, code, retryable };
 }
 
-const refused = new WeakSet<ServerResponse>();
-
-/** Whether its status and headers are a refusal's. A later try may be refused while the first still runs. */
-export function carriesRefusal(raw: ServerResponse): boolean {
-  return refused.has(raw);
-}
-
-/** Gives a response the status and the headers of a refusal. */
-export function prepareRefusal(
+export function setRefusalHeaders(
   response: ResponseAdapter,
   refusal: Refusal,
   documentationUrl: string | undefined,
 ): void {
-  refused.add(response.raw);
-  response.raw.statusCode = REFUSAL_STATUS[refusal.code];
   if (documentationUrl) response.setHeader('Link', `<${documentationUrl}>; rel="describedby"`);
   const retryAfter = retryAfterSeconds(refusal);
   if (retryAfter !== undefined) response.setHeader('Retry-After', String(retryAfter));
 }
 
-/** Undoes the headers of `prepareRefusal`, for a request that is tried again. */
+/** Undoes `setRefusalHeaders`, for a request that is tried again. */
 export function withdrawRefusal(response: ResponseAdapter, earlier: OutgoingHttpHeaders): void {
-  refused.delete(response.raw);
   for (const name of ['link', 'retry-after']) {
     const value = earlier[name];
     if (value === undefined) response.removeHeader(name);
@@ -63,7 +52,7 @@ export function sendRefusal(
   if (response.raw.headersSent) return void response.raw.destroy();
   for (const name in response.headers()) response.removeHeader(name);
   for (const [name, value = ''] of Object.entries(earlier)) response.setHeader(name, value);
-  prepareRefusal(response, refusal, documentationUrl);
+  setRefusalHeaders(response, refusal, documentationUrl);
   response.send({
     kind: 'response',
     head: { status: REFUSAL_STATUS[refusal.code], headers: { 'content-type': PROBLEM_TYPE } },

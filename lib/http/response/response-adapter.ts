@@ -18,8 +18,8 @@ export interface ResponseAdapter {
   send(response: ResponseRecord): void;
   /** Sends a value as the framework would. */
   sendValue(value: unknown): void;
-  /** Gives the response this content type if it is sent with this very body. */
-  typeBody(body: unknown, contentType: string): void;
+  /** Calls `prepare` just before the response is sent, if that is with this very body. */
+  beforeSending(body: unknown, prepare: () => void): void;
   /** Makes a framework's attempts to answer a second time harmless. */
   mute(): void;
   /** Lets a running handler go on using a response that something else has sent. */

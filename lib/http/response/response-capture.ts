@@ -2,7 +2,6 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import type { IdempotencyRecord, ResponseRecord } from '../../core/engine/record.js';
 import { statusOf } from './detach.js';
 import { headSince, type LiveHead } from './head.js';
-import { carriesRefusal } from './problem.js';
 import { Recording, type RecordingListener } from './recording.js';
 import type { ResponseAdapter } from './response-adapter.js';
 import type { ResponseRecorder } from './response-recorder.js';
@@ -28,10 +27,9 @@ export class ResponseCapture {
     this.recorder = response.capture(this.current);
   }
 
-  /** Notes the status and the headers as the handler's, unless a response or a refusal has begun. Gives that status. */
+  /** Notes the status and the headers as the handler's, unless a response has begun. Gives that status. */
   noteHandlerHead(): number {
-    const isRefusal = this.current === this.sent && carriesRefusal(this.response.raw);
-    if (!this.current.head && !isRefusal) {
+    if (!this.current.head) {
       this.handlerHead = { status: statusOf(this.response.raw), headers: this.response.headers() };
     }
     return this.handlerHead.status;
