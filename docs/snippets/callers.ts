@@ -69,7 +69,10 @@ type Member = { user?: { organisation: string } };
 export const tenantsFromUser = () =>
   // #region organisation
   IdempotencyModule.forRoot({
-    tenant: (context) => context?.switchToHttp().getRequest<Member>().user?.organisation,
+    strict: true, // anything but a route is refused until it has a tenant of its own
+    tenant: (context) =>
+      context?.getType() === 'http' &&
+      context.switchToHttp().getRequest<Member>().user?.organisation,
   });
 // #endregion
 

@@ -71,7 +71,7 @@ export async function deliver(
       return emitted;
     },
   };
-  const hooks = isEvent ? { recordIf: settings.recordIf } : settings;
+  const hooks = isEvent ? { recordIf: settings.recordIf, strict: settings.strict } : settings;
   const work = executor.withHooks(plainWork, EMISSIONS, hooks, rules.name);
 
   let outcome: DeliveryOutcome = 'no key';

@@ -45,7 +45,10 @@ export class ReplayForecaster {
 
     const call = await this.callOf(muted(handler), context).catch(() => undefined);
     if (!promisedReplay(context, handler)) {
-      const replay = call && (await this.runtime.lookup.findReplay(call).catch(() => undefined));
+      // A record that is tied to nobody may be another caller's, and the guard may be all that protects it.
+      const replay = call?.hasCaller
+        ? await this.runtime.lookup.findReplay(call).catch(() => undefined)
+        : undefined;
       noteForecast(context, handler, replay ?? call);
     }
     const promised = promisedReplay(context, handler);

@@ -54,6 +54,7 @@ async function startShop(adapter: AdapterName, spec: AppSpec = {}) {
   const app = await startApp(adapter, {
     controllers: [recipes.ShopController, Things],
     nest: { rawBody: true },
+    module: { scope: () => 'ada' },
     ...spec,
     imports: [ShopModule, ...(spec.imports ?? [])],
   });
@@ -171,6 +172,12 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       send({ path: '/transfers', body: { amount }, headers: { 'x-token': '123456' } });
     expectReplay(await transfer(1), await transfer(1));
     expect((await transfer(2)).status).toBe(403);
+  });
+
+  it('gives no transfer to a caller with no token, if nobody is signed in', async () => {
+    const { send } = await startShop(adapter, { module: {} });
+    await send({ path: '/transfers', headers: { 'x-token': '123456' } });
+    expect((await send({ path: '/transfers' })).status).toBe(403);
   });
 
   it('signs a URL anew', async () => {

@@ -11,7 +11,7 @@ import { startApp, startContext, startRoute } from '../support/apps.js';
 import { CALLS, startMethod, startMutation } from '../support/calls.js';
 import { ENTRY_POINTS, HANDLERS, numbered, ROUTES, VALUE_CALLS } from '../support/entry-points.js';
 import { startIdempotency } from '../support/plain.js';
-import { failureOf, logged, pretendProduction } from '../support/tools.js';
+import { down, failureOf, logged, pretendProduction } from '../support/tools.js';
 
 const strict = { strict: true };
 const sound = { process: 'pay', scope: false } as const;
@@ -208,3 +208,32 @@ it.each(VALUE_CALLS)(
     });
   },
 );
+
+it('keeps such a value of a step, or its attempt could never be finished', async () => {
+  class Charge {
+    id = 'ch_1';
+  }
+  const idempotency = startIdempotency(strict);
+  let charges = 0;
+  const pay = (after) =>
+    idempotency.execute(
+      'key',
+      async (attempt) => after((await attempt.step('charge', () => (charges++, new Charge()))).id),
+      { process: 'pay' },
+    );
+  await failureOf(pay(down));
+  expect({ retry: await pay(String), charges, warnings: logged('warn') }).toEqual({
+    retry: 'ch_1',
+    charges: 1,
+    warnings: [expect.stringContaining('Charge')],
+  });
+});
+
+it.each(VALUE_CALLS)('fails a call whose recordIf gives no answer, on $kind', async ({ start }) => {
+  const options = { ...sound, recordIf: (() => undefined) as never };
+  const app = await start(numbered, { module: strict, options });
+  expect({ reason: await reasonOf(app.call()), retry: await app.call() }).toEqual({
+    reason: expect.stringContaining('neither true nor false'),
+    retry: { run: 1 },
+  });
+});

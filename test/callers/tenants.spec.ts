@@ -95,6 +95,21 @@ it('gives no two addresses one record or one derived key', async () => {
   );
 });
 
+it("keeps tenants' derived keys apart while it is disabled", async () => {
+  const idempotency = startIdempotency({ enabled: false });
+  const derive = (tenant) =>
+    idempotency.execute('key', (attempt) => attempt.deriveKey('charge'), { tenant });
+  expect(await derive('a')).not.toBe(await derive('b'));
+});
+
+it.each([{ id: 'a', isSuspended: false }, {}, true])('refuses %j as a tenant', async (id) => {
+  const app = await startMethod(numbered, { module: { tenant: () => id } });
+  expect({ error: (await failureOf(app.call())).message, runs: app.runs }).toEqual({
+    error: expect.stringMatching(/tenant option .* Give the tenant's id/),
+    runs: 0,
+  });
+});
+
 it('writes the documented store key', async () => {
   const [store, keys] = [new MemoryStore(), [] as string[]];
   const claim = (key, bid) => (keys.push(key), store.claim(key, bid));
@@ -173,23 +188,13 @@ it("passes on a selector's own kind of error as it is", async () => {
   expect(await failureOf(app.call())).toBeInstanceOf(NoAccount);
 });
 
-describe("the module's async scope on a consumer", () => {
-  it('is passed over, with a warning, if it is written for requests', async () => {
-    const scope = async ({ user }) => user.id;
-    const app = await startMethod(numbered, { module: { scope } });
-    await app.call();
-    expect({ retry: await app.call(), warnings: logged('warn') }).toEqual({
-      retry: { run: 1 },
-      warnings: [expect.stringContaining('share one namespace')],
-    });
-  });
-
-  it('fails the call if its lookup fails', async () => {
-    const outage = new TypeError('fetch failed', { cause: new Error('refused') });
+it.each([new TypeError('Failed to fetch'), new Error('down')])(
+  "fails a consumer's call if the module's async scope rejects with %p",
+  async (outage) => {
     const app = await startMethod(numbered, { module: { scope: () => Promise.reject(outage) } });
     expect({ cause: (await failureOf(app.call())).cause, runs: app.runs }).toEqual({
       cause: outage,
       runs: 0,
     });
-  });
-});
+  },
+);

@@ -36,7 +36,10 @@ function watch(
   }
   const later = { canActivate: async (context) => (await seen.later(context), true) };
   const store = tampered(memory, { get: trip('get'), claim: trip('claim') });
-  const spec = { module: { store, ...module }, decorators: [UseGuards(Asks, later)] };
+  const spec = {
+    module: { store, scope: () => 'ada', ...module },
+    decorators: [UseGuards(Asks, later)],
+  };
   return Object.assign(seen, { spec, forget: () => memory.delete(lastKey) });
 }
 
@@ -100,6 +103,17 @@ describe.each([
     expect(app.runs).toBe(1);
   });
 
+  it('is false if nothing ties the record to a caller, and says so', async () => {
+    const guards = watch({ scope: false, tenant: () => 'acme' });
+    const app = await start(numbered, guards.spec);
+    await app.call();
+    expect({ retry: await app.call(), answers: guards.answers, warnings: logged('warn') }).toEqual({
+      retry: { run: 1 },
+      answers: [false, false],
+      warnings: [expect.stringContaining('nothing tells its callers apart')],
+    });
+  });
+
   it('is false while the store is down, and while the first call runs', async () => {
     const [guards, work] = [watch({ onConflict: 'reject' }), gate()];
     const app = await start((given) => work.pass().then(() => numbered(given)), guards.spec);
@@ -128,7 +142,7 @@ describe.each(ADAPTERS)('willReplay with a header key on %s', (adapter) => {
   }
 
   it("is false for another user's key, and for a request with none", async () => {
-    const guards = watch();
+    const guards = watch({ scope: 'user.id' });
     const app = await start(guards);
     expectReplay(await app.send(as('ada')), await app.send(as('ada')));
     await app.send(as('bob'));
@@ -142,7 +156,7 @@ describe.each(ADAPTERS)('willReplay with a header key on %s', (adapter) => {
     ['signs in a user who has none', (request) => (request.user = { id: 'eve' })],
     ['removes the key', (request) => delete request.headers['idempotency-key']],
   ])('gives neither a run nor a replay if a later guard %s', async (_name, change) => {
-    const guards = watch();
+    const guards = watch({ scope: 'user.id' });
     const app = await start(guards);
     for (const user of ['ada', 'bob']) await app.send(as(user));
     guards.later = (context) => change(requestOf(context));
@@ -151,7 +165,7 @@ describe.each(ADAPTERS)('willReplay with a header key on %s', (adapter) => {
   });
 
   it('is false if it is asked before the sign-in, and says so', async () => {
-    const guards = watch({ strict: true });
+    const guards = watch({ strict: true, scope: 'user.id' });
     guards.later = (context) => signIn(requestOf(context));
     const app = await startRoute(adapter, numbered, guards.spec);
     expectReplay(await app.send(as('ada')), await app.send(as('ada')));

@@ -61,7 +61,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       {
         passthrough: true,
         decorators: retryingAfter(work.reached, async (error, count) => {
-          if (count > 1) await refused.pass().then(() => Promise.reject(error));
+          if (count === 1) return;
+          await refused.pass();
+          throw error;
         }),
       },
     );

@@ -36,7 +36,8 @@ export class CodecValues implements Values {
     for (const loss of findLosses(value, this.codec, type)) {
       // A route's value goes straight to the client, hidden fields and all.
       const mayLeak = loss.isUnnamed && call.origin.source === 'http' && !call.isStep;
-      if (mayLeak || call.policy.strict) {
+      // Without a step's value, no retry could finish the work.
+      if (mayLeak || (call.policy.strict && !call.isStep)) {
         throw misuse(describeLoss(call, loss, this.codec, type));
       }
       this.warn(call, loss, type);

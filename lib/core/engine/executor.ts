@@ -5,7 +5,7 @@ import type { Attempt } from './attempt.js';
 import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
-import { ONE_VALUE, withHooks, type Hooks, type Results } from './hooks.js';
+import { ONE_VALUE, withHooks, type HookSettings, type Results } from './hooks.js';
 import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
 import { TransactionLink } from './transaction-link.js';
@@ -64,7 +64,7 @@ export class Executor {
   execute<T>(
     call: Call | undefined,
     operation: (attempt: Attempt) => T | Promise<T>,
-    options: WorkOptions & Hooks,
+    options: WorkOptions & HookSettings,
     owner: string,
   ): Promise<RunResult<T>> {
     const run = (attempt: RunningAttempt): T | Promise<T> =>
@@ -73,10 +73,10 @@ export class Executor {
     return this.perform(call, this.withHooks(work, ONE_VALUE as Results<T>, options, owner));
   }
 
-  withHooks<T>(work: Work<T>, results: Results<T>, hooks: Hooks, owner: string): Work<T> {
-    return (hooks.recordIf ?? hooks.onReplay)
-      ? withHooks(work, results, hooks, owner, this.gateway.reporter.warnOnce)
-      : work;
+  withHooks<T>(work: Work<T>, results: Results<T>, hooks: HookSettings, owner: string): Work<T> {
+    if (!hooks.recordIf && !hooks.onReplay) return work;
+    const warnOrRefuse = hooks.strict ? refuseCall : this.gateway.reporter.warnOnce;
+    return withHooks(work, results, hooks, owner, warnOrRefuse);
   }
 
   isInTransaction(context: unknown): boolean {

@@ -1,5 +1,6 @@
 import { callOption } from '../callbacks.js';
 import { andThen } from '../maybe-async.js';
+import type { WarnOrRefuse } from '../strict.js';
 import type { Outcome, Work } from './work.js';
 
 /** The app's say in what is recorded and what is replayed. */
@@ -7,6 +8,8 @@ export interface Hooks {
   readonly recordIf?: (result: unknown) => unknown;
   readonly onReplay?: (result: unknown, context?: never) => unknown;
 }
+
+export type HookSettings = Hooks & { readonly strict: boolean };
 
 /** How to reach the app's values in a work's result. */
 export interface Results<T> {
@@ -41,7 +44,7 @@ export function withHooks<T>(
   results: Results<T>,
   { recordIf, onReplay }: Hooks,
   owner: string,
-  warnOnce: (message: string) => void,
+  warnOrRefuse: WarnOrRefuse,
 ): Work<T> {
   const hooked = { ...work };
   if (onReplay) {
@@ -61,8 +64,8 @@ export function withHooks<T>(
       if (verdict === false) return true;
       // Were this a failure, a hook that forgets to return would run all work twice.
       if (!verdict) {
-        warnOnce(
-          `The recordIf option of ${owner} gave neither true nor false, so the result was recorded. Only false frees the key.`,
+        warnOrRefuse(
+          `The recordIf option of ${owner} gave neither true nor false. Only false frees the key.`,
         );
       }
     }

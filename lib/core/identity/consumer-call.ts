@@ -1,7 +1,6 @@
-import { isFailedLookup } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
-import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
 import { fingerprintOf, OpaqueValue } from './fingerprint.js';
 import { scopeText, storeKeyOf } from './keys.js';
 import { pickFingerprint, pickTenant, select, type HandlerRules } from './selectors.js';
@@ -30,6 +29,7 @@ export function consumerCall(
         fingerprint,
         policy: settings,
         origin,
+        hasCaller: scope !== undefined,
       })),
     ),
   );
@@ -61,18 +61,14 @@ function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<st
 }
 
 /**
- * The module's scope may be written for requests only, and throw on anything else. A failed lookup is
- * not passed over, since its retry would land in another namespace and run again.
+ * The module's scope may be written for requests only, and throw on anything else. A rejection is not
+ * passed over: it may be a failed lookup, whose retry would land in another namespace and run again.
  */
 function leniently<T>(pick: () => MaybeAsync<T>): MaybeAsync<T | undefined> {
-  const passOver = (error: unknown): undefined => {
-    if (error instanceof OpaqueValue || isFailedLookup(error)) throw error;
-    return undefined;
-  };
   try {
-    const picked = pick();
-    return isPromise(picked) ? picked.catch(passOver) : picked;
+    return pick();
   } catch (error) {
-    return passOver(error);
+    if (error instanceof OpaqueValue) throw error;
+    return undefined;
   }
 }

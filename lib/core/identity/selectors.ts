@@ -1,6 +1,6 @@
 import { callOption } from '../callbacks.js';
 import type { Origin } from '../engine/call.js';
-import { refuse } from '../errors.js';
+import { misuse, refuse } from '../errors.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { CallContext, Selector } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
@@ -67,8 +67,14 @@ export function acceptTenant(
   { name, doubts, warnOrRefuse }: TenantRules,
   id: unknown,
 ): string | undefined {
-  const tenant = scopeText(id, doubts);
+  const isId = id !== true && typeof id !== 'function' && typeof id !== 'symbol';
+  const tenant = isId ? scopeText(id, doubts) : undefined;
   if (tenant !== undefined) return tenant;
+  if (id) {
+    throw misuse(
+      `The tenant option of ${name} gave no id, or an object with an empty field. Give the tenant's id, such as tenant.id.`,
+    );
+  }
   warnOrRefuse(
     `The tenant option yielded nothing on ${name}, and all calls with no tenant share their keys. ` +
       'Set tenant: false where that is intended.',

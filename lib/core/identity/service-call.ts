@@ -39,7 +39,7 @@ export function serviceCall(
 
 function tenantOf(options: LookupOptions, rules: TenantRules): MaybeAsync<string | undefined> {
   const { tenant } = options;
-  if (tenant === false || !rules.settings.enabled) return undefined;
+  if (tenant === false) return undefined;
   const isGiven = tenant !== undefined || ('tenant' in options && !rules.settings.tenant);
   return isGiven ? acceptTenant(rules, tenant) : pickTenant(rules);
 }

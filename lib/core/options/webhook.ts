@@ -6,7 +6,7 @@ import { merge } from './settings.js';
 export interface WebhookOptions extends IdempotentOptions {
   /** Where the event's id is, such as `'body.id'`. */
   key: string | Selector;
-  /** The sender's name, since two senders may use the same id. */
+  /** A name for this endpoint alone. Two with one name would each skip the events that the other has had. */
   process: string;
 }
 
