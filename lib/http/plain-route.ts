@@ -18,7 +18,7 @@ import {
 import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
 import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
 import { splitUrl } from './request/target.js';
-import { isGone } from './response/detach.js';
+import { isFailing, isGone } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
 import type { Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
@@ -64,6 +64,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
   readonly context: PlainContext;
   private readonly response: ResponseAdapter;
   private readonly earlierHeaders: OutgoingHttpHeaders;
+  private readonly earlierStatus: number;
 
   constructor(
     private readonly rules: HandlerRules,
@@ -73,6 +74,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     this.context = new PlainContext(exchange.request, exchange.response);
     this.response = adapterOf(exchange.response);
     this.earlierHeaders = this.response.headers();
+    this.earlierStatus = this.response.raw.statusCode;
   }
 
   start(): void {
@@ -90,7 +92,8 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
   }
 
   isWaiting(): boolean {
-    return !this.response.raw.headersSent && !this.hasLostBody();
+    const { raw } = this.response;
+    return !raw.headersSent && !isFailing(raw, this.earlierStatus) && !this.hasLostBody();
   }
 
   hasLostBody(): boolean {

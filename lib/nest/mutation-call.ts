@@ -9,7 +9,7 @@ import {
   select,
   type HandlerRules,
 } from '../core/identity/selectors.js';
-import { identifyCaller, isKnown, type Caller } from '../http/request/caller.js';
+import { identifyCaller, type Caller } from '../http/request/caller.js';
 import { fingerprintExactly } from '../http/request/exact-integers.js';
 import { parseHeaderKey } from '../http/request/header-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
@@ -64,7 +64,7 @@ export async function callOfMutation(
     fingerprint: fingerprintExactly([picked, credentials], request, rules.doubts),
     policy: settings,
     origin,
-    hasCaller: isKnown({ scope, credentials }),
+    hasScope: scope !== undefined,
   };
 }
 

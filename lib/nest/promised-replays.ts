@@ -39,9 +39,9 @@ export function keepPromise(
         `A call of ${handler.name} changed after a guard had asked willReplay(), so its retries are not let through. ` +
           'Put that guard after those that set the user and the tenant.',
       );
-    } else if (call && !call.hasCaller) {
+    } else if (call && !call.hasScope) {
       handler.warnOnce(
-        `willReplay() is false on ${handler.name}, because nothing tells its callers apart. ` +
+        `willReplay() is false on ${handler.name}, because its caller has no scope. ` +
           'For its retries to pass that guard, set scope to what identifies the caller.',
       );
     }

@@ -46,7 +46,7 @@ export class ReplayForecaster {
     const call = await this.callOf(muted(handler), context).catch(() => undefined);
     if (!promisedReplay(context, handler)) {
       // A record that is tied to nobody may be another caller's, and the guard may be all that protects it.
-      const replay = call?.hasCaller
+      const replay = call?.hasScope
         ? await this.runtime.lookup.findReplay(call).catch(() => undefined)
         : undefined;
       noteForecast(context, handler, replay ?? call);

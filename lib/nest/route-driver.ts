@@ -4,40 +4,37 @@ import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
 import type { ResponseRecord } from '../core/engine/record.js';
-import type { RunningAttempt } from '../core/engine/work.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
-import type { Driver } from '../http/driver.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
-import { isGone } from '../http/response/detach.js';
 import { withdrawRefusal } from '../http/response/problem.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
 import type { Handler } from './discovery/handler.js';
-import { starterOf, type StartHandler } from './handler-entry.js';
-import { endingOf, IdempotencyHttpException, toHttpException } from './http-exception.js';
+import { starterOf } from './handler-entry.js';
+import { IdempotencyHttpException, toHttpException } from './http-exception.js';
 import { HandleLater } from './internals/handle-later.js';
 import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
-
-/** What timeout middleware answers. */
-const TIMEOUT_STATUSES = new Set([408, 503, 504]);
+import { RouteTry, type Tries } from './route-try.js';
 
 /**
  * Drives a request's lifecycle from Nest's interceptors. The key is claimed inside all the others,
  * where uploads are parsed and no timeout hides the handler's end. A recorded response is replayed
  * from the global interceptor, so that those between the two see no result.
  */
-export class RouteDriver implements Protection {
+export class RouteDriver implements Protection, Tries {
   attempt?: Attempt;
   isReplay = false;
   /** The try that holds the key. */
   holder?: ProtectedRequest;
   /** Set by the method's wrapper, once the pipes have passed. */
   hasHandlerStarted = false;
+  /** By timeout middleware, before the handler could start. */
+  wasAnsweredEarly = false;
   private readonly request: HttpRequest;
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly routeStatus: number;
@@ -106,7 +103,7 @@ export class RouteDriver implements Protection {
     const start = starterOf(this.handler, next);
     return new Observable((chain) => {
       // An interceptor in between has tried again after the error that ended it.
-      if (this.hasSentReplay) return chain.complete();
+      if (this.hasSentReplay || this.wasAnsweredEarly) return chain.complete();
       const { route, response, earlierHeaders } = this;
       new ProtectedRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
     });
@@ -175,99 +172,6 @@ export class RouteDriver implements Protection {
       this.hasRefusalHead ||= !isShared;
     }
     return exception;
-  }
-}
-
-/** One try at the handler. Once it holds the key, it stays subscribed when the interceptors above unsubscribe. */
-class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
-  private attempt?: Attempt;
-  private holder!: ProtectedRequest;
-  private last: unknown;
-
-  constructor(
-    private readonly driver: RouteDriver,
-    private readonly start: StartHandler,
-    private readonly chain: Subscriber<unknown>,
-  ) {}
-
-  get context(): ExecutionContext {
-    return this.driver.context;
-  }
-
-  call(): MaybeAsync<Call | undefined> {
-    return this.driver.beginTry();
-  }
-
-  isWaiting(): boolean {
-    const { headersSent, statusCode } = this.driver.response.raw;
-    const hasTimedOut = headersSent && statusCode >= 400;
-    return !this.chain.closed && !hasTimedOut;
-  }
-
-  /** The interceptors above must still end, since one may hold a transaction. */
-  giveUp(): void {
-    this.chain.error(new Error('The request was answered early, so its handler has not run.'));
-  }
-
-  runHandler(attempt: RunningAttempt, holder?: ProtectedRequest): void {
-    const { driver, chain } = this;
-    driver.attempt = this.attempt = attempt;
-    if (!holder) return chain.add(this.start(attempt).subscribe(driver.relayTo(chain)));
-    driver.holder = this.holder = holder;
-    driver.hasHandlerStarted = false;
-    chain.add(() => holder.callerStoppedWaiting());
-    this.start(attempt).subscribe(this);
-  }
-
-  replay(replay: Replay): void {
-    this.driver.replay(replay, this.chain);
-  }
-
-  fail(error: unknown): void {
-    // Another try may hold the key by now.
-    if (!this.chain.closed) this.driver.fail(error, this.chain);
-  }
-
-  onFinished(): void {
-    const { driver } = this;
-    // An interceptor may have tried again since.
-    if (driver.attempt === this.attempt) driver.holder = driver.attempt = undefined;
-  }
-
-  hasHandlerStarted(): boolean {
-    return this.driver.hasHandlerStarted;
-  }
-
-  mayBeTimeout(status: number): boolean {
-    return TIMEOUT_STATUSES.has(status);
-  }
-
-  // What the handler gives.
-
-  next(value: unknown): void {
-    this.last = value;
-  }
-
-  error(error: unknown): void {
-    const { driver } = this;
-    const hungUp = isGone(driver.response.raw);
-    this.holder.handlerThrew(
-      driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
-    );
-    this.chain.error(driver.toException(error));
-  }
-
-  complete(): void {
-    const { last, driver } = this;
-    // `return res.status(500).send()` returns no value of the handler's own.
-    const pending = this.holder.handlerReturned(driver.response.wraps(last) ? undefined : last);
-    if (pending) void pending.then(() => this.emit());
-    else this.emit();
-  }
-
-  private emit(): void {
-    this.chain.next(this.last);
-    this.chain.complete();
   }
 }
 

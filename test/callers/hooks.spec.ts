@@ -53,14 +53,17 @@ describe.each(VALUE_CALLS)('on $kind', ({ start }) => {
   });
 });
 
-it('records the result if recordIf returns nothing, and warns', async () => {
-  const app = await startMethod(numbered, { options: { recordIf: (() => undefined) as never } });
-  await app.call();
-  expect({ retry: await app.call(), warnings: logged('warn') }).toEqual({
-    retry: { run: 1 },
-    warnings: [expect.stringContaining('Only false frees the key')],
-  });
-});
+it.each([undefined, 'declined'])(
+  'records the result if recordIf gives %s, and warns',
+  async (verdict) => {
+    const app = await startMethod(numbered, { options: { recordIf: (() => verdict) as never } });
+    await app.call();
+    expect({ retry: await app.call(), warnings: logged('warn') }).toEqual({
+      retry: { run: 1 },
+      warnings: [expect.stringContaining('Only false frees the key')],
+    });
+  },
+);
 
 it('gives the hooks each value of a stream', async () => {
   const app = await startMessage(({ run }) => of(run, 5), {

@@ -176,8 +176,10 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
 
   it('gives no transfer to a caller with no token, if nobody is signed in', async () => {
     const { send } = await startShop(adapter, { module: {} });
-    await send({ path: '/transfers', headers: { 'x-token': '123456' } });
-    expect((await send({ path: '/transfers' })).status).toBe(403);
+    const transfer = (headers) =>
+      send({ path: '/transfers', headers: { cookie: 'lang=en', ...headers } });
+    await transfer({ 'x-token': '123456' });
+    expect((await transfer({})).status).toBe(403);
   });
 
   it('signs a URL anew', async () => {

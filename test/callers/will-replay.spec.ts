@@ -110,7 +110,7 @@ describe.each([
     expect({ retry: await app.call(), answers: guards.answers, warnings: logged('warn') }).toEqual({
       retry: { run: 1 },
       answers: [false, false],
-      warnings: [expect.stringContaining('nothing tells its callers apart')],
+      warnings: [expect.stringContaining('its caller has no scope')],
     });
   });
 

@@ -5,6 +5,7 @@ import { MemoryStore } from 'nestjs-idempotency';
 import { from, mergeMap, race, retry } from 'rxjs';
 import { ADAPTERS, expectReplay, startRoute } from '../support/apps.js';
 import { numbered } from '../support/entry-points.js';
+import { startPlainRoute } from '../support/plain.js';
 import { until } from '../support/servers/process.js';
 import { down, gate, tampered } from '../support/tools.js';
 
@@ -42,12 +43,16 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     const app = await startRoute(adapter, numbered, {
       module: { store: slowAtFirst(claim.pass) },
       middleware: [timeout],
+      decorators: [
+        UseInterceptors({ intercept: (_context, next) => next.handle().pipe(retry(50)) }),
+      ],
     });
     expect((await app.send()).status).toBe(503);
     claim.open();
     await until('the key to be settled', () => app.events.some(isEnd));
     expectReplay(await app.send(), await app.send());
-    expect(app.runs).toBe(1);
+    const claims = app.events.filter(({ type }) => type === 'miss').length;
+    expect({ runs: app.runs, claims }).toEqual({ runs: 1, claims: 2 });
   });
 
   it("takes the status that the handler sets while a later try's refusal is pending", async () => {
@@ -96,3 +101,29 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     expectReplay(first, await app.send());
   });
 });
+
+it.each([
+  ['Nest', startRoute],
+  ['the plugin', startPlainRoute],
+])(
+  "does not start the handler while a timeout's answer is in Fastify's onSend, with %s",
+  async (_name, start) => {
+    const [claim, sending] = [gate(), gate()];
+    const timeouts = [(reply) => void claim.reached.then(() => void reply.code(503).send())];
+    const app = await start('Fastify', numbered, {
+      module: { store: slowAtFirst(claim.pass) },
+      onFastify(fastify) {
+        fastify.addHook('onRequest', async (_request, reply) => timeouts.pop()?.(reply));
+        fastify.addHook('onSend', sending.pass);
+      },
+    });
+    const pending = app.send();
+    await sending.reached;
+    claim.open();
+    await until('the claim to be made', () => app.events.length > 0);
+    sending.open();
+    await pending;
+    await until('the key to be settled', () => app.events.some(isEnd));
+    expect(app.runs).toBe(0);
+  },
+);

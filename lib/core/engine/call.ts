@@ -33,8 +33,8 @@ export interface Call {
   readonly fingerprint: string;
   readonly policy: Policy;
   readonly origin: Origin;
-  /** Whether a scope or credentials tie its record to one caller. Only `willReplay` asks. */
-  readonly hasCaller?: boolean;
+  /** For `willReplay`. Credentials are not enough, since many callers may send one cookie. */
+  readonly hasScope?: boolean;
   /** A step is part of its attempt, so only its errors are reported. */
   readonly isStep?: boolean;
   /** The step's name. The slots of the steps' index have none. */

@@ -63,7 +63,7 @@ export function withHooks<T>(
       const verdict = await callOption('recordIf', owner, () => recordIf(value));
       if (verdict === false) return true;
       // Were this a failure, a hook that forgets to return would run all work twice.
-      if (!verdict) {
+      if (verdict !== true) {
         warnOrRefuse(
           `The recordIf option of ${owner} gave neither true nor false. Only false frees the key.`,
         );

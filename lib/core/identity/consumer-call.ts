@@ -29,7 +29,7 @@ export function consumerCall(
         fingerprint,
         policy: settings,
         origin,
-        hasCaller: scope !== undefined,
+        hasScope: scope !== undefined,
       })),
     ),
   );

@@ -15,10 +15,6 @@ export interface Caller {
   readonly credentials?: readonly unknown[];
 }
 
-export function isKnown({ scope, credentials }: Caller): boolean {
-  return scope !== undefined || credentials !== undefined;
-}
-
 type Signed = Pick<HttpRequest, 'headers' | 'user'>;
 
 /** So that a busy route does not build its warning for every request. */

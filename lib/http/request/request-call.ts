@@ -2,7 +2,7 @@ import type { Call } from '../../core/engine/call.js';
 import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
 import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
 import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
-import { identifyCaller, isKnown, type Caller } from './caller.js';
+import { identifyCaller, type Caller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
 import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
@@ -37,11 +37,11 @@ export function callOfRequest(
   const process = isHeaderKey ? HEADER_PROCESS : origin.process;
   const callWith = (key: string, tenant: string | undefined, caller: Caller): MaybeAsync<Call> => {
     const storeKey = storeKeyOf({ tenant, scope: caller.scope }, process, key);
-    const hasCaller = isKnown(caller);
+    const hasScope = caller.scope !== undefined;
     const target = targetOf(request, routing?.());
     return andThen(
       fingerprintRequest(rules, inputs, target, caller, isHeaderKey),
-      (fingerprint) => ({ key, storeKey, fingerprint, policy: settings, origin, hasCaller }),
+      (fingerprint) => ({ key, storeKey, fingerprint, policy: settings, origin, hasScope }),
     );
   };
 

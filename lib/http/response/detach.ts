@@ -9,6 +9,11 @@ export function statusOf(raw: Detached): number {
   return raw[LATE_STATUS] ?? raw.statusCode;
 }
 
+/** Whether a failure has been sent, or begun since the status was `earlierStatus`. Fastify's hooks may hold one back. */
+export function isFailing(raw: ServerResponse, earlierStatus: number): boolean {
+  return raw.statusCode >= 400 && (raw.headersSent || raw.statusCode !== earlierStatus);
+}
+
 /** Whether the client has hung up. An HTTP/2 response leaves that to its stream. */
 export function isGone(raw: ServerResponse & { stream?: { destroyed: boolean } }): boolean {
   return (raw.stream ?? raw).destroyed;

@@ -1,0 +1,132 @@
+import type { ExecutionContext } from '@nestjs/common';
+import type { Observer, Subscriber } from 'rxjs';
+import type { Attempt } from '../core/engine/attempt.js';
+import type { Call } from '../core/engine/call.js';
+import type { RunningAttempt } from '../core/engine/work.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Driver } from '../http/driver.js';
+import type { ProtectedRequest } from '../http/protected-request.js';
+import { isFailing, isGone } from '../http/response/detach.js';
+import type { Replay } from '../http/response/replay.js';
+import type { ResponseAdapter } from '../http/response/response-adapter.js';
+import type { StartHandler } from './handler-entry.js';
+import { endingOf } from './http-exception.js';
+
+/** What timeout middleware answers. */
+const TIMEOUT_STATUSES = new Set([408, 503, 504]);
+
+/** What the tries of one request share. */
+export interface Tries {
+  readonly context: ExecutionContext;
+  readonly response: ResponseAdapter;
+  attempt?: Attempt;
+  holder?: ProtectedRequest;
+  hasHandlerStarted: boolean;
+  wasAnsweredEarly: boolean;
+  beginTry(): MaybeAsync<Call | undefined>;
+  relayTo(outside: Subscriber<unknown>): Observer<unknown>;
+  replay(replay: Replay, chain: Subscriber<unknown>): void;
+  fail(error: unknown, chain: Subscriber<unknown>): void;
+  toException(error: unknown): unknown;
+}
+
+/** One try at the handler. Once it holds the key, it stays subscribed when the interceptors above unsubscribe. */
+export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
+  private attempt?: Attempt;
+  private holder!: ProtectedRequest;
+  private last: unknown;
+  private earlierStatus = 0;
+
+  constructor(
+    private readonly driver: Tries,
+    private readonly start: StartHandler,
+    private readonly chain: Subscriber<unknown>,
+  ) {}
+
+  get context(): ExecutionContext {
+    return this.driver.context;
+  }
+
+  call(): MaybeAsync<Call | undefined> {
+    const call = this.driver.beginTry();
+    this.earlierStatus = this.driver.response.raw.statusCode;
+    return call;
+  }
+
+  isWaiting(): boolean {
+    const {
+      response: { raw },
+      holder,
+    } = this.driver;
+    // While an earlier try is about, a new status is its handler's.
+    return !this.chain.closed && !isFailing(raw, holder ? raw.statusCode : this.earlierStatus);
+  }
+
+  /** The interceptors above must still end, since one may hold a transaction. */
+  giveUp(): void {
+    if (this.chain.closed) return;
+    this.driver.wasAnsweredEarly = true;
+    this.chain.error(new Error('The request was answered early, so its handler has not run.'));
+  }
+
+  runHandler(attempt: RunningAttempt, holder?: ProtectedRequest): void {
+    const { driver, chain } = this;
+    driver.attempt = this.attempt = attempt;
+    if (!holder) return chain.add(this.start(attempt).subscribe(driver.relayTo(chain)));
+    driver.holder = this.holder = holder;
+    driver.hasHandlerStarted = false;
+    chain.add(() => holder.callerStoppedWaiting());
+    this.start(attempt).subscribe(this);
+  }
+
+  replay(replay: Replay): void {
+    this.driver.replay(replay, this.chain);
+  }
+
+  fail(error: unknown): void {
+    // Another try may hold the key by now.
+    if (!this.chain.closed) this.driver.fail(error, this.chain);
+  }
+
+  onFinished(): void {
+    const { driver } = this;
+    // An interceptor may have tried again since.
+    if (driver.attempt === this.attempt) driver.holder = driver.attempt = undefined;
+  }
+
+  hasHandlerStarted(): boolean {
+    return this.driver.hasHandlerStarted;
+  }
+
+  mayBeTimeout(status: number): boolean {
+    return TIMEOUT_STATUSES.has(status);
+  }
+
+  // What the handler gives.
+
+  next(value: unknown): void {
+    this.last = value;
+  }
+
+  error(error: unknown): void {
+    const { driver } = this;
+    const hungUp = isGone(driver.response.raw);
+    this.holder.handlerThrew(
+      driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
+    );
+    this.chain.error(driver.toException(error));
+  }
+
+  complete(): void {
+    const { last, driver } = this;
+    // `return res.status(500).send()` returns no value of the handler's own.
+    const pending = this.holder.handlerReturned(driver.response.wraps(last) ? undefined : last);
+    if (pending) void pending.then(() => this.emit());
+    else this.emit();
+  }
+
+  private emit(): void {
+    this.chain.next(this.last);
+    this.chain.complete();
+  }
+}
