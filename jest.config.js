@@ -3,6 +3,8 @@ export default {
   testRegex: '\\.spec\\.ts$',
   testTimeout: 30_000,
   maxWorkers: 2,
+  // A worker keeps each suite's modules and AsyncLocalStorages, and slows down with every one.
+  workerIdleMemoryLimit: '500MB',
   setupFilesAfterEnv: ['<rootDir>/test/support/setup.ts'],
   extensionsToTreatAsEsm: ['.ts'],
   transform: {

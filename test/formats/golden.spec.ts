@@ -12,10 +12,9 @@ import { LOOPBACK } from '../support/servers/process.js';
 import { startRedis } from '../support/servers/redis.js';
 import { poolFor } from '../support/stores.js';
 import { afterTest, describeWith, tampered } from '../support/tools.js';
+import { fixture, golden } from './released.js';
 import { SCENARIOS } from './scenarios.js';
 
-const fixture = (name) => readFileSync(`test/fixtures/v1/${name}`, 'utf8');
-const golden = JSON.parse(fixture('records.json'));
 const claim = {
   token: 'token',
   fingerprint: 'print',

@@ -4,9 +4,9 @@ import Keyv from 'keyv';
 import { keyValueStore, MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import { storeContract } from 'nestjs-idempotency/testing';
 import { keyvStore } from '../../docs/snippets/keyv.js';
 import { memcachedStore } from '../../docs/snippets/memcached.js';
+import { brokenCases } from '../support/broken-cases.js';
 import { startMemcached } from '../support/servers/memcached.js';
 import { startPgBouncer, startPostgres } from '../support/servers/postgres.js';
 import { LOOPBACK } from '../support/servers/process.js';
@@ -21,20 +21,11 @@ import { describeWith, tampered } from '../support/tools.js';
 
 type Connect = () => IdempotencyStore | Promise<IdempotencyStore>;
 
-/** The names of the cases that fail. They run at once, as the contract allows. */
-async function failures(connect: Connect, { explain = true } = {}) {
+async function failures(connect: Connect) {
   const [store, peer] = [await connect(), await connect()];
-  const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 300 });
-  const results = await Promise.all(
-    cases.map(({ name, run }) =>
-      run().then(
-        () => [],
-        (error) => [explain ? `${name}: ${error.message}` : name],
-      ),
-    ),
-  );
+  const broken = await brokenCases(store, peer);
   await Promise.all([store.onShutdown?.(), peer.onShutdown?.()]);
-  return results.flat();
+  return broken;
 }
 
 const keepsTheContract = (name: string, connect: Connect) =>
@@ -141,7 +132,8 @@ describeWith(['postgres', 'pgbouncer'], 'PostgreSQL', () => {
 });
 
 describe('the contract catches', () => {
-  const failing = (connect: Connect) => failures(connect, { explain: false });
+  const failing = async (connect: Connect) =>
+    (await failures(connect)).map((text) => text.split(': ')[0]);
 
   it('a claim that reads and then writes', async () => {
     const cache = new Map();

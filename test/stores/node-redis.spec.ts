@@ -4,7 +4,8 @@ import { RedisStore, type NodeRedisClient, type RedisClient } from 'nestjs-idemp
 import { createClient, createClientPool, createCluster, createSentinel, RESP_TYPES } from 'redis';
 import { createClient as createClient5, createCluster as createCluster5 } from '@redis/client';
 import { overIoredis, overNodeRedis } from '../../docs/snippets/redis.js';
-import { appOn, at, breachesOf, scriptCallsOf, storeOn } from '../support/redis-app.js';
+import { brokenCases } from '../support/broken-cases.js';
+import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { ask, SENTINEL_NAME, startCluster, startSentinelSet } from '../support/servers/redis.js';
@@ -38,7 +39,7 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
 
   async function breachesWith(create: () => NodeRedisClient, options = {}) {
     const open = async () => storeOn(await connected(create()), options);
-    return breachesOf(await open(), await open());
+    return brokenCases(await open(), await open());
   }
 
   describe.each([2, 3])('keeps the contract under RESP%d', (RESP) => {
@@ -84,7 +85,7 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
     const url = `redis://${LOOPBACK}:${primary.port}`;
     const [first, second] = [overIoredis(url), await overNodeRedis(url)];
     afterTest(() => (first.client.disconnect(), second.client.destroy()));
-    expect(await breachesOf(first.store, second.store)).toEqual([]);
+    expect(await brokenCases(first.store, second.store)).toEqual([]);
   });
 
   it("neither follows nor changes the app's type mapping", async () => {

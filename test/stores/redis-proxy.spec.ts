@@ -5,7 +5,8 @@ import { Redis } from 'ioredis';
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { createClient } from 'redis';
 import { behindTwemproxy } from '../../docs/snippets/redis.js';
-import { appOn, at, breachesOf, scriptCallsOf, storeOn } from '../support/redis-app.js';
+import { brokenCases } from '../support/broken-cases.js';
+import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, type Server } from '../support/servers/process.js';
 import { ask, startRedis, startTwemproxy } from '../support/servers/redis.js';
 import { afterTest, describeWith, failureOf, logger } from '../support/tools.js';
@@ -38,7 +39,7 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
   describe.each(Object.entries(CLIENTS))('under %s', (_name, connect) => {
     it.each([{}, { batch: false }])('keeps the contract with %j', async (options) => {
       const open = async () => storeOn(await connect(proxy), options);
-      expect(await breachesOf(await open(), await open())).toEqual([]);
+      expect(await brokenCases(await open(), await open())).toEqual([]);
     });
 
     it('gives each key to one claim, with no boot check', async () => {

@@ -1,6 +1,4 @@
-import type { IdempotencyStore } from 'nestjs-idempotency';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import { storeContract } from 'nestjs-idempotency/testing';
 import { startContext } from './apps.js';
 import { LOOPBACK, until } from './servers/process.js';
 import { ask } from './servers/redis.js';
@@ -35,18 +33,4 @@ export async function scriptCallsOf({ port }, action: () => Promise<unknown>) {
   await ask(port, 'config', 'resetstat');
   await action();
   return Number(/evalsha:calls=(\d+)/.exec(String(await ask(port, 'info', 'commandstats')))?.[1]);
-}
-
-/** The cases of the store contract that fail, with the reason. */
-export async function breachesOf(store: IdempotencyStore, peer: IdempotencyStore) {
-  const cases = storeContract(() => store, { createPeer: () => peer, shortTime: 300 });
-  const results = await Promise.all(
-    cases.map(({ name, run }) =>
-      run().then(
-        () => [],
-        (error) => [`${name}: ${error.message}`],
-      ),
-    ),
-  );
-  return results.flat();
 }

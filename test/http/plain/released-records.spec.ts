@@ -1,13 +1,12 @@
 // Records that a released Nest app has stored, for a route that has since moved out of Nest.
-import { readFileSync } from 'node:fs';
 import { describe, expect, it } from '@jest/globals';
 import multer from 'multer';
 import { MemoryStore } from 'nestjs-idempotency';
+import { golden } from '../../formats/released.js';
 import type { PortableSpec } from '../../support/apps.js';
 import { typed, type Sent } from '../../support/client.js';
 import { PLAIN_SERVERS, startPlainRoute } from '../../support/plain.js';
 
-const golden = JSON.parse(readFileSync('test/fixtures/v1/records.json', 'utf8'));
 const claim = { token: 'token', lease: 60_000, ttl: 60_000, mayTakeOver: true };
 
 const form = typed(
