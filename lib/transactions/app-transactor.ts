@@ -19,10 +19,11 @@ const DOUBT_BACKOFF = { retries: 6, interval: 20, multiplier: 2 };
 /** Thrown through the app's `run`, to roll back work that returned a failure. */
 class Rollback extends Error {}
 
+/** One for all instances, since each storage slows every promise down for as long as the process lives. */
+const runningByOwner = new AsyncLocalStorage<Map<AppTransactor, { tx: unknown }>>();
+
 /** Opens and joins the app's transactions, and has the record written in them. */
 export class AppTransactor implements Transactor {
-  private readonly running = new AsyncLocalStorage<{ tx: unknown }>();
-
   constructor(
     private readonly store: IdempotencyStore,
     private readonly options: TransactionOptions = {},
@@ -34,7 +35,7 @@ export class AppTransactor implements Transactor {
   }
 
   enclosing(): unknown {
-    return this.running.getStore()?.tx;
+    return runningByOwner.getStore()?.get(this)?.tx;
   }
 
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
@@ -127,7 +128,8 @@ export class AppTransactor implements Transactor {
   private async runIn<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     const running = { tx };
     try {
-      return await this.running.run(running, () => work.run(tx));
+      const withThis = new Map(runningByOwner.getStore()).set(this, running);
+      return await runningByOwner.run(withThis, () => work.run(tx));
     } finally {
       // A call that the work did not wait for is no part of its transaction.
       running.tx = undefined;

@@ -19,11 +19,12 @@ export async function expectNothingHeld(server: Server, checkedOut: () => number
   await until('every connection to return to its pool', () => checkedOut() === 0, 3000);
 }
 
+const callers = new AsyncLocalStorage<unknown>();
+
 /** One library on one database, as an app uses it. */
 export class Rig<Tx = unknown> {
   server!: Server;
   client!: Client<Tx>;
-  private readonly callers = new AsyncLocalStorage<Tx>();
 
   /** An app with the manual's set-up and an empty store. */
   async startApp(module: IdempotencyOptions = {}) {
@@ -40,7 +41,7 @@ export class Rig<Tx = unknown> {
 
   /** An app whose `transactions.current` finds the transaction of `asCaller`. */
   startJoiningApp(module: IdempotencyOptions = {}) {
-    const current = () => this.callers.getStore();
+    const current = () => callers.getStore();
     return this.startApp({
       transactions: { current, ...this.client.options.transactions! },
       ...module,
@@ -48,11 +49,11 @@ export class Rig<Tx = unknown> {
   }
 
   asCaller(work: Work<Tx>, isolation?: Isolation) {
-    return this.client.transaction((tx) => this.callers.run(tx, work, tx), isolation);
+    return this.client.transaction((tx) => callers.run(tx, work, tx), isolation);
   }
 
   asCallerInSavepoint(outer: Tx, work: Work<Tx>) {
-    return this.client.savepoint(outer, (tx) => this.callers.run(tx, work, tx));
+    return this.client.savepoint(outer, (tx) => callers.run(tx, work, tx));
   }
 
   /** Writes one effect, and gives a receipt. */
