@@ -1,4 +1,4 @@
-import { describe, expect, it } from '@jest/globals';
+import { describe, expect, it, jest } from '@jest/globals';
 import { startContext } from '../support/apps.js';
 import { useLedger } from '../support/ledger.js';
 import { until } from '../support/servers/process.js';
@@ -66,6 +66,25 @@ describeWith(['postgres'], 'a transaction', () => {
       });
       await untilNoTransaction();
       expect(pool().idleCount).toBe(pool().totalCount);
+    });
+
+    it('lets go of its key and its caller although its work hangs, and that work writes nothing', async () => {
+      const [store, work] = [await newStore(), gate()];
+      const { service, seen } = await serviceWith({ store, ...runner() });
+      const renew = jest.spyOn(store, 'renew').mockImplementation(down);
+      const hangs = (attempt) => work.pass().then(() => pay(attempt));
+      const hung = failureOf(service.execute('key', hangs, { lease: 300 }));
+      await seen('lease-lost');
+      renew.mockRestore();
+      const { code } = await hung;
+      const heir = await service.execute('key', pay, { onConflict: 'reject' });
+      work.open();
+      await untilNoTransaction();
+      expect({ heir, code, rows: await rows() }).toEqual({
+        heir: 'paid',
+        code: 'IDEMPOTENCY_KEY_IN_USE',
+        rows: 1,
+      });
     });
   });
 

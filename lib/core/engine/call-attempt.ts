@@ -140,8 +140,7 @@ export class CallAttempt implements RunningAttempt {
         this.#isTransacting = false;
         this.#tx = joined;
       });
-    protection?.link.follow(work, joined === undefined);
-    return work;
+    return protection?.link.follow(work, joined === undefined) ?? work;
   }
 
   #current(): unknown {

@@ -35,8 +35,8 @@ export class TransactionLink implements ClaimControl {
     private readonly gateway: StoreGateway,
   ) {}
 
-  /** Follows work that runs inside a transaction. */
-  follow(work: Promise<unknown>, isOwn: boolean): void {
+  /** Follows work that runs inside a transaction, and gives what its caller is to wait for. */
+  follow<T>(work: Promise<T>, isOwn: boolean): Promise<T> {
     this.isOwn = isOwn;
     const noteEnd = (): void => {
       this.runningWork = undefined;
@@ -44,6 +44,7 @@ export class TransactionLink implements ClaimControl {
       if (this.stage === 'by hand') this.stage = 'open';
     };
     this.runningWork = work.then(noteEnd, noteEnd);
+    return isOwn ? this.untilAborted(work) : work;
   }
 
   /** running → completed, if and when the transaction commits. */
@@ -101,10 +102,26 @@ export class TransactionLink implements ClaimControl {
     return isLinked ? this.endLinked(outcome) : this.settle(outcome);
   }
 
+  /** A lost lease aborts our transaction. If its work then hangs, it must hold neither the key nor the caller. */
+  private untilAborted<T>(work: Promise<T>): Promise<T> {
+    const { signal, claim } = this.run;
+    return new Promise((resolve, reject) => {
+      const giveUp = (): void => {
+        this.stopRenewing();
+        void this.gateway.pauses
+          .take(claim.lease, { holdProcess: false })
+          .then((elapsed) => elapsed && reject(signal.reason as Error));
+      };
+      signal.addEventListener('abort', giveUp);
+      void work.then(resolve, reject).then(() => signal.removeEventListener('abort', giveUp));
+    });
+  }
+
   private async endLinked(outcome: Outcome): Promise<boolean> {
     const { run, runningWork } = this;
     // A handler has sent its own response. That waits for our commit, unless the handler waits for it in turn.
-    if (runningWork && !(this.isOwn && (await settlesWithin(runningWork, run.claim.lease)))) {
+    const mayCommit = this.isOwn && !run.signal.aborted;
+    if (runningWork && !(mayCommit && (await settlesWithin(runningWork, run.claim.lease)))) {
       if (this.isOwn) run.loseLease();
       void runningWork.then(() => this.endLinked(outcome));
       return !this.isOwn;

@@ -60,6 +60,7 @@ class ProbeController {
       transactions: { run },
       lease,
       storeTimeout,
+      maxRunTime: connection.maxRunTime,
     }),
   ],
   controllers: [isControl ? ControlController : Payments, ProbeController],

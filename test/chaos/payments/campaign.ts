@@ -41,16 +41,21 @@ export async function paymentsCampaign(
       'payments/app.js',
     );
 
-    const kinds = Object.entries({
-      ...rig.processFaults,
-      ...networkFaults(appProxy, storeProxy, database),
-    }).filter(([fault]) => plan.only?.some((part) => fault.includes(part)) ?? true);
-    if (kinds.length === 0) throw new Error('--only matches no fault.');
-    const schedule = Array.from({ length: plan.faults }, (_, index) => kinds[index % kinds.length]);
-    schedule.splice(Math.floor(plan.faults / 2), 0, [
+    const crash: [string, Injector] = [
       'database crash',
       () => server.stop().then(() => server.start()),
-    ]);
+    ];
+    const usual = Object.entries({
+      ...rig.processFaults,
+      ...networkFaults(appProxy, storeProxy, database),
+    });
+    const { only } = plan;
+    const kinds = only
+      ? [...usual, crash].filter(([fault]) => only.some((part) => fault.includes(part)))
+      : usual;
+    if (kinds.length === 0) throw new Error('--only matches no fault.');
+    const schedule = Array.from({ length: plan.faults }, (_, index) => kinds[index % kinds.length]);
+    schedule.splice(Math.floor(plan.faults / 2), 0, crash);
 
     const rounds: Round[] = [];
     for (const [fault, injector] of schedule) {

@@ -19,6 +19,7 @@ export interface Database {
 
 export interface AppConnection {
   store: IdempotencyStore;
+  maxRunTime?: number;
   /** The ORM's own transaction. The sample's handler calls `create` and `save` on `tx`. */
   transaction<T>(work: (tx: unknown) => Promise<T>): Promise<T>;
   /** A controller in the place of the sample's, where `tx` is not TypeORM's. */

@@ -15,7 +15,8 @@ export const mongodb: Database = {
     const { connectMongoose } = await import('./mongoose.js');
     const store = new MongoStore(new MongoClient(storeUrl).db());
     await store.migrate();
-    return { store, ...(await connectMongoose(appUrl)) };
+    // The driver waits for ever on a command that it has written to a connection which had just closed.
+    return { store, maxRunTime: 10_000, ...(await connectMongoose(appUrl)) };
   },
 
   readLedger: (url) =>
