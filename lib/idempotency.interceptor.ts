@@ -12,12 +12,13 @@ import { adapterOf } from './http/platforms/index.js';
 import { claimedTwiceWarning, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
 import { headerKeyOf, needsProtection } from './http/request/request-call.js';
-import { transportOf } from './messaging/transports/index.js';
+import { spellRefusal } from './messaging/transports/transport.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
 import { toGraphqlError } from './nest/graphql-refusal.js';
 import { toHttpException } from './nest/http-exception.js';
 import { isFirstGlobal } from './nest/internals/container.js';
+import { messageOf } from './nest/message.js';
 import { keepPromise, promisedReplay } from './nest/promised-replays.js';
 import { refusals, upholdRefusal } from './nest/refusals.js';
 import { callOfRoute } from './nest/route-call.js';
@@ -97,7 +98,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
       case 'graphql':
         throw toGraphqlError(error);
       case 'rpc':
-        throw await transportOf(context.getArgByIndex(1)).spellRefusal(error);
+        throw await spellRefusal(messageOf(context), error);
       default:
         throw error;
     }

@@ -4,6 +4,7 @@ import { jsonCodec } from './codecs/json.codec.js';
 import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
 import { Executor } from './engine/executor.js';
+import { Holds } from './engine/holds.js';
 import { Lookup } from './engine/lookup.js';
 import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
@@ -41,6 +42,7 @@ export class Runtime {
   readonly hub: EventHub;
   readonly executor: Executor;
   readonly lookup: Lookup;
+  readonly holds: Holds;
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
   private readonly engine: Engine;
@@ -62,6 +64,7 @@ export class Runtime {
     this.engine = new Engine(gateway);
     this.executor = new Executor(this.engine, gateway, transactor, values);
     this.lookup = new Lookup(gateway, values);
+    this.holds = new Holds(gateway, this.configuration.holdLimits);
   }
 
   /** Lays a handler's checked options over the module's. */
@@ -123,7 +126,10 @@ export class Runtime {
   /** Waits for the running attempts to store their results. New calls are still taken. */
   async drain(): Promise<void> {
     const startedAt = performance.now();
-    await this.engine.drain(this.graceLeft);
+    await Promise.all([
+      settlesWithin(this.holds.end(), this.graceLeft),
+      this.engine.drain(this.graceLeft),
+    ]);
     this.graceLeft = Math.max(0, this.graceLeft - (performance.now() - startedAt));
   }
 

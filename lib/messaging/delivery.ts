@@ -1,106 +1,82 @@
-import { isFailedLookup } from '../core/callbacks.js';
-import type { Call } from '../core/engine/call.js';
-import type { Executor } from '../core/engine/executor.js';
-import { EMISSIONS } from '../core/engine/hooks.js';
-import type { Pauses } from '../core/engine/timers.js';
-import {
-  emissionsWork,
-  type ClaimControl,
-  type RunningAttempt,
-  type RunResult,
-  type Work,
-} from '../core/engine/work.js';
-import { isRefusal } from '../core/errors.js';
+import { pauses } from '../core/engine/backoff.js';
+import type { Holds } from '../core/engine/holds.js';
+import type { RunningAttempt } from '../core/engine/work.js';
+import { IdempotencyError } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
-import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
-import { transportOf } from './transports/index.js';
-import type { DeliveryOutcome } from './transports/transport.js';
+import type { Runtime } from '../core/runtime.js';
+import type { KeepAlive, Message } from './message.js';
+import { tryDelivery, type Delivery, type Ending, type NoKey, type Try } from './try.js';
 
-/** One message on its way to one handler. */
-export interface Delivery {
-  /** What hooks and `transactions.current` are given. */
-  readonly context: unknown;
-  readonly transportContext: unknown;
-  /** The message as a call, or nothing if it has no key. */
-  readonly call: () => MaybeAsync<Call | undefined>;
-  /** Nobody hears the result of an event. */
-  readonly isEvent: boolean;
-  /** Runs the handler, and gives all that it emitted. */
-  readonly handle: (attempt: RunningAttempt) => Promise<unknown[]>;
-}
+/** The pauses of a held message grow to this many times `retryAfter`. */
+const MAX_BACKOFF = 8;
 
-/** A handler that gives its message back and returns has failed, and must run on the redelivery. */
-class TurnedDown extends Error {
-  constructor(readonly emitted: unknown[]) {
-    super('The handler gave its message back.');
-  }
-}
-
-/**
- * Runs the handler once per key, and settles the message if the handler did not see it. A message with
- * no key is handed back with an attempt, so that a stream of replies is not held up.
- */
+/** Runs the handler once per key. The message ends settled, given back for later, or rejected. */
 export async function deliver(
-  { executor, pauses }: { readonly executor: Executor; readonly pauses: Pauses },
+  runtime: Runtime,
   rules: HandlerRules,
-  { context, transportContext, call: makeCall, isEvent, handle }: Delivery,
-): Promise<RunResult<unknown[]> | { readonly unprotected: RunningAttempt }> {
+  delivery: Delivery,
+): Promise<Ending | NoKey> {
+  const { message } = delivery;
   const { settings } = rules;
-  const acknowledgement = transportOf(transportContext).acknowledgement?.(transportContext);
-  let started: { claim?: ClaimControl } | undefined;
-  let awaitsCommit = false;
-  let isDuplicate = false;
-  const operation = async (attempt: RunningAttempt, claim?: ClaimControl): Promise<unknown[]> => {
-    started = { claim };
+  const acknowledgement = message.acknowledgement?.({ policy: settings, pauses: runtime.pauses });
+  const keepAlive = message.keepAlive?.();
+  const handle = (attempt: RunningAttempt): Promise<unknown[]> => {
+    keepAlive?.stop();
     // An ack that went out before a commit that then failed would lose the message.
-    acknowledgement?.holdAckWhile(() => attempt.tx !== undefined);
-    const emitted = await handle(attempt);
-    if (acknowledgement?.wasTurnedDown) throw new TurnedDown(emitted);
-    return emitted;
+    acknowledgement?.holdAckWhile?.(() => attempt.tx !== undefined);
+    return delivery.handle(attempt);
   };
-  const emissions = emissionsWork(executor.values, operation, { ...settings, context, isEvent });
-  const plainWork: Work<unknown[]> = {
-    ...emissions,
-    isFailure(): boolean {
-      awaitsCommit = true;
-      return acknowledgement?.wasTurnedDown ?? false;
-    },
-    async replay(record, call): Promise<unknown[]> {
-      const emitted = await emissions.replay(record, call);
-      isDuplicate = true;
-      return emitted;
-    },
-  };
-  const hooks = isEvent ? { recordIf: settings.recordIf, strict: settings.strict } : settings;
-  const work = executor.withHooks(plainWork, EMISSIONS, hooks, rules.name);
+  const tryOnce = (): Promise<Try> => tryDelivery(runtime.executor, rules, { ...delivery, handle });
 
-  let outcome: DeliveryOutcome = 'no key';
-  try {
-    const pending = makeCall();
-    const call = isPromise(pending) ? await pending : pending;
-    if (!call && !settings.transactional) return { unprotected: executor.unprotectedAttempt(work) };
-    const result = await executor.perform(call, work);
-    outcome = result.replayed ? 'settled' : 'ran';
-    return result;
-  } catch (error) {
-    // Whatever `onReplay` throws, the work is done.
-    outcome = isDuplicate ? 'settled' : outcomeAfter(error, started !== undefined);
-    if (outcome === 'failed' && awaitsCommit) outcome = 'not committed';
-    if (error instanceof TurnedDown) return { value: error.emitted, replayed: false };
-    throw error;
-  } finally {
-    const finish = (hasCommitted = true): void =>
-      acknowledgement?.finish(hasCommitted ? outcome : 'not committed', settings, pauses);
-    const pendingCommit = started?.claim?.pendingCommit;
-    if (pendingCommit) void pendingCommit.then(finish);
-    else finish();
+  let last = await tryOnce();
+  if (shouldHold(last, message, keepAlive)) {
+    const pauseAfter = pacer(runtime.holds, settings.retryAfter);
+    await runtime.holds.hold(async () => {
+      if ((await pauseAfter(last)) && !keepAlive?.isRecalled) last = await tryOnce();
+      return shouldHold(last, message, keepAlive);
+    });
   }
+  keepAlive?.stop();
+
+  const { ending, pendingCommit } = last;
+  const finish = (hasCommitted = true): void =>
+    acknowledgement?.finish(hasCommitted ? ending.outcome : 'not committed');
+  if (pendingCommit) void pendingCommit.then(finish);
+  else finish();
+  reportIfLost(runtime, rules, message, last);
+  return ending;
 }
 
-function outcomeAfter(error: unknown, handlerRan: boolean): DeliveryOutcome {
-  // A handler that saw the message settles it after an error of its own.
-  if (!isRefusal(error) && handlerRan) return 'failed';
-  if (!isRefusal(error)) return isFailedLookup(error) ? 'again later' : 'never';
-  if (error.retryable) return 'again later';
-  return error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && !handlerRan ? 'settled' : 'never';
+function shouldHold({ setback }: Try, { redelivery }: Message, keepAlive?: KeepAlive): boolean {
+  return (
+    setback !== undefined && redelivery.holdsThrough.includes(setback) && !keepAlive?.isRecalled
+  );
+}
+
+/** Gives a function that pauses after a try, and says whether the next is due. */
+function pacer(holds: Holds, interval: number): (last: Try) => Promise<boolean> {
+  const maxInterval = interval * MAX_BACKOFF;
+  const backoff = pauses({ retries: Infinity, interval, multiplier: 2, maxInterval });
+  return ({ setback, call }) =>
+    setback === 'outage' && call
+      ? holds.isStoreBack(call)
+      : holds.pause(backoff.next().value ?? maxInterval).then(() => true);
+}
+
+/** Each such message gets a line of its own, which may be the only trace of it. */
+function reportIfLost(
+  { hub, log }: Runtime,
+  { name, origin }: HandlerRules,
+  { redelivery, isAwaited, place }: Message,
+  { ending, call }: Try,
+): void {
+  const isDropped = ending.outcome === 'again later' && redelivery.isLastCopy;
+  if (!('error' in ending) || (ending.outcome !== 'never' && !isDropped)) return;
+  const { error } = ending;
+  const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
+  hub.rejected(code, origin, call?.key);
+  if (isAwaited) return;
+  const fate = isDropped ? 'dropped a message that it could hold no longer' : 'rejected a message';
+  const cause = error instanceof Error ? error.message : 'An option threw.';
+  log.loss(`${name} ${fate}${place ? ` (${place})` : ''}. ${code}: ${cause}`);
 }

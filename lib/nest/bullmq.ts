@@ -1,9 +1,11 @@
 import { DelayedError, type Job } from 'bullmq';
+import { IdempotencyError, isRefusal } from '../core/errors.js';
 import type { IdempotentOptions, Selector } from '../core/options/options.js';
-import { isRefusal } from '../core/errors.js';
-import { wrappers } from './discovery/declarations.js';
-import { copyMethodMetadata, type Method } from './internals/metadata.js';
 import { Idempotent } from '../idempotent.decorator.js';
+import { passOn, type Consumer } from '../messaging/consumers/consumer.js';
+import { OWN_CONSUMER } from '../messaging/consumers/index.js';
+import { LEFT_TO_SENDER } from '../messaging/message.js';
+import type { Ending } from '../messaging/try.js';
 
 /** The members of a BullMQ job that are used. */
 export type PostponableJob = Pick<Job, 'moveToDelayed' | 'token'>;
@@ -25,24 +27,34 @@ export async function postponeIfRefused<T>(
   }
 }
 
+const worker: Consumer = {
+  isEvent: false,
+  hasHeaders: false,
+  describe: ([job]) => ({
+    payload: job,
+    redelivery: LEFT_TO_SENDER,
+    place: `job ${(job as Job | undefined)?.id}`,
+    answer: (ending) => postponeIfRefused(job as Job, () => Promise.resolve(ending).then(resultOf)),
+  }),
+};
+
+function resultOf(ending: Ending): unknown {
+  if (!('error' in ending)) return passOn(ending);
+  if (ending.outcome === 'settled') return undefined;
+  if (ending.outcome === 'never' && ending.error instanceof IdempotencyError) {
+    // BullMQ fails a job at once for an error of this name, and the app's listeners still get its class and code.
+    Object.assign(ending.error, { name: 'UnrecoverableError' });
+  }
+  throw ending.error;
+}
+
 /** `@Idempotent()` for `WorkerHost.process`. A duplicate is postponed, and holds no worker while it waits. */
 export function IdempotentJob(
   options: IdempotentOptions & { key: string | Selector },
 ): MethodDecorator {
   return (target, name, descriptor: PropertyDescriptor): void => {
-    Idempotent({ ...options, onConflict: options.onConflict ?? 'reject' })(
-      target,
-      name,
-      descriptor,
-    );
-    const process = descriptor.value as Method;
-    const wrapper: Method = function (...args) {
-      return postponeIfRefused(
-        args[0] as PostponableJob,
-        () => process.apply(this, args) as Promise<unknown>,
-      );
-    };
-    wrappers.set(wrapper, {});
-    descriptor.value = copyMethodMetadata(wrapper, process);
+    const onConflict = options.onConflict ?? 'reject';
+    Idempotent({ ...options, onConflict })(target, name, descriptor);
+    Reflect.defineMetadata(OWN_CONSUMER, worker, target, name);
   };
 }

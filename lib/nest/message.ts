@@ -1,48 +1,83 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { ObservableInput } from 'rxjs';
-import { isRefusal } from '../core/errors.js';
+import { defer, mergeAll, Observable, tap, type ObservableInput } from 'rxjs';
+import type { Call } from '../core/engine/call.js';
+import { isRefusal, misuse } from '../core/errors.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Runtime } from '../core/runtime.js';
 import { deliver } from '../messaging/delivery.js';
-import { callOfMessage, type Message } from '../messaging/message-call.js';
-import { transportOf } from '../messaging/transports/index.js';
+import { callOfMessage } from '../messaging/message-key.js';
+import { describeMessage } from '../messaging/transports/index.js';
+import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
+import { wasEmitted } from './internals/rpc-servers.js';
 import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
 
 export async function handleMessage(
-  engine: Parameters<typeof deliver>[0],
+  runtime: Runtime,
   handler: Handler,
   context: ExecutionContext,
   start: StartHandler,
 ): Promise<ObservableInput<unknown>> {
-  const message = messageOf(context);
-  const { transportContext } = message;
+  const message = messageOf(context, handler.isEvent);
   const state = stateOf(context) ?? {};
   const run = withAttempt(start, state);
-  const { isEvent } = handler;
-  try {
-    const outcome = await deliver(engine, handler, {
+  const answer = async (onEmit?: (value: unknown) => void): Promise<ObservableInput<unknown>> => {
+    const ending = await deliver(runtime, handler, {
+      message,
       context,
-      transportContext,
-      isEvent,
-      call: () => keepPromise(context, handler, callOfMessage(handler, message)),
-      handle: emissionsOf(run),
+      isEvent: handler.isEvent,
+      call: () => keepPromise(context, handler, callOfRpc(handler, context, message)),
+      handle: emissionsOf(onEmit ? (attempt) => run(attempt).pipe(tap(onEmit)) : run),
     });
-    if ('unprotected' in outcome) return run(outcome.unprotected);
-    state.isReplay = outcome.replayed;
-    return outcome.value;
-  } catch (error) {
-    if (!isRefusal(error)) throw error;
-    const exception = await transportOf(transportContext).spellRefusal(error);
+    if ('attempt' in ending) return run(ending.attempt);
+    state.isReplay = ending.outcome === 'settled';
+    if ('emitted' in ending) return onEmit && !state.isReplay ? [] : ending.emitted;
+    // Nobody would hear that the result is gone.
+    if (state.isReplay && !message.isAwaited) return [undefined];
+    state.isReplay = false;
+
+    const { outcome, error } = ending;
+    const exception = isRefusal(error) ? await spellRefusal(message, error) : error;
+    if (message.mayThrow?.(outcome, exception) === false) return [undefined];
     // Nobody waits for an event, so an app may drop one that could never be accepted.
-    if (error.retryable || !isEvent) refusals.set(context, exception);
+    if (isRefusal(error) && (error.retryable || message.isAwaited)) {
+      refusals.set(context, exception as Error);
+    }
     throw exception;
-  }
+  };
+
+  if (!message.isConversation) return answer();
+  if (handler.settings.transactional) throw cannotConverse(handler);
+  return new Observable((subscriber) => {
+    const rest = answer((value) => subscriber.next(value));
+    return defer(() => rest)
+      .pipe(mergeAll())
+      .subscribe(subscriber);
+  });
 }
 
-export function messageOf(context: ExecutionContext): Message {
-  const [payload, transportContext] = context.getArgs<unknown[]>();
-  return { payload, context, transportContext };
+export function messageOf(context: ExecutionContext, isEvent = false): RpcMessage {
+  const [payload, transportContext, call] = context.getArgs<unknown[]>();
+  const isAwaited = !isEvent && !wasEmitted(transportContext);
+  return describeMessage({ payload, context: transportContext, call, isAwaited });
+}
+
+export function callOfRpc(
+  handler: Handler,
+  context: ExecutionContext,
+  message = messageOf(context),
+): MaybeAsync<Call | undefined> {
+  const { payload } = message;
+  return callOfMessage(handler, message, { inputs: [payload, context], whole: payload, context });
+}
+
+function cannotConverse({ name }: Handler): Error {
+  return misuse(
+    `${name} is a bidirectional stream, which would send replies before its commit. ` +
+      'Remove transactional from it, and call IdempotencyService.execute() for each message.',
+  );
 }

@@ -40,7 +40,7 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const registry = (this as Injected | undefined)?.[REGISTRY];
     const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
     if (registry && handler?.origin.source === 'method') {
-      return callMethod(registry.runtime.executor, handler, method.bind(this), args);
+      return callMethod(registry, handler, method.bind(this), args);
     }
     // An interceptor protects every other kind of handler, which a unit test may also call by hand.
     const isHandler =

@@ -1,20 +1,23 @@
 import type { Attempt } from '../core/engine/attempt.js';
-import type { Call } from '../core/engine/call.js';
-import type { Executor } from '../core/engine/executor.js';
-import { consumerCall } from '../core/identity/consumer-call.js';
-import { acceptKey, select } from '../core/identity/selectors.js';
-import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
+import { isPromise } from '../core/maybe-async.js';
+import { deliver } from '../messaging/delivery.js';
+import { callOfMessage } from '../messaging/message-key.js';
+import type { Ending } from '../messaging/try.js';
 import { attemptIndexOf } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
+import type { HandlerRegistry } from './discovery/registry.js';
+import { splitDelivered } from './internals/entry-parameter.js';
 
-/** Calls a provider's method once per key. */
+/** Calls a provider's method once per key. If a queue library has called it, the answer settles the message. */
 export async function callMethod(
-  executor: Executor,
+  { runtime, providers }: HandlerRegistry,
   handler: Handler,
   method: (...args: unknown[]) => unknown,
-  args: unknown[],
+  given: unknown[],
 ): Promise<unknown> {
-  const { settings, member } = handler;
+  const { name, settings, member, consumer } = handler;
+  const { args, delivered } = splitDelivered(member, given);
   const attemptIndex = attemptIndexOf(member);
   const operation = (attempt: Attempt): unknown =>
     method(
@@ -22,20 +25,35 @@ export async function callMethod(
         ? args
         : Object.assign([...args], { [attemptIndex]: attempt })),
     );
-
   const whole = args.filter((_, index) => index !== attemptIndex);
-  const pending = settings.enabled ? callOfMethod(handler, args, whole) : undefined;
-  const call = isPromise(pending) ? await pending : pending;
-  return (await executor.execute(call, operation, settings, handler.name)).value;
-}
 
-function callOfMethod(
-  handler: Handler,
-  inputs: unknown[],
-  whole: unknown[],
-): MaybeAsync<Call | undefined> {
-  return andThen(select(handler, 'key', inputs), (given) => {
-    const key = acceptKey(handler, given);
-    return key === undefined ? undefined : consumerCall(handler, key, { inputs, whole });
+  const warn = (advice: string): void => handler.warnOnce(`${name} ${advice}`);
+  const message = consumer?.describe(delivered, { providers, warn });
+  if (!consumer || !message) {
+    const pending = callOfMessage(handler, { payload: args[0] }, { inputs: args, whole });
+    const call = isPromise(pending) ? await pending : pending;
+    return (await runtime.executor.execute(call, operation, settings, name)).value;
+  }
+
+  const emit = async (attempt: Attempt): Promise<unknown[]> => {
+    const value = await operation(attempt);
+    refuseObservable(name, value);
+    return [value];
+  };
+  const handle = (attempt: RunningAttempt): Promise<unknown[]> =>
+    attempt.needsTransaction() ? attempt.transact(() => emit(attempt)) : emit(attempt);
+  const ending = await deliver(runtime, handler, {
+    message,
+    isEvent: consumer.isEvent,
+    call: () => callOfMessage(handler, message, { inputs: args, whole: message.content ?? whole }),
+    handle,
   });
+  const answer = (given: Ending): unknown =>
+    message.answer(given, () => runtime.pauses.take(settings.retryAfter));
+  if (!('attempt' in ending)) return answer(ending);
+  try {
+    return await operation(ending.attempt);
+  } catch (error) {
+    return answer({ outcome: 'failed', error });
+  }
 }

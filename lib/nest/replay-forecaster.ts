@@ -9,10 +9,9 @@ import { protectionOf } from '../http/request/protection.js';
 import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
 import { headerKeyOf, needsProtection } from '../http/request/request-call.js';
 import { isRead } from '../http/request/unread-body.js';
-import { callOfMessage } from '../messaging/message-call.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { messageOf } from './message.js';
+import { callOfRpc } from './message.js';
 import { callOfMutation } from './mutation-call.js';
 import { isSameCall, noteForecast, promisedReplay } from './promised-replays.js';
 import { callOfRoute } from './route-call.js';
@@ -81,7 +80,7 @@ export class ReplayForecaster {
       case 'graphql':
         return callOfMutation(handler, context);
       default:
-        return callOfMessage(handler, messageOf(context));
+        return callOfRpc(handler, context);
     }
   }
 }

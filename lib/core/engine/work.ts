@@ -120,10 +120,10 @@ export function emissionsWork(
 }
 
 /** Its work would start after the key was recorded as done. */
-function refuseObservable(call: Call, value: unknown): void {
+export function refuseObservable(owner: Call | string, value: unknown): void {
   const { subscribe, pipe } = Object(value) as Record<string, unknown>;
   if (typeof subscribe !== 'function' || typeof pipe !== 'function') return;
   throw misuse(
-    `An Observable was returned by ${ownerOf(call)}. Return lastValueFrom() of it instead.`,
+    `An Observable was returned by ${typeof owner === 'string' ? owner : ownerOf(owner)}. Return lastValueFrom() of it instead.`,
   );
 }

@@ -2,7 +2,8 @@ import { types } from 'node:util';
 import { Subject } from 'rxjs';
 import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
-import type { Call } from '../engine/call.js';
+import type { Call, Origin } from '../engine/call.js';
+import type { IdempotencyErrorCode } from '../errors.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
 
@@ -30,6 +31,10 @@ export class EventHub implements Reporter {
       `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}`,
     );
     this.emit?.(call, { type: 'error', operation, cause });
+  }
+
+  rejected(code: IdempotencyErrorCode, origin: Origin, key = ''): void {
+    this.events.next({ type: 'rejected', code, ...origin, key });
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);

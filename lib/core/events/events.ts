@@ -1,4 +1,5 @@
 import type { Call, Origin } from '../engine/call.js';
+import type { IdempotencyErrorCode } from '../errors.js';
 
 /** What happened. `duration` is the attempt's and `storeTime` one store call's, in milliseconds. */
 export type EventDetail =
@@ -8,6 +9,8 @@ export type EventDetail =
   | { readonly type: 'mismatch'; readonly storeTime: number }
   | { readonly type: 'takeover' }
   | { readonly type: 'lease-lost' }
+  /** A message that will not be handled. Its `key` is empty if it has no valid one. */
+  | { readonly type: 'rejected'; readonly code: IdempotencyErrorCode }
   | {
       readonly type: 'complete';
       readonly duration: number;

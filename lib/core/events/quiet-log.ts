@@ -26,6 +26,11 @@ export class QuietLog {
     this.logger.warn(message);
   };
 
+  /** Never withheld, since each line stands for a message that was not handled. */
+  loss(message: string): void {
+    this.logger.error(oneLine(message));
+  }
+
   /** At most one line per topic and period. The next line counts those that were withheld. */
   error(topic: string, message: string): void {
     const now = performance.now();
@@ -35,9 +40,13 @@ export class QuietLog {
       return;
     }
     this.topics.set(topic, { quietUntil: now + QUIET_PERIOD, withheld: 0 });
-    const line = message.replace(/\p{Cc}+/gu, ' ');
+    const line = oneLine(message);
     this.logger.error(
       last?.withheld ? `${line} (and ${last.withheld} more since the last report)` : line,
     );
   }
+}
+
+function oneLine(message: string): string {
+  return message.replace(/\p{Cc}+/gu, ' ');
 }

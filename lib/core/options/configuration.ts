@@ -1,4 +1,5 @@
 import type { Origin } from '../engine/call.js';
+import type { HoldLimits } from '../engine/holds.js';
 import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
 import { refuseOptions, type WarnOrRefuse } from '../strict.js';
 import { IdempotencyConfigError } from './config.error.js';
@@ -31,6 +32,7 @@ export interface Resolved {
 export class Configuration {
   readonly replayHeader: string;
   readonly storeTimeout: number;
+  readonly holdLimits: HoldLimits;
   readonly snapshot: ConfigSnapshot;
 
   constructor(
@@ -40,6 +42,10 @@ export class Configuration {
   ) {
     this.replayHeader = options.replayHeader ?? 'Idempotency-Replayed';
     this.storeTimeout = toMilliseconds(options.storeTimeout ?? '2s');
+    this.holdLimits = {
+      time: toMilliseconds(options.maxHoldTime ?? '10m'),
+      messages: options.maxHeldMessages ?? 10_000,
+    };
     this.snapshot = this.resolve('http', []).snapshot;
   }
 
@@ -140,6 +146,8 @@ export class Configuration {
       replayHeader: this.replayHeader,
       documentationUrl: this.options.documentationUrl,
       storeTimeout: this.storeTimeout,
+      maxHoldTime: this.options.maxHoldTime === undefined ? undefined : this.holdLimits.time,
+      maxHeldMessages: this.options.maxHeldMessages,
       codec: codec ? (codec.name ?? 'custom') : 'json',
       encryption: encryption
         ? { keys: encryption.keys.length, plaintext: encryption.plaintext ?? 'refuse' }

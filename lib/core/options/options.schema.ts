@@ -176,6 +176,8 @@ class ModuleSchema extends SelectorSchema {
   })
   documentationUrl: unknown;
   @IsDuration() storeTimeout: unknown;
+  @IsDuration() maxHoldTime: unknown;
+  @IsCount(0, 'Write a whole number, or 0 to hold none.') maxHeldMessages: unknown;
   @HasMethods(['encode', 'decode'], 'Write jsonCodec(), v8Codec() or your own { encode, decode }.')
   codec: unknown;
   @Allow() transactions: unknown;

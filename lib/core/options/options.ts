@@ -181,6 +181,10 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
   documentationUrl?: string;
   /** The deadline of one store call. Default `'2s'`. */
   storeTimeout?: Duration;
+  /** How long a message waits in this process for the store to return. Default `'10m'`. */
+  maxHoldTime?: Duration;
+  /** How many messages may wait like that at once. Default 10,000. */
+  maxHeldMessages?: number;
   /** Default `jsonCodec()`. */
   codec?: Codec;
   /** Seals records with AES-256-GCM. */

@@ -47,6 +47,10 @@ export interface ConfigData {
   readonly onAbandoned: 'retry' | 'reject';
   readonly onStoreError: 'reject' | 'proceed';
   readonly storeTimeout: number;
+  /** If it is set. */
+  readonly maxHoldTime?: number;
+  /** If it is set. */
+  readonly maxHeldMessages?: number;
   readonly maxResponseSize: number;
   readonly maxRequestSize: number;
   /** The class's name. */
@@ -89,6 +93,7 @@ const DURATIONS = new Set([
   'maxRunTime',
   'retryAfter',
   'storeTimeout',
+  'maxHoldTime',
   'interval',
   'maxInterval',
   'maxTotal',

@@ -1,17 +1,82 @@
+import type { Refusal, RefusalCode } from '../../core/errors.js';
 import { withoutRepeats } from '../../core/identity/keys.js';
-import { asRpcException, type Transport } from './transport.js';
+import { LEFT_TO_SENDER } from '../message.js';
+import { replyOf, rpcException, type Transport } from './transport.js';
 
 interface Metadata {
   getMap?(): Record<string, string | Buffer>;
+  set(name: string, value: string): void;
 }
+
+/** A call is readable if the client streams, and writable if the server does. */
+interface ServerCall {
+  readonly cancelled?: boolean;
+  readonly readableEnded?: boolean;
+  readonly read?: unknown;
+  readonly write?: unknown;
+}
+
+const STATUS = {
+  INVALID_ARGUMENT: 3,
+  RESOURCE_EXHAUSTED: 8,
+  FAILED_PRECONDITION: 9,
+  ABORTED: 10,
+  UNAVAILABLE: 14,
+  DATA_LOSS: 15,
+};
+
+const STATUS_OF: Record<RefusalCode, number> = {
+  IDEMPOTENCY_KEY_REQUIRED: STATUS.INVALID_ARGUMENT,
+  IDEMPOTENCY_KEY_INVALID: STATUS.INVALID_ARGUMENT,
+  IDEMPOTENCY_KEY_REUSED: STATUS.FAILED_PRECONDITION,
+  IDEMPOTENCY_RESULT_UNAVAILABLE: STATUS.FAILED_PRECONDITION,
+  IDEMPOTENCY_OUTCOME_UNKNOWN: STATUS.FAILED_PRECONDITION,
+  IDEMPOTENCY_KEY_IN_USE: STATUS.ABORTED,
+  IDEMPOTENCY_WAIT_EXHAUSTED: STATUS.ABORTED,
+  IDEMPOTENCY_STORE_UNAVAILABLE: STATUS.UNAVAILABLE,
+  IDEMPOTENCY_REQUEST_TOO_LARGE: STATUS.RESOURCE_EXHAUSTED,
+  IDEMPOTENCY_RECORD_UNREADABLE: STATUS.DATA_LOSS,
+};
 
 export const grpc: Transport<Metadata> = {
   recognizes: (metadata) => metadata.getMap !== undefined,
-  // Metadata are HTTP headers, which a proxy may repeat.
-  headers: (metadata) =>
-    Object.entries(metadata.getMap?.() ?? {}).map(([name, value]) => [
-      name,
-      typeof value === 'string' ? withoutRepeats(value) : value,
-    ]),
-  spellRefusal: asRpcException,
+  describe({ payload, context: metadata, call = {} }) {
+    const { read, write } = call as ServerCall;
+    return {
+      payload,
+      isAwaited: true,
+      isConversation: read !== undefined && write !== undefined,
+      redelivery: LEFT_TO_SENDER,
+      // Metadata are HTTP headers, which a proxy may repeat.
+      headers: () =>
+        Object.entries(metadata.getMap?.() ?? {}).map(([name, value]) => [
+          name,
+          typeof value === 'string' ? withoutRepeats(value) : value,
+        ]),
+      // The field's name under the loader's `keepCase`.
+      spareKey: () => (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
+      readKey: (value) => (isUnset(value) ? undefined : value),
+      wasGivenBack: () => wasCutShort(call as ServerCall),
+      spellRefusal: (refusal) => statusOf(refusal, metadata),
+    };
+  },
 };
+
+/** What the loader's `defaults: true` puts in a field that the client left out. */
+function isUnset(value: unknown): boolean {
+  return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
+}
+
+/** Nest ends a cancelled stream as if it were whole, so its handler succeeds on a part of the request. */
+function wasCutShort({ cancelled, readableEnded }: ServerCall): boolean {
+  return cancelled === true && readableEnded === false;
+}
+
+function statusOf(refusal: Refusal, received: Metadata): Promise<Error> {
+  const { code, retryAfter } = refusal;
+  const metadata = new (received.constructor as new () => Metadata)();
+  metadata.set('idempotency-error-code', code);
+  // A client with a retry policy waits this long.
+  if (retryAfter) metadata.set('grpc-retry-pushback-ms', String(Math.ceil(retryAfter)));
+  return rpcException({ ...replyOf(refusal), code: STATUS_OF[code], metadata });
+}

@@ -1,20 +1,24 @@
+import { LEFT_TO_SENDER } from '../message.js';
 import { grpc } from './grpc.js';
 import { kafka } from './kafka.js';
 import { mqtt } from './mqtt.js';
 import { nats } from './nats.js';
 import { rabbitmq } from './rabbitmq.js';
-import { asRpcException, type Transport } from './transport.js';
+import { redis } from './redis.js';
+import { tcp } from './tcp.js';
+import type { Received, RpcMessage, Transport } from './transport.js';
 
-const TRANSPORTS: Transport[] = [nats, rabbitmq, kafka, mqtt, grpc];
+const TRANSPORTS: Transport[] = [nats, rabbitmq, kafka, mqtt, grpc, redis, tcp];
 
-/** TCP, Redis and custom transports, which have no headers and acknowledge nothing. */
-const plain: Transport<unknown> = {
-  recognizes: () => true,
-  headers: () => [],
-  spellRefusal: asRpcException,
-};
-
-export function transportOf(context: unknown): Transport<unknown> {
-  const known = context ? TRANSPORTS.find((each) => each.recognizes(context as never)) : undefined;
-  return known ?? plain;
+/** A custom transport gets each refusal as an error, and decides what becomes of the message. */
+export function describeMessage(received: Received<unknown>): RpcMessage {
+  const { payload, context, isAwaited } = received;
+  const transport = TRANSPORTS.find((each) => context && each.recognizes(context as never));
+  return (
+    transport?.describe(received as Received<never>) ?? {
+      payload,
+      isAwaited,
+      redelivery: LEFT_TO_SENDER,
+    }
+  );
 }

@@ -1,11 +1,105 @@
-import { asRpcException, type Transport } from './transport.js';
+import { isUtf8 } from 'node:buffer';
+import type { Refusal } from '../../core/errors.js';
+import { LOST_BYTES, textOf } from '../message-key.js';
+import type { DeliveryOutcome, Redelivery } from '../message.js';
+import { heartbeatsOf, type KafkaSession } from './kafka-heartbeats.js';
+import { replyOf, rpcException, type Transport } from './transport.js';
 
-interface KafkaContext {
-  getMessage?(): { headers?: object } | undefined;
+export interface KafkaRecord {
+  readonly key?: unknown;
+  readonly headers?: Record<string, unknown>;
+  readonly topic?: string;
+  readonly partition?: number;
+  readonly offset?: string;
 }
+
+interface KafkaContext extends KafkaSession {
+  getMessage?(): KafkaRecord | undefined;
+}
+
+/** An event that the server is handling, with what its protected handlers have decided. */
+interface WatchedEvent {
+  readonly handlers: number;
+  isRejected?: boolean;
+  retry?: { readonly error: unknown };
+}
+
+/** The partition waits either way, and kafkajs leaves its group after five errors. */
+const IN_ORDER: Redelivery = { holdsThrough: ['outage', 'refusal'] };
+
+const undecoded = new WeakMap<KafkaRecord, KafkaRecord>();
+const watchedEvents = new WeakMap<object, WatchedEvent>();
 
 export const kafka: Transport<KafkaContext> = {
   recognizes: (context) => context.getMessage?.()?.headers !== undefined,
-  headers: (context) => Object.entries(context.getMessage?.()?.headers ?? {}),
-  spellRefusal: asRpcException,
+  describe({ payload, context, isAwaited }) {
+    const record = context.getMessage?.() ?? {};
+    const raw = undecoded.get(record) ?? {};
+    return {
+      payload,
+      isAwaited,
+      redelivery: IN_ORDER,
+      place: `topic ${record.topic}, partition ${record.partition}, offset ${record.offset}`,
+      headers: () =>
+        Object.entries(record.headers ?? {}).map(([name, text]) => {
+          const bytes = raw.headers?.[name];
+          return [name, [bytes].flat().some(isBinary) ? bytes : text];
+        }),
+      readKey: (key) => withLostBytes(key, raw),
+      keepAlive: () => heartbeatsOf(context),
+      spellRefusal,
+      mayThrow: (outcome, error) => isAwaited || noteFailure(context, outcome, error),
+    };
+  },
 };
+
+/** Nest reads a record's key and headers as UTF-8, after which different binary ids look alike. */
+export function keepUndecoded(decoded: KafkaRecord, raw: KafkaRecord): void {
+  undecoded.set(decoded, raw);
+}
+
+/** kafkajs commits an event unless its handling throws. The app's filters must not change that for a refusal. */
+export async function watchEvent(
+  context: object,
+  handlers: number,
+  handle: () => unknown,
+): Promise<void> {
+  const event: WatchedEvent = { handlers };
+  watchedEvents.set(context, event);
+  try {
+    await handle();
+  } catch (error) {
+    const { KafkaRetriableException } = await import('@nestjs/microservices');
+    // A filter that could not forward the event may ask for it again.
+    if (!event.isRejected || error instanceof KafkaRetriableException) throw error;
+  }
+  if (event.retry) throw event.retry.error;
+}
+
+function noteFailure(context: object, outcome: DeliveryOutcome, error: unknown): boolean {
+  const event = watchedEvents.get(context);
+  if (event && outcome === 'again later') event.retry = { error };
+  if (outcome !== 'never') return true;
+  // Among several handlers, this error could not be told from another's, which must not be dropped.
+  return event?.handlers === 1 && (event.isRejected = true);
+}
+
+async function spellRefusal(refusal: Refusal): Promise<Error> {
+  const reply = replyOf(refusal);
+  if (!refusal.retryable) return rpcException(reply);
+  const { KafkaRetriableException } = await import('@nestjs/microservices');
+  return Object.assign(new KafkaRetriableException(reply), reply);
+}
+
+/** For a key that a selector has taken from the record's key or from a header. */
+function withLostBytes(key: unknown, raw: KafkaRecord): unknown {
+  if (typeof key !== 'string' || !key.includes(LOST_BYTES)) return key;
+  const sources = [raw.key, ...Object.values(raw.headers ?? {})]
+    .filter(isBinary)
+    .filter((bytes) => bytes.toString() === key);
+  return sources.length > 0 ? [...new Set(sources.map(textOf))].join('.') : key;
+}
+
+function isBinary(value: unknown): value is Buffer {
+  return Buffer.isBuffer(value) && !isUtf8(value);
+}

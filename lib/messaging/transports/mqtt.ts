@@ -1,12 +1,15 @@
-import { asRpcException, type Transport } from './transport.js';
+import { deliveredOnce, type Transport } from './transport.js';
 
 interface MqttContext {
   getPacket?(): { properties?: { userProperties?: object } };
 }
 
+/** At any QoS, the client acknowledges a message before Nest has handled it. */
 export const mqtt: Transport<MqttContext> = {
   recognizes: (context) => context.getPacket !== undefined,
-  // MQTT 5 has user properties, and earlier versions have nothing like a header.
-  headers: (context) => Object.entries(context.getPacket?.().properties?.userProperties ?? {}),
-  spellRefusal: asRpcException,
+  describe: (received) => ({
+    ...deliveredOnce(received),
+    // MQTT 5 has user properties, and earlier versions have nothing like a header.
+    headers: () => Object.entries(received.context.getPacket?.().properties?.userProperties ?? {}),
+  }),
 };

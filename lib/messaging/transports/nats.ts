@@ -1,4 +1,4 @@
-import { asRpcException, type Transport } from './transport.js';
+import { deliveredOnce, type Transport } from './transport.js';
 
 interface NatsContext {
   getHeaders?(): Iterable<[string, string[]]> | undefined;
@@ -6,6 +6,8 @@ interface NatsContext {
 
 export const nats: Transport<NatsContext> = {
   recognizes: (context) => context.getHeaders !== undefined,
-  headers: (context) => context.getHeaders?.() ?? [],
-  spellRefusal: asRpcException,
+  describe: (received) => ({
+    ...deliveredOnce(received),
+    headers: () => received.context.getHeaders?.() ?? [],
+  }),
 };

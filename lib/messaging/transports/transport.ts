@@ -1,44 +1,48 @@
-import type { Policy } from '../../core/engine/call.js';
-import type { Pauses } from '../../core/engine/timers.js';
 import { retryAfterSeconds, type Refusal } from '../../core/errors.js';
+import { BY_NOBODY, LEFT_TO_SENDER, type DeliveryOutcome, type Message } from '../message.js';
 
-/** What became of a message in one protected handler. */
-export type DeliveryOutcome =
-  /** The handler ran, or would run unprotected, so settling the message is its own business. */
-  | 'ran'
-  | 'failed'
-  | 'no key'
-  /** The handler succeeded, but its transaction did not commit. */
-  | 'not committed'
-  /** The handler did not run, so the library settles the message. */
-  | 'settled'
-  | 'again later'
-  | 'never';
-
-/** A message that waits to be acknowledged. */
-export interface Acknowledgement {
-  /** Whether the handler gave the message back to the broker, which is a failure. */
-  readonly wasTurnedDown: boolean;
-  /** While this is so, the handler's ack waits for `finish`, where a failed commit turns it into a requeue. */
-  holdAckWhile(isInTransaction: () => boolean): void;
-  finish(outcome: DeliveryOutcome, policy: Policy, pauses: Pauses): void;
+/** What Nest passes to a message handler. */
+export interface Received<Context> {
+  readonly payload: unknown;
+  readonly context: Context;
+  /** gRPC's call. */
+  readonly call?: unknown;
+  /** False if it was emitted as an event, whichever decorator its handler has. */
+  readonly isAwaited: boolean;
 }
 
-/** All that differs between transports. `Context` is what Nest passes beside the payload. */
+/** A message of one of Nest's transports. */
+export interface RpcMessage extends Message {
+  /** The sender waits for replies while it still sends, so they cannot be held back. */
+  readonly isConversation?: boolean;
+  /** The error that this transport takes for a refusal. By default an `RpcException`. */
+  spellRefusal?(refusal: Refusal): Promise<Error>;
+  /** Is told of an error before it is thrown. False if throwing it would block the queue. */
+  mayThrow?(outcome: DeliveryOutcome, error: unknown): boolean;
+}
+
+/** All that differs between Nest's transports. `Context` is what Nest passes beside the payload. */
 export interface Transport<Context = never> {
   recognizes(context: Context): boolean;
-  /** Where the key is if the payload has none, as pairs of name and value. */
-  headers(context: Context): Iterable<[string, unknown]>;
-  /** The error that this transport takes for a refusal. */
-  spellRefusal(refusal: Refusal): Promise<Error>;
-  /** Undefined if nobody has to acknowledge this message. */
-  acknowledgement?(context: Context): Acknowledgement | undefined;
+  describe(received: Received<Context>): RpcMessage;
+}
+
+/** A message that is delivered once, and never acknowledged. */
+export function deliveredOnce({ payload, isAwaited }: Received<unknown>): RpcMessage {
+  return { payload, isAwaited, redelivery: isAwaited ? LEFT_TO_SENDER : BY_NOBODY };
+}
+
+export function replyOf(refusal: Refusal): object {
+  const { code, message, retryable } = refusal;
+  return { status: 'error', code, message, retryable, retryAfter: retryAfterSeconds(refusal) };
 }
 
 /** The package is optional, so it is loaded only once a message needs it. */
-export async function asRpcException(refusal: Refusal): Promise<Error> {
+export async function rpcException(reply: object): Promise<Error> {
   const { RpcException } = await import('@nestjs/microservices');
-  const { code, message, retryable } = refusal;
-  const retryAfter = retryAfterSeconds(refusal);
-  return new RpcException({ status: 'error', code, message, retryable, retryAfter });
+  return new RpcException(reply);
+}
+
+export function spellRefusal(message: RpcMessage, refusal: Refusal): Promise<Error> {
+  return message.spellRefusal?.(refusal) ?? rpcException(replyOf(refusal));
 }

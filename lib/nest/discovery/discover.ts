@@ -8,7 +8,7 @@ import {
   guardEarlierInterceptors,
   providersOf,
 } from '../internals/container.js';
-import { watchRabbitServers } from '../internals/rpc-servers.js';
+import { watchServers } from '../internals/rpc-servers.js';
 import { bindCalls } from './bind.js';
 import { HandlerRegistry } from './registry.js';
 
@@ -24,7 +24,9 @@ export async function discoverHandlers(
     );
   }
 
-  const registry = new HandlerRegistry(runtime);
+  const registry = new HandlerRegistry(runtime, (isWanted) =>
+    providersOf(modules).flatMap(({ token, instance }) => (isWanted(token) ? [instance] : [])),
+  );
   for (const { host } of controllersOf(modules)) registry.add(host, true);
   for (const { host } of providersOf(modules)) if (host) registry.add(host, false);
 
@@ -42,7 +44,7 @@ export async function discoverHandlers(
   bindCalls(registry.handlers);
   guardEarlierInterceptors(application, modules, HandlerRegistry, frontInterceptor);
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
-    await watchRabbitServers(modules);
+    await watchServers(modules);
   }
   return registry;
 }

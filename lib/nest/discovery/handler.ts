@@ -2,6 +2,7 @@ import type { HandlerRules } from '../../core/identity/selectors.js';
 import type { ConfigSnapshot } from '../../core/options/snapshot.js';
 import type { WarnOrRefuse } from '../../core/strict.js';
 import type { Route } from '../../http/route.js';
+import type { Consumer } from '../../messaging/consumers/consumer.js';
 import type { Member } from './declarations.js';
 
 /** A protected method of one app: its options, and what its other decorators say of it. */
@@ -18,6 +19,8 @@ export interface Handler extends HandlerRules {
   readonly isHostBound: boolean;
   /** A message handler whose result goes nowhere. */
   readonly isEvent: boolean;
+  /** On a provider's method that a queue library calls. */
+  readonly consumer?: Consumer;
 }
 
 /** Whether its keys are stored under `Class.method`. A header's key has no process. */

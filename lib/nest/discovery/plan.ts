@@ -2,10 +2,12 @@ import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { IdempotentOptions } from '../../core/options/options.js';
 import { checkOptions } from '../../core/options/options.schema.js';
 import { routeOf } from '../../http/route.js';
+import { consumerOf } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../core/runtime.js';
 import { declaredOn, inheritedBy, layersOf, methodOf, SKIP, type Member } from './declarations.js';
 import type { Handler } from './handler.js';
 import {
+  allMetadataOf,
   httpMethodOf,
   isEventHandler,
   isGrpcStreamCall,
@@ -80,6 +82,7 @@ export function planHandler(
   const isRoute = role === 'http';
   const pattern = isRoute ? routePatternOf(host, method) : undefined;
   const rules = runtime.rulesFor(name, { source: role, route: pattern }, layers);
+  const consumer = role === 'method' ? consumerOf(allMetadataOf(owner, methodName)) : undefined;
   const handler: Handler = {
     ...rules,
     member,
@@ -91,7 +94,8 @@ export function planHandler(
       ? routeOf(rules, styleOf(host, methodName), runtime.executor, runtime.log)
       : undefined,
     isHostBound: isHostBound(host, method),
-    isEvent: role === 'message' && isEventHandler(method),
+    isEvent: role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false),
+    consumer,
   };
 
   if (role === 'method') checkMethod(handler);
@@ -113,8 +117,13 @@ function checkLayers(
   throw new IdempotencyConfigError('INVALID_OPTION', { option: 'process', value, handler, fix });
 }
 
-function checkMethod({ name, member, settings }: Handler): void {
-  if (settings.key === undefined) {
+function checkMethod({ name, member, settings, consumer, warnOrStop }: Handler): void {
+  if (consumer?.isBatch) {
+    const advice = 'Call IdempotencyService.execute() for each of its messages instead.';
+    if (settings.key === undefined) throw misplaced(name, `A batch has no key. ${advice}`);
+    warnOrStop(`${name} has one key for a batch, and a redelivery is batched anew. ${advice}`);
+  }
+  if (settings.key === undefined && !consumer?.hasHeaders) {
     throw missingKey(
       name,
       'A method has no header to read. Write where its key is, such as key: (job: Job) => job.data.orderId.',

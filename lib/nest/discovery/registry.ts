@@ -2,6 +2,7 @@ import type { ExecutionContext } from '@nestjs/common';
 import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { Class } from '../../core/engine/values.js';
 import type { Runtime } from '../../core/runtime.js';
+import type { ConsumerHost } from '../../messaging/consumers/consumer.js';
 import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
 import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from '../internals/metadata.js';
@@ -23,7 +24,10 @@ export class HandlerRegistry {
   private readonly overridden: Handler[] = [];
   private readonly defaultProcesses = new Set<string>();
 
-  constructor(readonly runtime: Runtime) {}
+  constructor(
+    readonly runtime: Runtime,
+    readonly providers: ConsumerHost['providers'],
+  ) {}
 
   /** Plans a class's handlers, once. */
   add(host: Class, isController: boolean): Map<string, Handler> | undefined {

@@ -46,6 +46,6 @@ function handlerWarnings(handler: Handler): string[] {
   return warnings;
 }
 
-function targetOf({ origin, settings, isEvent }: Handler): Target {
-  return { source: origin.source, settings, isEvent };
+function targetOf({ origin, settings, isEvent, consumer }: Handler): Target {
+  return { source: consumer?.hasHeaders ? 'message' : origin.source, settings, isEvent };
 }

@@ -18,9 +18,12 @@ export function controllersOf(
 }
 
 /** There is no `host` for what `useFactory` and `useValue` provide. */
-export function providersOf(modules: ModulesContainer): { host?: Class; instance: unknown }[] {
+export function providersOf(
+  modules: ModulesContainer,
+): { token: unknown; host?: Class; instance: unknown }[] {
   return [...modules.values()].flatMap((module) =>
-    Array.from(module.providers.values(), ({ metatype, inject, instance }) => ({
+    Array.from(module.providers.values(), ({ token, metatype, inject, instance }) => ({
+      token,
       host: metatype?.prototype && !inject ? (metatype as Class) : undefined,
       instance,
     })),

@@ -35,6 +35,17 @@ export function metadata(key: string | symbol, target: object, property?: string
     : Reflect.getMetadata(key, target, property);
 }
 
+/** What decorators have put on a method's function, and under its name. */
+export function allMetadataOf(owner: object, name: string): [key: unknown, value: unknown][] {
+  const method = Reflect.get(owner, name) as Method;
+  const entries = (keys: unknown[], target: object, property?: string): [unknown, unknown][] =>
+    keys.map((key) => [key, metadata(key as symbol, target, property)]);
+  return [
+    ...entries(Reflect.getMetadataKeys(method), method),
+    ...entries(Reflect.getOwnMetadataKeys(owner, name), owner, name),
+  ];
+}
+
 export function roleOf(method: Method, isController: boolean): Role {
   if (isController && metadata(NEST.method, method) !== undefined) return 'http';
   if (isController && isMessageHandler(method)) return 'message';

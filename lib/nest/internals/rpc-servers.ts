@@ -1,33 +1,52 @@
-// Checked against Nest 10.0, 10.4, 11.2 and 12.6.
+// Checked against Nest 10.0, 10.4, 11.2 and 12.6. A handler's context says less of a message than its server knows.
 import type { ModulesContainer } from '@nestjs/core';
-import { expectManualAck, type Channel } from '../../messaging/transports/rabbitmq.js';
+import type { Channel } from '../../messaging/transports/amqp-channel.js';
+import { keepUndecoded, watchEvent, type KafkaRecord } from '../../messaging/transports/kafka.js';
+import { expectManualAck } from '../../messaging/transports/rabbitmq.js';
 
 /** Nest links the handlers of one event. */
 interface Chain {
   readonly next?: Chain;
 }
 
-interface RabbitServer {
-  readonly options?: { noAck?: boolean };
+interface RpcServer {
   getHandlerByPattern(pattern: string): Chain | null;
+  handleEvent(pattern: string, packet: unknown, context: object, ...rest: unknown[]): unknown;
+}
+
+interface RabbitServer extends RpcServer {
+  readonly options?: { noAck?: boolean };
   handleMessage(this: RabbitServer, message: object | null, channel: Channel): unknown;
 }
 
-const watched = new WeakSet<object>();
+interface KafkaServer extends RpcServer {
+  readonly parser: { parse(record: KafkaRecord): KafkaRecord };
+}
 
-/** Only a RabbitMQ server knows whether acknowledgement is manual. Its class is changed once the app has one. */
-export async function watchRabbitServers(modules: ModulesContainer): Promise<void> {
-  const { Server, ServerRMQ } = await import('@nestjs/microservices');
+const watched = new WeakSet<object>();
+const emitted = new WeakSet<object>();
+
+/** Whether the message with this context is an event, as one for a `@MessagePattern()` handler can be. */
+export function wasEmitted(transportContext: unknown): boolean {
+  return emitted.has(transportContext as object);
+}
+
+export async function watchServers(modules: ModulesContainer): Promise<void> {
+  const nest = await import('@nestjs/microservices');
+  const { ServerKafka, ServerMqtt, ServerNats, ServerRedis, ServerRMQ, ServerTCP } = nest;
+  const builtIn = [ServerKafka, ServerMqtt, ServerNats, ServerRedis, ServerRMQ, ServerTCP];
   const onServer = (server: unknown): void => {
-    if (server instanceof ServerRMQ) watch(ServerRMQ.prototype as unknown as RabbitServer);
+    if (!builtIn.some((kind) => server instanceof kind) || !isNew(server as object)) return;
+    noteEvents(server as RpcServer);
+    if (server instanceof ServerRMQ) watchRabbit(ServerRMQ.prototype as unknown as RabbitServer);
+    if (server instanceof ServerKafka) watchKafka(server as unknown as KafkaServer);
   };
   const servers = (modules as Partial<ModulesContainer>).getRpcTargetRegistry?.();
   if (servers) return void servers.subscribe(onServer);
 
   // Before Nest 11.1 the container does not list its servers, so each is met as it gets its handlers.
-  const { prototype } = Server;
-  if (watched.has(prototype)) return;
-  watched.add(prototype);
+  const { prototype } = nest.Server;
+  if (!isNew(prototype)) return;
   const addHandler = Reflect.get(prototype, 'addHandler');
   prototype.addHandler = function (...args): void {
     onServer(this);
@@ -35,10 +54,17 @@ export async function watchRabbitServers(modules: ModulesContainer): Promise<voi
   };
 }
 
+function noteEvents(server: RpcServer): void {
+  const handleEvent = server.handleEvent.bind(server);
+  server.handleEvent = (pattern, packet, context, ...rest): unknown => {
+    if (Object(context) === context) emitted.add(context);
+    return handleEvent(pattern, packet, context, ...rest);
+  };
+}
+
 /** On the class, since a subclass may pass it a changed copy of the message. */
-function watch(prototype: RabbitServer): void {
-  if (watched.has(prototype)) return;
-  watched.add(prototype);
+function watchRabbit(prototype: RabbitServer): void {
+  if (!isNew(prototype)) return;
   const handleMessage = Reflect.get(prototype, 'handleMessage');
   prototype.handleMessage = function (message, channel): unknown {
     if (message && this.options?.noAck === false) {
@@ -46,6 +72,25 @@ function watch(prototype: RabbitServer): void {
     }
     return handleMessage.call(this, message, channel);
   };
+}
+
+function watchKafka(server: KafkaServer): void {
+  const { parser } = server;
+  const parse = parser.parse.bind(parser);
+  parser.parse = (record): KafkaRecord => {
+    const decoded = parse(record);
+    keepUndecoded(decoded, record);
+    return decoded;
+  };
+  const handleEvent = server.handleEvent.bind(server);
+  server.handleEvent = (pattern, packet, context, ...rest): unknown =>
+    watchEvent(context, lengthOf(server.getHandlerByPattern(pattern)), () =>
+      handleEvent(pattern, packet, context, ...rest),
+    );
+}
+
+function isNew(target: object): boolean {
+  return !watched.has(target) && Boolean(watched.add(target));
 }
 
 function lengthOf(chain: Chain | null | undefined): number {

@@ -1,0 +1,39 @@
+import type { Message } from '../message.js';
+import type { Ending } from '../try.js';
+
+/** What an adapter can ask of the app while it describes a message. */
+export interface ConsumerHost {
+  /** The app's providers whose token passes the test. */
+  readonly providers: (isWanted: (token: unknown) => boolean) => unknown[];
+  readonly warn: (advice: string) => void;
+}
+
+/** A message of a library that calls a provider's method, and settles by what that returns or throws. */
+export interface MethodMessage extends Message {
+  /** What `fingerprint: true` compares, without what changes with each delivery. */
+  readonly content?: unknown[];
+  /** Returns or throws what has the library settle the message. `pause` waits for `retryAfter`. */
+  answer(ending: Ending, pause: () => Promise<unknown>): unknown;
+}
+
+/** A provider's method that a queue library calls. */
+export interface Consumer {
+  /** Its result goes nowhere. */
+  readonly isEvent: boolean;
+  /** Its messages have a place for a key, so it needs no `key` option. */
+  readonly hasHeaders: boolean;
+  readonly isBatch?: boolean;
+  /** The library applies Nest's parameter decorators, so the method may not be given all that was delivered. */
+  readonly usesParameterDecorators?: boolean;
+  /** Undefined if the app has called the method itself. */
+  describe(delivered: unknown[], host: ConsumerHost): MethodMessage | undefined;
+}
+
+/** Recognises a library's decorator in one entry of a method's metadata. */
+export type ConsumerAdapter = (key: unknown, value: never) => Consumer | undefined;
+
+/** What the handler itself has returned or thrown. */
+export function passOn(ending: Ending): unknown {
+  if ('error' in ending) throw ending.error;
+  return ending.emitted[0];
+}

@@ -1,0 +1,88 @@
+// Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
+import { isRefusal } from '../../core/errors.js';
+import { BY_BROKER, type Acknowledgement, type DeliveryOutcome, type Pacing } from '../message.js';
+import {
+  headersOf,
+  oversee,
+  sendPaced,
+  type AmqpMessage,
+  type Channel,
+  type Settlement,
+} from '../transports/amqp-channel.js';
+import { replyOf } from '../transports/transport.js';
+import type { Ending } from '../try.js';
+import { passOn, type ConsumerAdapter } from './consumer.js';
+
+interface HandlerConfig {
+  readonly type: 'subscribe' | 'rpc';
+  readonly batchOptions?: object;
+}
+
+interface ConnectionManager {
+  getConnections(): { channels: Record<string, Channel> }[];
+}
+
+/** `@RabbitSubscribe` and `@RabbitRPC`, which are called with the payload, the AMQP message and its headers. */
+export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
+  if (typeof key !== 'symbol' || key.description !== 'RABBIT_HANDLER') return undefined;
+  const isRpc = config.type === 'rpc';
+  let managers: ConnectionManager[] | undefined;
+  return {
+    isEvent: !isRpc,
+    hasHeaders: true,
+    isBatch: config.batchOptions !== undefined,
+    usesParameterDecorators: true,
+    describe([payload, delivered], { providers }) {
+      const messages = [delivered].flat().filter(isAmqpMessage);
+      if (messages.length === 0) return undefined;
+      managers ??= providers(isConnectionManager) as ConnectionManager[];
+      const channels = managers
+        .flatMap((manager) => manager.getConnections())
+        .flatMap((connection) => Object.values(connection.channels));
+      return {
+        payload,
+        content: [payload],
+        redelivery: BY_BROKER,
+        headers: () => headersOf(messages[0]),
+        wasGivenBack: ([result]) => isNack(result),
+        acknowledgement: (pacing) => overrule(channels, messages, pacing),
+        answer: (ending) => answer(ending, isRpc, channels.length > 0),
+      };
+    },
+  };
+};
+
+function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
+  if (ending.outcome === 'settled' && 'error' in ending) {
+    return isRpc && isRefusal(ending.error) ? replyOf(ending.error) : undefined;
+  }
+  // An error handler might count this as a failed try. An RPC must throw, or it would be answered.
+  if (ending.outcome === 'again later' && !isRpc && canOverrule) return undefined;
+  return passOn(ending);
+}
+
+/** The app's `errorBehavior` is meant for its own errors, and would drop a refused message or loop on it. */
+function overrule(channels: Channel[], messages: object[], pacing: Pacing): Acknowledgement {
+  let outcome: DeliveryOutcome | undefined;
+  const decide = (asked: Settlement): Settlement => {
+    if (outcome === 'again later') return 'requeue';
+    return outcome === 'never' && asked === 'requeue' ? 'dead-letter' : asked;
+  };
+  for (const message of messages) {
+    oversee(channels, message, (request) => sendPaced(request, decide(request.settlement), pacing));
+  }
+  return { finish: (given) => void (outcome = given) };
+}
+
+function isAmqpMessage(value: unknown): value is AmqpMessage {
+  return ['fields', 'properties'].every((field) => field in Object(value));
+}
+
+function isNack(value: unknown): boolean {
+  return ['requeue', '_requeue'].every((field) => field in Object(value));
+}
+
+function isConnectionManager(token: unknown): boolean {
+  const prototype = Object((token as { prototype?: object }).prototype) as object;
+  return ['addConnection', 'getConnections'].every((method) => method in prototype);
+}

@@ -1,0 +1,78 @@
+import type { Policy } from '../core/engine/call.js';
+import type { Pauses } from '../core/engine/timers.js';
+
+/** What became of a message in one protected handler. */
+export type DeliveryOutcome =
+  /** The handler ran, or would run unprotected, so settling the message is its own business. */
+  | 'ran'
+  | 'failed'
+  | 'no key'
+  /** The handler succeeded, but its transaction did not commit. */
+  | 'not committed'
+  /** The library decides for the handler. */
+  | 'settled'
+  | 'again later'
+  | 'never';
+
+/**
+ * Why a message must be tried again. A `refusal` is a key in use or a failed lookup. A run is
+ * `interrupted` if it lost its claim, or met an outage after it had started.
+ */
+export type Setback = 'outage' | 'refusal' | 'interrupted';
+
+/** What becomes of a message that cannot be handled now. */
+export interface Redelivery {
+  /** What the library waits out itself, before it gives the message back. */
+  readonly holdsThrough: readonly Setback[];
+  /** Whether giving the message back loses it. */
+  readonly isLastCopy?: boolean;
+}
+
+/** The sender hears the refusal, or the transport has its own way to try again. */
+export const LEFT_TO_SENDER: Redelivery = { holdsThrough: [] };
+/** A broker counts its deliveries, and an outage would use them up. */
+export const BY_BROKER: Redelivery = { holdsThrough: ['outage'] };
+export const BY_NOBODY: Redelivery = {
+  holdsThrough: ['outage', 'refusal', 'interrupted'],
+  isLastCopy: true,
+};
+
+/** How long a message waits before it goes back to its broker, which would redeliver it at once. */
+export interface Pacing {
+  readonly policy: Policy;
+  readonly pauses: Pauses;
+}
+
+/** A message that waits to be acknowledged. */
+export interface Acknowledgement {
+  /** While this is so, the handler's ack waits for `finish`, where a failed commit turns it into a requeue. */
+  holdAckWhile?(isInTransaction: () => boolean): void;
+  finish(outcome: DeliveryOutcome): void;
+}
+
+/** Shows a broker that its consumer is alive, while the library makes the message wait. */
+export interface KeepAlive {
+  /** The broker or the app needs the consumer back, so the message must not be held. */
+  readonly isRecalled: boolean;
+  stop(): void;
+}
+
+/** One message, as its transport's adapter describes it. Describing a message has no effect on it. */
+export interface Message {
+  readonly payload: unknown;
+  readonly redelivery: Redelivery;
+  /** Whether a sender waits for the result, and hears of a refusal. */
+  readonly isAwaited?: boolean;
+  /** Where an operator can find the message again. */
+  readonly place?: string;
+  /** Where the key is if the payload has none, as pairs of name and value. */
+  headers?(): Iterable<[string, unknown]>;
+  /** The key if the headers have none either. */
+  spareKey?(isRequired: boolean): unknown;
+  /** Undoes what the transport's decoding has done to a key. */
+  readKey?(decoded: unknown): unknown;
+  /** Whether the handler has reported a failure without throwing. */
+  wasGivenBack?(emitted: unknown[]): boolean;
+  acknowledgement?(pacing: Pacing): Acknowledgement | undefined;
+  keepAlive?(): KeepAlive;
+}

@@ -1,0 +1,121 @@
+import { isFailedLookup } from '../core/callbacks.js';
+import type { Call } from '../core/engine/call.js';
+import type { Executor } from '../core/engine/executor.js';
+import { EMISSIONS } from '../core/engine/hooks.js';
+import {
+  emissionsWork,
+  type ClaimControl,
+  type RunningAttempt,
+  type Work,
+} from '../core/engine/work.js';
+import { isRefusal } from '../core/errors.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
+import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import type { DeliveryOutcome, Message, Setback } from './message.js';
+
+/** One message on its way to one handler. */
+export interface Delivery {
+  readonly message: Message;
+  /** What hooks and `transactions.current` are given. */
+  readonly context?: unknown;
+  /** The message as a call, or nothing if it has no key. */
+  readonly call: () => MaybeAsync<Call | undefined>;
+  /** The handler's result goes nowhere, and is not kept. */
+  readonly isEvent: boolean;
+  /** Runs the handler, and gives all that it emitted. */
+  readonly handle: (attempt: RunningAttempt) => Promise<unknown[]>;
+}
+
+/** How a try has ended: with what the handler emitted, now or earlier, or with an error. */
+export type Ending = { readonly outcome: DeliveryOutcome } & (
+  { readonly emitted: unknown[] } | { readonly error: unknown }
+);
+
+/** The handler has not been started, so that a stream of replies is not held up. */
+export interface NoKey {
+  readonly outcome: 'no key';
+  readonly attempt: RunningAttempt;
+}
+
+export interface Try {
+  readonly ending: Ending | NoKey;
+  readonly call?: Call;
+  readonly setback?: Setback;
+  /** Set if the handler has ended inside a transaction of the app's. Resolves to whether that commits. */
+  readonly pendingCommit?: Promise<boolean>;
+}
+
+/** A handler that gives its message back and returns has failed, and must run on the redelivery. */
+class GivenBack extends Error {
+  constructor(readonly emitted: unknown[]) {
+    super('The handler gave its message back.');
+  }
+}
+
+type Stage = 'waiting' | 'duplicate' | 'running' | 'committing';
+
+/** Claims the key and runs the handler, once. It never rejects. */
+export async function tryDelivery(
+  executor: Executor,
+  { name, settings }: HandlerRules,
+  { message, context, call: makeCall, isEvent, handle }: Delivery,
+): Promise<Try> {
+  let stage: Stage = 'waiting';
+  let claim: ClaimControl | undefined;
+  const run = async (attempt: RunningAttempt, control?: ClaimControl): Promise<unknown[]> => {
+    [stage, claim] = ['running', control];
+    const emitted = await handle(attempt);
+    if (message.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
+    return emitted;
+  };
+  const emissions = emissionsWork(executor.values, run, { ...settings, context, isEvent });
+  const plainWork: Work<unknown[]> = {
+    ...emissions,
+    isFailure(emitted): boolean {
+      stage = 'committing';
+      return message.wasGivenBack?.(emitted as unknown[]) ?? false;
+    },
+    async replay(record, call): Promise<unknown[]> {
+      const emitted = await emissions.replay(record, call);
+      stage = 'duplicate';
+      return emitted;
+    },
+  };
+  const hooks = isEvent ? { recordIf: settings.recordIf, strict: settings.strict } : settings;
+  const work = executor.withHooks(plainWork, EMISSIONS, hooks, name);
+
+  let call: Call | undefined;
+  try {
+    const pending = makeCall();
+    call = isPromise(pending) ? await pending : pending;
+    if (!call && !settings.transactional) {
+      return { ending: { outcome: 'no key', attempt: executor.unprotectedAttempt(work) } };
+    }
+    const { value: emitted, replayed } = await executor.perform(call, work);
+    const ending: Ending = { outcome: replayed ? 'settled' : 'ran', emitted };
+    return { ending, call, pendingCommit: claim?.pendingCommit };
+  } catch (error) {
+    if (error instanceof GivenBack)
+      return { ending: { outcome: 'failed', emitted: error.emitted } };
+    const outcome = outcomeAfter(error, stage);
+    const setback = outcome === 'again later' ? setbackOf(error, stage) : undefined;
+    return { ending: { outcome, error }, call, setback, pendingCommit: claim?.pendingCommit };
+  }
+}
+
+function outcomeAfter(error: unknown, stage: Stage): DeliveryOutcome {
+  // Whatever `onReplay` throws, the work is done.
+  if (stage === 'duplicate') return 'settled';
+  if (isRefusal(error)) {
+    if (error.retryable) return 'again later';
+    const isDone = error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && stage === 'waiting';
+    return isDone ? 'settled' : 'never';
+  }
+  if (stage === 'waiting') return isFailedLookup(error) ? 'again later' : 'never';
+  return stage === 'committing' ? 'not committed' : 'failed';
+}
+
+function setbackOf(error: unknown, stage: Stage): Setback {
+  if (stage !== 'waiting') return 'interrupted';
+  return isRefusal(error) && error.code === 'IDEMPOTENCY_STORE_UNAVAILABLE' ? 'outage' : 'refusal';
+}
