@@ -1,6 +1,9 @@
 export default {
   roots: ['<rootDir>/test'],
   testRegex: '\\.spec\\.ts$',
+  // They take minutes, so `npm run test:brokers` runs them.
+  testPathIgnorePatterns: ['/test/brokers/'],
+  maxConcurrency: 6,
   testTimeout: 30_000,
   maxWorkers: 2,
   // A worker keeps each suite's modules and AsyncLocalStorages, and slows down with every one.

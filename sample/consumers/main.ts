@@ -5,9 +5,10 @@ import { Transport, type RmqOptions } from '@nestjs/microservices';
 import { IdempotencyModule } from 'nestjs-idempotency';
 import { Connections, ConnectionsModule } from '../connections.js';
 import { FulfilmentProcessor } from './fulfilment.processor.js';
+import { InboxController } from './inbox.controller.js';
 import { ReceiptsController } from './receipts.controller.js';
 
-const { REDIS_URL, RABBITMQ_URL } = process.env;
+const { DATABASE_URL, REDIS_URL, RABBITMQ_URL } = process.env;
 if (!REDIS_URL) throw new Error('Set REDIS_URL, and for the RabbitMQ consumer RABBITMQ_URL too.');
 
 @Module({
@@ -18,7 +19,8 @@ if (!REDIS_URL) throw new Error('Set REDIS_URL, and for the RabbitMQ consumer RA
     BullModule.forRoot({ connection: { url: REDIS_URL } }),
     BullModule.registerQueue({ name: 'fulfilment' }),
   ],
-  controllers: RABBITMQ_URL ? [ReceiptsController] : [],
+  // The inbox needs a database for its transactions.
+  controllers: RABBITMQ_URL ? [ReceiptsController, ...(DATABASE_URL ? [InboxController] : [])] : [],
   providers: [FulfilmentProcessor],
 })
 class ConsumersModule {}

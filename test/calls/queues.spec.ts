@@ -9,6 +9,7 @@ import amqp from 'amqplib';
 import { Queue, type Job } from 'bullmq';
 import { Redis } from 'ioredis';
 import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
+import { IdempotentJob } from 'nestjs-idempotency/bullmq';
 import { rootModule, startContext } from '../support/apps.js';
 import { startRabbit } from '../support/servers/brokers.js';
 import { LOOPBACK, Program, until } from '../support/servers/process.js';
@@ -71,6 +72,15 @@ describeWith(['redis-server'], 'queue consumers', () => {
   }
 
   describe('BullMQ', () => {
+    const startWorkerHost = (Jobs) =>
+      startContext({
+        imports: [
+          BullModule.forRoot({ connection: { url: redisUrl } }),
+          BullModule.registerQueue({ name }),
+        ],
+        providers: [Jobs],
+      });
+
     function openQueue(queueName = name) {
       const queue = new Queue(queueName, { connection: { url: redisUrl } });
       afterTest(() => queue.close());
@@ -119,13 +129,7 @@ describeWith(['redis-server'], 'queue consumers', () => {
             return ++runs;
           }
         }
-        await startContext({
-          imports: [
-            BullModule.forRoot({ connection: { url: redisUrl } }),
-            BullModule.registerQueue({ name }),
-          ],
-          providers: [Jobs],
-        });
+        await startWorkerHost(Jobs);
         const { queue, finished } = openQueue();
         await queue.addBulk(Array(3).fill({ name: 'pay', data: { id: 1 } }));
         await finished(3);
@@ -134,6 +138,26 @@ describeWith(['redis-server'], 'queue consumers', () => {
         ]);
       },
     );
+
+    it('completes a duplicate whose result was not kept, and fails a job with no key at once', async () => {
+      let runs = 0;
+      @Processor(name)
+      class Jobs extends WorkerHost {
+        @IdempotentJob({ key: 'data.id', required: true, maxResponseSize: 1 })
+        async process(_job) {
+          return `run ${++runs}`;
+        }
+      }
+      await startWorkerHost(Jobs);
+      const { queue, finished } = openQueue();
+      for (const data of [{ id: 1 }, { id: 1 }, {}]) await queue.add('pay', data, { attempts: 5 });
+      await finished(3);
+      expect({
+        runs,
+        completed: await queue.getCompletedCount(),
+        attempts: (await queue.getFailed()).map(({ attemptsMade }) => attemptsMade),
+      }).toEqual({ runs: 1, completed: 2, attempts: [1] });
+    });
 
     it("ships and refunds one order once each in the sample, on the orders API's prefix", async () => {
       const sample = await startSample({});

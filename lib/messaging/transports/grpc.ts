@@ -67,7 +67,7 @@ function isUnset(value: unknown): boolean {
   return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
 }
 
-/** Nest ends a cancelled stream as if it were whole, so its handler succeeds on a part of the request. */
+/** Nest ends a broken stream as if it were whole, so its handler succeeds on a part of the request. */
 function wasCutShort({ cancelled, readableEnded }: ServerCall): boolean {
   return cancelled === true && readableEnded === false;
 }

@@ -12,6 +12,13 @@ interface Chain {
 interface RpcServer {
   getHandlerByPattern(pattern: string): Chain | null;
   handleEvent(pattern: string, packet: unknown, context: object, ...rest: unknown[]): unknown;
+  /** Nest 12's TCP server has it, and passes only some of its events to `handleEvent`. */
+  dispatchMessage?(
+    socket: unknown,
+    packet: { id?: unknown },
+    pattern: string,
+    context: object,
+  ): unknown;
 }
 
 interface RabbitServer extends RpcServer {
@@ -59,6 +66,12 @@ function noteEvents(server: RpcServer): void {
   server.handleEvent = (pattern, packet, context, ...rest): unknown => {
     if (Object(context) === context) emitted.add(context);
     return handleEvent(pattern, packet, context, ...rest);
+  };
+  const dispatchMessage = server.dispatchMessage?.bind(server);
+  if (!dispatchMessage) return;
+  server.dispatchMessage = (socket, packet, pattern, context): unknown => {
+    if (packet.id === undefined) emitted.add(context);
+    return dispatchMessage(socket, packet, pattern, context);
   };
 }
 

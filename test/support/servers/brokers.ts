@@ -1,6 +1,6 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { freePort, LOOPBACK, scratchFolder, startServer, type Server } from './process.js';
+import { freePort, LOOPBACK, Program, scratchFolder, startServer, type Server } from './process.js';
 
 export async function startNats(): Promise<Server> {
   const port = await freePort();
@@ -30,4 +30,30 @@ export async function startRabbit(): Promise<Server & { url: string }> {
   return Object.assign(await startServer('rabbitmq-server', port, [], { env, cwd: folder }), {
     url: `amqp://${LOOPBACK}:${port}`,
   });
+}
+
+export async function startMosquitto(): Promise<Server> {
+  const [port, file] = [await freePort(), join(scratchFolder(), 'mosquitto.conf')];
+  writeFileSync(file, `listener ${port} ${LOOPBACK}\nallow_anonymous true\n`);
+  return startServer('mosquitto', port, ['-c', file]);
+}
+
+/** librdkafka's mock cluster, which lives inside a client. It makes each topic on first use, with four partitions. */
+export async function startKafkaMock(): Promise<string> {
+  // The mock's own address replaces the one that -b gives.
+  const flags = ['-b', `${LOOPBACK}:1`, '-X', 'test.mock.num.brokers=1', '-C', '-t', 'keepalive'];
+  const announcement = /replaced with (\S+)\n/;
+  const kcat: Program = new Program('kcat', flags, {
+    ready: () => announcement.test(kcat.output),
+  });
+  await kcat.start();
+  return announcement.exec(kcat.output)![1];
+}
+
+export const MOTO = '.tools/moto/bin/moto_server';
+
+/** An emulator of SQS. */
+export async function startMoto(): Promise<Server> {
+  const port = await freePort();
+  return startServer(MOTO, port, ['-H', LOOPBACK, '-p', `${port}`]);
 }

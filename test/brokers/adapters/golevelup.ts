@@ -1,0 +1,62 @@
+import { Injectable } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
+import type { Adapter } from '../adapter.js';
+import { openAmqp, queueOptionsFor } from './amqp.js';
+
+function handling({
+  decorator = 'RabbitSubscribe',
+  config = {},
+  options = {},
+  result = undefined as object | undefined,
+  requeues = true,
+  hasParameterDecorators = false,
+} = {}): Adapter {
+  return {
+    broker: 'rabbitmq',
+    redelivery: 'broker',
+    canAskAgain: true,
+    open: (url, queue) => openAmqp(url, queue),
+    async consume({ url, queue, root, work, ...given }) {
+      // Here, since Jest cannot load it before Node 24.
+      const golevelup = await import('@golevelup/nestjs-rabbitmq');
+      const { Nack, RabbitMQModule, RabbitPayload } = golevelup;
+      const queueOptions = queueOptionsFor(queue);
+      const listen = golevelup[decorator]({ queue, routingKey: queue, queueOptions, ...config });
+
+      @Injectable()
+      class Plain {
+        @listen @Idempotent({ ...given.options, ...options }) async handle(payload) {
+          return (await work(payload)) ? result : new Nack(requeues);
+        }
+      }
+      @Injectable()
+      class Decorated {
+        @Idempotent({ ...given.options, ...options })
+        @listen
+        async handle(@RabbitPayload('id') id, @CurrentAttempt() attempt, ...rest) {
+          await work({ id: [id, attempt.key, ...rest].join('/') });
+        }
+      }
+      const imports = [RabbitMQModule.forRoot({ uri: url, prefetchCount: 1 })];
+      const providers = [hasParameterDecorators ? Decorated : Plain];
+      return NestFactory.createApplicationContext(root({ imports, providers }));
+    },
+  };
+}
+
+const RPC = { decorator: 'RabbitRPC', result: { paid: true } };
+
+export const subscribe = handling();
+export const rpc = handling(RPC);
+export const rpcNotKept = handling({ ...RPC, options: { maxResponseSize: 1 } });
+export const decorated = handling({ hasParameterDecorators: true });
+export const deadLetters = handling({ requeues: false });
+export const selector = handling({
+  options: { key: (_payload, raw) => raw.properties.headers['Idempotency-Key'], fingerprint: true },
+});
+export const dropsErrors = handling({
+  config: { errorBehavior: 'ACK' },
+  options: { onConflict: 'reject', retryAfter: '2s' },
+});
+export const batch = handling({ config: { batchOptions: { size: 2 } }, options: { key: '0.id' } });

@@ -1,0 +1,199 @@
+// Over TCP, which like MQTT and NATS delivers an event once.
+import { expect, it, jest } from '@jest/globals';
+import { Controller } from '@nestjs/common';
+import { NestFactory } from '@nestjs/core';
+import { ClientProxyFactory, EventPattern, MessagePattern, Transport } from '@nestjs/microservices';
+import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
+import { lastValueFrom } from 'rxjs';
+import { observe, rootModule } from '../support/apps.js';
+import { freePort, LOOPBACK, until } from '../support/servers/process.js';
+import { afterTest, down, failureOf, gate, logged, logger } from '../support/tools.js';
+
+async function start({ module = {}, options = {}, work = (_run): unknown => 'done' } = {}) {
+  const runs: string[] = [];
+  @Controller()
+  @Idempotent({ retryAfter: 20, ...options })
+  class Events {
+    @EventPattern('paid') onPaid({ idempotencyKey }) {
+      return work(runs.push(idempotencyKey));
+    }
+    @MessagePattern('pay') @Idempotent({ process: 'pay' }) pay({ idempotencyKey }) {
+      return work(runs.push(idempotencyKey));
+    }
+  }
+  const store = new MemoryStore();
+  const transport = {
+    transport: Transport.TCP,
+    options: { host: LOOPBACK, port: await freePort() },
+  } as const;
+  const root = rootModule({ controllers: [Events], module: { store, ...module } });
+  const app = await NestFactory.createMicroservice(root, { ...transport, logger });
+  afterTest(() => app.close());
+  await app.listen();
+  const client = ClientProxyFactory.create(transport);
+  afterTest(() => client.close());
+  const observed = observe(app.get(IdempotencyService));
+  const count = (type) => observed.events.filter((event) => event.type === type).length;
+
+  return {
+    ...observed,
+    app,
+    runs,
+    count,
+    emit: (idempotencyKey, pattern = 'paid') => client.emit(pattern, { idempotencyKey }),
+    ask: (idempotencyKey) => lastValueFrom(client.send('pay', { idempotencyKey })),
+    rejections: () =>
+      observed.events.flatMap((event) =>
+        event.type === 'rejected' ? `${event.key} ${event.code}` : [],
+      ),
+    startOutage() {
+      const claims = jest.spyOn(store, 'claim').mockImplementation(down);
+      const reads = jest.spyOn(store, 'get').mockImplementation(down);
+      return { claims, reads, end: () => [claims, reads].forEach((spy) => spy.mockRestore()) };
+    },
+  };
+}
+
+const losses = () => logged('error').filter((line) => / a message/.test(line));
+
+it('holds events through an outage with one read for them all, and runs them in order', async () => {
+  const { emit, runs, startOutage } = await start();
+  const keys = Array.from({ length: 50 }, (_, index) => `key${index}`);
+  const { claims, reads, end } = startOutage();
+  for (const key of keys) emit(key);
+  await until('every claim', () => claims.mock.calls.length === keys.length);
+  await until('five reads', () => reads.mock.calls.length >= 5);
+  expect({ claims: claims.mock.calls.length, areFew: reads.mock.calls.length < 50 }).toEqual({
+    claims: keys.length,
+    areFew: true,
+  });
+  end();
+  await until('every run', () => runs.length === keys.length);
+  expect({ runs, losses: losses() }).toEqual({ runs: keys, losses: [] });
+});
+
+it('holds an event that is emitted to a @MessagePattern() handler, but refuses a request', async () => {
+  const { emit, ask, runs, startOutage, seen } = await start();
+  const outage = startOutage();
+  emit('event', 'pay');
+  expect(await failureOf(ask('request'))).toMatchObject({
+    code: 'IDEMPOTENCY_STORE_UNAVAILABLE',
+    retryable: true,
+  });
+  outage.end();
+  await seen('complete');
+  expect(runs).toEqual(['event']);
+});
+
+it('drops and reports an event past maxHeldMessages, and keeps those before it', async () => {
+  const app = await start({ module: { maxHeldMessages: 2 } });
+  const outage = app.startOutage();
+  for (const key of 'abc') app.emit(key);
+  await app.seen('rejected');
+  outage.end();
+  await until('two runs', () => app.count('complete') === 2);
+  expect({ runs: app.runs, rejections: app.rejections(), losses: losses() }).toEqual({
+    runs: ['a', 'b'],
+    rejections: ['c IDEMPOTENCY_STORE_UNAVAILABLE'],
+    losses: [expect.stringContaining('Events.onPaid dropped a message')],
+  });
+});
+
+it('drops and reports each event that is held for maxHoldTime', async () => {
+  const { emit, count, runs, startOutage } = await start({ module: { maxHoldTime: '100ms' } });
+  startOutage();
+  for (const key of 'ab') emit(key);
+  await until('two rejections', () => count('rejected') === 2);
+  expect({ runs, losses: losses().length }).toEqual({ runs: [], losses: 2 });
+});
+
+it.each([
+  ['runs it if the store is back', true, { runs: ['a'], losses: 0 }],
+  ['reports it if the store is not', false, { runs: [], losses: 1 }],
+])('gives a held event a last try at shutdown, and %s', async (_name, isBack, expected) => {
+  const { app, emit, runs, seen, startOutage } = await start({ options: { retryAfter: '1h' } });
+  const outage = startOutage();
+  emit('a');
+  await seen('error');
+  if (isBack) outage.end();
+  await app.close();
+  expect({ runs, losses: losses().length }).toEqual(expected);
+});
+
+it('holds a duplicate of a running event, and runs it when that one fails', async () => {
+  const first = gate();
+  const { emit, runs, seen, count } = await start({
+    options: { onConflict: 'reject' },
+    work: (run) => run === 1 && first.pass().then(down),
+  });
+  emit('a');
+  emit('a');
+  await until('a second try', () => count('contention') >= 2);
+  first.open();
+  await seen('complete');
+  expect(runs).toEqual(['a', 'a']);
+});
+
+it('holds an event whose lookup has failed', async () => {
+  let lookups = 0;
+  const scope = () => (++lookups < 3 ? down() : Promise.resolve('account'));
+  const { emit, runs, seen } = await start({ options: { scope } });
+  emit('a');
+  await seen('complete');
+  expect({ runs, lookups }).toEqual({ runs: ['a'], lookups: 3 });
+});
+
+it('tries an event again whose handler was refused by the service', async () => {
+  const inner = gate();
+  const app = await start({
+    work: () => app.service.execute('inner', down, { onConflict: 'reject' }),
+  });
+  const holder = app.service.execute('inner', inner.pass);
+  app.emit('a');
+  await app.seen('release');
+  inner.open();
+  await holder;
+  await until('the event', () => app.count('complete') === 2);
+  expect(losses()).toEqual([]);
+});
+
+it('settles an event whose result was not kept, but tells a sender that waits', async () => {
+  const { emit, ask, runs, rejections } = await start({ options: { maxResponseSize: 1 } });
+  await ask('a');
+  emit('a', 'pay');
+  const { code } = await failureOf(ask('a'));
+  expect({ code, runs, rejections: rejections(), errors: logged('error') }).toEqual({
+    code: 'IDEMPOTENCY_RESULT_UNAVAILABLE',
+    runs: ['a'],
+    rejections: [],
+    errors: [],
+  });
+});
+
+it('logs every event that it rejects on one line, but no request whose sender hears of it', async () => {
+  const key = ({ idempotencyKey }) => {
+    if (idempotencyKey === 'odd') throw new Error('first\nsecond');
+    return idempotencyKey;
+  };
+  const { emit, ask, rejections } = await start({ options: { key } });
+  for (const sent of ['', '', 'odd']) emit(sent);
+  await failureOf(ask(''));
+  expect({ rejections: rejections().sort(), losses: losses() }).toEqual({
+    rejections: [...Array(3).fill(' IDEMPOTENCY_KEY_INVALID'), ' IDEMPOTENCY_MISUSE'],
+    losses: [
+      ...Array(2).fill(expect.stringMatching(/rejected a message\. IDEMPOTENCY_KEY_INVALID/)),
+      expect.stringMatching(/first second$/),
+    ],
+  });
+});
+
+it('warns of a key whose bytes were lost, and under strict rejects it', async () => {
+  const lenient = await start();
+  await lenient.ask('id\uFFFD');
+  const strict = await start({ options: { strict: true } });
+  await failureOf(strict.ask('id\uFFFD'));
+  expect({ runs: [lenient.runs.length, strict.runs.length], warnings: logged('warn') }).toEqual({
+    runs: [1, 0],
+    warnings: [expect.stringContaining('holds bytes that were lost')],
+  });
+});
