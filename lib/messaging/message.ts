@@ -1,5 +1,6 @@
 import type { Policy } from '../core/engine/call.js';
 import type { Pauses } from '../core/engine/timers.js';
+import type { MaybeAsync } from '../core/maybe-async.js';
 
 /** What became of a message in one protected handler. */
 export type DeliveryOutcome =
@@ -72,7 +73,7 @@ export interface Message {
   /** Undoes what the transport's decoding has done to a key. */
   readKey?(decoded: unknown): unknown;
   /** Whether the handler has reported a failure without throwing. */
-  wasGivenBack?(emitted: unknown[]): boolean;
+  wasGivenBack?(emitted: unknown[]): MaybeAsync<boolean>;
   acknowledgement?(pacing: Pacing): Acknowledgement | undefined;
   keepAlive?(): KeepAlive;
 }

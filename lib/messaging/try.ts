@@ -65,13 +65,13 @@ export async function tryDelivery(
   const run = async (attempt: RunningAttempt, control?: ClaimControl): Promise<unknown[]> => {
     [stage, claim] = ['running', control];
     const emitted = await handle(attempt);
-    if (message.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
+    if (await message.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
     return emitted;
   };
   const emissions = emissionsWork(executor.values, run, { ...settings, context, isEvent });
   const plainWork: Work<unknown[]> = {
     ...emissions,
-    isFailure(emitted): boolean {
+    isFailure(emitted): MaybeAsync<boolean> {
       stage = 'committing';
       return message.wasGivenBack?.(emitted as unknown[]) ?? false;
     },

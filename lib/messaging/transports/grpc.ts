@@ -1,3 +1,4 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Refusal, RefusalCode } from '../../core/errors.js';
 import { withoutRepeats } from '../../core/identity/keys.js';
 import { LEFT_TO_SENDER } from '../message.js';
@@ -14,6 +15,7 @@ interface ServerCall {
   readonly readableEnded?: boolean;
   readonly read?: unknown;
   readonly write?: unknown;
+  once(event: 'end', listener: () => void): unknown;
 }
 
 const STATUS = {
@@ -56,7 +58,7 @@ export const grpc: Transport<Metadata> = {
       // The field's name under the loader's `keepCase`.
       spareKey: () => (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
       readKey: (value) => (isUnset(value) ? undefined : value),
-      wasGivenBack: () => wasCutShort(call as ServerCall),
+      wasGivenBack: read ? watchForBreak(call as ServerCall) : undefined,
       spellRefusal: (refusal) => statusOf(refusal, metadata),
     };
   },
@@ -67,9 +69,14 @@ function isUnset(value: unknown): boolean {
   return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
 }
 
-/** Nest ends a broken stream as if it were whole, so its handler succeeds on a part of the request. */
-function wasCutShort({ cancelled, readableEnded }: ServerCall): boolean {
-  return cancelled === true && readableEnded === false;
+/**
+ * Nest ends a broken stream as if it were whole, so its handler succeeds on a part of the request.
+ * A closed connection even emits `end`, and is known by the cancellation in that same turn.
+ */
+function watchForBreak(call: ServerCall): () => Promise<boolean> {
+  let isWhole = call.readableEnded === true && !call.cancelled;
+  call.once('end', () => void nextTurn().then(() => (isWhole = !call.cancelled)));
+  return () => nextTurn().then(() => call.cancelled === true && !isWhole);
 }
 
 function statusOf(refusal: Refusal, received: Metadata): Promise<Error> {
