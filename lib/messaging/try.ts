@@ -95,8 +95,9 @@ export async function tryDelivery(
     const ending: Ending = { outcome: replayed ? 'settled' : 'ran', emitted };
     return { ending, call, pendingCommit: claim?.pendingCommit };
   } catch (error) {
-    if (error instanceof GivenBack)
+    if (error instanceof GivenBack) {
       return { ending: { outcome: 'failed', emitted: error.emitted } };
+    }
     const outcome = outcomeAfter(error, stage);
     const setback = outcome === 'again later' ? setbackOf(error, stage) : undefined;
     return { ending: { outcome, error }, call, setback, pendingCommit: claim?.pendingCommit };

@@ -164,8 +164,8 @@ describeWith(['kcat'], 'over Kafka', () => {
     await reader.subscribe({ topics: [asking.kafka_replyTopic], fromBeginning: true });
     await reader.run({
       async eachMessage({ message: { value, headers } }) {
-        const refusal = headers?.['kafka_nest-err'];
-        if (refusal ?? value) replies.push(refusal ? JSON.parse(`${refusal}`).code : `${value}`);
+        const refusal = headers?.['kafka_nest-err']?.toString();
+        if (refusal ?? value) replies.push(refusal ? JSON.parse(refusal).code : value!.toString());
       },
     });
     await until('three replies', () => replies.length === 3);

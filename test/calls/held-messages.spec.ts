@@ -46,7 +46,7 @@ async function start({ module = {}, options = {}, work = (_run): unknown => 'don
       observed.events.flatMap((event) =>
         event.type === 'rejected' ? `${event.key} ${event.code}` : [],
       ),
-    startOutage() {
+    startOutage: () => {
       const claims = jest.spyOn(store, 'claim').mockImplementation(down);
       const reads = jest.spyOn(store, 'get').mockImplementation(down);
       return { claims, reads, end: () => [claims, reads].forEach((spy) => spy.mockRestore()) };

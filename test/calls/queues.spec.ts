@@ -345,6 +345,15 @@ describeWith(['redis-server'], 'queue consumers', () => {
       expect(runs).toEqual(['a', 'a', 'last']);
     });
 
+    it("pauses before it passes on a handler's own requeue", async () => {
+      const { runs, Events } = acking({ retryAfter: '200ms' }, () => runs.length === 1);
+      const { events } = await consume(Events);
+      publish({ idempotencyKey: 'a' });
+      await until('the completion', () => events.some(({ type }) => type === 'complete'));
+      const [first, second] = events.filter(({ type }) => type === 'miss');
+      expect(second.at - first.at).toBeGreaterThanOrEqual(195);
+    });
+
     it('dead-letters a message that can never be accepted', async () => {
       const { runs, Events } = acking({ required: true });
       const { flush } = await consume(Events);
