@@ -29,7 +29,7 @@ function run(cwd, command, ...args) {
   });
 }
 
-/** @param {{ name: string, nest?: number | string, source: string, type: string, module: string, resolution: string, jest?: boolean, program?: string, parts?: string[] }} app */
+/** @param {{ name: string, nest?: number | string, source: string, type: string, module: string, resolution: string, jest?: boolean, program?: string, parts?: string[], extras?: string[] }} app */
 function checkApp({
   name,
   nest,
@@ -40,6 +40,7 @@ function checkApp({
   jest,
   program = 'app',
   parts = ['platform-express', 'platform-fastify'],
+  extras = [],
 }) {
   const folder = join(root, name);
   mkdirSync(folder);
@@ -73,6 +74,7 @@ function checkApp({
     ...packages,
     ...(nest ? ['rxjs', 'reflect-metadata'] : []),
     ...tools,
+    ...extras,
   );
   deepStrictEqual(
     OPTIONAL_PEERS.filter((peer) => existsSync(join(folder, 'node_modules', peer))),
@@ -128,6 +130,15 @@ try {
     parts: ['platform-express', 'microservices'],
   });
   checkApp({ name: 'nest-11', nest: 11, source: tarball, ...commonjs, jest: true });
+  checkApp({
+    name: 'nest-11-grpc',
+    nest: 11,
+    source: tarball,
+    ...commonjs,
+    program: 'grpc-stream',
+    parts: ['microservices'],
+    extras: ['@grpc/grpc-js', '@grpc/proto-loader'],
+  });
   checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });
   checkApp({ name: 'no-nest-esm', source: tarball, ...esm, program: 'without-nest' });
   checkApp({ name: 'no-nest-commonjs', source: tarball, ...commonjs, program: 'without-nest' });

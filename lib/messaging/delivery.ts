@@ -1,10 +1,10 @@
-import { pauses } from '../core/engine/backoff.js';
+import { pauses as backoffOf } from '../core/engine/backoff.js';
 import type { Holds } from '../core/engine/holds.js';
-import type { RunningAttempt } from '../core/engine/work.js';
+import { isFailedLookup } from '../core/callbacks.js';
 import { IdempotencyError } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import type { Runtime } from '../core/runtime.js';
-import type { KeepAlive, Message } from './message.js';
+import type { Caller, Message } from './message.js';
 import { tryDelivery, type Delivery, type Ending, type NoKey, type Try } from './try.js';
 
 /** The pauses of a held message grow to this many times `retryAfter`. */
@@ -14,69 +14,82 @@ const MAX_BACKOFF = 8;
 export async function deliver(
   runtime: Runtime,
   rules: HandlerRules,
+  message: Message,
   delivery: Delivery,
+  caller: Caller = {},
 ): Promise<Ending | NoKey> {
-  const { message } = delivery;
-  const { settings } = rules;
-  const acknowledgement = message.acknowledgement?.({ policy: settings, pauses: runtime.pauses });
-  const keepAlive = message.keepAlive?.();
-  const handle = (attempt: RunningAttempt): Promise<unknown[]> => {
-    keepAlive?.stop();
-    // An ack that went out before a commit that then failed would lose the message.
-    acknowledgement?.holdAckWhile?.(() => attempt.tx !== undefined);
-    return delivery.handle(attempt);
-  };
-  const tryOnce = (): Promise<Try> => tryDelivery(runtime.executor, rules, { ...delivery, handle });
+  const { executor, holds, pauses } = runtime;
+  const { holdsThrough, isLastCopy } = message.redelivery;
+  const custody = message.takeCustody?.({ policy: rules.settings, pauses, caller }) ?? {};
+  const isRecalled = (): boolean =>
+    custody.isRecalled?.() === true || (caller.left !== undefined && !isLastCopy);
+  const shouldHold = ({ setback }: Try): boolean =>
+    setback !== undefined && holdsThrough.includes(setback) && !isRecalled();
 
-  let last = await tryOnce();
-  if (shouldHold(last, message, keepAlive)) {
-    const pauseAfter = pacer(runtime.holds, settings.retryAfter);
-    await runtime.holds.hold(async () => {
-      if ((await pauseAfter(last)) && !keepAlive?.isRecalled) last = await tryOnce();
-      return shouldHold(last, message, keepAlive);
+  let last = await tryDelivery(executor, rules, delivery, custody);
+  if (shouldHold(last)) {
+    reportFailedLookup(runtime, rules, message, last);
+    const pauseAfter = pacer(holds, rules.settings.retryAfter);
+    await holds.hold(async (isOver) => {
+      const isDue = (await pauseAfter(last)) || isOver();
+      if (isDue && !isRecalled()) last = await tryDelivery(executor, rules, delivery, custody);
+      return shouldHold(last);
     });
   }
-  keepAlive?.stop();
 
   const { ending, pendingCommit } = last;
   const finish = (hasCommitted = true): void =>
-    acknowledgement?.finish(hasCommitted ? ending.outcome : 'not committed');
+    custody.finish?.(hasCommitted ? ending.outcome : 'not committed');
   if (pendingCommit) void pendingCommit.then(finish);
   else finish();
   reportIfLost(runtime, rules, message, last);
   return ending;
 }
 
-function shouldHold({ setback }: Try, { redelivery }: Message, keepAlive?: KeepAlive): boolean {
-  return (
-    setback !== undefined && redelivery.holdsThrough.includes(setback) && !keepAlive?.isRecalled
-  );
-}
-
 /** Gives a function that pauses after a try, and says whether the next is due. */
 function pacer(holds: Holds, interval: number): (last: Try) => Promise<boolean> {
   const maxInterval = interval * MAX_BACKOFF;
-  const backoff = pauses({ retries: Infinity, interval, multiplier: 2, maxInterval });
+  const backoff = backoffOf({ retries: Infinity, interval, multiplier: 2, maxInterval });
   return ({ setback, call }) =>
     setback === 'outage' && call
       ? holds.isStoreBack(call)
       : holds.pause(backoff.next().value ?? maxInterval).then(() => true);
 }
 
+/** Nothing else would say why this message waits. */
+function reportFailedLookup(
+  { log }: Runtime,
+  { name }: HandlerRules,
+  message: Message,
+  { ending }: Try,
+): void {
+  if (!('error' in ending) || !isFailedLookup(ending.error)) return;
+  log.error(`hold ${name}`, `${name} is holding ${inWords(message)}. ${causeOf(ending.error)}`);
+}
+
 /** Each such message gets a line of its own, which may be the only trace of it. */
 function reportIfLost(
   { hub, log }: Runtime,
   { name, origin }: HandlerRules,
-  { redelivery, isAwaited, place }: Message,
+  message: Message,
   { ending, call }: Try,
 ): void {
-  const isDropped = ending.outcome === 'again later' && redelivery.isLastCopy;
+  const isDropped = ending.outcome === 'again later' && message.redelivery.isLastCopy;
   if (!('error' in ending) || (ending.outcome !== 'never' && !isDropped)) return;
   const { error } = ending;
   const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
   hub.rejected(code, origin, call?.key);
-  if (isAwaited) return;
-  const fate = isDropped ? 'dropped a message that it could hold no longer' : 'rejected a message';
-  const cause = error instanceof Error ? error.message : 'An option threw.';
-  log.loss(`${name} ${fate}${place ? ` (${place})` : ''}. ${code}: ${cause}`);
+  if (message.isAwaited) return;
+  const fate = isDropped
+    ? `dropped ${inWords(message)} that it could hold no longer`
+    : `rejected ${inWords(message)}`;
+  log.loss(`${name} ${fate}. ${code}: ${causeOf(error)}`);
+}
+
+function inWords({ place }: Message): string {
+  return place ? `a message (${place})` : 'a message';
+}
+
+function causeOf(error: unknown): string {
+  return error instanceof Error ? error.message : 'An option threw.';
 }

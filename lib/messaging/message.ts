@@ -38,24 +38,26 @@ export const BY_NOBODY: Redelivery = {
   isLastCopy: true,
 };
 
-/** How long a message waits before it goes back to its broker, which would redeliver it at once. */
-export interface Pacing {
+/** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */
+export interface Caller {
+  left?: 'just now' | 'earlier';
+}
+
+export interface Terms {
   readonly policy: Policy;
   readonly pauses: Pauses;
+  readonly caller: Caller;
 }
 
-/** A message that waits to be acknowledged. */
-export interface Acknowledgement {
-  /** While this is so, the handler's ack waits for `finish`, where a failed commit turns it into a requeue. */
-  holdAckWhile?(isInTransaction: () => boolean): void;
-  finish(outcome: DeliveryOutcome): void;
-}
-
-/** Shows a broker that its consumer is alive, while the library makes the message wait. */
-export interface KeepAlive {
-  /** The broker or the app needs the consumer back, so the message must not be held. */
-  readonly isRecalled: boolean;
-  stop(): void;
+/** What a transport does with one message while one protected handler has it. */
+export interface Custody {
+  /** The broker or the app has taken the message back, so it must not be held. */
+  isRecalled?(): boolean;
+  /** The handler starts. An ack must wait while it is in a transaction, whose commit may fail. */
+  start?(isInTransaction: () => boolean): void;
+  /** Whether the handler has failed without throwing. */
+  wasGivenBack?(emitted: unknown[]): MaybeAsync<boolean>;
+  finish?(outcome: DeliveryOutcome): void;
 }
 
 /** One message, as its transport's adapter describes it. Describing a message has no effect on it. */
@@ -72,8 +74,5 @@ export interface Message {
   spareKey?(isRequired: boolean): unknown;
   /** Undoes what the transport's decoding has done to a key. */
   readKey?(decoded: unknown): unknown;
-  /** Whether the handler has reported a failure without throwing. */
-  wasGivenBack?(emitted: unknown[]): MaybeAsync<boolean>;
-  acknowledgement?(pacing: Pacing): Acknowledgement | undefined;
-  keepAlive?(): KeepAlive;
+  takeCustody?(terms: Terms): Custody;
 }

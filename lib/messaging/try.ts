@@ -11,11 +11,10 @@ import {
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
-import type { DeliveryOutcome, Message, Setback } from './message.js';
+import type { Custody, DeliveryOutcome, Setback } from './message.js';
 
 /** One message on its way to one handler. */
 export interface Delivery {
-  readonly message: Message;
   /** What hooks and `transactions.current` are given. */
   readonly context?: unknown;
   /** The message as a call, or nothing if it has no key. */
@@ -58,14 +57,16 @@ type Stage = 'waiting' | 'duplicate' | 'running' | 'committing';
 export async function tryDelivery(
   executor: Executor,
   { name, settings }: HandlerRules,
-  { message, context, call: makeCall, isEvent, handle }: Delivery,
+  { context, call: makeCall, isEvent, handle }: Delivery,
+  custody: Custody,
 ): Promise<Try> {
   let stage: Stage = 'waiting';
   let claim: ClaimControl | undefined;
   const run = async (attempt: RunningAttempt, control?: ClaimControl): Promise<unknown[]> => {
     [stage, claim] = ['running', control];
+    custody.start?.(() => attempt.tx !== undefined);
     const emitted = await handle(attempt);
-    if (await message.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
+    if (await custody.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
     return emitted;
   };
   const emissions = emissionsWork(executor.values, run, { ...settings, context, isEvent });
@@ -73,7 +74,7 @@ export async function tryDelivery(
     ...emissions,
     isFailure(emitted): MaybeAsync<boolean> {
       stage = 'committing';
-      return message.wasGivenBack?.(emitted as unknown[]) ?? false;
+      return custody.wasGivenBack?.(emitted as unknown[]) ?? false;
     },
     async replay(record, call): Promise<unknown[]> {
       const emitted = await emissions.replay(record, call);

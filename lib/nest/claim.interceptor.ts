@@ -9,6 +9,7 @@ import {
 import { defer, mergeAll, type Observable } from 'rxjs';
 import { misuse } from '../core/errors.js';
 import { HandlerRegistry } from './discovery/registry.js';
+import { passDelivered } from './delivered.js';
 import { starterOf } from './handler-entry.js';
 import { handleMessage } from './message.js';
 import { handleMutation } from './mutation.js';
@@ -38,14 +39,13 @@ export class CallInterceptor implements NestInterceptor {
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
     if (!handler) return next.handle();
+    if (handler.consumer) return passDelivered(handler, context, next);
     const { runtime } = this.registry;
     claims.set(context, (rest) => {
       const start = starterOf(handler, rest);
-      return defer(() =>
-        handler.origin.source === 'graphql'
-          ? handleMutation(runtime.executor, handler, context, start)
-          : handleMessage(runtime, handler, context, start),
-      ).pipe(mergeAll());
+      return handler.origin.source === 'graphql'
+        ? defer(() => handleMutation(runtime.executor, handler, context, start)).pipe(mergeAll())
+        : handleMessage(runtime, handler, context, start);
     });
     return upholdRefusal(context, next.handle());
   }

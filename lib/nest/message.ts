@@ -1,11 +1,12 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { defer, mergeAll, Observable, tap, type ObservableInput } from 'rxjs';
+import { defer, finalize, from, mergeAll, Observable, tap, type ObservableInput } from 'rxjs';
 import type { Call } from '../core/engine/call.js';
 import { isRefusal, misuse } from '../core/errors.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import type { Runtime } from '../core/runtime.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage } from '../messaging/message-key.js';
+import type { Caller } from '../messaging/message.js';
 import { describeMessage } from '../messaging/transports/index.js';
 import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
@@ -16,23 +17,48 @@ import { wasEmitted } from './internals/rpc-servers.js';
 import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
 
-export async function handleMessage(
+export function handleMessage(
   runtime: Runtime,
   handler: Handler,
   context: ExecutionContext,
   start: StartHandler,
+): Observable<unknown> {
+  return defer(() => {
+    const caller: Caller = {};
+    let isAnswered = false;
+    const replies = repliesTo(runtime, handler, context, start, caller);
+    const noteLeaving = (): void => {
+      if (isAnswered) return;
+      caller.left = 'just now';
+      setImmediate(() => (caller.left = 'earlier'));
+    };
+    return from(replies.finally(() => (isAnswered = true))).pipe(mergeAll(), finalize(noteLeaving));
+  });
+}
+
+async function repliesTo(
+  runtime: Runtime,
+  handler: Handler,
+  context: ExecutionContext,
+  start: StartHandler,
+  caller: Caller,
 ): Promise<ObservableInput<unknown>> {
   const message = messageOf(context, handler.isEvent);
   const state = stateOf(context) ?? {};
   const run = withAttempt(start, state);
   const answer = async (onEmit?: (value: unknown) => void): Promise<ObservableInput<unknown>> => {
-    const ending = await deliver(runtime, handler, {
+    const ending = await deliver(
+      runtime,
+      handler,
       message,
-      context,
-      isEvent: handler.isEvent,
-      call: () => keepPromise(context, handler, callOfRpc(handler, context, message)),
-      handle: emissionsOf(onEmit ? (attempt) => run(attempt).pipe(tap(onEmit)) : run),
-    });
+      {
+        context,
+        isEvent: handler.isEvent,
+        call: () => keepPromise(context, handler, callOfRpc(handler, context, message)),
+        handle: emissionsOf(onEmit ? (attempt) => run(attempt).pipe(tap(onEmit)) : run),
+      },
+      caller,
+    );
     if ('attempt' in ending) return run(ending.attempt);
     state.isReplay = ending.outcome === 'settled';
     if ('emitted' in ending) return onEmit && !state.isReplay ? [] : ending.emitted;
@@ -42,7 +68,7 @@ export async function handleMessage(
 
     const { outcome, error } = ending;
     const exception = isRefusal(error) ? await spellRefusal(message, error) : error;
-    if (message.mayThrow?.(outcome, exception) === false) return [undefined];
+    if (message.mayThrow?.(outcome) === false) return [undefined];
     // Nobody waits for an event, so an app may drop one that could never be accepted.
     if (isRefusal(error) && (error.retryable || message.isAwaited)) {
       refusals.set(context, exception as Error);
@@ -54,9 +80,7 @@ export async function handleMessage(
   if (handler.settings.transactional) throw cannotConverse(handler);
   return new Observable((subscriber) => {
     const rest = answer((value) => subscriber.next(value));
-    return defer(() => rest)
-      .pipe(mergeAll())
-      .subscribe(subscriber);
+    return from(rest).pipe(mergeAll()).subscribe(subscriber);
   });
 }
 

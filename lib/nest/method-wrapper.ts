@@ -1,6 +1,7 @@
 import { Inject } from '@nestjs/common';
 import type { Class } from '../core/engine/values.js';
 import { misuse } from '../core/errors.js';
+import { withDelivered } from './delivered.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { wrappers } from './discovery/declarations.js';
 import { enterHandler } from './handler-entry.js';
@@ -40,7 +41,9 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     const registry = (this as Injected | undefined)?.[REGISTRY];
     const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
     if (registry && handler?.origin.source === 'method') {
-      return callMethod(registry, handler, method.bind(this), args);
+      return withDelivered(handler, (delivered) =>
+        callMethod(registry, handler, method.bind(this), args, delivered),
+      );
     }
     // An interceptor protects every other kind of handler, which a unit test may also call by hand.
     const isHandler =

@@ -7,17 +7,16 @@ import type { Ending } from '../messaging/try.js';
 import { attemptIndexOf } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import type { HandlerRegistry } from './discovery/registry.js';
-import { splitDelivered } from './internals/entry-parameter.js';
 
 /** Calls a provider's method once per key. If a queue library has called it, the answer settles the message. */
 export async function callMethod(
   { runtime, providers }: HandlerRegistry,
   handler: Handler,
   method: (...args: unknown[]) => unknown,
-  given: unknown[],
+  args: unknown[],
+  delivered = args,
 ): Promise<unknown> {
   const { name, settings, member, consumer } = handler;
-  const { args, delivered } = splitDelivered(member, given);
   const attemptIndex = attemptIndexOf(member);
   const operation = (attempt: Attempt): unknown =>
     method(
@@ -42,10 +41,11 @@ export async function callMethod(
   };
   const handle = (attempt: RunningAttempt): Promise<unknown[]> =>
     attempt.needsTransaction() ? attempt.transact(() => emit(attempt)) : emit(attempt);
-  const ending = await deliver(runtime, handler, {
-    message,
+  // Parameter decorators have already picked what matters.
+  const compared = delivered === args ? (message.content ?? whole) : whole;
+  const ending = await deliver(runtime, handler, message, {
     isEvent: consumer.isEvent,
-    call: () => callOfMessage(handler, message, { inputs: args, whole: message.content ?? whole }),
+    call: () => callOfMessage(handler, message, { inputs: args, whole: compared }),
     handle,
   });
   const answer = (given: Ending): unknown =>

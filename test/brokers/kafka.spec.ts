@@ -1,12 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, expect, it, jest } from '@jest/globals';
-import { Controller, UseFilters } from '@nestjs/common';
+import { Controller, UseFilters, UseInterceptors } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { EventPattern, KafkaRetriableException, MessagePattern } from '@nestjs/microservices';
 import kafkajs, { type Consumer } from 'kafkajs';
 import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
-import { EMPTY, throwError } from 'rxjs';
+import { EMPTY, throwError, timeout } from 'rxjs';
 import { decorateMethod, observe, rootModule } from '../support/apps.js';
 import { startKafkaMock } from '../support/servers/brokers.js';
 import { until } from '../support/servers/process.js';
@@ -23,6 +23,7 @@ describeWith(['kcat'], 'over Kafka', () => {
     module = {},
     pattern = EventPattern as (topic: string) => MethodDecorator,
     filter = undefined as ((error) => unknown) | undefined,
+    decorators = [] as MethodDecorator[],
     siblings = [] as (new () => object)[],
   } = {}) {
     const runs: unknown[] = [];
@@ -34,6 +35,7 @@ describeWith(['kcat'], 'over Kafka', () => {
     }
     decorateMethod(Events, 'handle', [
       pattern(name),
+      ...decorators,
       ...(filter ? [UseFilters({ catch: filter })] : []),
       Idempotent({ required: true, process: 'paid', retryAfter: 50, ...options }),
     ]);
@@ -106,6 +108,22 @@ describeWith(['kcat'], 'over Kafka', () => {
     expect(app.runs).toEqual(['event']);
     expect(caught[0]).toBeInstanceOf(KafkaRetriableException);
     expect(caught[0]).toMatchObject({ code: 'IDEMPOTENCY_STORE_UNAVAILABLE' });
+  });
+
+  it('does not commit a held event whose timeout a filter has swallowed', async () => {
+    let timeouts = 0;
+    const intercept = (_context, next) => next.handle().pipe(timeout(200));
+    const app = await consume({
+      filter: () => (timeouts++, EMPTY),
+      decorators: [UseInterceptors({ intercept })],
+    });
+    const outage = app.startOutage();
+    await app.send('event', 'a');
+    await until('a redelivery', () => timeouts >= 2);
+    expect(await app.topic.countLeft()).toBe(1);
+    outage.mockRestore();
+    await app.drained();
+    expect(app.runs).toEqual(['event']);
   });
 
   it('lets go of a held event when the app closes, and does not commit it', async () => {

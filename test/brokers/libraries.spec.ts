@@ -13,7 +13,9 @@ const subjects = {
   decorated: await rabbit('decorated'),
   deadLetters: await rabbit('deadLetters'),
   dropsErrors: await rabbit('dropsErrors'),
+  timesOut: await rabbit('timesOut'),
   batch: await rabbit('batch'),
+  batchInModule: await rabbit('batchInModule'),
   optionalKey: await sqs('optionalKey'),
   returnsEntity: await sqs('returnsEntity'),
   recipe: await sqs('batch', 'sqs-batch'),
@@ -78,8 +80,24 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     },
   );
 
+  must([subjects.timesOut], 'requeues a held message that times out', async (stage) => {
+    stage.setOutage(true);
+    await stage.send('a');
+    await stage.waitFor('the timeout', () => stage.log().includes('Timeout has occurred'));
+    stage.setOutage(false);
+    await stage.seen('complete', 'a');
+    await stage.flush();
+    expect(await stage.finish()).toEqual(handled(['a', 'last']));
+  });
+
+  must([subjects.batchInModule], "takes no message's key for its whole batch", async (stage) => {
+    for (const id of 'ab') await stage.send(id);
+    await stage.waitFor('the dead letters', async () => (await stage.queue.countDead!()) === 2);
+    expect(stage.log()).toContain('Plain.handle cannot protect a batch');
+  });
+
   must([subjects.batch], 'is warned of one key for a batch', async (stage) => {
-    expect(stage.log()).toContain('Plain.handle has one key for a batch');
+    expect(stage.log()).toContain('Plain.handle cannot protect a batch');
   });
 
   must([subjects.optionalKey], 'knows a redelivery by its MessageId', async (stage) => {

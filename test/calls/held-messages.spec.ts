@@ -38,6 +38,7 @@ async function start({ module = {}, options = {}, work = (_run): unknown => 'don
   return {
     ...observed,
     app,
+    store,
     runs,
     count,
     emit: (idempotencyKey, pattern = 'paid') => client.emit(pattern, { idempotencyKey }),
@@ -70,6 +71,19 @@ it('holds events through an outage with one read for them all, and runs them in 
   end();
   await until('every run', () => runs.length === keys.length);
   expect({ runs, losses: losses() }).toEqual({ runs: keys, losses: [] });
+});
+
+it('does not keep an event waiting behind one whose shard is still down', async () => {
+  const { emit, runs, seen, count, startOutage, store } = await start();
+  const outage = startOutage();
+  for (const key of ['sick', 'well']) emit(key);
+  await until('both claims', () => outage.claims.mock.calls.length === 2);
+  const unlessSick = (method) => (key, claim?) =>
+    key.endsWith('sick') ? down() : MemoryStore.prototype[method].call(store, key, claim);
+  outage.claims.mockImplementation(unlessSick('claim'));
+  outage.reads.mockImplementation(unlessSick('get'));
+  await seen('complete');
+  expect({ runs, rejections: count('rejected') }).toEqual({ runs: ['well'], rejections: 0 });
 });
 
 it('holds an event that is emitted to a @MessagePattern() handler, but refuses a request', async () => {
@@ -140,7 +154,11 @@ it('holds an event whose lookup has failed', async () => {
   const { emit, runs, seen } = await start({ options: { scope } });
   emit('a');
   await seen('complete');
-  expect({ runs, lookups }).toEqual({ runs: ['a'], lookups: 3 });
+  expect({ runs, lookups, errors: logged('error') }).toEqual({
+    runs: ['a'],
+    lookups: 3,
+    errors: [expect.stringMatching(/is holding a message\. The scope option .* down/)],
+  });
 });
 
 it('tries an event again whose handler was refused by the service', async () => {

@@ -12,7 +12,8 @@ export interface HoldLimits {
 export class Holds {
   private readonly pauses = new Pauses();
   private readonly held = new Set<Promise<void>>();
-  private storeCheck?: Promise<boolean>;
+  private storeCheck?: { readonly calls: Call[]; readonly isBack: Promise<boolean> };
+  private checks = 0;
   private isEnded = false;
 
   constructor(
@@ -21,11 +22,12 @@ export class Holds {
   ) {}
 
   /** Repeats `tryAgain` for as long as it resolves to true and the limits allow. */
-  async hold(tryAgain: () => Promise<boolean>): Promise<void> {
+  async hold(tryAgain: (isOver: () => boolean) => Promise<boolean>): Promise<void> {
     if (this.held.size >= this.limits.messages) return;
     const end = performance.now() + this.limits.time;
+    const isOver = (): boolean => this.isEnded || performance.now() >= end;
     const repeat = async (): Promise<void> => {
-      while (!this.isEnded && performance.now() < end && (await tryAgain()));
+      while (!isOver() && (await tryAgain(isOver)));
     };
     const holding = repeat();
     this.held.add(holding);
@@ -38,7 +40,13 @@ export class Holds {
 
   /** Pauses, and says whether a try is worth it. All who wait share one read, so a sick store is not flooded. */
   isStoreBack(call: Call): Promise<boolean> {
-    return (this.storeCheck ??= this.checkStore(call).finally(() => (this.storeCheck = undefined)));
+    if (!this.storeCheck) {
+      const calls: Call[] = [];
+      const isBack = this.checkStore(calls, call.policy.retryAfter);
+      this.storeCheck = { calls, isBack: isBack.finally(() => (this.storeCheck = undefined)) };
+    }
+    this.storeCheck.calls.push(call);
+    return this.storeCheck.isBack;
   }
 
   /** Gives each held message a last try, and holds no more. */
@@ -48,11 +56,12 @@ export class Holds {
     await Promise.allSettled(this.held);
   }
 
-  private async checkStore(call: Call): Promise<boolean> {
-    if (!(await this.pauses.take(call.policy.retryAfter))) return true;
-    return this.gateway.get(call).then(
+  private async checkStore(calls: Call[], pause: number): Promise<boolean> {
+    if (!(await this.pauses.take(pause))) return false;
+    // Each key in turn, since only some shards may be down.
+    return this.gateway.get(calls[this.checks++ % calls.length] as Call).then(
       () => true,
-      () => this.isEnded,
+      () => false,
     );
   }
 }

@@ -112,6 +112,7 @@ export class TransactionLink implements ClaimControl {
           .take(claim.lease, { holdProcess: false })
           .then((elapsed) => elapsed && reject(signal.reason as Error));
       };
+      if (signal.aborted) giveUp();
       signal.addEventListener('abort', giveUp);
       void work.then(resolve, reject).then(() => signal.removeEventListener('abort', giveUp));
     });

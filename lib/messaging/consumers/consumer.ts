@@ -23,14 +23,15 @@ export interface Consumer {
   /** Its messages have a place for a key, so it needs no `key` option. */
   readonly hasHeaders: boolean;
   readonly isBatch?: boolean;
-  /** The library applies Nest's parameter decorators, so the method may not be given all that was delivered. */
-  readonly usesParameterDecorators?: boolean;
   /** Undefined if the app has called the method itself. */
   describe(delivered: unknown[], host: ConsumerHost): MethodMessage | undefined;
 }
 
 /** Recognises a library's decorator in one entry of a method's metadata. */
 export type ConsumerAdapter = (key: unknown, value: never) => Consumer | undefined;
+
+export const BATCH_ADVICE = 'Call IdempotencyService.execute() for each of its messages instead.';
+export const BATCH_WARNING = `cannot protect a batch, since a redelivery is batched anew. ${BATCH_ADVICE}`;
 
 /** What the handler itself has returned or thrown. */
 export function passOn(ending: Ending): unknown {

@@ -1,6 +1,6 @@
 // Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
 import { isRefusal } from '../../core/errors.js';
-import { BY_BROKER, type Acknowledgement, type DeliveryOutcome, type Pacing } from '../message.js';
+import { BY_BROKER, type Custody, type DeliveryOutcome, type Terms } from '../message.js';
 import {
   headersOf,
   oversee,
@@ -11,7 +11,7 @@ import {
 } from '../transports/amqp-channel.js';
 import { replyOf } from '../transports/transport.js';
 import type { Ending } from '../try.js';
-import { passOn, type ConsumerAdapter } from './consumer.js';
+import { BATCH_WARNING, passOn, type ConsumerAdapter } from './consumer.js';
 
 interface HandlerConfig {
   readonly type: 'subscribe' | 'rpc';
@@ -28,13 +28,15 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
   const isRpc = config.type === 'rpc';
   let managers: ConnectionManager[] | undefined;
   return {
-    isEvent: !isRpc,
+    isEvent: false,
     hasHeaders: true,
     isBatch: config.batchOptions !== undefined,
-    usesParameterDecorators: true,
-    describe([payload, delivered], { providers }) {
+    describe([payload, delivered], { providers, warn }) {
       const messages = [delivered].flat().filter(isAmqpMessage);
       if (messages.length === 0) return undefined;
+      // The module's `handlers` option can make any subscriber a batch's.
+      const isBatch = Array.isArray(delivered);
+      if (isBatch) warn(BATCH_WARNING);
       managers ??= providers(isConnectionManager) as ConnectionManager[];
       const channels = managers
         .flatMap((manager) => manager.getConnections())
@@ -43,9 +45,8 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
         payload,
         content: [payload],
         redelivery: BY_BROKER,
-        headers: () => headersOf(messages[0]),
-        wasGivenBack: ([result]) => isNack(result),
-        acknowledgement: (pacing) => overrule(channels, messages, pacing),
+        headers: () => (isBatch ? [] : headersOf(messages[0])),
+        takeCustody: (terms) => overrule(channels, messages, terms),
         answer: (ending) => answer(ending, isRpc, channels.length > 0),
       };
     },
@@ -53,8 +54,9 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
 };
 
 function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
-  if (ending.outcome === 'settled' && 'error' in ending) {
-    return isRpc && isRefusal(ending.error) ? replyOf(ending.error) : undefined;
+  if (ending.outcome === 'settled') {
+    if (!isRpc) return undefined;
+    if ('error' in ending) return isRefusal(ending.error) ? replyOf(ending.error) : undefined;
   }
   // An error handler might count this as a failed try. An RPC must throw, or it would be answered.
   if (ending.outcome === 'again later' && !isRpc && canOverrule) return undefined;
@@ -62,16 +64,23 @@ function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
 }
 
 /** The app's `errorBehavior` is meant for its own errors, and would drop a refused message or loop on it. */
-function overrule(channels: Channel[], messages: object[], pacing: Pacing): Acknowledgement {
-  let outcome: DeliveryOutcome | undefined;
+function overrule(channels: Channel[], messages: object[], terms: Terms): Custody {
+  let stage: 'waiting' | 'recalled' | 'running' | DeliveryOutcome = 'waiting';
   const decide = (asked: Settlement): Settlement => {
-    if (outcome === 'again later') return 'requeue';
-    return outcome === 'never' && asked === 'requeue' ? 'dead-letter' : asked;
+    // Only an interceptor's timeout settles a message that still waits.
+    if (stage === 'waiting') stage = 'recalled';
+    if (stage === 'recalled' || stage === 'again later') return 'requeue';
+    return stage === 'never' && asked === 'requeue' ? 'dead-letter' : asked;
   };
   for (const message of messages) {
-    oversee(channels, message, (request) => sendPaced(request, decide(request.settlement), pacing));
+    oversee(channels, message, (request) => sendPaced(request, decide(request.settlement), terms));
   }
-  return { finish: (given) => void (outcome = given) };
+  return {
+    isRecalled: () => stage === 'recalled',
+    start: () => void (stage = 'running'),
+    wasGivenBack: ([result]) => isNack(result),
+    finish: (outcome) => void (stage = outcome),
+  };
 }
 
 function isAmqpMessage(value: unknown): value is AmqpMessage {

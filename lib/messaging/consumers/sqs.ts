@@ -11,6 +11,7 @@ interface SqsMessage {
 interface ConsumerOptions {
   readonly name?: string;
   readonly alwaysAcknowledge?: boolean;
+  readonly shouldDeleteMessages?: boolean;
   readonly terminateVisibilityTimeout?: unknown;
 }
 
@@ -29,10 +30,13 @@ export const sqs: ConsumerAdapter = (key, handler: { name: string; batch?: boole
       const messages = [delivered].flat() as SqsMessage[];
       const [first] = messages;
       if (first?.MessageId === undefined) return undefined;
-      const { alwaysAcknowledge, terminateVisibilityTimeout = false } = (options ??= optionsOf(
-        handler.name,
-        host,
-      ));
+      options ??= optionsOf(handler.name, host);
+      const {
+        alwaysAcknowledge,
+        shouldDeleteMessages,
+        terminateVisibilityTimeout = false,
+      } = options;
+      const resultCounts = !alwaysAcknowledge && shouldDeleteMessages !== false;
       return {
         get payload(): unknown {
           return parse(first.Body);
@@ -43,7 +47,9 @@ export const sqs: ConsumerAdapter = (key, handler: { name: string; batch?: boole
         headers: () => attributesOf(first),
         // It is the same in each redelivery, but not when a sender sends twice.
         spareKey: (isRequired) => (isRequired ? undefined : first.MessageId),
-        wasGivenBack: ([result]) => !alwaysAcknowledge && keepsAny(messages, result, host),
+        takeCustody: () => ({
+          wasGivenBack: ([result]) => resultCounts && keepsAny(messages, result, host),
+        }),
         async answer(ending, pause): Promise<unknown> {
           if (ending.outcome === 'settled') return delivered;
           // Otherwise the visibility timeout is the pause.

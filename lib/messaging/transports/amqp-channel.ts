@@ -1,4 +1,4 @@
-import type { Pacing } from '../message.js';
+import type { Terms } from '../message.js';
 
 type Settle = (message: object, ...flags: (boolean | undefined)[]) => void;
 export type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
@@ -32,7 +32,11 @@ export function oversee(
 }
 
 /** The broker redelivers at once, so a requeue without a pause would be a hot loop. */
-export function sendPaced(request: Request, settlement: Settlement, pacing: Pacing): void {
+export function sendPaced(
+  request: Request,
+  settlement: Settlement,
+  { pauses, policy }: Terms,
+): void {
   const send = (): void => {
     try {
       request.send(settlement === request.settlement ? undefined : settlement);
@@ -41,7 +45,7 @@ export function sendPaced(request: Request, settlement: Settlement, pacing: Paci
     }
   };
   if (settlement !== 'requeue' || request.coversOthers) send();
-  else void pacing.pauses.take(pacing.policy.retryAfter).then(send);
+  else void pauses.take(policy.retryAfter).then(send);
 }
 
 export function headersOf(message: AmqpMessage | undefined): [string, unknown][] {

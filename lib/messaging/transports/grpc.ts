@@ -1,7 +1,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Refusal, RefusalCode } from '../../core/errors.js';
 import { withoutRepeats } from '../../core/identity/keys.js';
-import { LEFT_TO_SENDER } from '../message.js';
+import { LEFT_TO_SENDER, type Custody } from '../message.js';
 import { replyOf, rpcException, type Transport } from './transport.js';
 
 interface Metadata {
@@ -15,6 +15,8 @@ interface ServerCall {
   readonly readableEnded?: boolean;
   readonly read?: unknown;
   readonly write?: unknown;
+  pause(): unknown;
+  resume(): unknown;
   once(event: 'end', listener: () => void): unknown;
 }
 
@@ -58,7 +60,7 @@ export const grpc: Transport<Metadata> = {
       // The field's name under the loader's `keepCase`.
       spareKey: () => (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
       readKey: (value) => (isUnset(value) ? undefined : value),
-      wasGivenBack: read ? watchForBreak(call as ServerCall) : undefined,
+      takeCustody: read ? () => custodyOfStream(call as ServerCall) : undefined,
       spellRefusal: (refusal) => statusOf(refusal, metadata),
     };
   },
@@ -67,6 +69,13 @@ export const grpc: Transport<Metadata> = {
 /** What the loader's `defaults: true` puts in a field that the client left out. */
 function isUnset(value: unknown): boolean {
   return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
+}
+
+function custodyOfStream(call: ServerCall): Custody {
+  // Nest 11 loses a stream that ends before its handler has subscribed, which is a turn after it starts.
+  call.pause();
+  const resume = (): void => void nextTurn().then(() => call.resume());
+  return { start: resume, finish: resume, wasGivenBack: watchForBreak(call) };
 }
 
 /**

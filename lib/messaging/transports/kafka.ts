@@ -1,7 +1,7 @@
 import { isUtf8 } from 'node:buffer';
 import type { Refusal } from '../../core/errors.js';
 import { LOST_BYTES, textOf } from '../message-key.js';
-import type { DeliveryOutcome, Redelivery } from '../message.js';
+import type { Custody, Redelivery } from '../message.js';
 import { heartbeatsOf, type KafkaSession } from './kafka-heartbeats.js';
 import { replyOf, rpcException, type Transport } from './transport.js';
 
@@ -20,8 +20,9 @@ interface KafkaContext extends KafkaSession {
 /** An event that the server is handling, with what its protected handlers have decided. */
 interface WatchedEvent {
   readonly handlers: number;
+  /** Those that have not started, or that want the event again. */
+  readonly unfinished: Set<Custody>;
   isRejected?: boolean;
-  retry?: { readonly error: unknown };
 }
 
 /** The partition waits either way, and kafkajs leaves its group after five errors. */
@@ -46,9 +47,9 @@ export const kafka: Transport<KafkaContext> = {
           return [name, [bytes].flat().some(isBinary) ? bytes : text];
         }),
       readKey: (key) => withLostBytes(key, raw),
-      keepAlive: () => heartbeatsOf(context),
+      takeCustody: () => custodyOf(context),
       spellRefusal,
-      mayThrow: (outcome, error) => isAwaited || noteFailure(context, outcome, error),
+      mayThrow: (outcome) => isAwaited || outcome !== 'never' || mayReject(context),
     };
   },
 };
@@ -58,37 +59,59 @@ export function keepUndecoded(decoded: KafkaRecord, raw: KafkaRecord): void {
   undecoded.set(decoded, raw);
 }
 
-/** kafkajs commits an event unless its handling throws. The app's filters must not change that for a refusal. */
+/** kafkajs commits an event unless its handling throws. No filter or timeout may change that for a refusal. */
 export async function watchEvent(
   context: object,
   handlers: number,
   handle: () => unknown,
 ): Promise<void> {
-  const event: WatchedEvent = { handlers };
+  const event: WatchedEvent = { handlers, unfinished: new Set() };
   watchedEvents.set(context, event);
   try {
     await handle();
   } catch (error) {
-    const { KafkaRetriableException } = await import('@nestjs/microservices');
-    // A filter that could not forward the event may ask for it again.
-    if (!event.isRejected || error instanceof KafkaRetriableException) throw error;
+    // A filter that could not forward a rejected event may ask for it again.
+    if (!event.isRejected || error instanceof (await retriableException())) throw error;
   }
-  if (event.retry) throw event.retry.error;
+  if (event.unfinished.size === 0) return;
+  throw new (await retriableException())('The event has not been handled, and must come again.');
 }
 
-function noteFailure(context: object, outcome: DeliveryOutcome, error: unknown): boolean {
+function custodyOf(context: KafkaContext): Custody {
+  const heartbeats = heartbeatsOf(context);
+  const unfinished = watchedEvents.get(context)?.unfinished;
+  const endWait = (): void => {
+    heartbeats.stop();
+    unfinished?.delete(custody);
+  };
+  const custody: Custody = {
+    isRecalled: () => heartbeats.isWanted(),
+    start: endWait,
+    finish(outcome): void {
+      endWait();
+      if (outcome === 'again later') unfinished?.add(custody);
+    },
+  };
+  unfinished?.add(custody);
+  return custody;
+}
+
+/** Among several handlers, this error could not be told from another's, which must not be dropped. */
+function mayReject(context: object): boolean {
   const event = watchedEvents.get(context);
-  if (event && outcome === 'again later') event.retry = { error };
-  if (outcome !== 'never') return true;
-  // Among several handlers, this error could not be told from another's, which must not be dropped.
-  return event?.handlers === 1 && (event.isRejected = true);
+  if (event?.handlers !== 1) return false;
+  event.isRejected = true;
+  return true;
+}
+
+async function retriableException(): Promise<new (error: string | object) => Error> {
+  return (await import('@nestjs/microservices')).KafkaRetriableException;
 }
 
 async function spellRefusal(refusal: Refusal): Promise<Error> {
   const reply = replyOf(refusal);
   if (!refusal.retryable) return rpcException(reply);
-  const { KafkaRetriableException } = await import('@nestjs/microservices');
-  return Object.assign(new KafkaRetriableException(reply), reply);
+  return Object.assign(new (await retriableException())(reply), reply);
 }
 
 /** For a key that a selector has taken from the record's key or from a header. */

@@ -1,4 +1,4 @@
-import type { Acknowledgement, DeliveryOutcome, Pacing } from '../message.js';
+import type { Custody, DeliveryOutcome, Terms } from '../message.js';
 import {
   oversee,
   sendPaced,
@@ -17,18 +17,26 @@ const SETTLEMENT_OF: Partial<Record<DeliveryOutcome, Settlement>> = {
   'again later': 'requeue',
 };
 
+/** One protected handler's part in a message, from before its claim until it has finished. */
+interface Part {
+  readonly terms: Terms;
+  /** Set once the handler has started. */
+  run?: { readonly isInTransaction: () => boolean };
+  /** How the handler has settled the message. It is not certain after a timeout, when a filter may have. */
+  verdict?: { readonly settlement: Settlement; readonly isCertain: boolean };
+}
+
 /** One message, shared by all the handlers of its event. The library settles it if no handler does. */
 export class ManualAck {
   /** Undefined until a protected handler meets the message. */
-  private pacing?: Pacing;
+  private terms?: Terms;
+  private readonly parts = new Set<Part>();
   private handlers = 0;
-  private running = 0;
   private finished = 0;
   private someoneFailed = false;
   private isAckHeld = false;
+  private isSettled = false;
   private owed?: Settlement;
-  private settledAs?: Settlement;
-  private readonly holds: (() => boolean)[] = [];
 
   constructor(
     private readonly message: object,
@@ -38,28 +46,27 @@ export class ManualAck {
     oversee([channel], message, (request) => this.settleOnce(request));
   }
 
-  /** Among several handlers, nobody can say which one gave the message back. */
-  get wasGivenBack(): boolean {
-    return this.settledAs !== undefined && this.settledAs !== 'ack' && this.handlers === 1;
-  }
-
-  enter(pattern: string, pacing: Pacing): Acknowledgement {
-    this.pacing = pacing;
+  enter(pattern: string, terms: Terms): Custody {
+    const part: Part = { terms };
+    this.parts.add(part);
+    this.terms = terms;
     this.handlers = Math.max(1, this.countHandlers(pattern));
-    this.running++;
     return {
-      holdAckWhile: (isInTransaction) => void this.holds.push(isInTransaction),
-      finish: (outcome) => this.finish(outcome, pacing),
+      start: (isInTransaction) => void (part.run = { isInTransaction }),
+      // Among several handlers, nobody can say which one gave the message back.
+      wasGivenBack: () => this.handlers === 1 && (part.verdict?.settlement ?? 'ack') !== 'ack',
+      finish: (outcome) => this.finish(part, outcome),
     };
   }
 
   /** The last handler to finish settles the message, if that is owed and no handler has done it. */
-  private finish(outcome: DeliveryOutcome, { policy, pauses }: Pacing): void {
+  private finish(part: Part, outcome: DeliveryOutcome): void {
+    this.parts.delete(part);
     if (outcome !== 'no key') this.finished++;
     if (outcome === 'not committed' && this.isAckHeld) this.owe('requeue');
     else if (outcome === 'failed' || outcome === 'not committed') this.someoneFailed = true;
     else this.owe(SETTLEMENT_OF[outcome]);
-    if (--this.running > 0 || this.settledAs) return;
+    if (this.parts.size > 0 || this.isSettled) return;
 
     const isOnlyFailure = this.owed === undefined;
     // A handler that acknowledges and then throws has chosen to drop its message.
@@ -68,25 +75,30 @@ export class ManualAck {
     if (owed === undefined) return;
     if (!isOnlyFailure && this.finished >= this.handlers) return settle(channel, message, owed);
     // An exception filter may yet settle it, or a handler that is unprotected or still in a guard.
+    const { pauses, policy } = part.terms;
     void pauses.take(policy.lease, { holdProcess: false }).then((elapsed) => {
-      if (elapsed && this.running === 0) settle(channel, message, this.owed ?? owed);
+      if (elapsed && this.parts.size === 0) settle(channel, message, this.owed ?? owed);
     });
   }
 
   private settleOnce(request: Request): void {
     const { settlement } = request;
-    if (!this.pacing) {
-      this.settledAs = settlement;
+    if (!this.terms) {
+      this.isSettled = true;
       return request.send();
     }
+    const parts = [...this.parts];
+    for (const part of parts) noteVerdict(part, settlement);
     // Settling a message twice closes the channel.
-    if (this.settledAs) return;
-    if (settlement === 'ack' && this.running > 0 && this.holds.some((isHeld) => isHeld())) {
+    if (this.isSettled) return;
+    if (settlement === 'ack' && parts.some((part) => part.run?.isInTransaction())) {
       this.isAckHeld = true;
       return this.owe('ack');
     }
-    this.settledAs = settlement;
-    sendPaced(request, settlement, this.pacing);
+    this.isSettled = true;
+    // The app's answer to a timeout must not drop a message that only the library has kept waiting.
+    const isUntried = parts.some((part) => part.terms.caller.left && !part.run);
+    sendPaced(request, isUntried ? 'requeue' : settlement, this.terms);
   }
 
   private owe(settlement: Settlement | undefined): void {
@@ -94,4 +106,10 @@ export class ManualAck {
       this.owed = settlement;
     }
   }
+}
+
+function noteVerdict(part: Part, settlement: Settlement): void {
+  const { left } = part.terms.caller;
+  if (!part.run || left === 'just now' || part.verdict?.isCertain) return;
+  part.verdict = { settlement, isCertain: left === undefined };
 }

@@ -21,8 +21,7 @@ export const rabbitmq: Transport<RabbitContext> = {
     return {
       ...message,
       redelivery: isAwaited ? LEFT_TO_SENDER : BY_BROKER,
-      wasGivenBack: () => manualAck.wasGivenBack,
-      acknowledgement: (pacing) => manualAck.enter(context.getPattern(), pacing),
+      takeCustody: (terms) => manualAck.enter(context.getPattern(), terms),
     };
   },
 };

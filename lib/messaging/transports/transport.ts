@@ -17,8 +17,8 @@ export interface RpcMessage extends Message {
   readonly isConversation?: boolean;
   /** The error that this transport takes for a refusal. By default an `RpcException`. */
   spellRefusal?(refusal: Refusal): Promise<Error>;
-  /** Is told of an error before it is thrown. False if throwing it would block the queue. */
-  mayThrow?(outcome: DeliveryOutcome, error: unknown): boolean;
+  /** False if an error after this outcome would block the queue. */
+  mayThrow?(outcome: DeliveryOutcome): boolean;
 }
 
 /** All that differs between Nest's transports. `Context` is what Nest passes beside the payload. */

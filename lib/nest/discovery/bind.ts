@@ -1,11 +1,7 @@
 // All that the library changes on the app's classes after they are decorated.
 import type { Class } from '../../core/engine/values.js';
 import { CallInterceptor, claimInterceptor } from '../claim.interceptor.js';
-import {
-  addDeliveredParameter,
-  addEntryParameter,
-  hasEntryParameter,
-} from '../internals/entry-parameter.js';
+import { addEntryParameter, hasEntryParameter } from '../internals/entry-parameter.js';
 import { arrangeInterceptors, interceptorsOf } from '../internals/interceptor-lists.js';
 import { wrapOutermost, wrapRoute } from '../method-wrapper.js';
 import { membersOf, methodOf } from './declarations.js';
@@ -16,9 +12,6 @@ const OURS: unknown[] = [CallInterceptor, claimInterceptor];
 
 /** Puts the app's own interceptors of each message handler and mutation between our two. */
 export function bindCalls(handlers: Handler[]): void {
-  for (const { consumer, member } of handlers) {
-    if (consumer?.usesParameterDecorators) addDeliveredParameter(member);
-  }
   for (const { name, member, usesTransactions } of handlers.filter(isCall)) {
     if (usesTransactions) wrapOutermost(member.owner, member.name);
     const method = methodOf(member);

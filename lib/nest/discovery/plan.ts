@@ -2,6 +2,7 @@ import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { IdempotentOptions } from '../../core/options/options.js';
 import { checkOptions } from '../../core/options/options.schema.js';
 import { routeOf } from '../../http/route.js';
+import { BATCH_ADVICE, BATCH_WARNING } from '../../messaging/consumers/consumer.js';
 import { consumerOf } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../core/runtime.js';
 import { declaredOn, inheritedBy, layersOf, methodOf, SKIP, type Member } from './declarations.js';
@@ -119,9 +120,8 @@ function checkLayers(
 
 function checkMethod({ name, member, settings, consumer, warnOrStop }: Handler): void {
   if (consumer?.isBatch) {
-    const advice = 'Call IdempotencyService.execute() for each of its messages instead.';
-    if (settings.key === undefined) throw misplaced(name, `A batch has no key. ${advice}`);
-    warnOrStop(`${name} has one key for a batch, and a redelivery is batched anew. ${advice}`);
+    if (settings.key === undefined) throw misplaced(name, `A batch has no key. ${BATCH_ADVICE}`);
+    warnOrStop(`${name} ${BATCH_WARNING}`);
   }
   if (settings.key === undefined && !consumer?.hasHeaders) {
     throw missingKey(

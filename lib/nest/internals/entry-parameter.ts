@@ -3,8 +3,6 @@
 // Pipes run inside the innermost interceptor, which cannot tell their errors from the handler's.
 // Only the method's wrapper knows that the handler was entered, and it needs to know for which
 // request. So Nest is told to pass the request as one more parameter, which the wrapper takes off.
-import { createParamDecorator } from '@nestjs/common';
-import type { Member } from '../discovery/declarations.js';
 import { NEST, PARAMETER, parametersOf } from './metadata.js';
 
 /** Far past any real parameter, so that no call by the app itself is taken for Nest's. */
@@ -29,26 +27,4 @@ export function declaredParameterCount(host: object, name: string): number {
 /** The request, if this is Nest calling a route. */
 export function entryRequestIn(args: readonly unknown[]): object | undefined {
   return args.length === INDEX + 1 ? (args[INDEX] as object) : undefined;
-}
-
-/** As a function, which no global pipe takes for data. */
-const DeliveredParameter = createParamDecorator(
-  (_data: unknown, context) => (): unknown[] => context.getArgs(),
-);
-
-/** Parameter decorators hide from a method's wrapper what a queue library has delivered. */
-export function addDeliveredParameter({ host, name }: Member): void {
-  if (declaredParameterCount(host, name) === 0) return;
-  DeliveredParameter()(host.prototype as object, name, INDEX);
-}
-
-/** The method's own arguments, and those that its caller gave to Nest. */
-export function splitDelivered(
-  { host, name }: Member,
-  args: unknown[],
-): { args: unknown[]; delivered: unknown[] } {
-  const last = entryRequestIn(args);
-  if (typeof last !== 'function') return { args, delivered: args };
-  const delivered = (last as () => unknown[])();
-  return { args: args.slice(0, declaredParameterCount(host, name)), delivered };
 }

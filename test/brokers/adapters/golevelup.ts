@@ -1,6 +1,7 @@
-import { Injectable } from '@nestjs/common';
-import { NestFactory } from '@nestjs/core';
+import { Injectable, type Provider } from '@nestjs/common';
+import { APP_INTERCEPTOR, APP_PIPE, NestFactory } from '@nestjs/core';
 import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
+import { timeout } from 'rxjs';
 import type { Adapter } from '../adapter.js';
 import { openAmqp, queueOptionsFor } from './amqp.js';
 
@@ -11,6 +12,8 @@ function handling({
   result = undefined as object | undefined,
   requeues = true,
   hasParameterDecorators = false,
+  module = {},
+  globals = [] as Provider[],
 } = {}): Adapter {
   return {
     broker: 'rabbitmq',
@@ -38,8 +41,8 @@ function handling({
           await work({ id: [id, attempt.key, ...rest].join('/') });
         }
       }
-      const imports = [RabbitMQModule.forRoot({ uri: url, prefetchCount: 1 })];
-      const providers = [hasParameterDecorators ? Decorated : Plain];
+      const imports = [RabbitMQModule.forRoot({ uri: url, prefetchCount: 1, ...module })];
+      const providers = [hasParameterDecorators ? Decorated : Plain, ...globals];
       return NestFactory.createApplicationContext(root({ imports, providers }));
     },
   };
@@ -50,7 +53,23 @@ const RPC = { decorator: 'RabbitRPC', result: { paid: true } };
 export const subscribe = handling();
 export const rpc = handling(RPC);
 export const rpcNotKept = handling({ ...RPC, options: { maxResponseSize: 1 } });
-export const decorated = handling({ hasParameterDecorators: true });
+export const decorated = handling({
+  hasParameterDecorators: true,
+  globals: [{ provide: APP_PIPE, useValue: { transform: (value) => structuredClone(value) } }],
+});
+export const timesOut = handling({
+  config: { errorBehavior: 'NACK' },
+  globals: [
+    {
+      provide: APP_INTERCEPTOR,
+      useValue: { intercept: (_context, next) => next.handle().pipe(timeout(2000)) },
+    },
+  ],
+});
+export const batchInModule = handling({
+  config: { name: 'batch' },
+  module: { prefetchCount: 2, handlers: { batch: { batchOptions: { size: 2 } } } },
+});
 export const deadLetters = handling({ requeues: false });
 export const selector = handling({
   options: { key: (_payload, raw) => raw.properties.headers['Idempotency-Key'], fingerprint: true },

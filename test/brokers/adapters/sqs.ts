@@ -90,7 +90,11 @@ const entity = () => ({ entry: 1 });
 
 export const optionalKey = {
   ...sqs,
-  consume: handling({ options: { required: false }, consumer: { shouldDeleteMessages: false } }),
+  consume: handling({
+    options: { required: false },
+    resultFor: entity,
+    consumer: { shouldDeleteMessages: false },
+  }),
 };
 export const keyInBody: Adapter = {
   ...sqs,
