@@ -16,13 +16,13 @@ export async function deliver(
   rules: HandlerRules,
   message: Message,
   delivery: Delivery,
-  caller: Caller = {},
+  caller: Caller = { mayLeave: false, hasLeft: false },
 ): Promise<Ending | NoKey> {
   const { executor, holds, pauses } = runtime;
   const { holdsThrough, isLastCopy } = message.redelivery;
   const custody = message.takeCustody?.({ policy: rules.settings, pauses, caller }) ?? {};
   const isRecalled = (): boolean =>
-    custody.isRecalled?.() === true || (caller.left !== undefined && !isLastCopy);
+    custody.isRecalled?.() === true || (caller.hasLeft && !isLastCopy);
   const shouldHold = ({ setback }: Try): boolean =>
     setback !== undefined && holdsThrough.includes(setback) && !isRecalled();
 

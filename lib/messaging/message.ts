@@ -1,6 +1,6 @@
-import type { Policy } from '../core/engine/call.js';
 import type { Pauses } from '../core/engine/timers.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Settings } from '../core/options/settings.js';
 
 /** What became of a message in one protected handler. */
 export type DeliveryOutcome =
@@ -40,11 +40,16 @@ export const BY_NOBODY: Redelivery = {
 
 /** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */
 export interface Caller {
-  left?: 'just now' | 'earlier';
+  /** Whether the app has any interceptor there. */
+  readonly mayLeave: boolean;
+  hasLeft: boolean;
 }
 
+/** Makes a call inside an asynchronous context. */
+export type Around = <T>(call: () => T) => T;
+
 export interface Terms {
-  readonly policy: Policy;
+  readonly policy: Settings;
   readonly pauses: Pauses;
   readonly caller: Caller;
 }
@@ -55,6 +60,8 @@ export interface Custody {
   isRecalled?(): boolean;
   /** The handler starts. An ack must wait while it is in a transaction, whose commit may fail. */
   start?(isInTransaction: () => boolean): void;
+  /** The context that the handler runs in. */
+  readonly around?: Around;
   /** Whether the handler has failed without throwing. */
   wasGivenBack?(emitted: unknown[]): MaybeAsync<boolean>;
   finish?(outcome: DeliveryOutcome): void;

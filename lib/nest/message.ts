@@ -22,17 +22,14 @@ export function handleMessage(
   handler: Handler,
   context: ExecutionContext,
   start: StartHandler,
+  hasInterceptors: boolean,
 ): Observable<unknown> {
   return defer(() => {
-    const caller: Caller = {};
-    let isAnswered = false;
-    const replies = repliesTo(runtime, handler, context, start, caller);
-    const noteLeaving = (): void => {
-      if (isAnswered) return;
-      caller.left = 'just now';
-      setImmediate(() => (caller.left = 'earlier'));
-    };
-    return from(replies.finally(() => (isAnswered = true))).pipe(mergeAll(), finalize(noteLeaving));
+    const caller: Caller = { mayLeave: hasInterceptors, hasLeft: false };
+    return from(repliesTo(runtime, handler, context, start, caller)).pipe(
+      mergeAll(),
+      finalize(() => (caller.hasLeft = true)),
+    );
   });
 }
 

@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { credentials, loadPackageDefinition, Metadata, status } from '@grpc/grpc-js';
 import { loadSync } from '@grpc/proto-loader';
 import { describe, expect, it } from '@jest/globals';
@@ -222,6 +223,21 @@ describe.each(['above', 'below'])('a stream with @Idempotent() %s its decorator'
     await failureOf(payMany('x'.repeat(300)));
     work.open();
     expect({ reply: await payMany('k1'), received }).toEqual({ reply: { run: 1 }, received: [5] });
+  });
+
+  it('may be transactional if only the client streams', async () => {
+    const memory = new MemoryStore();
+    const store = tampered(memory, {
+      completeIn: (_tx, key, claim, record) => memory.complete(key, claim, record),
+      transaction: (work) => sleep(10).then(() => work({})),
+    });
+    const { payMany, work, received } = await startStreams({ transactional: true }, { store });
+    work.open();
+    const replies = [await payMany('k1'), await payMany('k1')];
+    expect({ replies, payments: received.length }).toEqual({
+      replies: [{ run: 1 }, { run: 1 }],
+      payments: 1,
+    });
   });
 
   it('is refused if it is bidirectional and transactional', async () => {

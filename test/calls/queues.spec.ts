@@ -1,8 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { afterAll, beforeAll, beforeEach, describe, expect, it, jest } from '@jest/globals';
+import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/globals';
 import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
-import { Controller, Scope, UseFilters, UseGuards, UseInterceptors } from '@nestjs/common';
+import { Controller, Scope, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Ctx, EventPattern, Payload, ServerRMQ, Transport } from '@nestjs/microservices';
 import amqp from 'amqplib';
@@ -10,13 +10,12 @@ import { Queue, type Job } from 'bullmq';
 import { Redis } from 'ioredis';
 import { IdempotencyService, Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
-import { of, timeout } from 'rxjs';
 import { rootModule, startContext } from '../support/apps.js';
 import { startRabbit } from '../support/servers/brokers.js';
 import { LOOPBACK, Program, until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { startRedis } from '../support/servers/redis.js';
-import { afterTest, describeWith, down, gate, logger } from '../support/tools.js';
+import { afterTest, describeWith, gate, logger } from '../support/tools.js';
 
 const IDS = Array.from({ length: 1000 }, (_, index) => `order-${index}`);
 
@@ -458,63 +457,6 @@ describeWith(['redis-server'], 'queue consumers', () => {
       for (const _delivery of [1, 2]) publish({ idempotencyKey: 'a' });
       await flush();
       expect(runs).toEqual(['a', 'last']);
-    });
-
-    describe('behind a timeout, whose error a filter settles', () => {
-      function timingOut(settle: (channel, message) => void, work: (run) => unknown) {
-        const counter = { runs: 0, timeouts: 0 };
-        const onError = (_error, host) => {
-          const context = host.switchToRpc().getContext();
-          settle(context.getChannelRef(), context.getMessage());
-          return of(++counter.timeouts);
-        };
-        @Controller()
-        @UseFilters({ catch: onError })
-        @UseInterceptors({ intercept: (_context, next) => next.handle().pipe(timeout(100)) })
-        class Events {
-          @EventPattern('paid') @Idempotent({ retryAfter: 20 }) async onPaid(@Ctx() context) {
-            const method = await work(++counter.runs);
-            if (method) context.getChannelRef()[method as string](context.getMessage());
-          }
-        }
-        return { counter, Events };
-      }
-      const requeue = (channel, message) => channel.nack(message);
-      const deadLetter = (channel, message) => channel.nack(message, false, false);
-
-      it.each([
-        ['acknowledges', 'ack', 1],
-        ['leaves that to an interceptor', undefined, 1],
-        ['gives its message back', 'nack', 2],
-      ])('goes by what a late handler does that %s', async (_name, method, expected) => {
-        const work = gate();
-        const { counter, Events } = timingOut(requeue, (run) =>
-          run === 1 ? work.pass().then(() => method) : 'ack',
-        );
-        const { events } = await consume(Events);
-        publish({ idempotencyKey: 'a' });
-        await until('two timeouts', () => counter.timeouts >= 2);
-        work.open();
-        await until('the record', () => events.some(({ type }) => type === 'complete'));
-        expect(counter.runs).toBe(expected);
-      });
-
-      it.each([requeue, deadLetter])('runs a message once after an outage (%p)', async (settle) => {
-        const { counter, Events } = timingOut(settle, () => 'ack');
-        const store = new MemoryStore();
-        const spies = (['claim', 'get'] as const).map((name) =>
-          jest.spyOn(store, name).mockImplementation(down),
-        );
-        const { flush } = await consume(Events, {}, { store });
-        publish({ idempotencyKey: 'a' });
-        await until('three timeouts', () => counter.timeouts >= 3);
-        for (const spy of spies) spy.mockRestore();
-        await flush();
-        expect({ runs: counter.runs, dead: await countOf(`${name}-dead`) }).toEqual({
-          runs: 2,
-          dead: 0,
-        });
-      });
     });
 
     it("runs the sample's consumer", async () => {

@@ -7,6 +7,7 @@ import {
   sendPaced,
   type AmqpMessage,
   type Channel,
+  type Request,
   type Settlement,
 } from '../transports/amqp-channel.js';
 import { replyOf } from '../transports/transport.js';
@@ -65,21 +66,29 @@ function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
 
 /** The app's `errorBehavior` is meant for its own errors, and would drop a refused message or loop on it. */
 function overrule(channels: Channel[], messages: object[], terms: Terms): Custody {
-  let stage: 'waiting' | 'recalled' | 'running' | DeliveryOutcome = 'waiting';
+  let stage: 'waiting' | 'running' | DeliveryOutcome = 'waiting';
+  /** Only an interceptor's timeout settles a message that still waits. That is put off until the outcome is known. */
+  const early: Request[] = [];
   const decide = (asked: Settlement): Settlement => {
-    // Only an interceptor's timeout settles a message that still waits.
-    if (stage === 'waiting') stage = 'recalled';
-    if (stage === 'recalled' || stage === 'again later') return 'requeue';
+    if (stage === 'again later' || stage === 'not committed') return 'requeue';
     return stage === 'never' && asked === 'requeue' ? 'dead-letter' : asked;
   };
+  const send = (request: Request, asked = request.settlement): void =>
+    sendPaced(request, decide(asked), terms);
   for (const message of messages) {
-    oversee(channels, message, (request) => sendPaced(request, decide(request.settlement), terms));
+    oversee(channels, message, (request) =>
+      stage === 'waiting' ? early.push(request) : send(request),
+    );
   }
   return {
-    isRecalled: () => stage === 'recalled',
+    isRecalled: () => early.length > 0,
     start: () => void (stage = 'running'),
     wasGivenBack: ([result]) => isNack(result),
-    finish: (outcome) => void (stage = outcome),
+    finish(outcome): void {
+      stage = outcome;
+      const isDone = outcome === 'ran' || outcome === 'settled';
+      for (const request of early) send(request, isDone ? 'ack' : 'requeue');
+    },
   };
 }
 

@@ -1,7 +1,7 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import type { Refusal, RefusalCode } from '../../core/errors.js';
 import { withoutRepeats } from '../../core/identity/keys.js';
-import { LEFT_TO_SENDER, type Custody } from '../message.js';
+import { LEFT_TO_SENDER, type Custody, type Terms } from '../message.js';
 import { replyOf, rpcException, type Transport } from './transport.js';
 
 interface Metadata {
@@ -9,8 +9,15 @@ interface Metadata {
   set(name: string, value: string): void;
 }
 
-/** A call is readable if the client streams, and writable if the server does. */
+/** The chain of a call's interceptors, at whose end grpc-js 1.14 keeps the kind of method. */
+interface Link {
+  readonly nextCall?: Link;
+  readonly handler?: { readonly type?: string };
+}
+
+/** A call is readable if the client streams. */
 interface ServerCall {
+  readonly call?: Link;
   readonly cancelled?: boolean;
   readonly readableEnded?: boolean;
   readonly read?: unknown;
@@ -45,11 +52,11 @@ const STATUS_OF: Record<RefusalCode, number> = {
 export const grpc: Transport<Metadata> = {
   recognizes: (metadata) => metadata.getMap !== undefined,
   describe({ payload, context: metadata, call = {} }) {
-    const { read, write } = call as ServerCall;
+    const { read, write, call: link } = call as ServerCall;
     return {
       payload,
       isAwaited: true,
-      isConversation: read !== undefined && write !== undefined,
+      isConversation: read !== undefined && write !== undefined && kindOf(link) !== 'clientStream',
       redelivery: LEFT_TO_SENDER,
       // Metadata are HTTP headers, which a proxy may repeat.
       headers: () =>
@@ -60,7 +67,7 @@ export const grpc: Transport<Metadata> = {
       // The field's name under the loader's `keepCase`.
       spareKey: () => (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
       readKey: (value) => (isUnset(value) ? undefined : value),
-      takeCustody: read ? () => custodyOfStream(call as ServerCall) : undefined,
+      takeCustody: read ? (terms) => custodyOfStream(call as ServerCall, terms) : undefined,
       spellRefusal: (refusal) => statusOf(refusal, metadata),
     };
   },
@@ -71,11 +78,28 @@ function isUnset(value: unknown): boolean {
   return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
 }
 
-function custodyOfStream(call: ServerCall): Custody {
-  // Nest 11 loses a stream that ends before its handler has subscribed, which is a turn after it starts.
+function kindOf(link: Link | undefined): string | undefined {
+  return link?.nextCall ? kindOf(link.nextCall) : link?.handler?.type;
+}
+
+function custodyOfStream(call: ServerCall, { policy }: Terms): Custody {
+  // Nest 11 loses a stream that ends before its handler has subscribed, which is a turn after it is entered.
   call.pause();
-  const resume = (): void => void nextTurn().then(() => call.resume());
-  return { start: resume, finish: resume, wasGivenBack: watchForBreak(call) };
+  let isFinished = false;
+  const resumeOnce = async (isEntered: () => boolean): Promise<void> => {
+    while (!isFinished && !isEntered()) await sleep(1);
+    await nextTurn();
+    call.resume();
+  };
+  return {
+    start: (isInTransaction) =>
+      void resumeOnce(policy.transactional ? isInTransaction : () => true),
+    finish(): void {
+      isFinished = true;
+      void resumeOnce(() => true);
+    },
+    wasGivenBack: watchForBreak(call),
+  };
 }
 
 /**

@@ -3,11 +3,11 @@ import { until } from '../../support/servers/process.js';
 import { headersFor, type Queue } from '../adapter.js';
 
 /** A quorum queue with a low delivery limit, which requeues during an outage would use up. */
-export const queueOptionsFor = (queue: string) => ({
+export const queueOptionsFor = (queue: string, { deliveries = 3 } = {}) => ({
   durable: true,
   arguments: {
     'x-queue-type': 'quorum',
-    'x-delivery-limit': 3,
+    'x-delivery-limit': deliveries,
     'x-dead-letter-exchange': '',
     'x-dead-letter-routing-key': `${queue}-dead`,
   },
@@ -17,10 +17,11 @@ export async function openAmqp(
   url: string,
   queue: string,
   wrap = (payload: object): object => payload,
+  queueOptions = queueOptionsFor(queue),
 ): Promise<Queue> {
   const connection = await amqp.connect(url);
   const channel = await connection.createChannel();
-  await channel.assertQueue(queue, queueOptionsFor(queue));
+  await channel.assertQueue(queue, queueOptions);
   for (const kind of ['dead', 'replies']) await channel.assertQueue(`${queue}-${kind}`);
   return {
     publish: async (payload, key) =>
