@@ -72,9 +72,9 @@ export class ManualAck {
     if (outcome !== 'no key') this.finished++;
     if (outcome === 'not committed' && this.isAckHeld) this.owe('requeue');
     else if (outcome === 'failed' || outcome === 'not committed') this.someoneFailed = true;
-    else if (part.isOverruled)
+    else if (part.isOverruled) {
       this.owe(outcome === 'ran' ? 'ack' : (SETTLEMENT_OF[outcome] ?? 'requeue'));
-    else this.owe(SETTLEMENT_OF[outcome]);
+    } else this.owe(SETTLEMENT_OF[outcome]);
     if (this.parts.size > 0 || this.isSettled) return;
 
     const isOnlyFailure = this.owed === undefined;
