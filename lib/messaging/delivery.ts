@@ -16,7 +16,7 @@ export async function deliver(
   rules: HandlerRules,
   message: Message,
   delivery: Delivery,
-  caller: Caller = { mayLeave: false, hasLeft: false },
+  caller: Caller = { hasLeft: false },
 ): Promise<Ending | NoKey> {
   const { executor, holds, pauses } = runtime;
   const { holdsThrough, isLastCopy } = message.redelivery;

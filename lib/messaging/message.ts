@@ -40,13 +40,10 @@ export const BY_NOBODY: Redelivery = {
 
 /** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */
 export interface Caller {
-  /** Whether the app has any interceptor there. */
-  readonly mayLeave: boolean;
   hasLeft: boolean;
+  /** The handler is given nothing with which it could settle its message. */
+  readonly passesOnlyPayload?: boolean;
 }
-
-/** Makes a call inside an asynchronous context. */
-export type Around = <T>(call: () => T) => T;
 
 export interface Terms {
   readonly policy: Settings;
@@ -60,8 +57,6 @@ export interface Custody {
   isRecalled?(): boolean;
   /** The handler starts. An ack must wait while it is in a transaction, whose commit may fail. */
   start?(isInTransaction: () => boolean): void;
-  /** The context that the handler runs in. */
-  readonly around?: Around;
   /** Whether the handler has failed without throwing. */
   wasGivenBack?(emitted: unknown[]): MaybeAsync<boolean>;
   finish?(outcome: DeliveryOutcome): void;

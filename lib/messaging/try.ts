@@ -11,7 +11,7 @@ import {
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
-import type { Around, Custody, DeliveryOutcome, Setback } from './message.js';
+import type { Custody, DeliveryOutcome, Setback } from './message.js';
 
 /** One message on its way to one handler. */
 export interface Delivery {
@@ -22,7 +22,7 @@ export interface Delivery {
   /** The handler's result goes nowhere, and is not kept. */
   readonly isEvent: boolean;
   /** Runs the handler, and gives all that it emitted. */
-  readonly handle: (attempt: RunningAttempt, around?: Around) => Promise<unknown[]>;
+  readonly handle: (attempt: RunningAttempt) => Promise<unknown[]>;
 }
 
 /** How a try has ended: with what the handler emitted, now or earlier, or with an error. */
@@ -65,7 +65,7 @@ export async function tryDelivery(
   const run = async (attempt: RunningAttempt, control?: ClaimControl): Promise<unknown[]> => {
     [stage, claim] = ['running', control];
     custody.start?.(() => attempt.tx !== undefined);
-    const emitted = await handle(attempt, custody.around);
+    const emitted = await handle(attempt);
     if (await custody.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
     return emitted;
   };

@@ -6,13 +6,11 @@ import {
   type ExecutionContext,
   type NestInterceptor,
 } from '@nestjs/common';
-import { ApplicationConfig } from '@nestjs/core';
 import { defer, mergeAll, type Observable } from 'rxjs';
 import { misuse } from '../core/errors.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { passDelivered } from './delivered.js';
 import { starterOf } from './handler-entry.js';
-import { interceptorsOf } from './internals/interceptor-lists.js';
 import { handleMessage } from './message.js';
 import { handleMutation } from './mutation.js';
 import { refusals, upholdRefusal } from './refusals.js';
@@ -29,10 +27,7 @@ const claims = new WeakMap<ExecutionContext, (next: CallHandler) => Observable<u
 export class CallInterceptor implements NestInterceptor {
   private readonly registry: HandlerRegistry;
 
-  constructor(
-    @Optional() @Inject(HandlerRegistry) registry: HandlerRegistry | undefined,
-    @Inject(ApplicationConfig) private readonly application: ApplicationConfig,
-  ) {
+  constructor(@Optional() @Inject(HandlerRegistry) registry?: HandlerRegistry) {
     if (!registry) {
       throw misuse(
         '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module.',
@@ -50,18 +45,9 @@ export class CallInterceptor implements NestInterceptor {
       const start = starterOf(handler, rest);
       return handler.origin.source === 'graphql'
         ? defer(() => handleMutation(runtime.executor, handler, context, start)).pipe(mergeAll())
-        : handleMessage(runtime, handler, context, start, this.hasAppInterceptors(context));
+        : handleMessage(runtime, handler, context, start);
     });
     return upholdRefusal(context, next.handle());
-  }
-
-  private hasAppInterceptors(context: ExecutionContext): boolean {
-    const ours = [CallInterceptor, claimInterceptor, this.registry.globalInterceptor];
-    return [
-      ...[context.getClass(), context.getHandler()].flatMap(interceptorsOf),
-      ...this.application.getGlobalInterceptors(),
-      ...this.application.getGlobalRequestInterceptors(),
-    ].some((each) => !ours.includes(each as object));
   }
 }
 

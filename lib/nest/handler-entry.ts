@@ -4,14 +4,13 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import type { CallHandler } from '@nestjs/common';
 import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxjs';
 import type { RunningAttempt } from '../core/engine/work.js';
-import type { Around } from '../messaging/message.js';
 import type { Member } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import { HandleLater } from './internals/handle-later.js';
 import type { Method } from './internals/metadata.js';
 
 /** Runs the pipes and then the handler, under this attempt. */
-export type StartHandler = (attempt: RunningAttempt, around?: Around) => Observable<unknown>;
+export type StartHandler = (attempt: RunningAttempt) => Observable<unknown>;
 
 interface Entry {
   readonly member: Member;
@@ -27,9 +26,8 @@ export function starterOf(
   next: CallHandler,
 ): StartHandler {
   const later = new HandleLater(next);
-  if (!usesTransactions) return (_attempt, around) => later.handle(around);
-  return (attempt, around = (call) => call()) =>
-    later.handle((handle) => entries.run({ member, attempt }, () => around(handle)));
+  if (!usesTransactions) return () => later.handle();
+  return (attempt) => later.handle((handle) => entries.run({ member, attempt }, handle));
 }
 
 /** For a method's wrapper: calls the method, in a transaction if Nest's call of it needs one. */

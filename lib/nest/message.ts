@@ -13,6 +13,7 @@ import type { Handler } from './discovery/handler.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
+import { takesOnlyPayload } from './internals/metadata.js';
 import { wasEmitted } from './internals/rpc-servers.js';
 import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
@@ -22,10 +23,10 @@ export function handleMessage(
   handler: Handler,
   context: ExecutionContext,
   start: StartHandler,
-  hasInterceptors: boolean,
 ): Observable<unknown> {
   return defer(() => {
-    const caller: Caller = { mayLeave: hasInterceptors, hasLeft: false };
+    const { host, name } = handler.member;
+    const caller: Caller = { hasLeft: false, passesOnlyPayload: takesOnlyPayload(host, name) };
     return from(repliesTo(runtime, handler, context, start, caller)).pipe(
       mergeAll(),
       finalize(() => (caller.hasLeft = true)),

@@ -25,10 +25,7 @@ export async function handleMutation(
     const call = await keepPromise(context, rules, pending);
     const state = stateOf(context) ?? {};
     const run = withAttempt(start, state);
-    const plainWork = emissionsWork(executor.values, (attempt) => emissionsOf(run)(attempt), {
-      ...settings,
-      context,
-    });
+    const plainWork = emissionsWork(executor.values, emissionsOf(run), { ...settings, context });
     const work = executor.withHooks(plainWork, EMISSIONS, settings, rules.name);
     if (!call) return run(executor.unprotectedAttempt(work));
     const { value, replayed } = await executor.perform(call, work);

@@ -126,18 +126,6 @@ describeWith(['kcat'], 'over Kafka', () => {
     expect(app.runs).toEqual(['event']);
   });
 
-  it('moves on when every lookup outlasts a timeout that a filter swallows', async () => {
-    const intercept = (_context, next) => next.handle().pipe(timeout(50));
-    const { send, runs, drained } = await consume({
-      options: { scope: () => sleep(200, 'account') },
-      filter: () => EMPTY,
-      decorators: [UseInterceptors({ intercept })],
-    });
-    for (const key of 'aab') await send(key, key);
-    await drained();
-    expect(runs).toEqual(['a', 'b']);
-  });
-
   it('lets go of a held event when the app closes, and does not commit it', async () => {
     const { app, send, seen, startOutage, topic } = await consume();
     startOutage();

@@ -42,7 +42,11 @@ describeWith(
       return { seen, flush };
     }
 
-    function timingOut(settle: (channel, message) => void, work: (run) => unknown) {
+    function timingOut(
+      settle: (channel, message) => void,
+      work: (run) => unknown,
+      { takesContext = true } = {},
+    ) {
       const counter = { runs: 0, timeouts: 0 };
       const onError = (_error, host) => {
         const context = host.switchToRpc().getContext();
@@ -53,11 +57,12 @@ describeWith(
       @UseFilters({ catch: onError })
       @UseInterceptors({ intercept: (_context, next) => next.handle().pipe(timeout(100)) })
       class Events {
-        @EventPattern<string>('paid') @Idempotent({ retryAfter: 20 }) async onPaid(@Ctx() context) {
+        @EventPattern<string>('paid') @Idempotent({ retryAfter: 20 }) async onPaid(context) {
           const method = await work(++counter.runs);
           if (method) context.getChannelRef()[method as string](context.getMessage());
         }
       }
+      if (takesContext) Ctx()(Events.prototype, 'onPaid', 0);
       return { counter, Events };
     }
     const requeue = (channel, message) => channel.nack(message);
@@ -65,7 +70,6 @@ describeWith(
 
     it.each([
       ['acknowledges', 'ack', 1],
-      ['leaves that to an interceptor', undefined, 1],
       ['gives its message back', 'nack', 2],
     ])('goes by what a late handler does that %s', async (_name, method, expected) => {
       const work = gate();
@@ -80,10 +84,10 @@ describeWith(
       expect(counter.runs).toBe(expected);
     });
 
-    it("does not take a slow filter's nack for the handler's", async () => {
+    it("does not take a slow filter's nack for that of a handler which has no context", async () => {
       const work = gate();
       const slowly = (channel, message) => void sleep(10).then(() => requeue(channel, message));
-      const { counter, Events } = timingOut(slowly, () => work.pass());
+      const { counter, Events } = timingOut(slowly, work.pass, { takesContext: false });
       const { seen } = await consume(Events);
       publish('a');
       await until('two timeouts', () => counter.timeouts >= 2);
@@ -101,14 +105,6 @@ describeWith(
       publish('a');
       await seen('complete');
       expect(counter.runs).toBe(2);
-    });
-
-    it('moves on when every lookup outlasts the timeout', async () => {
-      const { counter, Events } = timingOut(requeue, () => undefined);
-      const { flush } = await consume(Events, { scope: () => sleep(200, 'account') });
-      for (const _delivery of [1, 2]) publish('a');
-      await flush();
-      expect(counter).toEqual({ runs: 2, timeouts: 3 });
     });
 
     it.each([requeue, deadLetter])('runs a message once after an outage (%p)', async (settle) => {

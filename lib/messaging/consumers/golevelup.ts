@@ -7,7 +7,6 @@ import {
   sendPaced,
   type AmqpMessage,
   type Channel,
-  type Request,
   type Settlement,
 } from '../transports/amqp-channel.js';
 import { replyOf } from '../transports/transport.js';
@@ -66,29 +65,23 @@ function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
 
 /** The app's `errorBehavior` is meant for its own errors, and would drop a refused message or loop on it. */
 function overrule(channels: Channel[], messages: object[], terms: Terms): Custody {
-  let stage: 'waiting' | 'running' | DeliveryOutcome = 'waiting';
-  /** Only an interceptor's timeout settles a message that still waits. That is put off until the outcome is known. */
-  const early: Request[] = [];
+  let stage: 'waiting' | 'recalled' | 'running' | DeliveryOutcome = 'waiting';
   const decide = (asked: Settlement): Settlement => {
-    if (stage === 'again later' || stage === 'not committed') return 'requeue';
+    // Only an interceptor's timeout settles a message that still waits.
+    if (stage === 'waiting') stage = 'recalled';
+    if (stage === 'recalled' || stage === 'again later' || stage === 'not committed') {
+      return 'requeue';
+    }
     return stage === 'never' && asked === 'requeue' ? 'dead-letter' : asked;
   };
-  const send = (request: Request, asked = request.settlement): void =>
-    sendPaced(request, decide(asked), terms);
   for (const message of messages) {
-    oversee(channels, message, (request) =>
-      stage === 'waiting' ? early.push(request) : send(request),
-    );
+    oversee(channels, message, (request) => sendPaced(request, decide(request.settlement), terms));
   }
   return {
-    isRecalled: () => early.length > 0,
+    isRecalled: () => stage === 'recalled',
     start: () => void (stage = 'running'),
     wasGivenBack: ([result]) => isNack(result),
-    finish(outcome): void {
-      stage = outcome;
-      const isDone = outcome === 'ran' || outcome === 'settled';
-      for (const request of early) send(request, isDone ? 'ack' : 'requeue');
-    },
+    finish: (outcome) => void (stage = outcome),
   };
 }
 

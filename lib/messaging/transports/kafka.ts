@@ -1,8 +1,7 @@
 import { isUtf8 } from 'node:buffer';
-import { settlesWithin } from '../../core/engine/timers.js';
 import type { Refusal } from '../../core/errors.js';
 import { LOST_BYTES, textOf } from '../message-key.js';
-import type { Custody, DeliveryOutcome, Redelivery, Terms } from '../message.js';
+import type { Custody, Redelivery } from '../message.js';
 import { heartbeatsOf, type KafkaSession } from './kafka-heartbeats.js';
 import { replyOf, rpcException, type Transport } from './transport.js';
 
@@ -21,15 +20,13 @@ interface KafkaContext extends KafkaSession {
 /** An event that the server is handling, with what its protected handlers have decided. */
 interface WatchedEvent {
   readonly handlers: number;
-  /** For each handler that has not started, or wants the event again: whether the event may be committed. */
-  readonly unfinished: Set<() => Promise<boolean>>;
+  /** Those that have not started, or that want the event again. */
+  readonly unfinished: Set<Custody>;
   isRejected?: boolean;
 }
 
 /** The partition waits either way, and kafkajs leaves its group after five errors. */
 const IN_ORDER: Redelivery = { holdsThrough: ['outage', 'refusal'] };
-
-const FINAL: DeliveryOutcome[] = ['ran', 'settled', 'never'];
 
 const undecoded = new WeakMap<KafkaRecord, KafkaRecord>();
 const watchedEvents = new WeakMap<object, WatchedEvent>();
@@ -50,7 +47,7 @@ export const kafka: Transport<KafkaContext> = {
           return [name, [bytes].flat().some(isBinary) ? bytes : text];
         }),
       readKey: (key) => withLostBytes(key, raw),
-      takeCustody: (terms) => custodyOf(context, terms),
+      takeCustody: () => custodyOf(context),
       spellRefusal,
       mayThrow: (outcome) => isAwaited || outcome !== 'never' || mayReject(context),
     };
@@ -76,33 +73,27 @@ export async function watchEvent(
     // A filter that could not forward a rejected event may ask for it again.
     if (!event.isRejected || error instanceof (await retriableException())) throw error;
   }
-  const verdicts = await Promise.all(Array.from(event.unfinished, (isDone) => isDone()));
-  if (verdicts.every(Boolean)) return;
+  if (event.unfinished.size === 0) return;
   throw new (await retriableException())('The event has not been handled, and must come again.');
 }
 
-function custodyOf(context: KafkaContext, { policy }: Terms): Custody {
+function custodyOf(context: KafkaContext): Custody {
   const heartbeats = heartbeatsOf(context);
   const unfinished = watchedEvents.get(context)?.unfinished;
-  let decide: (outcome: DeliveryOutcome) => void;
-  const decided = new Promise<DeliveryOutcome>((resolve) => (decide = resolve));
-  // After a timeout, the try that is under way may yet find that the event is done.
-  const isDone = async (): Promise<boolean> =>
-    (await settlesWithin(decided, policy.lease)) && FINAL.includes(await decided);
-  unfinished?.add(isDone);
   const endWait = (): void => {
     heartbeats.stop();
-    unfinished?.delete(isDone);
+    unfinished?.delete(custody);
   };
-  return {
+  const custody: Custody = {
     isRecalled: () => heartbeats.isWanted(),
     start: endWait,
     finish(outcome): void {
       endWait();
-      decide(outcome);
-      if (outcome === 'again later') unfinished?.add(isDone);
+      if (outcome === 'again later') unfinished?.add(custody);
     },
   };
+  unfinished?.add(custody);
+  return custody;
 }
 
 /** Among several handlers, this error could not be told from another's, which must not be dropped. */

@@ -1,4 +1,3 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Custody, DeliveryOutcome, Terms } from '../message.js';
 import {
   oversee,
@@ -23,14 +22,9 @@ interface Part {
   readonly terms: Terms;
   /** Set once the handler has started. */
   run?: { readonly isInTransaction: () => boolean };
-  /** How the handler has settled the message. */
-  verdict?: Settlement;
-  /** The app answered a timeout before the handler had started, so the library settles the message after all. */
-  isOverruled?: boolean;
+  /** How the handler has settled the message. It is not certain after a timeout, when a filter may have. */
+  verdict?: { readonly settlement: Settlement; readonly isCertain: boolean };
 }
-
-/** After a timeout, only this tells the handler's nack from a filter's. Without interceptors it is never started. */
-const runningPart = new AsyncLocalStorage<Part>();
 
 /** One message, shared by all the handlers of its event. The library settles it if no handler does. */
 export class ManualAck {
@@ -59,9 +53,8 @@ export class ManualAck {
     this.handlers = Math.max(1, this.countHandlers(pattern));
     return {
       start: (isInTransaction) => void (part.run = { isInTransaction }),
-      around: terms.caller.mayLeave ? (call) => runningPart.run(part, call) : undefined,
       // Among several handlers, nobody can say which one gave the message back.
-      wasGivenBack: () => this.handlers === 1 && (part.verdict ?? 'ack') !== 'ack',
+      wasGivenBack: () => this.handlers === 1 && (part.verdict?.settlement ?? 'ack') !== 'ack',
       finish: (outcome) => this.finish(part, outcome),
     };
   }
@@ -72,9 +65,7 @@ export class ManualAck {
     if (outcome !== 'no key') this.finished++;
     if (outcome === 'not committed' && this.isAckHeld) this.owe('requeue');
     else if (outcome === 'failed' || outcome === 'not committed') this.someoneFailed = true;
-    else if (part.isOverruled) {
-      this.owe(outcome === 'ran' ? 'ack' : (SETTLEMENT_OF[outcome] ?? 'requeue'));
-    } else this.owe(SETTLEMENT_OF[outcome]);
+    else this.owe(SETTLEMENT_OF[outcome]);
     if (this.parts.size > 0 || this.isSettled) return;
 
     const isOnlyFailure = this.owed === undefined;
@@ -104,11 +95,10 @@ export class ManualAck {
       this.isAckHeld = true;
       return this.owe('ack');
     }
-    // The app's answer to a timeout must not drop a message that only the library has kept waiting.
-    const untried = parts.find((part) => part.terms.caller.hasLeft && !part.run);
-    if (untried && this.handlers === 1) return void (untried.isOverruled = true);
     this.isSettled = true;
-    sendPaced(request, untried ? 'requeue' : settlement, this.terms);
+    // The app's answer to a timeout must not drop a message that only the library has kept waiting.
+    const isUntried = parts.some((part) => part.terms.caller.hasLeft && !part.run);
+    sendPaced(request, isUntried ? 'requeue' : settlement, this.terms);
   }
 
   private owe(settlement: Settlement | undefined): void {
@@ -118,8 +108,9 @@ export class ManualAck {
   }
 }
 
+/** After a timeout a filter settles too, so the last word counts. In doubt, running again is better than losing the work. */
 function noteVerdict(part: Part, settlement: Settlement): void {
-  const { mayLeave, hasLeft } = part.terms.caller;
-  const isAnothers = mayLeave && hasLeft && runningPart.getStore() !== part;
-  if (part.run && !isAnothers) part.verdict ??= settlement;
+  const { hasLeft, passesOnlyPayload } = part.terms.caller;
+  if (!part.run || part.verdict?.isCertain || (hasLeft && passesOnlyPayload)) return;
+  part.verdict = { settlement, isCertain: !hasLeft };
 }

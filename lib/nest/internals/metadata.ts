@@ -19,7 +19,7 @@ export const NEST = {
   gatewayMessage: 'websockets:message_mapping',
 } as const;
 
-export const PARAMETER = { request: 0, response: 1, next: 2 } as const;
+export const PARAMETER = { request: 0, response: 1, next: 2, payload: 3 } as const;
 const EVENT_PATTERN = 2;
 const GRPC_STREAM_CALL = 'pt_stream';
 
@@ -90,6 +90,12 @@ export function isHostBound(controller: object, method: Method): boolean {
 
 export function parametersOf(host: object, name: string): Parameters {
   return (metadata(NEST.parameters, host, name) ?? {}) as Parameters;
+}
+
+export function takesOnlyPayload(host: object, name: string): boolean {
+  return Object.keys(parametersOf(host, name)).every((key) =>
+    key.startsWith(`${PARAMETER.payload}:`),
+  );
 }
 
 export function styleOf(host: object, name: string): HandlerStyle {
