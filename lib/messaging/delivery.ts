@@ -20,7 +20,8 @@ export async function deliver(
 ): Promise<Ending | NoKey> {
   const { executor, holds, pauses } = runtime;
   const { holdsThrough, isLastCopy } = message.redelivery;
-  const custody = message.takeCustody?.({ policy: rules.settings, pauses, caller }) ?? {};
+  const warn = (text: string): void => rules.warnOnce(`${rules.name} ${text}`);
+  const custody = message.takeCustody?.({ policy: rules.settings, pauses, caller, warn }) ?? {};
   const isRecalled = (): boolean =>
     custody.isRecalled?.() === true || (caller.hasLeft && !isLastCopy);
   const shouldHold = ({ setback }: Try): boolean =>

@@ -49,6 +49,8 @@ export interface Terms {
   readonly policy: Settings;
   readonly pauses: Pauses;
   readonly caller: Caller;
+  /** Logs the handler's name and this text, once. */
+  readonly warn: (text: string) => void;
 }
 
 /** What a transport does with one message while one protected handler has it. */

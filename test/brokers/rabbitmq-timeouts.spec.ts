@@ -9,7 +9,7 @@ import { of, timeout } from 'rxjs';
 import { observe, rootModule } from '../support/apps.js';
 import { startRabbit } from '../support/servers/brokers.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, describeWith, down, gate, logger } from '../support/tools.js';
+import { afterTest, describeWith, down, gate, logged, logger } from '../support/tools.js';
 import type { Queue } from './adapter.js';
 import { openAmqp, queueOptionsFor } from './adapters/amqp.js';
 
@@ -81,7 +81,10 @@ describeWith(
       await until('two timeouts', () => counter.timeouts >= 2);
       work.open();
       await seen('complete');
-      expect(counter.runs).toBe(expected);
+      expect({ runs: counter.runs, warnings: logged('warn').length }).toEqual({
+        runs: expected,
+        warnings: expected - 1,
+      });
     });
 
     it("does not take a slow filter's nack for that of a handler which has no context", async () => {

@@ -54,7 +54,7 @@ export class ManualAck {
     return {
       start: (isInTransaction) => void (part.run = { isInTransaction }),
       // Among several handlers, nobody can say which one gave the message back.
-      wasGivenBack: () => this.handlers === 1 && (part.verdict?.settlement ?? 'ack') !== 'ack',
+      wasGivenBack: () => this.handlers === 1 && hasGivenBack(part),
       finish: (outcome) => this.finish(part, outcome),
     };
   }
@@ -113,4 +113,15 @@ function noteVerdict(part: Part, settlement: Settlement): void {
   const { hasLeft, passesOnlyPayload } = part.terms.caller;
   if (!part.run || part.verdict?.isCertain || (hasLeft && passesOnlyPayload)) return;
   part.verdict = { settlement, isCertain: !hasLeft };
+}
+
+function hasGivenBack({ verdict, terms }: Part): boolean {
+  if (!verdict || verdict.settlement === 'ack') return false;
+  if (!verdict.isCertain) {
+    terms.warn(
+      'returned after a timeout with its message nacked, so it runs again. ' +
+        'If it had succeeded, have it ack the message itself.',
+    );
+  }
+  return true;
 }
