@@ -6,6 +6,7 @@ import { Engine } from './engine/engine.js';
 import { Executor } from './engine/executor.js';
 import { Holds } from './engine/holds.js';
 import { Lookup } from './engine/lookup.js';
+import { Shutdown } from './engine/shutdown.js';
 import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
 import { Pauses, settlesWithin } from './engine/timers.js';
@@ -25,9 +26,6 @@ import type {
 import type { ConfigSnapshot } from './options/snapshot.js';
 import { refuseCall, refuseOptions } from './strict.js';
 
-/** How long shutdown waits, in all, for running attempts to store their results. */
-const SHUTDOWN_GRACE = 10_000;
-
 /** A protected handler and the options in effect on it. */
 export interface ProtectedHandler extends Origin {
   /** `Class.method` */
@@ -46,7 +44,7 @@ export class Runtime {
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
   private readonly engine: Engine;
-  private graceLeft = SHUTDOWN_GRACE;
+  private readonly shutdown: Shutdown;
 
   constructor(
     private readonly options: IdempotencyOptions,
@@ -61,7 +59,8 @@ export class Runtime {
     const envelope = options.encryption && encryptionOf(options.encryption);
     const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
-    this.engine = new Engine(gateway);
+    this.shutdown = new Shutdown(gateway);
+    this.engine = new Engine(gateway, this.shutdown);
     this.executor = new Executor(this.engine, gateway, transactor, values);
     this.lookup = new Lookup(gateway, values);
     this.holds = new Holds(gateway, this.configuration.holdLimits);
@@ -123,18 +122,14 @@ export class Runtime {
     for (const risk of await risks) refuseOptions(risk);
   }
 
-  /** Waits for the running attempts to store their results. New calls are still taken. */
-  async drain(): Promise<void> {
-    const startedAt = performance.now();
-    await Promise.all([
-      settlesWithin(this.holds.end(), this.graceLeft),
-      this.engine.drain(this.graceLeft),
-    ]);
-    this.graceLeft = Math.max(0, this.graceLeft - (performance.now() - startedAt));
+  /** Waits for the running attempts to store their results, while the app's clients are still open. */
+  drain(): Promise<void> {
+    return this.shutdown.drain(this.holds.end());
   }
 
   async close(): Promise<void> {
-    await this.engine.close(this.graceLeft);
+    await this.shutdown.close();
+    this.engine.endRuns();
     await this.store.onShutdown?.();
     this.hub.events.complete();
   }

@@ -1,3 +1,5 @@
+import type { Pauses } from './timers.js';
+
 export interface Backoff {
   readonly retries: number;
   readonly interval: number;
@@ -16,4 +18,22 @@ export function* pauses(backoff: Backoff): Generator<number, undefined> {
     total += pause;
     yield pause;
   }
+}
+
+const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
+
+/** Repeats a write until it resolves to true. False if `limit` milliseconds pass first, or the app shuts down. */
+export async function retry(
+  timers: Pauses,
+  limit: number,
+  settle: () => Promise<boolean>,
+  backoff: Backoff = BACKGROUND_BACKOFF,
+): Promise<boolean> {
+  const end = performance.now() + limit;
+  for (const pause of pauses(backoff)) {
+    if (!(await timers.take(pause, { holdProcess: false }))) break;
+    if (await settle().catch(() => false)) return true;
+    if (performance.now() > end) break;
+  }
+  return false;
 }

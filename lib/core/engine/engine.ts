@@ -1,11 +1,12 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
 import { isRefusal, refuse } from '../errors.js';
+import { HoldBack } from './hold-back.js';
 import { DONE_FOR_NOW, type KeptRecord } from './record.js';
 import { Run } from './run.js';
-import type { Claim, ClaimResult } from './store.js';
+import type { Shutdown } from './shutdown.js';
+import type { Claim, StoreEntry } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
-import { settlesWithin } from './timers.js';
 import { newToken } from './token.js';
 
 /** About a second, in which a route that has just committed records its response. */
@@ -13,6 +14,9 @@ const RESPONSE_WAIT = { retries: 6, interval: 15, multiplier: 2 };
 
 /** Run it, replay it, or (`undefined`) run it unprotected because `onStoreError` says so. */
 export type Admission = Run | KeptRecord | undefined;
+
+/** The key, or what stood in the way. A won claim can be `lost` in a stall, or come `too late` in a shutdown. */
+type Bid = Run | StoreEntry | 'lost' | 'too late';
 
 /**
  *             claim                      complete
@@ -23,11 +27,15 @@ export type Admission = Run | KeptRecord | undefined;
  * The claims are made here. `Run` makes the moves out of `running`.
  */
 export class Engine {
-  /** Each unfinished run, with whatever waits for its end. */
-  private readonly runs = new Map<Run, (() => void) | undefined>();
-  private closed = false;
+  private readonly runs = new Set<Run>();
+  private readonly holdBack: HoldBack;
 
-  constructor(private readonly gateway: StoreGateway) {}
+  constructor(
+    private readonly gateway: StoreGateway,
+    private readonly shutdown: Shutdown,
+  ) {
+    this.holdBack = new HoldBack(gateway.health);
+  }
 
   /** Decides what becomes of a call, or throws its refusal. */
   async admit(call: Call): Promise<Admission> {
@@ -37,17 +45,15 @@ export class Engine {
       reporter.emit?.(call, { type: 'hit', storeTime: call.found.storeTime });
       return call.found.record;
     }
-    const claim = claimFor(call);
     let waiting: Iterator<number, undefined> | undefined;
     let forResponse: typeof waiting;
-    // A step belongs to an attempt that shutdown is waiting for.
-    if (this.closed && !call.isStep) throw shuttingDown(call);
+    if (!this.shutdown.takes(call)) throw shuttingDown(call);
 
     for (;;) {
       const askedAt = performance.now();
-      let found: ClaimResult;
+      let found: Bid;
       try {
-        found = await this.gateway.claim(call, claim);
+        found = await this.bid(call, askedAt);
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
         if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error)) {
@@ -55,14 +61,11 @@ export class Engine {
         }
         throw error;
       }
-      const storeTime = performance.now() - askedAt;
+      if (found instanceof Run) return found;
+      if (found === 'lost') continue;
+      if (found === 'too late') throw shuttingDown(call);
 
-      if (found.state === 'acquired') {
-        if (storeTime > claim.lease / 2 && !(await this.isStillHeld(call, claim))) continue;
-        reporter.emit?.(call, { type: 'miss', storeTime });
-        if (found.takeover) reporter.emit?.(call, { type: 'takeover' });
-        return this.start(call, claim, found.takeover, askedAt);
-      }
+      const storeTime = performance.now() - askedAt;
       if (found.fingerprint !== call.fingerprint) {
         reporter.emit?.(call, { type: 'mismatch', storeTime });
         throw refuse.reused();
@@ -92,21 +95,49 @@ export class Engine {
     }
   }
 
-  /** Waits, for at most `limit` milliseconds, until the runs under way have stored their results. */
-  async drain(limit: number): Promise<void> {
-    const ends = Array.from(
-      this.runs.keys(),
-      (run) => new Promise<void>((resolve) => this.runs.set(run, resolve)),
-    );
-    await settlesWithin(Promise.all(ends), limit);
+  /** Stops renewing whatever still runs. */
+  endRuns(): void {
+    for (const run of this.runs) run.end();
   }
 
-  /** Takes no more calls, drains, and stops every timer. */
-  async close(limit: number): Promise<void> {
-    this.closed = true;
-    await this.drain(limit);
-    this.gateway.pauses.end();
-    for (const run of this.runs.keys()) run.end();
+  /** Makes one claim. Shutdown waits for it from now until the end of its run. */
+  private async bid(call: Call, askedAt: number): Promise<Bid> {
+    const { gateway, holdBack } = this;
+    const wasHeldBack = holdBack.covers(call.storeKey);
+    const claim = claimFor(call, wasHeldBack);
+    let run: Run | undefined;
+    gateway.tasks.add(claim);
+    try {
+      const found = await gateway.claim(call, claim);
+      if (found.state !== 'acquired') {
+        const isHeldBack =
+          found.state === 'abandoned' && (wasHeldBack || holdBack.covers(call.storeKey));
+        return isHeldBack ? this.holdBackFrom(call, found.fingerprint) : found;
+      }
+      const storeTime = performance.now() - askedAt;
+      if (storeTime > claim.lease / 2 && !(await this.isStillHeld(call, claim))) return 'lost';
+      if (!this.shutdown.starts(call)) {
+        gateway.strays.add(call, claim);
+        return 'too late';
+      }
+      // The store has failed while this claim was on its way.
+      if (found.takeover && holdBack.covers(call.storeKey)) {
+        gateway.strays.add(call, claim);
+        return this.holdBackFrom(call, call.fingerprint);
+      }
+      gateway.reporter.emit?.(call, { type: 'miss', storeTime });
+      if (found.takeover) gateway.reporter.emit?.(call, { type: 'takeover' });
+      run = new Run(gateway, call, claim, found.takeover, askedAt, this.onRunEnd);
+      this.runs.add(run);
+      return run;
+    } finally {
+      if (!run) gateway.tasks.delete(claim);
+    }
+  }
+
+  private holdBackFrom(call: Call, fingerprint: string): StoreEntry {
+    this.holdBack.noteHeld(call.storeKey);
+    return { state: 'running', fingerprint };
   }
 
   /** Takes the next pause of a backoff. False if there is none left. */
@@ -120,20 +151,13 @@ export class Engine {
     return this.gateway.renew(call, claim).catch(() => true);
   }
 
-  private start(call: Call, claim: Claim, takeover: boolean, claimedAt: number): Run {
-    const run = new Run(this.gateway, call, claim, takeover, claimedAt, this.onRunEnd);
-    this.runs.set(run, undefined);
-    return run;
-  }
-
-  private readonly onRunEnd = (run: Run): void => {
-    this.runs.get(run)?.();
-    this.runs.delete(run);
-  };
+  private readonly onRunEnd = (run: Run): void => void this.runs.delete(run);
 }
 
-export function claimFor({ fingerprint, policy: { lease, ttl, onAbandoned } }: Call): Claim {
-  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver: onAbandoned === 'retry' };
+export function claimFor({ fingerprint, policy }: Call, isHeldBack = false): Claim {
+  const { lease, ttl, onAbandoned } = policy;
+  const mayTakeOver = onAbandoned === 'retry' && !isHeldBack;
+  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver };
 }
 
 function isOutage(error: unknown): boolean {

@@ -6,14 +6,18 @@ import { after } from './timers.js';
 
 /** So that a renewal can fail, and the next still comes in time. */
 const RENEWALS_PER_LEASE = 3;
+/** After an outage, a lapsed lease must be renewed while other instances still hold back. */
+const AFTER_FAILURE = 1000;
 
 /** Keeps a claim alive, and aborts a signal once it can no longer vouch for it. */
 export class Lease {
   private renewal?: NodeJS.Timeout;
+  private renewalAt = 0;
   private lapse?: NodeJS.Timeout;
   private controller?: AbortController;
   private confirmedAt: number;
   private isOverdue = false;
+  private isTaken = false;
   private stopped = false;
 
   constructor(
@@ -31,10 +35,15 @@ export class Lease {
     return (this.controller ??= new AbortController()).signal;
   }
 
+  /** `lapsed`: the time has run out unconfirmed. `taken`: the store has said that the key is another's. */
+  get state(): 'held' | 'lapsed' | 'taken' {
+    if (this.isTaken) return 'taken';
+    return performance.now() < this.confirmedAt + this.claim.lease ? 'held' : 'lapsed';
+  }
+
   lose(): void {
-    if (this.signal.aborted) return;
-    this.gateway.reporter.emit?.(this.call, { type: 'lease-lost' });
-    this.controller?.abort(refuse.claimLost(this.call.policy.retryAfter));
+    this.isTaken = true;
+    this.abort();
   }
 
   stop(): void {
@@ -43,8 +52,16 @@ export class Lease {
     clearTimeout(this.lapse);
   }
 
-  private scheduleRenewal(): void {
-    this.renewal = after(this.claim.lease / RENEWALS_PER_LEASE, () => void this.renew()).unref();
+  private abort(): void {
+    if (this.signal.aborted) return;
+    this.gateway.reporter.emit?.(this.call, { type: 'lease-lost' });
+    this.controller?.abort(refuse.claimLost(this.call.policy.retryAfter));
+  }
+
+  private scheduleRenewal(delay = this.claim.lease / RENEWALS_PER_LEASE): void {
+    clearTimeout(this.renewal);
+    this.renewalAt = performance.now() + delay;
+    this.renewal = after(delay, () => void this.renew()).unref();
   }
 
   private async renew(): Promise<void> {
@@ -56,7 +73,11 @@ export class Lease {
     // Scheduled first, so that a slow answer does not put off the next renewal.
     this.scheduleRenewal();
     const held = await this.gateway.renew(this.call, this.claim).catch(() => undefined);
-    if (this.stopped || held === undefined) return;
+    if (this.stopped) return;
+    if (held === undefined) {
+      if (this.renewalAt - performance.now() > AFTER_FAILURE) this.scheduleRenewal(AFTER_FAILURE);
+      return;
+    }
     if (!held) return this.lose();
     this.confirmedAt = Math.max(this.confirmedAt, now);
     this.scheduleLapse();
@@ -66,7 +87,7 @@ export class Lease {
     clearTimeout(this.lapse);
     const left = this.confirmedAt + this.claim.lease - performance.now();
     this.lapse = after(Math.max(0, left), () => {
-      this.lose();
+      this.abort();
       if (this.isOverdue) this.onOverdue();
     }).unref();
   }

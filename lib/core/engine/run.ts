@@ -1,17 +1,17 @@
+import { retry } from './backoff.js';
 import type { Call } from './call.js';
 import { Lease } from './lease.js';
 import { DONE, type IdempotencyRecord } from './record.js';
+import { ResultWriter, type Write } from './result-writer.js';
 import type { Claim } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
-
-/** `contested`: the key is not this attempt's, but it has no answer yet and may come free. */
-type Write = 'recorded' | 'contested' | 'refused';
 
 /** A won claim. Its holder ends it with `complete` or `release`. */
 export class Run {
   readonly kind = 'run';
   private readonly lease: Lease;
   private markedDone?: Promise<unknown>;
+  private writer?: ResultWriter;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -29,26 +29,33 @@ export class Run {
   }
 
   /**
-   * running → completed. Resolves to false if the key now belongs to another attempt, in which
+   * running → completed. Resolves to false if the key may now belong to another attempt, in which
    * case the caller must not hear this result: a key has one answer.
    */
   async complete(result: IdempotencyRecord, { mayWriteLate = true } = {}): Promise<boolean> {
-    const record = this.gateway.fit(this.call, result);
-    if (this.markedDone) await this.markedDone;
-    const write = await this.write(record).catch(() => 'failed' as const);
-    if (write === 'recorded' || write === 'refused') this.end();
-    else if (!mayWriteLate) this.endAfterRetrying(() => this.free());
-    else this.endAfterRetrying(async () => (await this.write(record)) !== 'contested');
-    return write === 'recorded' || write === 'failed';
+    const { gateway, call, claim } = this;
+    const record = gateway.fit(call, result);
+    if (this.markedDone) await this.stopWriting();
+    // Again, since shutdown may have given up on the work, and must not give up on its result.
+    gateway.tasks.add(claim);
+    const writer = (this.writer = new ResultWriter(gateway, call, claim, record, mayWriteLate));
+    const write = await this.write(writer);
+    if (!isFinal(write) && mayWriteLate) void this.keepWriting(writer);
+    else {
+      void writer.close();
+      if (isFinal(write)) this.end();
+      else this.freeLater();
+    }
+    return write === 'recorded' || (write === 'failed' && this.mayAnswerUnrecorded(writer));
   }
 
   async markDone(): Promise<void> {
-    await (this.markedDone = this.complete(DONE));
+    await (this.markedDone ??= this.complete(DONE));
   }
 
   /** A transaction has made the move to completed. */
   endCompleted(record: IdempotencyRecord): void {
-    this.reportComplete(record, performance.now());
+    this.reportComplete(record.kind !== 'done', performance.now());
     this.end();
   }
 
@@ -59,12 +66,13 @@ export class Run {
   /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
   async release(status?: number): Promise<void> {
     this.lease.stop();
+    this.gateway.tasks.add(this.claim);
     const startedAt = performance.now();
     try {
       await this.free();
       this.end();
     } catch {
-      this.endAfterRetrying(() => this.free());
+      this.freeLater();
     }
     this.gateway.reporter.emit?.(
       this.call,
@@ -77,53 +85,66 @@ export class Run {
   /** Stops renewing, so that an unfinished claim lapses. */
   end(): void {
     this.lease.stop();
+    this.gateway.tasks.delete(this.claim);
     this.onEnd(this);
   }
 
-  private async write(record: IdempotencyRecord): Promise<Write> {
+  private async write(writer: ResultWriter): Promise<Write> {
     const startedAt = performance.now();
-    const isHeld = await this.gateway.complete(this.call, this.claim, record);
-    const write = isHeld ? 'recorded' : await this.regain(record);
-    if (write !== 'recorded') {
-      this.lease.lose();
-      return write;
-    }
-    this.reportComplete(record, startedAt);
+    const write = await writer.write();
+    if (write === 'recorded') this.reportComplete(writer.isKept, startedAt);
+    else if (write !== 'failed') this.lease.lose();
     return write;
   }
 
-  private reportComplete(record: IdempotencyRecord, startedAt: number): void {
-    const kept = record.kind !== 'done';
+  private async keepWriting(writer: ResultWriter): Promise<void> {
+    const isOver = async (): Promise<boolean> =>
+      this.writer !== writer || isFinal(await this.write(writer));
+    await retry(this.gateway.pauses, this.call.policy.maxRunTime, isOver);
+    void writer.close();
+    if (this.writer === writer) this.end();
+  }
+
+  /** The mark of `markDone` gives way to the work's real end, and must not land after it. */
+  private async stopWriting(): Promise<void> {
+    await this.markedDone;
+    const { writer } = this;
+    this.writer = undefined;
+    await writer?.close();
+  }
+
+  /** While the lease holds, nobody else has the key, and the write has time to land. */
+  private mayAnswerUnrecorded(writer: ResultWriter): boolean {
+    const { state } = this.lease;
+    if (writer.hasCompletedKey || state === 'held') return true;
+    // A retry during the outage would run unprotected, which is worse than an unrecorded answer.
+    return state === 'lapsed' && this.call.policy.onStoreError === 'proceed';
+  }
+
+  private reportComplete(kept: boolean, startedAt: number): void {
     this.gateway.reporter.emit?.(this.call, { type: 'complete', kept, ...this.timing(startedAt) });
   }
 
-  /** Whoever took the key over may have failed, or may yet. This work did not, and must not rerun. */
-  private async regain(record: IdempotencyRecord): Promise<Write> {
-    const claim = { ...this.claim, mayTakeOver: true };
-    const found = await this.gateway.claim(this.call, claim).catch(() => undefined);
-    if (!found) return 'contested';
-    if (found.state === 'acquired') {
-      return (await this.gateway.complete(this.call, claim, record)) ? 'recorded' : 'contested';
-    }
-    const isOpen = found.state === 'running' && found.fingerprint === claim.fingerprint;
-    return isOpen ? 'contested' : 'refused';
-  }
-
   private async free(): Promise<true> {
-    await this.gateway.release(this.call, this.claim);
-    if (this.markedDone) {
-      // The work has failed after all, and a release leaves a completed key alone.
-      await this.markedDone;
-      if (await this.gateway.renew(this.call, this.claim)) await this.gateway.delete(this.call);
-    }
+    const { gateway, call, claim } = this;
+    if (this.markedDone) await this.stopWriting();
+    await gateway.release(call, claim);
+    // The work has failed after all, and a release leaves a completed key alone.
+    if (this.markedDone && (await gateway.renew(call, claim)))
+      await gateway.delete(call, 'running');
     return true;
   }
 
-  private endAfterRetrying(settle: () => Promise<boolean>): void {
-    void this.gateway.retry(this.call.policy.maxRunTime, settle).then(() => this.end());
+  private freeLater(): void {
+    const { pauses } = this.gateway;
+    void retry(pauses, this.call.policy.maxRunTime, () => this.free()).then(() => this.end());
   }
 
   private timing(storeCallAt: number): { duration: number; storeTime: number } {
     return { duration: storeCallAt - this.claimedAt, storeTime: performance.now() - storeCallAt };
   }
+}
+
+function isFinal(write: Write): boolean {
+  return write === 'recorded' || write === 'refused';
 }

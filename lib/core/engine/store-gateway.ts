@@ -1,4 +1,3 @@
-import { pauses } from './backoff.js';
 import type { Call } from './call.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
@@ -18,39 +17,65 @@ import {
   type StoreEntry,
   type Transaction,
 } from './store.js';
-import { withDeadline, type Pauses } from './timers.js';
+import type { StoreHealth } from './store-health.js';
+import { Strays } from './strays.js';
+import { Tasks } from './tasks.js';
+import { StoreTimeout, type Pauses } from './timers.js';
+import { Unwritten } from './unwritten.js';
+import { Valve, type Lane } from './valve.js';
 
-const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
-
-/** The engine's one way to the store: it adds deadlines, the record format and error reports. */
+/** The engine's one way to the store: it adds the valve, the record format and error reports. */
 export class StoreGateway {
+  readonly tasks = new Tasks();
+  readonly unwritten = new Unwritten();
+  readonly health: StoreHealth;
+  readonly strays: Strays;
+  private readonly valve: Valve;
+
   constructor(
     private readonly store: IdempotencyStore,
-    private readonly timeout: number,
+    timeout: number,
     readonly reporter: Reporter,
     readonly pauses: Pauses,
     private readonly envelope?: Envelope,
-  ) {}
+  ) {
+    this.valve = new Valve(timeout);
+    this.health = this.valve.health;
+    // Not reported: the claim's own failure has been.
+    const release = (key: string, claim: Claim): Promise<void> =>
+      this.valve.pass('running', key, () => store.release(key, claim));
+    this.strays = new Strays(release, pauses, this.tasks);
+  }
 
-  async claim(call: Call, claim: Claim): Promise<ClaimResult> {
+  async claim(call: Call, claim: Claim, lane = laneOf(call)): Promise<ClaimResult> {
     let answer: Promise<ClaimResult> | undefined;
     try {
-      answer = this.store.claim(call.storeKey, claim);
-      return await withDeadline(answer, this.timeout);
+      const send = (): Promise<ClaimResult> => (answer = this.store.claim(call.storeKey, claim));
+      return await this.valve.pass(lane, call.storeKey, send);
     } catch (error) {
-      if (answer && !isRefusal(error)) void this.releaseStray(call, claim, answer);
+      if (answer && !isRefusal(error)) {
+        this.strays.follow(call, claim, answer, error instanceof StoreTimeout);
+      }
       throw this.failure(call, 'claim', error);
     }
   }
 
   renew(call: Call, claim: Claim): Promise<boolean> {
-    return this.ask(call, 'renew', () => this.store.renew(call.storeKey, claim));
+    return this.ask(call, 'renew', 'renewal', () => this.store.renew(call.storeKey, claim));
   }
 
-  complete(call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
-    return this.ask(call, 'complete', () =>
-      this.store.complete(call.storeKey, claim, this.write(call, record)),
-    );
+  /** `onSent` is given the store's own answer, which has no deadline. */
+  complete(
+    call: Call,
+    claim: Claim,
+    record: IdempotencyRecord,
+    onSent?: (answer: Promise<boolean>) => void,
+  ): Promise<boolean> {
+    return this.ask(call, 'complete', 'result', () => {
+      const answer = this.store.complete(call.storeKey, claim, this.write(call, record));
+      onSent?.(answer);
+      return answer;
+    });
   }
 
   /** No deadline: the statement is part of the app's transaction, under the app's own limits. */
@@ -78,19 +103,20 @@ export class StoreGateway {
   fateOf(call: Call, claim: Claim): Promise<Fate> {
     const byReading = async (): Promise<Fate> =>
       (await this.store.get(call.storeKey))?.state === 'completed' ? 'committed' : 'rolled back';
-    return this.ask(call, 'get', () => this.store.fateOf?.(call.storeKey, claim) ?? byReading());
+    const send = (): Promise<Fate> => this.store.fateOf?.(call.storeKey, claim) ?? byReading();
+    return this.ask(call, 'get', 'running', send);
   }
 
   release(call: Call, claim: Claim): Promise<void> {
-    return this.ask(call, 'release', () => this.store.release(call.storeKey, claim));
+    return this.ask(call, 'release', 'running', () => this.store.release(call.storeKey, claim));
   }
 
-  get(call: Call): Promise<StoreEntry | undefined> {
-    return this.ask(call, 'get', () => this.store.get(call.storeKey));
+  get(call: Call, lane = laneOf(call)): Promise<StoreEntry | undefined> {
+    return this.ask(call, 'get', lane, () => this.store.get(call.storeKey));
   }
 
-  delete(call: Call): Promise<boolean> {
-    return this.ask(call, 'delete', () => this.store.delete(call.storeKey));
+  delete(call: Call, lane = laneOf(call)): Promise<boolean> {
+    return this.ask(call, 'delete', lane, () => this.store.delete(call.storeKey));
   }
 
   /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
@@ -110,41 +136,19 @@ export class StoreGateway {
     }
   }
 
-  /** Repeats a write until it resolves to true, `limit` milliseconds pass, or the app shuts down. */
-  async retry(
-    limit: number,
-    settle: () => Promise<boolean>,
-    backoff = BACKGROUND_BACKOFF,
-  ): Promise<void> {
-    const end = performance.now() + limit;
-    for (const pause of pauses(backoff)) {
-      if (!(await this.pauses.take(pause, { holdProcess: false }))) return;
-      if ((await settle().catch(() => false)) || performance.now() > end) return;
-    }
-  }
-
-  /** A claim that failed or came late may have landed, and nobody is going to run it. */
-  private async releaseStray(
-    call: Call,
-    claim: Claim,
-    answer: Promise<ClaimResult>,
-  ): Promise<void> {
-    const late = await answer.catch(() => undefined);
-    if (late && late.state !== 'acquired') return;
-    // Not reported: the claim's own failure has been.
-    const release = async (): Promise<true> =>
-      withDeadline(this.store.release(call.storeKey, claim), this.timeout).then(() => true);
-    await release().catch(() => this.retry(claim.lease, release));
-  }
-
   private write(call: Call, record: IdempotencyRecord): Buffer {
     const bytes = encodeRecord(record);
     return this.envelope?.seal(bytes, binding(call.storeKey, call.fingerprint)) ?? bytes;
   }
 
-  private async ask<T>(call: Call, operation: FailedOperation, send: () => Promise<T>): Promise<T> {
+  private async ask<T>(
+    call: Call,
+    operation: FailedOperation,
+    lane: Lane,
+    send: () => Promise<T>,
+  ): Promise<T> {
     try {
-      return await withDeadline(send(), this.timeout);
+      return await this.valve.pass(lane, call.storeKey, send);
     } catch (error) {
       throw this.failure(call, operation, error);
     }
@@ -161,6 +165,10 @@ export class StoreGateway {
     this.reporter.error(call, operation, error);
     return isRefusal(error) ? error : refuse.storeUnavailable(call.policy.retryAfter, error);
   }
+}
+
+function laneOf({ isStep }: Call): Lane {
+  return isStep ? 'running' : 'new';
 }
 
 function binding(storeKey: string, fingerprint: string): string {

@@ -1,4 +1,5 @@
 import { misuse, refuse } from '../errors.js';
+import { retry } from './backoff.js';
 import { encodeRecord, type IdempotencyRecord } from './record.js';
 import type { Run } from './run.js';
 import type { Fate } from './store.js';
@@ -136,7 +137,7 @@ export class TransactionLink implements ClaimControl {
   /** The caller's transaction ends in its own time, and tells nobody. */
   private async watch(outcome: Outcome): Promise<boolean> {
     const isDecided = async (): Promise<boolean> => (await this.fate()) !== 'open';
-    await this.gateway.retry(this.run.call.policy.maxRunTime, isDecided, WATCH_BACKOFF);
+    await retry(this.gateway.pauses, this.run.call.policy.maxRunTime, isDecided, WATCH_BACKOFF);
     if (this.stage === 'open') this.run.end();
     else await this.settle(outcome);
     return this.stage === 'committed';

@@ -42,6 +42,9 @@ class Schema {
   @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') batch: unknown;
 }
 
+/** Bytes. A record this small may take Redis past `maxmemory`, since its work would otherwise run again. */
+const MAX_SQUEEZED = 1024;
+
 const NO_CLAIM = { token: '-', fingerprint: '', lease: 0, ttl: 0 };
 
 /** Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client. */
@@ -56,6 +59,7 @@ export class RedisStore implements IdempotencyStore {
   private readonly permit: BatchPermit;
   private readonly isCluster: boolean;
   private readonly wantsBatches: boolean;
+  private hasBeenFull = false;
 
   constructor(client: RedisClient | NodeRedisClient, options: RedisStoreOptions = {}) {
     const driver = driverOf(client);
@@ -90,7 +94,9 @@ export class RedisStore implements IdempotencyStore {
   }
 
   complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return this.writes.add(this.prefix + key, argumentsOf('complete', claim, record)).then(isYes);
+    const operation = this.hasBeenFull && record.length <= MAX_SQUEEZED ? 'squeeze' : 'complete';
+    const args = argumentsOf(operation, claim, record);
+    return this.writes.add(this.prefix + key, args).then(isYes, this.noteIfFull);
   }
 
   async release(key: string, claim: Claim): Promise<void> {
@@ -122,6 +128,11 @@ export class RedisStore implements IdempotencyStore {
   onShutdown(): void {
     this.replicated?.close();
   }
+
+  private readonly noteIfFull = (error: unknown): never => {
+    this.hasBeenFull ||= /\bOOM\b/.test(String(error));
+    throw error;
+  };
 
   private async evictionWarnings(servers: Servers): Promise<string[]> {
     return (await this.survey.evictionPolicies(servers)).map(

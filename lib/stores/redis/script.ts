@@ -26,13 +26,18 @@ local function run(key, operation, token, fingerprint, lease, ttl, extra)
   if value and not state then return UNREADABLE end
   local isOurs = owner == token
 
+  -- A full Redis lets a script go on once it has written. These add little or nothing to a key that is there.
+  if isOurs and #KEYS == 1 and (operation == 'renew' or operation == 'release' or operation == 'squeeze') then
+    redis.pcall('PEXPIRE', key, redis.call('PTTL', key) + 1)
+  end
+
   local function hold(letter)
     local expiry = string.format('%d', lease + ttl)
     redis.call('SET', key, letter .. token .. ' ' .. fingerprint .. ' ' .. ttl, 'PX', expiry)
     return letter == 't' and TAKEN_OVER or YES
   end
 
-  if operation == 'complete' then
+  if operation == 'complete' or operation == 'squeeze' then
     if value and not isOurs then return NO end
     redis.call('SET', key, 'c' .. token .. ' ' .. fingerprint .. ' ' .. extra, 'PX', ttl)
     return YES
@@ -66,7 +71,8 @@ return replies`;
 
 export const SCRIPT_SHA = hash('sha1', SCRIPT);
 
-export type Operation = 'claim' | 'renew' | 'complete' | 'release' | 'get' | 'delete';
+/** `squeeze` is a `complete` that a full Redis takes too. */
+export type Operation = 'claim' | 'renew' | 'complete' | 'squeeze' | 'release' | 'get' | 'delete';
 export type Arguments = [
   Operation,
   token: string,
