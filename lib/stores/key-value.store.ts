@@ -2,6 +2,8 @@ import { types } from 'node:util';
 import { IdempotencyConfigError } from '../core/options/config.error.js';
 import { isRefusal } from '../core/errors.js';
 import type { IdempotencyStore } from '../core/engine/store.js';
+import { KeyTurns, type InTurn } from './key-turns.js';
+import { LateWrites } from './late-writes.js';
 import { OwnLeases } from './own-leases.js';
 import { entryOf, type Slot } from './slot.js';
 import { changesThrough, ENCODING, slotFromText, slotToText, type Decide } from './slot-text.js';
@@ -26,7 +28,8 @@ interface KeyvFields {
 /** Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one. */
 export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   checkCache(cache);
-  const queues = new Map<string, Promise<unknown>>();
+  const turns = new KeyTurns();
+  const lateWrites = new LateWrites();
   const ownLeases = new OwnLeases();
   const ask = rejectingHiddenFailures(cache);
 
@@ -36,41 +39,50 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
     return ownLeases.current(key, slot, Date.now()) && slot;
   }
 
-  async function write(key: string, slot: Slot): Promise<void> {
+  /** Without a slot, it removes the key. */
+  async function write(key: string, slot: Slot | undefined): Promise<void> {
+    if (!slot) return void (await ask(() => cache.delete(key)));
     const ttl = Math.max(1, slot.expiresAt - Date.now());
     const isSet = await ask(() => cache.set(key, slotToText(slot), ttl));
     if (isSet === false) throw new Error('The cache did not store the value.');
   }
 
-  /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
-  async function restore(key: string, slot: Slot | undefined): Promise<void> {
-    if (slot && !(await read(key))) await write(key, slot);
+  function writeInTurn(key: string, slot: Slot | undefined, inTurn: InTurn): Promise<void> {
+    const undoOnceLanded = (answer: Promise<void>): void => {
+      const stopWatching = lateWrites.watch(key, slot);
+      const repair = (): Promise<void> => change(key, () => ({ answer: undefined }));
+      answer.then(repair).then(stopWatching, () => undefined);
+    };
+    return inTurn(() => write(key, slot), undoOnceLanded);
   }
 
-  const remove = (key: string): Promise<unknown> => ask(() => cache.delete(key));
+  /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
+  async function restore(key: string, slot: Slot | undefined, inTurn: InTurn): Promise<void> {
+    if (slot && !(await inTurn(() => read(key)))) await writeInTurn(key, slot, inTurn);
+  }
 
+  async function apply<T>(key: string, decide: Decide<T>, inTurn: InTurn): Promise<T> {
+    const stored = await inTurn(() => read(key));
+    const slot = lateWrites.undo(key, stored);
+    const now = Date.now();
+    const { answer, next } = decide(ownLeases.current(key, slot, now), now);
+    const left = next === undefined ? slot : (next ?? undefined);
+    try {
+      if (next === null || left !== stored) await writeInTurn(key, left, inTurn);
+    } catch (error) {
+      if (left) await restore(key, slot, inTurn).catch(() => undefined);
+      throw error;
+    }
+    lateWrites.note(key, left);
+    if (next !== undefined) ownLeases.note(key, next, now);
+    return answer;
+  }
+
+  /** This process's own calls take turns, lock or no lock. */
   function change<T>(key: string, decide: Decide<T>): Promise<T> {
-    const apply = async (): Promise<T> => {
-      const slot = await read(key);
-      const now = Date.now();
-      const { answer, next } = decide(ownLeases.current(key, slot, now), now);
-      if (next === undefined) return answer;
-      try {
-        await (next ? write(key, next) : remove(key));
-      } catch (error) {
-        if (next) await restore(key, slot).catch(() => undefined);
-        throw error;
-      }
-      ownLeases.note(key, next, now);
-      return answer;
-    };
-    const applyLocked = (): Promise<T> => (cache.lock ? cache.lock(key, apply) : apply());
-
-    // This process's own calls take turns, lock or no lock.
-    const turn = (queues.get(key) ?? Promise.resolve()).then(applyLocked, applyLocked);
-    queues.set(key, turn);
-    return turn.finally(() => {
-      if (queues.get(key) === turn) queues.delete(key);
+    return turns.take(key, (inTurn) => {
+      const action = (): Promise<T> => apply(key, decide, inTurn);
+      return cache.lock ? cache.lock(key, action) : action();
     });
   }
 
@@ -78,7 +90,7 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
     info: { type: 'keyValueStore', shared: true, atomic: cache.lock !== undefined },
     ...changesThrough(change),
     get: async (key) => {
-      const slot = ownLeases.current(key, await read(key), Date.now());
+      const slot = ownLeases.current(key, lateWrites.undo(key, await read(key)), Date.now());
       return slot && entryOf(slot, Date.now(), ENCODING);
     },
     // It must also remove what cannot be read.
@@ -86,7 +98,7 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
       change(key, (slot) => ({ answer: slot !== undefined, next: null })).catch(
         async (error: unknown) => {
           if (!isRefusal(error)) throw error;
-          await remove(key);
+          await write(key, undefined);
           return true;
         },
       ),

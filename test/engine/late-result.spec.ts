@@ -43,7 +43,7 @@ describe('a result that comes after its lease', () => {
   it('is stored when a claim that held the key for a moment lets go', async () => {
     const { broken, finish, takeOver, retry } = await lapsedAttempt();
     broken.add('complete');
-    expect(await finish()).toBe('first');
+    expect(await finish()).toBe('IDEMPOTENCY_KEY_IN_USE');
     const letGo = await takeOver(down);
     broken.clear();
     await pass(2000);

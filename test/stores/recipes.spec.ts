@@ -147,24 +147,22 @@ describeWith(['memcached'], 'the Memcached recipe', () => {
     return client;
   }
 
-  it('keeps the claim when Memcached refuses the result, and so drops the old value', async () => {
-    let client = clientAt((await forThisTest(startMemcached())).port);
+  it('keeps the key when Memcached refuses the result, and so drops the old value', async () => {
+    const client = clientAt((await forThisTest(startMemcached())).port);
     const unsplit = keyValueStore({
       get: async (key) => (await client.get(key)).value,
       set: (key, value) => client.set(key, value, {}),
       delete: (key) => client.delete(key),
     });
     const app = await routeOn(unsplit, largest);
-    const [first, retry] = [await app.send(), await app.send()];
+    const first = await app.send();
+    expect(await app.seen('complete')).toMatchObject({ kept: false });
+    const retry = await app.send();
     expect({ first: first.status, retry: retry.status, runs: app.runs }).toEqual({
       first: 200,
-      retry: 409,
+      retry: 410,
       runs: 1,
     });
-
-    client = clientAt((await forThisTest(startMemcached(['-I', '2m']))).port);
-    await app.seen('complete');
-    expectReplay(first, await app.send());
   });
 
   it('does not take a result that has lost a part for a miss', async () => {

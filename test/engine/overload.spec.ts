@@ -1,0 +1,187 @@
+import { describe, expect, it } from '@jest/globals';
+import { MemoryStore } from 'nestjs-idempotency';
+import { pass, useFakeClock } from '../support/clock.js';
+import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
+import { down, tampered } from '../support/tools.js';
+
+useFakeClock();
+
+const MEGABYTE = 'x'.repeat(1_000_000);
+
+function setUp(options = {}) {
+  const store = new MemoryStore();
+  const line = lineTo(store);
+  return { line, app: instanceOn(line.store, options), other: instanceOn(store) };
+}
+
+describe('a store that has stopped answering', () => {
+  it('is sent a bounded number of calls, however many arrive', async () => {
+    const { line, app } = setUp();
+    line.state = 'frozen';
+    const calls: Promise<unknown>[] = [];
+    for (let tick = 0; tick < 80; tick++) {
+      calls.push(...keys(40, `tick-${tick}`).map((key) => app.call(key)));
+      await pass(100);
+    }
+    await pass(2000);
+    expect(tally(await Promise.all(calls))).toEqual({ STORE_UNAVAILABLE: 3200 });
+    expect(line.sent.length).toBeLessThan(300);
+  });
+
+  it('is refused at once, and serves again as soon as it answers', async () => {
+    const { line, app } = setUp();
+    line.state = 'frozen';
+    const timedOut = keys(10).map((key) => app.call(key));
+    await pass(2000);
+    await Promise.all(timedOut);
+    // No time passes here. The first may go as a probe.
+    void app.call('probe');
+    expect(await app.call('refused')).toBe('STORE_UNAVAILABLE');
+    expect(line.sent.map(({ key }) => key)).not.toContainEqual(expect.stringContaining('refused'));
+
+    line.restore();
+    await pass(0);
+    expect(await app.call('refused')).toBe('ran');
+  });
+
+  it('is found again by a probe, if the calls that it had are lost', async () => {
+    const store = new MemoryStore();
+    let isSilent = true;
+    const claim = (key, bid) => (isSilent ? new Promise(() => undefined) : store.claim(key, bid));
+    const app = instanceOn(tampered(store, { claim }));
+    for (const key of keys(500)) void app.call(key);
+    await pass(5000);
+    isSilent = false;
+    await pass(1000);
+    expect(await app.call('probe')).toBe('ran');
+    const calls = keys(500, 'later').map((key) => app.call(key));
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 500 });
+  });
+
+  it('has the claims that landed late released, so that their keys are not abandoned', async () => {
+    const { line, app, other } = setUp();
+    line.state = 'frozen';
+    for (const key of keys(300)) void app.call(key);
+    await pass(8000);
+    line.restore();
+    await pass(1000);
+    const retries = keys(300).map((key) => other.call(key, undefined, { onConflict: 'reject' }));
+    expect(tally(await Promise.all(retries))).toEqual({ ran: 300 });
+    expect(app.runs).toBe(0);
+  });
+
+  it('is not mistaken for one in which a few keys are locked', async () => {
+    const store = new MemoryStore();
+    const claim = (key, bid) =>
+      key.includes('locked') ? new Promise(() => undefined) : store.claim(key, bid);
+    const app = instanceOn(tampered(store, { claim }));
+    for (const key of keys(400, 'locked')) {
+      void app.call(key);
+      expect(await app.call(`free-${key.slice(7)}`)).toBe('ran');
+      await pass(50);
+    }
+  });
+});
+
+describe('a store that is slower than the calls that arrive', () => {
+  it('keeps serving at its own rate, and is left with no backlog', async () => {
+    const store = new MemoryStore();
+    let busyUntil = 0;
+    // 100 operations a second, in order, which is 50 calls.
+    const slow =
+      (method) =>
+      async (...args) => {
+        busyUntil = Math.max(busyUntil, performance.now()) + 10;
+        await new Promise((resolve) => setTimeout(resolve, busyUntil - performance.now()));
+        return store[method](...args);
+      };
+    const methods = ['claim', 'complete', 'release', 'renew', 'get'];
+    const app = instanceOn(tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)]))));
+    const calls: Promise<unknown>[] = [];
+    for (let tick = 0; tick < 300; tick++) {
+      calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
+      await pass(100);
+    }
+    expect(busyUntil - performance.now()).toBeLessThan(2000);
+    await pass(5000);
+    expect(tally(await Promise.all(calls)).ran).toBeGreaterThan(0.9 * 50 * 30);
+  });
+});
+
+describe('results that wait for the store', () => {
+  const large = ({ sent }) => sent.filter(({ bytes }) => bytes > MEGABYTE.length).length;
+
+  async function finishWhileFrozen(count) {
+    const { line, app, other } = setUp({ storeTimeout: 200 });
+    const ends = await Promise.all(keys(count).map((key) => app.begin(key, MEGABYTE)));
+    line.state = 'frozen';
+    const answers: unknown[] = [];
+    for (const end of ends) {
+      const answer = end();
+      await pass(200);
+      answers.push((await answer) === MEGABYTE);
+    }
+    await pass(5000);
+    const copies = large(line);
+    line.restore();
+    await pass(2000);
+    const retries = await Promise.all(keys(count).map((key) => other.call(key)));
+    const kept = tally(retries.map((value) => (value === MEGABYTE ? 'replayed' : value)));
+    return { answers: tally(answers), copies, kept, reruns: other.runs };
+  }
+
+  it('have one copy each in flight', async () => {
+    expect(await finishWhileFrozen(30)).toEqual({
+      answers: { true: 30 },
+      copies: 30,
+      kept: { replayed: 30 },
+      reruns: 0,
+    });
+  });
+
+  it('are kept up to 64 MiB, and past that count as done', async () => {
+    expect(await finishWhileFrozen(80)).toEqual({
+      answers: { true: 80 },
+      copies: 67,
+      kept: { replayed: 67, RESULT_UNAVAILABLE: 13 },
+      reruns: 0,
+    });
+  });
+});
+
+describe('a result that the store will not take', () => {
+  function refusingLarge(refusal) {
+    const store = new MemoryStore();
+    const limit = { bytes: 1000 };
+    const complete = (key, claim, record) =>
+      record.length > limit.bytes ? refusal() : store.complete(key, claim, record);
+    return { limit, app: instanceOn(tampered(store, { complete })), other: instanceOn(store) };
+  }
+
+  it.each([
+    ['rejects', down],
+    ['never answers', () => new Promise(() => undefined)],
+  ])('counts as done if the store %s', async (_, refusal) => {
+    const { app, other } = refusingLarge(refusal);
+    const first = app.call('key', () => MEGABYTE);
+    await pass(60_000);
+    expect(await first).toHaveLength(MEGABYTE.length);
+    expect(app.events).toContainEqual(expect.objectContaining({ type: 'complete', kept: false }));
+    expect(await other.call('key')).toBe('RESULT_UNAVAILABLE');
+  });
+
+  it('counts as done before its caller is answered, in case the process then ends', async () => {
+    const { app, other } = refusingLarge(down);
+    await app.call('key', () => MEGABYTE);
+    expect(await other.service.inspect('key')).toMatchObject({ state: 'completed' });
+  });
+
+  it('is still stored if the refusal was a passing one', async () => {
+    const { limit, app, other } = refusingLarge(down);
+    await app.call('key', () => MEGABYTE);
+    const retry = other.call('key');
+    limit.bytes = Infinity;
+    await pass(1000);
+    expect(await retry).toHaveLength(MEGABYTE.length);
+  });
+});

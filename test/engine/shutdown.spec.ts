@@ -1,0 +1,108 @@
+import { describe, expect, it } from '@jest/globals';
+import { MemoryStore } from 'nestjs-idempotency';
+import { startContext } from '../support/apps.js';
+import { pass, useFakeClock } from '../support/clock.js';
+import { instanceOn, lineTo, outcomeOf } from '../support/instances.js';
+import { gate } from '../support/tools.js';
+
+useFakeClock();
+
+/** Each closes its client as the manual says: in `onApplicationShutdown`, or after `close()`. */
+const HOSTS = {
+  async Nest(line) {
+    const client = { onApplicationShutdown: () => void (line.state = 'cut') };
+    const { app, service } = await startContext({
+      module: { store: line.store },
+      providers: [{ provide: 'client', useValue: client }],
+    });
+    return { service, close: () => app.close() };
+  },
+  async createIdempotency(line) {
+    const { service } = instanceOn(line.store);
+    return { service, close: () => service.close().then(() => void (line.state = 'cut')) };
+  },
+};
+
+async function setUp(host) {
+  const store = new MemoryStore();
+  const line = lineTo(store);
+  const { service, close } = await host(line);
+  const next = instanceOn(store, { onAbandoned: 'reject', onConflict: 'reject' });
+  const start = (key) => {
+    const work = gate();
+    return { ...work, outcome: outcomeOf(service.execute(key, () => work.pass().then(() => key))) };
+  };
+  return { line, service, close, next, start };
+}
+
+describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
+  it('waits for a run whose claim was on its way', async () => {
+    const { line, close, next, start } = await setUp(host);
+    line.state = 'frozen';
+    const run = start('late');
+    await pass(0);
+    const closed = close();
+    await pass(1000);
+    line.restore();
+    await run.reached;
+    await pass(5000);
+    run.open();
+    await closed;
+    expect([await run.outcome, await next.call('late')]).toEqual(['late', 'late']);
+  });
+
+  it.each([
+    ['during shutdown', 0],
+    ['before shutdown', 2500],
+  ])('releases a claim that lands after it has timed out %s', async (__, before) => {
+    const { line, close, next, start } = await setUp(host);
+    line.state = 'frozen';
+    const run = start('late');
+    await pass(before);
+    const closed = close();
+    await pass(3500 - before);
+    expect(await run.outcome).toBe('STORE_UNAVAILABLE');
+    line.restore();
+    await pass(1000);
+    await closed;
+    await pass(60_000);
+    expect(await next.call('late')).toBe('ran');
+  });
+
+  it('ends although the store and the work never do', async () => {
+    const { line, close, start } = await setUp(host);
+    await start('stuck').reached;
+    line.state = 'frozen';
+    start('unanswered');
+    let isClosed = false;
+    void close().then(() => (isClosed = true));
+    await pass(30_000);
+    expect(isClosed).toBe(true);
+  });
+});
+
+it('waits for a run that starts while Nest drains, and gives it its own time', async () => {
+  const { close, next, start } = await setUp(HOSTS.Nest);
+  const early = start('early');
+  await early.reached;
+  const closed = close();
+  await pass(8000);
+  const late = start('late');
+  await late.reached;
+  early.open();
+  await pass(8000);
+  late.open();
+  await closed;
+  expect([await next.call('early'), await next.call('late')]).toEqual(['early', 'late']);
+});
+
+it('refuses a call that comes after close(), and claims nothing for it', async () => {
+  const { line, close, start } = await setUp(HOSTS.createIdempotency);
+  const early = start('early');
+  await early.reached;
+  const closed = close();
+  expect(await start('late').outcome).toBe('STORE_UNAVAILABLE');
+  early.open();
+  await closed;
+  expect(line.count('claim')).toBe(1);
+});

@@ -1,0 +1,120 @@
+import { describe, expect, it } from '@jest/globals';
+import { keyValueStore } from 'nestjs-idempotency';
+import { pass, useFakeClock } from '../support/clock.js';
+import { instanceOn } from '../support/instances.js';
+
+useFakeClock();
+
+/** `stall(name)` holds up the next such call. It can then `land`, with an answer or without. */
+function cacheWithStalls() {
+  const values = new Map<string, string>();
+  const stalls = new Map<string, (act, resolve) => void>();
+  const stallable =
+    (name, method) =>
+    (...args) =>
+      new Promise((resolve) => {
+        const hold = stalls.get(name);
+        stalls.delete(name);
+        if (hold) hold(() => method(...args), resolve);
+        else resolve(method(...args));
+      });
+  let mutex: Promise<unknown> = Promise.resolve();
+  const cache = {
+    get: stallable('get', (key) => values.get(key)),
+    set: stallable('set', (key, value) => void values.set(key, value)),
+    delete: stallable('delete', (key) => values.delete(key)),
+    lock: stallable('lock', (_, action) => (mutex = mutex.then(action, action))),
+  };
+  const stall = (name) => {
+    const call = { land: (_options = { answers: true }): void => undefined };
+    stalls.set(name, (act, resolve) => {
+      call.land = ({ answers } = { answers: true }) => {
+        const result = act();
+        if (answers) resolve(result);
+      };
+    });
+    return call;
+  };
+  const instance = () => instanceOn(keyValueStore(cache), { onConflict: 'reject' });
+  return { values, stall, instance };
+}
+
+const fail = () => Promise.reject(new Error('declined'));
+
+describe('a call to the cache that does not end', () => {
+  it.each(['get', 'set', 'delete', 'lock'])('frees its key after 5 seconds: %s', async (name) => {
+    const { stall, instance } = cacheWithStalls();
+    const app = instance();
+    stall(name);
+    void app.call('key', fail);
+    await pass(5000);
+    expect(await app.call('key')).toBe('ran');
+    expect(await instance().call('key', () => 'again')).toBe('ran');
+  });
+
+  it.each(['get', 'lock'])('writes nothing if its %s ends after all', async (name) => {
+    const { values, stall, instance } = cacheWithStalls();
+    const app = instance();
+    const late = stall(name);
+    void app.call('key');
+    await pass(5000);
+    late.land();
+    await pass(1000);
+    expect({ runs: app.runs, stored: values.size }).toEqual({ runs: 0, stored: 0 });
+  });
+
+  describe.each(['set', 'delete'])('and whose %s lands on a later result', (name) => {
+    async function overwritten(options) {
+      const { stall, instance } = cacheWithStalls();
+      const app = instance();
+      const late = stall(name);
+      void app.call('key', fail);
+      await pass(5000);
+      expect(await app.call('key', () => 'paid')).toBe('paid');
+      late.land(options);
+      await pass(60_000);
+      return { app, peer: instance() };
+    }
+
+    it('is undone for every process when it answers', async () => {
+      const { peer } = await overwritten({ answers: true });
+      expect(await peer.call('key')).toBe('paid');
+    });
+
+    it('is undone at the next call if it never answers', async () => {
+      const { app, peer } = await overwritten({ answers: false });
+      expect(await app.service.inspect('key')).toMatchObject({ state: 'completed' });
+      expect([await app.call('key'), await peer.call('key')]).toEqual(['paid', 'paid']);
+    });
+  });
+
+  it('does not lose the result that it was writing', async () => {
+    const { stall, instance } = cacheWithStalls();
+    const end = await instance().begin('key', 'paid');
+    const late = stall('set');
+    void end();
+    await pass(10_000);
+    expect(await instance().call('key')).toBe('paid');
+    late.land();
+    await pass(0);
+    expect(await instance().call('key')).toBe('paid');
+  });
+});
+
+it('leaves no backlog on a key whose cache answers nothing for a minute', async () => {
+  const values = new Map();
+  let isSilent = true;
+  const get = (key) => (isSilent ? new Promise(() => undefined) : values.get(key));
+  let writes = 0;
+  const set = (key, value) => (writes++, values.set(key, value));
+  const app = instanceOn(keyValueStore({ get, set, delete: (key) => values.delete(key) }));
+  for (let tick = 0; tick < 600; tick++) {
+    void app.call('key');
+    await pass(100);
+  }
+  await pass(15_000);
+  isSilent = false;
+  await pass(10_000);
+  expect(await app.call('key')).toBe('ran');
+  expect(writes).toBe(2);
+});
