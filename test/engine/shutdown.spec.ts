@@ -9,7 +9,7 @@ useFakeClock();
 
 /** Each closes its client as the manual says: in `onApplicationShutdown`, or after `close()`. */
 const HOSTS = {
-  async Nest(line) {
+  Nest: async (line) => {
     const client = { onApplicationShutdown: () => void (line.state = 'cut') };
     const { app, service } = await startContext({
       module: { store: line.store },
@@ -17,7 +17,7 @@ const HOSTS = {
     });
     return { service, close: () => app.close() };
   },
-  async createIdempotency(line) {
+  createIdempotency: async (line) => {
     const { service } = instanceOn(line.store);
     return { service, close: () => service.close().then(() => void (line.state = 'cut')) };
   },

@@ -35,7 +35,7 @@ function cacheWithStalls() {
     });
     return call;
   };
-  const instance = () => instanceOn(keyValueStore(cache), { onConflict: 'reject' });
+  const instance = () => instanceOn(keyValueStore(cache as never), { onConflict: 'reject' });
   return { values, stall, instance };
 }
 

@@ -130,8 +130,9 @@ export class Run {
     if (this.markedDone) await this.stopWriting();
     await gateway.release(call, claim);
     // The work has failed after all, and a release leaves a completed key alone.
-    if (this.markedDone && (await gateway.renew(call, claim)))
+    if (this.markedDone && (await gateway.renew(call, claim))) {
       await gateway.delete(call, 'running');
+    }
     return true;
   }
 

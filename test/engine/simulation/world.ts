@@ -55,8 +55,9 @@ export class World {
       claim: async (key, claim) => {
         const found = await store.claim(key, claim);
         const { state, takeover } = found;
-        if (state === 'acquired')
+        if (state === 'acquired') {
           this.grants.push({ key: keyOf(key), takeover, at: ++this.events });
+        }
         return found;
       },
       complete: async (key, claim, record) => {
