@@ -2,7 +2,7 @@
 //
 // The handler, the framework above it and the client's connection each end in their own time, and
 // in any order. This machine waits until it is known what the key should remember. Until then a
-// retry gets a 409.
+// retry gets a 409, unless a success takes so long to send that response-deadline.ts steps in.
 //
 // A handler whose style is `owns` sends the response itself: a @Res() handler, or any outside Nest.
 import type { Ending, HandlerStyle } from './outcome.js';
@@ -164,6 +164,21 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
 /** The handler has returned, and it is still up to the handler to send the response. */
 export function answersFromCallback({ ending }: State, style: HandlerStyle): boolean {
   return style === 'owns' && ending?.kind === 'returned';
+}
+
+/** Whether the handler has done its part, or begun its answer, and the response is still to be finished. */
+export function awaitsResponseEnd(state: State, style: HandlerStyle): boolean {
+  switch (state.stage) {
+    case 'answering':
+      return true;
+    case 'responding':
+    case 'lingering':
+    case 'overdue':
+      // Until a callback begins to answer, it may still be at work.
+      return !answersFromCallback(state, style) || state.author === 'handler';
+    default:
+      return false;
+  }
 }
 
 /** Whether a response that begins while the handler runs is the handler's, and not a timeout's. */

@@ -18,7 +18,8 @@ import {
 import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
 import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
 import { splitUrl } from './request/target.js';
-import { isFailing, isGone } from './response/detach.js';
+import { isGone } from './response/connection.js';
+import { isFailing } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
 import type { Replay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';

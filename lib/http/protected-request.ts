@@ -8,25 +8,38 @@ import { isRefusal, refuse } from '../core/errors.js';
 import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
-import { answersFromCallback, START, transition, type Event, type State } from './lifecycle.js';
+import {
+  answersFromCallback,
+  awaitsResponseEnd,
+  START,
+  transition,
+  type Event,
+  type State,
+} from './lifecycle.js';
 import { decideOutcome, type Decision, type Ending } from './outcome.js';
 import { changedReplay } from './response/changed-replay.js';
-import { isGone } from './response/detach.js';
+import { isGone, onceClosed } from './response/connection.js';
 import type { LiveHead } from './response/head.js';
 import { sendRefusal } from './response/problem.js';
 import type { RecordingListener } from './response/recording.js';
 import { markReplay, openReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { ResponseCapture } from './response/response-capture.js';
+import { ResponseDeadline } from './response-deadline.js';
 import type { Route } from './route.js';
 
 /** How long a framework gets to write a result after a hang-up, before the value is kept instead. */
 const FRAMEWORK_GRACE = 1000;
 
+/** How long a stream gets to end once it has outgrown `maxResponseSize`, which saves a second write to the store. */
+const OVERSIZE_GRACE = 1000;
+
 /** What a request has while it holds its key. */
 interface Holding {
+  readonly attempt: RunningAttempt;
   readonly claim: ClaimControl;
   readonly capture: ResponseCapture;
+  readonly deadline: ResponseDeadline;
   readonly record: (outcome: Outcome) => void;
 }
 
@@ -38,6 +51,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   private call!: Call;
   private holding!: Holding;
   private lingerTimer?: NodeJS.Timeout;
+  private markedDone?: Promise<void>;
   /** Resolves once the store has answered, to whether this request's response may go out. */
   private readonly finished: Promise<boolean>;
 
@@ -92,13 +106,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return new Promise((record) => {
       const limit = this.route.maxResponseSize;
       const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
-      this.holding = { claim, capture, record };
-      const onClose = (): void => {
-        response.raw.off('close', onClose);
-        this.onClose();
-      };
-      // Before the handler's own listeners, which may end the response.
-      response.raw.prependListener('close', onClose);
+      const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.onDeadline());
+      this.holding = { attempt, claim, capture, deadline, record };
+      onceClosed(response.raw, () => this.onClose());
       this.on({ type: 'admitted', to: 'working' });
       driver.runHandler(attempt, this);
     });
@@ -167,6 +177,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   onProgress(): void {
     this.lingerTimer?.refresh();
+    this.updateDeadline();
   }
 
   onEnd(): Promise<boolean> {
@@ -228,6 +239,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     const before = this.state;
     const state = (this.state = transition(before, event, this.route.style));
     if (state.answeredBy && !before.answeredBy) this.holding.capture.detach();
+    if (state !== before && before.stage !== 'claiming') this.updateDeadline();
     if (state.stage === before.stage) return;
 
     clearTimeout(this.lingerTimer);
@@ -246,11 +258,30 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     }
   }
 
+  private updateDeadline(): void {
+    const { state, route } = this;
+    const { capture, deadline } = this.holding;
+    if (this.markedDone || !awaitsResponseEnd(state, route.style)) return deadline.stop();
+    const { isOverLimit, isDeclaredOverLimit } = capture.current;
+    if (isOverLimit) deadline.limitTo(isDeclaredOverLimit ? 0 : OVERSIZE_GRACE);
+    // A handler that still runs may be silent because it is at work.
+    deadline.restart(state.ending ? route.lease : Infinity);
+  }
+
+  private onDeadline(): void {
+    const mayRollBack = !this.state.ending && this.holding.attempt.tx !== undefined;
+    if (!mayRollBack && this.decide().keep !== 'nothing') this.markDone();
+  }
+
+  /** The response goes on. If it is finished after all, its record replaces this one. */
+  private markDone(): void {
+    this.markedDone ??= this.holding.claim.markDone();
+  }
+
   private giveUpWaiting(): void {
-    const { claim } = this.holding;
     const hasTimedOut = this.state.answeredBy === 'unknown';
-    if (!hasTimedOut && !this.driver.hasLostBody?.()) return void claim.markDone();
-    claim.stopRenewing();
+    if (!hasTimedOut && !this.driver.hasLostBody?.()) return this.markDone();
+    this.holding.claim.stopRenewing();
     if (!hasTimedOut) return;
     const { route, process } = this.call.origin;
     this.route.warnOnce(

@@ -1,7 +1,7 @@
 import { HttpException } from '@nestjs/common';
 import type { Subscriber } from 'rxjs';
 import type { ResponseRecord } from '../core/engine/record.js';
-import { isGone } from '../http/response/detach.js';
+import { isGone } from '../http/response/connection.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 
 /**

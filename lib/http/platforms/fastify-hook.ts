@@ -91,6 +91,8 @@ function copyStream(source: NodeJS.ReadableStream, recording: Recording): Transf
       );
   };
   const copy = new Transform({
+    // Room for all that can be kept, so that recording it does not wait for a slow client.
+    readableHighWaterMark: recording.isOverLimit ? undefined : recording.limit + 1,
     transform(chunk: Buffer, _encoding, callback): void {
       if (!recording.isActive) return callback(null, chunk);
       recording.add(chunk);

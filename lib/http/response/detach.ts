@@ -14,11 +14,6 @@ export function isFailing(raw: ServerResponse, earlierStatus: number): boolean {
   return raw.statusCode >= 400 && (raw.headersSent || raw.statusCode !== earlierStatus);
 }
 
-/** Whether the client has hung up. An HTTP/2 response leaves that to its stream. */
-export function isGone(raw: ServerResponse & { stream?: { destroyed: boolean } }): boolean {
-  return (raw.stream ?? raw).destroyed;
-}
-
 /**
  * Something else, such as a timeout, has sent this response while the handler still runs. If the
  * handler's next `setHeader` threw, work that succeeded would look failed, and would run again.

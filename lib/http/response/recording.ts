@@ -39,7 +39,7 @@ export class Recording {
   private sizeAtHangUp?: number;
 
   constructor(
-    private readonly limit: number,
+    readonly limit: number,
     public listener: RecordingListener,
   ) {}
 
@@ -56,8 +56,12 @@ export class Recording {
     return this.size >= this.declaredSize;
   }
 
+  get isDeclaredOverLimit(): boolean {
+    return this.declaredSize > this.limit;
+  }
+
   get isOverLimit(): boolean {
-    return this.size > this.limit;
+    return this.size > this.limit || this.isDeclaredOverLimit;
   }
 
   add(chunk: string | Uint8Array, encoding?: BufferEncoding): void {

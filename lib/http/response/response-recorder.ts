@@ -1,6 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import type { Readable } from 'node:stream';
-import { isGone, statusOf } from './detach.js';
+import { isGone } from './connection.js';
+import { statusOf } from './detach.js';
 import { frozenHeaders, headersInArguments, isSendable, statusMessageOf } from './head.js';
 import type { Recording } from './recording.js';
 
@@ -119,10 +120,11 @@ export class ResponseRecorder {
       this.hold(true, false, () => undefined);
       return this.accept(args, true);
     }
-    // After a hang-up no 'drain' would come, and the rest is still wanted for the retry.
-    return isGone(raw) && !recording.isOverLimit
-      ? this.accept(args, false)
-      : original.write.apply(raw, args);
+    if (recording.isOverLimit) return original.write.apply(raw, args);
+    // The rest is wanted for the retry, so the writer does not wait for a client that is slow or gone.
+    if (isGone(raw)) return this.accept(args, false);
+    original.write.apply(raw, args);
+    return true;
   }
 
   /** Calls back at once, since a writer may wait for that before it calls `end`. */
