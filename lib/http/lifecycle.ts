@@ -166,19 +166,16 @@ export function answersFromCallback({ ending }: State, style: HandlerStyle): boo
   return style === 'owns' && ending?.kind === 'returned';
 }
 
-/** Whether the handler has done its part, or begun its answer, and the response is still to be finished. */
-export function awaitsResponseEnd(state: State, style: HandlerStyle): boolean {
-  switch (state.stage) {
-    case 'answering':
-      return true;
-    case 'responding':
-    case 'lingering':
-    case 'overdue':
-      // Until a callback begins to answer, it may still be at work.
-      return !answersFromCallback(state, style) || state.author === 'handler';
-    default:
-      return false;
-  }
+/** Whether the handler has ended or begun its answer, and the response is still to be finished. */
+export function awaitsResponseEnd({ stage }: State): boolean {
+  return (
+    stage === 'answering' || stage === 'responding' || stage === 'lingering' || stage === 'overdue'
+  );
+}
+
+/** The handler has left its answer to a callback, which has not begun it and may still be at work. */
+export function awaitsCallback(state: State, style: HandlerStyle): boolean {
+  return answersFromCallback(state, style) && state.author !== 'handler';
 }
 
 /** Whether a response that begins while the handler runs is the handler's, and not a timeout's. */

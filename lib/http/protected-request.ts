@@ -10,6 +10,7 @@ import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
 import {
   answersFromCallback,
+  awaitsCallback,
   awaitsResponseEnd,
   START,
   transition,
@@ -31,7 +32,7 @@ import type { Route } from './route.js';
 /** How long a framework gets to write a result after a hang-up, before the value is kept instead. */
 const FRAMEWORK_GRACE = 1000;
 
-/** How long a stream gets to end once it has outgrown `maxResponseSize`, which saves a second write to the store. */
+/** A stream that has outgrown `maxResponseSize` gets this long to end, which saves a second write to the store. */
 const OVERSIZE_GRACE = 1000;
 
 /** What a request has while it holds its key. */
@@ -106,7 +107,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return new Promise((record) => {
       const limit = this.route.maxResponseSize;
       const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
-      const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.onDeadline());
+      const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.markIfDone());
       this.holding = { attempt, claim, capture, deadline, record };
       onceClosed(response.raw, () => this.onClose());
       this.on({ type: 'admitted', to: 'working' });
@@ -261,28 +262,33 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   private updateDeadline(): void {
     const { state, route } = this;
     const { capture, deadline } = this.holding;
-    if (this.markedDone || !awaitsResponseEnd(state, route.style)) return deadline.stop();
+    if (this.markedDone || !awaitsResponseEnd(state)) return deadline.stop();
     const { isOverLimit, isDeclaredOverLimit } = capture.current;
     if (isOverLimit) deadline.limitTo(isDeclaredOverLimit ? 0 : OVERSIZE_GRACE);
-    // A handler that still runs may be silent because it is at work.
-    deadline.restart(state.ending ? route.lease : Infinity);
+    const mayBeAtWork = !state.ending || awaitsCallback(state, route.style);
+    deadline.restart(mayBeAtWork ? Infinity : route.lease);
   }
 
-  private onDeadline(): void {
-    const mayRollBack = !this.state.ending && this.holding.attempt.tx !== undefined;
-    if (!mayRollBack && this.decide().keep !== 'nothing') this.markDone();
+  /** Whether the work must not run again, even if its response is never finished. */
+  private countsAsDone(): boolean {
+    const { state } = this;
+    if (awaitsCallback(state, this.route.style)) {
+      return state.answeredBy !== 'unknown' && !this.driver.hasLostBody?.();
+    }
+    const mayRollBack = !state.ending && this.holding.attempt.tx !== undefined;
+    return !mayRollBack && this.decide().keep !== 'nothing';
   }
 
   /** The response goes on. If it is finished after all, its record replaces this one. */
-  private markDone(): void {
-    this.markedDone ??= this.holding.claim.markDone();
+  private markIfDone(): void {
+    if (this.countsAsDone()) this.markedDone ??= this.holding.claim.markDone();
   }
 
   private giveUpWaiting(): void {
-    const hasTimedOut = this.state.answeredBy === 'unknown';
-    if (!hasTimedOut && !this.driver.hasLostBody?.()) return this.markDone();
+    this.markIfDone();
+    if (this.markedDone) return;
     this.holding.claim.stopRenewing();
-    if (!hasTimedOut) return;
+    if (this.state.answeredBy !== 'unknown') return;
     const { route, process } = this.call.origin;
     this.route.warnOnce(
       `A request to ${route ?? process} was answered with a timeout's status, and its handler gave no other answer within ` +

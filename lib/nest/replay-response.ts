@@ -1,7 +1,7 @@
 import { HttpException } from '@nestjs/common';
 import type { Subscriber } from 'rxjs';
 import type { ResponseRecord } from '../core/engine/record.js';
-import { isGone } from '../http/response/connection.js';
+import { isGone, onceClosed } from '../http/response/connection.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 
 /**
@@ -28,7 +28,7 @@ export function replayResponse(
   response.send(record);
   // Compression and Fastify's hooks may still be at work, and an interceptor could disturb them.
   if (isGone(raw) || (raw.writableEnded && !isWatched)) finish();
-  else raw.on('finish', finish).on('close', finish);
+  else onceClosed(raw.on('finish', finish), finish);
 }
 
 function parsedBody({ head, body }: ResponseRecord): unknown {

@@ -1,22 +1,25 @@
-import { once } from 'node:events';
 import { connect } from 'node:net';
 import { PassThrough, Readable } from 'node:stream';
-import { buffer } from 'node:stream/consumers';
+import { text } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { expect, it } from '@jest/globals';
 import { StreamableFile, UseInterceptors } from '@nestjs/common';
-import { concatMap } from 'rxjs';
+import { APP_INTERCEPTOR } from '@nestjs/core';
+import { concatMap, finalize } from 'rxjs';
 import { ADAPTERS, expectRefusal, hijacked, startRoute } from '../support/apps.js';
 import { useLedger } from '../support/ledger.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
 import { eachServerInMemory, eachStack } from '../support/stacks.js';
 import { afterTest, describeWith, gate } from '../support/tools.js';
 
-const CHUNK = Buffer.alloc(64 * 1024, 'x');
+/** No head has this. */
+const LETTER = '~';
+const CHUNK = Buffer.alloc(64 * 1024, LETTER);
 /** More than the kernel buffers for a client that does not read. */
 const LARGE = 400 * CHUNK.length;
 const own = { ownsResponse: true };
-const shortRun = { lease: 300, maxRunTime: 300 };
+const LEASE = 300;
+const shortRun = { lease: LEASE, maxRunTime: LEASE };
 /** So long that no timer which follows the lease can make a test pass. */
 const longLease = { lease: '10m' } as const;
 
@@ -58,29 +61,48 @@ async function expectDone(app, runs = 1) {
   expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
 }
 
+async function sizeOf(response) {
+  let size = 0;
+  for await (const { length } of response) size += length;
+  return size;
+}
+
 /** Sends these keys' requests on one connection, without waiting for an answer. */
 function pipelined(port, keys: string[]) {
   const socket = connect(port, LOOPBACK).on('error', () => undefined);
   afterTest(() => socket.destroy());
-  const head = 'POST /things HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n';
-  socket.write(keys.map((key) => `${head}Idempotency-Key: ${key}\r\n\r\n`).join(''));
+  const requests = keys.map(
+    (key) =>
+      `POST /things HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\nIdempotency-Key: ${key}\r\n` +
+      `Connection: ${key === keys.at(-1) ? 'close' : 'keep-alive'}\r\n\r\n`,
+  );
+  socket.write(requests.join(''));
   return socket;
 }
 
+/** The request with the usual key has run, and its response waits behind one that is held at `ahead`. */
+async function queue(route, respond, spec) {
+  const [ahead, queued] = [gate(), gate()];
+  const app = await route((given) => {
+    if (given.req.headers['idempotency-key'] !== 'ahead') {
+      setImmediate(queued.pass);
+      return respond(given);
+    }
+    return ahead.pass().then(() => (spec.ownsResponse ? void given.res.send() : 'ahead'));
+  }, spec);
+  const socket = pipelined(app.port, ['ahead', 'key-1']);
+  await Promise.all([ahead.reached, queued.reached]);
+  return { app, socket, ahead };
+}
+
 eachServerInMemory(({ route }) => {
-  it.each(SENDERS)(
-    'marks %s that is too large as done while its reader stalls, and still delivers it',
-    async (_name, send, spec) => {
-      const app = await route((given) => send(bytes(LARGE), given), {
-        ...spec,
-        options: longLease,
-      });
-      const stalled = await app.open();
-      await expectDone(app);
-      expect((await buffer(stalled)).length).toBe(LARGE);
-      await expectDone(app);
-    },
-  );
+  it('marks a file that is too large as done while its reader stalls, and still delivers it', async () => {
+    const app = await route(() => new StreamableFile(bytes(LARGE)), { options: longLease });
+    const stalled = await app.open();
+    await expectDone(app);
+    expect(await sizeOf(stalled)).toBe(LARGE);
+    await expectDone(app);
+  });
 
   it('marks a file as done once its declared length is too large', async () => {
     const app = await route(() => new StreamableFile(unending(), { length: LARGE }), {
@@ -90,20 +112,24 @@ eachServerInMemory(({ route }) => {
     await expectDone(app);
   });
 
-  it.each(SENDERS)('replays %s that fits, while its reader stalls', async (_name, send, spec) => {
-    const app = await route((given) => send(bytes(LARGE), given), {
-      ...spec,
-      options: { ...longLease, maxResponseSize: LARGE },
-    });
-    const stalled = await app.open();
-    await app.seen('complete');
-    const retry = await app.send();
-    expect({
-      replayed: retry.replayed && retry.bytes.length,
-      delivered: (await buffer(stalled)).length,
-      runs: app.runs,
-    }).toEqual({ replayed: LARGE, delivered: LARGE, runs: 1 });
-  });
+  it.each(SENDERS)(
+    'replays %s that fits, before its reader takes any',
+    async (_name, send, spec) => {
+      const size = 8 * CHUNK.length;
+      const { app, socket, ahead } = await queue(route, (given) => send(bytes(size), given), {
+        ...spec,
+        options: longLease,
+      });
+      const retry = await retryUntilDecided(app);
+      ahead.open();
+      const delivered = (await text(socket)).split(LETTER).length - 1;
+      expect({ replayed: await sizeOf(retry), delivered, runs: app.runs }).toEqual({
+        replayed: size,
+        delivered: size,
+        runs: 2,
+      });
+    },
+  );
 
   it.each(SENDERS)('never reruns %s that falls silent', async (_name, send, spec) => {
     const source = unending();
@@ -112,7 +138,7 @@ eachServerInMemory(({ route }) => {
     await expectDone(app);
 
     source.end(' and the rest');
-    const delivered = (await buffer(first)).toString();
+    const delivered = await text(first);
     expect({ delivered, replayed: (await app.send()).text, runs: app.runs }).toEqual({
       delivered: 'half and the rest',
       replayed: 'half and the rest',
@@ -120,9 +146,8 @@ eachServerInMemory(({ route }) => {
     });
   });
 
-  it.each(SENDERS)('knows the outcome of %s that drips for ever', async (_name, send, spec) => {
-    const app = await route((given) => send(dripping(), given), {
-      ...spec,
+  it('knows the outcome of a file that drips for ever', async () => {
+    const app = await route(() => new StreamableFile(dripping()), {
       options: { ...shortRun, onAbandoned: 'reject' },
     });
     await app.open();
@@ -130,49 +155,51 @@ eachServerInMemory(({ route }) => {
   });
 
   it('marks a silent file as done after one lease, long before maxRunTime', async () => {
-    const app = await route(() => new StreamableFile(unending()), { options: { lease: 300 } });
+    const app = await route(() => new StreamableFile(unending()), { options: { lease: LEASE } });
     await app.open();
     await expectDone(app);
   });
 
-  it('does not take an unfinished failure for a success', async () => {
+  it('never reruns a handler that has returned and does not answer a client that stays', async () => {
+    const work = gate();
     const app = await route(
-      (given) => void hijacked(given).writeHead(500).write('half of an error'),
+      ({ res, run }) => void (run > 1 ? res.send() : work.pass().then(() => void res.send('late'))),
       { ...own, options: shortRun },
     );
-    await app.open();
+    const first = app.send();
+    await work.reached;
+    await expectDone(app);
+    work.open();
+    expect([(await first).text, (await app.send()).text]).toEqual(['late', 'late']);
+  });
+
+  it.each([
+    ['stays', () => undefined],
+    ['hangs up', (response) => response.destroy()],
+  ])('does not take an unfinished failure for a success if its client %s', async (_name, act) => {
+    const app = await route(
+      (given) => {
+        const raw = hijacked(given).writeHead(500);
+        raw[given.run > 1 ? 'end' : 'write']('half of an error');
+      },
+      { ...own, options: shortRun },
+    );
+    act(await app.open());
     const { statusCode: status } = await retryUntilDecided(app);
     expect({ status, runs: app.runs }).toEqual({ status: 500, runs: 2 });
   });
 
-  /** The request with the usual key waits behind another, and their connection closes. */
-  async function closeWhileQueued(respond, spec) {
-    const [ahead, queued] = [gate(), gate()];
-    const app = await route(
-      (given) =>
-        given.req.headers['idempotency-key'] === 'ahead'
-          ? ahead.pass()
-          : (setImmediate(queued.pass), respond(given)),
-      spec,
-    );
-    const socket = pipelined(app.port, ['ahead', 'key-1']);
-    await Promise.all([ahead.reached, queued.reached]);
-    await once(socket.resetAndDestroy(), 'close');
-    return app;
-  }
-
-  it.each(SENDERS)(
+  it.each([...SENDERS, ['no answer', () => undefined, own] as const])(
     'never reruns %s that was pipelined when its connection closed',
     async (_name, send, spec) => {
-      const respond = (given) => send(bytes(LARGE), given);
-      await expectDone(await closeWhileQueued(respond, { ...spec, options: shortRun }), 2);
+      const { app, socket } = await queue(route, (given) => send(bytes(LARGE), given), {
+        ...spec,
+        options: { lease: LEASE },
+      });
+      socket.resetAndDestroy();
+      await expectDone(app, 2);
     },
   );
-
-  it('takes the close of a pipelined connection for a hang-up', async () => {
-    const spec = { ...own, options: { lease: 300 } };
-    await expectDone(await closeWhileQueued(() => undefined, spec), 2);
-  });
 
   it('adds one listener to a connection, however many requests wait on it', async () => {
     const work = gate();
@@ -205,6 +232,23 @@ eachStack(({ route }) => {
   });
 });
 
+it.each(ADAPTERS)(
+  'the interceptors of a pipelined replay end when its connection closes, on %s',
+  async (adapter) => {
+    const ahead = gate();
+    let ended = 0;
+    const intercept = (_context, next) => next.handle().pipe(finalize(() => ended++));
+    const app = await startRoute(adapter, ({ run }) => (run === 1 ? 'real' : ahead.pass()), {
+      providers: [{ provide: APP_INTERCEPTOR, useValue: { intercept } }],
+    });
+    await app.send();
+    const socket = pipelined(app.port, ['ahead', 'key-1']);
+    await app.seen('hit');
+    socket.resetAndDestroy();
+    await until('the interceptor to end', () => ended === 2);
+  },
+);
+
 describeWith(['postgres'], 'a handler that streams inside its transaction', () => {
   const { newStore, write, rows } = useLedger();
 
@@ -219,8 +263,9 @@ describeWith(['postgres'], 'a handler that streams inside its transaction', () =
       },
       { passthrough: true, options: { transactional: true }, module: { store: await newStore() } },
     );
-    await app.open();
+    const response = await app.open();
     for (let trip = 0; trip < 5; trip++) expectRefusal(await app.send(), 409, 'KEY_IN_USE');
     expect(await rows()).toBe(0);
+    response.destroy();
   });
 });
