@@ -2,6 +2,7 @@ import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { IdempotencyError, misuse, refuse } from '../errors.js';
 import { hiddenStateOf, type HiddenState } from './hidden-state.js';
+import { membersOf, SparseArray, SparseWriter } from './sparse-array.js';
 
 const MAX_DEPTH = 200;
 
@@ -53,16 +54,30 @@ export function fingerprintOf(parts: readonly unknown[], doubts: Doubts): string
 }
 
 /** JSON with sorted properties, extended so that values which JSON would confuse stay apart. */
-export function canonical(value: unknown, doubts: Doubts, depth = 0): string {
+export function canonical(value: unknown, doubts: Doubts): string {
+  return textOf(value, { doubts }, 0);
+}
+
+export function checkDepth(depth: number): void {
+  if (depth > MAX_DEPTH) throw refuse.tooLarge(`is nested deeper than ${MAX_DEPTH} levels`);
+}
+
+/** What all that is inside one value shares. */
+interface Walk {
+  readonly doubts: Doubts;
+  sparse?: SparseWriter;
+}
+
+function textOf(value: unknown, walk: Walk, depth: number): string {
   switch (typeof value) {
     case 'string':
       return JSON.stringify(value);
     case 'bigint':
       return `${value}n`;
     case 'object':
-      return value === null ? 'null' : canonicalObject(value, doubts, depth + 1);
+      return value === null ? 'null' : objectText(value, walk, depth + 1);
     case 'number':
-      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) doubts.unsafeInteger?.(value);
+      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) walk.doubts.unsafeInteger?.(value);
       return String(value);
     case 'boolean':
     case 'undefined':
@@ -72,18 +87,22 @@ export function canonical(value: unknown, doubts: Doubts, depth = 0): string {
   }
 }
 
-function canonicalObject(value: object, doubts: Doubts, depth: number): string {
-  if (depth > MAX_DEPTH) throw refuse.tooLarge(`is nested deeper than ${MAX_DEPTH} levels`);
+function objectText(value: object, walk: Walk, depth: number): string {
+  checkDepth(depth);
   if (Array.isArray(value)) {
-    return `[${value.map((item) => canonical(item, doubts, depth)).join()}]`;
+    // `includes` stops at the first hole, and `map` would visit them all.
+    return value.includes(undefined)
+      ? sparseText(new SparseArray(value.length, membersOf(value), ''), walk, depth)
+      : `[${value.map((item) => textOf(item, walk, depth)).join()}]`;
   }
+  if (value instanceof SparseArray) return sparseText(value, walk, depth);
   if (ArrayBuffer.isView(value)) {
     return `Bytes(${digest(new Uint8Array(value.buffer, value.byteOffset, value.byteLength))})`;
   }
 
   const fields = value as Record<string, unknown>;
   if (typeof fields.toJSON === 'function') {
-    return canonical((value as { toJSON(): unknown }).toJSON(), doubts, depth);
+    return textOf((value as { toJSON(): unknown }).toJSON(), walk, depth);
   }
   if (typeof fields.then === 'function') throw incomparable('promise');
 
@@ -91,22 +110,24 @@ function canonicalObject(value: object, doubts: Doubts, depth: number): string {
   const names = Object.keys(fields).sort();
   for (const name of names) {
     if (fields[name] === undefined) continue;
-    text += `${text && ','}${JSON.stringify(name)}:${canonical(fields[name], doubts, depth)}`;
+    text += `${text && ','}${JSON.stringify(name)}:${textOf(fields[name], walk, depth)}`;
   }
   if (text && isPlainObject(value)) return `{${text}}`;
 
   if (types.isMap(value) || types.isSet(value)) {
-    const members = Array.from(value as Iterable<unknown>, (member) =>
-      canonical(member, doubts, depth),
-    );
+    const members = Array.from(value as Iterable<unknown>, (member) => textOf(member, walk, depth));
     return `${types.isMap(value) ? 'Map' : 'Set'}(${members.sort().join()})${text && `{${text}}`}`;
   }
   // A RegExp, a Blob and their like show no fields, so that any two would compare equal.
   const kind = Object.prototype.toString.call(value).slice('[object '.length, -1);
   if (names.length === 0 && kind !== 'Object') throw incomparable(kind);
   const hidden = hiddenStateOf(value, text !== '');
-  if (hidden) doubts.hiddenState(hidden);
+  if (hidden) walk.doubts.hiddenState(hidden);
   return `{${text}}`;
+}
+
+function sparseText(array: SparseArray, walk: Walk, depth: number): string {
+  return (walk.sparse ??= new SparseWriter()).write(array, (item) => textOf(item, walk, depth));
 }
 
 export function isPlainObject(value: unknown): value is Record<string, unknown> {

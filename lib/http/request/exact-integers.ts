@@ -1,7 +1,8 @@
 import { digest, fingerprintOf, type Doubts } from '../../core/identity/fingerprint.js';
 import type { HttpRequest } from './request.js';
 
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+/** A string may lack its closing quote, or the search would start again at each quote inside it. */
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
 const LONG_INTEGER = /^(-?\d{16,})(?:\.0+)?$/;
 
 /**
@@ -31,7 +32,7 @@ function lostDigits(json: string, suspects: Set<number>): string[] | undefined {
     return digits && suspects.has(Number(digits)) && !isExact(digits) ? `"${digits}"` : 'null';
   });
   try {
-    const found = stringsIn(JSON.parse(skeleton), '');
+    const found = stringsIn(JSON.parse(skeleton), '', []);
     return found.length > 0 ? found.sort() : undefined;
   } catch {
     // The app's own parser read it, and it is not JSON.
@@ -51,10 +52,11 @@ function isExact(digits: string): boolean {
 }
 
 /** The path is a digest, or one long name would be copied for every integer below it. */
-function stringsIn(value: unknown, path: string): string[] {
-  if (typeof value === 'string') return [`${path} ${value}`];
-  if (typeof value !== 'object' || value === null) return [];
-  return Object.entries(value).flatMap(([name, field]) =>
-    field === null ? [] : stringsIn(field, digest(JSON.stringify([path, name]))),
-  );
+function stringsIn(value: unknown, path: string, found: string[]): string[] {
+  if (typeof value === 'string') found.push(`${path} ${value}`);
+  if (typeof value !== 'object' || value === null) return found;
+  for (const [name, field] of Object.entries(value)) {
+    if (field !== null) stringsIn(field, digest(JSON.stringify([path, name])), found);
+  }
+  return found;
 }

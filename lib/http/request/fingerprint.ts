@@ -6,10 +6,11 @@ import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
 import { isPreview } from './body-preview.js';
 import type { Caller } from './caller.js';
 import { fingerprintExactly } from './exact-integers.js';
+import { describeFields, describeParts } from './form.js';
 import { rawOf, type HttpRequest } from './request.js';
 import { splitUrl } from './target.js';
 import { isRead, peekBody } from './unread-body.js';
-import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
+import { describeUploads, uploadsOf } from './uploads.js';
 
 /** A promise only where a body has to be read first, or the selector is async. */
 export function fingerprintRequest(

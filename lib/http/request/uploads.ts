@@ -6,6 +6,8 @@ import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import { misuse } from '../../core/errors.js';
 import { digest } from '../../core/identity/fingerprint.js';
+import { Turns } from '../../core/turns.js';
+import { checkPartCount } from './form.js';
 import type { HttpRequest } from './request.js';
 import { peek } from './unread-body.js';
 
@@ -18,13 +20,11 @@ interface Upload {
   readonly stream?: Readable;
 }
 
-/** A part as @fastify/multipart attaches it to the body. It refers to its siblings, in a cycle. */
-interface AttachedPart {
-  readonly fields: unknown;
-  readonly filename?: string;
-  readonly value?: unknown;
-  toBuffer?(): Promise<Buffer>;
-}
+/** Every request shares these, so that uploads cannot use up the process's file descriptors. */
+const openFiles = new Turns(16);
+
+/** Fewer, so that one large request does not make all others wait. */
+const OPEN_FILES_PER_REQUEST = 4;
 
 export function uploadsOf({ file, files }: HttpRequest): Upload[] {
   // Under @fastify/multipart these are functions until an interceptor has run.
@@ -34,48 +34,38 @@ export function uploadsOf({ file, files }: HttpRequest): Upload[] {
 }
 
 export function describeUploads(uploads: Upload[], limit: number): Promise<string[][]> {
+  checkPartCount(uploads.length);
+  const turns = new Turns(OPEN_FILES_PER_REQUEST);
   // The sort is stable, so files of one field keep their order.
   const sorted = uploads.toSorted(
     (a, b) => Number(a.fieldname > b.fieldname) - Number(a.fieldname < b.fieldname),
   );
   return Promise.all(
-    sorted.map(async (file) => [file.fieldname, file.originalname, await contentOf(file, limit)]),
+    sorted.map(async (file) => [
+      file.fieldname,
+      file.originalname,
+      await contentOf(file, limit, turns),
+    ]),
   );
 }
 
-async function contentOf({ buffer, path, stream }: Upload, limit: number): Promise<string> {
+async function contentOf(
+  { buffer, path, stream }: Upload,
+  limit: number,
+  turns: Turns,
+): Promise<string> {
   if (buffer) return digest(buffer);
-  if (path) {
-    const hash = createHash('sha256');
-    await pipeline(createReadStream(path), hash);
-    return (hash.read() as Buffer).toString('base64url');
-  }
+  if (path) return turns.take(() => openFiles.take(() => digestFile(path)));
   if (stream && !stream.readableDidRead) return digest(await peek(stream, limit));
   throw misuse(
     "An upload's content is neither in memory nor on disk, so it cannot be compared. Set fingerprint on this route.",
   );
 }
 
-/** The body with each attached part reduced to its name and content. */
-export async function describeFields(body: unknown): Promise<unknown> {
-  if (Array.isArray(body)) return Promise.all(body.map(describeFields));
-  if (typeof body !== 'object' || body === null || ArrayBuffer.isView(body)) return body;
-  if ('fieldname' in body && typeof (body as Partial<AttachedPart>).fields === 'object') {
-    const part = body as unknown as AttachedPart;
-    return part.toBuffer ? [part.filename, await part.toBuffer()] : part.value;
-  }
-  const entries = Object.entries(body).map(
-    async ([name, field]) => [name, await describeFields(field)] as const,
-  );
-  return Object.fromEntries(await Promise.all(entries));
-}
-
-/** The parts of a multipart body that nothing has parsed, without the random boundary. */
-export function describeParts(bytes: Buffer, contentType: string): string[] | undefined {
-  const [, quoted, bare] = /;\s*boundary=(?:"([^"]+)"|([^;\s]+))/i.exec(contentType) ?? [];
-  const boundary = quoted ?? bare;
-  if (boundary === undefined) return undefined;
-  return `\r\n${bytes.toString('latin1')}`.split(`\r\n--${boundary}`).map((part) => digest(part));
+async function digestFile(path: string): Promise<string> {
+  const hash = createHash('sha256');
+  await pipeline(createReadStream(path), hash);
+  return (hash.read() as Buffer).toString('base64url');
 }
 
 /** The kernel stamps files from a clock that lags by up to this many milliseconds. */

@@ -1,5 +1,5 @@
 import { settlesWithin } from '../../core/engine/timers.js';
-import { Turns } from '../../transactions/turns.js';
+import { Turns } from '../../core/turns.js';
 
 /** Where connections come from. Transactions must never take those that claims and renewals need. */
 export interface SqlPools<Pool> {
