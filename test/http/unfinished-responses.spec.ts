@@ -5,12 +5,13 @@ import { pipeline } from 'node:stream/promises';
 import { expect, it } from '@jest/globals';
 import { StreamableFile, UseInterceptors } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
+import { MemoryStore } from 'nestjs-idempotency';
 import { concatMap, finalize } from 'rxjs';
 import { ADAPTERS, expectRefusal, hijacked, startRoute } from '../support/apps.js';
 import { useLedger } from '../support/ledger.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
 import { eachServerInMemory, eachStack } from '../support/stacks.js';
-import { afterTest, describeWith, gate } from '../support/tools.js';
+import { afterTest, describeWith, gate, tampered } from '../support/tools.js';
 
 /** No head has this. */
 const LETTER = '~';
@@ -246,6 +247,25 @@ it.each(ADAPTERS)(
     await app.seen('hit');
     socket.resetAndDestroy();
     await until('the interceptor to end', () => ended === 2);
+  },
+);
+
+// `Run` forgets that its mark was stored, and takes the stopped lease for a lost one.
+it.failing(
+  'finishes a response whose key is marked as done, although the store has gone',
+  async () => {
+    const [store, source, outage] = [new MemoryStore(), unending(), gate()];
+    const complete = async (key, claim, record) => {
+      if (source.writableEnded) await outage.pass();
+      return store.complete(key, claim, record);
+    };
+    const app = await startRoute('Express', () => new StreamableFile(source), {
+      module: { store: tampered(store, { complete }), storeTimeout: 2 * LEASE, lease: LEASE },
+    });
+    const first = await app.open();
+    await expectDone(app);
+    source.end(' and the rest');
+    expect(await text(first)).toBe('half and the rest');
   },
 );
 
