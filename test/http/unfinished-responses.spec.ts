@@ -86,7 +86,7 @@ async function queue(route, respond, spec) {
   const [ahead, queued] = [gate(), gate()];
   const app = await route((given) => {
     if (given.req.headers['idempotency-key'] !== 'ahead') {
-      setImmediate(queued.pass);
+      setImmediate(() => void queued.pass());
       return respond(given);
     }
     return ahead.pass().then(() => (spec.ownsResponse ? void given.res.send() : 'ahead'));
