@@ -15,7 +15,7 @@ export interface CreateIdempotencyOptions extends IdempotencyOptions {
 
 /** What `createIdempotency()` gives. */
 export interface Idempotency extends IdempotencyService {
-  /** Waits up to 10 seconds for running calls to store their results, and refuses new ones. The store's client stays open. */
+  /** Gives each running call 10 seconds to store its result, and then refuses new ones. The store's client stays open. */
   close(): Promise<void>;
 }
 
@@ -49,7 +49,7 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
     return Promise.resolve(false);
   };
   const service = new IdempotencyService({ runtime, willReplay });
-  return Object.assign(service, { close: () => runtime.close() });
+  return Object.assign(service, { close: () => runtime.drain().then(() => runtime.close()) });
 }
 
 export function createRuntime(

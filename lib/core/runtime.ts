@@ -61,7 +61,7 @@ export class Runtime {
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
     this.shutdown = new Shutdown(gateway);
     this.engine = new Engine(gateway, this.shutdown);
-    this.executor = new Executor(this.engine, gateway, transactor, values);
+    this.executor = new Executor(this.engine, gateway, this.shutdown, transactor, values);
     this.lookup = new Lookup(gateway, values);
     this.holds = new Holds(gateway, this.configuration.holdLimits);
   }

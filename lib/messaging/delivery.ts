@@ -26,14 +26,16 @@ export async function deliver(
     custody.isRecalled?.() === true || (caller.hasLeft && !isLastCopy);
   const shouldHold = ({ setback }: Try): boolean =>
     setback !== undefined && holdsThrough.includes(setback) && !isRecalled();
+  const tryOnce = (): Promise<Try> =>
+    tryDelivery(executor, rules, delivery, custody, message.redelivery);
 
-  let last = await tryDelivery(executor, rules, delivery, custody);
+  let last = await tryOnce();
   if (shouldHold(last)) {
     reportFailedLookup(runtime, rules, message, last);
     const pauseAfter = pacer(holds, rules.settings.retryAfter);
     await holds.hold(async (isOver) => {
       const isDue = (await pauseAfter(last)) || isOver();
-      if (isDue && !isRecalled()) last = await tryDelivery(executor, rules, delivery, custody);
+      if (isDue && !isRecalled()) last = await tryOnce();
       return shouldHold(last);
     });
   }

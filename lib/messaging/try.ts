@@ -11,7 +11,7 @@ import {
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
-import type { Custody, DeliveryOutcome, Setback } from './message.js';
+import type { Custody, DeliveryOutcome, Redelivery, Setback } from './message.js';
 
 /** One message on its way to one handler. */
 export interface Delivery {
@@ -59,6 +59,7 @@ export async function tryDelivery(
   { name, settings }: HandlerRules,
   { context, call: makeCall, isEvent, handle }: Delivery,
   custody: Custody,
+  { isLastCopy }: Redelivery,
 ): Promise<Try> {
   let stage: Stage = 'waiting';
   let claim: ClaimControl | undefined;
@@ -89,6 +90,7 @@ export async function tryDelivery(
   try {
     const pending = makeCall();
     call = isPromise(pending) ? await pending : pending;
+    if (call && isLastCopy) call = { ...call, isLastCopy };
     if (!call && !settings.transactional) {
       return { ending: { outcome: 'no key', attempt: executor.unprotectedAttempt(work) } };
     }

@@ -73,7 +73,7 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
       if (left) await restore(key, slot, inTurn).catch(() => undefined);
       throw error;
     }
-    lateWrites.note(key, left);
+    lateWrites.note(key, stored, left);
     if (next !== undefined) ownLeases.note(key, next, now);
     return answer;
   }

@@ -5,10 +5,12 @@ import type { Slot } from './slot.js';
 const WATCH = 10 * 60 * 1000;
 
 interface Watched {
-  /** The marks of the writes that may still land. */
-  readonly late: string[];
+  /** Each write that may still land, with its mark. */
+  readonly late: Map<object, string>;
   /** What this process's latest turn on the key has left there. */
   latest?: { readonly slot: Slot | undefined };
+  /** The token of the slot that this process wrote last. */
+  ownToken?: string;
 }
 
 /** A write that has been given up may land on top of later ones. This knows it, and what it replaced. */
@@ -17,34 +19,41 @@ export class LateWrites {
 
   /** Looks out for a write, or without a slot a removal, until the function that it returns is called. */
   watch(key: string, slot: Slot | undefined): () => void {
-    const watched = this.keys.get(key) ?? { late: [] };
-    const mark = markOf(slot);
-    this.keys.set(key, watched);
-    watched.late.push(mark);
-    let isWatching = true;
+    const watched = this.keys.get(key) ?? { late: new Map<object, string>() };
     const stop = (): void => {
-      if (!isWatching) return;
-      isWatching = false;
       clearTimeout(timer);
-      watched.late.splice(watched.late.indexOf(mark), 1);
-      if (watched.late.length === 0) this.keys.delete(key);
+      watched.late.delete(timer);
+      if (watched.late.size === 0 && this.keys.get(key) === watched) this.keys.delete(key);
     };
     const timer = after(WATCH, stop).unref();
+    watched.late.set(timer, markOf(slot));
+    this.keys.set(key, watched);
     return stop;
   }
 
-  note(key: string, slot: Slot | undefined): void {
+  /** After a turn that found `stored`, and has left `slot`. */
+  note(key: string, stored: Slot | undefined, slot: Slot | undefined): void {
     const watched = this.keys.get(key);
-    if (watched) watched.latest = { slot };
+    if (!watched) return;
+    const hasChanged = !watched.latest || markOf(watched.latest.slot) !== markOf(stored);
+    const landed = [...watched.late].find(([, mark]) => mark === markOf(stored));
+    // A write lands once.
+    if (landed && hasChanged) watched.late.delete(landed[0]);
+    watched.latest = { slot };
+    if (slot !== stored) watched.ownToken = slot?.token;
   }
 
   /** The slot that belongs under the key, which is `stored` unless a late write has put that there. */
   undo(key: string, stored: Slot | undefined): Slot | undefined {
-    const { late, latest } = this.keys.get(key) ?? {};
-    if (!latest || !late?.includes(markOf(stored))) return stored;
-    if (markOf(latest.slot) === markOf(stored)) return stored;
+    const { late, latest, ownToken } = this.keys.get(key) ?? {};
+    if (!late || !latest || ![...late.values()].includes(markOf(stored))) return stored;
+    const { slot } = latest;
+    if (markOf(slot) === markOf(stored)) return stored;
+    if (slot?.record !== undefined) return slot;
+    // Another process may have released its own claim.
+    if (!stored) return slot?.token === ownToken ? slot : undefined;
     // Finished work is good news, however late.
-    return stored?.record !== undefined && latest.slot?.record === undefined ? stored : latest.slot;
+    return stored.record === undefined ? slot : stored;
   }
 }
 

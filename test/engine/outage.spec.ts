@@ -61,6 +61,19 @@ describe.each(['cut', 'frozen'] as const)(
       expect(second.runs).toBe(0);
     });
 
+    it('lets no claim that waited in it take over from work that still runs', async () => {
+      const { lines, second, ends, retryAll } = await outage();
+      await retryAll();
+      await pass(3000);
+      lines[1].restore();
+      await pass(300);
+      lines[0].restore();
+      await pass(10_000);
+      expect(await retryAll()).toEqual({ KEY_IN_USE: 20 });
+      expect(tally(await Promise.all(ends.map((end) => end())))).toEqual({ first: 20 });
+      expect(second.runs).toBe(0);
+    });
+
     it('has the keys of a dead instance taken over after the hold-back', async () => {
       const { lines, retryAll } = await outage();
       await pass(3000);

@@ -8,6 +8,8 @@ useFakeClock();
 
 const MEGABYTE = 'x'.repeat(1_000_000);
 
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
 function setUp(options = {}) {
   const store = new MemoryStore();
   const line = lineTo(store);
@@ -92,7 +94,7 @@ describe('a store that is slower than the calls that arrive', () => {
       (method) =>
       async (...args) => {
         busyUntil = Math.max(busyUntil, performance.now()) + 10;
-        await new Promise((resolve) => setTimeout(resolve, busyUntil - performance.now()));
+        await sleep(busyUntil - performance.now());
         return store[method](...args);
       };
     const methods = ['claim', 'complete', 'release', 'renew', 'get'];
@@ -108,6 +110,48 @@ describe('a store that is slower than the calls that arrive', () => {
   });
 });
 
+describe('a store that is far away, and keeps up', () => {
+  function distant(latency, options = {}) {
+    const store = new MemoryStore();
+    const delayed =
+      (method) =>
+      (...args) =>
+        sleep(latency).then(() => store[method](...args));
+    return instanceOn(
+      tampered(store, { claim: delayed('claim'), complete: delayed('complete') }),
+      options,
+    );
+  }
+
+  it('serves a large burst whole', async () => {
+    const app = distant(200);
+    const calls = keys(5000).map((key) => app.call(key));
+    await pass(3000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 5000 });
+  });
+
+  it('serves steady calls that each take over half of storeTimeout', async () => {
+    const app = distant(1100);
+    const calls: Promise<unknown>[] = [];
+    for (let tick = 0; tick < 100; tick++) {
+      calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
+      await pass(100);
+    }
+    await pass(3000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 1000 });
+  });
+
+  it('keeps every result of a burst that is past the limit on unwritten ones', async () => {
+    const app = distant(200);
+    for (const key of keys(80)) void app.call(key, () => MEGABYTE);
+    await pass(3000);
+    const completions = app.events.flatMap((event) =>
+      event.type === 'complete' ? [event.kept] : [],
+    );
+    expect(tally(completions)).toEqual({ true: 80 });
+  });
+});
+
 describe('results that wait for the store', () => {
   const large = ({ sent }) => sent.filter(({ bytes }) => bytes > MEGABYTE.length).length;
 
@@ -115,13 +159,9 @@ describe('results that wait for the store', () => {
     const { line, app, other } = setUp({ storeTimeout: 200 });
     const ends = await Promise.all(keys(count).map((key) => app.begin(key, MEGABYTE)));
     line.state = 'frozen';
-    const answers: unknown[] = [];
-    for (const end of ends) {
-      const answer = end();
-      await pass(200);
-      answers.push((await answer) === MEGABYTE);
-    }
+    const pending = Promise.all(ends.map((end) => end()));
     await pass(5000);
+    const answers = (await pending).map((answer) => answer === MEGABYTE);
     const copies = large(line);
     line.restore();
     await pass(2000);
@@ -176,12 +216,24 @@ describe('a result that the store will not take', () => {
     expect(await other.service.inspect('key')).toMatchObject({ state: 'completed' });
   });
 
+  it('is not undone by a mark that lands after it', async () => {
+    const store = new MemoryStore();
+    const writes = [down, (write) => sleep(5000).then(write)];
+    const complete = (key, claim, record) => {
+      const write = () => store.complete(key, claim, record);
+      return writes.shift()?.(write) ?? write();
+    };
+    void instanceOn(tampered(store, { complete })).call('key', () => 'paid');
+    await pass(10_000);
+    expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
+  });
+
   it('is still stored if the refusal was a passing one', async () => {
     const { limit, app, other } = refusingLarge(down);
     await app.call('key', () => MEGABYTE);
-    const retry = other.call('key');
+    await pass(3000);
     limit.bytes = Infinity;
     await pass(1000);
-    expect(await retry).toHaveLength(MEGABYTE.length);
+    expect(await other.call('key')).toHaveLength(MEGABYTE.length);
   });
 });

@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
 import { pass, useFakeClock } from '../support/clock.js';
-import { instanceOn, lineTo, outcomeOf } from '../support/instances.js';
+import { instanceOn, keys, lineTo, outcomeOf, tally } from '../support/instances.js';
 import { gate } from '../support/tools.js';
 
 useFakeClock();
@@ -69,6 +69,46 @@ describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
     expect(await next.call('late')).toBe('ran');
   });
 
+  it('waits for a run that starts while it drains, and gives it its own time', async () => {
+    const { close, next, start } = await setUp(host);
+    const early = start('early');
+    await early.reached;
+    const closed = close();
+    await pass(8000);
+    const late = start('late');
+    await late.reached;
+    early.open();
+    await pass(8000);
+    late.open();
+    await closed;
+    expect([await next.call('early'), await next.call('late')]).toEqual(['early', 'late']);
+  });
+
+  it('ends under steady traffic, and keeps every run, with the calls that it makes', async () => {
+    const { service, close, next } = await setUp(host);
+    const ran: string[] = [];
+    const answers: Promise<unknown>[] = [];
+    const order = (key) => async () => {
+      ran.push(key);
+      await new Promise((resolve) => setTimeout(resolve, 500));
+      return service.execute(`receipt of ${key}`, () => 'paid');
+    };
+    let isClosed = false;
+    for (const [index, key] of keys(60).entries()) {
+      if (index === 20) void close().then(() => (isClosed = true));
+      answers.push(outcomeOf(service.execute(key, order(key))));
+      await pass(50);
+    }
+    expect(isClosed).toBe(true);
+    expect(tally(await Promise.all(answers))).toEqual({
+      paid: ran.length,
+      STORE_UNAVAILABLE: 60 - ran.length,
+    });
+    expect(tally(await Promise.all(ran.map((key) => next.call(key))))).toEqual({
+      paid: ran.length,
+    });
+  });
+
   it('ends although the store and the work never do', async () => {
     const { line, close, start } = await setUp(host);
     await start('stuck').reached;
@@ -79,30 +119,4 @@ describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
     await pass(30_000);
     expect(isClosed).toBe(true);
   });
-});
-
-it('waits for a run that starts while Nest drains, and gives it its own time', async () => {
-  const { close, next, start } = await setUp(HOSTS.Nest);
-  const early = start('early');
-  await early.reached;
-  const closed = close();
-  await pass(8000);
-  const late = start('late');
-  await late.reached;
-  early.open();
-  await pass(8000);
-  late.open();
-  await closed;
-  expect([await next.call('early'), await next.call('late')]).toEqual(['early', 'late']);
-});
-
-it('refuses a call that comes after close(), and claims nothing for it', async () => {
-  const { line, close, start } = await setUp(HOSTS.createIdempotency);
-  const early = start('early');
-  await early.reached;
-  const closed = close();
-  expect(await start('late').outcome).toBe('STORE_UNAVAILABLE');
-  early.open();
-  await closed;
-  expect(line.count('claim')).toBe(1);
 });

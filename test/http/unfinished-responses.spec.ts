@@ -250,24 +250,20 @@ it.each(ADAPTERS)(
   },
 );
 
-// `Run` forgets that its mark was stored, and takes the stopped lease for a lost one.
-it.failing(
-  'finishes a response whose key is marked as done, although the store has gone',
-  async () => {
-    const [store, source, outage] = [new MemoryStore(), unending(), gate()];
-    const complete = async (key, claim, record) => {
-      if (source.writableEnded) await outage.pass();
-      return store.complete(key, claim, record);
-    };
-    const app = await startRoute('Express', () => new StreamableFile(source), {
-      module: { store: tampered(store, { complete }), storeTimeout: 2 * LEASE, lease: LEASE },
-    });
-    const first = await app.open();
-    await expectDone(app);
-    source.end(' and the rest');
-    expect(await text(first)).toBe('half and the rest');
-  },
-);
+it('finishes a response whose key is marked as done, although the store has gone', async () => {
+  const [store, source, outage] = [new MemoryStore(), unending(), gate()];
+  const complete = async (key, claim, record) => {
+    if (source.writableEnded) await outage.pass();
+    return store.complete(key, claim, record);
+  };
+  const app = await startRoute('Express', () => new StreamableFile(source), {
+    module: { store: tampered(store, { complete }), storeTimeout: 2 * LEASE, lease: LEASE },
+  });
+  const first = await app.open();
+  await expectDone(app);
+  source.end(' and the rest');
+  expect(await text(first)).toBe('half and the rest');
+});
 
 describeWith(['postgres'], 'a handler that streams inside its transaction', () => {
   const { newStore, write, rows } = useLedger();

@@ -118,3 +118,16 @@ it('leaves no backlog on a key whose cache answers nothing for a minute', async 
   expect(await app.call('key')).toBe('ran');
   expect(writes).toBe(2);
 });
+
+it('does not bring back what another process has forgotten, after a delete that never answered', async () => {
+  const { stall, instance } = cacheWithStalls();
+  const [app, peer] = [instance(), instance()];
+  const late = stall('delete');
+  void app.call('key', fail);
+  await pass(0);
+  late.land({ answers: false });
+  await pass(5000);
+  await app.call('key', () => 'old');
+  await peer.service.forget('key');
+  expect(await app.call('key', () => 'new')).toBe('new');
+});

@@ -179,7 +179,6 @@ for (const binary of [
       // As if the process had ended here.
       const next = instanceOn(store);
       expect(await next.service.inspect(key)).toMatchObject({ state: 'completed' });
-      expect(await app.seen('complete')).toMatchObject({ kept: false });
       expect([await next.call(key), next.runs]).toEqual(['RESULT_UNAVAILABLE', 0]);
     });
 

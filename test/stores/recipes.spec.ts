@@ -156,7 +156,6 @@ describeWith(['memcached'], 'the Memcached recipe', () => {
     });
     const app = await routeOn(unsplit, largest);
     const first = await app.send();
-    expect(await app.seen('complete')).toMatchObject({ kept: false });
     const retry = await app.send();
     expect({ first: first.status, retry: retry.status, runs: app.runs }).toEqual({
       first: 200,

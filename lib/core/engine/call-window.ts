@@ -1,66 +1,59 @@
-import { deadline } from './timers.js';
+import { WaitingLine } from './waiting-line.js';
 
-const WIDEST = 256;
 const NARROWEST = 16;
-/** The window narrows four times as fast as it widens. */
-const WIDENING = 0.25;
-const MAX_WAITING = 50_000;
+const USUAL = 256;
+const MAX_WAITING = 100_000;
+/** A fast answer lets in this many more calls, so that a burst is through in a few round trips. */
+const MAX_WIDENING = 3;
 
-interface Waiter {
-  enter(ticket: number): void;
-  drop(error: Error): void;
+/** The fault is this process's load, and says nothing of the store. */
+export class TooManyCalls extends Error {
+  constructor() {
+    super(`${MAX_WAITING} calls are already waiting for the store.`);
+  }
 }
 
 /**
- * Limits the calls that queue in the store's driver, where none can be taken back. The rest wait
- * here, and are dropped unsent if their time runs out.
+ * Limits the calls that queue in the store's driver, where none can be taken back, to what the store
+ * answers in time. The rest wait here, and are dropped unsent if their time runs out.
  */
 export class CallWindow {
-  private readonly waiting: Waiter[] = [];
-  private width = WIDEST;
+  private readonly waiting: WaitingLine;
+  private width = USUAL;
   private issued = 0;
   /** The latest ticket to have left. An earlier call that is still out is stuck, and in nobody's way. */
   private passed = 0;
 
-  constructor(private readonly timeout: number) {}
+  constructor(private readonly timeout: number) {
+    this.waiting = new WaitingLine(timeout);
+  }
 
-  /** Gives a ticket, which goes back through `leave`. */
-  enter(): number | Promise<number> {
-    if (this.waiting.length === 0 && this.hasRoom) return ++this.issued;
-    if (this.waiting.length >= MAX_WAITING) {
-      throw new Error(`The store is overloaded: ${MAX_WAITING} calls are waiting for it.`);
-    }
-    return this.wait();
+  /** Gives a ticket, which goes back through `leave`, or nothing if the call is dropped. */
+  enter(): number | Promise<number | undefined> {
+    const { waiting } = this;
+    if (waiting.size >= MAX_WAITING) throw new TooManyCalls();
+    return (waiting.size === 0 && this.issue()) || waiting.join(this.issue);
   }
 
   leave(ticket: number, took: number): void {
     this.passed = Math.max(this.passed, ticket);
-    this.width =
-      took > this.timeout / 2
-        ? Math.max(NARROWEST, this.width - 1)
-        : Math.min(WIDEST, this.width + WIDENING);
-    while (this.waiting.length > 0 && this.hasRoom) this.waiting.shift()?.enter(++this.issued);
+    this.width = Math.max(NARROWEST, this.width + this.changeAfter(took));
+    this.waiting.advance();
   }
 
-  dropWaiting(error: Error): void {
-    for (const waiter of this.waiting.splice(0)) waiter.drop(error);
+  dropWaiting(): void {
+    this.waiting.dismissAll();
   }
 
-  private get hasRoom(): boolean {
-    return this.issued - this.passed < this.width;
+  /** Aims at answers that take half of the timeout, and lets them take three quarters. */
+  private changeAfter(took: number): number {
+    const aim = this.timeout / 2;
+    if (took > aim * 1.5) return -1;
+    if (took > aim) return 0;
+    if (this.waiting.size === 0) return Math.sign(USUAL - this.width);
+    return Math.min(aim / took - 1, MAX_WIDENING);
   }
 
-  private wait(): Promise<number> {
-    return new Promise((resolve, reject) => {
-      const cancel = deadline(this.timeout, () => {
-        this.waiting.splice(this.waiting.indexOf(waiter), 1);
-        reject(new Error(`The store is overloaded: the call waited ${this.timeout} ms, unsent.`));
-      });
-      const waiter: Waiter = {
-        enter: (ticket) => (cancel(), resolve(ticket)),
-        drop: (error) => (cancel(), reject(error)),
-      };
-      this.waiting.push(waiter);
-    });
-  }
+  private readonly issue = (): number | undefined =>
+    this.issued - this.passed < this.width ? ++this.issued : undefined;
 }

@@ -39,6 +39,8 @@ export interface Call {
   readonly isStep?: boolean;
   /** The step's name. The slots of the steps' index have none. */
   readonly step?: string;
+  /** A message that nobody would deliver again. */
+  readonly isLastCopy?: boolean;
   /** What `willReplay` has read for this call, which then goes to the store no more. */
   readonly found?: { readonly record: KeptRecord; readonly storeTime: number };
 }

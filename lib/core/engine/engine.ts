@@ -1,11 +1,12 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
+import { TooManyCalls } from './call-window.js';
 import { isRefusal, refuse } from '../errors.js';
 import { HoldBack } from './hold-back.js';
 import { DONE_FOR_NOW, type KeptRecord } from './record.js';
 import { Run } from './run.js';
 import type { Shutdown } from './shutdown.js';
-import type { Claim, StoreEntry } from './store.js';
+import type { Claim, ClaimResult, StoreEntry } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 import { newToken } from './token.js';
 
@@ -102,28 +103,20 @@ export class Engine {
 
   /** Makes one claim. Shutdown waits for it from now until the end of its run. */
   private async bid(call: Call, askedAt: number): Promise<Bid> {
-    const { gateway, holdBack } = this;
-    const wasHeldBack = holdBack.covers(call.storeKey);
-    const claim = claimFor(call, wasHeldBack);
+    const { gateway } = this;
+    const claim = claimFor(call);
     let run: Run | undefined;
     gateway.tasks.add(claim);
     try {
-      const found = await gateway.claim(call, claim);
-      if (found.state !== 'acquired') {
-        const isHeldBack =
-          found.state === 'abandoned' && (wasHeldBack || holdBack.covers(call.storeKey));
-        return isHeldBack ? this.holdBackFrom(call, found.fingerprint) : found;
-      }
+      let found = await gateway.claim(call, claim);
+      if (found.state === 'abandoned') found = await this.takeOver(call, claim, found);
+      if (found.state !== 'acquired') return found;
+
       const storeTime = performance.now() - askedAt;
       if (storeTime > claim.lease / 2 && !(await this.isStillHeld(call, claim))) return 'lost';
       if (!this.shutdown.starts(call)) {
         gateway.strays.add(call, claim);
         return 'too late';
-      }
-      // The store has failed while this claim was on its way.
-      if (found.takeover && holdBack.covers(call.storeKey)) {
-        gateway.strays.add(call, claim);
-        return this.holdBackFrom(call, call.fingerprint);
       }
       gateway.reporter.emit?.(call, { type: 'miss', storeTime });
       if (found.takeover) gateway.reporter.emit?.(call, { type: 'takeover' });
@@ -135,9 +128,13 @@ export class Engine {
     }
   }
 
-  private holdBackFrom(call: Call, fingerprint: string): StoreEntry {
-    this.holdBack.noteHeld(call.storeKey);
-    return { state: 'running', fingerprint };
+  /** A claim of its own, since the first may wait out an outage, and then find a lease lapsed that was alive. */
+  private async takeOver(call: Call, claim: Claim, abandoned: StoreEntry): Promise<ClaimResult> {
+    const { fingerprint } = abandoned;
+    if (fingerprint !== call.fingerprint) return abandoned;
+    if (this.holdBack.covers(call.storeKey)) return { state: 'running', fingerprint };
+    if (call.policy.onAbandoned !== 'retry') return abandoned;
+    return this.gateway.claim(call, { ...claim, mayTakeOver: true }, 'running');
   }
 
   /** Takes the next pause of a backoff. False if there is none left. */
@@ -154,14 +151,13 @@ export class Engine {
   private readonly onRunEnd = (run: Run): void => void this.runs.delete(run);
 }
 
-export function claimFor({ fingerprint, policy }: Call, isHeldBack = false): Claim {
-  const { lease, ttl, onAbandoned } = policy;
-  const mayTakeOver = onAbandoned === 'retry' && !isHeldBack;
-  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver };
+export function claimFor({ fingerprint, policy: { lease, ttl } }: Call): Claim {
+  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver: false };
 }
 
 function isOutage(error: unknown): boolean {
-  return isRefusal(error) && error.code === 'IDEMPOTENCY_STORE_UNAVAILABLE';
+  if (!isRefusal(error) || error.cause instanceof TooManyCalls) return false;
+  return error.code === 'IDEMPOTENCY_STORE_UNAVAILABLE';
 }
 
 function shuttingDown(call: Call): Error {

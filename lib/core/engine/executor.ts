@@ -6,6 +6,7 @@ import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
 import { ONE_VALUE, withHooks, type HookSettings, type Results } from './hooks.js';
+import type { Shutdown } from './shutdown.js';
 import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
 import { TransactionLink } from './transaction-link.js';
@@ -26,6 +27,7 @@ export class Executor {
   constructor(
     private readonly engine: Engine,
     private readonly gateway: StoreGateway,
+    private readonly shutdown: Shutdown,
     private readonly transactor: Transactor,
     readonly values: Values,
   ) {}
@@ -48,7 +50,8 @@ export class Executor {
     let value: T;
     let outcome: Outcome;
     try {
-      value = await work.run(new CallAttempt(call, { transactor, rules: work }, protection), link);
+      const attempt = new CallAttempt(call, { transactor, rules: work }, protection);
+      value = await this.shutdown.run(() => work.run(attempt, link));
       const pending = work.outcomeOf(value, call);
       outcome = isPromise(pending) ? await pending : pending;
     } catch (error) {

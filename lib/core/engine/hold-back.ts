@@ -16,17 +16,15 @@ export class HoldBack {
   constructor(private readonly health: StoreHealth) {}
 
   covers(key: string): boolean {
+    const { heldSince } = this;
     if (!this.health.hasFailedWithin(AFTER_FAILURE)) {
-      if (this.heldSince.size > 0) this.heldSince.clear();
+      heldSince.clear();
       return false;
     }
-    return performance.now() - (this.heldSince.get(key) ?? Infinity) < PER_KEY;
-  }
-
-  noteHeld(key: string): void {
-    if (this.heldSince.has(key)) return;
-    this.heldSince.set(key, performance.now());
-    const [oldest] = this.heldSince.keys();
-    if (this.heldSince.size > MAX_KEYS) this.heldSince.delete(oldest as string);
+    const since = heldSince.get(key) ?? performance.now();
+    heldSince.set(key, since);
+    const [oldest] = heldSince.keys();
+    if (heldSince.size > MAX_KEYS) heldSince.delete(oldest as string);
+    return performance.now() - since < PER_KEY;
   }
 }

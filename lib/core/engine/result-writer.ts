@@ -1,5 +1,6 @@
 import type { Call } from './call.js';
-import { DONE, DONE_FOR_NOW, type IdempotencyRecord } from './record.js';
+import type { Marks } from './marks.js';
+import { DONE, DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
 import type { Claim } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 
@@ -9,8 +10,8 @@ import type { StoreGateway } from './store-gateway.js';
  */
 export type Write = 'recorded' | 'contested' | 'refused' | 'failed';
 
-/** A result that fails this often, while the store takes smaller writes, is not going to fit. */
-const MAX_REJECTIONS = 4;
+/** About five seconds. A result that fails this often, while the store takes smaller writes, is not going to fit. */
+const MAX_REJECTIONS = 10;
 
 /** A write that has been sent. Its answer may come long after its deadline. */
 interface Copy {
@@ -19,56 +20,59 @@ interface Copy {
 
 /** Gets one result into the store, one copy at a time, or failing that the fact that the work is done. */
 export class ResultWriter {
-  /** Whether the store has said that this claim has completed the key, with the result or without. */
-  hasCompletedKey = false;
   /** Whether the key ends up with a result, and not just "done". */
-  isKept: boolean;
+  isKept = false;
   private copy?: Copy;
   private rejections = 0;
   private lastTry?: Promise<Write>;
-  /** Absent once the result has been given up. */
-  private record?: IdempotencyRecord;
+  /** Absent if there is none, or once it has been given up. */
+  private result?: KeptRecord;
+  private hasRoom = false;
   private readonly mayFallBack: boolean;
 
   constructor(
     private readonly gateway: StoreGateway,
     private readonly call: Call,
     private readonly claim: Claim,
+    private readonly marks: Marks,
     record: IdempotencyRecord,
     mayWriteLate: boolean,
   ) {
-    this.record = record;
-    this.isKept = record.kind !== 'done';
-    this.mayFallBack = mayWriteLate && this.isKept;
-    gateway.unwritten.add(record);
-    if (gateway.health.isFailing) this.giveUpIfOverLimit();
+    if (record.kind !== 'done') this.result = record;
+    this.mayFallBack = mayWriteLate && this.result !== undefined;
   }
 
-  async write(): Promise<Write> {
-    const isFirst = !this.lastTry;
-    const write = await (this.lastTry = this.tryOnce().catch(() => 'failed'));
-    if (isFirst && write !== 'recorded') this.giveUpIfOverLimit();
-    return write;
+  write(): Promise<Write> {
+    return (this.lastTry = this.tryOnce().catch(() => 'failed'));
   }
 
   /** Lets go of the result, and gives the try that may be under way. */
   close(): Promise<Write> | undefined {
-    this.giveUp();
+    if (this.result && this.hasRoom) this.gateway.unwritten.remove(this.result);
+    this.result = undefined;
     return this.lastTry;
   }
 
   private async tryOnce(): Promise<Write> {
+    const { unwritten, health } = this.gateway;
+    if (this.result && this.mayFallBack && !this.hasRoom) {
+      this.hasRoom =
+        unwritten.add(this.result) ||
+        (!health.isFailing && (await unwritten.addWhenRoom(this.result)));
+      if (!this.hasRoom) this.result = undefined;
+    }
+
     if (this.isInFlight()) await this.gateway.renew(this.call, this.claim);
     if (this.isInFlight()) {
-      // The store has answered a later call, so that copy is lost, or too much for it.
-      this.copy = undefined;
       const write = await this.fallBack();
       if (write !== 'failed') return write;
+      // The store has taken a later write, so that copy is lost, or too much for it.
+      if (this.isInFlight()) this.copy = undefined;
     }
     if (this.copy?.state === 'stored') return 'recorded';
-    if (!this.record) return this.fallBack();
+    if (!this.result) return this.mayFallBack ? this.fallBack() : this.put(DONE);
     try {
-      return await this.put(this.record, this.follow);
+      return await this.put(this.result);
     } catch {
       return this.isInFlight() ? 'failed' : this.fallBack();
     }
@@ -78,59 +82,51 @@ export class ResultWriter {
   private async fallBack(): Promise<Write> {
     if (!this.mayFallBack) return 'failed';
     const { gateway, call, claim } = this;
-    const isLast = !this.record || this.rejections + 1 >= MAX_REJECTIONS;
+    const isLast = !this.result || this.rejections + 1 >= MAX_REJECTIONS;
     // A write whose answer was lost, or a transaction, may have stored more than the mark would.
     const entry = await gateway.get(call, 'running');
-    const hasResult = entry?.state === 'completed' && gateway.read(call, entry).kind !== 'done';
-    if (hasResult) {
+    this.isKept ||= entry?.state === 'completed' && gateway.read(call, entry).kind !== 'done';
+    if (this.isKept) {
       if (!(await gateway.renew(call, claim))) return 'refused';
     } else {
       const write = await this.put(isLast ? DONE : DONE_FOR_NOW);
       if (write !== 'recorded') return write;
     }
-    this.hasCompletedKey = true;
+    this.marks.isSet = true;
     this.rejections++;
-    if (!isLast) return 'failed';
-    this.isKept = hasResult;
-    return 'recorded';
+    return isLast ? 'recorded' : 'failed';
   }
 
-  private async put(
-    record: IdempotencyRecord,
-    onSent?: (answer: Promise<boolean>) => void,
-  ): Promise<Write> {
+  private async put(record: IdempotencyRecord): Promise<Write> {
     const { gateway, call } = this;
-    if (await gateway.complete(call, this.claim, record, onSent)) return 'recorded';
+    if (await this.send(record)) return 'recorded';
 
     // Whoever took the key over may have failed, or may yet. This work did not, and must not rerun.
     const claim = { ...this.claim, mayTakeOver: true };
     const found = await gateway.claim(call, claim, 'running').catch(() => undefined);
     if (!found) return 'contested';
-    if (found.state === 'acquired') {
-      return (await gateway.complete(call, claim, record, onSent)) ? 'recorded' : 'contested';
-    }
+    if (found.state === 'acquired') return (await this.send(record)) ? 'recorded' : 'contested';
     const isOpen = found.state === 'running' && found.fingerprint === claim.fingerprint;
     return isOpen ? 'contested' : 'refused';
   }
 
-  private readonly follow = (answer: Promise<boolean>): void => {
-    const copy: Copy = (this.copy = { state: 'in flight' });
-    answer.then(
-      (isStored) => (copy.state = isStored ? 'stored' : 'not stored'),
-      () => (copy.state = 'not stored'),
-    );
-  };
+  private send(record: IdempotencyRecord): Promise<boolean> {
+    const { gateway, call, claim, marks } = this;
+    if (record.kind === 'done') return gateway.complete(call, claim, record, marks.follow);
+
+    return gateway.complete(call, claim, record, (answer) => {
+      const copy: Copy = (this.copy = { state: 'in flight' });
+      const land = (isStored: boolean): void => {
+        copy.state = isStored ? 'stored' : 'not stored';
+        if (!isStored) return;
+        this.isKept = true;
+        marks.outrank(() => gateway.complete(call, claim, record));
+      };
+      answer.then(land, () => land(false));
+    });
+  }
 
   private isInFlight(): boolean {
     return this.copy?.state === 'in flight';
-  }
-
-  private giveUpIfOverLimit(): void {
-    if (this.mayFallBack && this.gateway.unwritten.isOverLimit) this.giveUp();
-  }
-
-  private giveUp(): void {
-    if (this.record) this.gateway.unwritten.remove(this.record);
-    this.record = undefined;
   }
 }

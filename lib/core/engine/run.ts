@@ -1,6 +1,7 @@
 import { retry } from './backoff.js';
 import type { Call } from './call.js';
 import { Lease } from './lease.js';
+import { Marks } from './marks.js';
 import { DONE, type IdempotencyRecord } from './record.js';
 import { ResultWriter, type Write } from './result-writer.js';
 import type { Claim } from './store.js';
@@ -10,6 +11,7 @@ import type { StoreGateway } from './store-gateway.js';
 export class Run {
   readonly kind = 'run';
   private readonly lease: Lease;
+  private readonly marks = new Marks();
   private markedDone?: Promise<unknown>;
   private writer?: ResultWriter;
 
@@ -33,12 +35,13 @@ export class Run {
    * case the caller must not hear this result: a key has one answer.
    */
   async complete(result: IdempotencyRecord, { mayWriteLate = true } = {}): Promise<boolean> {
-    const { gateway, call, claim } = this;
+    const { gateway, call, claim, marks } = this;
     const record = gateway.fit(call, result);
     if (this.markedDone) await this.stopWriting();
     // Again, since shutdown may have given up on the work, and must not give up on its result.
     gateway.tasks.add(claim);
-    const writer = (this.writer = new ResultWriter(gateway, call, claim, record, mayWriteLate));
+    const writer = new ResultWriter(gateway, call, claim, marks, record, mayWriteLate);
+    this.writer = writer;
     const write = await this.write(writer);
     if (!isFinal(write) && mayWriteLate) void this.keepWriting(writer);
     else {
@@ -46,7 +49,7 @@ export class Run {
       if (isFinal(write)) this.end();
       else this.freeLater();
     }
-    return write === 'recorded' || (write === 'failed' && this.mayAnswerUnrecorded(writer));
+    return write === 'recorded' || (write === 'failed' && this.mayAnswerUnrecorded());
   }
 
   async markDone(): Promise<void> {
@@ -114,9 +117,9 @@ export class Run {
   }
 
   /** While the lease holds, nobody else has the key, and the write has time to land. */
-  private mayAnswerUnrecorded(writer: ResultWriter): boolean {
+  private mayAnswerUnrecorded(): boolean {
     const { state } = this.lease;
-    if (writer.hasCompletedKey || state === 'held') return true;
+    if (this.marks.isSet || state === 'held') return true;
     // A retry during the outage would run unprotected, which is worse than an unrecorded answer.
     return state === 'lapsed' && this.call.policy.onStoreError === 'proceed';
   }
@@ -133,6 +136,7 @@ export class Run {
     if (this.markedDone && (await gateway.renew(call, claim))) {
       await gateway.delete(call, 'running');
     }
+    this.marks.outrank(() => this.free());
     return true;
   }
 

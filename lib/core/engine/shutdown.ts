@@ -1,49 +1,75 @@
-import type { Call } from './call.js';
+import { AsyncLocalStorage } from 'node:async_hooks';
+import type { Call, Origin } from './call.js';
 import type { StoreGateway } from './store-gateway.js';
 import { settlesWithin } from './timers.js';
 
 /** How long shutdown waits for an attempt to store its result. */
 const SHUTDOWN_GRACE = 10_000;
 
-/** `no requests`: other calls are still taken, since a refused message may never come again. */
-type Stage = 'open' | 'no requests' | 'no calls' | 'no runs';
+/** In order. Each stage also refuses what those before it do. */
+const STAGE = { open: 0, draining: 1, noMessages: 2, noRequests: 3, noCalls: 4, noRuns: 5 };
+
+/** A request or a message may make calls of its own, so those are taken for longer. */
+const REFUSED_FROM: Record<Origin['source'], number> = {
+  message: STAGE.noMessages,
+  http: STAGE.noRequests,
+  graphql: STAGE.noRequests,
+  method: STAGE.noCalls,
+  service: STAGE.noCalls,
+};
 
 /** Winds the engine down, so that whatever has started is waited for, and no claim is left behind. */
 export class Shutdown {
-  private stage: Stage = 'open';
+  private stage = STAGE.open;
+  /** Tells a running attempt's own calls from new ones. It slows every promise, so it is off until needed. */
+  private readonly inside = new AsyncLocalStorage<true>();
 
   constructor(private readonly gateway: StoreGateway) {}
 
-  /** A step belongs to an attempt that is being waited for. */
-  takes({ isStep, origin: { source } }: Call): boolean {
-    if (this.stage === 'open' || isStep) return true;
-    return this.stage === 'no requests' && source !== 'http' && source !== 'graphql';
+  takes(call: Call): boolean {
+    if (this.stage < REFUSED_FROM[call.origin.source]) return true;
+    // Refusing these would lose work, or fail work that is half done.
+    return Boolean(call.isStep || call.isLastCopy || this.inside.getStore()) && this.starts(call);
   }
 
-  /** Whether a call that was taken, and has now won its key, may run. */
+  /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
   starts({ isStep }: Call): boolean {
-    return this.stage !== 'no runs' || isStep === true;
+    return this.stage < STAGE.noRuns || isStep === true;
+  }
+
+  run<T>(work: () => T): T {
+    const isWindingDown = this.stage > STAGE.open && this.stage < STAGE.noRuns;
+    return isWindingDown ? this.inside.run(true, work) : work();
   }
 
   /** Waits for what runs now, and then for what has started meanwhile. */
   async drain(alongside: Promise<unknown>): Promise<void> {
-    const { tasks } = this.gateway;
-    await Promise.all([tasks.wait(SHUTDOWN_GRACE), settlesWithin(alongside, SHUTDOWN_GRACE)]);
+    await Promise.all([this.waitAt(STAGE.draining), settlesWithin(alongside, SHUTDOWN_GRACE)]);
+    this.advanceTo(STAGE.noMessages);
     // Under steady traffic there would be no end.
-    if (tasks.isBusy && this.stage === 'open') this.stage = 'no requests';
-    await this.finish();
+    if (this.gateway.tasks.isBusy) await this.waitAt(STAGE.noRequests);
+    if (this.gateway.tasks.isBusy) await this.waitAt(STAGE.noCalls);
+    await this.releaseStrays();
   }
 
   async close(): Promise<void> {
-    if (this.stage !== 'no runs') this.stage = 'no calls';
-    await this.gateway.tasks.wait(SHUTDOWN_GRACE);
-    this.stage = 'no runs';
-    await this.finish();
+    await this.waitAt(STAGE.noCalls);
+    await this.waitAt(STAGE.noRuns);
+    await this.releaseStrays();
     this.gateway.pauses.end();
+    this.inside.disable();
   }
 
-  private async finish(): Promise<void> {
-    await this.gateway.tasks.wait(SHUTDOWN_GRACE);
+  private advanceTo(stage: number): void {
+    this.stage = Math.max(this.stage, stage);
+  }
+
+  private waitAt(stage: number): Promise<void> {
+    this.advanceTo(stage);
+    return this.gateway.tasks.wait(SHUTDOWN_GRACE);
+  }
+
+  private async releaseStrays(): Promise<void> {
     await settlesWithin(this.gateway.strays.sweep(), SHUTDOWN_GRACE);
   }
 }

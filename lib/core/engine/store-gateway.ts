@@ -27,7 +27,7 @@ import { Valve, type Lane } from './valve.js';
 /** The engine's one way to the store: it adds the valve, the record format and error reports. */
 export class StoreGateway {
   readonly tasks = new Tasks();
-  readonly unwritten = new Unwritten();
+  readonly unwritten: Unwritten;
   readonly health: StoreHealth;
   readonly strays: Strays;
   private readonly valve: Valve;
@@ -40,6 +40,7 @@ export class StoreGateway {
     private readonly envelope?: Envelope,
   ) {
     this.valve = new Valve(timeout);
+    this.unwritten = new Unwritten(timeout);
     this.health = this.valve.health;
     // Not reported: the claim's own failure has been.
     const release = (key: string, claim: Claim): Promise<void> =>

@@ -1,26 +1,38 @@
-import type { IdempotencyRecord } from './record.js';
+import type { KeptRecord } from './record.js';
+import { WaitingLine } from './waiting-line.js';
 
 const MAX_BYTES = 64 * 1024 * 1024;
 /** About what a run keeps beside the body of its result, so that many small ones count too. */
 const OVERHEAD = 1024;
 
-/** Counts the bytes of the results that wait to be written. */
+/** Limits the bytes of the results that are on their way to the store. */
 export class Unwritten {
+  private readonly waiting: WaitingLine;
   private bytes = 0;
 
-  get isOverLimit(): boolean {
-    return this.bytes > MAX_BYTES;
+  constructor(timeout: number) {
+    this.waiting = new WaitingLine(timeout);
   }
 
-  add(record: IdempotencyRecord): void {
-    this.bytes += sizeOf(record);
+  /** False if there is no room. One result always fits, whatever `maxResponseSize` allows. */
+  add(record: KeptRecord): boolean {
+    const bytes = this.bytes + sizeOf(record);
+    if (bytes > MAX_BYTES && this.bytes > 0) return false;
+    this.bytes = bytes;
+    return true;
   }
 
-  remove(record: IdempotencyRecord): void {
+  /** A store that works soon makes room. */
+  async addWhenRoom(record: KeptRecord): Promise<boolean> {
+    return (await this.waiting.join(() => this.add(record) || undefined)) ?? false;
+  }
+
+  remove(record: KeptRecord): void {
     this.bytes -= sizeOf(record);
+    this.waiting.advance();
   }
 }
 
-function sizeOf(record: IdempotencyRecord): number {
-  return record.kind === 'done' ? 0 : record.body.length + OVERHEAD;
+function sizeOf(record: KeptRecord): number {
+  return record.body.length + OVERHEAD;
 }

@@ -29,6 +29,7 @@ export class Valve {
 
     const entry = window.enter();
     const ticket = typeof entry === 'number' ? entry : await entry;
+    if (ticket === undefined) throw health.isDown ? storeDown() : this.overloaded();
     const sentAt = performance.now();
     try {
       return await this.watch(lane, key, send);
@@ -48,8 +49,12 @@ export class Valve {
     });
     return withDeadline(answer, this.timeout, () => {
       health.noteTimeout(key, answers);
-      if (health.isDown) this.window.dropWaiting(storeDown());
+      if (health.isDown) this.window.dropWaiting();
     });
+  }
+
+  private overloaded(): Error {
+    return new Error(`The store is overloaded: the call waited ${this.timeout} ms, unsent.`);
   }
 
   private readonly noteAnswer = (): void => this.health.noteAnswer();
