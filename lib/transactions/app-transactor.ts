@@ -11,6 +11,7 @@ import type { Recorder, TransactionalWork, Transactor } from '../core/engine/tra
 import { misuse } from '../core/errors.js';
 import type { CallContext, TransactionOptions } from '../core/options/options.js';
 import { adapterFor } from './adapters/index.js';
+import { beginInTime, type Body } from './begin-in-time.js';
 import { Statement } from './statement.js';
 
 /** How long the caller waits to learn what became of a commit whose answer was lost. */
@@ -70,7 +71,8 @@ export class AppTransactor implements Transactor {
     };
 
     try {
-      await this.begin(body, recorder?.signal);
+      const begin = (inside: Body): PromiseLike<unknown> => this.begin(inside, recorder?.signal);
+      await (recorder ? beginInTime(begin, body, recorder.retryAfter) : begin(body));
     } catch (error) {
       if (last && 'result' in last) {
         // If the commit failed or its answer was lost, the row says whether it happened.
@@ -89,10 +91,7 @@ export class AppTransactor implements Transactor {
     return last.result;
   }
 
-  private begin(
-    body: (tx: unknown) => Promise<unknown>,
-    signal?: AbortSignal,
-  ): PromiseLike<unknown> {
+  private begin(body: Body, signal?: AbortSignal): PromiseLike<unknown> {
     const { options, store } = this;
     if (options.run) return options.run(body);
     if (store.transaction) return store.transaction(body, signal);

@@ -9,7 +9,26 @@ import { observe, rootModule } from '../support/apps.js';
 import { freePort, LOOPBACK, until } from '../support/servers/process.js';
 import { afterTest, down, failureOf, gate, logged, logger } from '../support/tools.js';
 
-async function start({ module = {}, options = {}, work = (_run): unknown => 'done' } = {}) {
+async function startMicroservice(root, transport) {
+  const app = await NestFactory.createMicroservice(root, { ...transport, logger });
+  await app.listen();
+  return app;
+}
+
+/** Unlike a plain microservice, it takes messages until its shutdown hooks have run. */
+async function startHybrid(root, transport) {
+  const app = await NestFactory.create(root, { logger });
+  app.connectMicroservice(transport, { inheritAppConfig: true });
+  await app.startAllMicroservices();
+  return app.init();
+}
+
+async function start({
+  module = {},
+  options = {},
+  work = (_run): unknown => 'done',
+  isHybrid = false,
+} = {}) {
   const runs: string[] = [];
   @Controller()
   @Idempotent({ retryAfter: 20, ...options })
@@ -27,9 +46,8 @@ async function start({ module = {}, options = {}, work = (_run): unknown => 'don
     options: { host: LOOPBACK, port: await freePort() },
   } as const;
   const root = rootModule({ controllers: [Events], module: { store, ...module } });
-  const app = await NestFactory.createMicroservice(root, { ...transport, logger });
+  const app = await (isHybrid ? startHybrid : startMicroservice)(root, transport);
   afterTest(() => app.close());
-  await app.listen();
   const client = ClientProxyFactory.create(transport);
   afterTest(() => client.close());
   const observed = observe(app.get(IdempotencyService));
@@ -214,4 +232,25 @@ it('warns of a key whose bytes were lost, and under strict rejects it', async ()
     runs: [1, 0],
     warnings: [expect.stringContaining('holds bytes that were lost')],
   });
+});
+
+it('late in a shutdown refuses a request, which its sender can repeat, and still runs an event', async () => {
+  const gates = [gate(), gate()];
+  const { app, ask, emit, runs, count } = await start({
+    work: (run) => gates[run - 1]?.pass(),
+    isHybrid: true,
+  });
+  emit('early');
+  await gates[0].reached;
+  const closed = app.close();
+  emit('meanwhile');
+  await gates[1].reached;
+  gates[0].open();
+  await until('the first result', () => count('complete') === 1);
+  expect(await failureOf(ask('late'))).toMatchObject({ code: 'IDEMPOTENCY_STORE_UNAVAILABLE' });
+  emit('last copy');
+  await until('the event', () => runs.length === 3);
+  gates[1].open();
+  await closed;
+  expect(runs).toEqual(['early', 'meanwhile', 'last copy']);
 });

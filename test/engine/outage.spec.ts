@@ -122,6 +122,18 @@ it('answers with the result while the lease holds, though the last write times o
   expect(await answer).toBe('first');
 });
 
+it('renews a long lease within the hold-back, once the store is back', async () => {
+  const { lines, first, second } = twoInstances({ lease: '30s' });
+  await first.begin('key');
+  for (const line of lines) line.state = 'cut';
+  await pass(30_500);
+  await second.call('key');
+  for (const line of lines) line.restore();
+  await second.call('key');
+  await pass(7000);
+  expect(await second.call('key')).toBe('KEY_IN_USE');
+});
+
 it('holds a key back for 15 seconds at most, though the store keeps failing now and then', async () => {
   const store = new MemoryStore();
   const dead = lineTo(store);

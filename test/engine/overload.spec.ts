@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { pass, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
-import { down, tampered } from '../support/tools.js';
+import { down, gate, tampered } from '../support/tools.js';
 
 useFakeClock();
 
@@ -86,27 +86,46 @@ describe('a store that has stopped answering', () => {
 });
 
 describe('a store that is slower than the calls that arrive', () => {
-  it('keeps serving at its own rate, and is left with no backlog', async () => {
-    const store = new MemoryStore();
-    let busyUntil = 0;
-    // 100 operations a second, in order, which is 50 calls.
-    const slow =
-      (method) =>
-      async (...args) => {
-        busyUntil = Math.max(busyUntil, performance.now()) + 10;
-        await sleep(busyUntil - performance.now());
-        return store[method](...args);
-      };
-    const methods = ['claim', 'complete', 'release', 'renew', 'get'];
-    const app = instanceOn(tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)]))));
-    const calls: Promise<unknown>[] = [];
-    for (let tick = 0; tick < 300; tick++) {
-      calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
-      await pass(100);
-    }
-    expect(busyUntil - performance.now()).toBeLessThan(2000);
-    await pass(5000);
-    expect(tally(await Promise.all(calls)).ran).toBeGreaterThan(0.9 * 50 * 30);
+  it.each(['reject', 'proceed'])(
+    'keeps serving at its own rate under onStoreError: %s',
+    async (onStoreError) => {
+      const store = new MemoryStore();
+      let busyUntil = 0;
+      // 100 operations a second, in order, which is 50 calls.
+      const slow =
+        (method) =>
+        async (...args) => {
+          busyUntil = Math.max(busyUntil, performance.now()) + 10;
+          await sleep(busyUntil - performance.now());
+          return store[method](...args);
+        };
+      const methods = ['claim', 'complete', 'release', 'renew', 'get'];
+      const slowed = tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)])));
+      const app = instanceOn(slowed, { onStoreError });
+      const calls: Promise<unknown>[] = [];
+      for (let tick = 0; tick < 300; tick++) {
+        calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
+        await pass(100);
+      }
+      expect(busyUntil - performance.now()).toBeLessThan(2000);
+      await pass(5000);
+      const { ran, STORE_UNAVAILABLE: refused } = tally(await Promise.all(calls));
+      expect(ran).toBeGreaterThan(0.9 * 50 * 30);
+      // What is dropped unsent does not run unprotected.
+      expect(refused).toBeGreaterThan(1000);
+    },
+  );
+
+  it('refuses a call whose transaction has not begun in 10 seconds, and never runs it', async () => {
+    const [store, connection] = [new MemoryStore(), gate()];
+    const transactions = { run: (work) => connection.pass().then(() => work({})) };
+    const app = instanceOn(tampered(store, { completeIn: down }), { transactions });
+    const answer = app.call('key', undefined, { transactional: true });
+    await pass(10_000);
+    expect(await answer).toBe('STORE_UNAVAILABLE');
+    connection.open();
+    await pass(0);
+    expect([app.runs, await app.service.inspect('key')]).toEqual([0, undefined]);
   });
 });
 
@@ -214,6 +233,18 @@ describe('a result that the store will not take', () => {
     const { app, other } = refusingLarge(down);
     await app.call('key', () => MEGABYTE);
     expect(await other.service.inspect('key')).toMatchObject({ state: 'completed' });
+  });
+
+  it('is not replaced by the mark if it was stored, and only the answer was lost', async () => {
+    const store = new MemoryStore();
+    const line = lineTo(
+      tampered(store, {
+        complete: (key, claim, record) => store.complete(key, claim, record).then(down),
+      }),
+    );
+    await instanceOn(line.store).call('key', () => 'paid');
+    line.state = 'cut';
+    expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
   });
 
   it('is not undone by a mark that lands after it', async () => {

@@ -120,3 +120,18 @@ describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
     expect(isClosed).toBe(true);
   });
 });
+
+it('starts no run whose claim comes after the last wait, and releases that claim', async () => {
+  const store = new MemoryStore();
+  const line = lineTo(store);
+  const app = instanceOn(line.store, { storeTimeout: '1m' });
+  line.state = 'frozen';
+  const answer = app.call('key');
+  const closed = app.service.close();
+  await pass(11_000);
+  await closed;
+  line.restore();
+  expect([await answer, app.runs]).toEqual(['STORE_UNAVAILABLE', 0]);
+  await pass(0);
+  expect(await instanceOn(store).service.inspect('key')).toBeUndefined();
+});

@@ -131,6 +131,7 @@ export class CallAttempt implements RunningAttempt {
         isFailure: (result) => rules.isFailure?.(result) ?? false,
         recorder: protection && {
           signal: this.signal,
+          retryAfter: protection.run.call.policy.retryAfter,
           write: (tx, result) =>
             protection.link.write(tx, rules.committedRecordOf(result, protection.run.call)),
           fate: () => protection.link.fate(),

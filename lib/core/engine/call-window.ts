@@ -6,10 +6,10 @@ const MAX_WAITING = 100_000;
 /** A fast answer lets in this many more calls, so that a burst is through in a few round trips. */
 const MAX_WIDENING = 3;
 
-/** The fault is this process's load, and says nothing of the store. */
-export class TooManyCalls extends Error {
-  constructor() {
-    super(`${MAX_WAITING} calls are already waiting for the store.`);
+/** A call was dropped to spare a store that works. That is no reason to run it unprotected. */
+export class Overloaded extends Error {
+  constructor(sign: string) {
+    super(`The store is overloaded: ${sign}.`);
   }
 }
 
@@ -31,7 +31,8 @@ export class CallWindow {
   /** Gives a ticket, which goes back through `leave`, or nothing if the call is dropped. */
   enter(): number | Promise<number | undefined> {
     const { waiting } = this;
-    if (waiting.size >= MAX_WAITING) throw new TooManyCalls();
+    if (waiting.size >= MAX_WAITING)
+      throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
     return (waiting.size === 0 && this.issue()) || waiting.join(this.issue);
   }
 

@@ -1,6 +1,6 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
-import { TooManyCalls } from './call-window.js';
+import { Overloaded } from './call-window.js';
 import { isRefusal, refuse } from '../errors.js';
 import { HoldBack } from './hold-back.js';
 import { DONE_FOR_NOW, type KeptRecord } from './record.js';
@@ -156,7 +156,7 @@ export function claimFor({ fingerprint, policy: { lease, ttl } }: Call): Claim {
 }
 
 function isOutage(error: unknown): boolean {
-  if (!isRefusal(error) || error.cause instanceof TooManyCalls) return false;
+  if (!isRefusal(error) || error.cause instanceof Overloaded) return false;
   return error.code === 'IDEMPOTENCY_STORE_UNAVAILABLE';
 }
 

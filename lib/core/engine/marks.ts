@@ -1,3 +1,6 @@
+import { retry } from './backoff.js';
+import type { Pauses } from './timers.js';
+
 /** The "done" marks of one claim. One that lands late must not undo what the claim has written since. */
 export class Marks {
   /** Whether the store has said that it took one. */
@@ -5,11 +8,17 @@ export class Marks {
   private inFlight = 0;
   private repeat?: () => Promise<unknown>;
 
+  constructor(
+    private readonly pauses: Pauses,
+    private readonly limit: number,
+  ) {}
+
   readonly follow = (answer: Promise<boolean>): void => {
     this.inFlight++;
     const land = (isStored: boolean): void => {
       this.isSet ||= isStored;
-      this.repeat?.().catch(() => undefined);
+      const { repeat } = this;
+      repeat?.().catch(() => retry(this.pauses, this.limit, () => repeat().then(() => true)));
       if (--this.inFlight === 0) this.repeat = undefined;
     };
     answer.then(land, () => land(false));

@@ -62,6 +62,7 @@ export class ResultWriter {
       if (!this.hasRoom) this.result = undefined;
     }
 
+    // A store that answers in order has dealt with the copy by the time it answers this.
     if (this.isInFlight()) await this.gateway.renew(this.call, this.claim);
     if (this.isInFlight()) {
       const write = await this.fallBack();

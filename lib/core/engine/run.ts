@@ -11,7 +11,7 @@ import type { StoreGateway } from './store-gateway.js';
 export class Run {
   readonly kind = 'run';
   private readonly lease: Lease;
-  private readonly marks = new Marks();
+  private readonly marks: Marks;
   private markedDone?: Promise<unknown>;
   private writer?: ResultWriter;
 
@@ -24,6 +24,7 @@ export class Run {
     private readonly onEnd: (run: Run) => void,
   ) {
     this.lease = new Lease(gateway, call, claim, claimedAt, () => this.end());
+    this.marks = new Marks(gateway.pauses, call.policy.maxRunTime);
   }
 
   get signal(): AbortSignal {

@@ -49,6 +49,7 @@ export class Steps {
     const work = valueWork(this.values, () => transact(recorder), { type });
     const recorder: Recorder<T> = {
       signal,
+      retryAfter: step.policy.retryAfter,
       async write(tx, value): Promise<void> {
         const record = work.committedRecordOf(value, step);
         if (await insert(tx, gateway.fit(step, record))) return;

@@ -60,10 +60,10 @@ export class Strays {
   private async sweepUntilEmpty(): Promise<void> {
     this.isSweeping = true;
     const sweep = (): Promise<boolean> => this.sweep();
-    while (
-      this.strays.size > 0 &&
-      ((await sweep()) || (await retry(this.pauses, Infinity, sweep)))
-    );
+    while (this.strays.size > 0) {
+      const isSwept = (await sweep()) || (await retry(this.pauses, Infinity, sweep));
+      if (!isSwept) break;
+    }
     this.isSweeping = false;
   }
 

@@ -4,6 +4,8 @@ import type { Fate } from './store.js';
 export interface Recorder<T> {
   /** Aborts when the work has lost its right to commit. */
   readonly signal: AbortSignal;
+  /** For a refusal, in milliseconds. */
+  readonly retryAfter: number;
   write(tx: unknown, result: T): Promise<void>;
   fate(): Promise<Fate>;
 }

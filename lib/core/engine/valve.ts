@@ -1,5 +1,5 @@
 import { isRefusal } from '../errors.js';
-import { CallWindow } from './call-window.js';
+import { CallWindow, Overloaded } from './call-window.js';
 import { StoreHealth } from './store-health.js';
 import { withDeadline } from './timers.js';
 
@@ -27,9 +27,13 @@ export class Valve {
     }
     if (lane !== 'new') return this.watch(lane, key, send);
 
+    const { answers } = health;
     const entry = window.enter();
     const ticket = typeof entry === 'number' ? entry : await entry;
-    if (ticket === undefined) throw health.isDown ? storeDown() : this.overloaded();
+    if (ticket === undefined) {
+      if (health.isDown || health.answers === answers) throw storeDown();
+      throw new Overloaded(`the call waited ${this.timeout} ms, unsent`);
+    }
     const sentAt = performance.now();
     try {
       return await this.watch(lane, key, send);
@@ -51,10 +55,6 @@ export class Valve {
       health.noteTimeout(key, answers);
       if (health.isDown) this.window.dropWaiting();
     });
-  }
-
-  private overloaded(): Error {
-    return new Error(`The store is overloaded: the call waited ${this.timeout} ms, unsent.`);
   }
 
   private readonly noteAnswer = (): void => this.health.noteAnswer();

@@ -9,6 +9,7 @@ export function brokenPromises(world: World, weather: Weather, last: Entry): str
   const runs = entries.filter(({ startedAt }) => startedAt !== undefined);
   const successes = runs.filter(({ work }) => work === 'succeeded');
   const answers = entries.filter(isResult);
+  const replays = answers.filter((entry) => !runs.includes(entry));
   const authorOf = ({ answer }: Entry) => successes.find(({ id }) => id === answer);
   const recordedAt = world.records.find(onKey)?.at ?? Infinity;
   const hasDeath = entries.some(({ connection }) => connection.isDead);
@@ -24,9 +25,7 @@ export function brokenPromises(world: World, weather: Weather, last: Entry): str
     'no claim is granted after the record': world.grants
       .filter(onKey)
       .every(({ at }) => at < recordedAt),
-    'every replay is the same':
-      new Set(answers.filter((entry) => !runs.includes(entry)).map(({ answer }) => answer)).size <=
-      1,
+    'every replay is the same': new Set(replays.map(({ answer }) => answer)).size <= 1,
     // Otherwise the first answered before its record, and then lost the key.
     'a second answer comes only from work that started after the first': answers
       .filter((entry) => runs.includes(entry))
@@ -47,6 +46,8 @@ export function brokenPromises(world: World, weather: Weather, last: Entry): str
     'no key stays in use': !/IN_USE|EXHAUSTED|UNAVAILABLE/.test(
       String(last.answer).replace('RESULT_UNAVAILABLE', ''),
     ),
+    'a replayed result stays, unless its instance dies':
+      hasDeath || replays.length === 0 || last.answer !== 'RESULT_UNAVAILABLE',
     'only a death leaves an outcome unknown': hasDeath || last.answer !== 'OUTCOME_UNKNOWN',
   };
   return Object.keys(kept).filter((promise) => !kept[promise]);
