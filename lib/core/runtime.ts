@@ -43,7 +43,6 @@ export class Runtime {
   readonly holds: Holds;
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
-  private readonly engine: Engine;
   private readonly shutdown: Shutdown;
 
   constructor(
@@ -60,8 +59,8 @@ export class Runtime {
     const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
     this.shutdown = new Shutdown(gateway);
-    this.engine = new Engine(gateway, this.shutdown);
-    this.executor = new Executor(this.engine, gateway, this.shutdown, transactor, values);
+    const engine = new Engine(gateway, this.shutdown);
+    this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
     this.lookup = new Lookup(gateway, values);
     this.holds = new Holds(gateway, this.configuration.holdLimits);
   }
@@ -129,7 +128,6 @@ export class Runtime {
 
   async close(): Promise<void> {
     await this.shutdown.close();
-    this.engine.endRuns();
     await this.store.onShutdown?.();
     this.hub.events.complete();
   }

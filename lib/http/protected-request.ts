@@ -262,11 +262,12 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   private updateDeadline(): void {
     const { state, route } = this;
     const { capture, deadline } = this.holding;
-    if (this.markedDone || !awaitsResponseEnd(state)) return deadline.stop();
+    // A callback that has sent nothing may have done nothing.
+    const isDue = awaitsResponseEnd(state) && !awaitsCallback(state, route.style);
+    if (this.markedDone || !isDue) return deadline.stop();
     const { isOverLimit, isDeclaredOverLimit } = capture.current;
     if (isOverLimit) deadline.limitTo(isDeclaredOverLimit ? 0 : OVERSIZE_GRACE);
-    const mayBeAtWork = !state.ending || awaitsCallback(state, route.style);
-    deadline.restart(mayBeAtWork ? Infinity : route.lease);
+    deadline.restart(state.ending ? route.lease : Infinity);
   }
 
   /** Whether the work must not run again, even if its response is never finished. */

@@ -134,6 +134,29 @@ it('renews a long lease within the hold-back, once the store is back', async () 
   expect(await second.call('key')).toBe('KEY_IN_USE');
 });
 
+it('holds back although renewals were all that it sent during the outage', async () => {
+  const { lines, first } = twoInstances();
+  await first.begin('key');
+  lines[0].state = 'cut';
+  await pass(1500);
+  lines[0].restore();
+  expect([await first.call('key'), first.runs]).toEqual(['KEY_IN_USE', 1]);
+});
+
+it('holds a key back afresh in a later outage', async () => {
+  const { lines, first, second } = twoInstances();
+  await first.begin('key');
+  for (let outage = 0; outage < 2; outage++) {
+    for (const line of lines) line.state = 'cut';
+    await pass(2000);
+    await second.call('key');
+    lines[1].restore();
+    expect(await second.call('key')).toBe('KEY_IN_USE');
+    lines[0].restore();
+    await pass(20_000);
+  }
+});
+
 it('holds a key back for 15 seconds at most, though the store keeps failing now and then', async () => {
   const store = new MemoryStore();
   const dead = lineTo(store);

@@ -247,6 +247,23 @@ describe('a result that the store will not take', () => {
     expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
   });
 
+  it('is sent again if the mark may have landed on top of it', async () => {
+    const store = new MemoryStore();
+    // When each write lands, and how long its answer then takes: first the result, then the mark.
+    const timings = [
+      [3000, 1070],
+      [1000, 1010],
+    ];
+    const complete = async (key, claim, record) => {
+      const [landing, answering] = timings.shift() ?? [0, 0];
+      await sleep(landing);
+      return store.complete(key, claim, record).finally(() => sleep(answering));
+    };
+    void instanceOn(tampered(store, { complete })).call('key', () => 'paid');
+    await pass(20_000);
+    expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
+  });
+
   it('is not undone by a mark that lands after it', async () => {
     const store = new MemoryStore();
     const writes = [down, (write) => sleep(5000).then(write)];

@@ -135,3 +135,22 @@ it('starts no run whose claim comes after the last wait, and releases that claim
   await pass(0);
   expect(await instanceOn(store).service.inspect('key')).toBeUndefined();
 });
+
+it('takes the calls of an attempt that began before shutdown, however long it runs', async () => {
+  const { service, close, start } = await setUp(HOSTS.Nest);
+  const work = gate();
+  const order = () => work.pass().then(() => service.execute('receipt', () => 'paid'));
+  const answer = outcomeOf(service.execute('order', order));
+  await work.reached;
+  const closed = close();
+  const others: ReturnType<typeof start>[] = [];
+  for (const key of ['in round 1', 'in round 2']) {
+    await pass(9000);
+    others.push(start(key));
+  }
+  await pass(3000);
+  work.open();
+  expect(await answer).toBe('paid');
+  for (const { open } of others) open();
+  await closed;
+});

@@ -2,7 +2,7 @@ import { connect } from 'node:net';
 import { PassThrough, Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
-import { expect, it } from '@jest/globals';
+import { expect, it, jest } from '@jest/globals';
 import { StreamableFile, UseInterceptors } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import { MemoryStore } from 'nestjs-idempotency';
@@ -161,17 +161,16 @@ eachServerInMemory(({ route }) => {
     await expectDone(app);
   });
 
-  it('never reruns a handler that has returned and does not answer a client that stays', async () => {
-    const work = gate();
-    const app = await route(
-      ({ res, run }) => void (run > 1 ? res.send() : work.pass().then(() => void res.send('late'))),
-      { ...own, options: shortRun },
-    );
-    const first = app.send();
-    await work.reached;
-    await expectDone(app);
-    work.open();
-    expect([(await first).text, (await app.send()).text]).toEqual(['late', 'late']);
+  it('does not take a callback that hangs before it has sent anything for a success', async () => {
+    const hung = gate();
+    const app = await route(({ res, run }) => void (run > 1 ? res.send('second') : hung.pass()), {
+      ...own,
+      options: shortRun,
+    });
+    app.send().catch(() => undefined);
+    await hung.reached;
+    await app.seen('lease-lost');
+    expect(await text(await retryUntilDecided(app))).toBe('second');
   });
 
   it.each([
@@ -201,6 +200,19 @@ eachServerInMemory(({ route }) => {
       await expectDone(app, 2);
     },
   );
+
+  it('lets other work run while it reads ahead through many small chunks', async () => {
+    const ROWS = 20_000;
+    let [rows, rowsInFirstTurn] = [0, 0];
+    function* table() {
+      setImmediate(() => (rowsInFirstTurn = rows));
+      for (; rows < ROWS; rows++) yield '1234567,a\n';
+    }
+    const app = await route(() => new StreamableFile(Readable.from(table())), {});
+    expect((await app.send()).bytes).toHaveLength(ROWS * 10);
+    expect(rowsInFirstTurn).toBeGreaterThan(0);
+    expect(rowsInFirstTurn).toBeLessThan(ROWS / 2);
+  });
 
   it('adds one listener to a connection, however many requests wait on it', async () => {
     const work = gate();
@@ -284,4 +296,34 @@ describeWith(['postgres'], 'a handler that streams inside its transaction', () =
     expect(await rows()).toBe(0);
     response.destroy();
   });
+});
+
+it('removes the mark of work that then fails only once, so that a slow removal erases no later result', async () => {
+  const [store, work, removal] = [new MemoryStore(), gate(), gate()];
+  const renew = jest.spyOn(store, 'renew');
+  let removals = 0;
+  const remove = (key) =>
+    (removals++ === 0 ? removal.pass() : Promise.resolve()).then(() => store.delete(key));
+  const app = await startRoute(
+    'Express',
+    ({ res, run }) =>
+      void (run > 1 ? res.send('paid') : work.pass().then(() => res.sendStatus(500))),
+    {
+      ...own,
+      module: { store: tampered(store, { delete: remove }), storeTimeout: 50 },
+      options: { lease: LEASE },
+    },
+  );
+  const socket = pipelined(app.port, ['key-1']);
+  await work.reached;
+  socket.resetAndDestroy();
+  await app.seen('complete');
+  work.open();
+  await app.seen('skip');
+  const tries = renew.mock.calls.length;
+  await until('two more tries', () => renew.mock.calls.length >= tries + 2);
+  expect(removals).toBe(1);
+  removal.open();
+  await until('the retry', async () => (await app.send()).text === 'paid');
+  expect([(await app.send()).replayed, app.runs]).toEqual([true, 2]);
 });

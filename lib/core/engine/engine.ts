@@ -28,7 +28,6 @@ type Bid = Run | StoreEntry | 'lost' | 'too late';
  * The claims are made here. `Run` makes the moves out of `running`.
  */
 export class Engine {
-  private readonly runs = new Set<Run>();
   private readonly holdBack: HoldBack;
 
   constructor(
@@ -96,11 +95,6 @@ export class Engine {
     }
   }
 
-  /** Stops renewing whatever still runs. */
-  endRuns(): void {
-    for (const run of this.runs) run.end();
-  }
-
   /** Makes one claim. Shutdown waits for it from now until the end of its run. */
   private async bid(call: Call, askedAt: number): Promise<Bid> {
     const { gateway } = this;
@@ -121,7 +115,7 @@ export class Engine {
       gateway.reporter.emit?.(call, { type: 'miss', storeTime });
       if (found.takeover) gateway.reporter.emit?.(call, { type: 'takeover' });
       run = new Run(gateway, call, claim, found.takeover, askedAt, this.onRunEnd);
-      this.runs.add(run);
+      this.shutdown.runs.add(run);
       return run;
     } finally {
       if (!run) gateway.tasks.delete(claim);
@@ -148,7 +142,7 @@ export class Engine {
     return this.gateway.renew(call, claim).catch(() => true);
   }
 
-  private readonly onRunEnd = (run: Run): void => void this.runs.delete(run);
+  private readonly onRunEnd = (run: Run): void => void this.shutdown.runs.delete(run);
 }
 
 export function claimFor({ fingerprint, policy: { lease, ttl } }: Call): Claim {

@@ -51,7 +51,7 @@ export class Executor {
     let outcome: Outcome;
     try {
       const attempt = new CallAttempt(call, { transactor, rules: work }, protection);
-      value = await this.shutdown.run(() => work.run(attempt, link));
+      value = await this.shutdown.trace(admission, () => work.run(attempt, link));
       const pending = work.outcomeOf(value, call);
       outcome = isPromise(pending) ? await pending : pending;
     } catch (error) {

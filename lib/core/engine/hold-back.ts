@@ -1,7 +1,5 @@
 import type { StoreHealth } from './store-health.js';
 
-/** Long enough for another instance's client to reconnect, which takes ioredis 5.2 seconds at most, and write. */
-const AFTER_FAILURE = 6500;
 /** A store that keeps failing now and then must not block a dead attempt's key for good. */
 const PER_KEY = 15_000;
 const MAX_KEYS = 10_000;
@@ -12,15 +10,15 @@ const MAX_KEYS = 10_000;
  */
 export class HoldBack {
   private readonly heldSince = new Map<string, number>();
+  private spell = 0;
 
   constructor(private readonly health: StoreHealth) {}
 
   covers(key: string): boolean {
-    const { heldSince } = this;
-    if (!this.health.hasFailedWithin(AFTER_FAILURE)) {
-      heldSince.clear();
-      return false;
-    }
+    const { heldSince, health } = this;
+    if (health.isSettled) return false;
+    if (this.spell !== health.spell) heldSince.clear();
+    this.spell = health.spell;
     const since = heldSince.get(key) ?? performance.now();
     heldSince.set(key, since);
     const [oldest] = heldSince.keys();

@@ -16,6 +16,8 @@ const MAX_REJECTIONS = 10;
 /** A write that has been sent. Its answer may come long after its deadline. */
 interface Copy {
   state: 'in flight' | 'stored' | 'not stored';
+  /** A mark was sent after it, and may have landed on top of it. */
+  isInDoubt?: boolean;
 }
 
 /** Gets one result into the store, one copy at a time, or failing that the fact that the work is done. */
@@ -113,15 +115,17 @@ export class ResultWriter {
 
   private send(record: IdempotencyRecord): Promise<boolean> {
     const { gateway, call, claim, marks } = this;
-    if (record.kind === 'done') return gateway.complete(call, claim, record, marks.follow);
+    if (record.kind === 'done') {
+      if (this.copy) this.copy.isInDoubt = true;
+      return gateway.complete(call, claim, record, marks.follow);
+    }
 
     return gateway.complete(call, claim, record, (answer) => {
       const copy: Copy = (this.copy = { state: 'in flight' });
       const land = (isStored: boolean): void => {
-        copy.state = isStored ? 'stored' : 'not stored';
-        if (!isStored) return;
-        this.isKept = true;
-        marks.outrank(() => gateway.complete(call, claim, record));
+        copy.state = isStored && !copy.isInDoubt ? 'stored' : 'not stored';
+        this.isKept ||= copy.state === 'stored';
+        if (isStored) marks.outrank(() => gateway.complete(call, claim, record));
       };
       answer.then(land, () => land(false));
     });

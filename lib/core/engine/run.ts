@@ -14,6 +14,7 @@ export class Run {
   private readonly marks: Marks;
   private markedDone?: Promise<unknown>;
   private writer?: ResultWriter;
+  private isRemovingMark = false;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -135,10 +136,19 @@ export class Run {
     await gateway.release(call, claim);
     // The work has failed after all, and a release leaves a completed key alone.
     if (this.markedDone && (await gateway.renew(call, claim))) {
-      await gateway.delete(call, 'running');
+      await this.removeMark();
     }
     this.marks.outrank(() => this.free());
     return true;
+  }
+
+  /** A delete checks no token. Of two in flight, the later could remove the next attempt's result. */
+  private async removeMark(): Promise<void> {
+    if (this.isRemovingMark) throw new Error('The mark is still being removed.');
+    await this.gateway.delete(this.call, 'running', (answer) => {
+      this.isRemovingMark = true;
+      answer.finally(() => (this.isRemovingMark = false)).catch(() => undefined);
+    });
   }
 
   private freeLater(): void {

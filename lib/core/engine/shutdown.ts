@@ -1,5 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Call, Origin } from './call.js';
+import type { Run } from './run.js';
 import type { StoreGateway } from './store-gateway.js';
 import { settlesWithin } from './timers.js';
 
@@ -20,16 +21,19 @@ const REFUSED_FROM: Record<Origin['source'], number> = {
 
 /** Winds the engine down, so that whatever has started is waited for, and no claim is left behind. */
 export class Shutdown {
+  /** Every run that has not ended. */
+  readonly runs = new Set<Run>();
   private stage = STAGE.open;
   /** Tells a running attempt's own calls from new ones. It slows every promise, so it is off until needed. */
   private readonly inside = new AsyncLocalStorage<true>();
+  private readonly traced = new WeakSet<Run>();
 
   constructor(private readonly gateway: StoreGateway) {}
 
   takes(call: Call): boolean {
     if (this.stage < REFUSED_FROM[call.origin.source]) return true;
     // Refusing these would lose work, or fail work that is half done.
-    return Boolean(call.isStep || call.isLastCopy || this.inside.getStore()) && this.starts(call);
+    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.starts(call);
   }
 
   /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
@@ -37,9 +41,12 @@ export class Shutdown {
     return this.stage < STAGE.noRuns || isStep === true;
   }
 
-  run<T>(work: () => T): T {
+  /** Only a direct call can be traced, since Nest starts a handler in a context of its own. */
+  trace<T>(run: Run, work: () => T): T {
     const isWindingDown = this.stage > STAGE.open && this.stage < STAGE.noRuns;
-    return isWindingDown ? this.inside.run(true, work) : work();
+    if (!isWindingDown || !isDirect(run.call)) return work();
+    this.traced.add(run);
+    return this.inside.run(true, work);
   }
 
   /** Waits for what runs now, and then for what has started meanwhile. */
@@ -58,6 +65,12 @@ export class Shutdown {
     await this.releaseStrays();
     this.gateway.pauses.end();
     this.inside.disable();
+    for (const run of this.runs) run.end();
+  }
+
+  private mayBeNested(call: Call): boolean {
+    if (!isDirect(call)) return false;
+    return this.inside.getStore() ?? [...this.runs].some((run) => !this.traced.has(run));
   }
 
   private advanceTo(stage: number): void {
@@ -72,4 +85,8 @@ export class Shutdown {
   private async releaseStrays(): Promise<void> {
     await settlesWithin(this.gateway.strays.sweep(), SHUTDOWN_GRACE);
   }
+}
+
+function isDirect({ origin }: Call): boolean {
+  return REFUSED_FROM[origin.source] === STAGE.noCalls;
 }

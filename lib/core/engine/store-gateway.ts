@@ -24,6 +24,9 @@ import { StoreTimeout, type Pauses } from './timers.js';
 import { Unwritten } from './unwritten.js';
 import { Valve, type Lane } from './valve.js';
 
+/** Is given the store's own answer, which has no deadline. */
+type OnSent = (answer: Promise<boolean>) => void;
+
 /** The engine's one way to the store: it adds the valve, the record format and error reports. */
 export class StoreGateway {
   readonly tasks = new Tasks();
@@ -61,22 +64,23 @@ export class StoreGateway {
     }
   }
 
-  renew(call: Call, claim: Claim): Promise<boolean> {
-    return this.ask(call, 'renew', 'renewal', () => this.store.renew(call.storeKey, claim));
+  async renew(call: Call, claim: Claim): Promise<boolean> {
+    const { storeKey } = call;
+    try {
+      return await this.ask(call, 'renew', 'renewal', () => this.store.renew(storeKey, claim));
+    } catch (error) {
+      // A rejected renewal alone is no outage, but it may be the only sign of one.
+      if (!this.health.isFailing) {
+        this.valve.pass('running', storeKey, () => this.store.get(storeKey)).catch(() => undefined);
+      }
+      throw error;
+    }
   }
 
-  /** `onSent` is given the store's own answer, which has no deadline. */
-  complete(
-    call: Call,
-    claim: Claim,
-    record: IdempotencyRecord,
-    onSent?: (answer: Promise<boolean>) => void,
-  ): Promise<boolean> {
-    return this.ask(call, 'complete', 'result', () => {
-      const answer = this.store.complete(call.storeKey, claim, this.write(call, record));
-      onSent?.(answer);
-      return answer;
-    });
+  complete(call: Call, claim: Claim, record: IdempotencyRecord, onSent?: OnSent): Promise<boolean> {
+    const send = (): Promise<boolean> =>
+      this.store.complete(call.storeKey, claim, this.write(call, record));
+    return this.ask(call, 'complete', 'result', followed(send, onSent));
   }
 
   /** No deadline: the statement is part of the app's transaction, under the app's own limits. */
@@ -116,8 +120,9 @@ export class StoreGateway {
     return this.ask(call, 'get', lane, () => this.store.get(call.storeKey));
   }
 
-  delete(call: Call, lane = laneOf(call)): Promise<boolean> {
-    return this.ask(call, 'delete', lane, () => this.store.delete(call.storeKey));
+  delete(call: Call, lane = laneOf(call), onSent?: OnSent): Promise<boolean> {
+    const send = (): Promise<boolean> => this.store.delete(call.storeKey);
+    return this.ask(call, 'delete', lane, followed(send, onSent));
   }
 
   /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
@@ -166,6 +171,14 @@ export class StoreGateway {
     this.reporter.error(call, operation, error);
     return isRefusal(error) ? error : refuse.storeUnavailable(call.policy.retryAfter, error);
   }
+}
+
+function followed(send: () => Promise<boolean>, onSent?: OnSent): () => Promise<boolean> {
+  return () => {
+    const answer = send();
+    onSent?.(answer);
+    return answer;
+  };
 }
 
 function laneOf({ isStep }: Call): Lane {

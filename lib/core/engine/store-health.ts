@@ -1,6 +1,8 @@
 /** Fewer silent keys than this may be locked rows, in a store that works. */
 const SILENT_KEYS = 5;
 const PROBE_INTERVAL = 1000;
+/** Long enough for another instance's client to reconnect, which takes ioredis 5.2 seconds at most, and write. */
+const SETTLING = 6500;
 
 /** What this process has lately seen of the store. */
 export class StoreHealth {
@@ -8,6 +10,8 @@ export class StoreHealth {
   answers = 0;
   /** Whether the last thing seen was a failure. */
   isFailing = false;
+  /** Counts up at each failure that follows a settled time. */
+  spell = 0;
   private recoveredAt = -Infinity;
   private readonly silentKeys = new Set<string>();
   private nextProbeAt = -Infinity;
@@ -16,8 +20,8 @@ export class StoreHealth {
     return this.silentKeys.size >= SILENT_KEYS;
   }
 
-  hasFailedWithin(milliseconds: number): boolean {
-    return this.isFailing || performance.now() - this.recoveredAt < milliseconds;
+  get isSettled(): boolean {
+    return !this.isFailing && performance.now() - this.recoveredAt >= SETTLING;
   }
 
   /** While the store is down, one call at a time goes to see whether it is back. */
@@ -42,6 +46,7 @@ export class StoreHealth {
   }
 
   noteFailure(): void {
+    if (this.isSettled) this.spell++;
     this.isFailing = true;
   }
 

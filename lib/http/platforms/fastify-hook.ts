@@ -97,7 +97,8 @@ function copyStream(source: NodeJS.ReadableStream, recording: Recording): Transf
       if (!recording.isActive) return callback(null, chunk);
       recording.add(chunk);
       if (recording.looksComplete) finish((error) => callback(error, chunk));
-      else callback(null, chunk);
+      else if (recording.readsAhead) callback(null, chunk);
+      else setImmediate(callback, null, chunk);
     },
     flush: finish,
   });

@@ -25,6 +25,9 @@ const NOBODY: RecordingListener = {
   onDropped: () => undefined,
 };
 
+/** A source that is in memory gives all its chunks in one turn of the event loop, unless it is made to wait. */
+const CHUNKS_AHEAD = 1000;
+
 /** A copy of a response as it goes out, up to a size limit. */
 export class Recording {
   head?: LiveHead;
@@ -62,6 +65,11 @@ export class Recording {
 
   get isOverLimit(): boolean {
     return this.size > this.limit || this.isDeclaredOverLimit;
+  }
+
+  /** Whether the next chunk may be read without waiting. */
+  get readsAhead(): boolean {
+    return this.chunks.length < CHUNKS_AHEAD;
   }
 
   add(chunk: string | Uint8Array, encoding?: BufferEncoding): void {

@@ -123,8 +123,7 @@ export class ResponseRecorder {
     if (recording.isOverLimit) return original.write.apply(raw, args);
     // The rest is wanted for the retry, so the writer does not wait for a client that is slow or gone.
     if (isGone(raw)) return this.accept(args, false);
-    original.write.apply(raw, args);
-    return true;
+    return original.write.apply(raw, args) || recording.readsAhead;
   }
 
   /** Calls back at once, since a writer may wait for that before it calls `end`. */
