@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # npm cannot install from a shallow clone's git URL.
+          # npm cannot install from a shallow clone's git URL, and the fault campaign builds the first release.
           fetch-depth: 0
       - uses: actions/setup-node@v4
         with:

@@ -20,7 +20,20 @@ export interface Exchange {
   /** A status, or how the request ended without one. */
   outcome: number | 'broken' | 'hung up' | 'hung';
   body?: string;
+  /** The app process that was asked. */
+  instance?: number;
+  isReplay?: boolean;
+  /** Which 410 it was. */
+  code?: string;
 }
+
+/** The 410 that says "done, result not kept". */
+export const isNotKept = ({ code }: Exchange): boolean => code === 'IDEMPOTENCY_RESULT_UNAVAILABLE';
+
+export const isFinal = ({ outcome }: Exchange): boolean => outcome === 201 || outcome === 410;
+
+/** For how long after it saw the store fail an instance answers 409 in place of a takeover, and at most for one key. */
+export const HOLD_BACK = { afterFailure: 6500, perKey: 15_000 };
 
 export interface Operation {
   id: string;

@@ -1,6 +1,9 @@
-// npm run chaos -- [redis] [failover] [postgres] [mysql] [mongodb] [--short] [--seed S] [--faults N] [--only FAULT] [--without SAFEGUARD]
+// npm run chaos -- [redis] [failover] [postgres] [mysql] [mongodb] [overlap-redis] [overlap-postgres]
+//   [--short] [--seed S] [--faults N] [--size N] [--only FAULT] [--without SAFEGUARD]
 import { parseArgs } from 'node:util';
 import { stopPrograms } from '../support/servers/process.js';
+import { overlapCampaign, STORES } from './overlap/campaign.js';
+import type { StoreName } from './overlap/settings.js';
 import { paymentsCampaign } from './payments/campaign.js';
 import { DATABASES } from './payments/databases.js';
 import { failoverCampaign, redisCampaign, type Plan } from './redis.campaign.js';
@@ -13,6 +16,7 @@ const { values, positionals } = parseArgs({
     short: { type: 'boolean' },
     seed: { type: 'string' },
     faults: { type: 'string' },
+    size: { type: 'string' },
     only: { type: 'string', multiple: true },
     without: { type: 'string' },
   },
@@ -23,7 +27,7 @@ function plan(full: [faults: number, size: number], short: [faults: number, size
   return {
     seed: values.seed ?? '1',
     faults: Number(values.faults ?? faults),
-    size,
+    size: Number(values.size ?? size),
     without: values.without,
     only: values.only,
   };
@@ -48,6 +52,12 @@ async function payments(database: string) {
   await campaign(`${title}, without it`, 'harm', run(true));
 }
 
+async function overlap(store: StoreName, requests: number) {
+  await campaign(`${STORES[store].title}, with faults that overlap`, 'no harm', () =>
+    overlapCampaign(plan([12, requests], [3, 0]), store, values.short === true),
+  );
+}
+
 const MODES = {
   async redis() {
     await campaign('Redis with AOF', 'no harm', () => redisCampaign(plan([204, 100_000], [12, 0])));
@@ -62,6 +72,8 @@ const MODES = {
     }
   },
   ...Object.fromEntries(Object.keys(DATABASES).map((name) => [name, () => payments(name)])),
+  'overlap-redis': () => overlap('redis', 1_000_000),
+  'overlap-postgres': () => overlap('postgres', 100_000),
 };
 
 setTimeout(() => {

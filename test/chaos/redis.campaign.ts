@@ -6,6 +6,7 @@ import { ask, SENTINEL_NAME, startRedis, startSentinelSet } from '../support/ser
 import { readLedgers, report } from './checker.js';
 import type { Operation } from './history.js';
 import { Rig, type Injector } from './rig.js';
+import { idOf, sentFor } from './users.js';
 
 export interface Plan {
   seed: string;
@@ -18,8 +19,7 @@ export interface Plan {
 }
 
 const CLIENTS = 48;
-const USERS = 3;
-const DURABLE = ['--appendonly', 'yes', '--appendfsync', 'always'];
+export const DURABLE = ['--appendonly', 'yes', '--appendfsync', 'always'];
 
 export async function redisCampaign(plan: Plan): Promise<number> {
   const lease = 1500;
@@ -136,22 +136,11 @@ async function run(
   if (chosen.length === 0) {
     throw new Error(`--only matches none of: ${Object.keys(injectors).join(', ')}.`);
   }
-  // Users share their keys and bodies, so only the scope keeps them apart.
-  const sentFor = ({ id, isStrict }: Operation) => {
-    const [user, key] = id.split('/');
-    return {
-      path: isStrict ? '/reject' : '/retry',
-      key,
-      headers: { 'x-user': user },
-      body: { key },
-    };
-  };
   let areFaultsOver = false;
 
   const client = async () => {
     while (!areFaultsOver || rig.requests < plan.size) {
-      const number = rig.operations.length;
-      const id = `user-${number % USERS}/key-${Math.floor(number / USERS)}`;
+      const id = idOf(rig.operations.length);
       const operation: Operation = {
         id,
         isStrict: chance(plan.seed, id, 'strict') < 0.3,

@@ -1,12 +1,14 @@
 import { randomUUID } from 'node:crypto';
 import { Agent } from 'node:http';
 import { join } from 'node:path';
+import { buffer } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { RedisOptions } from 'ioredis';
-import { send, type Sent } from '../support/client.js';
+import { Answer, open, send, type Sent } from '../support/client.js';
 import { chance } from '../support/random.js';
 import { scratchFolder, startNode, until, type Server } from '../support/servers/process.js';
-import { now, type Exchange, type Fault, type Operation } from './history.js';
+import { isFinal, now, type Fault, type Operation } from './history.js';
+import type { OverlapSettings } from './overlap/settings.js';
 
 export interface PaymentSettings {
   /** A name in `DATABASES`. */
@@ -27,6 +29,19 @@ export interface AppSettings {
   waitForReplicas?: number;
   sabotage?: string;
   payments?: PaymentSettings;
+  overlap?: OverlapSettings;
+}
+
+export interface Request extends Sent {
+  /** For how many milliseconds the client stops reading a successful response. */
+  stall?: number;
+}
+
+export interface Retries {
+  /** The number of the first try, which seeds its choices. */
+  first: number;
+  limit: number;
+  pause: (tries: number) => number;
 }
 
 /** A fault. It resolves when the thing that it broke works again. */
@@ -35,7 +50,7 @@ export type Injector = (instance: number) => Promise<unknown>;
 const INSTANCES = 3;
 /** Far longer than any handler and any pause. */
 const HANG_LIMIT = 30_000;
-const MAX_TRIES = 600;
+const EAGER: Retries = { first: 0, limit: 600, pause: () => 100 };
 
 /** App processes, clients that retry against them, and a record of both. */
 export class Rig {
@@ -43,12 +58,14 @@ export class Rig {
   readonly faults: Fault[] = [];
   requests = 0;
   isHangingUp = false;
+  /** The instances that a load balancer would send nothing to. */
+  readonly absent = new Set<number>();
   /** Only with a `timeout` does an agent drop an idle connection before the server does, and so avoid a reset. */
   private readonly agent = new Agent({ keepAlive: true, timeout: HANG_LIMIT });
 
   private constructor(
     private readonly settings: Omit<AppSettings, 'instance' | 'ledger'>,
-    private readonly apps: Server[],
+    readonly apps: Server[],
     readonly ledgers: string[],
   ) {}
 
@@ -80,9 +97,7 @@ export class Rig {
   async inject(name: string, injector: Injector): Promise<void> {
     const draw = (purpose: string) => chance(this.settings.seed, this.faults.length, purpose);
     await sleep(200 + draw('gap') * 400);
-    if (this.apps.some((app) => !app.isRunning)) {
-      throw new Error(`An app died by itself:\n${this.apps.map(({ output }) => output).join('')}`);
-    }
+    this.checkApps();
     const [instance, from] = [Math.floor(draw('instance') * INSTANCES), now()];
     await injector(instance);
     if (!(name in this.processFaults)) await this.recovered();
@@ -94,6 +109,12 @@ export class Rig {
     });
   }
 
+  checkApps(): void {
+    if (this.apps.some((app) => !app.isRunning)) {
+      throw new Error(`An app died by itself:\n${this.apps.map(({ output }) => output).join('')}`);
+    }
+  }
+
   /** One fault at a time: this one is over when every app reaches the store again, and has renewed its leases. */
   private async recovered(): Promise<void> {
     const probe = async ({ port }: Server) =>
@@ -103,29 +124,30 @@ export class Rig {
   }
 
   /** Retries until the answer is final. Like a real client, it also gives up on a slow request and sends another. */
-  async perform(operation: Operation, sent: Sent): Promise<void> {
-    const isFinal = ({ outcome }: Exchange) => outcome === 201 || outcome === 410;
+  async perform(operation: Operation, sent: Request, retries = EAGER): Promise<void> {
+    const { first, limit, pause } = retries;
     const pending: Promise<void>[] = [];
-    for (let tries = 0; tries < MAX_TRIES && !operation.exchanges.some(isFinal); tries++) {
+    for (let tries = first; tries < first + limit && !operation.exchanges.some(isFinal); tries++) {
       const copies = chance(this.settings.seed, operation.id, tries, 'double click') < 0.15 ? 2 : 1;
       const round = Array.from({ length: copies }, (_, copy) =>
         this.ask(operation, sent, tries * 2 + copy),
       );
       pending.push(...round);
       await Promise.race([Promise.all(round), sleep(400)]);
-      if (!operation.exchanges.some(isFinal)) await sleep(100);
+      if (!operation.exchanges.some(isFinal)) await sleep(pause(tries - first));
     }
     await Promise.all(pending);
   }
 
-  async ask(operation: Operation, sent: Sent, number: number): Promise<void> {
+  async ask(operation: Operation, sent: Request, number: number): Promise<void> {
     const draw = (purpose: string) => chance(this.settings.seed, operation.id, number, purpose);
     const hangsUp = this.isHangingUp && draw('hangs up') < 0.7;
     const signal = AbortSignal.timeout(hangsUp ? Math.floor(draw('when') * 30) : HANG_LIMIT);
     const headers = { ...sent.headers, 'x-try': number };
     const sentAt = now();
     this.requests++;
-    const answer = await send(this.apps[Math.floor(draw('instance') * INSTANCES)].port, {
+    const instance = this.route(draw('instance'));
+    const answer = await receive(this.apps[instance].port, {
       ...sent,
       headers,
       signal,
@@ -136,11 +158,36 @@ export class Rig {
       sentAt,
       endedAt: now(),
       outcome,
-      body: outcome === 201 ? answer?.text : undefined,
+      body: outcome === 201 ? textOf(answer!) : undefined,
+      instance,
+      isReplay: answer?.replayed,
+      code: outcome === 410 ? String(answer!.json.code) : undefined,
     });
+  }
+
+  private route(draw: number): number {
+    const present = [...this.apps.keys()].filter((instance) => !this.absent.has(instance));
+    return present[Math.floor(draw * present.length)];
   }
 
   close(): void {
     this.agent.destroy();
   }
+}
+
+async function receive(port: number, sent: Request): Promise<Answer> {
+  const response = await open(port, sent);
+  if (sent.stall && response.statusCode === 201) {
+    // If the connection breaks meanwhile, the read below fails.
+    response.on('error', () => undefined);
+    await sleep(sent.stall);
+  }
+  return new Answer(response, await buffer(response));
+}
+
+/** Keeps only the length of any padding, so that the history fits in memory. */
+function textOf({ text }: Answer): string {
+  if (!text.includes('  ')) return text;
+  // Copied, because a slice of a string keeps all of it alive.
+  return Buffer.from(text.replace(/  +/, ({ length }) => `${length} spaces`)).toString();
 }

@@ -122,7 +122,7 @@ async function sendAllAgain(rig: Rig): Promise<void> {
 }
 
 /** Gives a count a lease's time to reach zero, since a rollback may still be on its way. */
-async function settled(count: () => Promise<number>): Promise<number> {
+export async function settled(count: () => Promise<number>): Promise<number> {
   if ((await count()) === 0) return 0;
   await sleep(LEASE);
   return count();

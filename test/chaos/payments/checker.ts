@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Charge } from '../../../sample/payments/fake-provider.js';
 import type { Receipt } from '../../../sample/payments/ledger.js';
-import type { Operation } from '../history.js';
+import { isNotKept, type Operation } from '../history.js';
 
 export const FINDINGS = [
   'no row',
@@ -16,10 +16,11 @@ export type Finding = (typeof FINDINGS)[number];
 
 /** What went wrong with one payment, given its rows in the ledger and its charges at the provider. */
 export function examine({ exchanges }: Operation, rows: Receipt[], charges: Charge[]): Finding[] {
-  // A 409, a 5xx or no response asks for a retry. Anything else is an answer.
+  // A 409, a 5xx or no response asks for a retry. "Done, result not kept" contradicts no answer.
   const answers = new Set(
     exchanges
       .filter(({ outcome }) => typeof outcome === 'number' && outcome !== 409 && outcome < 500)
+      .filter((exchange) => !isNotKept(exchange))
       .map(({ outcome, body }) => body ?? outcome),
   );
   const isReceipt = (body: string) =>
@@ -29,7 +30,8 @@ export function examine({ exchanges }: Operation, rows: Receipt[], charges: Char
         charges.some(({ id }) => id === row.charge),
     );
   // The last request is the one that was sent after all the faults.
-  const last = exchanges.at(-1)?.body;
+  const last = exchanges.at(-1);
+  const isSaidDone = last !== undefined && isNotKept(last);
 
   const found: Record<Finding, boolean> = {
     'no row': rows.length === 0,
@@ -37,7 +39,7 @@ export function examine({ exchanges }: Operation, rows: Receipt[], charges: Char
     'no charge': charges.length === 0,
     'two or more charges': charges.length > 1,
     'two answers': answers.size > 1,
-    'no receipt': last === undefined || !isReceipt(last),
+    'no receipt': last?.body === undefined ? !isSaidDone : !isReceipt(last.body),
     hung: exchanges.some(({ outcome }) => outcome === 'hung'),
   };
   return FINDINGS.filter((finding) => found[finding]);
@@ -89,7 +91,7 @@ export function report(
   ) as Totals;
 }
 
-function byReference<T extends { reference: string }>(items: T[]): Map<string, T[]> {
+export function byReference<T extends { reference: string }>(items: T[]): Map<string, T[]> {
   const groups = new Map<string, T[]>();
   for (const item of items) {
     groups.set(item.reference, [...(groups.get(item.reference) ?? []), item]);

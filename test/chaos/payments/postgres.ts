@@ -27,7 +27,7 @@ export const postgres: Database = {
 };
 
 /** On a new connection each time, which no earlier crash can have broken. */
-async function query(url: string, sql: string) {
+export async function query(url: string, sql: string) {
   const client = new pg.Client(url);
   await client.connect();
   return (await client.query(sql).finally(() => client.end())).rows;

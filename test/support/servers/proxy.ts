@@ -11,6 +11,8 @@ export interface Proxy {
    * the connection, after the server has acted.
    */
   dropsReply: (request: Buffer) => boolean;
+  /** Decides when a request of this many bytes goes on to the server. It must keep their order. */
+  delay: (bytes: number, forward: () => void) => void;
   /** Cuts every connection, and says how many there were. New ones are still accepted. */
   cut(): number;
   close(): void;
@@ -28,14 +30,19 @@ export async function startProxy(targetPort: number): Promise<Proxy> {
       sockets.add(socket);
       socket
         .on('error', () => other.destroy())
-        .on('close', () => sockets.delete(socket) && other.end());
+        .on('close', () => {
+          sockets.delete(socket);
+          // The end of a connection must not overtake its requests.
+          if (socket === client) proxy.delay(0, () => other.end());
+          else other.end();
+        });
     }
     clients.add(client.on('close', () => clients.delete(client)));
     let request: Buffer = Buffer.alloc(0);
     client.on('data', (chunk: Buffer) => {
       request = chunk;
       if (proxy.dropsRequest(request)) client.destroy();
-      else upstream.write(request);
+      else proxy.delay(chunk.length, () => upstream.write(chunk));
     });
     upstream.on('data', (chunk) =>
       client.destroyed || proxy.dropsReply(request) ? client.destroy() : client.write(chunk),
@@ -45,6 +52,7 @@ export async function startProxy(targetPort: number): Promise<Proxy> {
     port: await freePort(),
     dropsRequest: () => false,
     dropsReply: () => false,
+    delay: (_bytes, forward) => forward(),
     cut: () => [...clients].map((client) => client.destroy()).length,
     close() {
       server.close();

@@ -1,0 +1,19 @@
+import type { Sent } from '../support/client.js';
+import type { Operation } from './history.js';
+
+export const USERS = ['user-0', 'user-1', 'user-2'];
+
+/** Users share their keys and bodies, so only the scope keeps them apart. */
+export function idOf(number: number, kind = 'key'): string {
+  return `${USERS[number % USERS.length]}/${kind}-${Math.floor(number / USERS.length)}`;
+}
+
+export function sentFor({ id, isStrict }: Pick<Operation, 'id' | 'isStrict'>): Sent {
+  const [user, key] = id.split('/');
+  return {
+    path: isStrict ? '/reject' : '/retry',
+    key,
+    headers: { 'x-user': user },
+    body: { key },
+  };
+}
