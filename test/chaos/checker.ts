@@ -1,5 +1,12 @@
 import { readFileSync } from 'node:fs';
-import type { Fault, LedgerLine, Operation } from './history.js';
+import {
+  HOLD_BACK,
+  isNotKept,
+  type Exchange,
+  type Fault,
+  type LedgerLine,
+  type Operation,
+} from './history.js';
 
 /** Each of these counts keys, and must be zero. */
 export const VIOLATIONS = [
@@ -57,11 +64,17 @@ export function examine(
 
   const isBlockedAt = (sentAt: number, endedAt: number) => {
     const causes = [
-      ...faults.filter(({ from }) => from <= endedAt).map(({ to }) => to),
+      ...faults.filter(({ from }) => from <= endedAt).map(takeoversResumeAt),
       ...runs.filter(({ start }) => start.arrivedAt! <= endedAt).map((run) => run.endedAt),
     ];
     return sentAt > Math.max(exchanges[0].sentAt, ...causes) + lease + SLACK;
   };
+
+  const isUnknown = (exchange: Exchange) => exchange.outcome === 410 && !isNotKept(exchange);
+  const isAnswer = (exchange: Exchange) =>
+    exchange.outcome === 201 ||
+    (isNotKept(exchange) && effects.length > 0) ||
+    (isUnknown(exchange) && isStrict);
 
   const found: Record<Finding, boolean> = {
     'two answers': bodies.size > 1,
@@ -70,13 +83,18 @@ export function examine(
     blocked:
       exchanges.some(
         ({ outcome, sentAt, endedAt }) => outcome === 409 && isBlockedAt(sentAt, endedAt),
-      ) || !exchanges.some(({ outcome }) => outcome === 201 || (outcome === 410 && isStrict)),
+      ) || !exchanges.some(isAnswer),
     hung: exchanges.some(({ outcome }) => outcome === 'hung'),
     'other reruns': effects.length > 1 && !isAfterDeath,
     'reruns after death': effects.length > 1 && isAfterDeath,
-    'refused as unknown': exchanges.some(({ outcome }) => outcome === 410),
+    'refused as unknown': exchanges.some(isUnknown),
   };
   return (Object.keys(found) as Finding[]).filter((finding) => found[finding]);
+}
+
+/** After a fault of the store, the apps hold back their takeovers. */
+function takeoversResumeAt({ to, instance }: Fault): number {
+  return instance === undefined ? to + HOLD_BACK.afterFailure : to;
 }
 
 function runsIn(ledger: LedgerLine[], faults: Fault[]): Run[] {
