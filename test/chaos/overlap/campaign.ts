@@ -31,8 +31,8 @@ export const STORES: Record<StoreName, { title: string; start: () => Promise<Sta
 
 /** `calm` is the longest time between two rounds. In a full run it is often longer than a hold-back. */
 const TEMPO = {
-  full: { clients: 48, warmUp: 5000, calm: 10_000 },
-  short: { clients: 16, warmUp: 1000, calm: 500 },
+  full: { clientShare: 1, warmUp: 5000, calm: 10_000 },
+  short: { clientShare: 1 / 3, warmUp: 1000, calm: 500 },
 };
 const OVERLOAD_EVERY = 4;
 
@@ -80,12 +80,13 @@ export async function overlapCampaign(
 async function play(plan: Plan, tempo: typeof TEMPO.full, rig: Rig, stage: Stage) {
   const { seed } = plan;
   const ports = rig.apps.map(({ port }) => port);
-  const traffic = new Traffic(rig, stage, seed, tempo.clients);
+  const traffic = new Traffic(rig, stage, seed, Math.round(stage.clients * tempo.clientShare));
   const faults = new Faults(rig, stage, traffic);
   const hands = deal(seed, chosen(Object.keys(faults.kinds), plan.only));
 
   await introduceUsers(ports[0]);
   await traffic.steadyDuring(sleep(tempo.warmUp));
+  await traffic.settled();
   const capacity = await measureCapacity(stage, traffic);
   await traffic.settled();
   const { live: base } = await readMemory(ports[LONG_LIVED]);

@@ -26,8 +26,9 @@ export async function postgresStage(): Promise<Stage> {
     server,
     link,
     settings: { store: 'postgres', storeUrls, providerUrl: provider.url },
-    bandwidth: 250_000,
-    pace: 300,
+    bandwidth: 500_000,
+    clients: 18,
+    pace: 100,
     strictShare: 0,
     // Each of its backends leads a process group of its own, so no one signal stops them all.
     freeze: (during) => link.frozen(during),

@@ -22,6 +22,7 @@ export async function redisStage(): Promise<Stage> {
     link,
     settings: { store: 'redis', storeUrls },
     bandwidth: 100_000,
+    clients: 48,
     pace: 60,
     strictShare: 0.3,
     async freeze(during) {

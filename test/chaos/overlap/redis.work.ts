@@ -24,7 +24,8 @@ export async function redisWork(release: Release, url: string, note: Journal): P
     async perform(result) {
       const { operation, attempt } = result;
       note({ type: 'effect', operation, attempt });
-      await sleep(chance(operation, 'after') * 10);
+      // A few linger, so that faults land between the effect and its record.
+      await sleep(chance(operation, 'lingers') < 0.02 ? 500 : chance(operation, 'after') * 10);
       if (!isLarge(operation)) return result;
       return new StreamableFile(Readable.from(chunksOf(Buffer.from(JSON.stringify(result)))));
     },

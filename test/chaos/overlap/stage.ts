@@ -11,6 +11,7 @@ export interface Stage {
   settings: OverlapSettings;
   /** Bytes a second while it is throttled: few enough for two cores to offer it twice too much. */
   bandwidth: number;
+  clients: number;
   /** Milliseconds between a client's new keys. */
   pace: number;
   /** The share of keys that go to the route with `onAbandoned: 'reject'`. */

@@ -7,7 +7,7 @@ import { LARGE } from './settings.js';
 import type { Stage } from './stage.js';
 
 /** A client leaves a key that takes longer to retry by itself, and starts the next. */
-const ATTENTION = 300;
+const ATTENTION = 600;
 /** For each client. Without a limit, an outage's refusals would be most of the run. */
 const WAITING_KEYS = 8;
 /** After a new key, how often a client also repeats an earlier one. */
