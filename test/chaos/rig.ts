@@ -1,14 +1,14 @@
 import { randomUUID } from 'node:crypto';
 import { Agent } from 'node:http';
 import { join } from 'node:path';
-import { buffer } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { RedisOptions } from 'ioredis';
-import { Answer, open, send, type Sent } from '../support/client.js';
+import { send, type Answer } from '../support/client.js';
 import { chance } from '../support/random.js';
 import { scratchFolder, startNode, until, type Server } from '../support/servers/process.js';
 import { isFinal, now, type Fault, type Operation } from './history.js';
 import type { OverlapSettings } from './overlap/settings.js';
+import { post, type Request } from './post.js';
 
 export interface PaymentSettings {
   /** A name in `DATABASES`. */
@@ -30,11 +30,6 @@ export interface AppSettings {
   sabotage?: string;
   payments?: PaymentSettings;
   overlap?: OverlapSettings;
-}
-
-export interface Request extends Sent {
-  /** For how many milliseconds the client stops reading a successful response. */
-  stall?: number;
 }
 
 export interface Retries {
@@ -142,18 +137,14 @@ export class Rig {
   async ask(operation: Operation, sent: Request, number: number): Promise<void> {
     const draw = (purpose: string) => chance(this.settings.seed, operation.id, number, purpose);
     const hangsUp = this.isHangingUp && draw('hangs up') < 0.7;
-    const signal = AbortSignal.timeout(hangsUp ? Math.floor(draw('when') * 30) : HANG_LIMIT);
+    const patience = hangsUp ? Math.floor(draw('when') * 30) : HANG_LIMIT;
     const headers = { ...sent.headers, 'x-try': number };
     const sentAt = now();
     this.requests++;
     const instance = this.route(draw('instance'));
-    const answer = await receive(this.apps[instance].port, {
-      ...sent,
-      headers,
-      signal,
-      agent: this.agent,
-    }).catch(() => undefined);
-    const outcome = answer?.status ?? (!signal.aborted ? 'broken' : hangsUp ? 'hung up' : 'hung');
+    const ending = await post(this.apps[instance].port, { ...sent, headers }, this.agent, patience);
+    const answer = typeof ending === 'string' ? undefined : ending;
+    const outcome = answer?.status ?? (ending === 'broken' ? ending : hangsUp ? 'hung up' : 'hung');
     operation.exchanges.push({
       sentAt,
       endedAt: now(),
@@ -173,16 +164,6 @@ export class Rig {
   close(): void {
     this.agent.destroy();
   }
-}
-
-async function receive(port: number, sent: Request): Promise<Answer> {
-  const response = await open(port, sent);
-  if (sent.stall && response.statusCode === 201) {
-    // If the connection breaks meanwhile, the read below fails.
-    response.on('error', () => undefined);
-    await sleep(sent.stall);
-  }
-  return new Answer(response, await buffer(response));
 }
 
 /** Keeps only the length of any padding, so that the history fits in memory. */

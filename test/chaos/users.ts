@@ -1,5 +1,5 @@
-import type { Sent } from '../support/client.js';
 import type { Operation } from './history.js';
+import type { Request } from './post.js';
 
 export const USERS = ['user-0', 'user-1', 'user-2'];
 
@@ -8,7 +8,7 @@ export function idOf(number: number, kind = 'key'): string {
   return `${USERS[number % USERS.length]}/${kind}-${Math.floor(number / USERS.length)}`;
 }
 
-export function sentFor({ id, isStrict }: Pick<Operation, 'id' | 'isStrict'>): Sent {
+export function sentFor({ id, isStrict }: Pick<Operation, 'id' | 'isStrict'>): Request {
   const [user, key] = id.split('/');
   return {
     path: isStrict ? '/reject' : '/retry',

@@ -29,7 +29,7 @@ export function examineAnswers(
 ): string[] {
   const began = Math.min(...exchanges.map(({ sentAt }) => sentAt));
   const disturbances = (until: number) =>
-    [...evidence.faults, ...evidence.stalls].filter((span) => overlaps(span, began, until));
+    [...evidence.aftermaths, ...evidence.stalls].filter((span) => overlaps(span, began, until));
 
   const isOverdue = ({ sentAt, endedAt, instance }: Exchange) => {
     const started = runs.filter(({ start, claim }) => (claim?.sentAt ?? start.at) <= endedAt);

@@ -4,6 +4,7 @@ import type { Server } from 'node:http';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Controller, Get, Module, Post, Req, ServiceUnavailableException } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
+import { FastifyAdapter } from '@nestjs/platform-fastify';
 import type * as Library from 'nestjs-idempotency';
 import { chance } from '../../support/random.js';
 import type { AppSettings } from '../rig.js';
@@ -87,10 +88,11 @@ const store = witnessed(await without(sabotage, work.store), note);
 })
 class Root {}
 
-const app = await NestFactory.create(Root, { logger: false });
-app.use((request, _response, next) => {
-  request.user = { id: request.headers['x-user'] };
-  next();
+const adapter = new FastifyAdapter();
+const app = await NestFactory.create(Root, adapter, { logger: false });
+adapter.getInstance().addHook('onRequest', (request, _reply, done) => {
+  Object.assign(request, { user: { id: request.headers['x-user'] } });
+  done();
 });
 app.enableShutdownHooks();
 const server: Server = await app.listen(process.env.PORT!, '127.0.0.1');

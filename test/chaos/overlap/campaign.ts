@@ -135,14 +135,15 @@ async function gather(
   stalls: Fault[],
 ): Promise<Evidence> {
   const journals = await readJournals(rig.ledgers, USERS);
-  const faults = rounds.flatMap(({ faults, recoveredAt }) =>
+  const aftermaths = rounds.flatMap(({ faults, recoveredAt }) =>
     faults.map((fault) => ({ ...fault, to: recoveredAt })),
   );
-  // A process that is killed while it is paused never notes its stall.
   return {
     ...journals,
+    // A process that is killed while it is paused never notes its stall.
     stalls: [...journals.stalls, ...pauses],
     exits,
-    faults: [...faults, ...stalls],
+    faults: [...rounds.flatMap(({ faults }) => faults), ...stalls],
+    aftermaths: [...aftermaths, ...stalls],
   };
 }

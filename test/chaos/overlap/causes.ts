@@ -21,7 +21,7 @@ export interface Repeat {
   cause: Cause;
   holder: Run;
   taker: Release;
-  /** The faults in force between the holder's claim and the takeover. */
+  /** The faults in force between the holder's claim and its end or the takeover. */
   faults: string[];
 }
 
@@ -45,7 +45,7 @@ export function explain(
   if (next.release === 'current' && !hasOutlasted && hasJustSeenFailure(next, evidence)) {
     return 'the taker did not hold back';
   }
-  const faults = evidence.faults.filter((fault) => overlaps(fault, held.sentAt, taken.at));
+  const faults = faultsBetween(held.sentAt, Math.min(taken.at, holder.exit?.to ?? Infinity), evidence);
   if (faults.length === 0) return 'there was no fault';
 
   // The key may have gone first to an attempt that had no effect.
@@ -55,10 +55,15 @@ export function explain(
   );
   for (const rival of [taken, ...rivals]) {
     const cause = causeOf(holder, rival, hasOutlasted, evidence);
-    const names = [...new Set(faults.map(({ name }) => name))].sort();
-    if (cause) return { cause, holder, taker: RELEASES[rival.instance], faults: names };
+    if (cause) return { cause, holder, taker: RELEASES[rival.instance], faults };
   }
   return 'the holder could have written';
+}
+
+/** Those in force, or else those that the apps had yet to recover from. */
+function faultsBetween(from: number, to: number, { faults, aftermaths }: Evidence): string[] {
+  const [inForce, recent] = [faults, aftermaths].map((list) => list.filter((fault) => overlaps(fault, from, to)));
+  return [...new Set((inForce.length > 0 ? inForce : recent).map(({ name }) => name))].sort();
 }
 
 function causeOf(

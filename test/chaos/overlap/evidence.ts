@@ -18,8 +18,9 @@ export interface Journals {
 
 export interface Evidence extends Journals {
   exits: Exit[];
-  /** Each lasts until the apps have recovered from its round. */
   faults: Fault[];
+  /** The same, but each lasts until the apps have recovered from its round. */
+  aftermaths: Fault[];
 }
 
 /** A store key hides its user. So each user first sends this key, whose store key gives the user away. */

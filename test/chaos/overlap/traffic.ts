@@ -10,8 +10,6 @@ import type { Stage } from './stage.js';
 const ATTENTION = 600;
 /** For each client. Without a limit, an outage's refusals would be most of the run. */
 const WAITING_KEYS = 8;
-/** After a new key, how often a client also repeats an earlier one. */
-const REPEATS = 0.5;
 const MAX_TRIES = 60;
 
 /** The clients of the overlap campaigns. They back off between retries. */
@@ -84,11 +82,11 @@ export class Traffic {
     });
   }
 
+  /** A new key, and then an earlier one again. */
   private async visit(): Promise<void> {
     const { operations } = this.rig;
     const number = operations.length;
     await Promise.race([this.start(), sleep(ATTENTION)]);
-    if (chance(this.seed, number, 'repeats') >= REPEATS) return;
     const earlier = operations[Math.floor(chance(this.seed, number, 'which') * number)];
     const repeat = this.track(this.rig.ask(earlier, sentFor(earlier), -number));
     await Promise.race([repeat, sleep(ATTENTION)]);
