@@ -52,9 +52,9 @@ export function examineAnswers(
       ({ body }) => body && (JSON.parse(body) as Result).operation !== id,
     ),
     hung: exchanges.some(({ outcome }) => outcome === 'hung'),
-    // The last two are from the check after all the faults, which may have been a double click.
+    // The last is from the check after all the faults.
     blocked:
-      !exchanges.slice(-2).some(isFinal) ||
+      !exchanges.slice(-1).some(isFinal) ||
       exchanges.some((each) => each.outcome === 409 && isOverdue(each)),
     'wrong status': exchanges.some(({ outcome }) => !OUTCOMES[store].includes(outcome)),
     'needless 410': exchanges.some((each) => each.outcome === 410 && isNeedless(each)),

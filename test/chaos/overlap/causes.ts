@@ -40,12 +40,16 @@ export function explain(
   const [held, taken] = [holder.claim, next.claim];
   if (!held || !taken) return 'a run had no claim';
   if (!next.takeover) return 'the second run saw no takeover';
-  if (taken.at < leaseEnd(holder, taken.at, LEASE) - SLACK) return 'the lease still held';
+  if (taken.at < leaseEnd(holder, taken.at) - SLACK) return 'the lease still held';
   const hasOutlasted = taken.at - claims[0].sentAt >= HOLD_BACK.perKey;
   if (next.release === 'current' && !hasOutlasted && hasJustSeenFailure(next, evidence)) {
     return 'the taker did not hold back';
   }
-  const faults = faultsBetween(held.sentAt, Math.min(taken.at, holder.exit?.to ?? Infinity), evidence);
+  const faults = faultsBetween(
+    held.sentAt,
+    Math.min(taken.at, holder.exit?.to ?? Infinity),
+    evidence,
+  );
   if (faults.length === 0) return 'there was no fault';
 
   // The key may have gone first to an attempt that had no effect.
@@ -62,7 +66,9 @@ export function explain(
 
 /** Those in force, or else those that the apps had yet to recover from. */
 function faultsBetween(from: number, to: number, { faults, aftermaths }: Evidence): string[] {
-  const [inForce, recent] = [faults, aftermaths].map((list) => list.filter((fault) => overlaps(fault, from, to)));
+  const [inForce, recent] = [faults, aftermaths].map((list) =>
+    list.filter((fault) => overlaps(fault, from, to)),
+  );
   return [...new Set((inForce.length > 0 ? inForce : recent).map(({ name }) => name))].sort();
 }
 

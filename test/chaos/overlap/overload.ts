@@ -44,6 +44,7 @@ export async function overload(
   const seconds = (now() - from) / 1000;
   traffic.isSteady = true;
 
+  // A key's history is complete only once it has its answer, which these had long ago.
   const served = keys.filter(({ exchanges }) =>
     exchanges.some((exchange) => isFinal(exchange) && exchange.endedAt < from + LEAD),
   );

@@ -23,7 +23,7 @@ export async function redisStage(): Promise<Stage> {
     settings: { store: 'redis', storeUrls },
     bandwidth: 100_000,
     clients: 48,
-    pace: 60,
+    pace: 40,
     strictShare: 0.3,
     async freeze(during) {
       server.signal('SIGSTOP');

@@ -1,8 +1,8 @@
-import type { Operation } from '../history.js';
+import { isNotKept, type Exchange, type Operation } from '../history.js';
 import { explain, type Repeat } from './causes.js';
 import type { Evidence, KeyLine } from './evidence.js';
 import { isGranted, leaseEnd, storeLinesIn, type Run } from './runs.js';
-import { LEASE, type Result } from './settings.js';
+import { LEASE, STORE_TIMEOUT, type Result } from './settings.js';
 
 export const REPEAT_FINDINGS = [
   'no effect',
@@ -34,7 +34,7 @@ export function examineRepeats(
     effects.find(({ attempt }) => attempt === (JSON.parse(body) as Result).attempt),
   );
 
-  const isSaidDone = exchanges.some(({ code }) => code?.endsWith('RESULT_UNAVAILABLE'));
+  const isSaidDone = exchanges.some(isNotKept);
   if (answers.includes(undefined) || (isSaidDone && effects.length === 0))
     findings.push('no effect');
   const recordedAt = storeLines.find(isGranted('complete'))?.at ?? Infinity;
@@ -55,7 +55,8 @@ export function examineRepeats(
   const answered = effects.filter((run) => answers.includes(run));
   const doubt = answers.length > 1 && doubtOf(answered, answers.length);
   if (doubt) findings.push(`unexplained second answer: ${doubt}`);
-  if (answered.some(answeredOnLapsedLease)) findings.push('success after a lapsed lease');
+  if (answered.some((run) => answeredOnLapsedLease(run, exchanges)))
+    findings.push('success after a lapsed lease');
   const secondAnswers = secondEffects.filter(({ holder }) =>
     answered.slice(0, -1).includes(holder),
   );
@@ -83,8 +84,11 @@ function hasFailedWrite({ calls, recordedAt, exit }: Run): boolean {
 }
 
 /** The current release may answer without a record only while it knows that its lease holds. */
-function answeredOnLapsedLease(run: Run): boolean {
-  if (run.release !== 'current' || run.recordedAt !== undefined) return false;
-  const failure = run.calls.find(({ call, type }) => call === 'complete' && type !== 'granted');
-  return failure !== undefined && failure.sentAt > leaseEnd(run, Infinity, LEASE);
+function answeredOnLapsedLease(run: Run, exchanges: Exchange[]): boolean {
+  const answer = exchanges.find(({ body, isReplay }) => !isReplay && body?.includes(run.attempt));
+  const write = run.calls.find(({ call }) => call === 'complete');
+  if (run.release !== 'current' || !answer || !write) return false;
+  if (run.recordedAt !== undefined && run.recordedAt <= answer.endedAt) return false;
+  const failedAt = Math.min(write.at, write.sentAt + STORE_TIMEOUT);
+  return failedAt > leaseEnd(run, answer.endedAt);
 }

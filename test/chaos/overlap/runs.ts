@@ -1,7 +1,7 @@
 import type { Evidence, KeyLine, StoreLine } from './evidence.js';
 import type { Exit } from './faults.js';
 import type { Stamp } from './journal.js';
-import { RELEASES, type Release } from './settings.js';
+import { LEASE, RELEASES, type Release } from './settings.js';
 
 /** One run of the handler, and what the store told its process. */
 export interface Run {
@@ -62,9 +62,9 @@ export function runsIn(lines: KeyLine[], { exits }: Evidence): Run[] {
 }
 
 /** The earliest time at which a run's lease could lapse, by what the store had granted it by `time`. */
-export function leaseEnd({ calls }: Run, time: number, lease: number): number {
+export function leaseEnd({ calls }: Run, time: number): number {
   const grants = calls.filter(
     ({ type, call, at }) => type === 'granted' && call !== 'complete' && at <= time,
   );
-  return Math.max(...grants.map(({ sentAt }) => sentAt)) + lease;
+  return Math.max(...grants.map(({ sentAt }) => sentAt)) + LEASE;
 }

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { chance } from '../../support/random.js';
 import { isFinal, now, type Operation } from '../history.js';
-import type { Retries, Rig } from '../rig.js';
+import type { Rig } from '../rig.js';
 import { idOf, sentFor } from '../users.js';
 import { LARGE } from './settings.js';
 import type { Stage } from './stage.js';
@@ -10,7 +10,11 @@ import type { Stage } from './stage.js';
 const ATTENTION = 600;
 /** For each client. Without a limit, an outage's refusals would be most of the run. */
 const WAITING_KEYS = 8;
+/** How often a client acts as if its answer had been lost, and asks again. Otherwise it repeats an earlier key. */
+const LOST_ANSWERS = 0.5;
 const MAX_TRIES = 60;
+/** Each has its own try numbers, so its own choices of instance. */
+const OCCASIONS = ['first', 'after a lost answer', 'at the end'] as const;
 
 /** The clients of the overlap campaigns. They back off between retries. */
 export class Traffic {
@@ -26,18 +30,13 @@ export class Traffic {
   ) {}
 
   /** Starts a new key, and resolves when it has its answer. */
-  start(kind?: string, stall?: number): Promise<void> {
-    const id = idOf(this.rig.operations.length, kind);
-    const isStrict = chance(this.seed, id, 'strict') < this.stage.strictShare;
-    const operation: Operation = { id, isStrict, exchanges: [] };
-    this.rig.operations.push(operation);
-    const sent = { ...sentFor(operation), stall };
-    return this.track(this.rig.perform(operation, sent, this.retries(id, 0)));
+  start(): Promise<void> {
+    return this.track(this.send(this.newOperation(), 'first'));
   }
 
   /** A client that stops reading a large response, and meanwhile asks for it again. */
   readSlowly(stall: number): void {
-    void this.start(LARGE, stall);
+    void this.track(this.send(this.newOperation(LARGE), 'first', stall));
   }
 
   /** Keeps new keys and repeats coming until `action` is over. */
@@ -74,28 +73,48 @@ export class Traffic {
     const queue = this.rig.operations.values();
     await this.eachClient(async () => {
       for (const operation of queue) {
-        if (!operation.exchanges.some(isFinal)) continue;
-        const again = { ...operation, exchanges: [] };
-        await this.rig.perform(again, sentFor(again), this.retries(again.id, MAX_TRIES));
-        operation.exchanges.push(...again.exchanges);
+        if (operation.exchanges.some(isFinal)) await this.send(operation, 'at the end');
       }
     });
   }
 
-  /** A new key, and then an earlier one again. */
   private async visit(): Promise<void> {
     const { operations } = this.rig;
     const number = operations.length;
-    await Promise.race([this.start(), sleep(ATTENTION)]);
-    const earlier = operations[Math.floor(chance(this.seed, number, 'which') * number)];
-    const repeat = this.track(this.rig.ask(earlier, sentFor(earlier), -number));
-    await Promise.race([repeat, sleep(ATTENTION)]);
+    const operation = this.newOperation();
+    const earlier = operations[Math.floor(chance(this.seed, number, 'earlier') * number)];
+    const sendAgain = () =>
+      chance(this.seed, number, 'lost') < LOST_ANSWERS
+        ? this.send(operation, 'after a lost answer')
+        : this.rig.ask(earlier, sentFor(earlier), -number);
+    await Promise.race([
+      this.track(this.send(operation, 'first').then(sendAgain)),
+      sleep(ATTENTION),
+    ]);
   }
 
-  private retries(id: string, first: number): Retries {
+  private newOperation(kind?: string): Operation {
+    const id = idOf(this.rig.operations.length, kind);
+    const isStrict = chance(this.seed, id, 'strict') < this.stage.strictShare;
+    const operation = { id, isStrict, exchanges: [] };
+    this.rig.operations.push(operation);
+    return operation;
+  }
+
+  /** Retries until the key gets a final answer, whatever it has had before. That answer ends its history. */
+  private async send(
+    operation: Operation,
+    occasion: (typeof OCCASIONS)[number],
+    stall?: number,
+  ): Promise<void> {
+    const fresh: Operation = { ...operation, exchanges: [] };
     const pause = (tries: number) =>
-      Math.min(200 * 2 ** tries, 2000) * (0.5 + chance(this.seed, id, tries, 'jitter'));
-    return { first, limit: MAX_TRIES, pause };
+      Math.min(200 * 2 ** tries, 2000) * (0.5 + chance(this.seed, fresh.id, tries, 'jitter'));
+    const retries = { first: OCCASIONS.indexOf(occasion) * MAX_TRIES, limit: MAX_TRIES, pause };
+    await this.rig.perform(fresh, { ...sentFor(fresh), stall }, retries);
+    operation.exchanges.push(
+      ...fresh.exchanges.sort((a, b) => Number(isFinal(a)) - Number(isFinal(b))),
+    );
   }
 
   private track(request: Promise<void>): Promise<void> {
