@@ -15,7 +15,7 @@ import { memoryAtRest, readMemory } from './memory.js';
 import { measureCapacity, overload } from './overload.js';
 import { postgresStage } from './postgres.stage.js';
 import { redisStage } from './redis.stage.js';
-import { report } from './report.js';
+import { report, reportRound } from './report.js';
 import { playRound, type Round } from './rounds.js';
 import { SAFEGUARDS } from './safeguards.js';
 import { deal } from './schedule.js';
@@ -100,11 +100,10 @@ async function play(plan: Plan, tempo: typeof TEMPO.full, rig: Rig, stage: Stage
       const flood =
         number % OVERLOAD_EVERY === 0 ? () => overload(stage, traffic, capacity) : undefined;
       const names = hands.next().value;
-      rounds.push(await playRound({ seed, number, names, overload: flood }, faults, ports));
+      const round = await playRound({ seed, number, names, overload: flood }, faults, ports);
       rig.checkApps();
-      console.log(
-        `Round ${number + 1}: ${names.join(' + ')}${flood ? ', in overload' : ''}. ${rig.requests} requests so far.`,
-      );
+      rounds.push(round);
+      reportRound(round, rounds.length, rig.requests);
     }
   };
   await traffic.steadyDuring(playRounds());

@@ -1,7 +1,7 @@
 import { CAUSES, type Repeat } from './causes.js';
 import type { Figures } from './figures.js';
 import { MEGABYTE } from './memory.js';
-import { mostAtOnce } from './rounds.js';
+import { mostAtOnce, type Round } from './rounds.js';
 import { RELEASES, type Release } from './settings.js';
 import { printTable, type Row } from './table.js';
 
@@ -18,6 +18,15 @@ const OUTCOMES = {
 const BOTH: Release[] = ['current', 'first'];
 /** Milliseconds in which service should be normal again. */
 const RECOVERY_GOAL = 2000;
+
+export function reportRound({ faults, recoveries }: Round, number: number, requests: number): void {
+  const names = faults
+    .map(({ name }) => name)
+    .sort()
+    .join(' + ');
+  const times = recoveries.map(Math.round).join(', ');
+  console.log(`Round ${number}: ${names}. Recovered in ${times} ms. ${requests} requests so far.`);
+}
 
 /** Prints the tables of docs/faults.md. */
 export function report(figures: Figures, title: string, mayRepeat: boolean): void {

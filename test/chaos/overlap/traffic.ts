@@ -10,7 +10,7 @@ import type { Stage } from './stage.js';
 const ATTENTION = 600;
 /** For each client. Without a limit, an outage's refusals would be most of the run. */
 const WAITING_KEYS = 8;
-/** How often a client acts as if its answer had been lost, and asks again. Otherwise it repeats an earlier key. */
+/** How often a client acts as if its answer had been lost, and asks again. */
 const LOST_ANSWERS = 0.5;
 const MAX_TRIES = 60;
 /** Each has its own try numbers, so its own choices of instance. */
@@ -78,19 +78,19 @@ export class Traffic {
     });
   }
 
+  /** A new key, and then an earlier one again. */
   private async visit(): Promise<void> {
     const { operations } = this.rig;
     const number = operations.length;
     const operation = this.newOperation();
     const earlier = operations[Math.floor(chance(this.seed, number, 'earlier') * number)];
-    const sendAgain = () =>
-      chance(this.seed, number, 'lost') < LOST_ANSWERS
-        ? this.send(operation, 'after a lost answer')
-        : this.rig.ask(earlier, sentFor(earlier), -number);
-    await Promise.race([
-      this.track(this.send(operation, 'first').then(sendAgain)),
-      sleep(ATTENTION),
-    ]);
+    const requests = async () => {
+      await this.send(operation, 'first');
+      if (chance(this.seed, number, 'lost') < LOST_ANSWERS)
+        await this.send(operation, 'after a lost answer');
+      await this.rig.ask(earlier, sentFor(earlier), -number);
+    };
+    await Promise.race([this.track(requests()), sleep(ATTENTION)]);
   }
 
   private newOperation(kind?: string): Operation {
