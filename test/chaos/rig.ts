@@ -36,6 +36,8 @@ export interface Retries {
   /** The number of the first try, which seeds its choices. */
   first: number;
   limit: number;
+  /** Milliseconds without a response, after which the client sends another request. */
+  patience: number;
   pause: (tries: number) => number;
 }
 
@@ -45,7 +47,7 @@ export type Injector = (instance: number) => Promise<unknown>;
 const INSTANCES = 3;
 /** Far longer than any handler and any pause. */
 const HANG_LIMIT = 30_000;
-const EAGER: Retries = { first: 0, limit: 600, pause: () => 100 };
+const EAGER: Retries = { first: 0, limit: 600, patience: 400, pause: () => 100 };
 
 /** App processes, clients that retry against them, and a record of both. */
 export class Rig {
@@ -120,7 +122,7 @@ export class Rig {
 
   /** Retries until the answer is final. Like a real client, it also gives up on a slow request and sends another. */
   async perform(operation: Operation, sent: Request, retries = EAGER): Promise<void> {
-    const { first, limit, pause } = retries;
+    const { first, limit, patience, pause } = retries;
     const pending: Promise<void>[] = [];
     for (let tries = first; tries < first + limit && !operation.exchanges.some(isFinal); tries++) {
       const copies = chance(this.settings.seed, operation.id, tries, 'double click') < 0.15 ? 2 : 1;
@@ -128,7 +130,7 @@ export class Rig {
         this.ask(operation, sent, tries * 2 + copy),
       );
       pending.push(...round);
-      await Promise.race([Promise.all(round), sleep(400)]);
+      await Promise.race([Promise.all(round), sleep(patience)]);
       if (!operation.exchanges.some(isFinal)) await sleep(pause(tries - first));
     }
     await Promise.all(pending);

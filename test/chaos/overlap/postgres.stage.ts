@@ -26,7 +26,7 @@ export async function postgresStage(): Promise<Stage> {
     server,
     link,
     settings: { store: 'postgres', storeUrls, providerUrl: provider.url },
-    bandwidth: 500_000,
+    bandwidth: 250_000,
     clients: 18,
     pace: 100,
     strictShare: 0,

@@ -13,6 +13,7 @@ const WAITING_KEYS = 8;
 /** How often a client acts as if its answer had been lost, and asks again. */
 const LOST_ANSWERS = 0.5;
 const MAX_TRIES = 60;
+const PATIENCE = 1000;
 /** Each has its own try numbers, so its own choices of instance. */
 const OCCASIONS = ['first', 'after a lost answer', 'at the end'] as const;
 
@@ -110,7 +111,12 @@ export class Traffic {
     const fresh: Operation = { ...operation, exchanges: [] };
     const pause = (tries: number) =>
       Math.min(200 * 2 ** tries, 2000) * (0.5 + chance(this.seed, fresh.id, tries, 'jitter'));
-    const retries = { first: OCCASIONS.indexOf(occasion) * MAX_TRIES, limit: MAX_TRIES, pause };
+    const retries = {
+      first: OCCASIONS.indexOf(occasion) * MAX_TRIES,
+      limit: MAX_TRIES,
+      patience: PATIENCE,
+      pause,
+    };
     await this.rig.perform(fresh, { ...sentFor(fresh), stall }, retries);
     operation.exchanges.push(
       ...fresh.exchanges.sort((a, b) => Number(isFinal(a)) - Number(isFinal(b))),
