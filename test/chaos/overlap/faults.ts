@@ -30,6 +30,8 @@ const SHUTDOWN_GRACE = 12_000;
 /** How long a load balancer takes to notice that an instance is going. */
 const NOTICE = 200;
 const SLOW_READERS = 4;
+/** The share of replies that are lost while connections are being cut. That of a COMMIT is the worst to lose. */
+const LOST = { replies: 0.05, commits: 0.5 };
 
 /** The faults of the overlap campaigns. Any may strike while others last. */
 export class Faults {
@@ -78,7 +80,9 @@ export class Faults {
       let replies = 0;
       for (const proxy of proxies) {
         proxy.cut();
-        proxy.dropsReply = () => draw(`reply ${replies++}`) < 0.05;
+        proxy.dropsReply = (request) =>
+          draw(`reply ${replies++}`) <
+          (this.stage.isCommit?.(request) ? LOST.commits : LOST.replies);
       }
       await last(draw);
       for (const proxy of proxies) proxy.dropsReply = () => false;

@@ -37,6 +37,7 @@ export async function postgresStage(): Promise<Stage> {
       await query(server.url, `ALTER SYSTEM SET default_transaction_read_only = ${isFull}`);
       return query(server.url, 'SELECT pg_reload_conf()');
     },
+    isCommit: (request) => postgres.isCommit(request),
     audit: () => audit(server.url, provider),
     close() {
       link.close();

@@ -76,7 +76,10 @@ function loadRows({ rounds, capacity }: Figures): Row[] {
       'Offered in overload, lowest',
       Math.round(Math.min(...overloads.map(({ offered }) => offered))),
     ],
-    ['Served in overload, median', Math.round(median(overloads.map(({ served }) => served)))],
+    [
+      'Served in its first 1.5 s, median',
+      Math.round(median(overloads.map(({ served }) => served))),
+    ],
   ];
 }
 

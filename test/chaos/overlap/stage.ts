@@ -19,6 +19,8 @@ export interface Stage {
   freeze(during: () => Promise<unknown>): Promise<void>;
   /** Whether it refuses writes for want of room. It fails while the store is away. */
   setFull(isFull: boolean): Promise<unknown>;
+  /** Whether these bytes from a client ask for a commit. */
+  isCommit?(request: Buffer): boolean;
   /** Only where effects are in the store's own database. */
   audit?(): Promise<Audit>;
   close(): void;
