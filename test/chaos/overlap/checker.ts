@@ -42,8 +42,9 @@ export function check(
     }
 
     const kinds = [...new Set(found.map((finding) => finding.split(':')[0]))];
-    if (kinds.some((kind) => findings.get(kind)! < TRACES))
+    if (kinds.some((kind) => findings.get(kind)! < TRACES)) {
       trace(operation, found, lines, evidence);
+    }
     for (const kind of kinds) findings.set(kind, findings.get(kind)! + 1);
   }
   if (audit) findings.set('transactions left open', audit.leftOpen);

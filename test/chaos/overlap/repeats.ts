@@ -35,8 +35,9 @@ export function examineRepeats(
   );
 
   const isSaidDone = exchanges.some(isNotKept);
-  if (answers.includes(undefined) || (isSaidDone && effects.length === 0))
+  if (answers.includes(undefined) || (isSaidDone && effects.length === 0)) {
     findings.push('no effect');
+  }
   const recordedAt = storeLines.find(isGranted('complete'))?.at ?? Infinity;
   if (runs.some(({ claim, start }) => (claim?.sentAt ?? start.at) > recordedAt)) {
     findings.push('rerun after record');
@@ -55,8 +56,9 @@ export function examineRepeats(
   const answered = effects.filter((run) => answers.includes(run));
   const doubt = answers.length > 1 && doubtOf(answered, answers.length);
   if (doubt) findings.push(`unexplained second answer: ${doubt}`);
-  if (answered.some((run) => answeredOnLapsedLease(run, exchanges)))
+  if (answered.some((run) => answeredOnLapsedLease(run, exchanges))) {
     findings.push('success after a lapsed lease');
+  }
   const secondAnswers = secondEffects.filter(({ holder }) =>
     answered.slice(0, -1).includes(holder),
   );

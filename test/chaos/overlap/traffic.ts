@@ -87,8 +87,9 @@ export class Traffic {
     const earlier = operations[Math.floor(chance(this.seed, number, 'earlier') * number)];
     const requests = async () => {
       await this.send(operation, 'first');
-      if (chance(this.seed, number, 'lost') < LOST_ANSWERS)
+      if (chance(this.seed, number, 'lost') < LOST_ANSWERS) {
         await this.send(operation, 'after a lost answer');
+      }
       await this.rig.ask(earlier, sentFor(earlier), -number);
     };
     await Promise.race([this.track(requests()), sleep(ATTENTION)]);
