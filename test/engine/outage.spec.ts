@@ -61,6 +61,19 @@ describe.each(['cut', 'frozen'] as const)(
       expect(second.runs).toBe(0);
     });
 
+    it('lets no claim that waited in it take over from work that still runs', async () => {
+      const { lines, second, ends, retryAll } = await outage();
+      await retryAll();
+      await pass(3000);
+      lines[1].restore();
+      await pass(300);
+      lines[0].restore();
+      await pass(10_000);
+      expect(await retryAll()).toEqual({ KEY_IN_USE: 20 });
+      expect(tally(await Promise.all(ends.map((end) => end())))).toEqual({ first: 20 });
+      expect(second.runs).toBe(0);
+    });
+
     it('has the keys of a dead instance taken over after the hold-back', async () => {
       const { lines, retryAll } = await outage();
       await pass(3000);
@@ -107,6 +120,18 @@ it('answers with the result while the lease holds, though the last write times o
   const answer = end();
   await pass(200);
   expect(await answer).toBe('first');
+});
+
+it('renews a long lease within the hold-back, once the store is back', async () => {
+  const { lines, first, second } = twoInstances({ lease: '30s' });
+  await first.begin('key');
+  for (const line of lines) line.state = 'cut';
+  await pass(30_500);
+  await second.call('key');
+  for (const line of lines) line.restore();
+  await second.call('key');
+  await pass(7000);
+  expect(await second.call('key')).toBe('KEY_IN_USE');
 });
 
 it('holds a key back for 15 seconds at most, though the store keeps failing now and then', async () => {

@@ -2,11 +2,13 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { pass, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
-import { down, tampered } from '../support/tools.js';
+import { down, gate, tampered } from '../support/tools.js';
 
 useFakeClock();
 
 const MEGABYTE = 'x'.repeat(1_000_000);
+
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 function setUp(options = {}) {
   const store = new MemoryStore();
@@ -84,27 +86,88 @@ describe('a store that has stopped answering', () => {
 });
 
 describe('a store that is slower than the calls that arrive', () => {
-  it('keeps serving at its own rate, and is left with no backlog', async () => {
+  it.each(['reject', 'proceed'])(
+    'keeps serving at its own rate under onStoreError: %s',
+    async (onStoreError) => {
+      const store = new MemoryStore();
+      let busyUntil = 0;
+      // 100 operations a second, in order, which is 50 calls.
+      const slow =
+        (method) =>
+        async (...args) => {
+          busyUntil = Math.max(busyUntil, performance.now()) + 10;
+          await sleep(busyUntil - performance.now());
+          return store[method](...args);
+        };
+      const methods = ['claim', 'complete', 'release', 'renew', 'get'];
+      const slowed = tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)])));
+      const app = instanceOn(slowed, { onStoreError });
+      const calls: Promise<unknown>[] = [];
+      for (let tick = 0; tick < 300; tick++) {
+        calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
+        await pass(100);
+      }
+      expect(busyUntil - performance.now()).toBeLessThan(2000);
+      await pass(5000);
+      const { ran, STORE_UNAVAILABLE: refused } = tally(await Promise.all(calls));
+      expect(ran).toBeGreaterThan(0.9 * 50 * 30);
+      // What is dropped unsent does not run unprotected.
+      expect(refused).toBeGreaterThan(1000);
+    },
+  );
+
+  it('refuses a call whose transaction has not begun in 10 seconds, and never runs it', async () => {
+    const [store, connection] = [new MemoryStore(), gate()];
+    const transactions = { run: (work) => connection.pass().then(() => work({})) };
+    const app = instanceOn(tampered(store, { completeIn: down }), { transactions });
+    const answer = app.call('key', undefined, { transactional: true });
+    await pass(10_000);
+    expect(await answer).toBe('STORE_UNAVAILABLE');
+    connection.open();
+    await pass(0);
+    expect([app.runs, await app.service.inspect('key')]).toEqual([0, undefined]);
+  });
+});
+
+describe('a store that is far away, and keeps up', () => {
+  function distant(latency, options = {}) {
     const store = new MemoryStore();
-    let busyUntil = 0;
-    // 100 operations a second, in order, which is 50 calls.
-    const slow =
+    const delayed =
       (method) =>
-      async (...args) => {
-        busyUntil = Math.max(busyUntil, performance.now()) + 10;
-        await new Promise((resolve) => setTimeout(resolve, busyUntil - performance.now()));
-        return store[method](...args);
-      };
-    const methods = ['claim', 'complete', 'release', 'renew', 'get'];
-    const app = instanceOn(tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)]))));
+      (...args) =>
+        sleep(latency).then(() => store[method](...args));
+    return instanceOn(
+      tampered(store, { claim: delayed('claim'), complete: delayed('complete') }),
+      options,
+    );
+  }
+
+  it('serves a large burst whole', async () => {
+    const app = distant(200);
+    const calls = keys(5000).map((key) => app.call(key));
+    await pass(3000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 5000 });
+  });
+
+  it('serves steady calls that each take over half of storeTimeout', async () => {
+    const app = distant(1100);
     const calls: Promise<unknown>[] = [];
-    for (let tick = 0; tick < 300; tick++) {
+    for (let tick = 0; tick < 100; tick++) {
       calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
       await pass(100);
     }
-    expect(busyUntil - performance.now()).toBeLessThan(2000);
-    await pass(5000);
-    expect(tally(await Promise.all(calls)).ran).toBeGreaterThan(0.9 * 50 * 30);
+    await pass(3000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 1000 });
+  });
+
+  it('keeps every result of a burst that is past the limit on unwritten ones', async () => {
+    const app = distant(200);
+    for (const key of keys(80)) void app.call(key, () => MEGABYTE);
+    await pass(3000);
+    const completions = app.events.flatMap((event) =>
+      event.type === 'complete' ? [event.kept] : [],
+    );
+    expect(tally(completions)).toEqual({ true: 80 });
   });
 });
 
@@ -115,13 +178,9 @@ describe('results that wait for the store', () => {
     const { line, app, other } = setUp({ storeTimeout: 200 });
     const ends = await Promise.all(keys(count).map((key) => app.begin(key, MEGABYTE)));
     line.state = 'frozen';
-    const answers: unknown[] = [];
-    for (const end of ends) {
-      const answer = end();
-      await pass(200);
-      answers.push((await answer) === MEGABYTE);
-    }
+    const pending = Promise.all(ends.map((end) => end()));
     await pass(5000);
+    const answers = (await pending).map((answer) => answer === MEGABYTE);
     const copies = large(line);
     line.restore();
     await pass(2000);
@@ -176,12 +235,36 @@ describe('a result that the store will not take', () => {
     expect(await other.service.inspect('key')).toMatchObject({ state: 'completed' });
   });
 
+  it('is not replaced by the mark if it was stored, and only the answer was lost', async () => {
+    const store = new MemoryStore();
+    const line = lineTo(
+      tampered(store, {
+        complete: (key, claim, record) => store.complete(key, claim, record).then(down),
+      }),
+    );
+    await instanceOn(line.store).call('key', () => 'paid');
+    line.state = 'cut';
+    expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
+  });
+
+  it('is not undone by a mark that lands after it', async () => {
+    const store = new MemoryStore();
+    const writes = [down, (write) => sleep(5000).then(write)];
+    const complete = (key, claim, record) => {
+      const write = () => store.complete(key, claim, record);
+      return writes.shift()?.(write) ?? write();
+    };
+    void instanceOn(tampered(store, { complete })).call('key', () => 'paid');
+    await pass(10_000);
+    expect(await instanceOn(store).service.inspect('key')).toMatchObject({ value: 'paid' });
+  });
+
   it('is still stored if the refusal was a passing one', async () => {
     const { limit, app, other } = refusingLarge(down);
     await app.call('key', () => MEGABYTE);
-    const retry = other.call('key');
+    await pass(3000);
     limit.bytes = Infinity;
     await pass(1000);
-    expect(await retry).toHaveLength(MEGABYTE.length);
+    expect(await other.call('key')).toHaveLength(MEGABYTE.length);
   });
 });

@@ -1,5 +1,5 @@
 import { isRefusal } from '../errors.js';
-import { CallWindow } from './call-window.js';
+import { CallWindow, Overloaded } from './call-window.js';
 import { StoreHealth } from './store-health.js';
 import { withDeadline } from './timers.js';
 
@@ -27,8 +27,13 @@ export class Valve {
     }
     if (lane !== 'new') return this.watch(lane, key, send);
 
+    const { answers } = health;
     const entry = window.enter();
     const ticket = typeof entry === 'number' ? entry : await entry;
+    if (ticket === undefined) {
+      if (health.isDown || health.answers === answers) throw storeDown();
+      throw new Overloaded(`the call waited ${this.timeout} ms, unsent`);
+    }
     const sentAt = performance.now();
     try {
       return await this.watch(lane, key, send);
@@ -48,7 +53,7 @@ export class Valve {
     });
     return withDeadline(answer, this.timeout, () => {
       health.noteTimeout(key, answers);
-      if (health.isDown) this.window.dropWaiting(storeDown());
+      if (health.isDown) this.window.dropWaiting();
     });
   }
 
