@@ -83,7 +83,13 @@ function causeOf(
   const wasFailingAround = (from: number, to: number) =>
     failures.some(({ sentAt, at }) => sentAt <= to && at >= from - CATCH_UP);
 
-  if (exit?.wasKilled && exit.from <= rival.at) return 'Holder killed';
+  if (exit?.wasKilled && exit.from <= rival.at) {
+    // A kill is no excuse for a result that the holder had long stopped trying to write.
+    const lastSign = Math.max(holder.endedAt, ...holder.calls.map(({ at }) => at));
+    const wasStalled = longestStall(evidence, start.instance, exit.from - CATCH_UP, exit.from) > 0;
+    const wasTrying = exit.from <= lastSign + CATCH_UP || wasFailingAround(exit.from, exit.from);
+    return wasTrying || wasStalled ? 'Holder killed' : undefined;
+  }
   if (exit && exit.to <= rival.at) {
     if (wasFailingAround(exit.to, exit.to)) return 'Holder shut down without its store';
     return holder.release === 'first' ? 'First release shut down mid-run' : undefined;

@@ -132,6 +132,13 @@ describe('the checker of the overlap campaigns', () => {
       unexplained('the holder could have written'),
       { notes: [...run('holder', 10), failedWrite(20), ...run('first', 5000)] },
     ],
+    [
+      unexplained('the holder could have written'),
+      {
+        notes: [...run('holder', 10), ...run('current', 9000)],
+        exits: [{ ...exit(true)[0], from: 8000, to: 8010 }],
+      },
+    ],
     [unexplained('there was no fault'), { notes: [...twice, failedWrite(20)], faults: [] }],
     [
       unexplained("the route is under 'reject'"),
