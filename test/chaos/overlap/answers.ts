@@ -31,9 +31,14 @@ export function examineAnswers(
   const disturbances = (until: number) =>
     [...evidence.aftermaths, ...evidence.stalls].filter((span) => overlaps(span, began, until));
 
+  // The first release keeps renewing for as long as a client is slow to read.
+  const endOf = (run: Run) =>
+    run.release === 'first' && isLarge(id)
+      ? Math.max(run.endedAt, ...run.calls.map(({ at }) => at))
+      : run.endedAt;
   const isOverdue = ({ sentAt, endedAt, instance }: Exchange) => {
     const started = runs.filter(({ start, claim }) => (claim?.sentAt ?? start.at) <= endedAt);
-    const lastRunEnd = Math.max(began, ...started.map((run) => run.endedAt));
+    const lastRunEnd = Math.max(began, ...started.map(endOf));
     if (sentAt <= lastRunEnd + LEASE + SLACK) return false;
     const holdBack = RELEASES[instance!] === 'current' ? HOLD_BACK.afterFailure : 0;
     return !disturbances(endedAt).some(({ to }) => sentAt <= to + LEASE + holdBack + SLACK);

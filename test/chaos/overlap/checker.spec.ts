@@ -45,10 +45,17 @@ interface History extends Partial<Evidence> {
   notes: KeyLine[];
   exchanges?: Exchange[];
   isStrict?: boolean;
+  id?: string;
 }
 
 /** The findings, and the causes of the repeats that have one. */
-function judge({ notes, exchanges, isStrict = false, ...known }: History): string[] {
+function judge({
+  notes,
+  exchanges,
+  isStrict = false,
+  id = OPERATION,
+  ...known
+}: History): string[] {
   const lines = notes.toSorted((a, b) => a.at - b.at);
   const faults = known.faults ?? [{ name: 'some fault', from: 0, to: 2000 }];
   const evidence = {
@@ -65,7 +72,7 @@ function judge({ notes, exchanges, isStrict = false, ...known }: History): strin
   }
   const last = lines.findLast((line) => 'attempt' in line)?.attempt as Name;
   const operation = {
-    id: OPERATION,
+    id,
     isStrict,
     exchanges: [heard('broken', 0), ...(exchanges ?? [answer(last, 30_000)])],
   };
@@ -90,12 +97,29 @@ describe('the checker of the overlap campaigns', () => {
     expect(judge({ notes: once })).toEqual([]);
   });
 
+  it.each<[Name, string[]]>([
+    ['first', []],
+    ['current', ['blocked']],
+  ])('lets only the first release hold a key for a slow reader: %s', (name, findings) => {
+    const id = 'user-0/large-0';
+    const notes = [...run(name, 10, false), store(name, 'granted', 'renew', 12_000)];
+    const exchanges = [heard(409, 12_000), answer(name, 13_000, id)];
+    expect(judge({ id, notes, exchanges })).toEqual(findings);
+  });
+
   it.each<[string, History]>([
     ['Holder killed', { notes: twice, exits: exit(true) }],
     ['Holder paused', { notes: twice, stalls: paused }],
     [
       'Holder shut down without its store',
       { notes: [...twice, failedWrite(20)], exits: exit(false) },
+    ],
+    [
+      'First release shut down mid-run',
+      {
+        notes: [...run('first', 10, false), ...run('current', 2000)],
+        exits: [{ ...exit(false)[0], instance: INSTANCES.first }],
+      },
     ],
     ['Taker had seen no failure', { notes: [...twice, failedWrite(20)] }],
     [
