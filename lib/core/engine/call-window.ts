@@ -31,8 +31,9 @@ export class CallWindow {
   /** Gives a ticket, which goes back through `leave`, or nothing if the call is dropped. */
   enter(): number | Promise<number | undefined> {
     const { waiting } = this;
-    if (waiting.size >= MAX_WAITING)
+    if (waiting.size >= MAX_WAITING) {
       throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
+    }
     return (waiting.size === 0 && this.issue()) || waiting.join(this.issue);
   }
 
