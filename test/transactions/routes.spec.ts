@@ -105,12 +105,28 @@ describeWith(['postgres'], 'a transactional route', () => {
       ['throws', down],
       ['fails at COMMIT', ({ attempt }) => writeTwice(attempt.tx)],
       ['returns with a 500 set', ({ res }) => (res.status(500), 'failed')],
-      ['sends a 500 itself', ({ res }) => void res.status(500).send()],
       ['swallows an SQL error', ({ attempt }) => attempt.tx.query('nonsense').catch(() => 'fine')],
     ])('rolls back and frees the key if it %s', async (_name, fail) => {
       const app = await start((given) => (given.run === 1 ? fail(given) : 'paid'), passthrough);
       const [first, second] = [await app.send(), await app.send()];
       expect({ first: first.status, second: second.text, rows: await rows() }).toEqual({
+        first: 500,
+        second: 'paid',
+        rows: 1,
+      });
+    });
+
+    it('rolls back and frees the key after a 500 that it sends itself', async () => {
+      const app = await start(
+        ({ res, run }) => (run === 1 ? void res.status(500).send() : 'paid'),
+        passthrough,
+      );
+      const first = await app.send();
+      // That response does not wait for the rollback, and until then the key is in use.
+      await until('the key to be freed', () =>
+        app.events.some(({ type }) => /^(skip|release)$/.test(type)),
+      );
+      expect({ first: first.status, second: (await app.send()).text, rows: await rows() }).toEqual({
         first: 500,
         second: 'paid',
         rows: 1,
