@@ -1,6 +1,6 @@
 import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
-import { pass, useFakeClock } from '../support/clock.js';
+import { pass, sleep, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
 import { down, gate, tampered } from '../support/tools.js';
 
@@ -8,7 +8,15 @@ useFakeClock();
 
 const MEGABYTE = 'x'.repeat(1_000_000);
 
-const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+/** Starts `perTick` new keys every 100 ms, and gives their calls. */
+async function steadyCalls(app, { ticks, perTick }) {
+  const calls: Promise<unknown>[] = [];
+  for (let tick = 0; tick < ticks; tick++) {
+    calls.push(...keys(perTick, `tick-${tick}`).map((key) => app.call(key)));
+    await pass(100);
+  }
+  return calls;
+}
 
 function setUp(options = {}) {
   const store = new MemoryStore();
@@ -20,11 +28,7 @@ describe('a store that has stopped answering', () => {
   it('is sent a bounded number of calls, however many arrive', async () => {
     const { line, app } = setUp();
     line.state = 'frozen';
-    const calls: Promise<unknown>[] = [];
-    for (let tick = 0; tick < 80; tick++) {
-      calls.push(...keys(40, `tick-${tick}`).map((key) => app.call(key)));
-      await pass(100);
-    }
+    const calls = await steadyCalls(app, { ticks: 80, perTick: 40 });
     await pass(2000);
     expect(tally(await Promise.all(calls))).toEqual({ STORE_UNAVAILABLE: 3200 });
     expect(line.sent.length).toBeLessThan(300);
@@ -102,11 +106,7 @@ describe('a store that is slower than the calls that arrive', () => {
       const methods = ['claim', 'complete', 'release', 'renew', 'get'];
       const slowed = tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)])));
       const app = instanceOn(slowed, { onStoreError });
-      const calls: Promise<unknown>[] = [];
-      for (let tick = 0; tick < 300; tick++) {
-        calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
-        await pass(100);
-      }
+      const calls = await steadyCalls(app, { ticks: 300, perTick: 10 });
       expect(busyUntil - performance.now()).toBeLessThan(2000);
       await pass(5000);
       const { ran, STORE_UNAVAILABLE: refused } = tally(await Promise.all(calls));
@@ -151,11 +151,7 @@ describe('a store that is far away, and keeps up', () => {
 
   it('serves steady calls that each take over half of storeTimeout', async () => {
     const app = distant(1100);
-    const calls: Promise<unknown>[] = [];
-    for (let tick = 0; tick < 100; tick++) {
-      calls.push(...keys(10, `tick-${tick}`).map((key) => app.call(key)));
-      await pass(100);
-    }
+    const calls = await steadyCalls(app, { ticks: 100, perTick: 10 });
     await pass(3000);
     expect(tally(await Promise.all(calls))).toEqual({ ran: 1000 });
   });

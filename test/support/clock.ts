@@ -7,3 +7,6 @@ export function useFakeClock() {
 }
 
 export const pass = (milliseconds) => jest.advanceTimersByTimeAsync(milliseconds);
+
+/** Unlike the one in node:timers/promises, it follows the fake clock. */
+export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));

@@ -1,8 +1,6 @@
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { observe } from './apps.js';
-import { down, gate, logger } from './tools.js';
-
-const METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
+import { down, gate, logger, STORE_METHODS } from './tools.js';
 
 /**
  * One instance's way to a store. While `frozen`, calls queue in order, as they do in a driver.
@@ -19,7 +17,7 @@ export function lineTo(store) {
       for (const go of queue.splice(0)) go();
     },
     store: Object.fromEntries(
-      METHODS.map((method) => [
+      STORE_METHODS.map((method) => [
         method,
         async (key, claim, record) => {
           line.sent.push({ method, key, bytes: record?.length ?? 0 });

@@ -65,11 +65,11 @@ export function failureOf(promise: Promise<unknown>) {
 /** An operation or a store method that fails. */
 export const down = () => Promise.reject(new Error('down'));
 
+export const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
+
 /** `store`, with some of its methods replaced. */
 export function tampered(store, replacements) {
-  const methods = ['claim', 'renew', 'complete', 'release', 'get', 'delete', 'completeIn'].filter(
-    (name) => store[name],
-  );
+  const methods = [...STORE_METHODS, 'completeIn'].filter((name) => store[name]);
   return {
     ...Object.fromEntries(methods.map((name) => [name, store[name].bind(store)])),
     ...replacements,

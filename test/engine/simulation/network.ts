@@ -1,6 +1,6 @@
-const METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
+import { sleep } from '../../support/clock.js';
+import { STORE_METHODS } from '../../support/tools.js';
 
-export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 const never = () => new Promise<never>(() => undefined);
 const broken = () => Promise.reject(new Error('The connection broke.'));
 
@@ -34,6 +34,6 @@ export class Connection {
       (name) =>
       (...args) =>
         carry(() => store[name](...args)).finally(() => this.isDead && never());
-    this.store = Object.fromEntries(METHODS.map((name) => [name, method(name)]));
+    this.store = Object.fromEntries(STORE_METHODS.map((name) => [name, method(name)]));
   }
 }

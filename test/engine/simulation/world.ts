@@ -1,10 +1,10 @@
 import { MemoryStore } from 'nestjs-idempotency';
 import { createIdempotency } from 'nestjs-idempotency/core';
-import { pass } from '../../support/clock.js';
+import { pass, sleep } from '../../support/clock.js';
 import { outcomeOf } from '../../support/instances.js';
 import { chance } from '../../support/random.js';
 import { tampered } from '../../support/tools.js';
-import { Connection, sleep } from './network.js';
+import { Connection } from './network.js';
 
 const LEASE = 1000;
 const OPTIONS = { lease: LEASE, storeTimeout: 200, logger: { warn() {}, error() {} } };
