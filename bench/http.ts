@@ -1,124 +1,130 @@
-import type { Server } from '../test/support/servers/process.js';
-import { ask } from '../test/support/servers/redis.js';
-import { measure, read, startSubject, type Sample, type Traffic } from './load.js';
-import { median, printTable } from './subject.js';
+import { Contender, type Traffic } from './contender.js';
+import { contest, type Cost, type Length } from './contest.js';
+import type { Setup } from './server/setup.js';
+import { mean, meanWithInterval } from './statistics.js';
+import { printTable, type Row } from './subject.js';
 
-export interface Setting {
-  rounds: number;
-  seconds: number;
-  warmUp: number;
-  adapters: string[];
-  /** The URL of each store that is measured. */
-  stores: Record<string, string>;
+export interface Setting extends Length {
+  readonly adapters: string[];
+  readonly stores: string[];
 }
 
-interface Line {
-  library: string;
-  store: string;
-  traffic: Traffic;
-  server: Server;
-  samples: Sample[];
+type Case = Pick<Setup, 'adapter' | 'store'>;
+
+const PROTECTED: Traffic[] = ['first', 'replay'];
+
+export function casesOf({ adapters, stores }: Setting): Case[] {
+  return adapters.flatMap((adapter) => stores.map((store) => ({ adapter, store })));
 }
 
-/** Rounds are interleaved, and each ratio is taken within its round, so that drift cancels out. */
-export async function compareHttp(setting: Setting): Promise<void> {
-  const { rounds, seconds, warmUp, adapters, stores } = setting;
-  for (const ADAPTER of adapters) {
-    const lines: Line[] = [];
-    const add = async (library: string, store: string, ...traffics: Traffic[]): Promise<void> => {
-      const server = await startSubject({
-        ADAPTER,
-        LIBRARY: library,
-        STORE: store,
-        STORE_URL: stores[store],
-      });
-      lines.push(...traffics.map((traffic) => ({ library, store, traffic, server, samples: [] })));
-    };
-    await add('none', '', 'undecorated');
-    await add('interceptor', '', 'undecorated');
-    await add('ours', 'memory', 'undecorated');
-    for (const traffic of ['first', 'replay'] as const) {
-      for (const store of Object.keys(stores)) {
-        await add('ours', store, traffic);
-        if (store !== 'postgres') await add('peer', store, traffic);
-      }
-    }
-
-    for (const { server, traffic } of lines) await measure(server, traffic, warmUp);
-    for (let round = 0; round < rounds; round++) {
-      for (const line of round % 2 ? lines.toReversed() : lines) {
-        line.samples.push(await measure(line.server, line.traffic, seconds));
-      }
-    }
-    await Promise.all(lines.map(({ server }) => server.stop()));
-    printTable(
-      ADAPTER,
-      lines.map((line) => rowOf(line, lines)),
-    );
-  }
-}
-
-function rowOf(line: Line, lines: Line[]): Record<string, string | number> {
-  const { library, store, traffic, samples } = line;
-  const isRival = (other: Line): boolean =>
-    other.traffic === traffic &&
-    (traffic === 'undecorated'
-      ? other.library === 'interceptor'
-      : other.library === 'peer' && other.store === store);
-  const middle = (field: keyof Sample): number => median(samples.map((sample) => sample[field]));
-  return {
-    Traffic: traffic,
-    Library: library,
-    Store: traffic === 'undecorated' ? '' : store,
-    'Requests/s': Math.round(middle('perSecond')),
-    'Of none': ratio(line, lines[0]),
-    'Of rival': library === 'ours' ? ratio(line, lines.find(isRival)) : '',
-    'p99 ms': middle('p99').toFixed(1),
-    'CPU µs': Math.round(middle('cpu')),
-  };
-}
-
-/** The median, and the lowest and highest round. */
-function ratio(line: Line, base?: Line): string {
-  if (!base || base === line) return '';
-  const ratios = line.samples.map(
-    ({ perSecond }, round) => perSecond / (base.samples[round]?.perSecond ?? NaN),
-  );
-  return `${median(ratios).toFixed(2)} (${Math.min(...ratios).toFixed(2)}–${Math.max(...ratios).toFixed(2)})`;
-}
-
-export async function compareSizes({ adapters }: Setting, redis: Server): Promise<void> {
-  const rows = [];
-  const redisInUse = async (): Promise<number> =>
-    Number(/used_memory:(\d+)/.exec(String(await ask(redis.port, 'info', 'memory')))?.[1]);
-
-  for (const ADAPTER of adapters) {
-    for (const LIBRARY of ['ours', 'peer']) {
-      const bytesEach = async (STORE: string): Promise<number> => {
-        const server = await startSubject({
-          ADAPTER,
-          LIBRARY,
-          STORE,
-          STORE_URL: `redis://127.0.0.1:${redis.port}`,
-        });
-        const inUse =
-          STORE === 'redis' ? redisInUse : (): Promise<number> => read(server, 'memory');
-        await measure(server, 'first', 2);
-        await ask(redis.port, 'flushall');
-        const before = await inUse();
-        let records = 0;
-        while (records < 50_000) records += (await measure(server, 'first', 2)).runs;
-        const bytes = (await inUse()) - before;
-        await server.stop();
-        return Math.round(bytes / records);
-      };
+/** The control is this library again, so its ratio shows the error of the method. */
+export async function compareWith(rival: 'peer' | 'earlier', setting: Setting): Promise<void> {
+  const rows: Row[] = [];
+  for (const each of casesOf(setting)) {
+    const ours: Setup = { ...each, library: 'this' };
+    const setups = { ours, control: ours, theirs: { ...each, library: rival } };
+    for (const [traffic, costs] of await contest(setups, PROTECTED, setting)) {
       rows.push({
-        Adapter: ADAPTER,
-        Library: LIBRARY,
-        'Redis bytes': await bytesEach('redis'),
-        'Process bytes': await bytesEach('memory'),
+        ...labelsOf(each, traffic),
+        'CPU µs': average(costs.ours, 'cpu'),
+        'Of that, Redis': average(costs.ours, 'storeCpu'),
+        [`CPU µs, ${rival}`]: average(costs.theirs, 'cpu'),
+        'Speed by CPU': speed(costs.ours, costs.theirs, 'cpu'),
+        'Speed by requests/s': speed(costs.ours, costs.theirs, 'elapsed'),
+        Control: speed(costs.ours, costs.control, 'cpu'),
       });
     }
   }
-  printTable('Bytes for each record of a 200-byte response', rows);
+  printTable(`Protected requests, beside ${rival}`, rows);
+}
+
+export async function compareUnprotected(setting: Setting): Promise<void> {
+  const rows: Row[] = [];
+  for (const adapter of setting.adapters) {
+    const setups = {
+      ours: { adapter, library: 'this', store: 'memory' },
+      empty: { adapter, library: 'interceptor' },
+      bare: { adapter, library: 'none' },
+    } as const;
+    for (const { ours, empty, bare } of (await contest(setups, ['unprotected'], setting)).values()) {
+      rows.push({
+        Adapter: adapter,
+        'CPU µs': average(ours, 'cpu'),
+        'CPU µs, no interceptor': average(bare, 'cpu'),
+        'Speed beside no interceptor': speed(ours, bare, 'cpu'),
+        'Speed beside an empty one': speed(ours, empty, 'cpu'),
+      });
+    }
+  }
+  printTable('A route that is not protected', rows);
+}
+
+/** What protection adds to a request, in Nest and without it. A replay saves the handler, so it may add nothing. */
+export async function comparePlain(setting: Setting): Promise<void> {
+  const rows: Row[] = [];
+  for (const each of casesOf(setting)) {
+    const { adapter } = each;
+    const setups = {
+      nest: { ...each, library: 'this' },
+      bareNest: { adapter, library: 'none' },
+      plain: { ...each, library: 'this', isPlain: true },
+      barePlain: { adapter, library: 'none', isPlain: true },
+    } as const;
+    for (const [traffic, costs] of await contest(setups, PROTECTED, setting)) {
+      rows.push({
+        ...labelsOf(each, traffic),
+        'CPU µs in Nest': average(costs.nest, 'cpu'),
+        'Added in Nest': added(costs.nest, costs.bareNest),
+        'CPU µs without': average(costs.plain, 'cpu'),
+        'Added without': added(costs.plain, costs.barePlain),
+      });
+    }
+  }
+  printTable('With Nest and without', rows);
+}
+
+export async function compareSizes(setting: Setting): Promise<void> {
+  const bytesEach = async (setup: Setup): Promise<number> => {
+    const records = 50_000;
+    const contender = await Contender.start(setup);
+    const inUse = (): Promise<number> =>
+      contender.redis ? contender.redisInfo('used_memory') : contender.read('memory');
+    await contender.send('first', 20_000);
+    const before = await inUse();
+    await contender.send('first', records);
+    const bytes = (await inUse()) - before;
+    await contender.stop();
+    return Math.round(bytes / records);
+  };
+  const rows: Row[] = [];
+  for (const each of casesOf(setting)) {
+    rows.push({
+      Adapter: each.adapter,
+      Store: String(each.store),
+      Bytes: await bytesEach({ ...each, library: 'this' }),
+      'Bytes, peer': await bytesEach({ ...each, library: 'peer' }),
+    });
+  }
+  printTable('Each record of a 200-byte response', rows);
+}
+
+export function labelsOf({ adapter, store }: Case, traffic: Traffic): Row {
+  return { Adapter: adapter, Store: String(store), Request: traffic };
+}
+
+function average(costs: Cost[], measure: keyof Cost): string {
+  return mean(costs.map((cost) => cost[measure])).toFixed(1);
+}
+
+/** Each ratio is taken within its launch. */
+function speed(ours: Cost[], theirs: Cost[], measure: keyof Cost): string {
+  const ratios = ours.map((cost, launch) => (theirs[launch]?.[measure] ?? NaN) / cost[measure]);
+  return meanWithInterval(ratios, 2);
+}
+
+function added(costs: Cost[], bare: Cost[]): string {
+  return meanWithInterval(
+    costs.map(({ cpu }, launch) => cpu - (bare[launch]?.cpu ?? NaN)),
+    1,
+  );
 }

@@ -1,4 +1,4 @@
-// Copies the built library in beside this package's Nest 11. A link would resolve the root's Nest 12.
+// Copies the built library in beside this package's Nest. A link would resolve the root's.
 import { cp, rm } from 'node:fs/promises';
 
 const target = 'node_modules/nestjs-idempotency';

@@ -1,87 +1,60 @@
-import { ok } from 'node:assert';
-import { execFile } from 'node:child_process';
-import { randomUUID } from 'node:crypto';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { promisify } from 'node:util';
-import { freePort, startServer, type Server } from '../test/support/servers/process.js';
-import type { Stats } from './server.js';
+// Raw sockets, since Node's HTTP client takes more CPU for a request than the servers that it would measure.
+import { once } from 'node:events';
+import { connect, type Socket } from 'node:net';
+import { LOOPBACK } from '../test/support/servers/process.js';
+import { ORDER } from './subject.js';
 
 const CONNECTIONS = 32;
-const REPLAYED_KEYS = 200;
+const REQUEST_BODY = '{"item":"book","quantity":1,"note":"for the benchmark"}';
+const RESPONSE_BODY = JSON.stringify(ORDER);
+const READ_BUFFER = Buffer.alloc(2 ** 16);
 
-export type Traffic = 'first' | 'replay' | 'undecorated';
+/** Open connections to one server, each with one request in flight. */
+export class Load {
+  private readonly sockets: Socket[];
+  private onResponse?: (socket: Socket) => void;
+  private onFailure?: (error: Error) => void;
 
-export interface Sample {
-  perSecond: number;
-  /** Milliseconds */
-  p99: number;
-  /** Microseconds of the server's CPU for each request */
-  cpu: number;
-  runs: number;
-}
+  constructor(port: number) {
+    this.sockets = Array.from({ length: CONNECTIONS }, () => this.open(port));
+  }
 
-export async function startSubject(env: NodeJS.ProcessEnv): Promise<Server> {
-  const port = await freePort();
-  // Or a server that waits for its turn would collect garbage while another is measured.
-  const args = ['--no-memory-reducer', 'bench/build/bench/server.js'];
-  return startServer(process.execPath, port, args, {
-    env: { NODE_ENV: 'production', PORT: String(port), ...env },
-  });
-}
-
-export async function read<T>({ port }: Server, path: string): Promise<T> {
-  return (await (await fetch(`http://127.0.0.1:${port}/${path}`)).json()) as T;
-}
-
-/** Runs wrk, and checks that first requests really ran and replays really did not. */
-export async function measure(server: Server, traffic: Traffic, seconds: number): Promise<Sample> {
-  const url = `http://127.0.0.1:${server.port}/${traffic === 'undecorated' ? traffic : 'orders'}`;
-  // With the counter, a key is as long as a UUID.
-  const prefix = randomUUID().slice(0, 23);
-  if (traffic === 'replay') await record(url, prefix);
-
-  const before = await read<Stats>(server, 'stats');
-  const flags = ['-t1', `-c${CONNECTIONS}`, `-d${seconds}s`, '-s', 'bench/load.lua', url];
-  const { stdout } = await promisify(execFile)('wrk', [
-    ...flags,
-    '--',
-    prefix,
-    String(traffic === 'replay' ? REPLAYED_KEYS : 0),
-  ]);
-  const result = JSON.parse(stdout.slice(stdout.indexOf('{'))) as Record<
-    'requests' | 'seconds' | 'p99' | 'failures',
-    number
-  >;
-  // For the requests that were in flight when wrk stopped.
-  await sleep(50);
-  const after = await read<Stats>(server, 'stats');
-
-  const runs = after.runs - before.runs;
-  const isRight =
-    traffic === 'replay'
-      ? runs === 0
-      : runs >= result.requests && runs <= result.requests + CONNECTIONS;
-  ok(
-    isRight && result.failures === 0,
-    `${traffic}: ${runs} runs and ${result.failures} failures in ${result.requests} requests`,
-  );
-  return {
-    perSecond: result.requests / result.seconds,
-    p99: result.p99,
-    cpu: (after.cpu - before.cpu) / result.requests,
-    runs,
-  };
-}
-
-async function record(url: string, prefix: string): Promise<void> {
-  const body = '{"item":"book","quantity":1,"note":"for the benchmark"}';
-  const requests = Array.from({ length: REPLAYED_KEYS }, async (_, number) => {
-    const headers = {
-      'Content-Type': 'application/json',
-      'Idempotency-Key': `${prefix}-${String(number).padStart(12, '0')}`,
+  /** Sends `count` requests, and rejects unless each is answered with the order. */
+  send(path: string, count: number, nextKey: () => string): Promise<void> {
+    const head = `POST ${path} HTTP/1.1\r\nHost: ${LOOPBACK}\r\nContent-Type: application/json\r\nContent-Length: ${REQUEST_BODY.length}`;
+    let [sent, answered] = [0, 0];
+    const sendNext = (socket: Socket): void => {
+      if (sent++ >= count) return;
+      socket.write(`${head}\r\nIdempotency-Key: ${nextKey()}\r\n\r\n${REQUEST_BODY}`, 'latin1');
     };
-    const response = await fetch(url, { method: 'POST', headers, body });
-    ok((await response.text()).length === 200);
-  });
-  await Promise.all(requests);
+    return new Promise((resolve, reject) => {
+      this.onFailure = reject;
+      this.onResponse = (socket): void => (++answered === count ? resolve() : sendNext(socket));
+      this.sockets.forEach(sendNext);
+    });
+  }
+
+  async close(): Promise<void> {
+    await Promise.all(this.sockets.map((socket) => once(socket.destroy(), 'close')));
+  }
+
+  private open(port: number): Socket {
+    let text = '';
+    const fail = (reason: string): void => this.onFailure?.(new Error(reason));
+    const callback = (length: number): true => {
+      text += READ_BUFFER.toString('latin1', 0, length);
+      if (!text.startsWith('HTTP/1.1 201')) fail(`A request failed: ${text}`);
+      else if (text.endsWith(RESPONSE_BODY)) {
+        text = '';
+        this.onResponse?.(socket);
+      }
+      return true;
+    };
+    const onread = { buffer: READ_BUFFER, callback };
+    const socket = connect({ port, host: LOOPBACK, noDelay: true, onread, timeout: 600_000 })
+      .on('error', (error) => fail(error.message))
+      .on('timeout', () => fail(`No whole response came: ${text}`))
+      .on('end', () => fail('The server hung up.'));
+    return socket;
+  }
 }

@@ -1,51 +1,50 @@
-// npm run bench -- [http] [sizes] [service] [databases] [scale] [profile] [--rounds N] [--seconds N] [--warm-up N]
-//   [--adapter NAME] [--store NAME] [--database NAME]
+// docs/performance.md describes the parts and the options.
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
-import { startPostgres } from '../test/support/servers/postgres.js';
 import { stopPrograms } from '../test/support/servers/process.js';
-import { startRedis } from '../test/support/servers/redis.js';
 import { DATABASES } from './databases.js';
-import { compareHttp, compareSizes, type Setting } from './http.js';
+import { buildEarlier } from './earlier.js';
+import { comparePlain, compareSizes, compareUnprotected, compareWith } from './http.js';
 import { profileHttp } from './profile.js';
 import { measureScale } from './scale.js';
 import { measureService } from './service.js';
 import { compareDatabases } from './sql.js';
 import { closeClients } from './subject.js';
 
+/** For the parts that call the service. */
+const CALL_ROUNDS = 9;
+
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    rounds: { type: 'string', default: '15' },
-    seconds: { type: 'string', default: '1' },
-    'warm-up': { type: 'string', default: '15' },
+    launches: { type: 'string', default: '8' },
+    rounds: { type: 'string', default: '60' },
+    'warm-up': { type: 'string', default: '30' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
+    store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
     database: { type: 'string', multiple: true, default: Object.keys(DATABASES) },
-    store: { type: 'string', multiple: true, default: ['memory', 'redis', 'postgres'] },
+    commit: { type: 'string', default: '4c7c480' },
   },
 });
 
-const redis = await startRedis();
-const stores: Setting['stores'] = {};
-for (const store of values.store) {
-  stores[store] =
-    store === 'postgres' ? (await startPostgres([])).url : `redis://127.0.0.1:${redis.port}`;
-}
 const setting = {
+  launches: Number(values.launches),
   rounds: Number(values.rounds),
-  seconds: Number(values.seconds),
   warmUp: Number(values['warm-up']),
   adapters: values.adapter,
-  stores,
+  stores: values.store,
 };
 
 const PARTS: Record<string, () => Promise<void>> = {
-  http: () => compareHttp(setting),
-  sizes: () => compareSizes(setting, redis),
+  peer: () => compareWith('peer', setting),
+  earlier: () => (buildEarlier(values.commit), compareWith('earlier', setting)),
+  unprotected: () => compareUnprotected(setting),
+  plain: () => comparePlain(setting),
+  service: () => measureService(setting.stores, CALL_ROUNDS),
+  databases: () => compareDatabases(values.database, CALL_ROUNDS),
+  sizes: () => compareSizes(setting),
   scale: measureScale,
   profile: () => profileHttp(setting),
-  databases: () => compareDatabases(values.database, setting.rounds),
-  service: () => measureService(setting),
 };
 
 console.log(`Node ${process.version} on ${cpus().length} × ${cpus()[0]?.model}`);

@@ -1,9 +1,10 @@
+import { writeFile } from 'node:fs/promises';
 import type { Profiler } from 'node:inspector';
-import type { Setting } from './http.js';
-import { measure, read, startSubject } from './load.js';
+import { Contender } from './contender.js';
+import { casesOf, labelsOf, type Setting } from './http.js';
 import { printTable } from './subject.js';
 
-const SECONDS = 8;
+const REQUESTS = 40_000;
 
 /** Time in a function that matches none of these counts for its caller. */
 const OWNERS: Record<string, RegExp> = {
@@ -17,22 +18,24 @@ const OWNERS: Record<string, RegExp> = {
 };
 
 /** Whose code the server is in, as shares of its time under load. */
-export async function profileHttp({ adapters, stores, warmUp }: Setting): Promise<void> {
+export async function profileHttp(setting: Setting): Promise<void> {
   const rows = [];
-  for (const ADAPTER of adapters) {
+  for (const each of casesOf(setting)) {
     for (const traffic of ['first', 'replay'] as const) {
-      for (const LIBRARY of ['ours', 'peer']) {
-        const env = { ADAPTER, LIBRARY, STORE: 'redis', STORE_URL: stores.redis };
-        const server = await startSubject(env);
-        await measure(server, traffic, warmUp);
-        const profile = read<Profiler.Profile>(server, `profile/${SECONDS}`);
-        await measure(server, traffic, SECONDS + 1);
-        rows.push({ Case: `${ADAPTER}, ${traffic}, ${LIBRARY}`, ...sharesOf(await profile) });
-        await server.stop();
+      for (const library of ['this', 'peer'] as const) {
+        const contender = await Contender.start({ ...each, library });
+        await contender.send(traffic, REQUESTS);
+        await contender.read('start-profile');
+        await contender.send(traffic, REQUESTS);
+        const profile = await contender.read<Profiler.Profile>('stop-profile');
+        await contender.stop();
+        const name = [each.adapter, each.store, traffic, library].join('-');
+        await writeFile(`bench/build/${name}.cpuprofile`, JSON.stringify(profile));
+        rows.push({ ...labelsOf(each, traffic), Of: library, ...sharesOf(profile) });
       }
     }
   }
-  printTable('Where the time goes on Redis', rows);
+  printTable('Where the time goes. The profiles are in bench/build.', rows);
 }
 
 function sharesOf({ nodes, samples = [] }: Profiler.Profile): Record<string, string> {

@@ -4,7 +4,8 @@ import { monitorEventLoopDelay, PerformanceObserver } from 'node:perf_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { MemoryStore } from 'nestjs-idempotency';
 import { callRate, serviceOn } from './service.js';
-import { median, megabytes, memoryInUse, type Figures } from './subject.js';
+import { median } from './statistics.js';
+import { megabytes, memoryInUse, type Figures } from './subject.js';
 
 const TTL_SECONDS = 45;
 
@@ -17,7 +18,7 @@ export async function manyRecords(): Promise<Figures> {
     const store = new MemoryStore({ maxBytes: 2 ** 32, cleanupInterval: '2s' });
     const [service, app] = await serviceOn(store);
     const add = (count: number): Promise<number> =>
-      callRate(service, randomUUID().slice(0, 29), count, count, `${TTL_SECONDS}s`);
+      callRate(service, randomUUID().slice(0, 29), count, count, { ttl: `${TTL_SECONDS}s` });
     await add(size);
     stores.push({ size, app, add, rates: [] as number[] });
   }

@@ -10,7 +10,8 @@ import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { IdempotencyModule, Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { manyRecords } from './records.js';
 import { serviceOn } from './service.js';
-import { median, megabytes, memoryInUse, ORDER, printTable, type Figures } from './subject.js';
+import { median } from './statistics.js';
+import { megabytes, memoryInUse, ORDER, printTable, type Figures } from './subject.js';
 
 export async function measureScale(): Promise<void> {
   const figures = { ...(await manyRecords()), ...(await fingerprints()), ...(await streams()) };

@@ -3,8 +3,9 @@ import { randomUUID } from 'node:crypto';
 import type { INestApplicationContext } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { IdempotencyModule, IdempotencyService, type IdempotencyStore } from 'nestjs-idempotency';
-import type { Setting } from './http.js';
-import { createStore, median, ORDER, printTable } from './subject.js';
+import { startRedis } from '../test/support/servers/redis.js';
+import { median } from './statistics.js';
+import { createStore, ORDER, printTable } from './subject.js';
 
 const CALLERS = 32;
 
@@ -23,7 +24,7 @@ export async function callRate(
   prefix: string,
   count: number,
   expectedRuns: number,
-  ttl = '24h',
+  { ttl = '24h', callers = CALLERS } = {},
 ): Promise<number> {
   let [next, runs] = [0, 0];
   const caller = async (): Promise<void> => {
@@ -35,28 +36,32 @@ export async function callRate(
     }
   };
   const startedAt = performance.now();
-  await Promise.all(Array.from({ length: CALLERS }, caller));
+  await Promise.all(Array.from({ length: callers }, caller));
   equal(runs, expectedRuns);
   return (count / (performance.now() - startedAt)) * 1000;
 }
 
-export async function measureService({ rounds, stores }: Setting): Promise<void> {
+export async function measureService(stores: string[], rounds: number): Promise<void> {
+  const { port } = await startRedis();
   const rows = [];
-  for (const [store, url] of Object.entries(stores)) {
-    const [service, app] = await serviceOn(await createStore(store, url));
-    const count = store === 'postgres' ? 1500 : 20_000;
-    const [firsts, replays]: [number[], number[]] = [[], []];
-    for (let round = 0; round < rounds; round++) {
-      const prefix = randomUUID();
-      firsts.push(await callRate(service, prefix, count, count));
-      replays.push(await callRate(service, prefix, count, 0));
+  for (const store of stores) {
+    const [service, app] = await serviceOn(await createStore(store, `redis://127.0.0.1:${port}`));
+    for (const callers of [CALLERS, 1]) {
+      const count = callers === 1 ? 3000 : 20_000;
+      const [firsts, replays]: [number[], number[]] = [[], []];
+      for (let round = 0; round < rounds; round++) {
+        const prefix = randomUUID();
+        firsts.push(await callRate(service, prefix, count, count, { callers }));
+        replays.push(await callRate(service, prefix, count, 0, { callers }));
+      }
+      rows.push({
+        Store: store,
+        Callers: callers,
+        'First calls/s': Math.round(median(firsts)),
+        'Replays/s': Math.round(median(replays)),
+      });
     }
     await app.close();
-    rows.push({
-      Store: store,
-      'First calls/s': Math.round(median(firsts)),
-      'Replays/s': Math.round(median(replays)),
-    });
   }
-  printTable(`IdempotencyService.execute, ${CALLERS} callers`, rows);
+  printTable('IdempotencyService.execute', rows);
 }

@@ -2,7 +2,8 @@ import { deepStrictEqual } from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { DATABASES, type Subject } from './databases.js';
-import { median, ORDER, printTable } from './subject.js';
+import { median } from './statistics.js';
+import { ORDER, printTable } from './subject.js';
 
 type Call = (key: string, work: () => object) => Promise<unknown>;
 

@@ -2,10 +2,8 @@ import { setImmediate } from 'node:timers/promises';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { Redis } from 'ioredis';
-import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
-import { PostgresStore } from 'nestjs-idempotency/postgres';
-import { RedisStore } from 'nestjs-idempotency/redis';
-import pg from 'pg';
+import type * as Library from 'nestjs-idempotency';
+import type * as RedisLibrary from 'nestjs-idempotency/redis';
 
 /** 200 bytes as JSON. */
 export const ORDER = {
@@ -23,18 +21,20 @@ export async function closeClients(): Promise<void> {
 }
 
 /** Default options and default clients. Only the memory store's cap is raised, so that no run fills it. */
-export async function createStore(kind: string, url = ''): Promise<IdempotencyStore> {
-  if (kind === 'memory') return new MemoryStore({ maxBytes: 2 ** 32 });
-  if (kind === 'redis') {
-    const client = new Redis(url);
-    closers.push(() => client.quit());
-    return new RedisStore(client);
+export async function createStore(
+  kind: string,
+  url = '',
+  library = 'nestjs-idempotency',
+): Promise<Library.IdempotencyStore> {
+  if (kind === 'memory') {
+    // Not `/core`, which the first release lacks.
+    const { MemoryStore } = (await import(library)) as typeof Library;
+    return new MemoryStore({ maxBytes: 2 ** 32 });
   }
-  const pool = new pg.Pool({ connectionString: url });
-  closers.push(() => pool.end());
-  const store = new PostgresStore(pool);
-  await store.migrate();
-  return store;
+  const { RedisStore } = (await import(`${library}/redis`)) as typeof RedisLibrary;
+  const client = new Redis(url);
+  closers.push(() => client.quit());
+  return new RedisStore(client);
 }
 
 /** Heap and external bytes after a full collection. */
@@ -52,13 +52,9 @@ export function megabytes(bytes: number): string {
   return `${(bytes / 1e6).toFixed(1)} MB`;
 }
 
-export function median(values: number[]): number {
-  const sorted = values.toSorted((a, b) => a - b);
-  const middle = (sorted.length - 1) / 2;
-  return ((sorted[Math.floor(middle)] ?? NaN) + (sorted[Math.ceil(middle)] ?? NaN)) / 2;
-}
+export type Row = Record<string, string | number>;
 
-export function printTable(title: string, rows: Record<string, string | number>[]): void {
+export function printTable(title: string, rows: Row[]): void {
   const columns = Object.keys(rows[0] ?? {});
   const lines = [columns, columns.map(() => '---'), ...rows.map((row) => Object.values(row))];
   console.log(`\n${title}\n\n${lines.map((cells) => `| ${cells.join(' | ')} |`).join('\n')}`);

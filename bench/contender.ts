@@ -1,0 +1,82 @@
+import { equal } from 'node:assert/strict';
+import { randomUUID } from 'node:crypto';
+import { freePort, LOOPBACK, startServer, type Server } from '../test/support/servers/process.js';
+import { ask, startRedis } from '../test/support/servers/redis.js';
+import { Load } from './load.js';
+import type { Stats } from './server/probes.js';
+import type { Setup } from './server/setup.js';
+
+const REPLAYED_KEYS = 200;
+
+export type Traffic = 'first' | 'replay' | 'unprotected';
+
+/** One app in a process of its own, with its own Redis, so that all their CPU time is its cost. */
+export class Contender {
+  private readonly load: Load;
+  /** With the counter, a key is as long as a UUID. */
+  private readonly prefix = randomUUID().slice(0, 24);
+  private keys = 0;
+  private replays = 0;
+  private expectedRuns = 0;
+
+  private constructor(
+    private readonly setup: Setup,
+    private readonly server: Server,
+    readonly redis?: Server,
+  ) {
+    this.load = new Load(server.port);
+  }
+
+  static async start(setup: Setup): Promise<Contender> {
+    const redis = setup.store === 'redis' ? await startRedis() : undefined;
+    const port = await freePort();
+    const url = redis && `redis://${LOOPBACK}:${redis.port}`;
+    // Or a server that waits for its turn would collect garbage while another is measured.
+    const flags = ['--no-memory-reducer'];
+    const server = await startServer(
+      process.execPath,
+      port,
+      [...flags, 'bench/build/bench/server/main.js', JSON.stringify({ ...setup, port, url })],
+      { env: { NODE_ENV: 'production' } },
+    );
+    const contender = new Contender(setup, server, redis);
+    await contender.send('first', REPLAYED_KEYS);
+    return contender;
+  }
+
+  /** Gives the seconds that it took. */
+  async send(traffic: Traffic, count: number): Promise<number> {
+    const isReplay = traffic === 'replay';
+    if (!isReplay || !this.setup.store) this.expectedRuns += count;
+    const nextKey = (): string =>
+      this.prefix + String(isReplay ? this.replays++ % REPLAYED_KEYS : this.keys++).padStart(12, '0');
+    const startedAt = performance.now();
+    await this.load.send(traffic === 'unprotected' ? '/unprotected' : '/orders', count, nextKey);
+    return (performance.now() - startedAt) / 1000;
+  }
+
+  /** Microseconds so far. It also checks that first requests have run the handler, and replays have not. */
+  async cpuTime(): Promise<{ server: number; store: number }> {
+    const { runs, cpu } = await this.read<Stats>('stats');
+    equal(runs, this.expectedRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
+    const seconds = (await this.redisInfo('used_cpu_sys')) + (await this.redisInfo('used_cpu_user'));
+    return { server: cpu, store: seconds * 1e6 };
+  }
+
+  async redisInfo(field: string): Promise<number> {
+    if (!this.redis) return 0;
+    const info = String(await ask(this.redis.port, 'info'));
+    return Number(new RegExp(`^${field}:(.+)$`, 'm').exec(info)?.[1]);
+  }
+
+  async read<T>(probe: string): Promise<T> {
+    const response = await fetch(`http://${LOOPBACK}:${this.server.port}/probes/${probe}`);
+    return (await response.json()) as T;
+  }
+
+  async stop(): Promise<void> {
+    await this.load.close();
+    await this.server.stop();
+    await this.redis?.stop();
+  }
+}

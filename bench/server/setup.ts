@@ -1,0 +1,14 @@
+/** How the one small app is put together. */
+export interface Setup {
+  readonly adapter: string;
+  /** `interceptor` is an empty global one, and `earlier` is this library at another commit. */
+  readonly library: 'none' | 'interceptor' | 'this' | 'earlier' | 'peer';
+  readonly store?: string;
+  /** Without Nest. */
+  readonly isPlain?: boolean;
+}
+
+export interface Launch extends Setup {
+  readonly port: number;
+  readonly url?: string;
+}
