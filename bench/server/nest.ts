@@ -42,7 +42,7 @@ async function protectionOf({ library, store = '', url }: Launch): Promise<Prote
       };
     }
     default: {
-      const name = library === 'this' ? 'nestjs-idempotency' : 'earlier';
+      const name = library === 'this' ? 'nestjs-idempotency' : library;
       const { IdempotencyModule, Idempotent } = (await import(name)) as typeof Library;
       return {
         imports: [IdempotencyModule.forRoot({ store: await createStore(store, url, name) })],

@@ -6,6 +6,7 @@ import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
 import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import { afterArrivals } from './arrivals.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
 import {
@@ -200,6 +201,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
+      await afterArrivals();
       const pending = this.driver.call();
       const call = isPromise(pending) ? await pending : pending;
       if (call) this.call = call;
@@ -298,8 +300,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   }
 
   /** An error for a body that never arrived says nothing of the request that the retry will bring. */
-  private readonly isCacheable = (status: number): boolean =>
-    this.route.cacheable(status) && !(status >= 400 && this.driver.hasLostBody?.());
+  private isCacheable(status: number): boolean {
+    return this.route.cacheable(status) && !(status >= 400 && this.driver.hasLostBody?.());
+  }
 
   private get isDecided(): boolean {
     return this.state.stage === 'recording' || this.state.stage === 'recorded';
@@ -312,6 +315,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private decide(ending = this.state.ending): Decision {
     const response = responseFactsOf(this.state, this.holding.capture);
-    return decideOutcome({ style: this.route.style, ending, response }, this.isCacheable);
+    const facts = { style: this.route.style, ending, response };
+    return decideOutcome(facts, (status) => this.isCacheable(status));
   }
 }

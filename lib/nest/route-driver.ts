@@ -21,6 +21,8 @@ import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 import { RouteTry, type Tries } from './route-try.js';
 
+type ReplayPast = (record: ResponseRecord, inner: Subscriber<unknown>) => void;
+
 /**
  * Drives a request's lifecycle from Nest's interceptors. The key is claimed inside all the others,
  * where uploads are parsed and no timeout hides the handler's end. A recorded response is replayed
@@ -43,7 +45,7 @@ export class RouteDriver implements Protection, Tries {
   private call?: MaybeAsync<Call | undefined>;
   private isWatched = false;
   /** Set if there are interceptors between the global one and the innermost. */
-  private replayPast?: (record: ResponseRecord, inner: Subscriber<unknown>) => void;
+  private replayPast?: ReplayPast;
   private hasSentReplay = false;
   private hasRefusalHead = false;
   private isInsideTransaction = false;
@@ -76,7 +78,7 @@ export class RouteDriver implements Protection, Tries {
     this.hasSentReplay = false;
     const later = new HandleLater(next);
     return new Observable((outside) => {
-      this.replayPast = (record, inner): void => {
+      const replayPast: ReplayPast = (record, inner) => {
         this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
         // The interceptors in between get no result, but must still end. One that has opened a
@@ -85,6 +87,7 @@ export class RouteDriver implements Protection, Tries {
         subscription.unsubscribe();
         inner.complete();
       };
+      this.replayPast = replayPast;
       const subscription = later.handle().subscribe(this.relayTo(outside));
       return () => void (this.hasSentReplay || subscription.unsubscribe());
     });

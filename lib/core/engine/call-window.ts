@@ -28,13 +28,15 @@ export class CallWindow {
     this.waiting = new WaitingLine(timeout);
   }
 
-  /** Gives a ticket, which goes back through `leave`, or nothing if the call is dropped. */
-  enter(): number | Promise<number | undefined> {
-    const { waiting } = this;
-    if (waiting.size >= MAX_WAITING) {
-      throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
-    }
-    return (waiting.size === 0 && this.issue()) || waiting.join(this.issue);
+  /** Gives a ticket, which goes back through `leave`, or nothing if the call must wait. */
+  enter(): number | undefined {
+    return this.waiting.size === 0 ? this.issue() : undefined;
+  }
+
+  /** Gives nothing if the call is dropped. */
+  waitToEnter(): Promise<number | undefined> {
+    if (this.waiting.size < MAX_WAITING) return this.waiting.join(this.issue);
+    throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
   }
 
   leave(ticket: number, took: number): void {

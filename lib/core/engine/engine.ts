@@ -100,7 +100,7 @@ export class Engine {
     const { gateway } = this;
     const claim = claimFor(call);
     let run: Run | undefined;
-    gateway.tasks.add(claim);
+    const task = gateway.tasks.start();
     try {
       let found = await gateway.claim(call, claim);
       if (found.state === 'abandoned') found = await this.takeOver(call, claim, found);
@@ -114,11 +114,10 @@ export class Engine {
       }
       gateway.reporter.emit?.(call, { type: 'miss', storeTime });
       if (found.takeover) gateway.reporter.emit?.(call, { type: 'takeover' });
-      run = new Run(gateway, call, claim, found.takeover, askedAt, this.onRunEnd);
-      this.shutdown.runs.add(run);
+      run = new Run(gateway, call, claim, found.takeover, askedAt, task, this.shutdown.runs);
       return run;
     } finally {
-      if (!run) gateway.tasks.delete(claim);
+      if (!run) task.close();
     }
   }
 
@@ -141,8 +140,6 @@ export class Engine {
   private isStillHeld(call: Call, claim: Claim): Promise<boolean> {
     return this.gateway.renew(call, claim).catch(() => true);
   }
-
-  private readonly onRunEnd = (run: Run): void => void this.shutdown.runs.delete(run);
 }
 
 export function claimFor({ fingerprint, policy: { lease, ttl } }: Call): Claim {

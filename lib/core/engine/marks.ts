@@ -13,7 +13,7 @@ export class Marks {
     private readonly limit: number,
   ) {}
 
-  readonly follow = (answer: Promise<boolean>): void => {
+  follow(answer: Promise<boolean>): void {
     this.inFlight++;
     const land = (isStored: boolean): void => {
       this.isSet ||= isStored;
@@ -22,7 +22,7 @@ export class Marks {
       if (--this.inFlight === 0) this.repeat = undefined;
     };
     answer.then(land, () => land(false));
-  };
+  }
 
   /** Takes a write that the store has just made, to make it again after each mark that it overtook. */
   outrank(repeat: () => Promise<unknown>): void {

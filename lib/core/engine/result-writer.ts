@@ -117,7 +117,7 @@ export class ResultWriter {
     const { gateway, call, claim, marks } = this;
     if (record.kind === 'done') {
       if (this.copy) this.copy.isInDoubt = true;
-      return gateway.complete(call, claim, record, marks.follow);
+      return gateway.complete(call, claim, record, (answer) => marks.follow(answer));
     }
 
     return gateway.complete(call, claim, record, (answer) => {

@@ -4,12 +4,15 @@ import { Lease } from './lease.js';
 import { Marks } from './marks.js';
 import { DONE, type IdempotencyRecord } from './record.js';
 import { ResultWriter, type Write } from './result-writer.js';
+import type { Place, Roster } from './roster.js';
 import type { Claim } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
+import type { Task } from './tasks.js';
 
 /** A won claim. Its holder ends it with `complete` or `release`. */
 export class Run {
   readonly kind = 'run';
+  private readonly place: Place<Run>;
   private readonly lease: Lease;
   private readonly marks: Marks;
   private markedDone?: Promise<unknown>;
@@ -22,8 +25,10 @@ export class Run {
     readonly claim: Claim,
     readonly takeover: boolean,
     private readonly claimedAt: number,
-    private readonly onEnd: (run: Run) => void,
+    private readonly task: Task,
+    private readonly runs: Roster<Run>,
   ) {
+    this.place = runs.add(this);
     this.lease = new Lease(gateway, call, claim, claimedAt, () => this.end());
     this.marks = new Marks(gateway.pauses, call.policy.maxRunTime);
   }
@@ -41,7 +46,7 @@ export class Run {
     const record = gateway.fit(call, result);
     if (this.markedDone) await this.stopWriting();
     // Again, since shutdown may have given up on the work, and must not give up on its result.
-    gateway.tasks.add(claim);
+    this.task.open();
     const writer = new ResultWriter(gateway, call, claim, marks, record, mayWriteLate);
     this.writer = writer;
     const write = await this.write(writer);
@@ -71,7 +76,7 @@ export class Run {
   /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
   async release(status?: number): Promise<void> {
     this.lease.stop();
-    this.gateway.tasks.add(this.claim);
+    this.task.open();
     const startedAt = performance.now();
     try {
       await this.free();
@@ -90,8 +95,8 @@ export class Run {
   /** Stops renewing, so that an unfinished claim lapses. */
   end(): void {
     this.lease.stop();
-    this.gateway.tasks.delete(this.claim);
-    this.onEnd(this);
+    this.task.close();
+    this.runs.remove(this.place);
   }
 
   private async write(writer: ResultWriter): Promise<Write> {

@@ -1,5 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Call, Origin } from './call.js';
+import { Roster } from './roster.js';
 import type { Run } from './run.js';
 import type { StoreGateway } from './store-gateway.js';
 import { settlesWithin } from './timers.js';
@@ -22,7 +23,7 @@ const REFUSED_FROM: Record<Origin['source'], number> = {
 /** Winds the engine down, so that whatever has started is waited for, and no claim is left behind. */
 export class Shutdown {
   /** Every run that has not ended. */
-  readonly runs = new Set<Run>();
+  readonly runs = new Roster<Run>();
   private stage = STAGE.open;
   /** Tells a running attempt's own calls from new ones. It slows every promise, so it is off until needed. */
   private readonly inside = new AsyncLocalStorage<true>();

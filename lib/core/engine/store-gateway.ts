@@ -20,9 +20,9 @@ import {
 import type { StoreHealth } from './store-health.js';
 import { Strays } from './strays.js';
 import { Tasks } from './tasks.js';
-import { StoreTimeout, type Pauses } from './timers.js';
+import type { Pauses } from './timers.js';
 import { Unwritten } from './unwritten.js';
-import { Valve, type Lane } from './valve.js';
+import { StoreTimeout, Valve, type Lane } from './valve.js';
 
 /** Is given the store's own answer, which has no deadline. */
 type OnSent = (answer: Promise<boolean>) => void;
@@ -51,17 +51,15 @@ export class StoreGateway {
     this.strays = new Strays(release, pauses, this.tasks);
   }
 
-  async claim(call: Call, claim: Claim, lane = laneOf(call)): Promise<ClaimResult> {
+  claim(call: Call, claim: Claim, lane = laneOf(call)): Promise<ClaimResult> {
     let answer: Promise<ClaimResult> | undefined;
-    try {
-      const send = (): Promise<ClaimResult> => (answer = this.store.claim(call.storeKey, claim));
-      return await this.valve.pass(lane, call.storeKey, send);
-    } catch (error) {
+    const send = (): Promise<ClaimResult> => (answer = this.store.claim(call.storeKey, claim));
+    return this.valve.pass(lane, call.storeKey, send).catch((error: unknown) => {
       if (answer && !isRefusal(error)) {
         this.strays.follow(call, claim, answer, error instanceof StoreTimeout);
       }
       throw this.failure(call, 'claim', error);
-    }
+    });
   }
 
   async renew(call: Call, claim: Claim): Promise<boolean> {
@@ -147,17 +145,15 @@ export class StoreGateway {
     return this.envelope?.seal(bytes, binding(call.storeKey, call.fingerprint)) ?? bytes;
   }
 
-  private async ask<T>(
+  private ask<T>(
     call: Call,
     operation: FailedOperation,
     lane: Lane,
     send: () => Promise<T>,
   ): Promise<T> {
-    try {
-      return await this.valve.pass(lane, call.storeKey, send);
-    } catch (error) {
+    return this.valve.pass(lane, call.storeKey, send).catch((error: unknown) => {
       throw this.failure(call, operation, error);
-    }
+    });
   }
 
   private cannotJoin(what: string): Error {

@@ -48,8 +48,8 @@ export class Strays {
       (error: unknown) => isRefusal(error) || doubt(),
     );
     const patience = this.pauses.take(LATE_ANSWER, { holdProcess: false });
-    this.tasks.add(answer);
-    void Promise.race([answered, patience]).then(() => this.tasks.delete(answer));
+    const task = this.tasks.start();
+    void Promise.race([answered, patience]).then(() => task.close());
   }
 
   /** Resolves to false if the store fails before all are released. */

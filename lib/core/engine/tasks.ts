@@ -1,32 +1,45 @@
+import { Roster, type Place } from './roster.js';
 import { settlesWithin } from './timers.js';
 
-/** What shutdown waits for. */
+/** One thing that shutdown waits for, while it is open. */
+export class Task {
+  private place?: Place<Task>;
+  private waiters?: (() => void)[];
+
+  constructor(private readonly roster: Roster<Task>) {}
+
+  open(): this {
+    this.place ??= this.roster.add(this);
+    return this;
+  }
+
+  close(): void {
+    if (this.place) this.roster.remove(this.place);
+    this.waiters?.forEach((wake) => wake());
+    this.place = this.waiters = undefined;
+  }
+
+  closed(): Promise<void> {
+    return new Promise((resolve) => (this.waiters ??= []).push(resolve));
+  }
+}
+
 export class Tasks {
-  /** Each task, with whatever waits for its end. */
-  private readonly open = new Map<object, (() => void) | undefined>();
+  private readonly open = new Roster<Task>();
 
   get isBusy(): boolean {
-    return this.open.size > 0;
+    return this.open.first !== undefined;
   }
 
-  add(task: object): void {
-    if (!this.open.has(task)) this.open.set(task, undefined);
-  }
-
-  delete(task: object): void {
-    this.open.get(task)?.();
-    this.open.delete(task);
+  start(): Task {
+    return new Task(this.open).open();
   }
 
   /** Waits for the tasks that are open now. Those that outlast `limit` are not waited for again. */
   async wait(limit: number): Promise<void> {
-    const pending = new Set(this.open.keys());
-    const ends = Array.from(this.open, async ([task, earlier]) => {
-      await new Promise<void>((resolve) => this.open.set(task, resolve));
-      pending.delete(task);
-      earlier?.();
-    });
+    const pending = new Set(this.open);
+    const ends = Array.from(pending, (task) => task.closed().then(() => pending.delete(task)));
     if (await settlesWithin(Promise.all(ends), limit)) return;
-    for (const task of pending) this.delete(task);
+    for (const task of pending) task.close();
   }
 }

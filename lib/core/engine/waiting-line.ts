@@ -1,4 +1,4 @@
-import { deadline } from './timers.js';
+import { deadline } from './deadlines.js';
 
 interface Waiter {
   /** Whether it has left the line, by getting in or otherwise. */

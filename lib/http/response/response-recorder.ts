@@ -54,11 +54,11 @@ export class ResponseRecorder {
     const { writeHead, flushHeaders, write, end, setHeader } = senders;
     this.original = { writeHead, flushHeaders, write, end, setHeader };
     (raw as Recorded)[RECORDER] = this;
-    senders.writeHead = (...args): unknown => this.writeHead(args);
-    senders.flushHeaders = (): unknown => this.flushHeaders();
-    senders.write = (...args): unknown => this.write(args);
-    senders.end = (...args): unknown => this.end(args);
-    senders.setHeader = (...args): unknown => (this.held ? raw : setHeader.apply(raw, args));
+    senders.writeHead = this.writeHead.bind(this);
+    senders.flushHeaders = this.flushHeaders.bind(this);
+    senders.write = this.write.bind(this);
+    senders.end = this.end.bind(this);
+    senders.setHeader = this.setHeader.bind(this);
     raw.on('pipe', (source) => this.sources.push(source));
   }
 
@@ -97,7 +97,11 @@ export class ResponseRecorder {
       .catch((error: Error) => raw.destroy(error));
   }
 
-  private writeHead(args: unknown[]): unknown {
+  private setHeader(...args: unknown[]): unknown {
+    return this.held ? this.raw : this.original.setHeader.apply(this.raw, args);
+  }
+
+  private writeHead(...args: unknown[]): unknown {
     if (this.held) return this.raw;
     this.begin(args);
     return this.original.writeHead.apply(this.raw, args);
@@ -110,7 +114,7 @@ export class ResponseRecorder {
     return this.original.flushHeaders.call(this.raw);
   }
 
-  private write(args: unknown[]): unknown {
+  private write(...args: unknown[]): unknown {
     const { raw, recording, original } = this;
     if (this.held) return this.accept(args, !this.isHoldingEnd);
     if (!this.begin() || !isChunk(args[0])) return original.write.apply(raw, args);
@@ -137,7 +141,7 @@ export class ResponseRecorder {
     return true;
   }
 
-  private end(args: unknown[]): unknown {
+  private end(...args: unknown[]): unknown {
     const [chunk] = args;
     const send = (): void => {
       this.original.end.apply(this.raw, args);

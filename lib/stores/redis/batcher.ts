@@ -4,7 +4,7 @@ import type { ScriptInput } from './driver.js';
 import { isReply, isUnreadable, type Arguments, type Reply } from './script.js';
 
 /** This many go at once, so that Redis works on them while the turn's next ones are collected. */
-const EAGER_BATCH = 8;
+const EAGER_BATCH = 16;
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
 

@@ -15,7 +15,7 @@ import { runScript, type Driver } from './driver.js';
 import { ioredisDriver } from './ioredis.driver.js';
 import { nodeRedisDriver } from './node-redis.driver.js';
 import { ReplicatedWriter } from './replicated.js';
-import { claimResultOf, entryOf, isYes, type Arguments, type Operation } from './script.js';
+import { argumentsOf, claimResultOf, entryOf, isYes } from './script.js';
 import { Survey, UNKNOWN, type Servers } from './survey.js';
 
 /** Options of `RedisStore`. */
@@ -85,7 +85,7 @@ export class RedisStore implements IdempotencyStore {
   }
 
   claim(key: string, claim: Claim): Promise<ClaimResult> {
-    const args = argumentsOf('claim', claim, claim.mayTakeOver ? 'may take over' : '');
+    const args = argumentsOf(claim.mayTakeOver ? 'take over' : 'claim', claim);
     return this.writes.add(this.prefix + key, args).then(claimResultOf);
   }
 
@@ -182,12 +182,4 @@ function writerOf({ openWaiting }: Driver, replicas: number, timeout: Duration):
       'A node-redis Cluster, Sentinel or pool may send WAIT on another connection than the write. ' +
       'Pass a client from createClient(), or an ioredis client.',
   });
-}
-
-function argumentsOf(
-  operation: Operation,
-  claim: typeof NO_CLAIM,
-  extra: string | Buffer = '',
-): Arguments {
-  return [operation, claim.token, claim.fingerprint, `${claim.lease}`, `${claim.ttl}`, extra];
 }

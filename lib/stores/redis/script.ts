@@ -1,5 +1,5 @@
 import { hash } from 'node:crypto';
-import type { ClaimResult, StoreEntry } from '../../core/engine/store.js';
+import type { Claim, ClaimResult, StoreEntry } from '../../core/engine/store.js';
 
 const NO = 0;
 const YES = 1;
@@ -7,7 +7,7 @@ const TAKEN_OVER = 2;
 const UNREADABLE = -1;
 
 /**
- * One script does every operation, for any number of keys, with six arguments for each.
+ * One script does every operation, for any number of keys, with the four `Arguments` for each.
  *
  * A key's value is a letter (r: running, t: running after a takeover, c: completed), the token, a
  * space, the fingerprint, a space, and then the record or, until there is one, the ttl. An
@@ -15,72 +15,80 @@ const UNREADABLE = -1;
  */
 export const SCRIPT = `
 local NO, YES, TAKEN_OVER, UNREADABLE = ${NO}, ${YES}, ${TAKEN_OVER}, ${UNREADABLE}
+local call, try, sub, match = redis.call, redis.pcall, string.sub, string.match
 
-local function run(key, operation, token, fingerprint, lease, ttl, extra)
-  if operation == 'delete' then return redis.call('DEL', key) end
-
-  local value = redis.pcall('GET', key)
-  if type(value) == 'table' and not string.find(value.err, 'WRONGTYPE') then error(value) end
-  local state, owner, held, rest
-  if type(value) == 'string' then state, owner, held, rest = string.match(value, '^([rtc])(%S*) (%S*) ()') end
-  if value and not state then return UNREADABLE end
-  local isOurs = owner == token
-
-  -- A full Redis lets a script go on once it has written. These add little or nothing to a key that is there.
-  if isOurs and #KEYS == 1 and (operation == 'renew' or operation == 'release' or operation == 'squeeze') then
-    redis.pcall('PEXPIRE', key, redis.call('PTTL', key) + 1)
-  end
-
-  local function hold(letter)
-    local expiry = string.format('%d', lease + ttl)
-    redis.call('SET', key, letter .. token .. ' ' .. fingerprint .. ' ' .. ttl, 'PX', expiry)
-    return letter == 't' and TAKEN_OVER or YES
-  end
-
-  if operation == 'complete' or operation == 'squeeze' then
-    if value and not isOurs then return NO end
-    redis.call('SET', key, 'c' .. token .. ' ' .. fingerprint .. ' ' .. extra, 'PX', ttl)
-    return YES
-  end
-  if not value then return operation == 'claim' and hold('r') or NO end
-
-  if operation == 'renew' then
-    if isOurs and state ~= 'c' then hold(state) end
-    return isOurs and YES or NO
-  end
-  if operation == 'release' then
-    if isOurs and state == 'r' then redis.call('DEL', key) end
-    if isOurs and state == 't' then redis.call('SET', key, 't ' .. held .. ' ' .. ttl, 'PX', ttl) end
-    return NO
-  end
-
-  if state == 'c' then return value end
-  if operation == 'claim' and isOurs then return hold(state) end
-  local keptFor = tonumber(string.sub(value, rest))
-  if not keptFor then return UNREADABLE end
-  if redis.call('PTTL', key) > keptFor then return 'r ' .. held .. ' ' end
-  if operation == 'claim' and extra == 'may take over' and held == fingerprint then return hold('t') end
-  return 'a ' .. held .. ' '
+local function write(key, letter, holder, expiry, tail)
+  call('SET', key, letter .. holder .. tail, 'PX', expiry)
+  return letter == 't' and TAKEN_OVER or YES
 end
 
-local replies = {}
+local function run(key, operation, holder, expiry, tail)
+  if operation == 'delete' then return call('DEL', key) end
+  local isClaim = operation == 'claim' or operation == 'take over'
+  local isResult = operation == 'complete' or operation == 'squeeze'
+
+  local value = try('GET', key)
+  if not value then
+    return (isClaim or isResult) and write(key, isClaim and 'r' or 'c', holder, expiry, tail) or NO
+  end
+  if value.err then return string.find(value.err, 'WRONGTYPE') and UNREADABLE or error(value) end
+  local state = sub(value, 1, 1)
+
+  if sub(value, 2, #holder + 1) == holder then
+    -- A full Redis lets a script go on once it has written. These add little or nothing to a key that is there.
+    if (operation == 'renew' or operation == 'release' or operation == 'squeeze') and #KEYS == 1 then
+      try('PEXPIRE', key, call('PTTL', key) + 1)
+    end
+    if isResult then return write(key, 'c', holder, expiry, tail) end
+    if state == 'c' then return isClaim and value or YES end
+    if operation ~= 'release' then return write(key, state, holder, expiry, tail) end
+    if state == 'r' then return call('DEL', key) end
+    return write(key, 't', match(holder, ' .*'), tail, tail)
+  end
+
+  local held, rest = match(value, '^[rtc]%S*( %S* )()')
+  if not held then return UNREADABLE end
+  if not isClaim and operation ~= 'get' then return NO end
+  if state == 'c' then return value end
+  local keptFor = tonumber(sub(value, rest))
+  if not keptFor then return UNREADABLE end
+  if call('PTTL', key) > keptFor then return 'r' .. held end
+  if operation == 'take over' and held == match(holder, ' .*') then return write(key, 't', holder, expiry, tail) end
+  return 'a' .. held
+end
+
+local replies, args = {}, ARGV
 for index, key in ipairs(KEYS) do
-  replies[index] = run(key, unpack(ARGV, index * 6 - 5, index * 6))
+  local last = index * 4
+  replies[index] = run(key, args[last - 3], args[last - 2], args[last - 1], args[last])
 end
 return replies`;
 
 export const SCRIPT_SHA = hash('sha1', SCRIPT);
 
 /** `squeeze` is a `complete` that a full Redis takes too. */
-export type Operation = 'claim' | 'renew' | 'complete' | 'squeeze' | 'release' | 'get' | 'delete';
-export type Arguments = [
-  Operation,
-  token: string,
-  fingerprint: string,
-  lease: string,
-  ttl: string,
-  extra: string | Buffer,
-];
+export type Operation =
+  | 'claim'
+  | 'take over'
+  | 'renew'
+  | 'complete'
+  | 'squeeze'
+  | 'release'
+  | 'get'
+  | 'delete';
+
+/** What the operation would store: `holder` and `tail` follow the letter, and `expiry` is in milliseconds. */
+export type Arguments = [Operation, holder: string, expiry: string, tail: string | Buffer];
+
+/** With no `record`, the key is to stay unfinished. */
+export function argumentsOf(
+  operation: Operation,
+  { token, fingerprint, lease, ttl }: Omit<Claim, 'mayTakeOver'>,
+  record?: Buffer,
+): Arguments {
+  const expiry = record ? ttl : Math.floor(lease + ttl);
+  return [operation, `${token} ${fingerprint} `, `${expiry}`, record ?? `${ttl}`];
+}
 
 /** A number is text under ioredis's `stringNumbers`. */
 export type Reply = Buffer | number | string;

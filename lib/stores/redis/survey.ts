@@ -50,7 +50,7 @@ export class Survey {
   }
 }
 
-/** Unlike `withDeadline`, it does not keep the process alive: no caller is waiting. */
+/** Unlike a store call's deadline, it does not keep the process alive: no caller is waiting. */
 function inTime<T>(answer: Promise<T>): Promise<T> {
   return new Promise((resolve, reject) => {
     const expire = (): void =>
