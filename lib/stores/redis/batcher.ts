@@ -3,8 +3,6 @@ import type { BatchPermit } from './batch-permit.js';
 import type { ScriptInput } from './driver.js';
 import { isReply, isUnreadable, type Arguments, type Reply } from './script.js';
 
-/** This many go at once, so that Redis works on them while the turn's next ones are collected. */
-const EAGER_BATCH = 16;
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
 
@@ -34,9 +32,6 @@ export class Batcher {
       const pending = { key, args, resolve, reject };
       if (this.permit.isRuledOut) return void this.dispatch([pending]);
       this.queue.push(pending);
-      if (this.queue.length === EAGER_BATCH && !this.isSerial) {
-        void this.dispatch(this.queue.splice(0));
-      }
       if (this.isBusy) return;
       this.isBusy = true;
       setImmediate(() => void this.flush());
