@@ -1,14 +1,14 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { Readable } from 'node:stream';
 import type { ResponseRecord } from '../../core/engine/record.js';
-import { detach, mute, statusOf } from '../response/detach.js';
+import { detach, mute, returnThis, statusOf } from '../response/detach.js';
 import { watchReply, type FastifyReply } from './fastify-hook.js';
 import { frozenHeaders, type LiveHead } from '../response/head.js';
 import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';
 import { ResponseRecorder } from '../response/response-recorder.js';
 import type { Recording } from '../response/recording.js';
 
-const SENDERS = ['code', 'status', 'send', 'redirect', 'view'];
+type Senders = Record<'code' | 'status' | 'send' | 'redirect' | 'view', unknown>;
 
 /** Fastify compresses in hooks, so its replies are captured in a hook that runs before them. */
 export class FastifyAdapter implements ResponseAdapter {
@@ -73,7 +73,9 @@ export class FastifyAdapter implements ResponseAdapter {
   }
 
   mute(): void {
-    mute(this.reply, SENDERS);
+    // By name, since every replay does this, and a loop over the names is several times slower.
+    const reply = this.reply as unknown as Senders;
+    reply.code = reply.status = reply.send = reply.redirect = reply.view = returnThis;
   }
 
   detach(head: LiveHead): void {

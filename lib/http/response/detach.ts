@@ -50,6 +50,6 @@ export function mute(target: object, methods: readonly string[]): void {
   for (const method of methods) (target as Record<string, unknown>)[method] = returnThis;
 }
 
-function returnThis(this: unknown): unknown {
+export function returnThis(this: unknown): unknown {
   return this;
 }

@@ -1,7 +1,7 @@
 import { refuse } from '../../core/errors.js';
 import type { BatchPermit } from './batch-permit.js';
 import type { ScriptInput } from './driver.js';
-import { isReply, isUnreadable, type Arguments, type Reply } from './script.js';
+import { isReply, isUnreadable, pack, type Command, type Reply } from './script.js';
 
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
@@ -10,7 +10,7 @@ const ODD_REPLY = 'The Redis client gave a reply that is neither a Buffer nor a 
 
 interface Pending {
   readonly key: string;
-  readonly args: Arguments;
+  readonly command: Command;
   resolve(reply: Reply): void;
   reject(error: unknown): void;
 }
@@ -27,9 +27,9 @@ export class Batcher {
     private readonly isSerial = false,
   ) {}
 
-  add(key: string, args: Arguments): Promise<Reply> {
+  add(key: string, command: Command): Promise<Reply> {
     return new Promise((resolve, reject) => {
-      const pending = { key, args, resolve, reject };
+      const pending = { key, command, resolve, reject };
       if (this.permit.isRuledOut) return void this.dispatch([pending]);
       this.queue.push(pending);
       if (this.isBusy) return;
@@ -48,10 +48,10 @@ export class Batcher {
 
   private async dispatch(batch: Pending[]): Promise<void> {
     if (batch.length > 1 && !this.permit.mayCombine()) return this.dispatchEach(batch);
-    const input: ScriptInput = { keys: batch.map(({ key }) => key), args: [] };
-    for (const { args } of batch) input.args.push(...args);
+    const keys = batch.map(({ key }) => key);
     try {
-      const replies = (await this.send(input)) as unknown[];
+      const args = [pack(batch.map(({ command }) => command))];
+      const replies = (await this.send({ keys, args })) as unknown[];
       batch.forEach((pending, index) => {
         const reply = replies[index];
         if (reply instanceof Error) pending.reject(reply);

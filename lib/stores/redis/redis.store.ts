@@ -15,7 +15,7 @@ import { runScript, type Driver } from './driver.js';
 import { ioredisDriver } from './ioredis.driver.js';
 import { nodeRedisDriver } from './node-redis.driver.js';
 import { ReplicatedWriter } from './replicated.js';
-import { argumentsOf, claimResultOf, entryOf, isYes } from './script.js';
+import { claimResultOf, commandOf, entryOf, isYes } from './script.js';
 import { Survey, UNKNOWN, type Servers } from './survey.js';
 
 /** Options of `RedisStore`. */
@@ -85,30 +85,30 @@ export class RedisStore implements IdempotencyStore {
   }
 
   claim(key: string, claim: Claim): Promise<ClaimResult> {
-    const args = argumentsOf(claim.mayTakeOver ? 'take over' : 'claim', claim);
-    return this.writes.add(this.prefix + key, args).then(claimResultOf);
+    const command = commandOf(claim.mayTakeOver ? 'take over' : 'claim', claim);
+    return this.writes.add(this.prefix + key, command).then(claimResultOf);
   }
 
   renew(key: string, claim: Claim): Promise<boolean> {
-    return this.calls.add(this.prefix + key, argumentsOf('renew', claim)).then(isYes);
+    return this.calls.add(this.prefix + key, commandOf('renew', claim)).then(isYes);
   }
 
   complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const operation = this.hasBeenFull && record.length <= MAX_SQUEEZED ? 'squeeze' : 'complete';
-    const args = argumentsOf(operation, claim, record);
-    return this.writes.add(this.prefix + key, args).then(isYes, this.noteIfFull);
+    const command = commandOf(operation, claim, record);
+    return this.writes.add(this.prefix + key, command).then(isYes, this.noteIfFull);
   }
 
   async release(key: string, claim: Claim): Promise<void> {
-    await this.calls.add(this.prefix + key, argumentsOf('release', claim));
+    await this.calls.add(this.prefix + key, commandOf('release', claim));
   }
 
   get(key: string): Promise<StoreEntry | undefined> {
-    return this.calls.add(this.prefix + key, argumentsOf('get', NO_CLAIM)).then(entryOf);
+    return this.calls.add(this.prefix + key, commandOf('get', NO_CLAIM)).then(entryOf);
   }
 
   delete(key: string): Promise<boolean> {
-    return this.calls.add(this.prefix + key, argumentsOf('delete', NO_CLAIM)).then(isYes);
+    return this.calls.add(this.prefix + key, commandOf('delete', NO_CLAIM)).then(isYes);
   }
 
   /** Warns if Redis may evict records, or is behind a proxy that the options do not allow for. */

@@ -7,7 +7,7 @@ const TAKEN_OVER = 2;
 const UNREADABLE = -1;
 
 /**
- * One script does every operation, for any number of keys, with the four `Arguments` for each.
+ * One script does every operation, for any number of keys. Its one argument comes from `pack`.
  *
  * A key's value is a letter (r: running, t: running after a takeover, c: completed), the token, a
  * space, the fingerprint, a space, and then the record or, until there is one, the ttl. An
@@ -22,14 +22,15 @@ local function write(key, letter, holder, expiry, tail)
   return letter == 't' and TAKEN_OVER or YES
 end
 
-local function run(key, operation, holder, expiry, tail)
+local function run(key, operation, holder, expiry, ttl, record)
   if operation == 'delete' then return call('DEL', key) end
   local isClaim = operation == 'claim' or operation == 'take over'
   local isResult = operation == 'complete' or operation == 'squeeze'
 
   local value = try('GET', key)
   if not value then
-    return (isClaim or isResult) and write(key, isClaim and 'r' or 'c', holder, expiry, tail) or NO
+    if isResult then return write(key, 'c', holder, ttl, record) end
+    return isClaim and write(key, 'r', holder, expiry, ttl) or NO
   end
   if value.err then return string.find(value.err, 'WRONGTYPE') and UNREADABLE or error(value) end
   local state = sub(value, 1, 1)
@@ -39,11 +40,11 @@ local function run(key, operation, holder, expiry, tail)
     if (operation == 'renew' or operation == 'release' or operation == 'squeeze') and #KEYS == 1 then
       try('PEXPIRE', key, call('PTTL', key) + 1)
     end
-    if isResult then return write(key, 'c', holder, expiry, tail) end
+    if isResult then return write(key, 'c', holder, ttl, record) end
     if state == 'c' then return isClaim and value or YES end
-    if operation ~= 'release' then return write(key, state, holder, expiry, tail) end
+    if operation ~= 'release' then return write(key, state, holder, expiry, ttl) end
     if state == 'r' then return call('DEL', key) end
-    return write(key, 't', match(holder, ' .*'), tail, tail)
+    return write(key, 't', match(holder, ' .*'), ttl, ttl)
   end
 
   local held, rest = match(value, '^[rtc]%S*( %S* )()')
@@ -53,14 +54,15 @@ local function run(key, operation, holder, expiry, tail)
   local keptFor = tonumber(sub(value, rest))
   if not keptFor then return UNREADABLE end
   if call('PTTL', key) > keptFor then return 'r' .. held end
-  if operation == 'take over' and held == match(holder, ' .*') then return write(key, 't', holder, expiry, tail) end
+  if operation == 'take over' and held == match(holder, ' .*') then return write(key, 't', holder, expiry, ttl) end
   return 'a' .. held
 end
 
-local replies, args = {}, ARGV
+local replies, packed, at = {}, ARGV[1], 1
 for index, key in ipairs(KEYS) do
-  local last = index * 4
-  replies[index] = run(key, args[last - 3], args[last - 2], args[last - 1], args[last])
+  local operation, holder, expiry, ttl, record
+  operation, holder, expiry, ttl, record, at = struct.unpack('>ssssI4c0', packed, at)
+  replies[index] = run(key, operation, holder, expiry, ttl, record)
 end
 return replies`;
 
@@ -77,17 +79,36 @@ export type Operation =
   | 'get'
   | 'delete';
 
-/** What the operation would store: `holder` and `tail` follow the letter, and `expiry` is in milliseconds. */
-export type Arguments = [Operation, holder: string, expiry: string, tail: string | Buffer];
+export interface Command {
+  /** Text fields that each end in a zero byte, which none can contain. */
+  readonly fields: string;
+  readonly record: Buffer;
+}
 
-/** With no `record`, the key is to stay unfinished. */
-export function argumentsOf(
+const NO_RECORD = Buffer.alloc(0);
+const LENGTH_BYTES = 4;
+
+export function commandOf(
   operation: Operation,
   { token, fingerprint, lease, ttl }: Omit<Claim, 'mayTakeOver'>,
-  record?: Buffer,
-): Arguments {
-  const expiry = record ? ttl : Math.floor(lease + ttl);
-  return [operation, `${token} ${fingerprint} `, `${expiry}`, record ?? `${ttl}`];
+  record: Buffer = NO_RECORD,
+): Command {
+  const holder = `${token} ${fingerprint} `;
+  return { fields: `${operation}\0${holder}\0${Math.floor(lease + ttl)}\0${ttl}\0`, record };
+}
+
+/** All in one argument, since a client spends more on each of many arguments than Redis does on a key. */
+export function pack(commands: readonly Command[]): Buffer {
+  let size = 0;
+  for (const { fields, record } of commands) size += fields.length + LENGTH_BYTES + record.length;
+  const bytes = Buffer.allocUnsafe(size);
+  let at = 0;
+  for (const { fields, record } of commands) {
+    at = bytes.writeUInt32BE(record.length, at + bytes.write(fields, at, 'latin1'));
+    bytes.set(record, at);
+    at += record.length;
+  }
+  return bytes;
 }
 
 /** A number is text under ioredis's `stringNumbers`. */
