@@ -49,7 +49,8 @@ export class Contender {
     const isReplay = traffic === 'replay';
     if (!isReplay || !this.setup.store) this.expectedRuns += count;
     const nextKey = (): string =>
-      this.prefix + String(isReplay ? this.replays++ % REPLAYED_KEYS : this.keys++).padStart(12, '0');
+      this.prefix +
+      String(isReplay ? this.replays++ % REPLAYED_KEYS : this.keys++).padStart(12, '0');
     const startedAt = performance.now();
     await this.load.send(traffic === 'unprotected' ? '/unprotected' : '/orders', count, nextKey);
     return (performance.now() - startedAt) / 1000;
@@ -59,7 +60,8 @@ export class Contender {
   async cpuTime(): Promise<{ server: number; store: number }> {
     const { runs, cpu } = await this.read<Stats>('stats');
     equal(runs, this.expectedRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
-    const seconds = (await this.redisInfo('used_cpu_sys')) + (await this.redisInfo('used_cpu_user'));
+    const seconds =
+      (await this.redisInfo('used_cpu_sys')) + (await this.redisInfo('used_cpu_user'));
     return { server: cpu, store: seconds * 1e6 };
   }
 

@@ -51,9 +51,17 @@ export async function contest<Name extends string>(
 }
 
 /** Totals and not medians, since a garbage collection falls in one round and is owed by all. */
-async function takeTurns(contenders: Contender[], traffic: Traffic, rounds: number): Promise<Cost[]> {
+async function takeTurns(
+  contenders: Contender[],
+  traffic: Traffic,
+  rounds: number,
+): Promise<Cost[]> {
   const entries = await Promise.all(
-    contenders.map(async (contender) => ({ contender, before: await contender.cpuTime(), seconds: 0 })),
+    contenders.map(async (contender) => ({
+      contender,
+      before: await contender.cpuTime(),
+      seconds: 0,
+    })),
   );
   for (let round = 0; round < rounds; round++) {
     // Whoever has a turn soon after its last one finds the processor's caches warm, so the order is fixed.

@@ -46,7 +46,9 @@ export async function compareUnprotected(setting: Setting): Promise<void> {
       empty: { adapter, library: 'interceptor' },
       bare: { adapter, library: 'none' },
     } as const;
-    for (const { ours, empty, bare } of (await contest(setups, ['unprotected'], setting)).values()) {
+    for (const { ours, empty, bare } of (
+      await contest(setups, ['unprotected'], setting)
+    ).values()) {
       rows.push({
         Adapter: adapter,
         'CPU µs': average(ours, 'cpu'),

@@ -1,5 +1,7 @@
 /** Student's t for a 95% interval, by degrees of freedom from 1. */
-const T_95 = [12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13];
+const T_95 = [
+  12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13,
+];
 
 export function sum(values: number[]): number {
   return values.reduce((total, value) => total + value, 0);

@@ -16,9 +16,10 @@ export async function serve({ adapter, store, url, port }: Launch): Promise<Serv
     await app.listen({ port, host: '127.0.0.1' });
     return app.server;
   }
-  return express()
-    .use(express.json())
-    .post('/orders', idempotency ? [idempotency.middleware()] : [], (_request, response) => {
+  const app = express().use(express.json());
+  if (idempotency) app.use(idempotency.middleware());
+  return app
+    .post('/orders', (_request, response) => {
       response.status(201).json(placeOrder());
     })
     .get('/probes/:name', async ({ params }, response) => response.send(await probe(params.name)))

@@ -173,3 +173,22 @@ it('holds a key back for 15 seconds at most, though the store keeps failing now 
   }
   expect(tally(answers)).toEqual({ KEY_IN_USE: 15, ran: 1 });
 });
+
+it('gives each store call the whole of storeTimeout, whatever became of those before it', async () => {
+  const { lines, first } = twoInstances();
+  const outcomes: Record<string, unknown> = {};
+  const call = (key) => void first.call(key).then((outcome) => (outcomes[key] = outcome));
+  const [line] = lines;
+  line.state = 'frozen';
+  call('early');
+  await pass(120);
+  call('late');
+  line.state = 'open';
+  call('answered');
+  await pass(79);
+  expect(outcomes).toEqual({ answered: 'ran' });
+  await pass(120);
+  expect(outcomes).toEqual({ answered: 'ran', early: 'STORE_UNAVAILABLE' });
+  await pass(1);
+  expect(outcomes.late).toBe('STORE_UNAVAILABLE');
+});

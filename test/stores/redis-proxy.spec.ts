@@ -126,7 +126,7 @@ describeWith(['redis-server'], 'RedisStore on one server', () => {
   it('starts to batch by itself, with no boot check', async () => {
     const store = storeOn(new Redis(at(server)));
     await runsOn(store);
-    expect(await scriptCallsFor40(store)).toBe(5);
+    expect(await scriptCallsFor40(store)).toBe(1);
   });
 
   it('sends one key a command with batch: false', async () => {

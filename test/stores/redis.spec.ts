@@ -44,6 +44,24 @@ describeWith(['redis-server'], 'RedisStore', () => {
     expect(await trips(many)).toBeLessThanOrEqual(25);
   });
 
+  it('keeps apart the records of one batch, whatever bytes they hold', async () => {
+    const server = await startRedis();
+    const { store } = await appOn(new Redis(at(server)));
+    await store.check();
+    const claim = { token: 'one', fingerprint: '', lease: 5000, ttl: 5000, mayTakeOver: false };
+    const records = ['', '\0', 'delete\0one  \0', '\xff\r\n'.repeat(30_000), ' '].map((text) =>
+      Buffer.from(text, 'latin1'),
+    );
+    const calls = await scriptCallsOf(server, () =>
+      Promise.all(records.map((record, index) => store.complete(`${index}`, claim, record))),
+    );
+    const entries = await Promise.all(records.map((_, index) => store.get(`${index}`)));
+    expect({ calls, entries }).toEqual({
+      calls: 1,
+      entries: records.map((record) => ({ state: 'completed', fingerprint: '', record })),
+    });
+  });
+
   it('replays from a full Redis, even in one batch with a new key', async () => {
     const server = await startRedis();
     const app = await appOn(new Redis(at(server)));

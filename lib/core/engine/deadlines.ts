@@ -47,7 +47,7 @@ export class Deadlines {
   private readonly expireDue = (): void => {
     const { pending } = this;
     const now = performance.now();
-    for (let first; (first = pending.first) && first.dueAt <= now; ) {
+    for (let first; (first = pending.first) && first.dueAt <= now;) {
       pending.remove(first.place);
       // After a stall the answer may be waiting, unread, in the socket.
       if (now - first.dueAt > STALL && !first.isExtended) {

@@ -46,17 +46,8 @@ export function withHooks<T>(
   owner: string,
   warnOrRefuse: WarnOrRefuse,
 ): Work<T> {
-  const hooked = { ...work };
-  if (onReplay) {
-    hooked.replay = async (record, call): Promise<T> => {
-      const changed: unknown[] = [];
-      for (const value of results.valuesOf(await work.replay(record, call))) {
-        changed.push(await changeReplay(onReplay, owner, value, work.context));
-      }
-      return results.resultOf(changed);
-    };
-  }
-  if (!recordIf) return hooked;
+  const replaying = onReplay ? withOnReplay(work, results, onReplay, owner) : work;
+  if (!recordIf) return replaying;
 
   const isFailure = async (result: unknown): Promise<boolean> => {
     for (const value of results.valuesOf(result as T)) {
@@ -73,16 +64,37 @@ export function withHooks<T>(
   };
   /** Set if the work ran in a transaction, which had to know before it could commit. */
   let failedInTransaction: boolean | undefined;
-  hooked.isFailure = async (result): Promise<boolean> =>
-    (failedInTransaction = (await work.isFailure?.(result)) === true || (await isFailure(result)));
-  hooked.outcomeOf = async (result, call): Promise<Outcome> => {
-    try {
-      if (failedInTransaction ?? (await isFailure(result))) return {};
-    } catch (error) {
-      // The work has happened, and only the hook has failed.
-      return { ...(await work.outcomeOf(result, call)), error: error as Error };
-    }
-    return work.outcomeOf(result, call);
+  return {
+    ...replaying,
+    isFailure: async (result): Promise<boolean> =>
+      (failedInTransaction =
+        (await work.isFailure?.(result)) === true || (await isFailure(result))),
+    async outcomeOf(result, call): Promise<Outcome> {
+      try {
+        if (failedInTransaction ?? (await isFailure(result))) return {};
+      } catch (error) {
+        // The work has happened, and only the hook has failed.
+        return { ...(await work.outcomeOf(result, call)), error: error as Error };
+      }
+      return work.outcomeOf(result, call);
+    },
   };
-  return hooked;
+}
+
+function withOnReplay<T>(
+  work: Work<T>,
+  results: Results<T>,
+  onReplay: NonNullable<Hooks['onReplay']>,
+  owner: string,
+): Work<T> {
+  return {
+    ...work,
+    async replay(record, call): Promise<T> {
+      const changed: unknown[] = [];
+      for (const value of results.valuesOf(await work.replay(record, call))) {
+        changed.push(await changeReplay(onReplay, owner, value, work.context));
+      }
+      return results.resultOf(changed);
+    },
+  };
 }

@@ -49,8 +49,7 @@ export class Run {
     this.task.open();
     const writer = new ResultWriter(gateway, call, claim, marks, record, mayWriteLate);
     this.writer = writer;
-    const startedAt = performance.now();
-    const write = this.note(await writer.write(), writer, startedAt);
+    const write = await this.write(writer);
     if (!isFinal(write) && mayWriteLate) void this.keepWriting(writer);
     else {
       void writer.close();
@@ -100,17 +99,17 @@ export class Run {
     this.runs.remove(this.place);
   }
 
-  private note(write: Write, writer: ResultWriter, startedAt: number): Write {
+  private async write(writer: ResultWriter): Promise<Write> {
+    const startedAt = performance.now();
+    const write = await writer.write();
     if (write === 'recorded') this.reportComplete(writer.isKept, startedAt);
     else if (write !== 'failed') this.lease.lose();
     return write;
   }
 
   private async keepWriting(writer: ResultWriter): Promise<void> {
-    const isOver = async (): Promise<boolean> => {
-      const startedAt = performance.now();
-      return this.writer !== writer || isFinal(this.note(await writer.write(), writer, startedAt));
-    };
+    const isOver = async (): Promise<boolean> =>
+      this.writer !== writer || isFinal(await this.write(writer));
     await retry(this.gateway.pauses, this.call.policy.maxRunTime, isOver);
     void writer.close();
     if (this.writer === writer) this.end();

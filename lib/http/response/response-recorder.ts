@@ -54,6 +54,8 @@ export class ResponseRecorder {
     const { writeHead, flushHeaders, write, end, setHeader } = senders;
     this.original = { writeHead, flushHeaders, write, end, setHeader };
     (raw as Recorded)[RECORDER] = this;
+    // Not arrow functions: V8 puts one that is assigned to a property in its old generation, which
+    // would keep the whole request alive until a full garbage collection.
     senders.writeHead = this.writeHead.bind(this);
     senders.flushHeaders = this.flushHeaders.bind(this);
     senders.write = this.write.bind(this);

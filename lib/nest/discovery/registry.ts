@@ -14,6 +14,8 @@ const METHOD_NAME = Symbol('idempotency method name');
 
 const BOUND = 'bound ';
 
+type Callback = ReturnType<ExecutionContext['getHandler']>;
+
 /** The protected handlers of one app. */
 export class HandlerRegistry {
   readonly handlers: Handler[] = [];
@@ -21,6 +23,8 @@ export class HandlerRegistry {
   readonly claimedGlobally = new Set<Handler>();
   globalInterceptor?: object;
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
+  /** For each class with handlers. Every request asks, and reading metadata is slow. */
+  private readonly byCallback = new Map<Class, WeakMap<Callback, Handler | undefined>>();
   private readonly overridden: Handler[] = [];
   private readonly defaultProcesses = new Set<string>();
 
@@ -52,22 +56,16 @@ export class HandlerRegistry {
       });
     }
     this.classes.set(host, planned.size > 0 ? planned : undefined);
+    if (planned.size > 0) this.byCallback.set(host, new WeakMap());
     return this.classes.get(host);
   }
 
   /** The handler that Nest is about to call, if it is protected. */
   find(context: ExecutionContext): Handler | undefined {
-    const planned = this.classes.get(context.getClass());
-    if (!planned) return undefined;
-    const callback = context.getHandler();
-    const handler = planned.get(metadata(METHOD_NAME, callback) as string);
-    // A helper that binds the methods of a request-scoped controller shows only now.
-    if (!handler && callback.name.startsWith(BOUND)) {
-      const bound = planned.get(callback.name.slice(BOUND.length));
-      bound?.warnOrRefuse(replacedWarning(bound));
-    }
-    // A disabled handler still gets its transaction.
-    return handler?.settings.enabled || handler?.usesTransactions ? handler : undefined;
+    const [host, callback] = [context.getClass(), context.getHandler()];
+    const known = this.byCallback.get(host);
+    if (known?.has(callback) === false) known.set(callback, this.identify(host, callback));
+    return known?.get(callback);
   }
 
   /**
@@ -92,6 +90,18 @@ export class HandlerRegistry {
       return handler;
     }
     return this.findOverridden(member);
+  }
+
+  private identify(host: Class, callback: Callback): Handler | undefined {
+    const planned = this.classes.get(host);
+    const handler = planned?.get(metadata(METHOD_NAME, callback) as string);
+    // A helper that binds the methods of a request-scoped controller shows only now.
+    if (!handler && callback.name.startsWith(BOUND)) {
+      const bound = planned?.get(callback.name.slice(BOUND.length));
+      bound?.warnOrRefuse(replacedWarning(bound));
+    }
+    // A disabled handler still gets its transaction.
+    return handler?.settings.enabled || handler?.usesTransactions ? handler : undefined;
   }
 
   /** Reached through `super`. Its name is `Subclass>Base.method`, so it shares no key with its caller. */

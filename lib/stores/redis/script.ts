@@ -70,14 +70,7 @@ export const SCRIPT_SHA = hash('sha1', SCRIPT);
 
 /** `squeeze` is a `complete` that a full Redis takes too. */
 export type Operation =
-  | 'claim'
-  | 'take over'
-  | 'renew'
-  | 'complete'
-  | 'squeeze'
-  | 'release'
-  | 'get'
-  | 'delete';
+  'claim' | 'take over' | 'renew' | 'complete' | 'squeeze' | 'release' | 'get' | 'delete';
 
 export interface Command {
   /** Text fields that each end in a zero byte, which none can contain. */
