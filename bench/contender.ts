@@ -22,12 +22,13 @@ export class Contender {
   private constructor(
     private readonly setup: Setup,
     private readonly server: Server,
+    connections: number,
     readonly redis?: Server,
   ) {
-    this.load = new Load(server.port);
+    this.load = new Load(server.port, connections);
   }
 
-  static async start(setup: Setup): Promise<Contender> {
+  static async start(setup: Setup, connections: number): Promise<Contender> {
     const redis = setup.store === 'redis' ? await startRedis() : undefined;
     const port = await freePort();
     const url = redis && `redis://${LOOPBACK}:${redis.port}`;
@@ -39,7 +40,7 @@ export class Contender {
       [...flags, 'bench/build/bench/server/main.js', JSON.stringify({ ...setup, port, url })],
       { env: { NODE_ENV: 'production' } },
     );
-    const contender = new Contender(setup, server, redis);
+    const contender = new Contender(setup, server, connections, redis);
     await contender.send('first', REPLAYED_KEYS);
     return contender;
   }
@@ -56,10 +57,9 @@ export class Contender {
     return (performance.now() - startedAt) / 1000;
   }
 
-  /** Microseconds so far. It also checks that first requests have run the handler, and replays have not. */
+  /** Microseconds so far. */
   async cpuTime(): Promise<{ server: number; store: number }> {
-    const { runs, cpu } = await this.read<Stats>('stats');
-    equal(runs, this.expectedRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
+    const { cpu } = await this.read<Stats>('stats');
     const seconds =
       (await this.redisInfo('used_cpu_sys')) + (await this.redisInfo('used_cpu_user'));
     return { server: cpu, store: seconds * 1e6 };
@@ -76,7 +76,10 @@ export class Contender {
     return (await response.json()) as T;
   }
 
+  /** Checks that first requests have run the handler, and replays have not. */
   async stop(): Promise<void> {
+    const { runs } = await this.read<Stats>('stats');
+    equal(runs, this.expectedRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
     await this.load.close();
     await this.server.stop();
     await this.redis?.stop();

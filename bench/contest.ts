@@ -4,12 +4,13 @@ import type { Setup } from './server/setup.js';
 /** Few enough that the machine hardly changes between two turns. */
 const REQUESTS_A_TURN = 500;
 
-export interface Length {
+export interface Method {
   /** Two processes of one program differ in speed for as long as they live, so each is started anew. */
   readonly launches: number;
   readonly rounds: number;
   /** Rounds that are not counted. */
   readonly warmUp: number;
+  readonly connections: number;
 }
 
 /** What one request took in one launch, in microseconds. */
@@ -27,7 +28,7 @@ export type Costs<Name extends string> = Record<Name, Cost[]>;
 export async function contest<Name extends string>(
   setups: Record<Name, Setup>,
   traffics: Traffic[],
-  { launches, rounds, warmUp }: Length,
+  { launches, rounds, warmUp, connections }: Method,
 ): Promise<Map<Traffic, Costs<Name>>> {
   const names = Object.keys(setups) as Name[];
   const noCosts = (): Costs<Name> =>
@@ -35,7 +36,11 @@ export async function contest<Name extends string>(
   const results = new Map(traffics.map((traffic) => [traffic, noCosts()]));
 
   for (let launch = 0; launch < launches; launch++) {
-    const contenders = await Promise.all(names.map((name) => Contender.start(setups[name])));
+    // Each takes each place in the order, in case one is better.
+    names.push(...names.splice(0, 1));
+    const contenders = await Promise.all(
+      names.map((name) => Contender.start(setups[name], connections)),
+    );
     for (let round = 0; round < warmUp; round++) {
       for (const traffic of traffics) {
         await Promise.all(contenders.map((each) => each.send(traffic, REQUESTS_A_TURN)));

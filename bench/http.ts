@@ -1,10 +1,10 @@
 import { Contender, type Traffic } from './contender.js';
-import { contest, type Cost, type Length } from './contest.js';
+import { contest, type Cost, type Method } from './contest.js';
 import type { Setup } from './server/setup.js';
 import { mean, meanWithInterval } from './statistics.js';
 import { printTable, type Row } from './subject.js';
 
-export interface Setting extends Length {
+export interface Setting extends Method {
   readonly adapters: string[];
   readonly stores: string[];
 }
@@ -12,6 +12,7 @@ export interface Setting extends Length {
 type Case = Pick<Setup, 'adapter' | 'store'>;
 
 const PROTECTED: Traffic[] = ['first', 'replay'];
+const MAX_CONTROL_ERROR = 0.03;
 
 export function casesOf({ adapters, stores }: Setting): Case[] {
   return adapters.flatMap((adapter) => stores.map((store) => ({ adapter, store })));
@@ -29,9 +30,10 @@ export async function compareWith(rival: 'peer' | 'earlier', setting: Setting): 
         'CPU µs': average(costs.ours, 'cpu'),
         'Of that, Redis': average(costs.ours, 'storeCpu'),
         [`CPU µs, ${rival}`]: average(costs.theirs, 'cpu'),
+        'Requests/s': Math.round(1e6 / mean(costs.ours.map(({ elapsed }) => elapsed))),
         'Speed by CPU': speed(costs.ours, costs.theirs, 'cpu'),
         'Speed by requests/s': speed(costs.ours, costs.theirs, 'elapsed'),
-        Control: speed(costs.ours, costs.control, 'cpu'),
+        Control: controlOf(costs.ours, costs.control),
       });
     }
   }
@@ -43,10 +45,11 @@ export async function compareUnprotected(setting: Setting): Promise<void> {
   for (const adapter of setting.adapters) {
     const setups = {
       ours: { adapter, library: 'this', store: 'memory' },
+      control: { adapter, library: 'this', store: 'memory' },
       empty: { adapter, library: 'interceptor' },
       bare: { adapter, library: 'none' },
     } as const;
-    for (const { ours, empty, bare } of (
+    for (const { ours, control, empty, bare } of (
       await contest(setups, ['unprotected'], setting)
     ).values()) {
       rows.push({
@@ -55,6 +58,7 @@ export async function compareUnprotected(setting: Setting): Promise<void> {
         'CPU µs, no interceptor': average(bare, 'cpu'),
         'Speed beside no interceptor': speed(ours, bare, 'cpu'),
         'Speed beside an empty one': speed(ours, empty, 'cpu'),
+        Control: controlOf(ours, control),
       });
     }
   }
@@ -88,7 +92,7 @@ export async function comparePlain(setting: Setting): Promise<void> {
 export async function compareSizes(setting: Setting): Promise<void> {
   const bytesEach = async (setup: Setup): Promise<number> => {
     const records = 50_000;
-    const contender = await Contender.start(setup);
+    const contender = await Contender.start(setup, setting.connections);
     const inUse = (): Promise<number> =>
       contender.redis ? contender.redisInfo('used_memory') : contender.read('memory');
     await contender.send('first', 20_000);
@@ -119,9 +123,18 @@ function average(costs: Cost[], measure: keyof Cost): string {
 }
 
 /** Each ratio is taken within its launch. */
+function ratiosOf(ours: Cost[], theirs: Cost[], measure: keyof Cost): number[] {
+  return ours.map((cost, launch) => (theirs[launch]?.[measure] ?? NaN) / cost[measure]);
+}
+
 function speed(ours: Cost[], theirs: Cost[], measure: keyof Cost): string {
-  const ratios = ours.map((cost, launch) => (theirs[launch]?.[measure] ?? NaN) / cost[measure]);
-  return meanWithInterval(ratios, 2);
+  return meanWithInterval(ratiosOf(ours, theirs, measure), 2);
+}
+
+function controlOf(ours: Cost[], again: Cost[]): string {
+  const ratios = ratiosOf(ours, again, 'cpu');
+  const isSound = Math.abs(mean(ratios) - 1) <= MAX_CONTROL_ERROR;
+  return meanWithInterval(ratios, 2) + (isSound ? '' : ' (too noisy: add launches)');
 }
 
 function added(costs: Cost[], bare: Cost[]): string {

@@ -4,7 +4,6 @@ import { connect, type Socket } from 'node:net';
 import { LOOPBACK } from '../test/support/servers/process.js';
 import { ORDER } from './subject.js';
 
-const CONNECTIONS = 32;
 const REQUEST_BODY = '{"item":"book","quantity":1,"note":"for the benchmark"}';
 const RESPONSE_BODY = JSON.stringify(ORDER);
 const READ_BUFFER = Buffer.alloc(2 ** 16);
@@ -15,8 +14,8 @@ export class Load {
   private onResponse?: (socket: Socket) => void;
   private onFailure?: (error: Error) => void;
 
-  constructor(port: number) {
-    this.sockets = Array.from({ length: CONNECTIONS }, () => this.open(port));
+  constructor(port: number, connections: number) {
+    this.sockets = Array.from({ length: connections }, () => this.open(port));
   }
 
   /** Sends `count` requests, and rejects unless each is answered with the order. */

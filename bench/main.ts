@@ -18,8 +18,9 @@ const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     launches: { type: 'string', default: '8' },
-    rounds: { type: 'string', default: '60' },
-    'warm-up': { type: 'string', default: '30' },
+    rounds: { type: 'string', default: '50' },
+    'warm-up': { type: 'string', default: '40' },
+    connections: { type: 'string', default: '32' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
     database: { type: 'string', multiple: true, default: Object.keys(DATABASES) },
@@ -31,6 +32,7 @@ const setting = {
   launches: Number(values.launches),
   rounds: Number(values.rounds),
   warmUp: Number(values['warm-up']),
+  connections: Number(values.connections),
   adapters: values.adapter,
   stores: values.store,
 };

@@ -23,7 +23,7 @@ export async function profileHttp(setting: Setting): Promise<void> {
   for (const each of casesOf(setting)) {
     for (const traffic of ['first', 'replay'] as const) {
       for (const library of ['this', 'peer'] as const) {
-        const contender = await Contender.start({ ...each, library });
+        const contender = await Contender.start({ ...each, library }, setting.connections);
         await contender.send(traffic, REQUESTS);
         await contender.read('start-profile');
         await contender.send(traffic, REQUESTS);

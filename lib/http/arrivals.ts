@@ -1,7 +1,4 @@
-import { setImmediate } from 'node:timers/promises';
-
-/** Taken now, so that an app's fake timers cannot hold its requests up. */
-const endOfTurn = setImmediate;
+import { scheduler } from 'node:timers/promises';
 
 let pending: Promise<void> | undefined;
 
@@ -10,5 +7,6 @@ let pending: Promise<void> | undefined;
  * together, while its code is in the processor's cache, and their store calls fill one batch.
  */
 export function afterArrivals(): Promise<void> {
-  return (pending ??= endOfTurn().then(() => (pending = undefined)));
+  // This is `setImmediate`, in the one form that an app's fake timers leave alone.
+  return (pending ??= scheduler.yield().then(() => (pending = undefined)));
 }

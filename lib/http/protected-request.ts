@@ -201,10 +201,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
-      await afterArrivals();
       const pending = this.driver.call();
       const call = isPromise(pending) ? await pending : pending;
-      if (call) this.call = call;
+      if (call) {
+        this.call = call;
+        // Not earlier: a selector may read state that the next request's guards would change.
+        await afterArrivals();
+      }
       await this.route.executor.perform(call, this);
       return true;
     } catch (error) {

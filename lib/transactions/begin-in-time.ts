@@ -1,4 +1,4 @@
-import { deadline } from '../core/engine/deadlines.js';
+import { deadline } from '../core/engine/timers.js';
 import { refuse } from '../core/errors.js';
 
 /** Claims are cheaper than transactions, so without a limit the queue for a connection could grow for ever. */

@@ -1,38 +1,62 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { expect, it, jest } from '@jest/globals';
+import { execFile } from 'node:child_process';
+import { promisify } from 'node:util';
+import { expect, it } from '@jest/globals';
 import { startRoute } from '../support/apps.js';
 import { eachServerInMemory } from '../support/stacks.js';
-import { afterTest, gate } from '../support/tools.js';
+import { gate } from '../support/tools.js';
 
 eachServerInMemory(({ route }) => {
-  it('keeps callers apart whose requests arrive in one turn of the event loop', async () => {
-    const users = ['ann', 'bob', 'cat'];
-    const storage = new AsyncLocalStorage();
+  const USERS = ['ann', 'bob', 'cat'];
+
+  /** Lets the users' requests go on in one turn of the event loop, each in a callback of its own. */
+  function together(enter) {
     const waiting: (() => void)[] = [];
-    const signInTogether = (request, _response, next) => {
-      waiting.push(() => storage.run(request.headers['x-user'], next));
-      if (waiting.length === users.length) for (const go of waiting.splice(0)) go();
+    return (request, _response, next) => {
+      waiting.push(() => enter(request.headers['x-user'], next));
+      if (waiting.length === USERS.length) for (const go of waiting.splice(0)) setImmediate(go);
     };
-    const app = await route(({ run }) => ({ user: storage.getStore(), run }), {
-      middleware: [signInTogether],
+  }
+
+  async function sendAll(app) {
+    const sent = USERS.map((user) => app.send({ headers: { 'x-user': user } }));
+    return (await Promise.all(sent)).map(({ json }) => json);
+  }
+
+  it('runs each of the requests that arrive together in its own AsyncLocalStorage', async () => {
+    const storage = new AsyncLocalStorage();
+    const app = await route(() => ({ user: storage.getStore() }), {
+      middleware: [together((user, next) => storage.run(user, next))],
       options: { scope: () => storage.getStore() },
     });
-    const sendAll = async () => {
-      const sent = users.map((user) => app.send({ headers: { 'x-user': user } }));
-      return (await Promise.all(sent)).map(({ json }) => json);
-    };
-    const first = await sendAll();
-    expect(first.map(({ user }) => user)).toEqual(users);
-    expect({ again: await sendAll(), runs: app.runs }).toEqual({ again: first, runs: 3 });
+    expect(await sendAll(app)).toEqual(USERS.map((user) => ({ user })));
   });
 
-  it("answers while an app's tests have fake timers on", async () => {
-    const app = await route(() => ({ id: 1 }));
-    jest.useFakeTimers({ doNotFake: ['nextTick'] });
-    afterTest(() => jest.useRealTimers());
-    const replayed = [(await app.send()).replayed, (await app.send()).replayed];
-    expect({ replayed, runs: app.runs }).toEqual({ replayed: [false, true], runs: 1 });
+  it("reads a request's scope before the next request's guard can change it", async () => {
+    let current;
+    const app = await route(({ req }) => ({ user: req.headers['x-user'] }), {
+      middleware: [together((_user, next) => next())],
+      guard: (request) => ((current = request.headers['x-user']), true),
+      options: { scope: () => current },
+    });
+    const own = USERS.map((user) => ({ user }));
+    expect({ first: await sendAll(app), again: await sendAll(app), runs: app.runs }).toEqual({
+      first: own,
+      again: own,
+      runs: 3,
+    });
   });
+});
+
+it("answers while an app's tests have fake timers on, from before it loads", async () => {
+  const { stdout } = await promisify(execFile)(
+    process.execPath,
+    ['build/test/programs/fake-timers.js'],
+    {
+      timeout: 20_000,
+    },
+  );
+  expect(JSON.parse(stdout)).toEqual({ statuses: [201, 201], runs: 1, afterTick: 'ran' });
 });
 
 it('runs no handler for a request that times out before its turn, while a hook holds the 503 back', async () => {

@@ -62,6 +62,18 @@ describeWith(['redis-server'], 'RedisStore', () => {
     });
   });
 
+  it('keeps results that together are more than Redis takes in one argument', async () => {
+    const server = await startRedis(['--proto-max-bulk-len', '1mb']);
+    const { store } = await appOn(new Redis({ ...at(server), maxRetriesPerRequest: 0 }));
+    await store.check();
+    const claim = { token: 'one', fingerprint: '', lease: 5000, ttl: 5000, mayTakeOver: false };
+    const sizes = [1_000_000, ...Array(24).fill(60_000), 1_000_000];
+    const stored = sizes.map((size, index) =>
+      store.complete(`${index}`, claim, Buffer.alloc(size)),
+    );
+    expect(await Promise.all(stored)).toEqual(sizes.map(() => true));
+  });
+
   it('replays from a full Redis, even in one batch with a new key', async () => {
     const server = await startRedis();
     const app = await appOn(new Redis(at(server)));

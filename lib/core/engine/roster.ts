@@ -13,8 +13,8 @@ export class Roster<T> implements Iterable<T> {
   private head?: Place<T>;
   private tail?: Place<T>;
 
-  get first(): T | undefined {
-    return this.head?.member;
+  get isEmpty(): boolean {
+    return this.head === undefined;
   }
 
   add(member: T): Place<T> {
@@ -34,6 +34,12 @@ export class Roster<T> implements Iterable<T> {
     else this.tail = previous;
     place.previous = place.next = undefined;
     return true;
+  }
+
+  removeAll(): T[] {
+    const members = [...this];
+    while (this.head) this.remove(this.head);
+    return members;
   }
 
   /** Over a copy, so that members may leave meanwhile. */

@@ -28,7 +28,7 @@ export class Tasks {
   private readonly open = new Roster<Task>();
 
   get isBusy(): boolean {
-    return this.open.first !== undefined;
+    return !this.open.isEmpty;
   }
 
   start(): Task {

@@ -31,6 +31,20 @@ export class Pauses {
   }
 }
 
+/** A timer later than this shows that the process stood still, not that the store was slow. */
+const STALL = 100;
+
+/** Calls `expire` after `timeout`, unless the function that it returns is called first. */
+export function deadline(timeout: number, expire: () => void): () => void {
+  const due = performance.now() + timeout;
+  let timer = after(timeout, () => {
+    // After a stall the answer may be waiting, unread, in the socket.
+    if (performance.now() - due > STALL) timer = after(timeout, expire);
+    else expire();
+  });
+  return () => clearTimeout(timer);
+}
+
 /** Waits for a promise, but no longer than `limit`. Resolves to whether it settled in time. */
 export function settlesWithin(promise: Promise<unknown>, limit: number): Promise<boolean> {
   return new Promise((resolve) => {

@@ -51,36 +51,37 @@ export class Valve {
 
   /** Rejects if the store has not answered in time. The call itself cannot be cancelled. */
   private watch<T>(lane: Lane, key: string, send: () => Promise<T>, ticket?: number): Promise<T> {
-    const { health, window, deadlines } = this;
+    const { health, window } = this;
     const { answers } = health;
     const sentAt = performance.now();
     return new Promise((resolve, reject) => {
       const leave = (): void => {
         if (ticket !== undefined) window.leave(ticket, performance.now() - sentAt);
       };
-      const deadline = deadlines.set(() => {
-        health.noteTimeout(key, answers);
-        if (health.isDown) window.dropWaiting();
-        leave();
-        reject(new StoreTimeout(this.timeout));
-      });
       const succeed = (answer: T): void => {
         health.noteAnswer();
-        if (deadlines.cancel(deadline)) leave();
+        if (cancelDeadline()) leave();
         resolve(answer);
       };
       const fail = (error: Error): void => {
         if (isRefusal(error)) health.noteAnswer();
         // A store that rejects only renewals has kept no result from being written.
         else if (lane !== 'renewal') health.noteFailure();
-        if (deadlines.cancel(deadline)) leave();
+        if (cancelDeadline()) leave();
         reject(error);
       };
       try {
-        send().then(succeed, fail);
+        Promise.resolve(send()).then(succeed, fail);
       } catch (error) {
-        fail(error as Error);
+        leave();
+        throw error;
       }
+      const cancelDeadline = this.deadlines.set(() => {
+        health.noteTimeout(key, answers);
+        if (health.isDown) window.dropWaiting();
+        leave();
+        reject(new StoreTimeout(this.timeout));
+      });
     });
   }
 }

@@ -1,4 +1,4 @@
-import { deadline } from './deadlines.js';
+import { deadline } from './timers.js';
 
 interface Waiter {
   /** Whether it has left the line, by getting in or otherwise. */

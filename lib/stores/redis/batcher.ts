@@ -5,6 +5,8 @@ import { isReply, isUnreadable, pack, type Command, type Reply } from './script.
 
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
+/** A batch is one argument, which Redis may limit to 1 MB, and must hold beside its data. */
+const MAX_BATCH_BYTES = 256 * 1024;
 
 const ODD_REPLY = 'The Redis client gave a reply that is neither a Buffer nor a number.';
 
@@ -40,10 +42,20 @@ export class Batcher {
 
   private async flush(): Promise<void> {
     while (this.queue.length > 0) {
-      const sent = this.dispatch(this.queue.splice(0, MAX_BATCH));
+      const sent = this.dispatch(this.takeBatch());
       if (this.isSerial) await sent;
     }
     this.isBusy = false;
+  }
+
+  /** A record that is past the limit goes alone. */
+  private takeBatch(): Pending[] {
+    let bytes = 0;
+    const end = this.queue.findIndex(({ command }, index) => {
+      bytes += command.record.length;
+      return index === MAX_BATCH || (index > 0 && bytes > MAX_BATCH_BYTES);
+    });
+    return this.queue.splice(0, end === -1 ? Infinity : end);
   }
 
   private async dispatch(batch: Pending[]): Promise<void> {

@@ -17,52 +17,65 @@ export const SCRIPT = `
 local NO, YES, TAKEN_OVER, UNREADABLE = ${NO}, ${YES}, ${TAKEN_OVER}, ${UNREADABLE}
 local call, try, sub, match = redis.call, redis.pcall, string.sub, string.match
 
-local function write(key, letter, holder, expiry, tail)
-  call('SET', key, letter .. holder .. tail, 'PX', expiry)
-  return letter == 't' and TAKEN_OVER or YES
+-- signature is the middle of a value: the token, a space, the fingerprint and a space.
+local function hold(key, state, signature, ttl, expiry)
+  call('SET', key, state .. signature .. ttl, 'PX', expiry)
+  return state == 't' and TAKEN_OVER or YES
 end
 
-local function run(key, operation, holder, expiry, ttl, record)
+local function complete(key, signature, ttl, record)
+  call('SET', key, 'c' .. signature .. record, 'PX', ttl)
+  return YES
+end
+
+local function withoutToken(signature) return match(signature, ' .*') end
+
+local function run(key, operation, signature, ttl, expiry, record)
   if operation == 'delete' then return call('DEL', key) end
   local isClaim = operation == 'claim' or operation == 'take over'
   local isResult = operation == 'complete' or operation == 'squeeze'
 
   local value = try('GET', key)
   if not value then
-    if isResult then return write(key, 'c', holder, ttl, record) end
-    return isClaim and write(key, 'r', holder, expiry, ttl) or NO
+    if isResult then return complete(key, signature, ttl, record) end
+    return isClaim and hold(key, 'r', signature, ttl, expiry) or NO
   end
   if value.err then return string.find(value.err, 'WRONGTYPE') and UNREADABLE or error(value) end
   local state = sub(value, 1, 1)
 
-  if sub(value, 2, #holder + 1) == holder then
+  local isOurs = operation ~= 'get' and sub(value, 2, #signature + 1) == signature
+  if isOurs then
     -- A full Redis lets a script go on once it has written. These add little or nothing to a key that is there.
     if (operation == 'renew' or operation == 'release' or operation == 'squeeze') and #KEYS == 1 then
       try('PEXPIRE', key, call('PTTL', key) + 1)
     end
-    if isResult then return write(key, 'c', holder, ttl, record) end
+    if isResult then return complete(key, signature, ttl, record) end
     if state == 'c' then return isClaim and value or YES end
-    if operation ~= 'release' then return write(key, state, holder, expiry, ttl) end
+    if operation ~= 'release' then return hold(key, state, signature, ttl, expiry) end
     if state == 'r' then return call('DEL', key) end
-    return write(key, 't', match(holder, ' .*'), ttl, ttl)
+    -- Abandoned again: it has no token, and no lease is left in its expiry.
+    return hold(key, 't', withoutToken(signature), ttl, ttl)
   end
 
-  local held, rest = match(value, '^[rtc]%S*( %S* )()')
-  if not held then return UNREADABLE end
+  local spacedFingerprint, rest = match(value, '^[rtc]%S*( %S* )()')
+  if not rest then return UNREADABLE end
   if not isClaim and operation ~= 'get' then return NO end
   if state == 'c' then return value end
   local keptFor = tonumber(sub(value, rest))
   if not keptFor then return UNREADABLE end
-  if call('PTTL', key) > keptFor then return 'r' .. held end
-  if operation == 'take over' and held == match(holder, ' .*') then return write(key, 't', holder, expiry, ttl) end
-  return 'a' .. held
+  if call('PTTL', key) > keptFor then return 'r' .. spacedFingerprint end
+  if operation == 'take over' and spacedFingerprint == withoutToken(signature) then
+    return hold(key, 't', signature, ttl, expiry)
+  end
+  return 'a' .. spacedFingerprint
 end
 
 local replies, packed, at = {}, ARGV[1], 1
 for index, key in ipairs(KEYS) do
-  local operation, holder, expiry, ttl, record
-  operation, holder, expiry, ttl, record, at = struct.unpack('>ssssI4c0', packed, at)
-  replies[index] = run(key, operation, holder, expiry, ttl, record)
+  local operation, signature, ttl, expiry, record
+  -- Four texts that end in a zero byte, and then a record after its length.
+  operation, signature, ttl, expiry, record, at = struct.unpack('>ssssI4c0', packed, at)
+  replies[index] = run(key, operation, signature, ttl, expiry, record)
 end
 return replies`;
 
@@ -86,8 +99,8 @@ export function commandOf(
   { token, fingerprint, lease, ttl }: Omit<Claim, 'mayTakeOver'>,
   record: Buffer = NO_RECORD,
 ): Command {
-  const holder = `${token} ${fingerprint} `;
-  return { fields: `${operation}\0${holder}\0${Math.floor(lease + ttl)}\0${ttl}\0`, record };
+  const expiry = Math.floor(lease + ttl);
+  return { fields: `${operation}\0${token} ${fingerprint} \0${ttl}\0${expiry}\0`, record };
 }
 
 /** All in one argument, since a client spends more on each of many arguments than Redis does on a key. */
