@@ -201,13 +201,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
+      // A function of the app's is not kept waiting, since it may read what the next request's guards change.
+      const { hasSelectorFunction } = this.route;
+      if (!hasSelectorFunction) await afterArrivals();
       const pending = this.driver.call();
       const call = isPromise(pending) ? await pending : pending;
-      if (call) {
-        this.call = call;
-        // Not earlier: a selector may read state that the next request's guards would change.
-        await afterArrivals();
-      }
+      if (hasSelectorFunction) await afterArrivals();
+      if (call) this.call = call;
       await this.route.executor.perform(call, this);
       return true;
     } catch (error) {

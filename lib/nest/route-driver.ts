@@ -112,13 +112,16 @@ export class RouteDriver implements Protection, Tries {
     });
   }
 
-  beginTry(): MaybeAsync<Call | undefined> {
+  beginTry(): void {
     refusals.delete(this.context);
     if (this.hasRefusalHead && !this.response.raw.headersSent) {
       this.hasRefusalHead = false;
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
     }
+  }
+
+  callOfTry(): MaybeAsync<Call | undefined> {
     return this.holder?.beforeRetry().then(() => this.call) ?? (this.call ??= this.makeCall());
   }
 

@@ -24,7 +24,8 @@ export interface Tries {
   holder?: ProtectedRequest;
   hasHandlerStarted: boolean;
   wasAnsweredEarly: boolean;
-  beginTry(): MaybeAsync<Call | undefined>;
+  beginTry(): void;
+  callOfTry(): MaybeAsync<Call | undefined>;
   relayTo(outside: Subscriber<unknown>): Observer<unknown>;
   replay(replay: Replay, chain: Subscriber<unknown>): void;
   fail(error: unknown, chain: Subscriber<unknown>): void;
@@ -36,22 +37,23 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   private attempt?: Attempt;
   private holder!: ProtectedRequest;
   private last: unknown;
-  private earlierStatus = 0;
+  private readonly earlierStatus: number;
 
   constructor(
     private readonly driver: Tries,
     private readonly start: StartHandler,
     private readonly chain: Subscriber<unknown>,
-  ) {}
+  ) {
+    driver.beginTry();
+    this.earlierStatus = driver.response.raw.statusCode;
+  }
 
   get context(): ExecutionContext {
     return this.driver.context;
   }
 
   call(): MaybeAsync<Call | undefined> {
-    const call = this.driver.beginTry();
-    this.earlierStatus = this.driver.response.raw.statusCode;
-    return call;
+    return this.driver.callOfTry();
   }
 
   isWaiting(): boolean {
