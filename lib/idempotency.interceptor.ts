@@ -8,6 +8,7 @@ import {
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './core/errors.js';
+import { afterArrivals } from './http/arrivals.js';
 import { adapterOf } from './http/platforms/index.js';
 import { claimedTwiceWarning, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
@@ -75,11 +76,12 @@ export class IdempotencyInterceptor implements NestInterceptor {
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
       const headerKey = mayHaveKey ? headerKeyOf(handler, request) : undefined;
+      const spec = { headerKey, pause: afterArrivals };
       return new RouteDriver(context, handler, handler.route, response, () =>
         keepPromise(
           context,
           handler,
-          mayHaveKey ? callOfRoute(handler, context, this.application, headerKey) : undefined,
+          mayHaveKey ? callOfRoute(handler, context, this.application, spec) : undefined,
         ),
       );
     } catch (error) {

@@ -4,6 +4,7 @@ import type { Call } from '../core/engine/call.js';
 import { CallAttempt } from '../core/engine/call-attempt.js';
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
+import { afterArrivals } from './arrivals.js';
 import type { Driver } from './driver.js';
 import { PlainContext } from './plain-context.js';
 import { adapterOf } from './platforms/index.js';
@@ -89,7 +90,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     const mayReadBody = headerKey === undefined ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
     const inputs = [readable, new PlainContext(readable, response)] as const;
-    return callOfRequest(this.rulesOfRoute(), inputs, headerKey);
+    return callOfRequest(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
   }
 
   isWaiting(): boolean {

@@ -1,12 +1,11 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import { setImmediate } from 'node:timers/promises';
+import { scheduler } from 'node:timers/promises';
 import type { Call } from '../core/engine/call.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
 import { isRefusal, refuse } from '../core/errors.js';
 import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
-import { afterArrivals } from './arrivals.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
 import {
@@ -187,7 +186,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     this.on({ type: 'response-ended', isCacheable: this.isCacheable(status) });
     if (this.isDecided) return this.finished;
     // Most handlers return right after they have sent a failure. Then the key is freed before it goes out.
-    return setImmediate().then(() => (this.isDecided ? this.finished : true));
+    return scheduler.yield().then(() => (this.isDecided ? this.finished : true));
   }
 
   onSent(): void {
@@ -201,12 +200,8 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
-      // A function of the app's is not kept waiting, since it may read what the next request's guards change.
-      const { hasSelectorFunction } = this.route;
-      if (!hasSelectorFunction) await afterArrivals();
       const pending = this.driver.call();
       const call = isPromise(pending) ? await pending : pending;
-      if (hasSelectorFunction) await afterArrivals();
       if (call) this.call = call;
       await this.route.executor.perform(call, this);
       return true;

@@ -16,8 +16,6 @@ export interface Route extends Pick<
   readonly executor: Executor;
   readonly style: HandlerStyle;
   readonly transactional: boolean;
-  /** Whether a function of the app's picks the key, the scope, the tenant or the fingerprint. */
-  readonly hasSelectorFunction: boolean;
   readonly type: HandlerRules['settings']['type'];
   readonly onReplay: HandlerRules['settings']['onReplay'];
   /** The `cacheable` option. It never throws. */
@@ -42,7 +40,6 @@ export function routeOf(
     });
   }
   const { replayHeader, documentationUrl, lease, maxResponseSize } = snapshot;
-  const { key, scope, tenant, fingerprint } = settings;
   const cacheable = (status: number): boolean => {
     try {
       return settings.cacheable(status);
@@ -60,9 +57,6 @@ export function routeOf(
     executor,
     style,
     transactional: settings.transactional ?? false,
-    hasSelectorFunction: [key, scope, tenant, fingerprint].some(
-      (each) => typeof each === 'function',
-    ),
     type: settings.type,
     onReplay: settings.onReplay,
     cacheable,

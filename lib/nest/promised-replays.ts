@@ -29,9 +29,9 @@ export function keepPromise(
   handler: HandlerRules,
   pending: MaybeAsync<Call | undefined>,
 ): MaybeAsync<Call | undefined> {
+  const forecast = forecasts.get(invocationOf(context));
+  if (forecast?.handler !== handler) return pending;
   return andThen(pending, (call) => {
-    const forecast = forecasts.get(invocationOf(context));
-    if (forecast?.handler !== handler) return call;
     const promised = promisedReplay(context, handler);
     if (promised && isSameCall(promised, call)) return promised;
     if (promised ?? forecast.call?.storeKey !== call?.storeKey) {

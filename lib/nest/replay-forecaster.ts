@@ -75,7 +75,7 @@ export class ReplayForecaster {
     switch (handler.origin.source) {
       case 'http': {
         const headerKey = headerKeyOf(handler, context.getArgByIndex(0));
-        return callOfRoute(handler, context, this.application, headerKey);
+        return callOfRoute(handler, context, this.application, { headerKey });
       }
       case 'graphql':
         return callOfMutation(handler, context);

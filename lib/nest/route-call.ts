@@ -1,9 +1,9 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Call } from '../core/engine/call.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
 import type { HttpRequest } from '../http/request/request.js';
-import { callOfRequest } from '../http/request/request-call.js';
+import { callOfRequest, type CallSpec } from '../http/request/request-call.js';
+import type { Routing } from '../http/request/target.js';
 import type { Handler } from './discovery/handler.js';
 import { versionOf } from './internals/container.js';
 
@@ -12,11 +12,12 @@ export function callOfRoute(
   handler: Handler,
   context: ExecutionContext,
   application: ApplicationConfig,
-  headerKey: string | undefined,
-): MaybeAsync<Call | undefined> {
+  { headerKey, pause }: Omit<CallSpec, 'routing'>,
+): Promise<Call | undefined> {
   const request = context.getArgByIndex<HttpRequest & { hostname: string }>(0);
-  return callOfRequest(handler, [request, context], headerKey, () => ({
+  const routing = (): Routing => ({
     host: handler.isHostBound ? request.hostname : undefined,
     version: versionOf(application, request),
-  }));
+  });
+  return callOfRequest(handler, [request, context], { headerKey, routing, pause });
 }

@@ -112,16 +112,13 @@ export class RouteDriver implements Protection, Tries {
     });
   }
 
-  beginTry(): void {
+  beginTry(): MaybeAsync<Call | undefined> {
     refusals.delete(this.context);
     if (this.hasRefusalHead && !this.response.raw.headersSent) {
       this.hasRefusalHead = false;
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
     }
-  }
-
-  callOfTry(): MaybeAsync<Call | undefined> {
     return this.holder?.beforeRetry().then(() => this.call) ?? (this.call ??= this.makeCall());
   }
 

@@ -24,8 +24,7 @@ export interface Tries {
   holder?: ProtectedRequest;
   hasHandlerStarted: boolean;
   wasAnsweredEarly: boolean;
-  beginTry(): void;
-  callOfTry(): MaybeAsync<Call | undefined>;
+  beginTry(): MaybeAsync<Call | undefined>;
   relayTo(outside: Subscriber<unknown>): Observer<unknown>;
   replay(replay: Replay, chain: Subscriber<unknown>): void;
   fail(error: unknown, chain: Subscriber<unknown>): void;
@@ -37,23 +36,22 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   private attempt?: Attempt;
   private holder!: ProtectedRequest;
   private last: unknown;
-  private readonly earlierStatus: number;
+  private earlierStatus = 0;
 
   constructor(
     private readonly driver: Tries,
     private readonly start: StartHandler,
     private readonly chain: Subscriber<unknown>,
-  ) {
-    driver.beginTry();
-    this.earlierStatus = driver.response.raw.statusCode;
-  }
+  ) {}
 
   get context(): ExecutionContext {
     return this.driver.context;
   }
 
   call(): MaybeAsync<Call | undefined> {
-    return this.driver.callOfTry();
+    const call = this.driver.beginTry();
+    this.earlierStatus = this.driver.response.raw.statusCode;
+    return call;
   }
 
   isWaiting(): boolean {

@@ -32,12 +32,20 @@ eachServerInMemory(({ route }) => {
     expect(await sendAll(app)).toEqual(USERS.map((user) => ({ user })));
   });
 
-  it("reads a request's scope before the next request's guard can change it", async () => {
-    let current;
+  const current = { id: '' };
+  it.each([
+    ['request.user', undefined],
+    ['a scope path', 'user.id'],
+    ['a scope function', () => current.id],
+  ])("reads %s before the next request's guard can change it", async (_name, scope) => {
     const app = await route(({ req }) => ({ user: req.headers['x-user'] }), {
       middleware: [together((_user, next) => next())],
-      guard: (request) => ((current = request.headers['x-user']), true),
-      options: { scope: () => current },
+      guard: (request) => (
+        (current.id = request.headers['x-user']),
+        (request.user = current),
+        true
+      ),
+      options: { scope },
     });
     const own = USERS.map((user) => ({ user }));
     expect({ first: await sendAll(app), again: await sendAll(app), runs: app.runs }).toEqual({

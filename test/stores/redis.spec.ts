@@ -67,7 +67,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     const { store } = await appOn(new Redis({ ...at(server), maxRetriesPerRequest: 0 }));
     await store.check();
     const claim = { token: 'one', fingerprint: '', lease: 5000, ttl: 5000, mayTakeOver: false };
-    const sizes = [1_000_000, ...Array(24).fill(60_000), 1_000_000];
+    const sizes = [1_000_000, ...Array(24).fill(60_000), ...Array(300).fill(4096), 1_000_000];
     const stored = sizes.map((size, index) =>
       store.complete(`${index}`, claim, Buffer.alloc(size)),
     );
@@ -242,6 +242,21 @@ describeWith(['redis-server'], 'RedisStore', () => {
       expect({ replay: await app.call(), runs: app.runs }).toEqual({ replay: 1, runs: 1 });
       replica.signal('SIGCONT');
       expect(await app.eventually('new')).toBe(2);
+    });
+
+    it('sends large results in one call under waitForReplicas, since each call may wait out replicaTimeout', async () => {
+      const server = await startRedis();
+      const { store } = await appOn(new Redis(at(server)), {
+        waitForReplicas: 1,
+        replicaTimeout: 50,
+      });
+      await store.check();
+      const claim = { token: 'one', fingerprint: '', lease: 5000, ttl: 5000, mayTakeOver: false };
+      const complete = (index) =>
+        failureOf(store.complete(`${index}`, claim, Buffer.alloc(150_000)));
+      await complete('loads the script');
+      const calls = await scriptCallsOf(server, () => Promise.all([1, 2, 3, 4, 5].map(complete)));
+      expect({ calls, keys: await ask(server.port, 'dbsize') }).toEqual({ calls: 1, keys: 6 });
     });
 
     it('takes the first call under waitForReplicas when the client connects lazily and queues nothing', async () => {

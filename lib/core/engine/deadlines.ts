@@ -6,7 +6,7 @@ interface Group {
   stopTimer?: () => void;
 }
 
-/** Deadlines of one length. Those that are set at the same moment share a timer. */
+/** Deadlines of one length. Those that are set within a microtask of each other share a timer. */
 export class Deadlines {
   private forming?: Group;
 
@@ -30,7 +30,7 @@ export class Deadlines {
     const expiries = new Roster<() => void>();
     const group: Group = { expiries, stopTimer: undefined };
     const expireAll = (): void => expiries.removeAll().forEach((expire) => expire());
-    // A moment later, since a store in this process has answered by then and needs no timer.
+    // A microtask later, since a store in this process has answered by then and needs no timer.
     void Promise.resolve().then(() => {
       this.forming = undefined;
       if (!expiries.isEmpty) group.stopTimer = deadline(this.timeout, expireAll);

@@ -76,6 +76,7 @@ export class Valve {
         leave();
         throw error;
       }
+      // After `send`, so that an answer which is there already is heard before a timer is made.
       const cancelDeadline = this.deadlines.set(() => {
         health.noteTimeout(key, answers);
         if (health.isDown) window.dropWaiting();

@@ -1,8 +1,14 @@
 import type { Call } from '../../core/engine/call.js';
 import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
-import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
-import { identifyCaller, type Caller } from './caller.js';
+import {
+  acceptKey,
+  pickFingerprint,
+  pickTenant,
+  select,
+  type HandlerRules,
+} from '../../core/identity/selectors.js';
+import { andThen, isPromise, type MaybeAsync } from '../../core/maybe-async.js';
+import { identifyCaller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
 import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
@@ -24,34 +30,51 @@ export function headerKeyOf(rules: HandlerRules, request: HttpRequest): string |
 /** What selectors are given. */
 type Inputs = readonly [request: HttpRequest, context: unknown];
 
+export interface CallSpec {
+  readonly headerKey: string | undefined;
+  readonly routing?: () => Routing;
+  /** What to wait for once the caller is known, before the request is hashed. */
+  readonly pause?: () => Promise<void>;
+}
+
 /** Reduces a request to a call, or to nothing if it has no key. */
-export function callOfRequest(
+export async function callOfRequest(
   rules: HandlerRules,
   inputs: Inputs,
-  headerKey: string | undefined,
-  routing?: () => Routing,
-): MaybeAsync<Call | undefined> {
+  { headerKey, routing, pause }: CallSpec,
+): Promise<Call | undefined> {
   const { settings, origin } = rules;
   const [request, context] = inputs;
-  const isHeaderKey = headerKey !== undefined;
-  const process = isHeaderKey ? HEADER_PROCESS : origin.process;
-  const callWith = (key: string, tenant: string | undefined, caller: Caller): MaybeAsync<Call> => {
-    const storeKey = storeKeyOf({ tenant, scope: caller.scope }, process, key);
-    const hasScope = caller.scope !== undefined;
-    const target = targetOf(request, routing?.());
-    return andThen(
-      fingerprintRequest(rules, inputs, target, caller, isHeaderKey),
-      (fingerprint) => ({ key, storeKey, fingerprint, policy: settings, origin, hasScope }),
-    );
-  };
+  // Only a promise is awaited. While this request waits, the next one's guards may change what a selector reads.
+  let key = headerKey ?? pickKey(rules, inputs);
+  if (isPromise(key)) key = await key;
+  if (key === undefined) return undefined;
+  const signed = { headers: request.headers, user: userOf(request) };
+  let tenant = pickTenant(rules, context);
+  if (isPromise(tenant)) tenant = await tenant;
+  let caller = identifyCaller(rules, signed, inputs);
+  if (isPromise(caller)) caller = await caller;
+  let picked =
+    typeof settings.fingerprint === 'boolean' ? undefined : pickFingerprint(rules, inputs);
+  if (isPromise(picked)) picked = await picked;
 
-  return andThen(headerKey ?? pickKey(rules, inputs), (key) => {
-    if (key === undefined) return undefined;
-    const signed = { headers: request.headers, user: userOf(request) };
-    return andThen(pickTenant(rules, context), (tenant) =>
-      andThen(identifyCaller(rules, signed, inputs), (caller) => callWith(key, tenant, caller)),
-    );
+  await pause?.();
+  const { scope, credentials } = caller;
+  const isHeaderKey = headerKey !== undefined;
+  const storeKey = storeKeyOf(
+    { tenant, scope },
+    isHeaderKey ? HEADER_PROCESS : origin.process,
+    key,
+  );
+  const target = targetOf(request, routing?.());
+  let fingerprint = fingerprintRequest(rules, request, {
+    target,
+    credentials,
+    picked,
+    isHeaderKey,
   });
+  if (isPromise(fingerprint)) fingerprint = await fingerprint;
+  return { key, storeKey, fingerprint, policy: settings, origin, hasScope: scope !== undefined };
 }
 
 function pickKey(rules: HandlerRules, inputs: Inputs): MaybeAsync<string | undefined> {

@@ -1,6 +1,6 @@
 import type { IncomingHttpHeaders } from 'node:http';
 import type { Readable } from 'node:stream';
-import { setImmediate } from 'node:timers/promises';
+import { scheduler } from 'node:timers/promises';
 import { refuse } from '../../core/errors.js';
 
 /** The client hung up while its body was being read. Express and Fastify answer with `statusCode`. */
@@ -20,7 +20,7 @@ export async function peekBody(
 ): Promise<Buffer> {
   if (Number(headers['content-length']) > limit) throw tooLarge(limit);
   // An empty body may end in this same tick. A listener that was there by then would make it emit 'end'.
-  if ('transfer-encoding' in headers) await setImmediate();
+  if ('transfer-encoding' in headers) await scheduler.yield();
   return peek(stream, limit);
 }
 

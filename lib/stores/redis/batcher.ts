@@ -5,7 +5,7 @@ import { isReply, isUnreadable, pack, type Command, type Reply } from './script.
 
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
-/** A batch is one argument, which Redis may limit to 1 MB, and must hold beside its data. */
+/** A call's arguments count towards `maxmemory`, so a large call can make Redis evict keys. */
 const MAX_BATCH_BYTES = 256 * 1024;
 
 const ODD_REPLY = 'The Redis client gave a reply that is neither a Buffer nor a number.';
@@ -48,21 +48,23 @@ export class Batcher {
     this.isBusy = false;
   }
 
-  /** A record that is past the limit goes alone. */
   private takeBatch(): Pending[] {
-    let bytes = 0;
-    const end = this.queue.findIndex(({ command }, index) => {
-      bytes += command.record.length;
-      return index === MAX_BATCH || (index > 0 && bytes > MAX_BATCH_BYTES);
-    });
-    return this.queue.splice(0, end === -1 ? Infinity : end);
+    // Where each batch waits for the replicas, more batches would hold results back for longer.
+    let room = this.isSerial ? Infinity : MAX_BATCH_BYTES;
+    let count = 0;
+    for (const { command } of this.queue) {
+      room -= command.record.length;
+      if (count === MAX_BATCH || (count > 0 && room < 0)) break;
+      count++;
+    }
+    return this.queue.splice(0, count);
   }
 
   private async dispatch(batch: Pending[]): Promise<void> {
     if (batch.length > 1 && !this.permit.mayCombine()) return this.dispatchEach(batch);
     const keys = batch.map(({ key }) => key);
     try {
-      const args = [pack(batch.map(({ command }) => command))];
+      const args = pack(batch.map(({ command }) => command));
       const replies = (await this.send({ keys, args })) as unknown[];
       batch.forEach((pending, index) => {
         const reply = replies[index];

@@ -7,7 +7,7 @@ const TAKEN_OVER = 2;
 const UNREADABLE = -1;
 
 /**
- * One script does every operation, for any number of keys. Its one argument comes from `pack`.
+ * One script does every operation, for any number of keys. Its arguments come from `pack`.
  *
  * A key's value is a letter (r: running, t: running after a takeover, c: completed), the token, a
  * space, the fingerprint, a space, and then the record or, until there is one, the ttl. An
@@ -72,10 +72,10 @@ end
 
 local replies, packed, at = {}, ARGV[1], 1
 for index, key in ipairs(KEYS) do
-  local operation, signature, ttl, expiry, record
-  -- Four texts that end in a zero byte, and then a record after its length.
-  operation, signature, ttl, expiry, record, at = struct.unpack('>ssssI4c0', packed, at)
-  replies[index] = run(key, operation, signature, ttl, expiry, record)
+  local operation, signature, ttl, expiry, argument, record
+  -- Four texts that end in a zero byte, the number of the record's own argument or 0, and a record after its length.
+  operation, signature, ttl, expiry, argument, record, at = struct.unpack('>ssssBHc0', packed, at)
+  replies[index] = run(key, operation, signature, ttl, expiry, ARGV[argument] or record)
 end
 return replies`;
 
@@ -92,7 +92,10 @@ export interface Command {
 }
 
 const NO_RECORD = Buffer.alloc(0);
-const LENGTH_BYTES = 4;
+/** So that a full batch stays under 1 MB, the lowest limit that Redis can have on an argument. */
+const MAX_PACKED_RECORD = 4096;
+/** The number of the record's argument, and its length. */
+const RECORD_HEAD = 3;
 
 export function commandOf(
   operation: Operation,
@@ -103,18 +106,28 @@ export function commandOf(
   return { fields: `${operation}\0${token} ${fingerprint} \0${ttl}\0${expiry}\0`, record };
 }
 
-/** All in one argument, since a client spends more on each of many arguments than Redis does on a key. */
-export function pack(commands: readonly Command[]): Buffer {
+/**
+ * Puts all in one argument, since a client spends more on each of many arguments than Redis does on a key.
+ * Only a large record gets one of its own.
+ */
+export function pack(commands: readonly Command[]): Buffer[] {
+  const packedPart = (record: Buffer): Buffer =>
+    record.length > MAX_PACKED_RECORD ? NO_RECORD : record;
   let size = 0;
-  for (const { fields, record } of commands) size += fields.length + LENGTH_BYTES + record.length;
-  const bytes = Buffer.allocUnsafe(size);
+  for (const { fields, record } of commands)
+    size += fields.length + RECORD_HEAD + packedPart(record).length;
+  const packed = Buffer.allocUnsafe(size);
+  const args: Buffer[] = [packed];
   let at = 0;
   for (const { fields, record } of commands) {
-    at = bytes.writeUInt32BE(record.length, at + bytes.write(fields, at, 'latin1'));
-    bytes.set(record, at);
-    at += record.length;
+    const part = packedPart(record);
+    at += packed.write(fields, at, 'latin1');
+    at = packed.writeUInt8(part === record ? 0 : args.push(record), at);
+    at = packed.writeUInt16BE(part.length, at);
+    packed.set(part, at);
+    at += part.length;
   }
-  return bytes;
+  return args;
 }
 
 /** A number is text under ioredis's `stringNumbers`. */
