@@ -12,14 +12,14 @@ import { compareDatabases } from './sql.js';
 import { closeClients } from './subject.js';
 
 /** For the parts that call the service. */
-const CALL_ROUNDS = 9;
+const CALL_ROUNDS = 5;
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    launches: { type: 'string', default: '8' },
-    rounds: { type: 'string', default: '50' },
-    'warm-up': { type: 'string', default: '40' },
+    launches: { type: 'string', default: '6' },
+    rounds: { type: 'string', default: '40' },
+    'warm-up': { type: 'string', default: '30' },
     connections: { type: 'string', default: '32' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
