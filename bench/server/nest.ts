@@ -42,6 +42,7 @@ async function protectionOf({ library, store = '', url }: Launch): Promise<Prote
       };
     }
     default: {
+      // The benchmark installs the earlier build under that name.
       const name = library === 'this' ? 'nestjs-idempotency' : library;
       const { IdempotencyModule, Idempotent } = (await import(name)) as typeof Library;
       return {
