@@ -114,8 +114,9 @@ export function pack(commands: readonly Command[]): Buffer[] {
   const packedPart = (record: Buffer): Buffer =>
     record.length > MAX_PACKED_RECORD ? NO_RECORD : record;
   let size = 0;
-  for (const { fields, record } of commands)
+  for (const { fields, record } of commands) {
     size += fields.length + RECORD_HEAD + packedPart(record).length;
+  }
   const packed = Buffer.allocUnsafe(size);
   const args: Buffer[] = [packed];
   let at = 0;
