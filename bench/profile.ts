@@ -11,7 +11,7 @@ const OWNERS: Record<string, RegExp> = {
   Library: /node_modules\/(nestjs-idempotency|@node-idempotency)\//,
   'Redis client': /node_modules\/(ioredis|@ioredis|redis-parser|@redis)\//,
   'Nest and RxJS': /node_modules\/(@nestjs|rxjs|tslib)\//,
-  Adapter: /node_modules\//,
+  'Express or Fastify': /node_modules\//,
   Node: /^node:_http_/,
   GC: /^\(garbage collector\)$/,
   Idle: /^\(idle\)$/,
