@@ -10,7 +10,7 @@ syncBuiltinESMExports();
 const { createIdempotency } = await import('nestjs-idempotency/core');
 
 const quiet = () => undefined;
-const idempotency = createIdempotency({ logger: { log: quiet, warn: quiet, error: quiet } });
+const idempotency = createIdempotency({ logger: { warn: quiet, error: quiet } });
 const protect = idempotency.middleware();
 let runs = 0;
 const server = createServer((request, response) =>
