@@ -4,6 +4,7 @@ import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
 import type { ResponseRecord } from '../core/engine/record.js';
+import { isRefusal } from '../core/errors.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
@@ -119,7 +120,16 @@ export class RouteDriver implements Protection, Tries {
       this.response.raw.statusCode = this.routeStatus;
       withdrawRefusal(this.response, this.earlierHeaders);
     }
-    return this.holder?.beforeRetry().then(() => this.call) ?? (this.call ??= this.makeCall());
+    return this.holder?.beforeRetry().then(() => this.call) ?? (this.call = this.nextCall());
+  }
+
+  /** A selector that has thrown is asked again. A refusal stands, since the body may be gone by now. */
+  private nextCall(): MaybeAsync<Call | undefined> {
+    if (!this.call) return this.makeCall();
+    return Promise.resolve(this.call).catch((error: unknown) => {
+      if (isRefusal(error)) throw error;
+      return this.makeCall();
+    });
   }
 
   relayTo(outside: Subscriber<unknown>): Observer<unknown> {

@@ -54,6 +54,17 @@ eachServerInMemory(({ route }) => {
       runs: 3,
     });
   });
+
+  it("hashes what a fingerprint selector picks before the next request's guard can change it", async () => {
+    const app = await route(({ req }) => ({ user: req.headers['x-user'] }), {
+      middleware: [together((_user, next) => next())],
+      guard: (request) => ((current.id = request.headers['x-user']), true),
+      options: { scope: false, fingerprint: () => current },
+    });
+    const answers = await sendAll(app);
+    const reused = answers.filter(({ code }) => code === 'IDEMPOTENCY_KEY_REUSED').length;
+    expect({ reused, runs: app.runs }).toEqual({ reused: 2, runs: 1 });
+  });
 });
 
 it("answers while an app's tests have fake timers on, from before it loads", async () => {

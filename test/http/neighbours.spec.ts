@@ -153,6 +153,19 @@ eachStack(({ adapter, route, app: startApp }) => {
     expect(succeeding.runs).toBe(1);
   });
 
+  it('asks a selector that has thrown again when an interceptor retries', async () => {
+    let asked = 0;
+    const scope = () => {
+      if (++asked === 1) throw new Error('not yet');
+      return 'ann';
+    };
+    const app = await route(() => 'ran', {
+      options: { scope },
+      decorators: [UseInterceptors(piping(retry(1)))],
+    });
+    expect({ text: (await app.send()).text, runs: app.runs }).toEqual({ text: 'ran', runs: 1 });
+  });
+
   it("does not take a second try's refusal for the status of the first", async () => {
     const work = gate();
     const app = await route(() => work.pass().then(() => ({ paid: true })), {

@@ -1,8 +1,8 @@
 import { Readable } from 'node:stream';
 import { misuse } from '../../core/errors.js';
 import { isPlainObject } from '../../core/identity/fingerprint.js';
-import type { HandlerRules } from '../../core/identity/selectors.js';
-import type { MaybeAsync } from '../../core/maybe-async.js';
+import { pickFingerprint, type HandlerRules } from '../../core/identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
 import { isPreview } from './body-preview.js';
 import type { Caller } from './caller.js';
 import { fingerprintExactly } from './exact-integers.js';
@@ -12,25 +12,22 @@ import { splitUrl } from './target.js';
 import { isRead, peekBody } from './unread-body.js';
 import { describeUploads, uploadsOf } from './uploads.js';
 
-/** What counts beside the request's own query and body, or with a selector in their place. */
-interface Parts extends Pick<Caller, 'credentials'> {
-  readonly target: string;
-  /** What the `fingerprint` selector gave. */
-  readonly picked: unknown;
-  readonly isHeaderKey: boolean;
-}
-
-/** A promise only where a body has to be read first. */
+/** A promise only where a body has to be read first, or the selector is async. */
 export function fingerprintRequest(
   rules: HandlerRules,
-  request: HttpRequest,
-  { target, credentials, picked, isHeaderKey }: Parts,
+  inputs: readonly [request: HttpRequest, context?: unknown],
+  target: string,
+  { credentials }: Caller,
+  isHeaderKey: boolean,
 ): MaybeAsync<string> {
+  const [request] = inputs;
   const { fingerprint, maxRequestSize } = rules.settings;
   const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, rules.doubts);
   if (fingerprint !== true) {
     // Header keys share one namespace, so the route always counts for them.
-    return hash('picked', isHeaderKey ? target : undefined, picked, credentials);
+    return andThen(fingerprint === false ? undefined : pickFingerprint(rules, inputs), (picked) =>
+      hash('picked', isHeaderKey ? target : undefined, picked, credentials),
+    );
   }
   const query = sortedQuery(splitUrl(request).search);
   const finish = (content: unknown): string => hash(target, query, content, credentials);

@@ -1,12 +1,6 @@
 import type { Call } from '../../core/engine/call.js';
 import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
-import {
-  acceptKey,
-  pickFingerprint,
-  pickTenant,
-  select,
-  type HandlerRules,
-} from '../../core/identity/selectors.js';
+import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
 import { andThen, isPromise, type MaybeAsync } from '../../core/maybe-async.js';
 import { identifyCaller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
@@ -33,7 +27,7 @@ type Inputs = readonly [request: HttpRequest, context: unknown];
 export interface CallSpec {
   readonly headerKey: string | undefined;
   readonly routing?: () => Routing;
-  /** What to wait for once the caller is known, before the request is hashed. */
+  /** What to wait for once the app's selectors have been read. */
   readonly pause?: () => Promise<void>;
 }
 
@@ -54,26 +48,22 @@ export async function callOfRequest(
   if (isPromise(tenant)) tenant = await tenant;
   let caller = identifyCaller(rules, signed, inputs);
   if (isPromise(caller)) caller = await caller;
-  let picked =
-    typeof settings.fingerprint === 'boolean' ? undefined : pickFingerprint(rules, inputs);
-  if (isPromise(picked)) picked = await picked;
 
-  await pause?.();
-  const { scope, credentials } = caller;
+  // The query and the body are the request's own, so they can wait. What a selector picks may be shared.
+  const isOwnContent = settings.fingerprint === true;
+  if (isOwnContent) await pause?.();
   const isHeaderKey = headerKey !== undefined;
+  const target = targetOf(request, routing?.());
+  let fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
+  if (isPromise(fingerprint)) fingerprint = await fingerprint;
+  if (!isOwnContent) await pause?.();
+
+  const { scope } = caller;
   const storeKey = storeKeyOf(
     { tenant, scope },
     isHeaderKey ? HEADER_PROCESS : origin.process,
     key,
   );
-  const target = targetOf(request, routing?.());
-  let fingerprint = fingerprintRequest(rules, request, {
-    target,
-    credentials,
-    picked,
-    isHeaderKey,
-  });
-  if (isPromise(fingerprint)) fingerprint = await fingerprint;
   return { key, storeKey, fingerprint, policy: settings, origin, hasScope: scope !== undefined };
 }
 
