@@ -1,9 +1,12 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { check, IsCount, IsDuration } from '../core/options/check.js';
 import { toMilliseconds, type Duration } from '../core/options/duration.js';
 import type {
   Claim,
   ClaimResult,
   IdempotencyStore,
+  KeyState,
+  StoredKey,
   StoreEntry,
   StoreInfo,
 } from '../core/engine/store.js';
@@ -11,9 +14,11 @@ import { after } from '../core/engine/timers.js';
 import {
   claimSlot,
   completeSlot,
+  deleteSlotIf,
   entryOf,
   releaseSlot,
   renewSlot,
+  storedKeyOf,
   type Change,
   type Slot,
 } from './slot.js';
@@ -88,6 +93,26 @@ export class MemoryStore implements IdempotencyStore {
 
   delete(key: string): Promise<boolean> {
     return this.change(key, (slot) => ({ answer: slot !== undefined, next: null }));
+  }
+
+  deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    return this.change(key, (slot, now) => deleteSlotIf(slot, state, token, now));
+  }
+
+  timeLeft(key: string): Promise<number | undefined> {
+    return this.change(key, (slot, now) => ({ answer: slot && slot.expiresAt - now }));
+  }
+
+  /** A shard is a page. */
+  async *list(prefix: string): AsyncGenerator<StoredKey[]> {
+    for (const shard of this.shards.filter(Boolean)) {
+      const now = performance.now();
+      yield [...shard]
+        .filter(([key, { expiresAt }]) => expiresAt > now && key.startsWith(prefix))
+        .map(([key, slot]) => storedKeyOf(key, slot, now));
+      // Promises alone would keep every request waiting until the last page.
+      await nextTurn();
+    }
   }
 
   /** Stops sweeping until the next claim. The keys stay. */

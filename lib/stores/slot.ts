@@ -1,4 +1,4 @@
-import type { Claim, ClaimResult, StoreEntry } from '../core/engine/store.js';
+import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../core/engine/store.js';
 
 /**
  * A key in a store that has no logic of its own. The functions here are the store contract:
@@ -61,6 +61,25 @@ export function completeSlot(
 export function releaseSlot(slot: Slot | undefined, claim: Claim): Change<void> {
   if (slot?.token !== claim.token || slot.record !== undefined) return { answer: undefined };
   return { answer: undefined, next: slot.takeover ? { ...slot, token: '', leaseEnd: 0 } : null };
+}
+
+export function deleteSlotIf(
+  slot: Slot | undefined,
+  state: KeyState,
+  token: string | undefined,
+  now: number,
+): Change<boolean> {
+  const isMet = slot && stateOf(slot, now) === state && (token ?? slot.token) === slot.token;
+  return isMet ? { answer: true, next: null } : { answer: false };
+}
+
+export function storedKeyOf(key: string, slot: Slot, now: number): StoredKey {
+  return { key, state: stateOf(slot, now), timeLeft: slot.expiresAt - now };
+}
+
+function stateOf({ record, leaseEnd }: Slot, now: number): KeyState {
+  if (record !== undefined) return 'completed';
+  return now < leaseEnd ? 'running' : 'abandoned';
 }
 
 export function entryOf(

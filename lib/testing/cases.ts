@@ -18,7 +18,7 @@ const RACERS = 24;
 const FORTY_DAYS = 40 * 24 * 60 * 60 * 1000;
 
 /** Compares what the contract names, and allows a store its own extra fields. */
-function is(found: ClaimResult | undefined, expected: string): void {
+export function is(found: ClaimResult | undefined, expected: string): void {
   let actual: string = found?.state ?? 'absent';
   if (found?.state === 'acquired') actual += found.takeover ? ' by takeover' : '';
   else if (found) actual += ` ${found.fingerprint}`;
@@ -26,13 +26,13 @@ function is(found: ClaimResult | undefined, expected: string): void {
   equal(actual, expected);
 }
 
-async function hold({ store, key, claim }: Bench, fields?: Partial<Claim>): Promise<Claim> {
+export async function hold({ store, key, claim }: Bench, fields?: Partial<Claim>): Promise<Claim> {
   const holder = claim(fields);
   equal((await store.claim(key, holder)).state, 'acquired');
   return holder;
 }
 
-async function abandon(bench: Bench): Promise<Claim> {
+export async function abandon(bench: Bench): Promise<Claim> {
   const holder = await hold(bench, { lease: bench.short });
   await bench.outlast();
   return holder;

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { IdempotencyStore } from '../core/engine/store.js';
 import { newToken } from '../core/engine/token.js';
 import { CASES } from './cases.js';
+import { ON_CALL_CASES } from './on-call-cases.js';
 
 /** One rule of the contract. `run` rejects if the store breaks it. */
 export interface ContractCase {
@@ -23,7 +24,7 @@ export function storeContract(
   createStore: () => IdempotencyStore | Promise<IdempotencyStore>,
   { shortTime = 150, createPeer }: ContractOptions = {},
 ): ContractCase[] {
-  return Object.entries(CASES).map(([name, check]) => ({
+  return Object.entries({ ...CASES, ...ON_CALL_CASES }).map(([name, check]) => ({
     name,
     run: async (): Promise<void> => {
       const store = await createStore();

@@ -17,6 +17,18 @@ export type StoreEntry =
   | { readonly state: 'running' | 'abandoned'; readonly fingerprint: string }
   | { readonly state: 'completed'; readonly fingerprint: string; readonly record: Buffer };
 
+/** `abandoned` is a key whose lease has lapsed, so its attempt has died or hangs. */
+export type KeyState = StoreEntry['state'];
+
+/** One key of a store's listing. */
+export interface StoredKey {
+  /** As the store's methods take it, with no prefix of the store's or the client's own. */
+  readonly key: string;
+  readonly state: KeyState;
+  /** Milliseconds until it expires. */
+  readonly timeLeft: number;
+}
+
 /** The key, or the entry that stood in the way. */
 export type ClaimResult = { readonly state: 'acquired'; readonly takeover: boolean } | StoreEntry;
 
@@ -60,6 +72,16 @@ export interface IdempotencyStore {
   get(key: string): Promise<StoreEntry | undefined>;
   /** Removes a key in any state. False if there was none. */
   delete(key: string): Promise<boolean>;
+
+  /** Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. */
+  deleteIf?(key: string, state: KeyState, token?: string): Promise<boolean>;
+  /** Milliseconds until a key expires, or undefined if it is absent. */
+  timeLeft?(key: string): Promise<number | undefined>;
+  /**
+   * The keys that start with `prefix`, in any order and without their records. Each page is a small,
+   * fixed amount of work however many keys there are, so it may be empty.
+   */
+  list?(prefix: string): AsyncIterable<readonly StoredKey[]>;
 
   /** Stores the record inside the app's transaction. False unless the key is this claim's. */
   completeIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;

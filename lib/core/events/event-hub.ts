@@ -4,6 +4,7 @@ import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { IdempotencyErrorCode } from '../errors.js';
+import { refOf } from '../identity/refs.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
 
@@ -41,7 +42,7 @@ export class EventHub implements Reporter {
 
   private readonly publish = (call: Call, detail: EventDetail): void => {
     if (call.isStep && detail.type !== 'error') return;
-    this.events.next({ ...detail, ...call.origin, key: call.key });
+    this.events.next({ ...detail, ...call.origin, key: call.key, ref: refOf(call.storeKey) });
   };
 
   private feed({ metrics, onError }: Hooks, event: IdempotencyEvent): void {

@@ -34,6 +34,8 @@ export type FailedOperation =
 /** One entry of `IdempotencyService.events$`. `IdempotencyEvent<'hit'>` narrows it to a type. */
 export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['type']> = Origin & {
   readonly key: string;
+  /** Addresses the key with `from: 'ref'`. Missing where `key` is empty. */
+  readonly ref?: string;
 } & Extract<EventDetail, { type: Type }>;
 
 /** How the engine reaches the outside. No method throws. */
