@@ -48,7 +48,9 @@ function reachableMoves() {
 }
 
 it('the diagram in the manual has every move between stages, and no other', () => {
-  const drawn = readFileSync('docs/architecture.md', 'utf8').matchAll(/^ +(\w+ --> \w+):/gm);
+  const drawn = readFileSync('docs/reference/architecture.md', 'utf8').matchAll(
+    /^ +(\w+ --> \w+):/gm,
+  );
   const moves = reachableMoves().map(({ from, to }) => `${from.stage} --> ${to.stage}`);
   expect(Array.from(drawn, ([, move]) => move).sort()).toEqual([...new Set(moves)].sort());
 });

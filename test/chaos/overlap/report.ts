@@ -28,7 +28,7 @@ export function reportRound({ faults, recoveries }: Round, number: number, reque
   console.log(`Round ${number}: ${names}. Recovered in ${times} ms. ${requests} requests so far.`);
 }
 
-/** Prints the tables of docs/faults.md. */
+/** Prints the tables of docs/reference/faults.md. */
 export function report(figures: Figures, title: string, mayRepeat: boolean): void {
   printTable(['Run', title], [...sizeRows(figures), ...loadRows(figures)]);
   printTable(

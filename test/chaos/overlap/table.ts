@@ -1,6 +1,6 @@
 export type Row = (string | number)[];
 
-/** Prints a Markdown table, ready for docs/faults.md. */
+/** Prints a Markdown table, ready for docs/reference/faults.md. */
 export function printTable(head: string[], rows: Row[]): void {
   const isNumeric = head.map((_, column) => rows.some((row) => typeof row[column] === 'number'));
   const texts = [head, ...rows].map((row) => row.map((cell) => cell.toLocaleString('en-US')));
