@@ -34,6 +34,7 @@ const DRIVERS = [
   'fastify',
   'bullmq',
   'prom-client',
+  '@opentelemetry',
   'graphql',
   'amqplib',
 ];

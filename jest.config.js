@@ -18,7 +18,7 @@ export default {
     '^nestjs-idempotency/(redis|postgres|mysql|mongodb|dynamodb)$':
       '<rootDir>/lib/stores/$1/index.ts',
     '^nestjs-idempotency/core$': '<rootDir>/lib/core.ts',
-    '^nestjs-idempotency/prometheus$': '<rootDir>/lib/observability/prometheus.ts',
+    '^nestjs-idempotency/(prometheus|opentelemetry)$': '<rootDir>/lib/observability/$1.ts',
     '^nestjs-idempotency/testing$': '<rootDir>/lib/testing/index.ts',
     '^nestjs-idempotency/(\\w+)$': '<rootDir>/lib/nest/$1.ts',
     // @fastify/middie requires an ESM-only release, which Jest cannot load before Node 24.

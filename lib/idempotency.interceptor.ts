@@ -28,6 +28,13 @@ import { RouteDriver } from './nest/route-driver.js';
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
  * HTTP protection off by replacing it with `overrideProvider`.
+ *
+ * @example
+ * ```ts
+ * Test.createTestingModule({ imports: [AppModule] })
+ *   .overrideProvider(IdempotencyInterceptor)
+ *   .useValue({ intercept: (_context: unknown, next: CallHandler) => next.handle() });
+ * ```
  */
 @Injectable()
 export class IdempotencyInterceptor implements NestInterceptor {
@@ -85,6 +92,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
         ),
       );
     } catch (error) {
+      handler.route.hub.refused(error, handler.origin);
       const exception = toHttpException(error, response, handler.route.documentationUrl);
       refusals.set(context, exception as Error);
       throw exception;

@@ -26,7 +26,16 @@ import { HandlerRegistry } from './nest/discovery/registry.js';
 import { WiringModule } from './nest/internals/wiring.module.js';
 import { ReplayForecaster } from './nest/replay-forecaster.js';
 
-/** The injection token of the store, which a test can override. */
+/**
+ * The injection token of the store, which a test can override.
+ *
+ * @example
+ * ```ts
+ * Test.createTestingModule({ imports: [AppModule] })
+ *   .overrideProvider(IDEMPOTENCY_STORE)
+ *   .useValue(new MemoryStore());
+ * ```
+ */
 export const IDEMPOTENCY_STORE = Symbol('IDEMPOTENCY_STORE');
 
 const CHECKED_OPTIONS = Symbol('IDEMPOTENCY_OPTIONS');
@@ -48,7 +57,15 @@ export interface IdempotencyAsyncOptions
   extends
     Pick<ModuleMetadata, 'imports'>,
     Partial<Pick<FactoryProvider<IdempotencyOptions>, 'useFactory' | 'inject'>> {
+  /**
+   * A class that Nest creates, and asks for the options.
+   * @default undefined
+   */
   useClass?: new (...args: never[]) => IdempotencyOptionsFactory;
+  /**
+   * A provider of one of the `imports`, which is asked for the options.
+   * @default undefined
+   */
   useExisting?: string | symbol | (abstract new (...args: never[]) => IdempotencyOptionsFactory);
 }
 
@@ -73,13 +90,41 @@ function createNestRuntime(
   });
 }
 
-/** Import it once, in the root module. It is global. */
+/**
+ * Import it once, in the root module. It is global.
+ *
+ * @example
+ * ```ts
+ * @Module({ imports: [IdempotencyModule.forRoot({ store: new RedisStore(redis) })] })
+ * export class AppModule {}
+ * ```
+ */
 @Module({})
 export class IdempotencyModule {
+  /**
+   * With no options, keys are kept in memory, which is safe within one process only.
+   *
+   * @example
+   * ```ts
+   * IdempotencyModule.forRoot({ store: new RedisStore(redis), ttl: '24h' });
+   * ```
+   */
   static forRoot(options: IdempotencyOptions = {}): DynamicModule {
     return this.forRootAsync({ useFactory: () => options });
   }
 
+  /**
+   * For options that need other providers.
+   *
+   * @example
+   * ```ts
+   * IdempotencyModule.forRootAsync({
+   *   imports: [RedisModule],
+   *   inject: [Redis],
+   *   useFactory: (redis: Redis) => ({ store: new RedisStore(redis) }),
+   * });
+   * ```
+   */
   static forRootAsync(options: IdempotencyAsyncOptions): DynamicModule {
     const { useFactory, useClass, useExisting } = options;
     if ([useFactory, useClass, useExisting].filter(Boolean).length !== 1) {

@@ -10,6 +10,13 @@ import { CallInterceptor } from './nest/claim.interceptor.js';
 /**
  * Makes a route, a message handler, a mutation or an async method take effect once per key.
  * On a class it covers the routes, message handlers and mutations, inherited ones too.
+ *
+ * @example
+ * ```ts
+ * @Post('orders')
+ * @Idempotent({ required: true, ttl: '1h' })
+ * create(@Body() order: Order) {}
+ * ```
  */
 export function Idempotent(options: IdempotentOptions = {}): MethodDecorator & ClassDecorator {
   return (target: object, name?: string | symbol, descriptor?: PropertyDescriptor): void => {
@@ -51,7 +58,16 @@ export function IdempotentWebhook(options: WebhookOptions): MethodDecorator {
   return Idempotent(webhook(options));
 }
 
-/** Leaves a handler or a class out of `routes: 'all'`, or out of its class's `@Idempotent()`. */
+/**
+ * Leaves a handler or a class out of `routes: 'all'`, or out of its class's `@Idempotent()`.
+ *
+ * @example
+ * ```ts
+ * @Post('search')
+ * @SkipIdempotency()
+ * search(@Body() query: Query) {}
+ * ```
+ */
 export function SkipIdempotency(): MethodDecorator & ClassDecorator {
   return (target: object, name?: string | symbol): void => {
     if (name === undefined) declare(SKIP, (target as { prototype: object }).prototype);

@@ -15,6 +15,7 @@ const OPTIONAL_PEERS = [
   '@aws-sdk/client-dynamodb',
   'bullmq',
   'prom-client',
+  '@opentelemetry/api',
   '@nestjs/microservices',
   '@nestjs/swagger',
 ];

@@ -1,5 +1,6 @@
 import { Logger, type INestApplication } from '@nestjs/common';
-import { IdempotencyModule, type IdempotencyService } from 'nestjs-idempotency';
+import { IdempotencyModule, IdempotencyService } from 'nestjs-idempotency';
+import { instrumentIdempotency } from 'nestjs-idempotency/opentelemetry';
 import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
 import type { Registry } from 'prom-client';
 
@@ -30,8 +31,6 @@ idempotency.events$.subscribe((event) => {
 collectIdempotencyMetrics(idempotency, { registry });
 // #endregion
 
-// #region lookup
-const address = { from: 'header', scope: 'user-42' } as const;
-const found = await idempotency.inspect('order-1', address);
-if (found?.state === 'abandoned') await idempotency.forget('order-1', address);
+// #region opentelemetry
+instrumentIdempotency(app.get(IdempotencyService));
 // #endregion

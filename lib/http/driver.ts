@@ -1,4 +1,4 @@
-import type { Call } from '../core/engine/call.js';
+import type { Call, Origin } from '../core/engine/call.js';
 import type { RunningAttempt } from '../core/engine/work.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import type { Replay } from './response/replay.js';
@@ -7,6 +7,10 @@ import type { Replay } from './response/replay.js';
 export interface Driver<Request> {
   /** What `transactions.current` and `onReplay` are given. */
   readonly context: unknown;
+  /** Whether the handler's errors go straight to the app's error handling, unseen by the driver. */
+  readonly hidesHandlerErrors?: boolean;
+  /** What to report of a request that is refused before it has become a call. */
+  origin(): Origin;
   /** The request as a call, or nothing if it has no key. */
   call(): MaybeAsync<Call | undefined>;
   /** False once nobody would take a result, so that the handler need not start. */

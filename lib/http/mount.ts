@@ -26,5 +26,5 @@ export function mount(runtime: Runtime, name: string, options: IdempotentOptions
   if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
     runtime.handlers.push({ name, ...origin, config });
   }
-  return plainRoute(rules, routeOf(rules, 'owns', runtime.executor, runtime.log));
+  return plainRoute(rules, routeOf(rules, 'owns', runtime));
 }

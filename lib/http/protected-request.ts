@@ -4,7 +4,7 @@ import type { Call } from '../core/engine/call.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
-import { isRefusal, refuse } from '../core/errors.js';
+import { isRefusal, refuse, type Refusal } from '../core/errors.js';
 import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
@@ -53,6 +53,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   private holding!: Holding;
   private lingerTimer?: NodeJS.Timeout;
   private markedDone?: Promise<void>;
+  private refusal?: Refusal;
   /** Resolves once the store has answered, to whether this request's response may go out. */
   private readonly finished: Promise<boolean>;
 
@@ -77,7 +78,8 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return pending;
   }
 
-  handlerThrew(ending: Ending): void {
+  handlerThrew(error: unknown, ending: Ending): void {
+    this.reportRefusal(error);
     this.holding.capture.noteHandlerHead();
     this.handlerEnded(ending);
   }
@@ -113,6 +115,10 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       this.on({ type: 'admitted', to: 'working' });
       driver.runHandler(attempt, this);
     });
+  }
+
+  onAttemptError(error: unknown): void {
+    if (this.driver.hidesHandlerErrors) this.reportRefusal(error);
   }
 
   outcomeOf(outcome: Outcome): Outcome {
@@ -195,6 +201,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   onDropped(): void {
     const refusal = refuse.claimLost(this.call.policy.retryAfter);
+    this.reportRefusal(refusal);
     sendRefusal(this.response, refusal, this.route.documentationUrl, this.earlierHeaders);
   }
 
@@ -208,6 +215,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     } catch (error) {
       if (this.state.stage === 'claiming') {
         this.on({ type: 'admitted', to: 'refused' });
+        this.reportRefusal(error);
         this.driver.fail(error);
       } else if (!isRefusal(error)) {
         // A bare node:http handler threw. Nothing would have caught that without the library either.
@@ -217,6 +225,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     } finally {
       this.on({ type: 'stored' });
     }
+  }
+
+  /** Only the first, since the answer to a handler's refusal may be dropped for another. */
+  private reportRefusal(error: unknown): void {
+    if (this.refusal || !isRefusal(error)) return;
+    this.refusal = error;
+    this.route.hub.refused(error, this.driver.origin(), this.call);
   }
 
   private handlerEnded(ending: Ending): void {

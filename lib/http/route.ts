@@ -1,9 +1,10 @@
 import type { Executor } from '../core/engine/executor.js';
-import type { QuietLog } from '../core/events/quiet-log.js';
+import type { EventHub } from '../core/events/event-hub.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { IdempotencyConfigError } from '../core/options/config.error.js';
 import { isCacheableByDefault } from '../core/options/settings.js';
 import type { ConfigSnapshot } from '../core/options/snapshot.js';
+import type { Runtime } from '../core/runtime.js';
 import type { HandlerStyle } from './outcome.js';
 
 /** What a protected request needs to know of its route. */
@@ -14,6 +15,7 @@ export interface Route extends Pick<
   readonly name: string;
   readonly warnOnce: (message: string) => void;
   readonly executor: Executor;
+  readonly hub: EventHub;
   readonly style: HandlerStyle;
   readonly transactional: boolean;
   readonly type: HandlerRules['settings']['type'];
@@ -25,8 +27,7 @@ export interface Route extends Pick<
 export function routeOf(
   { name, settings, snapshot }: HandlerRules & { snapshot: ConfigSnapshot },
   style: HandlerStyle,
-  executor: Executor,
-  log: QuietLog,
+  { executor, hub, log }: Pick<Runtime, 'executor' | 'hub' | 'log'>,
 ): Route {
   if (settings.transactional && style === 'owns') {
     const fix =
@@ -55,6 +56,7 @@ export function routeOf(
     name,
     warnOnce: log.warnOnce,
     executor,
+    hub,
     style,
     transactional: settings.transactional ?? false,
     type: settings.type,

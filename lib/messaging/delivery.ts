@@ -45,7 +45,7 @@ export async function deliver(
     custody.finish?.(hasCommitted ? ending.outcome : 'not committed');
   if (pendingCommit) void pendingCommit.then(finish);
   else finish();
-  reportIfLost(runtime, rules, message, last);
+  reportRejection(runtime, rules, message, last);
   return ending;
 }
 
@@ -70,19 +70,23 @@ function reportFailedLookup(
   log.error(`hold ${name}`, `${name} is holding ${inWords(message)}. ${causeOf(ending.error)}`);
 }
 
-/** Each such message gets a line of its own, which may be the only trace of it. */
-function reportIfLost(
+/** A message that is lost gets a line of its own too, which may be the only trace of it. */
+function reportRejection(
   { hub, log }: Runtime,
   { name, origin }: HandlerRules,
   message: Message,
   { ending, call }: Try,
 ): void {
-  const isDropped = ending.outcome === 'again later' && message.redelivery.isLastCopy;
-  if (!('error' in ending) || (ending.outcome !== 'never' && !isDropped)) return;
-  const { error } = ending;
-  const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
-  hub.rejected(code, origin, call?.key);
+  if (!('error' in ending)) return;
+  const { outcome, error } = ending;
+  const isDropped = outcome === 'again later' && message.redelivery.isLastCopy;
+  if (outcome !== 'never' && !isDropped) {
+    if (message.hearsRefusal?.(outcome) ?? message.isAwaited) hub.refused(error, origin, call);
+    return;
+  }
+  hub.rejected(error, origin, call);
   if (message.isAwaited) return;
+  const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
   const fate = isDropped
     ? `dropped ${inWords(message)} that it could hold no longer`
     : `rejected ${inWords(message)}`;

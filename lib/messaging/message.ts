@@ -70,6 +70,8 @@ export interface Message {
   readonly redelivery: Redelivery;
   /** Whether a sender waits for the result, and hears of a refusal. */
   readonly isAwaited?: boolean;
+  /** Whether the sender is answered with the refusal that led to `outcome`. By default, if it `isAwaited`. */
+  hearsRefusal?(outcome: DeliveryOutcome): boolean;
   /** Where an operator can find the message again. */
   readonly place?: string;
   /** Where the key is if the payload has none, as pairs of name and value. */

@@ -13,6 +13,13 @@ export type PostponableJob = Pick<Job, 'moveToDelayed' | 'token'>;
 /**
  * Runs `work`. If its key is in use or the store is down, the job goes back to the delayed set
  * for `retryAfter`, which spends none of its attempts.
+ *
+ * @example
+ * ```ts
+ * process(job: Job<Order>) {
+ *   return postponeIfRefused(job, () => this.idempotency.execute(job.data.id, () => this.ship(job.data)));
+ * }
+ * ```
  */
 export async function postponeIfRefused<T>(
   job: PostponableJob,
@@ -48,7 +55,15 @@ function resultOf(ending: Ending): unknown {
   throw ending.error;
 }
 
-/** `@Idempotent()` for `WorkerHost.process`. A duplicate is postponed, and holds no worker while it waits. */
+/**
+ * `@Idempotent()` for `WorkerHost.process`. A duplicate is postponed, and holds no worker while it waits.
+ *
+ * @example
+ * ```ts
+ * @IdempotentJob({ key: 'data.orderId', process: 'ship' })
+ * async process(job: Job<Order>) {}
+ * ```
+ */
 export function IdempotentJob(
   options: IdempotentOptions & { key: string | Selector },
 ): MethodDecorator {

@@ -1,6 +1,7 @@
 import {
   Inject,
   Injectable,
+  Logger,
   Optional,
   type CallHandler,
   type ExecutionContext,
@@ -8,7 +9,7 @@ import {
 } from '@nestjs/common';
 import { defer, mergeAll, type Observable } from 'rxjs';
 import { misuse } from '../core/errors.js';
-import { HandlerRegistry } from './discovery/registry.js';
+import { HandlerRegistry, isMock } from './discovery/registry.js';
 import { passDelivered } from './delivered.js';
 import { starterOf } from './handler-entry.js';
 import { handleMessage } from './message.js';
@@ -33,18 +34,24 @@ export class CallInterceptor implements NestInterceptor {
         '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module.',
       );
     }
+    if (isMock(registry)) {
+      new Logger('Idempotency').warn(
+        '@Idempotent() does nothing in this testing module. To test it, import IdempotencyModule.forRoot().',
+      );
+    }
     this.registry = registry;
   }
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    const handler = context.getType() === 'http' ? undefined : this.registry.find(context);
+    if (context.getType() === 'http' || isMock(this.registry)) return next.handle();
+    const handler = this.registry.find(context);
     if (!handler) return next.handle();
     if (handler.consumer) return passDelivered(handler, context, next);
     const { runtime } = this.registry;
     claims.set(context, (rest) => {
       const start = starterOf(handler, rest);
       return handler.origin.source === 'graphql'
-        ? defer(() => handleMutation(runtime.executor, handler, context, start)).pipe(mergeAll())
+        ? defer(() => handleMutation(runtime, handler, context, start)).pipe(mergeAll())
         : handleMessage(runtime, handler, context, start);
     });
     return upholdRefusal(context, next.handle());

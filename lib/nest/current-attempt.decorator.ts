@@ -19,7 +19,18 @@ const AttemptParameter = createParamDecorator(
   },
 );
 
-/** Passes the `Attempt` to a parameter of a protected handler or method, also when the call has no key. */
+/**
+ * Passes the `Attempt` to a parameter of a protected handler or method, also when the call has no key.
+ *
+ * @example
+ * ```ts
+ * @Post('payments')
+ * @Idempotent()
+ * pay(@Body() order: Order, @CurrentAttempt() attempt: Attempt) {
+ *   return attempt.step('charge', () => this.provider.charge(order, attempt.deriveKey('charge')));
+ * }
+ * ```
+ */
 export function CurrentAttempt(): ParameterDecorator {
   return (target, name, index): void => {
     declareAttemptIndex(target, String(name), index);

@@ -10,7 +10,20 @@ import {
 } from '../http/response/problem.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 
-/** A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`. */
+/**
+ * A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`.
+ *
+ * @example
+ * ```ts
+ * @Catch(IdempotencyHttpException)
+ * class RefusalFilter implements ExceptionFilter {
+ *   catch(exception: IdempotencyHttpException, host: ArgumentsHost) {
+ *     const response = host.switchToHttp().getResponse<Response>();
+ *     response.status(exception.getStatus()).json({ error: exception.code });
+ *   }
+ * }
+ * ```
+ */
 export class IdempotencyHttpException extends HttpException {
   readonly code: RefusalCode;
 

@@ -5,6 +5,13 @@ import { stateOf } from './internals/call-state.js';
 /**
  * Whether the result came from the store. Ask once there is a result, with an interceptor's
  * context, a filter's host or an HTTP request.
+ *
+ * @example
+ * ```ts
+ * intercept(context: ExecutionContext, next: CallHandler) {
+ *   return next.handle().pipe(tap(() => isReplay(context) || this.audit(context)));
+ * }
+ * ```
  */
 export function isReplay(contextOrRequest: object): boolean {
   if (!('switchToHttp' in contextOrRequest)) {

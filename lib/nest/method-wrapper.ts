@@ -1,9 +1,10 @@
 import { Inject } from '@nestjs/common';
+import { CallAttempt } from '../core/engine/call-attempt.js';
 import type { Class } from '../core/engine/values.js';
 import { misuse } from '../core/errors.js';
 import { withDelivered } from './delivered.js';
-import { HandlerRegistry } from './discovery/registry.js';
-import { wrappers } from './discovery/declarations.js';
+import { HandlerRegistry, isMock } from './discovery/registry.js';
+import { attemptIndexOf, wrappers } from './discovery/declarations.js';
 import { enterHandler } from './handler-entry.js';
 import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
 import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
@@ -39,6 +40,7 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
       return enterHandler(this, name, method, args.slice(0, count));
     }
     const registry = (this as Injected | undefined)?.[REGISTRY];
+    if (registry && isMock(registry)) return method.apply(this, withAnAttempt(args, owner, name));
     const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
     if (registry && handler?.origin.source === 'method') {
       return withDelivered(handler, (delivered) =>
@@ -69,6 +71,13 @@ export function wrapOutermost(holder: object, name: string): Method {
 export function wrapRoute(holder: object, name: string): void {
   const routeParameters = declaredParameterCount(holder.constructor, name);
   wrappers.set(wrapOutermost(holder, name), { routeParameters });
+}
+
+/** A unit test may pass an attempt of its own. */
+function withAnAttempt(args: unknown[], owner: object, name: string): unknown[] {
+  const index = attemptIndexOf({ owner, name });
+  if (index === undefined || args[index] !== undefined) return args;
+  return Object.assign([...args], { [index]: new CallAttempt() });
 }
 
 function notInjected(name: string): Error {

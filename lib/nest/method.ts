@@ -1,4 +1,5 @@
 import type { Attempt } from '../core/engine/attempt.js';
+import type { Call } from '../core/engine/call.js';
 import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
 import { isPromise } from '../core/maybe-async.js';
 import { deliver } from '../messaging/delivery.js';
@@ -29,9 +30,15 @@ export async function callMethod(
   const warn = (advice: string): void => handler.warnOnce(`${name} ${advice}`);
   const message = consumer?.describe(delivered, { providers, warn });
   if (!consumer || !message) {
-    const pending = callOfMessage(handler, { payload: args[0] }, { inputs: args, whole });
-    const call = isPromise(pending) ? await pending : pending;
-    return (await runtime.executor.execute(call, operation, settings, name)).value;
+    let call: Call | undefined;
+    try {
+      const pending = callOfMessage(handler, { payload: args[0] }, { inputs: args, whole });
+      call = isPromise(pending) ? await pending : pending;
+      return (await runtime.executor.execute(call, operation, settings, name)).value;
+    } catch (error) {
+      runtime.hub.refused(error, handler.origin, call);
+      throw error;
+    }
   }
 
   const emit = async (attempt: Attempt): Promise<unknown[]> => {

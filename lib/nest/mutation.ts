@@ -1,10 +1,11 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ObservableInput } from 'rxjs';
-import type { Executor } from '../core/engine/executor.js';
+import type { Call } from '../core/engine/call.js';
 import { EMISSIONS } from '../core/engine/hooks.js';
 import { emissionsWork } from '../core/engine/work.js';
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
+import type { Runtime } from '../core/runtime.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import type { StartHandler } from './handler-entry.js';
@@ -14,15 +15,16 @@ import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
 
 export async function handleMutation(
-  executor: Executor,
+  { executor, hub }: Pick<Runtime, 'executor' | 'hub'>,
   rules: HandlerRules,
   context: ExecutionContext,
   start: StartHandler,
 ): Promise<ObservableInput<unknown>> {
+  let call: Call | undefined;
   try {
     const { settings } = rules;
     const pending = settings.enabled ? callOfMutation(rules, context) : undefined;
-    const call = await keepPromise(context, rules, pending);
+    call = await keepPromise(context, rules, pending);
     const state = stateOf(context) ?? {};
     const run = withAttempt(start, state);
     const plainWork = emissionsWork(executor.values, emissionsOf(run), { ...settings, context });
@@ -33,6 +35,7 @@ export async function handleMutation(
     return value;
   } catch (error) {
     if (!isRefusal(error)) throw error;
+    hub.refused(error, rules.origin, call);
     const exception = toGraphqlError(error);
     refusals.set(context, exception);
     throw exception;

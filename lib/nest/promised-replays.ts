@@ -3,6 +3,7 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../core/engine/call.js';
 import { refuse } from '../core/errors.js';
+import { noteRefusedKey } from '../core/events/refused-key.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { andThen, type MaybeAsync } from '../core/maybe-async.js';
 import { invocationOf } from './internals/invocation.js';
@@ -45,7 +46,7 @@ export function keepPromise(
           'For its retries to pass that guard, set scope to what identifies the caller.',
       );
     }
-    if (promised) throw refuse.reused();
+    if (promised) throw noteRefusedKey(refuse.reused(), call ?? promised);
     return call;
   });
 }

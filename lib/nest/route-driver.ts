@@ -2,7 +2,7 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
-import type { Call } from '../core/engine/call.js';
+import type { Call, Origin } from '../core/engine/call.js';
 import type { ResponseRecord } from '../core/engine/record.js';
 import { isRefusal } from '../core/errors.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
@@ -53,7 +53,7 @@ export class RouteDriver implements Protection, Tries {
 
   constructor(
     readonly context: ExecutionContext,
-    private readonly handler: Pick<Handler, 'member' | 'usesTransactions'>,
+    private readonly handler: Pick<Handler, 'member' | 'origin' | 'usesTransactions'>,
     private readonly route: Route,
     readonly response: ResponseAdapter,
     private readonly makeCall: () => MaybeAsync<Call | undefined>,
@@ -62,6 +62,10 @@ export class RouteDriver implements Protection, Tries {
     this.earlierHeaders = response.headers();
     this.routeStatus = response.raw.statusCode;
     setProtection(this.request, this);
+  }
+
+  get origin(): Origin {
+    return this.handler.origin;
   }
 
   static of(request: object): RouteDriver | undefined {

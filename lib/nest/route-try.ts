@@ -1,7 +1,7 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Observer, Subscriber } from 'rxjs';
 import type { Attempt } from '../core/engine/attempt.js';
-import type { Call } from '../core/engine/call.js';
+import type { Call, Origin } from '../core/engine/call.js';
 import type { RunningAttempt } from '../core/engine/work.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import type { Driver } from '../http/driver.js';
@@ -19,6 +19,7 @@ const TIMEOUT_STATUSES = new Set([408, 503, 504]);
 /** What the tries of one request share. */
 export interface Tries {
   readonly context: ExecutionContext;
+  readonly origin: Origin;
   readonly response: ResponseAdapter;
   attempt?: Attempt;
   holder?: ProtectedRequest;
@@ -46,6 +47,10 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
 
   get context(): ExecutionContext {
     return this.driver.context;
+  }
+
+  origin(): Origin {
+    return this.driver.origin;
   }
 
   call(): MaybeAsync<Call | undefined> {
@@ -113,6 +118,7 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
     const { driver } = this;
     const hungUp = isGone(driver.response.raw);
     this.holder.handlerThrew(
+      error,
       driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
     );
     this.chain.error(driver.toException(error));

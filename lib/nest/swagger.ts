@@ -26,16 +26,30 @@ class Schema {
 
 /** Options of `documentIdempotency`, for an app whose exception filter gives refusals a shape of its own. */
 export interface DocumentOptions {
-  /** The schema of the app's errors, such as `{ $ref: getSchemaPath(ApiError) }`. */
+  /**
+   * The schema of the app's errors, such as `{ $ref: getSchemaPath(ApiError) }`.
+   * @default the schema of an RFC 9457 problem
+   */
   errorSchema?: NonNullable<NonNullable<OpenAPIObject['components']>['schemas']>[string];
-  /** Default `'application/json'` with an `errorSchema`, and otherwise `'application/problem+json'`. */
+  /**
+   * The content type of the app's errors.
+   * @default 'application/json' with an `errorSchema`, and otherwise 'application/problem+json'
+   */
   errorMediaType?: string;
 }
 
 /** How a refusal is sent, as the `content` of a response. */
 type Content = NonNullable<Response['content']>;
 
-/** Adds the key header, the retention time, the replay header and the refusals to each protected operation. */
+/**
+ * Adds the key header, the retention time, the replay header and the refusals to each protected operation.
+ *
+ * @example
+ * ```ts
+ * const document = SwaggerModule.createDocument(app, config);
+ * SwaggerModule.setup('docs', app, documentIdempotency(app, document));
+ * ```
+ */
 export function documentIdempotency(
   app: INestApplication,
   document: OpenAPIObject,

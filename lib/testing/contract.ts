@@ -13,13 +13,26 @@ export interface ContractCase {
 
 /** Options of `storeContract`. */
 export interface ContractOptions {
-  /** Milliseconds of the leases and TTLs that the cases wait out. Raise it for a slow store. Default 150. */
+  /**
+   * Milliseconds of the leases and TTLs that the cases wait out. Raise it for a slow store.
+   * @default 150
+   */
   shortTime?: number;
-  /** A second store over the same data, as another process would have. Races run between the two. */
+  /**
+   * A second store over the same data, as another process would have. Races run between the two.
+   * @default the store itself
+   */
   createPeer?: () => IdempotencyStore | Promise<IdempotencyStore>;
 }
 
-/** The rules that every store must keep, races included, as cases for any test runner. */
+/**
+ * The rules that every store must keep, races included, as cases for any test runner.
+ *
+ * @example
+ * ```ts
+ * for (const { name, run } of storeContract(() => new MyStore(client))) test(name, run);
+ * ```
+ */
 export function storeContract(
   createStore: () => IdempotencyStore | Promise<IdempotencyStore>,
   { shortTime = 150, createPeer }: ContractOptions = {},

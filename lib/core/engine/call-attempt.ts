@@ -11,9 +11,9 @@ import type { RunningAttempt, TransactionRules } from './work.js';
 
 /** What an attempt has when it holds a claim. */
 export interface Protection {
-  readonly run: Run;
-  readonly link: TransactionLink;
-  readonly steps: Steps;
+  readonly run: Pick<Run, 'call' | 'takeover' | 'signal'>;
+  readonly link: Pick<TransactionLink, 'write' | 'fate' | 'follow'>;
+  readonly steps: Pick<Steps, 'run' | 'runInTransaction'>;
   readonly warnOrRefuse: WarnOrRefuse;
 }
 
@@ -79,7 +79,7 @@ export class CallAttempt implements RunningAttempt {
       if (tx !== undefined) {
         protection?.warnOrRefuse(undeclared(`A step of ${protection.run.call.origin.process}`));
       }
-      return protection ? protection.steps.run(name, fn, type) : fn();
+      return protection ? this.#watch(protection.steps.run(name, fn, type)) : fn();
     }
     if (!this.#transacting) {
       throw misuse(
@@ -90,14 +90,15 @@ export class CallAttempt implements RunningAttempt {
     const transact = (recorder?: Recorder<T>): Promise<T> =>
       transactor.transact(tx, { run: (given) => fn(given as never), recorder });
     return protection
-      ? protection.steps.runInTransaction(name, transact, this.signal, type)
+      ? this.#watch(protection.steps.runInTransaction(name, transact, this.signal, type))
       : transact();
   }
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
     if (!this.#protection || !this.#transacting) return;
     const { run, link } = this.#protection;
-    await link.write(tx, this.#transacting.rules.earlyRecordOf(value, run.call), { byHand: true });
+    const record = this.#transacting.rules.earlyRecordOf(value, run.call);
+    await this.#watch(link.write(tx, record, { byHand: true }));
   }
 
   needsTransaction(): boolean {
@@ -142,6 +143,12 @@ export class CallAttempt implements RunningAttempt {
         this.#tx = joined;
       });
     return protection?.link.follow(work, joined === undefined) ?? work;
+  }
+
+  #watch<T>(pending: Promise<T>): Promise<T> {
+    const rules = this.#transacting?.rules;
+    if (rules?.onAttemptError) pending.catch((error: unknown) => rules.onAttemptError?.(error));
+    return pending;
   }
 
   #current(): unknown {

@@ -52,6 +52,8 @@ export interface TransactionRules {
   committedRecordOf(result: unknown, call: Call): IdempotencyRecord;
   /** The record of a value that is given to `completeIn`. Throws if it cannot be kept. */
   earlyRecordOf(value: unknown, call: Call): IdempotencyRecord;
+  /** Is told what a step or `completeIn` is about to throw at the work. */
+  onAttemptError?(error: unknown): void;
 }
 
 /** What an entry point tells the executor: how to do the work, record it and replay it. */

@@ -3,16 +3,20 @@ import { Subject } from 'rxjs';
 import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
-import type { IdempotencyErrorCode } from '../errors.js';
+import { IdempotencyError, isRefusal, type Refusal } from '../errors.js';
 import { refOf } from '../identity/refs.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
+import { refusedKeyOf } from './refused-key.js';
 
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 
 /** The one event stream, and the hooks and the log that it feeds. */
 export class EventHub implements Reporter {
   readonly events = new Subject<IdempotencyEvent>();
+  /** A nested call's refusal travels up through its callers, and counts once. */
+  private readonly reportedRefusals = new WeakSet<object>();
+  private readonly reportedFailures = new WeakSet<object>();
 
   constructor(
     private readonly log: QuietLog,
@@ -27,6 +31,7 @@ export class EventHub implements Reporter {
 
   error(call: Call, operation: FailedOperation, thrown: unknown): void {
     const cause = asError(thrown);
+    this.reportedFailures.add(cause);
     this.log.error(
       operation,
       `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}`,
@@ -34,8 +39,25 @@ export class EventHub implements Reporter {
     this.emit?.(call, { type: 'error', operation, cause });
   }
 
-  rejected(code: IdempotencyErrorCode, origin: Origin, key = ''): void {
-    this.events.next({ type: 'rejected', code, ...origin, key });
+  /** For an entry point whose caller gets `error`. Any error that is no refusal is passed over. */
+  refused(error: unknown, origin: Origin, call?: Call): void {
+    if (!isRefusal(error)) return;
+    // A service call's `error` event says it all, and a busy loop would report an outage twice over.
+    if (origin.source === 'service' && this.isStoreFailure(error)) return;
+    this.rejected(error, origin, call);
+  }
+
+  /** For any error, since a message is also given up when a selector cannot read it. */
+  rejected(error: unknown, origin: Origin, call?: Call): void {
+    if (!this.events.observed) return;
+    if (isRefusal(error)) {
+      if (this.reportedRefusals.has(error)) return;
+      this.reportedRefusals.add(error);
+    }
+    const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
+    const { key = '', storeKey } = call ?? refusedKeyOf(error) ?? {};
+    const ref = storeKey === undefined ? {} : { ref: refOf(storeKey) };
+    this.events.next({ type: 'rejected', code, ...(call?.origin ?? origin), key, ...ref });
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);
@@ -44,6 +66,12 @@ export class EventHub implements Reporter {
     if (call.isStep && detail.type !== 'error') return;
     this.events.next({ ...detail, ...call.origin, key: call.key, ref: refOf(call.storeKey) });
   };
+
+  /** At shutdown a call gets the same code, though no store call has failed. */
+  private isStoreFailure({ code, cause }: Refusal): boolean {
+    if (code !== 'IDEMPOTENCY_STORE_UNAVAILABLE') return false;
+    return !isError(cause) || this.reportedFailures.has(cause);
+  }
 
   private feed({ metrics, onError }: Hooks, event: IdempotencyEvent): void {
     if (metrics && event.type in METRICS_HOOKS) {
@@ -60,7 +88,11 @@ export class EventHub implements Reporter {
   }
 }
 
+function isError(thrown: unknown): thrown is Error {
+  return thrown instanceof Error || types.isNativeError(thrown);
+}
+
 function asError(thrown: unknown): Error {
-  if (thrown instanceof Error || types.isNativeError(thrown)) return thrown;
+  if (isError(thrown)) return thrown;
   return new Error(typeof thrown === 'string' ? thrown : 'Something that is no Error was thrown.');
 }

@@ -9,7 +9,7 @@ export type EventDetail =
   | { readonly type: 'mismatch'; readonly storeTime: number }
   | { readonly type: 'takeover' }
   | { readonly type: 'lease-lost' }
-  /** A message that will not be handled. Its `key` is empty if it has no valid one. */
+  /** A caller was refused, or a message will not be handled. `key` is empty if there is no valid one. */
   | { readonly type: 'rejected'; readonly code: IdempotencyErrorCode }
   | {
       readonly type: 'complete';
@@ -34,7 +34,7 @@ export type FailedOperation =
 /** One entry of `IdempotencyService.events$`. `IdempotencyEvent<'hit'>` narrows it to a type. */
 export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['type']> = Origin & {
   readonly key: string;
-  /** Addresses the key with `from: 'ref'`. Missing where `key` is empty. */
+  /** Addresses the key with `from: 'ref'`. Missing if the call was refused before its key or its scope was known. */
   readonly ref?: string;
 } & Extract<EventDetail, { type: Type }>;
 

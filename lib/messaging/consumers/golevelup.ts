@@ -45,6 +45,7 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
         payload,
         content: [payload],
         redelivery: BY_BROKER,
+        hearsRefusal: (outcome) => isRpc && outcome === 'settled',
         headers: () => (isBatch ? [] : headersOf(messages[0])),
         takeCustody: (terms) => overrule(channels, messages, terms),
         answer: (ending) => answer(ending, isRpc, channels.length > 0),

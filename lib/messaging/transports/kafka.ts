@@ -39,6 +39,8 @@ export const kafka: Transport<KafkaContext> = {
     return {
       payload,
       isAwaited,
+      // Nest sends no reply for a KafkaRetriableException, and the request comes again.
+      hearsRefusal: (outcome) => isAwaited && outcome !== 'again later',
       redelivery: IN_ORDER,
       place: `topic ${record.topic}, partition ${record.partition}, offset ${record.offset}`,
       headers: () =>

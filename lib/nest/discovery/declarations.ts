@@ -46,7 +46,7 @@ export function declareAttemptIndex(prototype: object, name: string, index: numb
   Reflect.defineMetadata(ATTEMPT_INDEX, index, prototype, name);
 }
 
-export function attemptIndexOf({ owner, name }: Member): number | undefined {
+export function attemptIndexOf({ owner, name }: Omit<Member, 'host'>): number | undefined {
   return Reflect.getOwnMetadata(ATTEMPT_INDEX, owner, name) as number | undefined;
 }
 

@@ -92,7 +92,7 @@ export function planHandler(
       rules.settings.transactional === true ||
       runtime.configuration.options.transactions?.current !== undefined,
     route: isRoute
-      ? routeOf(rules, styleOf(host, methodName), runtime.executor, runtime.log)
+      ? routeOf(rules, styleOf(host, methodName), runtime)
       : undefined,
     isHostBound: isHostBound(host, method),
     isEvent: role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false),

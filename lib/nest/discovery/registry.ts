@@ -14,10 +14,21 @@ const METHOD_NAME = Symbol('idempotency method name');
 
 const BOUND = 'bound ';
 
+const REAL = Symbol('idempotency registry');
+
 type Callback = ReturnType<ExecutionContext['getHandler']>;
+
+/**
+ * Where the module is not imported, a testing module's `useMocker` makes up a registry. Not
+ * `instanceof`, which a stub of the class passes.
+ */
+export function isMock(registry: HandlerRegistry): boolean {
+  return registry.mark !== REAL;
+}
 
 /** The protected handlers of one app. */
 export class HandlerRegistry {
+  readonly mark: symbol = REAL;
   readonly handlers: Handler[] = [];
   /** Routes with no interceptor inside the global one, which therefore makes the claim too. */
   readonly claimedGlobally = new Set<Handler>();
