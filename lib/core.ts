@@ -3,7 +3,6 @@ export { jsonCodec, type JsonCodecOptions } from './core/codecs/json.codec.js';
 export { v8Codec } from './core/codecs/v8.codec.js';
 export type { Attempt, StepOptions } from './core/engine/attempt.js';
 export type { Origin } from './core/engine/call.js';
-export type { Inspection } from './core/engine/lookup.js';
 export type {
   Claim,
   ClaimResult,
@@ -26,8 +25,12 @@ export {
 } from './core/errors.js';
 export type { EventDetail, FailedOperation, IdempotencyEvent } from './core/events/events.js';
 export type { IdempotencyLogger } from './core/events/quiet-log.js';
+export type { ListedKey } from './core/on-call/key-list.js';
+export type { Inspection } from './core/on-call/lookup.js';
+export type { StepInspection } from './core/on-call/step-index.js';
 export { IdempotencyConfigError } from './core/options/config.error.js';
 export type { Duration } from './core/options/duration.js';
+export type { ForgetOptions, ListOptions } from './core/options/on-call.options.js';
 export type {
   CallContext,
   EncryptionOptions,
@@ -72,6 +75,7 @@ export {
 } from './create-idempotency.js';
 export type { IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
 export type { IdempotencyMiddleware } from './http/platforms/middleware.js';
+export type { GivenResponse, Resolution } from './http/response/resolution.js';
 export { IdempotencyService, type IdempotencyKey } from './idempotency.service.js';
 export type { CompareAndSetBackend, VersionedValue } from './stores/compare-and-set.backend.js';
 export { compareAndSetStore } from './stores/compare-and-set.store.js';

@@ -2,11 +2,14 @@
 import type { Observable } from 'rxjs';
 import type { Attempt } from './core/engine/attempt.js';
 import type { Call } from './core/engine/call.js';
-import type { Inspection } from './core/engine/lookup.js';
+import { CallAttempt } from './core/engine/call-attempt.js';
 import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
 import type { IdempotencyEvent } from './core/events/events.js';
 import { serviceCall } from './core/identity/service-call.js';
+import { listKeys, type ListedKey } from './core/on-call/key-list.js';
+import type { Inspection } from './core/on-call/lookup.js';
+import { ping } from './core/on-call/ping.js';
 import { CallSettings } from './core/options/call-settings.js';
 import { isPromise, type MaybeAsync } from './core/maybe-async.js';
 import type {
@@ -15,6 +18,8 @@ import type {
   IdempotentOptions,
   LookupOptions,
 } from './core/options/options.js';
+import type { ForgetOptions, ListOptions } from './core/options/on-call.options.js';
+import { checkOptions } from './core/options/options.schema.js';
 import type { Settings } from './core/options/settings.js';
 import type { ConfigSnapshot } from './core/options/snapshot.js';
 import type { ProtectedHandler, Runtime } from './core/runtime.js';
@@ -22,6 +27,7 @@ import { refuseCall } from './core/strict.js';
 import { mount } from './http/mount.js';
 import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
 import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';
+import { recordOfResolution, type Resolution } from './http/response/resolution.js';
 
 /** Any non-empty text or a number. With `hashKey`, an object too. */
 export type IdempotencyKey = string | number | bigint | object;
@@ -101,18 +107,93 @@ export class IdempotencyService {
     return this.source.willReplay(context);
   }
 
-  /** What the store knows of a key, or undefined. It changes nothing. */
+  /**
+   * The keys in the store, in no order and without their steps. It reads them a page at a time.
+   *
+   * @example
+   * ```ts
+   * for await (const { ref, key } of idempotency.list({ state: 'abandoned' })) console.log(ref, key);
+   * ```
+   */
+  async *list(options: ListOptions = {}): AsyncIterableIterator<ListedKey> {
+    checkOptions('list', options);
+    if (this.config.enabled) yield* listKeys(this.runtime, options);
+  }
+
+  /**
+   * What the store knows of a key, or undefined. It changes nothing.
+   *
+   * @example
+   * ```ts
+   * const found = await idempotency.inspect('order-789', { process: 'fulfil' });
+   * console.log(found?.state, found?.steps);
+   * ```
+   */
   async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
     const settings = this.settings.resolve('lookup', options);
     const call = await this.callOf(key, settings, options);
     return settings.enabled ? this.runtime.lookup.inspect(call, settings.type) : undefined;
   }
 
-  /** Removes a key and its steps, so that the next call runs again. False if there was nothing to remove. */
-  async forget(key: IdempotencyKey, options: LookupOptions = {}): Promise<boolean> {
+  /**
+   * Records the result of a key that is abandoned or absent, and says whether it did. It never touches
+   * a running or completed key. An absent key's result replays for any request with that key and scope.
+   *
+   * @example
+   * ```ts
+   * await idempotency.resolve(ref, { value: receipt }, { from: 'ref' });
+   * ```
+   */
+  async resolve(
+    key: IdempotencyKey,
+    result: Resolution,
+    options: LookupOptions = {},
+  ): Promise<boolean> {
     const settings = this.settings.resolve('lookup', options);
     const call = await this.callOf(key, settings, options);
-    return settings.enabled && this.runtime.lookup.forget(call);
+    const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
+    return settings.enabled && this.runtime.repair.resolve(call, record);
+  }
+
+  /**
+   * Removes a key, so that the next call runs again. Its steps go too, unless `keepSteps` is set.
+   * False if nothing was removed.
+   *
+   * @example
+   * ```ts
+   * await idempotency.forget(ref, { from: 'ref', ifState: 'abandoned', keepSteps: true });
+   * ```
+   */
+  async forget(key: IdempotencyKey, options: ForgetOptions = {}): Promise<boolean> {
+    const settings = this.settings.resolve('forget', options);
+    const call = await this.callOf(key, settings, options);
+    return settings.enabled && this.runtime.repair.forget(call, options);
+  }
+
+  /**
+   * What `attempt.deriveKey(name)` gives for this key. It does not use the store.
+   *
+   * @example
+   * ```ts
+   * const charge = await provider.find(await idempotency.deriveKey(ref, 'charge', { from: 'ref' }));
+   * ```
+   */
+  async deriveKey(key: IdempotencyKey, name: string, options: LookupOptions = {}): Promise<string> {
+    const call = await this.callOf(key, this.settings.resolve('lookup', options), options);
+    return new CallAttempt(call).deriveKey(name);
+  }
+
+  /**
+   * Rejects unless the store takes a write within `storeTimeout`.
+   *
+   * @example
+   * ```ts
+   * const isReady = await idempotency.ping().then(() => true, () => false);
+   * ```
+   */
+  async ping(): Promise<void> {
+    const settings = this.settings.resolve('lookup', {});
+    if (settings.enabled) await ping(this.runtime.gateway, settings);
   }
 
   /** Middleware that protects routes of Express or node:http. The attempt is at `request.idempotency`. */

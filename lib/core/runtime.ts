@@ -5,7 +5,6 @@ import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
 import { Executor } from './engine/executor.js';
 import { Holds } from './engine/holds.js';
-import { Lookup } from './engine/lookup.js';
 import { Shutdown } from './engine/shutdown.js';
 import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
@@ -15,6 +14,9 @@ import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
 import { doubtsOf } from './identity/fingerprint.js';
 import type { HandlerRules } from './identity/selectors.js';
+import { Lookup } from './on-call/lookup.js';
+import { Repair } from './on-call/repair.js';
+import { StepIndex } from './on-call/step-index.js';
 import { Configuration } from './options/configuration.js';
 import { durationInWords } from './options/duration.js';
 import { encryptionKey } from './options/encryption-key.js';
@@ -39,7 +41,9 @@ export class Runtime {
   readonly configuration: Configuration;
   readonly hub: EventHub;
   readonly executor: Executor;
+  readonly gateway: StoreGateway;
   readonly lookup: Lookup;
+  readonly repair: Repair;
   readonly holds: Holds;
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
@@ -47,7 +51,7 @@ export class Runtime {
 
   constructor(
     private readonly options: IdempotencyOptions,
-    private readonly store: IdempotencyStore,
+    readonly store: IdempotencyStore,
     transactor: Transactor,
     logger: IdempotencyLogger,
   ) {
@@ -61,7 +65,10 @@ export class Runtime {
     this.shutdown = new Shutdown(gateway);
     const engine = new Engine(gateway, this.shutdown);
     this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
-    this.lookup = new Lookup(gateway, values);
+    const index = new StepIndex(gateway, values);
+    this.gateway = gateway;
+    this.lookup = new Lookup(gateway, values, index);
+    this.repair = new Repair(gateway, index);
     this.holds = new Holds(gateway, this.configuration.holdLimits);
   }
 

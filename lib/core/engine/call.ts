@@ -37,6 +37,8 @@ export interface Call {
   readonly hasScope?: boolean;
   /** A step is part of its attempt, so only its errors are reported. */
   readonly isStep?: boolean;
+  /** The store key of a step's attempt. */
+  readonly parentKey?: string;
   /** The step's name. The slots of the steps' index have none. */
   readonly step?: string;
   /** A message that nobody would deliver again. */

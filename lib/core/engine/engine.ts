@@ -66,7 +66,7 @@ export class Engine {
       if (found === 'too late') throw shuttingDown(call);
 
       const storeTime = performance.now() - askedAt;
-      if (found.fingerprint !== call.fingerprint) {
+      if (!this.gateway.isSameRequest(call, found)) {
         reporter.emit?.(call, { type: 'mismatch', storeTime });
         throw refuse.reused();
       }

@@ -1,7 +1,7 @@
 import type { StoreHealth } from './store-health.js';
 
 /** A store that keeps failing now and then must not block a dead attempt's key for good. */
-const PER_KEY = 15_000;
+export const MAX_HOLD_BACK = 15_000;
 const MAX_KEYS = 10_000;
 
 /**
@@ -23,6 +23,6 @@ export class HoldBack {
     heldSince.set(key, since);
     const [oldest] = heldSince.keys();
     if (heldSince.size > MAX_KEYS) heldSince.delete(oldest as string);
-    return performance.now() - since < PER_KEY;
+    return performance.now() - since < MAX_HOLD_BACK;
   }
 }

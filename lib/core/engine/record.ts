@@ -32,7 +32,10 @@ export interface ValueRecord {
   readonly empty?: boolean;
 }
 
-export type KeptRecord = ResponseRecord | ValueRecord;
+export type KeptRecord = (ResponseRecord | ValueRecord) & {
+  /** It was given to `resolve` for an absent key, so no request is known to compare a retry with. */
+  readonly anyRequest?: boolean;
+};
 
 /** "Done, result not kept". */
 export const DONE = { kind: 'done' } as const;
@@ -50,7 +53,15 @@ export interface Envelope {
 
 export const FORMAT_VERSION = 1;
 export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
-const FLAG = { threw: 1, direct: 2, many: 4, json: 8, text: 16, empty: 32 } as const;
+const FLAG = {
+  threw: 1,
+  direct: 2,
+  many: 4,
+  json: 8,
+  text: 16,
+  empty: 32,
+  anyRequest: 64,
+} as const;
 export const JSON_TYPE = 'application/json; charset=utf-8';
 
 /** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
@@ -83,13 +94,15 @@ function flagsOf({
   text,
   many,
   empty,
+  anyRequest,
 }: Partial<Record<keyof typeof FLAG, boolean>>): number {
   return (
     (threw ? FLAG.threw : 0) |
     (direct ? FLAG.direct : 0) |
     (text ? FLAG.text : 0) |
     (many ? FLAG.many : 0) |
-    (empty ? FLAG.empty : 0)
+    (empty ? FLAG.empty : 0) |
+    (anyRequest ? FLAG.anyRequest : 0)
   );
 }
 
@@ -106,12 +119,29 @@ export function decodeRecord(bytes: Buffer): IdempotencyRecord {
   const body = bytes.subarray(bodyStart);
   const has = (flag: number): boolean => (flags & flag) !== 0;
   const threw = has(FLAG.threw);
+  const anyRequest = has(FLAG.anyRequest);
 
   if (kind === KIND.value) {
-    return { kind: 'value', head, body, threw, many: has(FLAG.many), empty: has(FLAG.empty) };
+    return {
+      kind: 'value',
+      head,
+      body,
+      threw,
+      anyRequest,
+      many: has(FLAG.many),
+      empty: has(FLAG.empty),
+    };
   }
   if (kind !== KIND.response || !head) throw damaged();
-  return { kind: 'response', head, body, threw, direct: has(FLAG.direct), text: has(FLAG.text) };
+  return {
+    kind: 'response',
+    head,
+    body,
+    threw,
+    anyRequest,
+    direct: has(FLAG.direct),
+    text: has(FLAG.text),
+  };
 }
 
 function decodeHead(bytes: Buffer, end: number, flags: number): Head {

@@ -14,6 +14,7 @@ import {
   type ClaimResult,
   type Fate,
   type IdempotencyStore,
+  type KeyState,
   type StoreEntry,
   type Transaction,
 } from './store.js';
@@ -123,6 +124,30 @@ export class StoreGateway {
     return this.ask(call, 'delete', lane, followed(send, onSent));
   }
 
+  /** Throws at once on a store that cannot, so that nothing is removed before the refusal. */
+  deleterIf(call: Call, state: KeyState): () => Promise<boolean> {
+    const deleteIf = this.store.deleteIf?.bind(this.store);
+    if (deleteIf)
+      return () => this.ask(call, 'delete', 'running', () => deleteIf(call.storeKey, state));
+    throw misuse(
+      `ifState: '${state}' needs a store with deleteIf(), and ${storeNameOf(this.store)} has none.`,
+    );
+  }
+
+  /** Removes a key that `claim` holds. On a store with no `deleteIf`, a fresh lease has to keep others out. */
+  async deleteHeld(call: Call, claim: Claim): Promise<boolean> {
+    const { store } = this;
+    const send = (): Promise<boolean> =>
+      store.deleteIf?.(call.storeKey, 'running', claim.token) ?? store.delete(call.storeKey);
+    return (await this.renew(call, claim)) && this.ask(call, 'delete', 'running', send);
+  }
+
+  /** Undefined too if the store cannot tell. */
+  async timeLeft(call: Call): Promise<number | undefined> {
+    const timeLeft = this.store.timeLeft?.bind(this.store);
+    return timeLeft && this.ask(call, 'get', 'running', () => timeLeft(call.storeKey));
+  }
+
   /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
   fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
     if (record.kind === 'done') return record;
@@ -138,6 +163,13 @@ export class StoreGateway {
     } catch (error) {
       throw this.failure(call, 'decode', error);
     }
+  }
+
+  isSameRequest(call: Call, entry: StoreEntry): boolean {
+    if (entry.fingerprint === call.fingerprint) return true;
+    if (entry.fingerprint !== '' || entry.state !== 'completed') return false;
+    const record = this.read(call, entry);
+    return record.kind !== 'done' && record.anyRequest === true;
   }
 
   private write(call: Call, record: IdempotencyRecord): Buffer {

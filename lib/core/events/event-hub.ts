@@ -42,7 +42,12 @@ export class EventHub implements Reporter {
 
   private readonly publish = (call: Call, detail: EventDetail): void => {
     if (call.isStep && detail.type !== 'error') return;
-    this.events.next({ ...detail, ...call.origin, key: call.key, ref: refOf(call.storeKey) });
+    this.events.next({
+      ...detail,
+      ...call.origin,
+      key: call.key,
+      ref: refOf(call.parentKey ?? call.storeKey),
+    });
   };
 
   private feed({ metrics, onError }: Hooks, event: IdempotencyEvent): void {

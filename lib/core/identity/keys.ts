@@ -6,7 +6,7 @@ import type { HiddenState } from './hidden-state.js';
 /** The process of keys that come from an HTTP header. No app can name it. */
 export const HEADER_PROCESS = '';
 
-const MAX_STORE_KEY_LENGTH = 200;
+export const MAX_STORE_KEY_LENGTH = 200;
 const ID_DIGEST_LENGTH = 16;
 
 export interface KeyRules {
@@ -96,7 +96,7 @@ export function storeKeyOf({ tenant, scope }: Owner, process: string, key: strin
   return bounded(`${owner}:${escape(process)}:${escape(key)}`);
 }
 
-function idDigest(id: string | undefined): string {
+export function idDigest(id: string | undefined): string {
   return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
 }
 
@@ -108,6 +108,37 @@ export function subKeyOf(storeKey: string, kind: string, name: string): string {
 function escape(part: string): string {
   if (/^[\w.-]*$/.test(part)) return part;
   return part.replace(/[^\w.-]/g, (unit) => `%${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
+}
+
+function unescape(part: string): string {
+  return part.replace(/%(.{4})/g, (_, unit: string) => String.fromCharCode(parseInt(unit, 16)));
+}
+
+/** What a store key says of itself. One that was shortened to a hash says nothing. */
+export interface KeyParts {
+  /** The tenant and the scope as `idDigest` gives them. */
+  readonly tenant?: string;
+  readonly scope?: string;
+  readonly process?: string;
+  readonly key?: string;
+  readonly field?: string;
+}
+
+const ID = String.raw`[\w-]{${ID_DIGEST_LENGTH}}`;
+const PART = String.raw`(?:[\w.-]|%[\da-f]{4})`;
+const WHOLE_KEY = new RegExp(
+  String.raw`^(?:(${ID})\.)?(${ID})?:(${PART}*):(${PART}+)(?::field:(${PART}+))?$`,
+);
+const SHORTENED_KEY = new RegExp(String.raw`^#[\w-]{43}(?::field:(${PART}+))?$`);
+
+/** Undefined for a step's key, and for text that is no store key. */
+export function partsOf(storeKey: string): KeyParts | undefined {
+  const fieldOf = (field?: string): KeyParts => (field ? { field: unescape(field) } : {});
+  const shortened = SHORTENED_KEY.exec(storeKey);
+  if (shortened) return fieldOf(shortened[1]);
+  const [, tenant = '', scope = '', process = '', key, field] = WHOLE_KEY.exec(storeKey) ?? [];
+  if (key === undefined) return undefined;
+  return { tenant, scope, process: unescape(process), key: unescape(key), ...fieldOf(field) };
 }
 
 function bounded(storeKey: string): string {

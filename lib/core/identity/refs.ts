@@ -1,4 +1,29 @@
+import type { Call, Policy } from '../engine/call.js';
+import { refuse } from '../errors.js';
+import type { LookupOptions } from '../options/options.js';
+import { keyFilterOf } from './key-filter.js';
+import { MAX_STORE_KEY_LENGTH, partsOf } from './keys.js';
+
 /** The store key, with `~` for the two characters that a URL would need escaped. */
 export function refOf(storeKey: string): string {
   return storeKey.replace(/[%#]/g, '~');
+}
+
+/** A ref is a whole address, so a tenant, a scope or a process that comes with it is a condition. */
+export function refCall(ref: unknown, policy: Policy, options: LookupOptions): Call {
+  const storeKey = typeof ref === 'string' ? ref.replace(/^~/, '#').replaceAll('~', '%') : '';
+  const parts = storeKey.length <= MAX_STORE_KEY_LENGTH && partsOf(storeKey);
+  if (!parts) {
+    throw refuse.keyInvalid("is not a ref. Take one from list() or an event, or drop from: 'ref'");
+  }
+  if (!keyFilterOf(options).matches(parts)) {
+    throw refuse.keyInvalid('is a ref that does not show the given tenant, scope and process');
+  }
+  return {
+    key: parts.key ?? refOf(storeKey),
+    storeKey,
+    fingerprint: '',
+    policy,
+    origin: { source: 'service', process: parts.process || 'default' },
+  };
 }

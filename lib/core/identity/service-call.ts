@@ -6,6 +6,7 @@ import type { Settings } from '../options/settings.js';
 import { refuseCall } from '../strict.js';
 import { doubtsOf, fingerprintOf, type Doubts } from './fingerprint.js';
 import { HEADER_PROCESS, keyText, scopeText, storeKeyOf, subKeyOf } from './keys.js';
+import { refCall } from './refs.js';
 import { acceptTenant, pickTenant, type TenantRules } from './selectors.js';
 
 /** Reduces the arguments of a service method to a call. Its tenant, scope and fingerprint are values. */
@@ -16,6 +17,7 @@ export function serviceCall(
   warnOnce: (message: string) => void,
 ): MaybeAsync<Call> {
   const { process = 'default', from, field } = options;
+  if (from === 'ref') return refCall(given, settings, options);
   const warnOrRefuse = settings.strict && settings.enabled ? refuseCall : warnOnce;
   const doubts = doubtsOf(process, warnOrRefuse);
   const key = keyText(given, settings, doubts);

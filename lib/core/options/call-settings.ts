@@ -6,6 +6,8 @@ import type { LookupOptions } from './options.js';
 import { checkOptions } from './options.schema.js';
 import { hooksOf, type Settings } from './settings.js';
 
+type CallLevel = 'execute' | 'lookup' | 'forget';
+
 const MAX_REMEMBERED = 1000;
 
 /** These differ from call to call, as a hook that is written inline does, so only their type is checked. */
@@ -22,7 +24,7 @@ export class CallSettings {
 
   constructor(private readonly configuration: Configuration) {}
 
-  resolve(level: 'execute' | 'lookup', options: LookupOptions): Settings {
+  resolve(level: CallLevel, options: LookupOptions): Settings {
     const signature = level + this.signatureOf(options, true);
     let settings = this.remembered.get(signature);
     if (!settings) {
@@ -36,7 +38,7 @@ export class CallSettings {
       : settings;
   }
 
-  private check(level: 'execute' | 'lookup', options: LookupOptions): Settings {
+  private check(level: CallLevel, options: LookupOptions): Settings {
     checkOptions(level, options);
     const process = options.process ?? 'default';
     const layer = {
@@ -48,7 +50,7 @@ export class CallSettings {
     } as const;
     const { settings } = this.configuration.resolve('service', [layer]);
     // A lookup is often given the options of the call that it looks for.
-    if (level === 'lookup') return settings;
+    if (level !== 'execute') return settings;
 
     const target = { source: 'service', settings } as const;
     const warnings = idleOptionWarnings(options, `a service call of ${process}`, [target]);

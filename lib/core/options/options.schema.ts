@@ -1,11 +1,12 @@
 import { METHODS } from 'node:http';
-import { Allow, IsBoolean, IsIn, Matches, Min } from 'class-validator';
+import { Allow, IsBoolean, IsIn, IsString, Matches, Min } from 'class-validator';
 import { isPlainObject } from '../identity/fingerprint.js';
 import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
 import { encryptionKey } from './encryption-key.js';
 
 const TRUE_OR_FALSE = { message: 'Write true or false, without quotes.' };
 const BYTES = 'Write a whole number of bytes, such as 1024 * 1024.';
+const STATES = ['running', 'abandoned', 'completed'];
 const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
 
 function IsOneOf(...choices: string[]): PropertyDecorator {
@@ -159,8 +160,21 @@ class ExecuteSchema extends PolicySchema {
 }
 
 class LookupSchema extends ExecuteSchema {
-  @IsOneOf('header') from: unknown;
+  @IsOneOf('header', 'ref') from: unknown;
   @IsName('createOrder') field: unknown;
+}
+
+class ForgetSchema extends LookupSchema {
+  @IsOneOf(...STATES) ifState: unknown;
+  @IsBoolean(TRUE_OR_FALSE) keepSteps: unknown;
+}
+
+class ListSchema {
+  @IsOneOf(...STATES) state: unknown;
+  @IsString({ message: "Write a name, such as 'fulfil'." }) process: unknown;
+  @IsOneOf('header') from: unknown;
+  @Allow() scope: unknown;
+  @Allow() tenant: unknown;
 }
 
 class ModuleSchema extends SelectorSchema {
@@ -202,12 +216,14 @@ const SCHEMAS = {
   handler: HandlerSchema,
   execute: ExecuteSchema,
   lookup: LookupSchema,
+  forget: ForgetSchema,
+  list: ListSchema,
 } satisfies Record<string, Schema>;
 
 export type Level = keyof typeof SCHEMAS;
 
 export function checkOptions(level: Level, options: unknown, handler?: string): void {
-  check(SCHEMAS[level], options, { handler, elsewhere });
+  check(SCHEMAS[level], options, { handler, elsewhere: level === 'list' ? undefined : elsewhere });
   const { wait, transactions, encryption, metrics } = options as Record<string, unknown>;
   if (wait !== undefined) check(WaitSchema, wait, { handler, parent: 'wait' });
   if (transactions !== undefined) {

@@ -119,10 +119,10 @@ export interface ExecuteOptions extends PolicyOptions, OperationOptions {
   tenant?: unknown;
 }
 
-/** Options of `IdempotencyService.inspect` and `forget`. */
+/** Says which key `inspect`, `resolve`, `forget` and `deriveKey` mean. */
 export interface LookupOptions extends ExecuteOptions {
-  /** `'header'` addresses a key that a route took from its header. */
-  from?: 'header';
+  /** `'header'` addresses a key that a route took from its header, and `'ref'` one from `list` or an event. */
+  from?: 'header' | 'ref';
   /** Addresses a mutation's record: the field's alias, or else its name. */
   field?: string;
 }

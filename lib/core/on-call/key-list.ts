@@ -1,0 +1,89 @@
+import {
+  storeNameOf,
+  type IdempotencyStore,
+  type KeyState,
+  type StoredKey,
+} from '../engine/store.js';
+import { deadline } from '../engine/timers.js';
+import { StoreTimeout } from '../engine/valve.js';
+import { IdempotencyError, misuse, refuse } from '../errors.js';
+import { keyFilterOf } from '../identity/key-filter.js';
+import { partsOf } from '../identity/keys.js';
+import { refOf } from '../identity/refs.js';
+import type { ConfigSnapshot } from '../options/snapshot.js';
+import type { ListOptions } from '../options/on-call.options.js';
+import type { ProtectedHandler, Runtime } from '../runtime.js';
+
+/** One key, as `list` gives it. */
+export interface ListedKey {
+  /** Addresses the key with `from: 'ref'`. It is safe in a URL, and holds the tenant and the scope only as hashes. */
+  readonly ref: string;
+  /** The key, or its hash under `hashKey`. Missing if it was so long that the store has only a hash. */
+  readonly key?: string;
+  /** Empty for a key that a route took from its header. Missing where `key` is. */
+  readonly process?: string;
+  /** Of a mutation: the field's alias, or else its name. */
+  readonly field?: string;
+  readonly state: KeyState;
+  readonly expiresAt: Date;
+}
+
+/** Asks for one page at a time, and only when the last has been used up. */
+export async function* listKeys(
+  { store, configuration, handlers, log }: Runtime,
+  options: ListOptions,
+): AsyncGenerator<ListedKey> {
+  const filter = keyFilterOf(options);
+  if (!options.from) warningsOfHeaderKeys(handlers, options.process).forEach(log.warnOnce);
+  if (!store.list) throw misuse(`${storeNameOf(store)} cannot list its keys: it has no list().`);
+
+  for await (const page of inTime(store.list(filter.prefix), configuration.snapshot)) {
+    const readAt = Date.now();
+    for (const { key: storeKey, state, timeLeft } of page) {
+      const parts = (options.state ?? state) === state && partsOf(storeKey);
+      if (!parts || !filter.matches(parts)) continue;
+      const { key, process, field } = parts;
+      yield {
+        ref: refOf(storeKey),
+        ...(key !== undefined && { key, process }),
+        ...(field !== undefined && { field }),
+        state,
+        expiresAt: new Date(readAt + timeLeft),
+      };
+    }
+  }
+}
+
+/** Otherwise the list would be empty, and look as if nothing were wrong. */
+function warningsOfHeaderKeys(handlers: ProtectedHandler[], wanted?: string): string[] {
+  return handlers
+    .filter(
+      ({ source, process, config }) => source === 'http' && process === wanted && config.header,
+    )
+    .map(
+      ({ name }) =>
+        `list() by process misses the keys that ${name} took from its header, which belong to no process. ` +
+        "List those with from: 'header'.",
+    );
+}
+
+/** Not through the valve: a listing that fails says little of the store, and must not hold back requests. */
+async function* inTime(
+  listing: AsyncIterable<readonly StoredKey[]>,
+  { storeTimeout, retryAfter }: ConfigSnapshot,
+): AsyncGenerator<readonly StoredKey[]> {
+  const pages = listing[Symbol.asyncIterator]();
+  const nextPage = (): Promise<IteratorResult<readonly StoredKey[]>> =>
+    new Promise((resolve, reject) => {
+      const cancel = deadline(storeTimeout, () => reject(new StoreTimeout(storeTimeout)));
+      pages.next().finally(cancel).then(resolve, reject);
+    });
+  try {
+    for (let page = await nextPage(); !page.done; page = await nextPage()) yield page.value;
+  } catch (error) {
+    throw error instanceof IdempotencyError ? error : refuse.storeUnavailable(retryAfter, error);
+  } finally {
+    // Not awaited, since it waits for a page that has timed out.
+    pages.return?.().catch(() => undefined);
+  }
+}
