@@ -104,7 +104,13 @@ eachStore((newStore) => {
       withOptions: await service.inspect('42', options),
       withoutOptions: await service.inspect(42),
     }).toEqual({
-      withOptions: { state: 'completed', result: 'value', value: 'running' },
+      withOptions: {
+        state: 'completed',
+        result: 'value',
+        value: 'running',
+        expiresAt: expect.any(Date),
+        steps: [],
+      },
       withoutOptions: undefined,
     });
     expect({

@@ -35,7 +35,9 @@ describe.each(ADAPTERS)('a @Res() handler that answers from a callback, on %s', 
 
   it.each([503, 504, 408])("keeps its key past middleware's %i", async (timeout) => {
     const app = await start(timeout, ({ res }) => res.status(201).send('real'));
-    expect(await app.service.inspect('key-1', { from: 'header' })).toEqual({ state: 'running' });
+    expect(await app.service.inspect('key-1', { from: 'header' })).toMatchObject({
+      state: 'running',
+    });
     expectRefusal(await app.send(), 409, 'KEY_IN_USE');
     app.work.open();
     await app.seen('complete');
@@ -102,7 +104,9 @@ describe.each(PLAIN_SERVERS)('a handler on plain %s', (name) => {
     await work.reached;
     setImmediate(() => fire());
     expect((await first).status).toBe(503);
-    expect(await app.service.inspect('key-1', { from: 'header' })).toEqual({ state: 'running' });
+    expect(await app.service.inspect('key-1', { from: 'header' })).toMatchObject({
+      state: 'running',
+    });
     return Object.assign(app, { work });
   }
 

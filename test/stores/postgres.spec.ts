@@ -256,7 +256,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
         code: (await failureOf(late)).code,
         rows: await count(),
         entry: await heir.inspect('key'),
-      }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', rows: 0, entry: { state: 'abandoned' } });
+      }).toEqual({
+        code: 'IDEMPOTENCY_KEY_IN_USE',
+        rows: 0,
+        entry: { state: 'abandoned', expiresAt: expect.any(Date), steps: [] },
+      });
     });
 
     it('says so if the transaction is too old to see the claim', async () => {

@@ -1,0 +1,339 @@
+import { randomBytes } from 'node:crypto';
+import { describe, expect, it, jest } from '@jest/globals';
+import { MemoryStore } from 'nestjs-idempotency';
+import { startContext } from '../support/apps.js';
+import { eachStore } from '../support/stores.js';
+import { down, failureOf, gate, tampered } from '../support/tools.js';
+import { AT, collect, LEASE, onCall, PAY } from './support.js';
+
+const ORDER = { ...PAY, fingerprint: { amount: 5 } };
+const OTHER_ORDER = { ...PAY, fingerprint: { amount: 6 } };
+const RESUME = { ...PAY, ifState: 'abandoned', keepSteps: true } as const;
+const SEALED = { encryption: { keys: [randomBytes(32)] } };
+const never = () => Promise.reject(new Error('It ran again.'));
+const codeOf = async (promise) => (await failureOf(promise)).code;
+
+/** Dies inside its second step. */
+async function halfway({ attempt, hang }) {
+  await attempt.step('charge', () => 'ch_1');
+  await attempt.step('ship', hang);
+}
+
+/** Runs the same steps, and says which of them really ran. */
+async function rerun(service, key = 'key') {
+  const ran: string[] = [];
+  const work = async (attempt) => {
+    for (const name of ['charge', 'ship']) await attempt.step(name, () => ran.push(name));
+  };
+  await service.execute(key, work, PAY);
+  return ran;
+}
+
+eachStore((newStore) => {
+  it('resolves an abandoned key for its own request, for as long as its handler meant', async () => {
+    const { service, abandon } = await onCall(await newStore(), SEALED);
+    await abandon('key', undefined, { ...ORDER, ttl: '7d' });
+    const before = await codeOf(service.execute('key', never, ORDER));
+    const [{ ref }] = await collect(service.list({ state: 'abandoned' }));
+    expect({
+      before,
+      first: await service.resolve(ref, { value: { charge: 'ch_1' } }, AT),
+      second: await service.resolve(ref, { value: 'other' }, AT),
+      retry: await service.run('key', never, ORDER),
+      otherRequest: await codeOf(service.execute('key', never, OTHER_ORDER)),
+      days: Math.round((+(await service.inspect(ref, AT))!.expiresAt! - Date.now()) / 86_400_000),
+    }).toEqual({
+      before: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
+      first: true,
+      second: false,
+      retry: { value: { charge: 'ch_1' }, replayed: true },
+      otherRequest: 'IDEMPOTENCY_KEY_REUSED',
+      days: 7,
+    });
+  });
+
+  it('resolves an absent key for any request in its scope', async () => {
+    const { service } = await onCall(await newStore(), SEALED);
+    const ann = { scope: 'ann' };
+    expect({
+      isResolved: await service.resolve('key', { value: 'imported' }, { ...PAY, ...ann }),
+      one: await service.execute('key', never, { ...ORDER, ...ann }),
+      other: await service.execute('key', never, { ...OTHER_ORDER, ...ann }),
+      bob: await service.execute('key', () => 'ran', { ...ORDER, scope: 'bob' }),
+    }).toEqual({ isResolved: true, one: 'imported', other: 'imported', bob: 'ran' });
+  });
+
+  it('leaves a running key and its steps alone', async () => {
+    const { service } = await onCall(await newStore());
+    const work = gate();
+    const running = service.execute(
+      'key',
+      (attempt) => attempt.step('charge', () => 'real').finally(work.pass),
+      PAY,
+    );
+    await work.reached;
+    const acted = [
+      await service.resolve('key', { value: 'guess' }, PAY),
+      await service.forget('key', { ...PAY, ifState: 'abandoned' }),
+      await service.forget('key', { ...PAY, ifState: 'completed' }),
+    ];
+    work.open();
+    await running;
+    acted.push(await service.forget('key', { ...PAY, ifState: 'running' }));
+    expect({ acted, found: await service.inspect('key', PAY) }).toMatchObject({
+      acted: [false, false, false, false],
+      found: { value: 'real', steps: [{ name: 'charge', state: 'completed' }] },
+    });
+  });
+
+  it.each([
+    [true, ['ship']],
+    [false, ['charge', 'ship']],
+  ])(
+    'forgets an abandoned key with keepSteps: %s, and the rerun does %j',
+    async (keepSteps, ran) => {
+      const { service, abandon } = await onCall(await newStore(), SEALED);
+      await abandon('key', halfway);
+      expect({
+        isForgotten: await service.forget('key', { ...RESUME, keepSteps }),
+        ran: await rerun(service),
+      }).toEqual({ isForgotten: true, ran });
+    },
+  );
+
+  it('gives one answer and one effect when operators and retries race', async () => {
+    const { service, abandon } = await onCall(await newStore());
+    const race = async (round) => {
+      const key = `key-${round}`;
+      await abandon(key);
+      let runs = 0;
+      const answers = new Set();
+      const retry = async (delay) => {
+        for (let turn = 0; turn < delay; turn++) await service.ping();
+        const options = { process: 'pay', wait: { interval: 5, retries: 12 } };
+        answers.add(await service.execute(key, () => `run ${++runs}`, options));
+      };
+      const operators = [
+        () => service.resolve(key, { value: 'resolved' }, PAY).then((did) => ((runs += +did), did)),
+        () => service.forget(key, RESUME),
+      ];
+      const [first, second] = [operators[round % 2], operators[(round >> 1) % 2]];
+      await Promise.all([first(), second(), retry(round >> 2), retry(round >> 1)]);
+      await retry(0);
+      return { effects: runs, answers: answers.size };
+    };
+    const rounds = await Promise.all(Array.from({ length: 16 }, (_, round) => race(round)));
+    expect(rounds).toEqual(Array(16).fill({ effects: 1, answers: 1 }));
+  });
+});
+
+describe("on a store with none of the optional methods, such as a user's own", () => {
+  const plain = () => onCall(tampered(new MemoryStore(), {}));
+
+  it('resolves, forgets an abandoned key, inspects and pings', async () => {
+    const { service, abandon } = await plain();
+    await Promise.all([abandon('key', halfway), abandon('other')]);
+    await service.ping();
+    expect({
+      found: await service.inspect('other', PAY),
+      isResolved: await service.resolve('other', { value: 1 }, PAY),
+      isForgotten: await service.forget('key', RESUME),
+      ran: await rerun(service),
+    }).toEqual({
+      found: { state: 'abandoned', steps: [] },
+      isResolved: true,
+      isForgotten: true,
+      ran: ['ship'],
+    });
+  });
+
+  it('refuses a condition that it cannot check in one step, and removes nothing', async () => {
+    const { service } = await plain();
+    await rerun(service);
+    const error = await failureOf(service.forget('key', { ...PAY, ifState: 'completed' }));
+    expect({ message: error.message, found: await service.inspect('key', PAY) }).toMatchObject({
+      message: expect.stringContaining('deleteIf()'),
+      found: { state: 'completed', steps: { length: 2 } },
+    });
+  });
+});
+
+describe('an operator who has read the key', () => {
+  /** Holds the first call of a store method that `matches`. */
+  function pauseAt(store, method, matches = (..._args) => true) {
+    const pause = gate();
+    const real = store[method].bind(store);
+    let isArmed = true;
+    store[method] = async (...args) => {
+      if (isArmed && matches(...args)) {
+        isArmed = false;
+        await pause.pass();
+      }
+      return real(...args);
+    };
+    return pause;
+  }
+
+  it.each([
+    ['resolve', (service) => service.resolve('key', { value: 'guess' }, PAY)],
+    ['forget', (service) => service.forget('key', { ...PAY, ifState: 'abandoned' })],
+  ])('cannot %s it once a retry has taken it over', async (_, act) => {
+    const { service, store, abandon } = await onCall();
+    await abandon('key', ({ attempt, hang }) => attempt.step('charge', () => 1).then(hang));
+    const pause = pauseAt(store, 'claim');
+    const acting = act(service);
+    await pause.reached;
+    const work = gate();
+    const retry = service.execute('key', () => work.pass().then(() => 'real'), { process: 'pay' });
+    await work.reached;
+    pause.open();
+    const hasActed = await acting;
+    work.open();
+    expect({
+      hasActed,
+      retry: await retry,
+      found: await service.inspect('key', PAY),
+    }).toMatchObject({
+      hasActed: false,
+      retry: 'real',
+      found: { value: 'real', steps: [{ name: 'charge' }] },
+    });
+  });
+
+  it('cannot resolve an absent key once a request has claimed it', async () => {
+    const { service, store } = await onCall();
+    const pause = pauseAt(store, 'complete');
+    const resolving = service.resolve('key', { value: 'guess' }, PAY);
+    await pause.reached;
+    await service.execute('key', () => 'real', PAY);
+    pause.open();
+    expect({
+      isResolved: await resolving,
+      retry: await service.execute('key', never, PAY),
+    }).toEqual({ isResolved: false, retry: 'real' });
+  });
+
+  it('keeps a retry out while the steps are being removed', async () => {
+    const { service, store, abandon } = await onCall();
+    await abandon('key', halfway);
+    const pause = pauseAt(store, 'delete');
+    const forgetting = service.forget('key', { ...PAY, ifState: 'abandoned' });
+    await pause.reached;
+    const during = await codeOf(service.execute('key', never, { ...PAY, onAbandoned: 'retry' }));
+    pause.open();
+    expect({ during, isForgotten: await forgetting, ran: await rerun(service) }).toEqual({
+      during: 'IDEMPOTENCY_KEY_IN_USE',
+      isForgotten: true,
+      ran: ['charge', 'ship'],
+    });
+  });
+
+  it('does not remove the rerun that followed the forget of another operator', async () => {
+    const { service, store } = await onCall();
+    await service.execute('key', () => 'first', PAY);
+    const pause = pauseAt(store, 'deleteIf');
+    const forget = () => service.forget('key', { ...PAY, ifState: 'completed' });
+    const slow = forget();
+    await pause.reached;
+    const quick = await forget();
+    const work = gate();
+    void service.execute('key', work.pass, PAY);
+    await work.reached;
+    pause.open();
+    expect({ quick, slow: await slow, state: (await service.inspect('key', PAY))?.state }).toEqual({
+      quick: true,
+      slow: false,
+      state: 'running',
+    });
+  });
+});
+
+it('does not forget an abandoned key while one of its steps is still alive', async () => {
+  const store = new MemoryStore();
+  const renew = (key, claim) => (key.includes(':step:') ? store.renew(key, claim) : down());
+  const { service: hung } = await startContext({ module: { store: tampered(store, { renew }) } });
+  const { service } = await startContext({ module: { store } });
+  const [charge, lapse, end] = [gate(), gate(), gate()];
+  const work = (attempt) => {
+    attempt.signal.addEventListener('abort', lapse.pass);
+    return attempt.step('charge', charge.pass).then(end.pass);
+  };
+  hung.execute('key', work, { ...PAY, lease: LEASE }).catch(() => undefined);
+  await lapse.reached;
+  while ((await service.inspect('key', PAY))?.state !== 'abandoned')
+    await new Promise(setImmediate);
+
+  const get = jest.spyOn(store, 'get');
+  const forgetting = service.forget('key', RESUME);
+  const looks = () => get.mock.calls.filter(([key]) => key.endsWith(':step:charge')).length;
+  while (looks() < 3) await new Promise(setImmediate);
+  const meanwhile = (await service.inspect('key', PAY))?.state;
+  charge.open();
+  expect({ meanwhile, isForgotten: await forgetting, ran: await rerun(service) }).toEqual({
+    meanwhile: 'abandoned',
+    isForgotten: true,
+    ran: ['ship'],
+  });
+});
+
+it('leaves a key abandoned if the store fails in the middle of resolve', async () => {
+  const { service, store, abandon } = await onCall();
+  await abandon('key');
+  jest.spyOn(store, 'complete').mockImplementationOnce(down);
+  expect({
+    code: await codeOf(service.resolve('key', { value: 1 }, PAY)),
+    state: (await service.inspect('key', PAY))?.state,
+  }).toEqual({ code: 'IDEMPOTENCY_STORE_UNAVAILABLE', state: 'abandoned' });
+});
+
+it('forgets a running key and its steps on request', async () => {
+  const { service } = await onCall();
+  const work = gate();
+  const hung = (attempt) => attempt.step('charge', () => 1).then(work.pass);
+  service.execute('key', hung, PAY).catch(() => undefined);
+  await work.reached;
+  expect({
+    isForgotten: await service.forget('key', { ...PAY, ifState: 'running' }),
+    ran: await rerun(service),
+  }).toEqual({ isForgotten: true, ran: ['charge', 'ship'] });
+});
+
+it('still refuses another request for a key that ran with no fingerprint', async () => {
+  const { service } = await onCall();
+  await service.execute('key', () => 1, PAY);
+  expect(await codeOf(service.execute('key', never, ORDER))).toBe('IDEMPOTENCY_KEY_REUSED');
+});
+
+describe('ping', () => {
+  it.each([
+    ['fails', () => tampered(new MemoryStore(), { claim: down })],
+    ['hangs', () => tampered(new MemoryStore(), { claim: () => gate().pass().then(down) })],
+    ['is full', () => new MemoryStore({ maxBytes: 1 })],
+  ])('rejects if the store %s', async (_, newStore) => {
+    const { service } = await startContext({ module: { store: newStore(), storeTimeout: 50 } });
+    expect(await codeOf(service.ping())).toBe('IDEMPOTENCY_STORE_UNAVAILABLE');
+  });
+
+  it('leaves no key behind', async () => {
+    const store = new MemoryStore();
+    const { app, service } = await startContext({ module: { store } });
+    await Promise.all([service.ping(), service.ping()]);
+    await app.close();
+    expect((await collect(store.list(''))).flat()).toEqual([]);
+  });
+});
+
+it('touches no store when the module is disabled', async () => {
+  const methods = ['claim', 'complete', 'get', 'delete', 'list'];
+  const store = tampered(
+    new MemoryStore(),
+    Object.fromEntries(methods.map((name) => [name, down])),
+  );
+  const { service } = await startContext({ module: { store, enabled: false } });
+  await service.ping();
+  expect({
+    listed: await collect(service.list()),
+    isResolved: await service.resolve('key', { value: 1 }),
+    isForgotten: await service.forget('key', RESUME),
+  }).toEqual({ listed: [], isResolved: false, isForgotten: false });
+});

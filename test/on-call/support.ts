@@ -1,0 +1,49 @@
+import { MemoryStore, type IdempotencyOptions, type IdempotencyStore } from 'nestjs-idempotency';
+import { startContext } from '../support/apps.js';
+import { until } from '../support/servers/process.js';
+import { down, failureOf, gate, tampered } from '../support/tools.js';
+
+export const AT = { from: 'ref' } as const;
+export const PAY = { process: 'pay', onAbandoned: 'reject', onConflict: 'reject' } as const;
+export const LEASE = 150;
+
+export async function collect<T>(items: AsyncIterable<T>) {
+  const all: T[] = [];
+  for await (const item of items) all.push(item);
+  return all;
+}
+
+/** `store` as a process sees it that is about to be killed: after `die()`, none of its calls arrive. */
+export function mortal(store: IdempotencyStore) {
+  let isDead = false;
+  const guarded = (name) => [name, (...args) => (isDead ? down() : store[name](...args))];
+  const methods = Object.fromEntries(['claim', 'renew', 'complete', 'release'].map(guarded));
+  return { store: tampered(store, methods), die: () => void (isDead = true) };
+}
+
+/** A live instance, and a way to have another one die in the middle of its work. */
+export async function onCall(
+  store: IdempotencyStore = new MemoryStore(),
+  module: IdempotencyOptions = {},
+) {
+  const live = await startContext({ module: { ...module, store } });
+
+  /** `work` calls `hang()` where the process dies. Resolves once the key is abandoned. */
+  async function abandon(key, work = ({ hang }): unknown => hang(), options = {}) {
+    const victim = mortal(store);
+    const { service } = await startContext({ module: { ...module, store: victim.store } });
+    const end = gate();
+    const hang = () => (victim.die(), end.pass());
+    const given = { ...PAY, ...options };
+    const dying = { lease: LEASE, maxRunTime: 5 * LEASE, ...given };
+    void failureOf(
+      service.execute(key, (attempt) => work({ attempt, hang } as never), dying),
+    ).catch(() => undefined);
+    await end.reached;
+    await until(
+      'the lease to lapse',
+      async () => (await live.service.inspect(key, given))?.state === 'abandoned',
+    );
+  }
+  return { ...live, store, abandon };
+}
