@@ -6,7 +6,7 @@ import { CallAttempt } from './core/engine/call-attempt.js';
 import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
 import type { IdempotencyEvent } from './core/events/events.js';
-import { serviceCall } from './core/identity/service-call.js';
+import { serviceCall, serviceOrigin } from './core/identity/service-call.js';
 import { listKeys, type ListedKey } from './core/on-call/key-list.js';
 import type { Inspection } from './core/on-call/lookup.js';
 import { ping } from './core/on-call/ping.js';
@@ -82,14 +82,20 @@ export class IdempotencyService {
       );
     }
     const settings = this.settings.resolve('execute', options);
-    const pending = this.callOf(key, settings, options);
-    const call = isPromise(pending) ? await pending : pending;
-    return this.runtime.executor.execute(
-      call,
-      (attempt) => operation(attempt as Attempt<Tx>),
-      settings,
-      call.origin.process,
-    );
+    let call: Call | undefined;
+    try {
+      const pending = this.callOf(key, settings, options);
+      call = isPromise(pending) ? await pending : pending;
+      return await this.runtime.executor.execute(
+        call,
+        (attempt) => operation(attempt as Attempt<Tx>),
+        settings,
+        call.origin.process,
+      );
+    } catch (error) {
+      this.runtime.hub.refused(error, serviceOrigin(options), call);
+      throw error;
+    }
   }
 
   /**

@@ -126,12 +126,15 @@ describe('a refusal', () => {
 
   it('tells the client when to try again', async () => {
     const store = tampered(new MemoryStore(), { claim: down });
-    const { pay } = await startUnary({ module: { store, retryAfter: '250ms' } });
+    const { pay, events } = await startUnary({ module: { store, retryAfter: '250ms' } });
     const { code, metadata } = await failureOf(pay('k1'));
     expect({ code, pause: metadata.get('grpc-retry-pushback-ms') }).toEqual({
       code: status.UNAVAILABLE,
       pause: ['250'],
     });
+    expect(events.filter(({ type }) => type === 'rejected')).toMatchObject([
+      { code: 'IDEMPOTENCY_STORE_UNAVAILABLE', key: 'k1' },
+    ]);
   });
 });
 

@@ -105,7 +105,7 @@ it('does not keep an event waiting behind one whose shard is still down', async 
 });
 
 it('holds an event that is emitted to a @MessagePattern() handler, but refuses a request', async () => {
-  const { emit, ask, runs, startOutage, seen } = await start();
+  const { emit, ask, runs, startOutage, seen, rejections } = await start();
   const outage = startOutage();
   emit('event', 'pay');
   expect(await failureOf(ask('request'))).toMatchObject({
@@ -115,6 +115,7 @@ it('holds an event that is emitted to a @MessagePattern() handler, but refuses a
   outage.end();
   await seen('complete');
   expect(runs).toEqual(['event']);
+  expect(rejections()).toEqual(['request IDEMPOTENCY_STORE_UNAVAILABLE']);
 });
 
 it('drops and reports an event past maxHeldMessages, and keeps those before it', async () => {

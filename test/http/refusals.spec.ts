@@ -94,7 +94,11 @@ eachServer(({ route, newStore }) => {
       expectRefusal(answer, 400, 'KEY_INVALID');
       expect(answer.json.detail).toContain(fault);
     }
-    expect({ runs: app.runs, events: app.events }).toEqual({ runs: 0, events: [] });
+    const rejected = { type: 'rejected', code: 'IDEMPOTENCY_KEY_INVALID', key: '' };
+    expect({ runs: app.runs, events: app.events }).toEqual({
+      runs: 0,
+      events: faults.map(() => expect.objectContaining(rejected)),
+    });
   });
 
   it('takes any printable key as text', async () => {

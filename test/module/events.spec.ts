@@ -44,6 +44,7 @@ it('reports a route to the stream and to the hooks, by its pattern', async () =>
 
   const common = {
     key: 'key-1',
+    ref: expect.any(String),
     source: 'http',
     process: 'Things.create',
     route: 'ALL /things',
@@ -54,9 +55,11 @@ it('reports a route to the stream and to the hooks, by its pattern', async () =>
     { type: 'skip', status: 429, duration: number },
     { type: 'miss' },
     { type: 'contention' },
+    { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE', storeTime: undefined },
     { type: 'complete', duration: number, kept: true },
     { type: 'hit' },
     { type: 'mismatch' },
+    { type: 'rejected', code: 'IDEMPOTENCY_KEY_REUSED', storeTime: undefined },
   ];
   expect(app.events).toEqual(details.map((detail) => ({ ...common, ...detail })));
   expect(metrics.calls).toEqual(['miss', 'skip 429', 'miss', 'contention', 'hit']);
@@ -126,6 +129,7 @@ it('logs a hook that throws or rejects, and lets it reach no call and no other h
         operation: 'get',
         cause: new Error('down'),
         key: 'key',
+        ref: expect.any(String),
         process: 'default',
         source: 'service',
       },

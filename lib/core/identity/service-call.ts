@@ -1,5 +1,6 @@
-import type { Call } from '../engine/call.js';
-import { misuse } from '../errors.js';
+import type { Call, Origin } from '../engine/call.js';
+import { isRefusal, misuse } from '../errors.js';
+import { noteRefusedKey } from '../events/refused-key.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { LookupOptions } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
@@ -16,13 +17,24 @@ export function serviceCall(
   options: LookupOptions,
   warnOnce: (message: string) => void,
 ): MaybeAsync<Call> {
-  const { process = 'default', from, field } = options;
+  const { from, field } = options;
   if (from === 'ref') return refCall(given, settings, options);
+  const origin = serviceOrigin(options);
+  const { process } = origin;
   const warnOrRefuse = settings.strict && settings.enabled ? refuseCall : warnOnce;
   const doubts = doubtsOf(process, warnOrRefuse);
   const key = keyText(given, settings, doubts);
   const scope = scopeOf(options, doubts);
-  const fingerprint = fingerprintOfData(options, doubts);
+  let fingerprint: string;
+  try {
+    fingerprint = fingerprintOfData(options, doubts);
+  } catch (error) {
+    if (!isRefusal(error)) throw error;
+    const unchecked = serviceCall(given, settings, { ...options, fingerprint: false }, warnOnce);
+    return andThen(unchecked, (call) => {
+      throw noteRefusedKey(error, call);
+    });
+  }
   return andThen(tenantOf(options, { name: process, settings, doubts, warnOrRefuse }), (tenant) => {
     const storeKey = storeKeyOf(
       { tenant, scope },
@@ -34,9 +46,13 @@ export function serviceCall(
       storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
       fingerprint,
       policy: settings,
-      origin: { source: 'service', process },
+      origin,
     };
   });
+}
+
+export function serviceOrigin({ process = 'default' }: Pick<LookupOptions, 'process'>): Origin {
+  return { source: 'service', process };
 }
 
 function tenantOf(options: LookupOptions, rules: TenantRules): MaybeAsync<string | undefined> {

@@ -1,3 +1,4 @@
+# Each `runbook` is a page of the manual. Replace it with the address of your own copy.
 groups:
   - name: idempotency
     rules:
@@ -7,16 +8,56 @@ groups:
         labels: { severity: page }
         annotations:
           summary: Store calls are failing, so calls with a key are being refused.
+          runbook: docs/operations/runbook.md#the-store-is-down
       - alert: IdempotencyTakeover
-        expr: sum by (job, process) (increase(idempotency_takeovers_total[10m])) > 0
+        # The second half is for a series that is new, and so shows no increase.
+        expr: |
+          sum by (job, process) (
+            increase(idempotency_takeovers_total[10m]) > 0
+              or (idempotency_takeovers_total > 0 unless last_over_time(idempotency_takeovers_total[1h] offset 10m))
+          )
         labels: { severity: ticket }
         annotations:
           summary: An attempt of {{ $labels.process }} died holding its key. Its effect may have run twice.
+          runbook: docs/operations/runbook.md#takeovers
+      - alert: IdempotencyOutcomeUnknown
+        expr: |
+          sum by (job, process) (
+            increase(idempotency_rejections_total{code="IDEMPOTENCY_OUTCOME_UNKNOWN"}[10m]) > 0
+              or (idempotency_rejections_total{code="IDEMPOTENCY_OUTCOME_UNKNOWN"} > 0
+                unless last_over_time(idempotency_rejections_total[1h] offset 10m))
+          )
+        labels: { severity: page }
+        annotations:
+          summary: A key of {{ $labels.process }} was abandoned, and its retries are refused until someone settles it.
+          runbook: docs/operations/runbook.md#a-process-died
+      - alert: IdempotencyRecordUnreadable
+        expr: |
+          sum by (job, process) (
+            increase(idempotency_rejections_total{code="IDEMPOTENCY_RECORD_UNREADABLE"}[10m]) > 0
+              or (idempotency_rejections_total{code="IDEMPOTENCY_RECORD_UNREADABLE"} > 0
+                unless last_over_time(idempotency_rejections_total[1h] offset 10m))
+          )
+        labels: { severity: page }
+        annotations:
+          summary: Records of {{ $labels.process }} cannot be read. Check the encryption keys and the codec.
+          runbook: docs/operations/runbook.md#rejections
+      - alert: IdempotencyBadKeys
+        expr: |
+          sum by (job, process, route) (
+            rate(idempotency_rejections_total{code=~"IDEMPOTENCY_KEY_(REQUIRED|INVALID)"}[5m]))
+            > 0.01 * sum by (job, process, route) (rate(idempotency_misses_total[5m]))
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: A client of {{ $labels.process }} keeps sending no key, or an invalid one.
+          runbook: docs/operations/runbook.md#rejections
       - alert: IdempotencyLeaseLost
         expr: sum by (job, process) (increase(idempotency_lost_leases_total[10m])) > 0
         labels: { severity: ticket }
         annotations:
           summary: An attempt of {{ $labels.process }} lost its lease while it ran.
+          runbook: docs/operations/runbook.md#takeovers
       - alert: IdempotencyKeysReused
         expr: |
           sum by (job, route) (rate(idempotency_mismatches_total[10m]))
@@ -25,6 +66,7 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: A client reuses its keys for different requests on {{ $labels.route }}.
+          runbook: docs/operations/runbook.md#rejections
       - alert: IdempotencyStoreSlow
         expr: |
           histogram_quantile(0.99,
@@ -33,3 +75,4 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: One store call in a hundred takes over 100 ms.
+          runbook: docs/operations/outages.md#slow
