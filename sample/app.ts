@@ -3,32 +3,72 @@ import {
   ValidationPipe,
   type INestApplication,
   type NestApplicationOptions,
+  type Type,
 } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
+import { Transport, type RmqOptions } from '@nestjs/microservices';
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { IdempotencyModule } from 'nestjs-idempotency';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
+import { AdminController } from './admin/admin.controller.js';
+import { config } from './config.js';
 import { Connections, ConnectionsModule } from './connections.js';
+import { InboxController } from './consumers/inbox.controller.js';
+import { ReceiptsController } from './consumers/receipts.controller.js';
 import { OperationsController } from './operations.controller.js';
 import { OrdersController } from './orders/orders.controller.js';
 import { FakeProvider } from './payments/fake-provider.js';
 import { PaymentsController } from './payments/payments.controller.js';
+import { shopOf } from './tenants/api-key.guard.js';
+import { WebhooksController } from './webhooks/webhooks.controller.js';
 
-@Module({ controllers: [PaymentsController], providers: [FakeProvider] })
+const { databaseUrl, providerUrl, rabbitmqUrl } = config;
+
+/** Everything that needs the ledger, and so PostgreSQL. */
+@Module({
+  controllers: [
+    PaymentsController,
+    WebhooksController,
+    AdminController,
+    ...(rabbitmqUrl ? [InboxController] : []),
+  ],
+  providers: [
+    providerUrl ? { provide: FakeProvider, useValue: { url: providerUrl } } : FakeProvider,
+  ],
+})
 class PaymentsModule {}
 
-@Module({
-  imports: [
-    ConnectionsModule,
-    IdempotencyModule.forRootAsync({ useExisting: Connections }),
-    ...(process.env.DATABASE_URL ? [PaymentsModule] : []),
-  ],
-  controllers: [OrdersController, OperationsController],
-})
-class AppModule {}
+// #region module
+const idempotency = IdempotencyModule.forRootAsync({
+  inject: [Connections],
+  useFactory: ({ store, database }: Connections) => ({
+    store,
+    transactions: database && { run: (work) => database.transaction(work) },
+    strict: true, // refuse what may give a wrong result, such as a call with no tenant
+    tenant: shopOf, // two shops may use the same key
+    scope: false, // a key belongs to the whole shop, and not to one of its users
+    lease: config.lease,
+  }),
+});
+// #endregion
 
-export async function createApp(options?: NestApplicationOptions): Promise<INestApplication> {
-  const app = await NestFactory.create(AppModule, options);
+@Module({
+  imports: [ConnectionsModule, idempotency, ...(databaseUrl ? [PaymentsModule] : [])],
+  controllers: [
+    OrdersController,
+    OperationsController,
+    ...(rabbitmqUrl ? [ReceiptsController] : []),
+  ],
+})
+export class AppModule {}
+
+/** Starts everything but the HTTP listener. */
+export async function createApp(
+  root: Type = AppModule,
+  options?: NestApplicationOptions,
+): Promise<INestApplication> {
+  // A webhook's signature covers the bytes as they were sent.
+  const app = await NestFactory.create(root, { rawBody: true, ...options });
   app.useGlobalPipes(new ValidationPipe({ transform: true }));
 
   const document = SwaggerModule.createDocument(
@@ -36,5 +76,13 @@ export async function createApp(options?: NestApplicationOptions): Promise<INest
     new DocumentBuilder().setTitle('Orders').build(),
   );
   SwaggerModule.setup('docs', app, documentIdempotency(app, document));
-  return app;
+
+  if (rabbitmqUrl) {
+    app.connectMicroservice<RmqOptions>({
+      transport: Transport.RMQ,
+      options: { urls: [rabbitmqUrl], queue: 'receipts', noAck: false, prefetchCount: 20 },
+    });
+  }
+  await app.enableShutdownHooks().init();
+  return app.startAllMicroservices();
 }

@@ -1,13 +1,11 @@
 import { deepStrictEqual } from 'node:assert';
 import { countRuns, placeOrder, show } from './show.js';
 
-// The demo is always on the memory store.
-for (const name of ['DATABASE_URL', 'REDIS_URL', 'REDIS_CLUSTER', 'REDIS_SENTINELS']) {
-  delete process.env[name];
-}
-const { createApp } = await import('./app.js');
+// The demo ignores the environment, so it is always the demo shop on the memory store.
+process.env = {};
+const { AppModule, createApp } = await import('./app.js');
 
-const app = await createApp({ logger: ['warn', 'error'] });
+const app = await createApp(AppModule, { logger: ['warn', 'error'] });
 await app.listen(0, '127.0.0.1');
 const url = await app.getUrl();
 

@@ -10,11 +10,12 @@ function keyOf({ name, data }: FulfilmentJob): string | undefined {
   return data.orderId ? `${name}.${data.orderId}` : undefined;
 }
 
+/** Order ids are unique across shops, so these keys need no tenant. */
 @Processor('fulfilment')
 export class FulfilmentProcessor extends WorkerHost {
   private readonly logger = new Logger('Fulfilment');
 
-  @IdempotentJob({ key: keyOf, process: 'fulfil', required: true })
+  @IdempotentJob({ key: keyOf, process: 'fulfil', tenant: false, required: true })
   process({ name, data }: FulfilmentJob): Promise<{ doneAt: Date }> {
     const done = name === 'refund' ? 'Refunded' : 'Shipped';
     this.logger.log(`${done} order ${JSON.stringify(data.orderId)}`);

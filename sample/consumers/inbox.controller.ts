@@ -11,6 +11,7 @@ interface ChargeSettled {
   amount: number;
 }
 
+/** Books the charges that are not made through the API, such as those at a shop's till. */
 @Controller()
 export class InboxController {
   // #region inbox
@@ -19,6 +20,7 @@ export class InboxController {
   @Idempotent({
     key: 'eventId',
     process: 'book-charge',
+    tenant: false, // event ids are unique across shops
     required: true,
     transactional: true,
     lease: '5s', // how long the events of a dead process wait

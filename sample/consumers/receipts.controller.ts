@@ -7,13 +7,14 @@ interface Channel {
   nack(message: unknown): void;
 }
 
+/** Order ids are unique across shops, so these keys need no tenant. */
 @Controller()
 export class ReceiptsController {
   private readonly logger = new Logger('Receipts');
 
   /** The handler settles the messages that it sees. The library settles the duplicates. */
   @EventPattern<string>('order.paid')
-  @Idempotent({ key: 'orderId', process: 'send-receipt', required: true })
+  @Idempotent({ key: 'orderId', process: 'send-receipt', tenant: false, required: true })
   async onPaid(
     @Payload() { orderId }: { orderId: string },
     @Ctx() context: RmqContext,

@@ -1,9 +1,10 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Body, Controller, Get, Post } from '@nestjs/common';
+import { Body, Controller, Get, Post, UseGuards } from '@nestjs/common';
 import { Type } from 'class-transformer';
 import { IsInt, IsNotEmpty, Min } from 'class-validator';
 import { Idempotent } from 'nestjs-idempotency';
+import { ApiKeyGuard } from '../tenants/api-key.guard.js';
 
 /** Long enough for a duplicate to arrive while the first request runs. */
 const WORK_TIME = 300;
@@ -20,9 +21,11 @@ interface Order {
 }
 
 @Controller('orders')
+@UseGuards(ApiKeyGuard)
 export class OrdersController {
   private runs = 0;
 
+  // #region create
   @Post()
   @Idempotent({ ttl: '1h' })
   async create(@Body() { item, quantity }: NewOrder): Promise<Order> {
@@ -30,6 +33,7 @@ export class OrdersController {
     await sleep(WORK_TIME);
     return { id: randomUUID(), item, quantity };
   }
+  // #endregion
 
   /** How often this instance has run the handler above. */
   @Get('runs')

@@ -20,9 +20,13 @@ export class FakeProvider implements OnModuleInit, OnApplicationShutdown {
   latency = 0;
 
   private readonly server: Server = createServer((request, response) => {
+    const key = String(request.headers['idempotency-key'] ?? randomUUID());
+    if (request.method === 'GET') {
+      response.end(JSON.stringify(this.charges.get(key) ?? null));
+      return;
+    }
     json(request).then(
       (body) => {
-        const key = String(request.headers['idempotency-key'] ?? randomUUID());
         if (!this.charges.has(key)) {
           this.charges.set(key, { ...(body as Charge), id: `ch_${randomUUID()}` });
         }
@@ -52,5 +56,19 @@ export async function charge(
     headers: { 'Idempotency-Key': idempotencyKey },
     body: JSON.stringify(payment),
   });
-  return (await response.json()) as Charge;
+  return read<Charge>(response);
+}
+
+/** The charge that was made with this key, or `null` if there is none. */
+export async function findCharge(
+  providerUrl: string,
+  idempotencyKey: string,
+): Promise<Charge | null> {
+  return read(await fetch(providerUrl, { headers: { 'Idempotency-Key': idempotencyKey } }));
+}
+
+/** Throws on a failure, so that an outage is never taken for a charge, or for the lack of one. */
+async function read<T>(response: Response): Promise<T> {
+  if (!response.ok) throw new Error(`The payment provider answered ${response.status}.`);
+  return (await response.json()) as T;
 }
