@@ -1,0 +1,44 @@
+import type { IdempotencyService } from 'nestjs-idempotency';
+
+interface Provider {
+  /** The charge that was made with this idempotency key, if there is one. */
+  find(key: string): Promise<{ id: string } | undefined>;
+}
+
+export async function showAbandoned(idempotency: IdempotencyService): Promise<void> {
+  // #region find
+  for await (const { ref, key, process } of idempotency.list({ state: 'abandoned' })) {
+    const found = await idempotency.inspect(ref, { from: 'ref' });
+    console.log(ref, key, process, found?.steps); // steps: [{ name: 'charge', state: 'completed' }]
+  }
+  // #endregion
+}
+
+export async function settlePayments(
+  idempotency: IdempotencyService,
+  provider: Provider,
+): Promise<void> {
+  // #region settle
+  for await (const { ref } of idempotency.list({ state: 'abandoned', process: 'pay' })) {
+    const at = { from: 'ref' } as const;
+    const charge = await provider.find(await idempotency.deriveKey(ref, 'charge', at));
+    if (charge) await idempotency.resolve(ref, { value: { charge: charge.id } }, at);
+    else await idempotency.forget(ref, { ...at, ifState: 'abandoned', keepSteps: true });
+  }
+  // #endregion
+}
+
+export async function address(idempotency: IdempotencyService, ref: string): Promise<void> {
+  // #region address
+  await idempotency.inspect(ref, { from: 'ref' }); // from list() or an event
+  await idempotency.inspect('order-1', { from: 'header', tenant: 'shop-7', scope: 'user-42' });
+  await idempotency.inspect('order-1', { process: 'fulfil' }); // from `key`, or a service call
+  // #endregion
+}
+
+export async function resolveRoute(idempotency: IdempotencyService, ref: string): Promise<void> {
+  // #region response
+  const response = { status: 201, headers: { Location: '/payments/7' }, body: { id: 7 } };
+  await idempotency.resolve(ref, { response }, { from: 'ref' });
+  // #endregion
+}
