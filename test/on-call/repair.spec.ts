@@ -260,8 +260,9 @@ it('does not forget an abandoned key while one of its steps is still alive', asy
   };
   hung.execute('key', work, { ...PAY, lease: LEASE }).catch(() => undefined);
   await lapse.reached;
-  while ((await service.inspect('key', PAY))?.state !== 'abandoned')
+  while ((await service.inspect('key', PAY))?.state !== 'abandoned') {
     await new Promise(setImmediate);
+  }
 
   const get = jest.spyOn(store, 'get');
   const forgetting = service.forget('key', RESUME);

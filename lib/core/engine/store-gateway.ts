@@ -127,8 +127,9 @@ export class StoreGateway {
   /** Throws at once on a store that cannot, so that nothing is removed before the refusal. */
   deleterIf(call: Call, state: KeyState): () => Promise<boolean> {
     const deleteIf = this.store.deleteIf?.bind(this.store);
-    if (deleteIf)
+    if (deleteIf) {
       return () => this.ask(call, 'delete', 'running', () => deleteIf(call.storeKey, state));
+    }
     throw misuse(
       `ifState: '${state}' needs a store with deleteIf(), and ${storeNameOf(this.store)} has none.`,
     );

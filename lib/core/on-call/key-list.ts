@@ -1,9 +1,4 @@
-import {
-  storeNameOf,
-  type IdempotencyStore,
-  type KeyState,
-  type StoredKey,
-} from '../engine/store.js';
+import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
 import { deadline } from '../engine/timers.js';
 import { StoreTimeout } from '../engine/valve.js';
 import { IdempotencyError, misuse, refuse } from '../errors.js';

@@ -63,10 +63,12 @@ function recordOfResponse(given: GivenResponse): ResponseRecord {
 
 function encode(body: unknown): { bytes: Buffer; type?: string } {
   if (body === undefined) return { bytes: Buffer.alloc(0) };
-  if (typeof body === 'string')
+  if (typeof body === 'string') {
     return { bytes: Buffer.from(body), type: 'text/plain; charset=utf-8' };
-  if (types.isUint8Array(body))
+  }
+  if (types.isUint8Array(body)) {
     return { bytes: Buffer.from(body), type: 'application/octet-stream' };
+  }
   // No serializer runs here, so the fields that a class hides would reach the client.
   if (findInstance(body, () => true)) throw fault('an instance of a class in its body');
   return { bytes: Buffer.from(JSON.stringify(body)), type: JSON_TYPE };
