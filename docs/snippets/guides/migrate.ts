@@ -1,0 +1,59 @@
+// #region import
+import type { Redis } from 'ioredis';
+import type { Idempotency } from 'nestjs-idempotency/core';
+
+interface OldKey {
+  key: string;
+  tenant: string | false;
+  scope: string | false;
+  /** Missing if the request had not finished. */
+  response?: { status: number; body: string | object };
+}
+
+export async function importKeys(
+  redis: Redis,
+  idempotency: Pick<Idempotency, 'resolve'>,
+  prefix: string,
+  parse: (name: string, text: string) => OldKey,
+) {
+  const report = { imported: 0, unfinished: [] as string[] };
+  for await (const names of redis.scanStream({ match: `${prefix}*`, count: 500 })) {
+    for (const name of names as string[]) {
+      const [text, timeLeft] = await Promise.all([redis.get(name), redis.pttl(name)]);
+      if (text === null || timeLeft === -2) continue; // it has just expired
+
+      const { key, tenant, scope, response } = parse(name.slice(prefix.length), text);
+      if (!response || response.status >= 500) {
+        report.unfinished.push(name);
+        continue;
+      }
+      const ttl = timeLeft === -1 ? '24h' : `${timeLeft + 1}ms`; // -1: it never expires
+      const lookup = { from: 'header', tenant, scope, ttl } as const;
+      if (await idempotency.resolve(key, { response }, lookup)) report.imported++;
+    }
+  }
+  return report;
+}
+// #endregion
+
+// #region parse
+// idempotency:TENANT:USER:KEY holds {} while it runs, and then { status, body }.
+export function parseOwnKey(name: string, text: string): OldKey {
+  const [tenant = '', scope = '', ...key] = name.split(':');
+  const { status, body = '' } = JSON.parse(text) as { status?: number; body?: object };
+  return { key: key.join(':'), tenant, scope, response: status ? { status, body } : undefined };
+}
+// #endregion
+
+interface NodeIdempotencyRecord {
+  response?: { additional: { statusCode: number }; body?: { userId: string } };
+}
+
+// #region node-idempotency
+export function parseNodeIdempotency(key: string, text: string): OldKey {
+  const { additional, body } = (JSON.parse(text) as NodeIdempotencyRecord).response ?? {};
+  if (!additional || !body) return { key, tenant: false, scope: false };
+  const response = { status: additional.statusCode, body };
+  return { key, tenant: false, scope: body.userId, response };
+}
+// #endregion

@@ -1,0 +1,10 @@
+import { Redis } from 'ioredis';
+import { createIdempotency } from 'nestjs-idempotency/core';
+import { RedisStore } from 'nestjs-idempotency/redis';
+import { importKeys, parseOwnKey } from './migrate.js';
+
+const redis = new Redis(process.env.REDIS_URL!);
+const idempotency = createIdempotency({ store: new RedisStore(redis, { prefix: 'orders:' }) });
+console.log(await importKeys(redis, idempotency, 'idempotency:', parseOwnKey));
+await idempotency.close();
+redis.disconnect();
