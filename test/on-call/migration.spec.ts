@@ -46,7 +46,8 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
         return of(body);
       }
       const save = async (body) => {
-        await redis.set(name, JSON.stringify({ status: 201, body }), 'PX', HOUR);
+        const { statusCode: status } = context.switchToHttp().getResponse();
+        await redis.set(name, JSON.stringify({ status, body }), 'PX', HOUR);
         return body;
       };
       return next.handle().pipe(concatMap(save));
@@ -134,10 +135,11 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
     const record = JSON.stringify({ status: 204 });
     await redis.set('idempotency:acme:ada:soon', record, 'PX', HOUR / 6);
     await redis.set('idempotency:acme:ada:never', record);
-    const { idempotency, run } = startScript();
-    await run();
-    const minutesLeft = async (key) =>
-      Math.ceil((+(await idempotency.inspect(key, ADA))!.expiresAt! - Date.now() - 1000) / 60_000);
+    await startScript().run();
+    const minutesLeft = async (key) => {
+      const [name] = await redis.keys(`orders:*:${key}`);
+      return Math.round((await redis.pttl(name)) / 60_000);
+    };
     expect({ soon: await minutesLeft('soon'), never: await minutesLeft('never') }).toEqual({
       soon: 10,
       never: 24 * 60,
