@@ -7,7 +7,7 @@ interface OldKey {
   tenant: string | false;
   scope: string | false;
   /** Missing if the request had not finished. */
-  response?: { status: number; body: string | object };
+  response?: { status: number; body: unknown };
 }
 
 export async function importKeys(
@@ -40,7 +40,7 @@ export async function importKeys(
 // idempotency:TENANT:USER:KEY holds {} while it runs, and then { status, body }.
 export function parseOwnKey(name: string, text: string): OldKey {
   const [tenant = '', scope = '', ...key] = name.split(':');
-  const { status, body = '' } = JSON.parse(text) as { status?: number; body?: object };
+  const { status, body } = JSON.parse(text) as { status?: number; body?: unknown };
   return { key: key.join(':'), tenant, scope, response: status ? { status, body } : undefined };
 }
 // #endregion
