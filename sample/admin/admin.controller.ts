@@ -29,11 +29,11 @@ export class AdminController {
   ) {}
 
   // #region list
-  /** The clients' keys whose process died. */
+  /** The keys whose process died. */
   @Get()
   async list(): Promise<ListedKey[]> {
     const keys: ListedKey[] = [];
-    for await (const key of this.idempotency.list({ state: 'abandoned', from: 'header' })) {
+    for await (const key of this.idempotency.list({ state: 'abandoned' })) {
       if (keys.push(key) === MAX_LISTED) break;
     }
     return keys;
@@ -54,6 +54,7 @@ export class AdminController {
   @HttpCode(200)
   async settle(@Param('ref') ref: string): Promise<Settlement> {
     // Keys from a header have no process, so this refuses the ref of a webhook or a message.
+    // An order's ref passes. It has no charge, so its key is freed, as its own retry would do.
     const at = { from: 'ref', process: '' } as const;
     const notAbandoned = new ConflictException('This key is not abandoned.');
     if ((await this.idempotency.inspect(ref, at))?.state !== 'abandoned') throw notAbandoned;

@@ -100,10 +100,11 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
     await holdAt('before the charge', () => pay('uncharged', { to: victim }));
     await withLedgerLocked(async () => {
       pay('unbooked', { to: victim }).catch(() => undefined);
-      await blocked(1);
+      deliver({ id: 'event', charge: 'any', amount: 5 }, { to: victim }).catch(() => undefined);
+      await blocked(2);
       await victim.stop('SIGKILL');
     });
-    await until('the leases to end', async () => (await abandoned()).length === charged.length + 2);
+    await until('the leases to end', async () => (await abandoned()).length === charged.length + 3);
   }, 90_000);
 
   afterEach(() => void (provider.hooks = {}));
@@ -118,9 +119,11 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       { key: 'unbooked', when: 'while it wrote its row', step: 'completed' },
     ])('gives the receipt of a charged payment that died $when', async ({ key, step }) => {
       const refused = await pay(key);
-      expect({ status: refused.status, code: refused.json.code, ...(await effectsOf(key)) }).toEqual(
-        { status: 410, code: 'IDEMPOTENCY_OUTCOME_UNKNOWN', charges: 1, rows: 0 },
-      );
+      expect({
+        status: refused.status,
+        code: refused.json.code,
+        ...(await effectsOf(key)),
+      }).toEqual({ status: 410, code: 'IDEMPOTENCY_OUTCOME_UNKNOWN', charges: 1, rows: 0 });
 
       const ref = await refOf(key);
       expect((await admin('GET', `/${ref}`)).json).toEqual({
@@ -147,9 +150,10 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
     });
 
     it('lets a payment that died before its charge run again', async () => {
-      expect({ status: (await pay('uncharged')).status, ...(await effectsOf('uncharged')) }).toEqual(
-        { status: 410, charges: 0, rows: 0 },
-      );
+      expect({
+        status: (await pay('uncharged')).status,
+        ...(await effectsOf('uncharged')),
+      }).toEqual({ status: 410, charges: 0, rows: 0 });
       expect((await settle(await refOf('uncharged'))).json).toEqual({ outcome: 'forgotten' });
 
       const { status, replayed } = await pay('uncharged');
@@ -169,7 +173,12 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
         receipts: [theirs.json, ours.json],
         theirRetry: theirRetry.json,
         ...(await effectsOf('shared')),
-      }).toEqual({ receipts: await rowsOf('shared'), theirRetry: theirs.json, charges: 2, rows: 2 });
+      }).toEqual({
+        receipts: await rowsOf('shared'),
+        theirRetry: theirs.json,
+        charges: 2,
+        rows: 2,
+      });
     });
 
     it('books one row when two operators settle at once', async () => {
@@ -222,11 +231,35 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       });
     });
 
-    it('refuses text that is no ref', async () => {
+    it("refuses a webhook's ref, and text that is no ref", async () => {
+      const ref = await refOf('event');
       expect({
-        inspect: (await admin('GET', '/nonsense')).status,
-        settle: (await settle('nonsense')).status,
-      }).toEqual({ inspect: 400, settle: 400 });
+        webhook: (await settle(ref)).status,
+        state: await stateOf(ref),
+        nonsense: (await settle('nonsense')).status,
+      }).toEqual({ webhook: 400, state: 'abandoned', nonsense: 400 });
+    });
+
+    it('leaves a running payment alone, and then a completed one', async () => {
+      const charge = gate();
+      provider.hooks = { 'before the charge': charge.pass };
+      const paying = pay('live');
+      await charge.reached;
+      // The admin routes list only abandoned keys.
+      const ref = (await refOf('outage')).replace('outage', 'live');
+      const whileRunning = { state: await stateOf(ref), status: (await settle(ref)).status };
+      charge.open();
+      await paying;
+      expect({
+        whileRunning,
+        afterwards: { state: await stateOf(ref), status: (await settle(ref)).status },
+        ...(await effectsOf('live')),
+      }).toEqual({
+        whileRunning: { state: 'running', status: 409 },
+        afterwards: { state: 'completed', status: 409 },
+        charges: 1,
+        rows: 1,
+      });
     });
   });
 
@@ -259,7 +292,8 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
 
   describe('the webhook', () => {
     const refundOf = async (key) => ({ id: key, charge: (await pay(key)).json.charge, amount: 5 });
-    const refundsOf = ({ charge }) => select('SELECT amount FROM refunds WHERE charge = $1', charge);
+    const refundsOf = ({ charge }) =>
+      select('SELECT amount FROM refunds WHERE charge = $1', charge);
 
     it('acts once on an event that is delivered twice', async () => {
       const event = await refundOf('twice');
