@@ -313,6 +313,13 @@ for (const database of MYSQL_DATABASES) {
         expect(await store.fateOf('key', claim)).toBe('rolled back');
       });
 
+      it('deleteIf does not wait, and leaves the key', async () => {
+        const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
+        await store.claim('key', claim);
+        await store.completeIn(tx, 'key', claim, RECORD);
+        expect(await store.deleteIf('key', 'running')).toBe(false);
+      });
+
       it('the other keys of a batch are claimed and completed', async () => {
         const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
         await store.claim('key-2', claim);

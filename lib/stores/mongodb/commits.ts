@@ -6,10 +6,12 @@ import {
   later,
   openCollection,
   throwWithoutDocument,
+  TIME_LEFT,
   type Identified,
   type ClientSession,
   type Collection,
   type Db,
+  type Document,
   type TransactionOptions,
 } from './driver.js';
 
@@ -44,14 +46,16 @@ export class Commits {
   }
 
   async read(ids: string[]): Promise<Map<string, Commit>> {
-    if (ids.length === 0) return new Map();
-    const commits = await this.collection
-      .find<Commit>(
-        { _id: { $in: ids.map((id) => Buffer.from(id)) } },
-        { projection: { record: 1, expired: hasPassed('expiresAt') }, batchSize: ids.length + 1 },
-      )
-      .toArray();
+    const commits = await this.find<Commit>(ids, { record: 1, expired: hasPassed('expiresAt') });
     return new Map(commits.map((commit) => [commit._id.toString(), commit]));
+  }
+
+  /** The milliseconds that each committed record has left. */
+  async timesLeft(ids: string[]): Promise<Map<string, number>> {
+    const commits = await this.find<Identified & { timeLeft: number }>(ids, {
+      timeLeft: TIME_LEFT,
+    });
+    return new Map(commits.map(({ _id, timeLeft }) => [_id.toString(), timeLeft]));
   }
 
   async remove(id: string): Promise<void> {
@@ -102,6 +106,12 @@ export class Commits {
   /** The driver takes a session only on the client that started it, which need not be the store's. */
   databaseOf(session: ClientSession): Db {
     return (session as ClientSession & Pick<Db, 'client'>).client.db(this.db.databaseName);
+  }
+
+  private async find<T extends Identified>(ids: string[], projection: Document): Promise<T[]> {
+    if (ids.length === 0) return [];
+    const filter = { _id: { $in: ids.map((id) => Buffer.from(id)) } };
+    return this.collection.find<T>(filter, { projection, batchSize: ids.length + 1 }).toArray();
   }
 
   private reachedBy(session: ClientSession): Collection<Identified> {

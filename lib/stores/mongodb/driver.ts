@@ -41,6 +41,9 @@ export function hasPassed(field: string): Document {
   return { $lte: [`$${field}`, '$$NOW'] };
 }
 
+/** Milliseconds until `expiresAt`. A double, since the app's client may read a long as an object or a bigint. */
+export const TIME_LEFT: Document = { $toDouble: { $subtract: ['$expiresAt', '$$NOW'] } };
+
 export function hasCode(error: unknown, ...codes: number[]): boolean {
   return codes.includes((Object(error) as { code: number }).code);
 }

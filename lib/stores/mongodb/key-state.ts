@@ -21,11 +21,21 @@ export function stateOf(document: KeyDocument, commit: Commit | undefined): KeyS
 }
 
 function entryOf(document: KeyDocument, commit: Commit | undefined): StoreEntry | undefined {
-  const { fingerprint, claimed, lapsed } = document;
+  const { fingerprint } = document;
   const { record, expired } = commit ?? document;
   if (expired) return undefined;
   if (record) return { state: 'completed', fingerprint, record };
-  return claimed ? { state: lapsed ? 'abandoned' : 'running', fingerprint } : undefined;
+  const state = unfinishedStateOf(document);
+  return state && { state, fingerprint };
+}
+
+/** The state of a key that has no record. A transactional step has none until it commits. */
+export function unfinishedStateOf({
+  claimed,
+  lapsed,
+}: Pick<KeyDocument, 'claimed' | 'lapsed'>): 'running' | 'abandoned' | undefined {
+  if (!claimed) return undefined;
+  return lapsed ? 'abandoned' : 'running';
 }
 
 export function isHeldBy(

@@ -8,6 +8,7 @@ import {
   isGeneral,
   later,
   throwWithoutDocument,
+  TIME_LEFT,
   type Identified,
   type Collection,
   type Document,
@@ -41,6 +42,24 @@ const PROJECTION = {
   record: 1,
   lapsed: hasPassed('leaseEnd'),
   expired: hasPassed('expiresAt'),
+};
+
+/** What a listing reads of a key's document. */
+export interface KeySummary extends Pick<
+  KeyDocument,
+  '_id' | 'token' | 'joined' | 'claimed' | 'lapsed'
+> {
+  readonly hasRecord: boolean;
+  readonly timeLeft: number;
+}
+
+const SUMMARY = {
+  token: 1,
+  joined: 1,
+  claimed: 1,
+  lapsed: hasPassed('leaseEnd'),
+  hasRecord: { $ne: [{ $type: '$record' }, 'missing'] },
+  timeLeft: TIME_LEFT,
 };
 
 export function running({ token, fingerprint, lease, ttl }: Claim, takeover: boolean): Document {
@@ -93,6 +112,16 @@ export class Keys {
       )
       .toArray();
     return new Map(documents.map((document) => [document._id.toString(), document]));
+  }
+
+  /** The first documents in a range of ids, expired ones too. One batch holds them, so no cursor stays open. */
+  summaries(range: Document, limit: number): Promise<KeySummary[]> {
+    return this.collection
+      .find<KeySummary>(
+        { _id: range },
+        { projection: SUMMARY, sort: { _id: 1 }, limit, batchSize: limit + 1 },
+      )
+      .toArray();
   }
 
   /** Writes the keys that have no document, and says which those were. */

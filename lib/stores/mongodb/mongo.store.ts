@@ -3,6 +3,7 @@ import type {
   ClaimResult,
   Fate,
   IdempotencyStore,
+  StoredKey,
   StoreEntry,
   StoreInfo,
   Transaction,
@@ -14,6 +15,7 @@ import { commitId, Commits, TRANSACTION_OPTIONS } from './commits.js';
 import { CODE, hasCode, isGeneral, openCollection, type ClientSession, type Db } from './driver.js';
 import { completed, joined, Keys, running } from './keys.js';
 import { answerTo, isHeldBy, stateOf, type KeyState } from './key-state.js';
+import { Listing } from './listing.js';
 import { Schema } from './schema.js';
 import { Sessions } from './sessions.js';
 
@@ -26,7 +28,10 @@ export interface MongoDatabase {
 
 /** Options of `MongoStore`. */
 export interface MongoStoreOptions {
-  /** Services that share a database each need their own. Default `'idempotency_records'`. */
+  /**
+   * The collection's name. Services that share a database each need their own.
+   * @default 'idempotency_records'
+   */
   collection?: string;
 }
 
@@ -63,6 +68,7 @@ export class MongoStore implements IdempotencyStore {
   private readonly db: Db;
   private readonly keys: Keys;
   private readonly commits: Commits;
+  private readonly listing: Listing;
   private readonly sessions: Sessions;
   private readonly schema: Schema;
   private readonly claims = new Batcher<Bid, ClaimResult>({
@@ -79,6 +85,7 @@ export class MongoStore implements IdempotencyStore {
     const commits = `${collection}_commits`;
     this.keys = new Keys(openCollection(this.db, collection));
     this.commits = new Commits(this.db, commits);
+    this.listing = new Listing(this.keys, this.commits);
     this.sessions = new Sessions(this.db, this.commits, commits);
     this.schema = new Schema(this.db, collection, commits);
     this.info = { type: 'MongoStore', shared: true, atomic: true, prefix: collection };
@@ -135,6 +142,27 @@ export class MongoStore implements IdempotencyStore {
       await this.commits.remove(commitId(key, document.token));
       return entry !== undefined;
     }
+  }
+
+  async deleteIf(key: string, state: StoredKey['state'], token?: string): Promise<boolean> {
+    for (;;) {
+      const found = await this.read(key);
+      const { document, entry } = found;
+      if (!document || entry?.state !== state) return false;
+      if (token !== undefined && document.token.toString() !== token) return false;
+      if (await this.mayStillCommit(found)) return false;
+      if (!(await this.keys.remove(document))) continue;
+      if (state === 'completed') await this.commits.remove(commitId(key, document.token));
+      return true;
+    }
+  }
+
+  timeLeft(key: string): Promise<number | undefined> {
+    return this.listing.timeLeft(key);
+  }
+
+  list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    return this.listing.pages(prefix);
   }
 
   completeIn(session: object, key: string, claim: Claim, record: Buffer): Promise<boolean> {

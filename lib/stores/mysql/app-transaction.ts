@@ -8,6 +8,7 @@ import { AUTOCOMMIT, IN_TRANSACTION } from './connection.js';
 import { ERRNO, hasErrno, redact } from './errors.js';
 import { encode, microseconds, NOW } from './literals.js';
 import { spacerBefore } from './spacer.js';
+import { untraced } from './untraced.js';
 
 export interface Recording {
   readonly key: string;
@@ -35,7 +36,7 @@ export async function recordIn(
   try {
     await requireOpen(tx, await executeIn(tx, mark(table, recording.key, witness)));
     // Checked again, since a rollback takes away a row that the mark inserted, and the write then finds none.
-    await requireOpen(tx, await executeIn(tx, write(table, recording, witness)));
+    await requireOpen(tx, await untraced(() => executeIn(tx, write(table, recording, witness))));
     return true;
   } catch (error) {
     // The app may be watching for this error, to try again. Its transaction has already ended.

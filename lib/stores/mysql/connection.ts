@@ -1,5 +1,6 @@
 import { ERRNO, hasErrno, redact } from './errors.js';
 import type { Pools } from './pools.js';
+import { untraced } from './untraced.js';
 
 /** A row's columns in order, as the server sent them. */
 export type Cells = (Buffer | null)[];
@@ -43,13 +44,14 @@ export class Connection {
   }
 
   /** Counts rows. Each UPDATE here changes every row that it finds, so FOUND_ROWS makes no difference. */
-  async write(sql: string): Promise<number> {
+  async write(sql: string, { hasRecord = false } = {}): Promise<number> {
     const pool = await this.pools.forStore();
     for (let retries = 0; retries <= RETRIES; retries++) {
       const client = await pool.getConnection();
       let isCommitted = true;
       try {
-        const header = (await pastDeadlocks(() => client.query({ ...AS_SENT, sql }))) as Header;
+        const send = (): Promise<unknown[]> => client.query({ ...AS_SENT, sql });
+        const header = (await pastDeadlocks(hasRecord ? () => untraced(send) : send)) as Header;
         isCommitted = commitsAlone(header);
         if (isCommitted) return header.affectedRows;
       } catch (error) {

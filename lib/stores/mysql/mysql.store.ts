@@ -3,6 +3,8 @@ import type {
   ClaimResult,
   Fate,
   IdempotencyStore,
+  KeyState,
+  StoredKey,
   StoreEntry,
   StoreInfo,
   Transaction,
@@ -10,20 +12,34 @@ import type {
 import { check, IsDuration, Rule } from '../../core/options/check.js';
 import { toMilliseconds, type Duration } from '../../core/options/duration.js';
 import { Batcher } from '../batcher.js';
+import { listKeys } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { abort, recordIn, requireTransaction } from './app-transaction.js';
 import { Connection } from './connection.js';
-import { claiming, completing, release, type Bid, type Completion } from './operations.js';
+import {
+  claiming,
+  completing,
+  deleteIf,
+  release,
+  type Bid,
+  type Completion,
+} from './operations.js';
 import { poolsOf, type MysqlCallbackPool, type MysqlPool, type Pools } from './pools.js';
 import { Rows } from './rows.js';
 import { Schema, type Layout } from './schema.js';
 
 /** Options of `MysqlStore`. */
 export interface MysqlStoreOptions {
-  /** `name` or `database.name`. Services that share a database each need their own. Default `'idempotency_records'`. */
+  /**
+   * The table's name, as `name` or `database.name`. Services that share a database each need their own.
+   * @default 'idempotency_records'
+   */
   table?: string;
-  /** How often expired rows are pruned. Default `'1m'`. */
+  /**
+   * How often the store deletes expired rows.
+   * @default '1m'
+   */
   cleanupInterval?: Duration;
 }
 
@@ -50,7 +66,13 @@ interface Located extends Layout {
   readonly completions: Batcher<Completion, boolean>;
 }
 
-/** Keeps keys in MySQL or MariaDB, and can record inside the app's transactions. */
+/**
+ * Keeps keys in MySQL or MariaDB, and can record inside the app's transactions.
+ *
+ * @example
+ * const store = new MysqlStore(process.env.DATABASE_URL);
+ * await store.migrate();
+ */
 export class MysqlStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly pools: Pools;
@@ -120,6 +142,21 @@ export class MysqlStore implements IdempotencyStore {
     const { rows } = await this.locate();
     const row = await rows.readOne(key);
     return row !== undefined && (await rows.delete(key)) && row.entry !== undefined;
+  }
+
+  async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    return deleteIf((await this.locate()).rows, key, state, token);
+  }
+
+  async timeLeft(key: string): Promise<number | undefined> {
+    const [row] = await (await this.locate()).rows.summaries('=', key);
+    const timeLeft = Number(row?.[2]);
+    return timeLeft > 0 ? timeLeft : undefined;
+  }
+
+  async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    const { rows } = await this.locate();
+    yield* listKeys({ isBytewise: true, read: rows.summaries.bind(rows) }, prefix);
   }
 
   async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pauses } from '../../core/engine/backoff.js';
-import type { Claim, ClaimResult } from '../../core/engine/store.js';
+import type { Claim, ClaimResult, KeyState } from '../../core/engine/store.js';
 import type { BatchOperation } from '../batcher.js';
 import { ERRNO, hasErrno, isGeneral } from './errors.js';
 import type { Row, Rows } from './rows.js';
@@ -104,6 +104,23 @@ export async function release(rows: Rows, { key, claim }: Bid): Promise<void> {
     if (row?.token !== claim.token || row.entry?.state === 'completed') return;
     if (await rows.isUnlocked(key)) return rows.release(key, claim, row.takeover);
     if (!(await waitForLock())) throw stillLocked();
+  }
+}
+
+export async function deleteIf(
+  rows: Rows,
+  key: string,
+  state: KeyState,
+  token?: string,
+): Promise<boolean> {
+  const waitForLock = lockWaiter(CLAIM_RETRIES);
+  for (;;) {
+    const row = await rows.readOne(key);
+    if (row?.entry?.state !== state || (token !== undefined && row.token !== token)) return false;
+    const outcome = await rows.deleteUnchanged(key, row);
+    if (outcome === 'deleted') return true;
+    // A lock that lasts is that of a transaction which has written its result, and may still commit.
+    if (outcome === 'locked' && !(await waitForLock())) return false;
   }
 }
 

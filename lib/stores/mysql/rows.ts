@@ -1,5 +1,6 @@
 import type { Claim, StoreEntry } from '../../core/engine/store.js';
-import type { Cells, Connection } from './connection.js';
+import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
+import type { Connection } from './connection.js';
 import { ERRNO, hasErrno } from './errors.js';
 import { bytes, later, list, NOW, text } from './literals.js';
 import type { Tables } from './schema.js';
@@ -25,6 +26,9 @@ export interface Write {
 
 const PRUNE_BATCH = 500;
 
+/** Only MariaDB reads this. Its safe-update mode takes the read of a one-row subquery for a table scan. */
+const NO_SAFE_UPDATES = '/*M! SET STATEMENT sql_safe_updates = 0 FOR */';
+
 /**
  * The store's own statements. MySQL cannot tell a write not to wait, and under REPEATABLE READ a read inside
  * a write takes locks. So rows are read apart, with no lock, and a write names its rows by primary key.
@@ -41,8 +45,7 @@ export class Rows {
   }
 
   async read(keys: string[]): Promise<Map<string, Row>> {
-    const passed = (column: string): string =>
-      `GREATEST(r.${column}, COALESCE(l.${column}, r.${column})) <= ${NOW}`;
+    const passed = (column: string): string => `${renewed(column)} <= ${NOW}`;
     const rows = await this.connection.read(`
       SELECT r.record, r.id, r.token, r.fingerprint, r.takeover, r.expires_at, ${passed('expires_at')}, ${passed('lease_end')}
       FROM ${this.tables.records} r
@@ -68,6 +71,21 @@ export class Rows {
 
   async readOne(key: string): Promise<Row | undefined> {
     return (await this.read([key])).get(key);
+  }
+
+  /** A page of keys without their records. It is cut before the join, so that no plan can sort the whole table. */
+  async summaries(comparison: '=' | '>=' | '>', key: string): Promise<ListedRow[]> {
+    const rows = await this.connection.read(`
+      SELECT r.id, r.done, ${renewed('lease_end')} <= ${NOW},
+        CEILING(TIMESTAMPDIFF(MICROSECOND, ${NOW}, ${renewed('expires_at')}) / 1000)
+      FROM (SELECT id, token, lease_end, expires_at, record IS NOT NULL AS done FROM ${this.byKey}
+            WHERE id ${comparison} ${bytes(Buffer.from(key))} ORDER BY id LIMIT ${PAGE_ROWS}) r
+      LEFT JOIN ${this.tables.leases} l FORCE INDEX (PRIMARY) ON l.id = r.id AND l.token = r.token AND r.done = 0
+      ORDER BY r.id`);
+    return rows.map((cells) => {
+      const [id = '', done, lapsed, timeLeft = ''] = cells.map(String);
+      return [id, done === '1' ? 'completed' : lapsed === '1' ? 'abandoned' : 'running', timeLeft];
+    });
   }
 
   /** The rows as they are now. There are none if a transaction has locked one of them. */
@@ -98,6 +116,7 @@ export class Rows {
     try {
       await this.connection.write(
         `INSERT INTO ${this.tables.records} (id, ${COLUMNS.join(', ')}) VALUES ${rows.join(', ')}`,
+        { hasRecord: writes.some(({ record }) => record) },
       );
       return true;
     } catch (error) {
@@ -109,17 +128,18 @@ export class Rows {
   async replace(row: Row, write: Write): Promise<boolean> {
     const changes = valuesOf(write).map((value, index) => `${COLUMNS[index]} = ${value}`);
     const sql = `UPDATE ${this.byKey} SET ${changes.join(', ')} WHERE id = ${text(write.key)} AND ${row.unchanged}`;
-    return (await this.connection.write(sql)) === 1;
+    return (await this.connection.write(sql, { hasRecord: write.record !== undefined })) === 1;
   }
 
   /** Stores each record whose key has its claim's token, and counts them. The keys must differ. */
   complete(writes: (Write & { record: Buffer })[]): Promise<number> {
     const each = (valueOf: (write: (typeof writes)[number]) => string): string =>
       `CASE id ${writes.map((write) => `WHEN ${text(write.key)} THEN ${valueOf(write)}`).join(' ')} END`;
-    return this.connection.write(`
+    const sql = `
       UPDATE ${this.byKey}
       SET record = ${each(({ record }) => bytes(record))}, expires_at = ${each(({ claim }) => later(claim.ttl))}
-      WHERE id IN ${list(writes.map(({ key }) => key))} AND token = ${each(({ claim }) => text(claim.token))}`);
+      WHERE id IN ${list(writes.map(({ key }) => key))} AND token = ${each(({ claim }) => text(claim.token))}`;
+    return this.connection.write(sql, { hasRecord: true });
   }
 
   async renew(key: string, { token, lease, ttl }: Claim): Promise<void> {
@@ -141,6 +161,19 @@ export class Rows {
   async delete(key: string): Promise<boolean> {
     const sql = `DELETE FROM ${this.tables.records} WHERE id = ${text(key)}`;
     return (await this.connection.write(sql)) === 1;
+  }
+
+  /** Deletes a row unless it has changed since it was read. A DELETE takes no NOWAIT, so a subquery locks the row. */
+  async deleteUnchanged(key: string, row: Row): Promise<'deleted' | 'changed' | 'locked'> {
+    const { records } = this.tables;
+    const count = await unlessLocked(
+      this.connection.write(`
+        ${NO_SAFE_UPDATES} DELETE ${records}
+        FROM (SELECT id FROM ${this.byKey} WHERE id = ${text(key)} AND ${row.unchanged} LIMIT 1 FOR UPDATE NOWAIT) free
+        STRAIGHT_JOIN ${this.byKey} ON ${records}.id = free.id`),
+    );
+    if (count === undefined) return 'locked';
+    return count === 1 ? 'deleted' : 'changed';
   }
 
   /** Counts the records that went. A DELETE by `expires_at` would lock gaps in that index, and hold up claims. */
@@ -189,8 +222,13 @@ function lockingRead(table: string, keys: string[], columns = 'expires_at'): str
   return `SELECT id, ${columns} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${list(keys)} FOR UPDATE NOWAIT`;
 }
 
-function unlessLocked(read: Promise<Cells[]>): Promise<Cells[] | undefined> {
-  return read.catch((error: unknown) => {
+/** A time of the row `r`, or of its renewal `l` if that is later. */
+function renewed(column: string): string {
+  return `GREATEST(r.${column}, COALESCE(l.${column}, r.${column}))`;
+}
+
+function unlessLocked<T>(statement: Promise<T>): Promise<T | undefined> {
+  return statement.catch((error: unknown) => {
     if (hasErrno(error, ERRNO.locked)) return undefined;
     throw error;
   });

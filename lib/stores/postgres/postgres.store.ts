@@ -6,6 +6,8 @@ import type {
   ClaimResult,
   Fate,
   IdempotencyStore,
+  KeyState,
+  StoredKey,
   StoreEntry,
   StoreInfo,
   Transaction,
@@ -14,6 +16,7 @@ import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
 import { Batcher, type BatchOperation } from '../batcher.js';
+import { listKeys, type ListedRow } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { BatchPlans } from './batch-plans.js';
 import { Connection } from './connection.js';
@@ -35,11 +38,20 @@ import { TransactionSql } from './transaction-sql.js';
 
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
-  /** `name` or `schema.name`. Services that share a database each need their own. Default `'idempotency_records'`. */
+  /**
+   * The table's name, as `name` or `schema.name`. Services that share a database each need their own.
+   * @default 'idempotency_records'
+   */
   table?: string;
-  /** How often expired rows are pruned. Default `'1m'`. */
+  /**
+   * How often the store deletes expired rows.
+   * @default '1m'
+   */
   cleanupInterval?: Duration;
-  /** Whether the commonest statements are prepared. It turns itself off where a pooler loses them. Default `true`. */
+  /**
+   * Whether the most frequent statements are prepared. The store stops preparing if a pooler loses one.
+   * @default true
+   */
   prepare?: boolean;
 }
 
@@ -64,7 +76,13 @@ class OptionsSchema {
 /** A larger record is sent alone, so that it slows no batch down. */
 const MAX_BATCHED_RECORD = 32 * 1024;
 
-/** Keeps keys in PostgreSQL, and can record inside the app's transactions. */
+/**
+ * Keeps keys in PostgreSQL, and can record inside the app's transactions.
+ *
+ * @example
+ * const store = new PostgresStore(process.env.DATABASE_URL);
+ * await store.migrate();
+ */
 export class PostgresStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly sql: Statements;
@@ -133,6 +151,25 @@ export class PostgresStore implements IdempotencyStore {
     return (await this.connection.query(this.sql.delete, [key])).rowCount === 1;
   }
 
+  async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    const parameters = [key, state, token ?? null];
+    return (await this.connection.query(this.sql.deleteIf, parameters)).rowCount === 1;
+  }
+
+  async timeLeft(key: string): Promise<number | undefined> {
+    const [row] = await this.summaries(this.sql.timeLeft, key);
+    const timeLeft = Number(row?.[2]);
+    return timeLeft > 0 ? timeLeft : undefined;
+  }
+
+  async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    const { rows } = await this.connection.query(this.sql.keyCollation);
+    const isBytewise = (rows[0] as { name: string }).name === '"C"';
+    const read = (comparison: string, key: string): Promise<ListedRow[]> =>
+      this.summaries(comparison === '>' ? this.sql.listAfter : this.sql.listFrom, key);
+    yield* listKeys({ isBytewise, read }, prefix);
+  }
+
   async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const isWritten = await this.writeIn(
       tx,
@@ -187,6 +224,12 @@ export class PostgresStore implements IdempotencyStore {
   onShutdown(): void | Promise<void> {
     this.pruner.stop();
     return this.pools.close();
+  }
+
+  private async summaries(sql: string, key: string): Promise<ListedRow[]> {
+    const { rows } = await this.connection.query(sql, [key]);
+    const found = rows as Record<'key' | 'state' | 'time_left', string>[];
+    return found.map((row) => [row.key, row.state, row.time_left]);
   }
 
   private async writeIn(tx: Transaction, statement: Statement): Promise<boolean> {

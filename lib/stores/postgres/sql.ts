@@ -1,4 +1,5 @@
 import { hash } from 'node:crypto';
+import { PAGE_ROWS } from '../sql/listing.js';
 
 export type Statements = Record<
   | 'migrate'
@@ -14,6 +15,11 @@ export type Statements = Record<
   | 'release'
   | 'get'
   | 'delete'
+  | 'deleteIf'
+  | 'timeLeft'
+  | 'listFrom'
+  | 'listAfter'
+  | 'keyCollation'
   | 'pruneRecords'
   | 'pruneLeases'
   | 'fates'
@@ -28,6 +34,9 @@ const LARGE_TABLE = 1024 * 1024;
 
 /** `now()` stands still for a whole transaction, and the app's may be long. */
 const NOW = 'statement_timestamp()';
+
+/** Of a row of `seen`. */
+const STATE = `CASE WHEN record IS NOT NULL THEN 'completed' WHEN lapsed THEN 'abandoned' ELSE 'running' END`;
 
 function quote(identifier: string): string {
   return `"${identifier.replaceAll('"', '""')}"`;
@@ -54,6 +63,17 @@ export function statementsFor(schema: string | undefined, table: string): Statem
            greatest(r.lease_end, l.lease_end) <= ${NOW} AS lapsed
     FROM ${records} r LEFT JOIN ${leases} l ON l.key = r.key AND l.token = r.token AND r.record IS NULL
     WHERE r.key = $1`;
+
+  /** A page of keys without their records. The second LIMIT keeps the planner from reading every renewal for a join. */
+  const summaries = (comparison: string): string => `
+    SELECT r.key, CASE WHEN r.done THEN 'completed' WHEN greatest(r.lease_end, l.lease_end) <= ${NOW}
+                       THEN 'abandoned' ELSE 'running' END AS state,
+           ceil(extract(epoch FROM greatest(r.expires_at, l.expires_at) - ${NOW}) * 1000)::text AS time_left
+    FROM (SELECT key, token, lease_end, expires_at, record IS NOT NULL AS done FROM ${records}
+          WHERE key ${comparison} $1 ORDER BY key LIMIT ${PAGE_ROWS}) r
+    LEFT JOIN LATERAL (
+      SELECT lease_end, expires_at FROM ${leases} WHERE key = r.key AND token = r.token AND NOT r.done LIMIT 1) l ON true
+    ORDER BY r.key`;
 
   /** The conditions are repeated, because two partitions of a table may each have a row with that ctid. */
   const prune = (from: string, condition = ''): string => `
@@ -197,13 +217,30 @@ CREATE TABLE IF NOT EXISTS ${leases} (
       FROM ours WHERE r.key = ours.key AND ours.takeover`,
 
     get: `
-      SELECT CASE WHEN record IS NOT NULL THEN 'completed' WHEN lapsed THEN 'abandoned' ELSE 'running' END AS state,
-             fingerprint, encode(record, 'base64') AS record
+      SELECT ${STATE} AS state, fingerprint, encode(record, 'base64') AS record
       FROM (${seen}) seen WHERE NOT expired`,
 
     delete: `
       WITH seen AS (${seen}), removed AS (DELETE FROM ${records} WHERE key = $1)
       SELECT FROM seen WHERE NOT expired`,
+
+    // key, state, token or null. A transaction that has written its result holds the row's lock, and may still commit.
+    deleteIf: `
+      WITH matching AS (
+        SELECT token, expires_at, record IS NULL AS unfinished FROM (${seen}) seen
+        WHERE NOT expired AND ${STATE} = $2 AND token = coalesce($3::text, token)),
+      locked AS (
+        SELECT r.key FROM ${records} r, matching m
+        WHERE r.key = $1 AND r.token = m.token AND r.expires_at = m.expires_at AND (r.record IS NULL) = m.unfinished
+        FOR UPDATE OF r SKIP LOCKED)
+      DELETE FROM ${records} WHERE key = $1 AND EXISTS (SELECT FROM locked)`,
+
+    timeLeft: summaries('='),
+    listFrom: summaries('>='),
+    listAfter: summaries('>'),
+
+    // A migration tool may have left out the column's COLLATE "C".
+    keyCollation: `SELECT pg_collation_for((SELECT key FROM ${records} LIMIT 0)) AS name`,
 
     pruneRecords: prune(
       `${records}`,
