@@ -18,7 +18,12 @@ import {
   type Protection,
 } from './request/protection.js';
 import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
-import { callOfRequest, headerKeyOf, needsProtection, refusedHeaderKey } from './request/request-call.js';
+import {
+  callOfRequest,
+  headerKeyOf,
+  needsProtection,
+  refusedHeaderKey,
+} from './request/request-call.js';
 import { splitUrl } from './request/target.js';
 import { isGone } from './response/connection.js';
 import { isFailing } from './response/detach.js';

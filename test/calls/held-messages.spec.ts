@@ -202,7 +202,7 @@ it('settles an event whose result was not kept, but tells a sender that waits', 
   expect({ code, runs, rejections: rejections(), errors: logged('error') }).toEqual({
     code: 'IDEMPOTENCY_RESULT_UNAVAILABLE',
     runs: ['a'],
-    rejections: [],
+    rejections: ['a IDEMPOTENCY_RESULT_UNAVAILABLE'],
     errors: [],
   });
 });

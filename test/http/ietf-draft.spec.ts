@@ -101,7 +101,12 @@ eachServerInMemory(({ route }) => {
   it('Security: a key is validated before anything is looked up', async () => {
     const app = await start({ options: { keyMaxLength: 8 } });
     const { status } = await app.send({ key });
-    expect({ status, events: app.events }).toEqual({ status: 400, events: [expect.objectContaining({ type: 'rejected', code: 'IDEMPOTENCY_KEY_INVALID', key: '' })] });
+    expect({ status, events: app.events }).toEqual({
+      status: 400,
+      events: [
+        expect.objectContaining({ type: 'rejected', code: 'IDEMPOTENCY_KEY_INVALID', key: '' }),
+      ],
+    });
   });
 
   it('Security: a lookup comes after authorization, and is by client as well as by key', async () => {

@@ -89,7 +89,9 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
         await app.service.execute('done', () => 1);
         await failureOf(app.service.execute('', () => 1));
       },
-      { middleware: [(_req, _res, next) => app.service.execute('done', () => 1).then(() => next())] },
+      {
+        middleware: [(_req, _res, next) => app.service.execute('done', () => 1).then(() => next())],
+      },
     );
     instrumentIdempotency(app.service);
     await app.service.execute('done', () => 1);
@@ -129,7 +131,8 @@ it('records the series that Prometheus gets, in a provider that is passed in', a
     await app.send(named('client', 'secret-key', card));
   }
   await outcomes(3);
-  for (let id = 0; id < 150; id++) await app.service.execute('secret', () => 1, { process: `${id}` });
+  for (let id = 0; id < 150; id++)
+    await app.service.execute('secret', () => 1, { process: `${id}` });
 
   const points = await reader.points();
   const lines = points.map(({ name, labels, value }) => {

@@ -28,7 +28,9 @@ function scripted() {
   const claim = (key: string, given) => {
     if (key.includes('down')) return down();
     const isDead = key.includes('dead');
-    return isDead ? { state: 'abandoned', fingerprint: given.fingerprint } : store.claim(key, given);
+    return isDead
+      ? { state: 'abandoned', fingerprint: given.fingerprint }
+      : store.claim(key, given);
   };
   const complete = async (key: string, given, record) =>
     !key.includes('lost') && store.complete(key, given, record);
@@ -67,9 +69,10 @@ it.each(ENTRY_POINTS)('$kind reports each refusal once', async (entryPoint) => {
     gone: await refusalsOf('large'),
     unknown: await refusalsOf('dead'),
     lost: await refusalsOf('lost'),
-    outage: await refusalsOf('down'),
     step: await refusalsOf('step'),
     nested: await refusalsOf('outer'),
+    // Last, since after an outage an abandoned key counts as running for a while.
+    outage: await refusalsOf('down'),
   }).toEqual({
     inUse: [{ code: 'KEY_IN_USE', key: 'slow', ref }],
     accepted: [],
@@ -85,22 +88,27 @@ it.each(ENTRY_POINTS)('$kind reports each refusal once', async (entryPoint) => {
   expect(await app.service.inspect(inUse[0].ref, at)).toMatchObject({ state: 'completed' });
 });
 
-it.each(HANDLERS)('$kind reports a missing key, a reused one and too deep a request', async ({ start }) => {
-  const app = await start(numbered, { options: { required: true, fingerprint: true, header: false } });
-  const rejections = watch(app.service);
-  const refusalsOf = async (input: object) => (await failureOf(app.call(input)), rejections());
-  await app.call({ id: 'key', data: 1 });
-  const reused = await refusalsOf({ id: 'key', data: 2 });
-  expect({
-    reused,
-    missing: await refusalsOf({}),
-    tooDeep: await refusalsOf({ id: 'key', data: TOO_DEEP }),
-  }).toEqual({
-    reused: [{ code: 'KEY_REUSED', key: 'key', ref }],
-    missing: [{ code: 'KEY_REQUIRED', key: '' }],
-    tooDeep: [{ code: 'REQUEST_TOO_LARGE', key: 'key', ref: reused[0].ref }],
-  });
-});
+it.each(HANDLERS)(
+  '$kind reports a missing key, a reused one and too deep a request',
+  async ({ start }) => {
+    const app = await start(numbered, {
+      options: { required: true, fingerprint: true, header: false },
+    });
+    const rejections = watch(app.service);
+    const refusalsOf = async (input: object) => (await failureOf(app.call(input)), rejections());
+    await app.call({ id: 'key', data: 1 });
+    const reused = await refusalsOf({ id: 'key', data: 2 });
+    expect({
+      reused,
+      missing: await refusalsOf({}),
+      tooDeep: await refusalsOf({ id: 'key', data: TOO_DEEP }),
+    }).toEqual({
+      reused: [{ code: 'KEY_REUSED', key: 'key', ref }],
+      missing: [{ code: 'KEY_REQUIRED', key: '' }],
+      tooDeep: [{ code: 'REQUEST_TOO_LARGE', key: 'key', ref: reused[0].ref }],
+    });
+  },
+);
 
 describe.each([
   { kind: 'Nest on Express', start: (spec) => startRoute('Express', numbered, spec) },
@@ -129,18 +137,27 @@ describe.each([
 it.each([
   { options: {}, hasRef: true },
   { options: { scope: 'body.user' }, hasRef: false },
-])('names the key of a body that is too large to read, under $options', async ({ options, hasRef }) => {
-  const idempotency = startIdempotency({ maxRequestSize: 100 });
-  const protect = idempotency.middleware(options);
-  const app = await listen((request, response) => protect(request, response, () => response.end()));
-  const { events } = observe(idempotency);
-  await app.send({ body: { user: 'a' } });
-  const [accepted] = events.splice(0);
-  await app.send({ body: { user: 'a'.repeat(200) } });
-  expect(events.map((event) => ({ ...event, ref: event.ref }))).toMatchObject([
-    { code: 'IDEMPOTENCY_REQUEST_TOO_LARGE', key: 'key-1', ref: hasRef ? accepted.ref : undefined },
-  ]);
-});
+])(
+  'names the key of a body that is too large to read, under $options',
+  async ({ options, hasRef }) => {
+    const idempotency = startIdempotency({ maxRequestSize: 100 });
+    const protect = idempotency.middleware(options);
+    const app = await listen((request, response) =>
+      protect(request, response, () => response.end()),
+    );
+    const { events } = observe(idempotency);
+    await app.send({ body: { user: 'a' } });
+    const [accepted] = events.splice(0);
+    await app.send({ body: { user: 'a'.repeat(200) } });
+    expect(events.map((event) => ({ ...event, ref: event.ref }))).toMatchObject([
+      {
+        code: 'IDEMPOTENCY_REQUEST_TOO_LARGE',
+        key: 'key-1',
+        ref: hasRef ? accepted.ref : undefined,
+      },
+    ]);
+  },
+);
 
 it('reports a service call with too deep a fingerprint, and no lookup', async () => {
   const idempotency = startIdempotency();
@@ -161,7 +178,7 @@ it("reports a route whose service call met an outage, and not a step's refusal t
     { module: { store: scripted(), onAbandoned: 'reject' } },
   );
   const rejections = watch(app.service);
-  for (const key of ['outer', 'step']) await app.send({ key });
+  for (const key of ['step', 'outer']) await app.send({ key });
   expect(rejections()).toEqual([{ code: 'STORE_UNAVAILABLE', key: 'outer', ref }]);
 });
 
@@ -172,7 +189,10 @@ it('reports nothing for willReplay', async () => {
     canActivate = (context) => this.idempotency.willReplay(context);
   }
   const options = { required: true, scope: () => 'user' };
-  const app = await startRoute('Express', numbered, { options, decorators: [UseGuards(OnlyReplays)] });
+  const app = await startRoute('Express', numbered, {
+    options,
+    decorators: [UseGuards(OnlyReplays)],
+  });
   for (const key of [null, '"invalid', 'key']) expect((await app.send({ key })).status).toBe(403);
   expect(app.events).toEqual([]);
 });

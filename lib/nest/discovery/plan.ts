@@ -91,9 +91,7 @@ export function planHandler(
     usesTransactions:
       rules.settings.transactional === true ||
       runtime.configuration.options.transactions?.current !== undefined,
-    route: isRoute
-      ? routeOf(rules, styleOf(host, methodName), runtime)
-      : undefined,
+    route: isRoute ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
     isHostBound: isHostBound(host, method),
     isEvent: role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false),
     consumer,
