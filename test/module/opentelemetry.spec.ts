@@ -131,8 +131,9 @@ it('records the series that Prometheus gets, in a provider that is passed in', a
     await app.send(named('client', 'secret-key', card));
   }
   await outcomes(3);
-  for (let id = 0; id < 150; id++)
+  for (let id = 0; id < 150; id++) {
     await app.service.execute('secret', () => 1, { process: `${id}` });
+  }
 
   const points = await reader.points();
   const lines = points.map(({ name, labels, value }) => {

@@ -27,8 +27,9 @@ function scripted() {
   const store = new MemoryStore();
   const claim = (key: string, given) => {
     if (key.includes('down')) return down();
-    if (key.includes('lost') && given.mayTakeOver)
+    if (key.includes('lost') && given.mayTakeOver) {
       return { state: 'running', fingerprint: 'other' };
+    }
     const isDead = key.includes('dead');
     return isDead
       ? { state: 'abandoned', fingerprint: given.fingerprint }
