@@ -1,10 +1,12 @@
 import { execFile } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
-import { readFileSync } from 'node:fs';
 import { promisify } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
-import type { Claim, IdempotencyStore, StoredKey } from 'nestjs-idempotency';
+import type { Claim, IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
+import { fixture } from '../formats/released.js';
+import { collect, LEASE, PAY } from '../on-call/support.js';
+import { startContext } from '../support/apps.js';
 import type { Server } from '../support/databases/database.js';
 import { DATABASES } from '../support/databases/index.js';
 import { useServer } from '../support/databases/suites.js';
@@ -32,11 +34,7 @@ const numbered = (prefix: string, count: number) =>
 const claimAll = (store: Store, keys: string[], fields?: Partial<Claim>) =>
   Promise.all(keys.map((key) => store.claim(key, newClaim(fields))));
 
-async function pagesOf(store: Store, prefix: string) {
-  const pages: (readonly StoredKey[])[] = [];
-  for await (const page of store.list(prefix)) pages.push(page);
-  return pages;
-}
+const pagesOf = (store: Store, prefix: string) => collect(store.list(prefix));
 
 const keysOf = async (store: Store, prefix: string) =>
   (await pagesOf(store, prefix)).flatMap((page) => page.map(({ key }) => key)).sort();
@@ -173,6 +171,15 @@ for (const database of DATABASES) {
         expect(await viewsOf(store, key)).toEqual(seenAs(undefined));
       });
 
+      if (database.name === 'MongoDB') {
+        it('is removed by a plain delete, and still commits, as the manual warns', async () => {
+          const { key, commit } = await hold();
+          expect(await store.delete(key)).toBe(true);
+          await commit();
+          expect(await viewsOf(store, key)).toEqual(seenAs(undefined));
+        });
+      }
+
       it('is removed once that has rolled back', async () => {
         const { key, rollBack } = await hold();
         await rollBack();
@@ -227,6 +234,65 @@ for (const database of DATABASES) {
       });
     });
 
+    describe('the service, while a stalled attempt is about to commit', () => {
+      async function stall() {
+        const [key, hold] = [newKey(), gate()];
+        const options = { ...PAY, process: key };
+        let isToCommit = false;
+        const run = (work) =>
+          store.transaction(async (tx) => {
+            const value = await work(tx);
+            await hold.pass();
+            return isToCommit ? value : down();
+          });
+        // To the database, its process has stopped renewing and never gives the key up.
+        const silent = { renew: async () => true, release: async () => undefined };
+        const stalled = await startContext({
+          module: { store: Object.assign(Object.create(store), silent), transactions: { run } },
+        });
+        const { service } = await startContext({ module: { store } });
+        const ended = stalled.service
+          .execute(key, () => 'by the attempt', { ...options, lease: LEASE, transactional: true })
+          .catch(() => undefined);
+        await hold.reached;
+        await until('the key to be listed as abandoned', async () => {
+          const [found] = await collect(service.list({ state: 'abandoned', process: key }));
+          return found?.key === key;
+        });
+        const resolve = () => service.resolve(key, { value: 'by hand' }, { process: key });
+        const forget = () => service.forget(key, { process: key, ifState: 'abandoned' });
+        expect({ resolved: await resolve(), forgotten: await forget() }).toEqual({
+          resolved: false,
+          forgotten: false,
+        });
+        return {
+          resolve,
+          forget,
+          retry: () => service.execute(key, () => 'by the retry', options),
+          end: ({ commit }) => ((isToCommit = commit), hold.open(), ended),
+        };
+      }
+
+      it("changes nothing, and a retry gets the attempt's result", async () => {
+        const { end, resolve, retry } = await stall();
+        await end({ commit: true });
+        expect({ resolved: await resolve(), retry: await retry() }).toEqual({
+          resolved: false,
+          retry: 'by the attempt',
+        });
+      });
+
+      it.each([
+        ['resolve', 'by hand'],
+        ['forget', 'by the retry'],
+      ] as const)('can %s the key after a rollback', async (method, value) => {
+        const key = await stall();
+        await key.end({ commit: false });
+        await until(`${method} to succeed`, key[method]);
+        expect(await key.retry()).toBe(value);
+      });
+    });
+
     if (database.name === 'MariaDB' || database.name === 'PostgreSQL') {
       it("keeps results out of the standard instrumentation's spans", async () => {
         expect(await traced(server().url)).toEqual({ leaked: [], isAppTraced: true });
@@ -240,13 +306,32 @@ for (const database of DATABASES) {
       expect(leaked).toContain('alone');
     });
 
-    it("lists the first release's table if its keys have another collation", async () => {
+    async function storeOver(sql: string, table: string) {
       const pool = poolFor(server().url);
       afterTest(() => pool.end());
-      const schema = readFileSync('test/fixtures/v1/postgres.sql', 'utf8');
-      await pool.query(schema.replaceAll('COLLATE "C"', 'COLLATE "en-x-icu"'));
-      const other = new PostgresStore(pool) as unknown as Store;
-      afterTest(() => other.onShutdown());
+      await pool.query(sql.replaceAll('idempotency_records', table));
+      const made = new PostgresStore(pool, { table }) as unknown as Store;
+      afterTest(() => made.onShutdown());
+      return made;
+    }
+
+    it("lists and removes the first release's rows", async () => {
+      const rows = JSON.parse(fixture('stores.json')).postgres;
+      const old = await storeOver(fixture('postgres.sql') + rows, 'released');
+      expect((await pagesOf(old, '')).flat()).toMatchObject([
+        { key: 'completed', state: 'completed' },
+        { key: 'renewed', state: 'running' },
+      ]);
+      expect({
+        completed: await old.deleteIf('completed', 'completed'),
+        renewed: await old.deleteIf('renewed', 'running', 'token'),
+        left: await keysOf(old, ''),
+      }).toEqual({ completed: true, renewed: true, left: [] });
+    });
+
+    it('lists a table whose keys have another collation', async () => {
+      const schema = fixture('postgres.sql').replaceAll('COLLATE "C"', 'COLLATE "en-x-icu"');
+      const other = await storeOver(schema, 'collated');
       // Here the two cases take turns, so the keys with one prefix are not neighbours.
       await claimAll(other, [...numbered('a', PAGE), ...numbered('A', PAGE)]);
       expect(await keysOf(other, 'a')).toEqual(numbered('a', PAGE));
