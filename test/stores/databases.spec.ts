@@ -7,7 +7,6 @@ import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { fixture } from '../formats/released.js';
 import { collect, LEASE, PAY } from '../on-call/support.js';
 import { startContext } from '../support/apps.js';
-import type { Server } from '../support/databases/database.js';
 import { DATABASES } from '../support/databases/index.js';
 import { useServer } from '../support/databases/suites.js';
 import { until } from '../support/servers/process.js';
@@ -98,7 +97,7 @@ async function traced(url: string, settings = {}) {
 
 for (const database of DATABASES) {
   describeWith(database.programs, `on ${database.name}`, () => {
-    const server = useServer<Server>(database.start);
+    const server = useServer(() => database.start());
     let store: Store;
     beforeAll(async () => {
       store = (await server().newStore({ table: 'shared' })) as Store;
