@@ -73,7 +73,11 @@ export {
 export type { IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
 export type { IdempotencyMiddleware } from './http/platforms/middleware.js';
 export { IdempotencyService, type IdempotencyKey } from './idempotency.service.js';
-export type { CompareAndSetBackend, VersionedValue } from './stores/compare-and-set.backend.js';
+export type {
+  CompareAndSetBackend,
+  ListedValue,
+  VersionedValue,
+} from './stores/compare-and-set.backend.js';
 export { compareAndSetStore } from './stores/compare-and-set.store.js';
 export { keyValueStore, type KeyValueCache } from './stores/key-value.store.js';
 export { MemoryStore, type MemoryStoreOptions } from './stores/memory.store.js';

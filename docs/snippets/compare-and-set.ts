@@ -5,6 +5,8 @@ export const CREATE_TABLE = `CREATE TABLE records (
   key text PRIMARY KEY, value text NOT NULL, version text NOT NULL, expires_at timestamptz NOT NULL
 )`;
 
+type Row = { key: string; value: string };
+
 export function sqlStore(pool: Pool): IdempotencyStore {
   const changesRow = async (sql: string, parameters: unknown[]) =>
     (await pool.query(sql, parameters)).rowCount === 1;
@@ -25,5 +27,14 @@ export function sqlStore(pool: Pool): IdempotencyStore {
     },
     remove: (key, version) =>
       changesRow('DELETE FROM records WHERE key = $1 AND version = $2', [key, version]),
+    // Optional. Without it, the store cannot list keys.
+    async *list(prefix) {
+      const sql = 'SELECT key, value FROM records WHERE key > $1 ORDER BY key LIMIT 200';
+      for (let last: string | undefined = ''; last !== undefined;) {
+        const rows: Row[] = (await pool.query<Row>(sql, [last])).rows;
+        yield rows.filter(({ key }) => key.startsWith(prefix));
+        last = rows.at(-1)?.key;
+      }
+    },
   });
 }

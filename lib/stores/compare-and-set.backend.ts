@@ -11,6 +11,13 @@ export interface VersionedValue<Version = unknown> {
   readonly version: Version;
 }
 
+/** One row of a database's listing. */
+export interface ListedValue {
+  readonly key: string;
+  /** The text that was written. */
+  readonly value: string;
+}
+
 /** A database with conditional writes. A failure must reject: one that looks like a miss would run the work again. */
 export interface CompareAndSetBackend<Version = unknown> {
   /** The latest write, never a replica's older copy. Undefined if there is none. */
@@ -33,18 +40,23 @@ export interface CompareAndSetBackend<Version = unknown> {
   ): PromiseLike<boolean> | boolean;
   /** Removes only if the stored version is `version`, and says whether it did. */
   remove(key: string, version: Version): PromiseLike<boolean> | boolean;
+  /**
+   * The rows whose keys start with `prefix`, in any order, a few hundred to a page. The store leaves
+   * out any that have expired or have another prefix. Without this, it cannot list keys.
+   */
+  list?(prefix: string): AsyncIterable<readonly ListedValue[]>;
 }
 
 /** `backend`, made to reject where its answer is not clear. To guess could run the work twice. */
 export function strictBackend<Version>(
   backend: CompareAndSetBackend<Version>,
 ): CompareAndSetBackend<Version> {
-  const { read, write, remove } = Object(backend) as Record<string, unknown>;
-  if (![read, write, remove].every((method) => typeof method === 'function')) {
+  const { read, write, remove, list = read } = Object(backend) as Record<string, unknown>;
+  if (![read, write, remove, list].every((method) => typeof method === 'function')) {
     throw new IdempotencyConfigError('INVALID_OPTION', {
       option: 'compareAndSetStore',
       value: backend,
-      fix: 'Write an object with the functions read, write and remove.',
+      fix: 'Write an object with the functions read, write and remove, and optionally list.',
     });
   }
   return {
@@ -55,6 +67,7 @@ export function strictBackend<Version>(
     },
     write: async (...given) => acted('write', await backend.write(...given)),
     remove: async (...given) => acted('remove', await backend.remove(...given)),
+    list: backend.list?.bind(backend),
   };
 }
 

@@ -1,15 +1,16 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { refuse } from '../core/errors.js';
 import { pauses } from '../core/engine/backoff.js';
-import type { IdempotencyStore } from '../core/engine/store.js';
+import type { IdempotencyStore, KeyState, StoredKey } from '../core/engine/store.js';
 import {
   strictBackend,
   type CompareAndSetBackend,
+  type ListedValue,
   type VersionedValue,
 } from './compare-and-set.backend.js';
 import { warningsOf } from './compare-and-set.check.js';
 import { OwnLeases } from './own-leases.js';
-import { entryOf, type Change, type Slot } from './slot.js';
+import { deleteSlotIf, entryOf, storedKeyOf, timeLeftOf, type Change, type Slot } from './slot.js';
 import { changesThrough, ENCODING, slotFromText, slotToText } from './slot-text.js';
 
 /** Nine tries, with half a second of pauses at most, which is well within the default `storeTimeout`. */
@@ -26,19 +27,24 @@ export function compareAndSetStore<Version>(
   backend: CompareAndSetBackend<Version>,
 ): IdempotencyStore {
   const strict = strictBackend(backend);
+  const { list, ...methods } = storeOver(strict, () => Date.now());
   return {
     info: { type: 'compareAndSetStore', shared: true, atomic: true },
-    ...storeOver(strict, () => Date.now()),
+    ...methods,
+    ...(strict.list && { list }),
     check: () => warningsOf(strict),
     risks: () => warningsOf(strict),
   };
 }
 
+export type FullStore = IdempotencyStore &
+  Required<Pick<IdempotencyStore, 'deleteIf' | 'timeLeft' | 'list'>>;
+
 /** The store's methods. `clock` is asked after each read, so a backend may set it by that reply. */
 export function storeOver<Version>(
   backend: CompareAndSetBackend<Version>,
   clock: () => number,
-): IdempotencyStore {
+): FullStore {
   type Found = VersionedValue<Version> | undefined | null;
   const ownLeases = new OwnLeases();
 
@@ -96,17 +102,51 @@ export function storeOver<Version>(
     });
   }
 
+  function deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    let target: Slot | undefined;
+    return change(key, (found, now) => {
+      const slot = slotIn(key, found, now);
+      // A new attempt keeps its key. Unless that may be a takeover which has since completed, it
+      // found the key free, so the removal did act.
+      if (target && slot && slot.token !== target.token && !slot.takeover) {
+        return { answer: slot.record === undefined || state === 'completed' };
+      }
+      target = slot;
+      return deleteSlotIf(slot, state, token, now);
+    });
+  }
+
+  async function look<T>(key: string, see: (slot: Slot, now: number) => T): Promise<T | undefined> {
+    const found = await backend.read(key);
+    const now = clock();
+    const slot = slotIn(key, found, now);
+    return slot && see(slot, now);
+  }
+
+  function listed({ key, value }: ListedValue, now: number): StoredKey[] {
+    try {
+      const slot = ownLeases.current(key, slotFromText(value), now);
+      return slot ? [storedKeyOf(key, slot, now)] : [];
+    } catch {
+      // A foreign value is not one of the store's keys.
+      return [];
+    }
+  }
+
   return {
     ...changesThrough((key, decide) =>
       change(key, (found, now) => decide(slotIn(key, found, now), now)),
     ),
-    get: async (key) => {
-      const found = await backend.read(key);
-      const now = clock();
-      const slot = slotIn(key, found, now);
-      return slot && entryOf(slot, now, ENCODING);
-    },
+    get: (key) => look(key, (slot, now) => entryOf(slot, now, ENCODING)),
     delete: remove,
+    deleteIf,
+    timeLeft: (key) => look(key, timeLeftOf),
+    async *list(prefix) {
+      for await (const rows of backend.list?.(prefix) ?? []) {
+        const now = clock();
+        yield rows.filter(({ key }) => key.startsWith(prefix)).flatMap((row) => listed(row, now));
+      }
+    },
   };
 }
 

@@ -5,7 +5,7 @@ import type { IdempotencyStore } from '../core/engine/store.js';
 import { KeyTurns, type InTurn } from './key-turns.js';
 import { LateWrites } from './late-writes.js';
 import { OwnLeases } from './own-leases.js';
-import { entryOf, type Slot } from './slot.js';
+import { deleteSlotIf, entryOf, timeLeftOf, type Slot } from './slot.js';
 import { changesThrough, ENCODING, slotFromText, slotToText, type Decide } from './slot-text.js';
 
 /** A plain cache. A failure must reject: one that looks like a miss would run the work again. */
@@ -25,7 +25,13 @@ interface KeyvFields {
   store?: { on?(event: 'error', listener: (error: unknown) => void): unknown };
 }
 
-/** Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one. */
+/**
+ * Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one.
+ * It cannot list keys.
+ *
+ * @example
+ * IdempotencyModule.forRoot({ store: keyValueStore({ get, set, delete: remove, lock }) });
+ */
 export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   checkCache(cache);
   const turns = new KeyTurns();
@@ -86,13 +92,15 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
     });
   }
 
+  async function look<T>(key: string, see: (slot: Slot, now: number) => T): Promise<T | undefined> {
+    const slot = ownLeases.current(key, lateWrites.undo(key, await read(key)), Date.now());
+    return slot && see(slot, Date.now());
+  }
+
   return {
     info: { type: 'keyValueStore', shared: true, atomic: cache.lock !== undefined },
     ...changesThrough(change),
-    get: async (key) => {
-      const slot = ownLeases.current(key, lateWrites.undo(key, await read(key)), Date.now());
-      return slot && entryOf(slot, Date.now(), ENCODING);
-    },
+    get: (key) => look(key, (slot, now) => entryOf(slot, now, ENCODING)),
     // It must also remove what cannot be read.
     delete: (key) =>
       change(key, (slot) => ({ answer: slot !== undefined, next: null })).catch(
@@ -102,6 +110,9 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
           return true;
         },
       ),
+    deleteIf: (key, state, token) =>
+      change(key, (slot, now) => deleteSlotIf(slot, state, token, now)),
+    timeLeft: (key) => look(key, timeLeftOf),
     check: () => Promise.resolve(warningsOf(cache)),
   };
 }

@@ -25,9 +25,15 @@ import {
 
 /** Options of `MemoryStore`. */
 export interface MemoryStoreOptions {
-  /** How often expired keys are swept out. Default `'1m'`. */
+  /**
+   * How often expired keys are swept out.
+   * @default '1m'
+   */
   cleanupInterval?: Duration;
-  /** When full, the store refuses new keys and evicts none. Default 256 MiB. */
+  /**
+   * When full, the store refuses new keys and evicts none.
+   * @default 256 * 1024 * 1024
+   */
   maxBytes?: number;
 }
 
@@ -45,7 +51,12 @@ const SHARDS = 1024;
 const SWEEP_SLICE_MS = 1;
 const SWEEPS_WHEN_FULL_APART_MS = 100;
 
-/** Keeps keys in this process. It protects one instance, until that restarts. */
+/**
+ * Keeps keys in this process. It protects one instance, until that restarts.
+ *
+ * @example
+ * IdempotencyModule.forRoot({ store: new MemoryStore({ maxBytes: 64 * 1024 * 1024 }) });
+ */
 export class MemoryStore implements IdempotencyStore {
   readonly info: StoreInfo = { type: 'MemoryStore', shared: false, atomic: true };
   private readonly shards: Map<string, Slot>[] = [];

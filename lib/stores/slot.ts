@@ -74,7 +74,12 @@ export function deleteSlotIf(
 }
 
 export function storedKeyOf(key: string, slot: Slot, now: number): StoredKey {
-  return { key, state: stateOf(slot, now), timeLeft: slot.expiresAt - now };
+  return { key, state: stateOf(slot, now), timeLeft: timeLeftOf(slot, now) };
+}
+
+/** A process honours its own lease even after its clock has jumped past the slot's expiry. */
+export function timeLeftOf({ expiresAt }: Slot, now: number): number {
+  return Math.max(0, expiresAt - now);
 }
 
 function stateOf({ record, leaseEnd }: Slot, now: number): KeyState {

@@ -11,6 +11,7 @@ import { compareAndSetStore as fromCore } from 'nestjs-idempotency/core';
 import { CREATE_TABLE, sqlStore } from '../../docs/snippets/compare-and-set.js';
 import { startContext } from '../support/apps.js';
 import { brokenCases } from '../support/broken-cases.js';
+import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { until } from '../support/servers/process.js';
 import { poolFor } from '../support/stores.js';
@@ -56,6 +57,67 @@ const delayed = async (call) => {
 
 /** As a driver does that has lost the first reply. */
 const sentTwice = async (call) => (await call(), delayed(call));
+
+describe('the methods for whoever is on call', () => {
+  it('include list only if the backend has it', () => {
+    const { store, storeWith } = database();
+    expect({
+      plain: onCallMethodsOf(store),
+      listing: onCallMethodsOf(storeWith({ list: async function* () {} })),
+      cache: onCallMethodsOf(keyValueStore(new Map())),
+    }).toEqual({
+      plain: ['deleteIf', 'timeLeft'],
+      listing: ['deleteIf', 'timeLeft', 'list'],
+      cache: ['deleteIf', 'timeLeft'],
+    });
+  });
+
+  it('keep the contract over a backend that lists every row, foreign ones too', async () => {
+    const { rows, put, storeWith } = database();
+    const store = storeWith({
+      async *list() {
+        yield [...rows].map(([key, { value }]) => ({ key, value }));
+      },
+    });
+    put('foreign', 'text');
+    const written = await fill(store, 2);
+    expect((await listingOf(store)).keys).toEqual(written);
+    expect(await brokenCases(store, store)).toEqual([]);
+  });
+
+  it("leave a new attempt's claim alone when a removal has lost its reply", async () => {
+    const { backend, store, storeWith } = database();
+    await store.claim('key', claimOf('old'));
+    const losing = storeWith({
+      remove: async (key, version) => {
+        await backend.remove(key, version);
+        await store.claim('key', claimOf('new'));
+        return false;
+      },
+    });
+    expect({
+      isRemoved: await losing.deleteIf!('key', 'running'),
+      isHeld: await store.renew('key', claimOf('new')),
+    }).toEqual({ isRemoved: true, isHeld: true });
+  });
+
+  it('do not report a removal if a retry took the key over and completed it first', async () => {
+    const { backend, store, storeWith } = database();
+    await store.claim('key', claimOf('dead', { lease: 1 }));
+    await until('the lease to lapse', async () => (await store.get('key'))?.state === 'abandoned');
+    const late = storeWith({
+      remove: async (key, version) => {
+        await store.claim('key', claimOf('retry'));
+        await store.complete('key', claimOf('retry'), RECORD);
+        return backend.remove(key, version);
+      },
+    });
+    expect({
+      isRemoved: await late.deleteIf!('key', 'abandoned'),
+      state: (await store.get('key'))?.state,
+    }).toEqual({ isRemoved: false, state: 'completed' });
+  });
+});
 
 describe('the contract', () => {
   const broken = (backend) => brokenCases(compareAndSetStore(backend), fromCore(backend));

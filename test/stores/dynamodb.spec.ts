@@ -12,6 +12,7 @@ import { DynamoDbStore, type DynamoDbClient } from 'nestjs-idempotency/dynamodb'
 import { idempotencyOn } from '../../docs/snippets/dynamodb.js';
 import { expectRefusal, expectReplay, startContext, startRoute } from '../support/apps.js';
 import { brokenCases } from '../support/broken-cases.js';
+import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { dynamoDbClient, startDynalite } from '../support/servers/dynamodb.js';
 import { until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
@@ -177,6 +178,41 @@ describe('items', () => {
     expect({ first: await renewal, next: await store.renew('key', claimOf('next')) }).toEqual({
       first: false,
       next: true,
+    });
+  });
+});
+
+describe('a listing', () => {
+  it('reads consistent pages of a limited size, and leaves out foreign and expired items', async () => {
+    const { store, storeWith, table } = await migrated();
+    const written = await fill(store, 5);
+    await store.complete('expired', claimOf('a', { ttl: 1 }), RECORD);
+    await until('the key to expire', async () => !(await store.get('expired')));
+    const Item = { idempotency_key: { S: 'foreign' } };
+    await connect().send(new PutItemCommand({ TableName: table, Item }));
+
+    const asked = new Set<string>();
+    const inPagesOfTwo = storeWith({
+      Scan: (input, ask) => {
+        asked.add(`consistent: ${input.ConsistentRead}, limit: ${input.Limit}`);
+        input.Limit = 2;
+        return ask();
+      },
+    });
+    const { keys, pages } = await listingOf(inPagesOfTwo);
+    expect({ methods: onCallMethodsOf(store), keys, pages, asked: [...asked] }).toEqual({
+      methods: ['deleteIf', 'timeLeft', 'list'],
+      keys: written,
+      pages: 4,
+      asked: ['consistent: true, limit: 500'],
+    });
+  });
+
+  it('names the right that it lacks', async () => {
+    const store = newTable().storeWith({ Scan: () => awsError('AccessDeniedException') });
+    expect(await failureOf(listingOf(store))).toMatchObject({
+      code: 'IDEMPOTENCY_MISUSE',
+      message: expect.stringContaining('dynamodb:Scan'),
     });
   });
 });

@@ -38,7 +38,9 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
 
   describe.each(Object.entries(CLIENTS))('under %s', (_name, connect) => {
     it.each([{}, { batch: false }])('keeps the contract with %j', async (options) => {
-      const open = async () => storeOn(await connect(proxy), options);
+      // It refuses to list here, which listing-redis.spec.ts tests.
+      const open = async () =>
+        Object.assign(storeOn(await connect(proxy), options), { list: undefined });
       expect(await brokenCases(await open(), await open())).toEqual([]);
     });
 

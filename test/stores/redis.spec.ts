@@ -1,6 +1,7 @@
 import { inspect } from 'node:util';
 import { describe, expect, it } from '@jest/globals';
 import { Redis } from 'ioredis';
+import { fill } from '../support/listing.js';
 import { appOn, at, scriptCallsOf } from '../support/redis-app.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
@@ -72,6 +73,17 @@ describeWith(['redis-server'], 'RedisStore', () => {
       store.complete(`${index}`, claim, Buffer.alloc(size)),
     );
     expect(await Promise.all(stored)).toEqual(sizes.map(() => true));
+  });
+
+  it('puts at most 256 KiB of results in one call, since its arguments count towards maxmemory', async () => {
+    const server = await startRedis();
+    const { store } = await appOn(new Redis(at(server)));
+    await Promise.all([store.check(), store.get('loads the script')]);
+    const callsFor = (size) => scriptCallsOf(server, () => fill(store, 8, Buffer.alloc(size)));
+    expect({ fourFit: await callsFor(65_536), threeFit: await callsFor(65_537) }).toEqual({
+      fourFit: 2,
+      threeFit: 3,
+    });
   });
 
   it('replays from a full Redis, even in one batch with a new key', async () => {

@@ -3,10 +3,12 @@ import type {
   Claim,
   ClaimResult,
   IdempotencyStore,
+  KeyState,
+  StoredKey,
   StoreEntry,
   StoreInfo,
 } from '../../core/engine/store.js';
-import { storeOver } from '../compare-and-set.store.js';
+import { storeOver, type FullStore } from '../compare-and-set.store.js';
 import { checkClient, type DynamoDbClient } from './client.js';
 import { Items } from './items.js';
 import type { SdkClient } from './sdk.js';
@@ -14,7 +16,10 @@ import { Table } from './table.js';
 
 /** Options of `DynamoDbStore`. */
 export interface DynamoDbStoreOptions {
-  /** A name or an ARN. Services that share an account each need their own. Default `'idempotency_records'`. */
+  /**
+   * A name or an ARN. Services that share an account each need their own.
+   * @default 'idempotency_records'
+   */
   table?: string;
 }
 
@@ -40,7 +45,7 @@ export class DynamoDbStore implements IdempotencyStore {
   readonly maxRecordSize: number = 300_000;
   private readonly table: Table;
   private readonly items: Items;
-  private readonly store: IdempotencyStore;
+  private readonly store: FullStore;
 
   constructor(client: DynamoDbClient, options: DynamoDbStoreOptions = {}) {
     checkClient(client);
@@ -79,6 +84,19 @@ export class DynamoDbStore implements IdempotencyStore {
 
   delete(key: string): Promise<boolean> {
     return this.store.delete(key);
+  }
+
+  deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    return this.store.deleteIf(key, state, token);
+  }
+
+  timeLeft(key: string): Promise<number | undefined> {
+    return this.store.timeLeft(key);
+  }
+
+  /** Scans the whole table, whatever the prefix. The role needs `dynamodb:Scan`. */
+  list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    return this.store.list(prefix);
   }
 
   /** Warns of a missing, foreign or global table, of missing rights, and of a Time to Live that is off. */

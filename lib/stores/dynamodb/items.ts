@@ -1,5 +1,10 @@
+import { misuse } from '../../core/errors.js';
 import { newToken } from '../../core/engine/token.js';
-import type { CompareAndSetBackend, VersionedValue } from '../compare-and-set.backend.js';
+import type {
+  CompareAndSetBackend,
+  ListedValue,
+  VersionedValue,
+} from '../compare-and-set.backend.js';
 import { isNamed } from './client.js';
 import { loadSdk, type SdkClient } from './sdk.js';
 import { ServerClock } from './server-clock.js';
@@ -7,6 +12,11 @@ import { EXPIRY, KEY, type Table } from './table.js';
 
 /** The `version` attribute as it was read. Null for a foreign item that has none. */
 type Version = import('@aws-sdk/client-dynamodb').AttributeValue | null;
+
+type ScanInput = import('@aws-sdk/client-dynamodb').ScanCommandInput;
+
+/** DynamoDB also ends a page at 1 MB. */
+const ITEMS_PER_PAGE = 500;
 
 interface Condition {
   ConditionExpression: string;
@@ -26,16 +36,7 @@ export class Items implements CompareAndSetBackend<Version> {
   async read(key: string): Promise<VersionedValue<Version> | undefined> {
     const { GetItemCommand } = await loadSdk();
     const command = new GetItemCommand({ ...this.address(key), ConsistentRead: true });
-    command.middlewareStack.add(
-      (next) => async (request) => {
-        const sentAt = performance.now();
-        const result = await next(request);
-        const reply = result.response as { headers?: { date?: string } } | undefined;
-        this.clock.observe(reply?.headers?.date, performance.now() - sentAt);
-        return result;
-      },
-      { step: 'deserialize' },
-    );
+    command.middlewareStack.add(this.observeDate, { step: 'deserialize' });
     const { Item } = await this.client.send(command).catch(this.table.explain);
     // A foreign item reads as text that is no record, and so is refused.
     return Item && { value: Item.value?.S ?? '', version: Item.version ?? null };
@@ -65,6 +66,31 @@ export class Items implements CompareAndSetBackend<Version> {
     return this.acted(this.client.send(command));
   }
 
+  /**
+   * An item's state and its record are one attribute, so both are read. A second scan could keep
+   * records off the wire, at twice the price: DynamoDB charges for whole items, whatever it sends.
+   */
+  async *list(prefix: string): AsyncGenerator<ListedValue[]> {
+    const { ScanCommand } = await loadSdk();
+    let start: ScanInput['ExclusiveStartKey'];
+    do {
+      const command = new ScanCommand({
+        TableName: this.table.name,
+        ConsistentRead: true,
+        Limit: ITEMS_PER_PAGE,
+        ExclusiveStartKey: start,
+        ...startingWith(prefix),
+      });
+      command.middlewareStack.add(this.observeDate, { step: 'deserialize' });
+      const page = await this.client.send(command).catch(this.explainScan);
+      start = page.LastEvaluatedKey;
+      yield (page.Items ?? []).map((item) => ({
+        key: item[KEY]?.S ?? '',
+        value: item.value?.S ?? '',
+      }));
+    } while (start);
+  }
+
   /** Warns of each right that is missing. The writes name a version that no item has, and change nothing. */
   async warnings(): Promise<string[]> {
     const [key, version] = [`check:${newToken()}`, { S: 'none' }];
@@ -82,6 +108,25 @@ export class Items implements CompareAndSetBackend<Version> {
     return (await Promise.all(warnings)).flat();
   }
 
+  /** A middleware of the SDK, which sets the clock by a reply's Date header. */
+  private readonly observeDate =
+    <Request, Result extends { response: unknown }>(next: (request: Request) => Promise<Result>) =>
+    async (request: Request): Promise<Result> => {
+      const sentAt = performance.now();
+      const result = await next(request);
+      const reply = result.response as { headers?: { date?: string } } | undefined;
+      this.clock.observe(reply?.headers?.date, performance.now() - sentAt);
+      return result;
+    };
+
+  private readonly explainScan = (error: unknown): never => {
+    if (!isNamed(error, 'AccessDeniedException')) return this.table.explain(error);
+    throw misuse(
+      `DynamoDbStore cannot list keys: this role may not scan the table ${JSON.stringify(this.table.name)}. ` +
+        'Allow it dynamodb:Scan.',
+    );
+  };
+
   private address(key: string): { TableName: string; Key: Record<string, { S: string }> } {
     return { TableName: this.table.name, Key: { [KEY]: { S: key } } };
   }
@@ -93,6 +138,15 @@ export class Items implements CompareAndSetBackend<Version> {
         isNamed(error, 'ConditionalCheckFailedException') ? false : this.table.explain(error),
     );
   }
+}
+
+function startingWith(prefix: string): Partial<ScanInput> {
+  if (prefix === '') return {};
+  return {
+    FilterExpression: 'begins_with(#key, :prefix)',
+    ExpressionAttributeNames: { '#key': KEY },
+    ExpressionAttributeValues: { ':prefix': { S: prefix } },
+  };
 }
 
 function onlyIf(version: Version | undefined): Condition {

@@ -1,7 +1,6 @@
-import { refuse } from '../../core/errors.js';
 import type { BatchPermit } from './batch-permit.js';
 import type { ScriptInput } from './driver.js';
-import { isReply, isUnreadable, pack, type Command, type Reply } from './script.js';
+import { foreignValue, isReply, isUnreadable, pack, type Command, type Reply } from './script.js';
 
 /** Keeps one script call short, since Redis does nothing else meanwhile. */
 const MAX_BATCH = 128;
@@ -70,9 +69,8 @@ export class Batcher {
         const reply = replies[index];
         if (reply instanceof Error) pending.reject(reply);
         else if (!isReply(reply)) pending.reject(new Error(ODD_REPLY));
-        else if (isUnreadable(reply)) {
-          pending.reject(refuse.unreadable('Redis holds something else under it'));
-        } else pending.resolve(reply);
+        else if (isUnreadable(reply)) pending.reject(foreignValue());
+        else pending.resolve(reply);
       });
     } catch (error) {
       // A proxy in front of a cluster, which looks like one server to the client.

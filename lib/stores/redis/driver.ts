@@ -14,6 +14,16 @@ export interface Driver {
   run(command: ScriptCommand, script: string, input: ScriptInput): Promise<unknown>;
   /** Absent if the client cannot be made to send WAIT on the connection that wrote. */
   readonly openWaiting?: (replicas: number, timeout: number) => WaitingConnection;
+  /** The masters that a Cluster's client knows of now. Absent for any other client. */
+  readonly masters?: () => Promise<ClusterNode[]>;
+}
+
+/** One node of a Cluster, reached directly. */
+export interface ClusterNode {
+  /** Runs a script that declares no keys. */
+  run(script: string, args: string[]): Promise<unknown>;
+  /** Its reply to CLUSTER NODES. */
+  clusterNodes(): Promise<string>;
 }
 
 /** A connection of the store's own, on which WAIT follows each script. */

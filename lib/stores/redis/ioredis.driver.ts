@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { RedisClient } from './client.js';
 import {
   hasCode,
+  type ClusterNode,
   type Driver,
   type ScriptCommand,
   type ScriptInput,
@@ -20,6 +21,8 @@ interface Ioredis extends RedisClient {
   evalBuffer(...args: unknown[]): Promise<unknown>;
   evalshaBuffer(...args: unknown[]): Promise<unknown>;
   exists(key: unknown): Promise<unknown>;
+  cluster(subcommand: 'NODES'): Promise<unknown>;
+  nodes(role: 'master'): Ioredis[];
   connect(): Promise<void>;
   duplicate(...overrides: object[]): Ioredis;
 }
@@ -38,6 +41,16 @@ export function ioredisDriver(given: RedisClient): Driver {
       return client[method](...args);
     },
     openWaiting: (replicas, timeout) => openWaiting(client, replicas, timeout),
+    masters: client.isCluster
+      ? () => Promise.resolve(client.nodes('master').map(clusterNodeOf))
+      : undefined,
+  };
+}
+
+function clusterNodeOf(node: Ioredis): ClusterNode {
+  return {
+    run: (script, args) => node.evalBuffer(script, 0, ...args),
+    clusterNodes: () => node.cluster('NODES').then(String),
   };
 }
 

@@ -1,5 +1,5 @@
 import type { NodeRedisClient } from './client.js';
-import type { Driver, WaitingConnection } from './driver.js';
+import type { ClusterNode, Driver, WaitingConnection } from './driver.js';
 
 /** 36 is `RESP_TYPES.BLOB_STRING`. This takes the place of the app's own type mapping. */
 const AS_BUFFERS = { 36: Buffer };
@@ -15,14 +15,36 @@ interface SingleClient extends NodeRedisClient {
   destroy(): void;
 }
 
+/** What `createCluster` gives. */
+interface ClusterClient extends NodeRedisClient {
+  readonly masters: readonly unknown[];
+  nodeClient(node: unknown): Promise<{ sendCommand(args: string[]): Promise<unknown> }>;
+}
+
 export function nodeRedisDriver(client: NodeRedisClient): Driver {
   return {
-    isCluster: 'masters' in client,
+    isCluster: isCluster(client),
     run: runnerOn(client),
     openWaiting: isSingle(client)
       ? (replicas, timeout) => openWaiting(client, replicas, timeout)
       : undefined,
+    masters: isCluster(client) ? () => mastersOf(client) : undefined,
   };
+}
+
+function isCluster(client: NodeRedisClient): client is ClusterClient {
+  return 'masters' in client;
+}
+
+function mastersOf(client: ClusterClient): Promise<ClusterNode[]> {
+  const open = async (master: unknown): Promise<ClusterNode> => {
+    const node = await client.nodeClient(master);
+    return {
+      run: (script, args) => node.sendCommand(['EVAL', script, '0', ...args]),
+      clusterNodes: () => node.sendCommand(['CLUSTER', 'NODES']).then(String),
+    };
+  };
+  return Promise.all(client.masters.map(open));
 }
 
 function isSingle(client: NodeRedisClient): client is SingleClient {

@@ -5,6 +5,8 @@ import type {
   Claim,
   ClaimResult,
   IdempotencyStore,
+  KeyState,
+  StoredKey,
   StoreEntry,
   StoreInfo,
 } from '../../core/engine/store.js';
@@ -13,20 +15,43 @@ import { Batcher } from './batcher.js';
 import type { NodeRedisClient, RedisClient } from './client.js';
 import { runScript, type Driver } from './driver.js';
 import { ioredisDriver } from './ioredis.driver.js';
+import { Listing } from './listing.js';
 import { nodeRedisDriver } from './node-redis.driver.js';
+import { DELETE_IF, TIME_LEFT } from './on-call-scripts.js';
 import { ReplicatedWriter } from './replicated.js';
-import { claimResultOf, commandOf, entryOf, isYes } from './script.js';
+import {
+  claimResultOf,
+  commandOf,
+  entryOf,
+  foreignValue,
+  hiddenFromTraces,
+  isUnreadable,
+  isYes,
+  type Reply,
+} from './script.js';
 import { Survey, UNKNOWN, type Servers } from './survey.js';
 
 /** Options of `RedisStore`. */
 export interface RedisStoreOptions {
-  /** Put before each key. Services that share a server each need their own. Default `'idem:'`. */
+  /**
+   * Put before each key. Services that share a server each need their own.
+   * @default 'idem:'
+   */
   prefix?: string;
-  /** How many replicas must have a claim or a result before it counts. Default 0. */
+  /**
+   * How many replicas must have a claim or a result before it counts.
+   * @default 0
+   */
   waitForReplicas?: number;
-  /** How long to wait for them. Keep it under half of `storeTimeout`. Default `'500ms'`. */
+  /**
+   * How long to wait for those replicas. Keep it under half of `storeTimeout`.
+   * @default '500ms'
+   */
   replicaTimeout?: Duration;
-  /** `false` sends one key a command, for proxies. By default keys share one if they share a server. */
+  /**
+   * Whether concurrent calls may share a command. Set `false` behind a proxy. The store then cannot list keys.
+   * @default true
+   */
   batch?: boolean;
 }
 
@@ -47,7 +72,12 @@ const MAX_SQUEEZED = 1024;
 
 const NO_CLAIM = { token: '-', fingerprint: '', lease: 0, ttl: 0 };
 
-/** Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client. */
+/**
+ * Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client.
+ *
+ * @example
+ * IdempotencyModule.forRoot({ store: new RedisStore(new Redis(url), { prefix: 'orders:' }) });
+ */
 export class RedisStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly prefix: string;
@@ -57,7 +87,8 @@ export class RedisStore implements IdempotencyStore {
   private readonly replicated?: ReplicatedWriter;
   private readonly survey: Survey;
   private readonly permit: BatchPermit;
-  private readonly isCluster: boolean;
+  private readonly driver: Driver;
+  private readonly listing: Listing;
   private readonly wantsBatches: boolean;
   private hasBeenFull = false;
 
@@ -72,10 +103,11 @@ export class RedisStore implements IdempotencyStore {
     } = options;
     this.prefix = prefix;
     this.info = { type: 'RedisStore', shared: true, atomic: true, prefix };
-    this.isCluster = driver.isCluster;
+    this.driver = driver;
     // On a Cluster, one call cannot span slots.
     this.wantsBatches = batch && !driver.isCluster;
     this.survey = new Survey(driver, prefix);
+    this.listing = new Listing(driver, this.survey, prefix, !batch);
     this.permit = new BatchPermit(this.survey, this.wantsBatches);
     this.writes = this.calls = new Batcher((input) => runScript(driver, input), this.permit);
     if (waitForReplicas > 0) {
@@ -109,6 +141,25 @@ export class RedisStore implements IdempotencyStore {
 
   delete(key: string): Promise<boolean> {
     return this.calls.add(this.prefix + key, commandOf('delete', NO_CLAIM)).then(isYes);
+  }
+
+  async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    const args = token === undefined ? [state] : [state, hiddenFromTraces(Buffer.from(token))];
+    const input = { keys: [this.prefix + key], args };
+    const reply = (await this.driver.run('eval', DELETE_IF, input)) as Reply;
+    if (isUnreadable(reply)) throw foreignValue();
+    return isYes(reply);
+  }
+
+  async timeLeft(key: string): Promise<number | undefined> {
+    const input = { keys: [this.prefix + key], args: [] };
+    const left = Number(await this.driver.run('eval', TIME_LEFT, input));
+    return left < 0 ? undefined : left;
+  }
+
+  /** As with SCAN, a key may come twice. It throws behind a proxy, and if the servers change meanwhile. */
+  list(prefix: string): AsyncIterable<StoredKey[]> {
+    return this.listing.pages(prefix);
   }
 
   /** Warns if Redis may evict records, or is behind a proxy that the options do not allow for. */
@@ -149,7 +200,7 @@ export class RedisStore implements IdempotencyStore {
         'Allow INFO, or set batch: false.'
       );
     }
-    if (this.isCluster || servers.size === 1) return;
+    if (this.driver.isCluster || servers.size === 1) return;
     const proxy = `The Redis client reaches ${servers.size} servers through a proxy`;
     if (this.wantsBatches) {
       yield `${proxy}, so RedisStore sends one key a command. Set batch: false to declare the proxy.`;

@@ -1,4 +1,5 @@
 import { hash } from 'node:crypto';
+import { refuse } from '../../core/errors.js';
 import type { Claim, ClaimResult, StoreEntry } from '../../core/engine/store.js';
 
 const NO = 0;
@@ -118,17 +119,33 @@ export function pack(commands: readonly Command[]): Buffer[] {
     size += fields.length + RECORD_HEAD + packedPart(record).length;
   }
   const packed = Buffer.allocUnsafe(size);
-  const args: Buffer[] = [packed];
+  const args: Buffer[] = [hiddenFromTraces(packed)];
   let at = 0;
   for (const { fields, record } of commands) {
     const part = packedPart(record);
     at += packed.write(fields, at, 'latin1');
-    at = packed.writeUInt8(part === record ? 0 : args.push(record), at);
+    at = packed.writeUInt8(
+      part === record ? 0 : args.push(hiddenFromTraces(record.subarray())),
+      at,
+    );
     at = packed.writeUInt16BE(part.length, at);
     packed.set(part, at);
     at += part.length;
   }
   return args;
+}
+
+/**
+ * Tracers turn a script's arguments into text for a span, which would then hold the responses of a
+ * whole batch. A client sends a Buffer's bytes, and never asks for its text.
+ */
+export function hiddenFromTraces(argument: Buffer): Buffer {
+  argument.toString = placeholder;
+  return argument;
+}
+
+function placeholder(): string {
+  return '?';
 }
 
 /** A number is text under ioredis's `stringNumbers`. */
@@ -141,6 +158,10 @@ const STATES = { c: 'completed', r: 'running', a: 'abandoned' } as const;
 export function isReply(reply: unknown): reply is Reply {
   if (typeof reply === 'string') return /^-?\d$/.test(reply);
   return typeof reply === 'number' || Buffer.isBuffer(reply);
+}
+
+export function foreignValue(): Error {
+  return refuse.unreadable('Redis holds something else under it');
 }
 
 export function isUnreadable(reply: Reply): boolean {
