@@ -37,8 +37,11 @@ export function compareAndSetStore<Version>(
   };
 }
 
-export type FullStore = IdempotencyStore &
-  Required<Pick<IdempotencyStore, 'deleteIf' | 'timeLeft' | 'list'>>;
+type OnCall = 'deleteIf' | 'timeLeft' | 'list';
+
+export type FullStore = Omit<IdempotencyStore, OnCall> & {
+  readonly [Name in OnCall]: NonNullable<IdempotencyStore[Name]>;
+};
 
 /** The store's methods. `clock` is asked after each read, so a backend may set it by that reply. */
 export function storeOver<Version>(

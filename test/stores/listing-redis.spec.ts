@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import { Cluster, Redis } from 'ioredis';
 import { createClient, createCluster } from 'redis';
-import { CLAIM, fill, listingOf, onCallMethodsOf } from '../support/listing.js';
+import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { appOn, at, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { ask, startCluster, startRedis, startTwemproxy } from '../support/servers/redis.js';
@@ -54,6 +54,21 @@ describeWith(['redis-server'], 'listing one Redis server', () => {
       hash: 'IDEMPOTENCY_RECORD_UNREADABLE',
       text: 'IDEMPOTENCY_RECORD_UNREADABLE',
     });
+  });
+
+  it('gives the service its own keys, and none of a service whose prefix extends its own', async () => {
+    const { prefix } = unique();
+    const open = (suffix) =>
+      appOn(new Redis({ ...at(server), keyPrefix }), { prefix: prefix + suffix });
+    const ours = await open('');
+    await ours.call('ours');
+    for (const suffix of ['eu:', 'v2', ':', 'eu:west:']) {
+      const theirs = await open(suffix);
+      await Promise.all([theirs.call('theirs'), theirs.call('shortened'.repeat(25))]);
+    }
+    const listed: unknown[] = [];
+    for await (const { key, state } of ours.service.list()) listed.push({ key, state });
+    expect(listed).toEqual([{ key: 'ours', state: 'completed' }]);
   });
 
   it('reads no whole record', async () => {
@@ -121,7 +136,8 @@ describeWith(['redis-server', 'nutcracker'], 'listing behind twemproxy', () => {
       const client = new Redis({ ...at(proxy), ...plain });
       let breaks = 0;
       client.on('reconnecting', () => breaks++);
-      const { code, message } = await failureOf(listingOf(storeOn(client, options)));
+      const { service } = await appOn(client, options, { storeTimeout: '10s' });
+      const { code, message } = await failureOf(service.list()[Symbol.asyncIterator]().next());
       expect({ code, message, pong: await client.ping(), breaks }).toEqual({
         code: MISUSE,
         message: expect.stringContaining('proxy'),

@@ -1,6 +1,6 @@
 import type { IdempotencyStore } from 'nestjs-idempotency';
 
-export const CLAIM = {
+const CLAIM = {
   token: 'a',
   fingerprint: 'f',
   lease: 60_000,

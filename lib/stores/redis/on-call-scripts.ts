@@ -3,7 +3,7 @@
  * read the values that it describes.
  */
 
-/** About a millisecond of Redis's time. */
+/** A few milliseconds of Redis's time. */
 const KEYS_PER_PAGE = 500;
 /** Several times a token and a fingerprint, so a listing never copies a large record. */
 const HEAD_BYTES = 256;

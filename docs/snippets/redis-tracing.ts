@@ -1,0 +1,5 @@
+import { IORedisInstrumentation } from '@opentelemetry/instrumentation-ioredis';
+
+// #region commands-only
+new IORedisInstrumentation({ dbStatementSerializer: (command) => command });
+// #endregion
