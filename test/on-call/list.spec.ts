@@ -173,6 +173,20 @@ it("lists a route's header keys under no process, and warns whoever asks by its 
   });
 });
 
+it("takes the empty process of a header's key as a condition on a ref", async () => {
+  const { service, send } = await startRoute('Express', () => 1);
+  await send();
+  await service.execute('key', () => 1, PAY);
+  const outcomes = {};
+  for await (const { ref, process } of service.list()) {
+    outcomes[process!] = await service.inspect(ref, { ...AT, process: '' }).then(
+      (found) => found?.state,
+      (error) => error.code,
+    );
+  }
+  expect(outcomes).toEqual({ '': 'completed', pay: 'IDEMPOTENCY_KEY_INVALID' });
+});
+
 it("lists a mutation's key with its field", async () => {
   const { service, call } = await startMutation(() => 'made');
   await call();

@@ -29,16 +29,16 @@ export async function onCall(
   const live = await startContext({ module: { ...module, store } });
 
   /** `work` calls `hang()` where the process dies. Resolves once the key is abandoned. */
-  async function abandon(key, work = ({ hang }): unknown => hang(), options = {}) {
+  async function abandon(key, work: (given) => unknown = ({ hang }) => hang(), options = {}) {
     const victim = mortal(store);
     const { service } = await startContext({ module: { ...module, store: victim.store } });
     const end = gate();
     const hang = () => (victim.die(), end.pass());
     const given = { ...PAY, ...options };
     const dying = { lease: LEASE, maxRunTime: 5 * LEASE, ...given };
-    void failureOf(
-      service.execute(key, (attempt) => work({ attempt, hang } as never), dying),
-    ).catch(() => undefined);
+    void failureOf(service.execute(key, (attempt) => work({ attempt, hang }), dying)).catch(
+      () => undefined,
+    );
     await end.reached;
     await until(
       'the lease to lapse',

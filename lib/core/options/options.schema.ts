@@ -6,6 +6,8 @@ import { encryptionKey } from './encryption-key.js';
 
 const TRUE_OR_FALSE = { message: 'Write true or false, without quotes.' };
 const BYTES = 'Write a whole number of bytes, such as 1024 * 1024.';
+/** It may be empty, as `list` shows it for a key from a header. */
+const LISTED_PROCESS = { message: "Write a name, such as 'fulfil'." };
 const STATES = ['running', 'abandoned', 'completed'];
 const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
 
@@ -149,17 +151,21 @@ class HandlerSchema extends SelectorSchema {
   @IsFunction('(result) => result.ok') recordIf: unknown;
 }
 
-class ExecuteSchema extends PolicySchema {
+class ServiceSchema extends PolicySchema {
   @Rule((value) => typeof value === 'function' && "Write the tenant's id itself, or false.")
   tenant: unknown;
   @Allow() scope: unknown;
   @Allow() fingerprint: unknown;
-  @IsName('fulfil') process: unknown;
   @IsClass() type: unknown;
   @IsFunction('(result) => result.ok') recordIf: unknown;
 }
 
-class LookupSchema extends ExecuteSchema {
+class ExecuteSchema extends ServiceSchema {
+  @IsName('fulfil') process: unknown;
+}
+
+class LookupSchema extends ServiceSchema {
+  @IsString(LISTED_PROCESS) process: unknown;
   @IsOneOf('header', 'ref') from: unknown;
   @IsName('createOrder') field: unknown;
 }
@@ -171,7 +177,7 @@ class ForgetSchema extends LookupSchema {
 
 class ListSchema {
   @IsOneOf(...STATES) state: unknown;
-  @IsString({ message: "Write a name, such as 'fulfil'." }) process: unknown;
+  @IsString(LISTED_PROCESS) process: unknown;
   @IsOneOf('header') from: unknown;
   @Allow() scope: unknown;
   @Allow() tenant: unknown;
