@@ -10,6 +10,7 @@ import { startProvider, type Moment } from './provider.js';
 
 const ADMIN_TOKEN = 'admin-token';
 const WEBHOOK_SECRET = 'webhook-secret';
+const LONG_KEY = 'k'.repeat(255);
 
 describeWith(['postgres'], 'the sample, after a process was killed in mid-payment', () => {
   let provider: Awaited<ReturnType<typeof startProvider>>, pool: pg.Pool;
@@ -45,7 +46,7 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
   }
 
   const select = async (sql, ...values) => (await pool.query(sql, values)).rows;
-  const rowsOf = (key) => select('SELECT * FROM ledger WHERE reference = $1', key);
+  const rowsOf = (key) => select('SELECT * FROM ledger WHERE reference = $1 ORDER BY entry', key);
   const effectsOf = async (key) => ({
     charges: [...provider.charges.values()].filter(({ reference }) => reference === key).length,
     rows: (await rowsOf(key)).length,
@@ -74,6 +75,7 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
   }
 
   // Starting a process is the slow part, so one kill leaves a key for each test.
+  // Each holds one of the ten connections in the victim's pool, so there is room for no more.
   beforeAll(async () => {
     provider = await startProvider();
     const { url } = await startPostgres();
@@ -95,7 +97,7 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       start({ LEASE: '2s' }),
     ]);
 
-    const charged = ['charged', 'shared', 'raced', 'half-settled', 'overtaken', 'outage'];
+    const charged = ['charged', 'shared', 'raced', 'half-settled', 'overtaken', 'outage', LONG_KEY];
     for (const key of charged) await holdAt('after the charge', () => pay(key, { to: victim }));
     await holdAt('before the charge', () => pay('uncharged', { to: victim }));
     await withLedgerLocked(async () => {
@@ -104,7 +106,12 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       await blocked(2);
       await victim.stop('SIGKILL');
     });
-    await until('the leases to end', async () => (await abandoned()).length === charged.length + 3);
+    // A step has a lease of its own, which may end after its key's.
+    await until('the leases to end', async () => {
+      const keys = await Promise.all((await abandoned()).map(({ ref }) => admin('GET', `/${ref}`)));
+      const isAtRest = keys.every(({ text }) => !text.includes('running'));
+      return isAtRest && keys.length === charged.length + 3;
+    });
   }, 90_000);
 
   afterEach(() => void (provider.hooks = {}));
@@ -149,17 +156,42 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       }).toEqual({ stillListed: undefined, otherAmount: 422 });
     });
 
-    it('lets a payment that died before its charge run again', async () => {
+    it('lets a payment that died before its charge run again, and then leaves it alone', async () => {
       expect({
         status: (await pay('uncharged')).status,
         ...(await effectsOf('uncharged')),
       }).toEqual({ status: 410, charges: 0, rows: 0 });
-      expect((await settle(await refOf('uncharged'))).json).toEqual({ outcome: 'forgotten' });
+      const ref = await refOf('uncharged');
+      expect((await settle(ref)).json).toEqual({ outcome: 'forgotten' });
 
-      const { status, replayed } = await pay('uncharged');
-      expect({ status, replayed, ...(await effectsOf('uncharged')) }).toEqual({
-        status: 201,
-        replayed: false,
+      const charge = gate();
+      provider.hooks = { 'before the charge': charge.pass };
+      const retry = pay('uncharged');
+      await charge.reached;
+      const settleAgain = async () => ({
+        state: await stateOf(ref),
+        status: (await settle(ref)).status,
+      });
+      const whileRunning = await settleAgain();
+      charge.open();
+      expect({
+        retry: (await retry).status,
+        whileRunning,
+        afterwards: await settleAgain(),
+        ...(await effectsOf('uncharged')),
+      }).toEqual({
+        retry: 201,
+        whileRunning: { state: 'running', status: 409 },
+        afterwards: { state: 'completed', status: 409 },
+        charges: 1,
+        rows: 1,
+      });
+    });
+
+    it('settles a key so long that it is listed only by its ref', async () => {
+      await settle(await refOf(undefined));
+      expect({ receipts: [(await pay(LONG_KEY)).json], ...(await effectsOf(LONG_KEY)) }).toEqual({
+        receipts: await rowsOf(LONG_KEY),
         charges: 1,
         rows: 1,
       });
@@ -236,30 +268,9 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       expect({
         webhook: (await settle(ref)).status,
         state: await stateOf(ref),
-        nonsense: (await settle('nonsense')).status,
-      }).toEqual({ webhook: 400, state: 'abandoned', nonsense: 400 });
-    });
-
-    it('leaves a running payment alone, and then a completed one', async () => {
-      const charge = gate();
-      provider.hooks = { 'before the charge': charge.pass };
-      const paying = pay('live');
-      await charge.reached;
-      // The admin routes list only abandoned keys.
-      const ref = (await refOf('outage')).replace('outage', 'live');
-      const whileRunning = { state: await stateOf(ref), status: (await settle(ref)).status };
-      charge.open();
-      await paying;
-      expect({
-        whileRunning,
-        afterwards: { state: await stateOf(ref), status: (await settle(ref)).status },
-        ...(await effectsOf('live')),
-      }).toEqual({
-        whileRunning: { state: 'running', status: 409 },
-        afterwards: { state: 'completed', status: 409 },
-        charges: 1,
-        rows: 1,
-      });
+        settleNonsense: (await settle('nonsense')).status,
+        inspectNonsense: (await admin('GET', '/nonsense')).status,
+      }).toEqual({ webhook: 409, state: 'abandoned', settleNonsense: 409, inspectNonsense: 400 });
     });
   });
 

@@ -20,7 +20,7 @@ export interface Database {
 export interface AppConnection {
   store: IdempotencyStore;
   maxRunTime?: number;
-  /** The ORM's own transaction. The sample's handler calls `create` and `save` on `tx`. */
+  /** The ORM's own transaction. The sample's handler takes `tx` as an `EntityManager`. */
   transaction<T>(work: (tx: unknown) => Promise<T>): Promise<T>;
   /** A controller in the place of the sample's, where `tx` is not TypeORM's. */
   Payments?: new (provider: FakeProvider) => {
