@@ -9,13 +9,25 @@ import { AppTransactor } from './transactions/app-transactor.js';
 
 /** Options of `createIdempotency()`: the module's, and where to log. */
 export interface CreateIdempotencyOptions extends IdempotencyOptions {
-  /** Default: the console, for warnings and errors. */
+  /**
+   * Where the library logs.
+   * @default the console, for warnings and errors only
+   */
   logger?: IdempotencyLogger;
 }
 
 /** What `createIdempotency()` gives. */
 export interface Idempotency extends IdempotencyService {
-  /** Gives each running call 10 seconds to store its result, and then refuses new ones. The store's client stays open. */
+  /**
+   * Waits for running calls to store their results, and then refuses new ones. A hung call is given
+   * 10 seconds. The store's client stays open, so close it afterwards.
+   *
+   * @example
+   * ```ts
+   * await idempotency.close();
+   * await redis.quit();
+   * ```
+   */
   close(): Promise<void>;
 }
 

@@ -40,9 +40,28 @@ export interface ServiceSource {
 
 /** Runs any operation once per key, and shows what the module is doing. */
 export class IdempotencyService {
-  /** The module's options, frozen, with durations in milliseconds. */
+  /**
+   * The module's options with their defaults filled in. It is frozen, and durations are in
+   * milliseconds.
+   *
+   * @example
+   * ```ts
+   * console.log(idempotency.config.ttl); // 86400000
+   * console.log(idempotency.config.toString()); // one line for each option
+   * ```
+   */
   readonly config: ConfigSnapshot;
-  /** What happens to each key, from every entry point. It completes at shutdown. */
+  /**
+   * What happens to each key, from every route, consumer and service call. It completes at
+   * shutdown.
+   *
+   * @example
+   * ```ts
+   * idempotency.events$.subscribe((event) => {
+   *   if (event.type === 'takeover') console.warn(`An attempt at ${event.process} died.`);
+   * });
+   * ```
+   */
   readonly events$: Observable<IdempotencyEvent>;
   private readonly runtime: Runtime;
   private readonly settings: CallSettings;
@@ -56,12 +75,27 @@ export class IdempotencyService {
     this.settings = new CallSettings(runtime.configuration);
   }
 
-  /** Every route, message handler, mutation and method that is protected. */
+  /**
+   * Every route, message handler, mutation and method that is protected, with its options.
+   *
+   * @example
+   * ```ts
+   * for (const { name, config } of idempotency.handlers) console.log(name, config.ttl);
+   * ```
+   */
   get handlers(): ProtectedHandler[] {
     return this.runtime.handlers.map((handler) => ({ ...handler }));
   }
 
-  /** Runs `operation` once per key and gives its result, then and on every later call. An error frees the key. */
+  /**
+   * Runs `operation` once for this key and returns its result. Later calls with the key get the
+   * same result without running it. If it throws, the key is freed and the next call runs it again.
+   *
+   * @example
+   * ```ts
+   * const shipment = await idempotency.execute(order.id, () => fulfil(order), { process: 'fulfil' });
+   * ```
+   */
   async execute<T, Tx = unknown>(
     key: IdempotencyKey,
     operation: (attempt: Attempt<Tx>) => T | Promise<T>,
@@ -70,7 +104,16 @@ export class IdempotencyService {
     return (await this.run(key, operation, options)).value;
   }
 
-  /** Like `execute`, and also says whether the value is a replay. */
+  /**
+   * Like `execute`, and also says whether the value is a replay.
+   *
+   * @example
+   * ```ts
+   * const { value, replayed } = await idempotency.run(order.id, () => fulfil(order), {
+   *   process: 'fulfil',
+   * });
+   * ```
+   */
   async run<T, Tx = unknown>(
     key: IdempotencyKey,
     operation: (attempt: Attempt<Tx>) => T | Promise<T>,
@@ -196,13 +239,30 @@ export class IdempotencyService {
     if (settings.enabled) await ping(this.runtime.gateway, settings);
   }
 
-  /** Middleware that protects routes of Express or node:http. The attempt is at `request.idempotency`. */
+  /**
+   * Middleware that protects routes of Express or node:http. Put it after the body parser and the
+   * sign-in. The attempt is at `request.idempotency`.
+   *
+   * @example
+   * ```ts
+   * app.post('/orders', express.json(), signIn, idempotency.middleware({ required: true }), createOrder);
+   * ```
+   */
   middleware(options: IdempotentOptions = {}): IdempotencyMiddleware {
     const logError = (message: string): void => this.runtime.log.error('middleware', message);
     return middlewareOf(mount(this.runtime, 'middleware', options), logError);
   }
 
-  /** A plugin that protects the routes of the Fastify instance that registers it. */
+  /**
+   * A plugin that protects the routes of the Fastify instance that registers it. Await `register()`
+   * before you declare them.
+   *
+   * @example
+   * ```ts
+   * await fastify.register(idempotency.fastify({ required: true }));
+   * fastify.post('/orders', createOrder);
+   * ```
+   */
   fastify(options: IdempotentOptions = {}): IdempotencyPlugin {
     const protect = mount(this.runtime, 'fastify', options);
     const { configuration, log } = this.runtime;

@@ -24,7 +24,19 @@ export type ConfigErrorCode =
 /** A refusal, a wrong option, or a mistake in the app's own code (`IDEMPOTENCY_MISUSE`). */
 export type IdempotencyErrorCode = RefusalCode | ConfigErrorCode | 'IDEMPOTENCY_MISUSE';
 
-/** Every error that this library raises. */
+/**
+ * The error that this library throws. Its `code` says why.
+ *
+ * @example
+ * ```ts
+ * try {
+ *   await idempotency.execute(order.id, () => fulfil(order), { process: 'fulfil' });
+ * } catch (error) {
+ *   if (error instanceof IdempotencyError && error.retryable) retryIn(error.retryAfter);
+ *   else throw error;
+ * }
+ * ```
+ */
 export class IdempotencyError extends Error {
   override readonly name: string = 'IdempotencyError';
   readonly code: IdempotencyErrorCode;

@@ -5,7 +5,11 @@ import type { Class, Codec } from '../engine/values.js';
 
 /** Options of `jsonCodec`. */
 export interface JsonCodecOptions {
-  /** Classes whose instances are revived. They are stored by name, so a rename breaks a replay. */
+  /**
+   * Classes whose instances replay as instances, at any depth. They are stored by name, so renaming
+   * a class makes its stored results unreadable.
+   * @default []
+   */
   classes?: readonly Class[];
 }
 
@@ -17,7 +21,14 @@ interface Tagged {
 
 type Fields = Record<string, unknown>;
 
-/** The default codec: JSON that keeps `Date`, `BigInt`, `Buffer`, `Map`, `Set` and `undefined`. */
+/**
+ * The default codec: JSON that also keeps `Date`, `BigInt`, `Buffer`, `Map`, `Set` and `undefined`.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ codec: jsonCodec({ classes: [Order, Money] }) });
+ * ```
+ */
 export function jsonCodec({ classes = [] }: JsonCodecOptions = {}): Codec {
   checkClasses(classes);
   const tags = new Map(

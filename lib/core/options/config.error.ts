@@ -2,7 +2,19 @@ import { inspect } from 'node:util';
 import { IdempotencyError, type ConfigErrorCode } from '../errors.js';
 import { isPlainObject } from '../identity/fingerprint.js';
 
-/** A wrong option. It stops the boot, or the service call that it was given to. */
+/**
+ * A wrong option. It stops the boot, or fails the service call that it was given to.
+ *
+ * @example
+ * ```ts
+ * try {
+ *   createIdempotency(options);
+ * } catch (error) {
+ *   if (error instanceof IdempotencyConfigError) console.error(error.option, error.fix);
+ *   throw error;
+ * }
+ * ```
+ */
 export class IdempotencyConfigError extends IdempotencyError {
   override readonly name: string = 'IdempotencyConfigError';
   declare readonly code: ConfigErrorCode;

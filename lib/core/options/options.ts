@@ -5,65 +5,143 @@ import type { Duration } from './duration.js';
 import type { ConfigValidator } from './validators.js';
 
 /**
- * Picks a value out of a call. It is given the request on a route, the payload on a message
- * handler and the arguments object on a mutation, each followed by the `ExecutionContext`.
- * On any other method it is given the arguments. It may be async. Annotate the parameters that you use.
+ * A function that picks a value out of a call. It may be async. It is given the request on a route,
+ * the payload on a message handler and the arguments object on a mutation, each followed by the
+ * `ExecutionContext`. On any other method it is given the method's arguments. Annotate the
+ * parameters that you use, since TypeScript cannot infer them.
  */
 export type Selector = (...args: never[]) => unknown;
 
-/** The backoff of `onConflict: 'wait'`. */
+/** How often a duplicate checks for the first call's result, under `onConflict: 'wait'`. */
 export interface WaitOptions {
-  /** Default 5. */
+  /**
+   * How many more times the duplicate checks before it is refused.
+   * @default 5
+   */
   retries?: number;
-  /** The first pause. Default `'100ms'`. */
+  /**
+   * The first pause between checks.
+   * @default '100ms'
+   */
   interval?: Duration;
-  /** How much longer each pause is than the one before. Default 2. */
+  /**
+   * Each pause is this many times as long as the one before.
+   * @default 2
+   */
   multiplier?: number;
 }
 
-/** Options of the module, of a handler and of a service call alike. */
+/** Options that can be set on the module, on a handler or on a service call. */
 export interface PolicyOptions {
-  /** `false` runs everything and touches no store. Default `true`. */
+  /**
+   * With `false`, every call runs and the store is not used.
+   * @default true
+   */
   enabled?: boolean;
-  /** Refuses what may give a wrong result, where otherwise a warning is logged. Default `false`. */
+  /**
+   * Turns warnings of a possible wrong result into errors, which stop the boot or refuse the call.
+   * @default false
+   */
   strict?: boolean;
-  /** Runs the work in a transaction, and writes its result in that transaction. Default `false`. */
+  /**
+   * Runs the work in a database transaction and writes its result in the same transaction, so that
+   * both commit or neither does. The store must be in that database.
+   * @default false
+   */
   transactional?: boolean;
-  /** The header that carries the key, or `false` to ignore headers. Default `'Idempotency-Key'`. */
+  /**
+   * The header that carries the key, or `false` to ignore headers.
+   * @default 'Idempotency-Key'
+   */
   header?: string | false;
-  /** The HTTP methods that are protected. Default POST, PUT, PATCH and DELETE. */
+  /**
+   * The HTTP methods that are protected. Requests with other methods pass through.
+   * @default ['POST', 'PUT', 'PATCH', 'DELETE']
+   */
   methods?: readonly string[];
-  /** Whether a call with no key is refused rather than run unprotected. Default `false`. */
+  /**
+   * With `true`, a call with no key is refused. With `false`, it runs unprotected.
+   * @default false
+   */
   required?: boolean;
-  /** The longest key, or 0 for no limit. Default 255. */
+  /**
+   * The most characters that a key may have, or 0 for no limit.
+   * @default 255
+   */
   keyMaxLength?: number;
-  /** Keep only the key's SHA-256. With it, a key may be an object. Default `false`. */
+  /**
+   * Keeps only the key's SHA-256, in the store and in events. A key may then be an object.
+   * @default false
+   */
   hashKey?: boolean;
-  /** How long a result replays, from its completion. Default `'24h'`. */
+  /**
+   * How long a result is replayed, counted from when the work finished. A number is milliseconds.
+   * @default '24h'
+   */
   ttl?: Duration;
-  /** How long a dead process blocks a key. Default `'30s'`. */
+  /**
+   * How long a key stays blocked after its process has died. A live process renews the lease, so
+   * the work may take longer than this.
+   * @default '30s'
+   */
   lease?: Duration;
-  /** When the lease of a hung operation is no longer renewed. Default `'1h'`. */
+  /**
+   * After this long the work counts as hung, and its lease is no longer renewed.
+   * @default '1h'
+   */
   maxRunTime?: Duration;
-  /** Which HTTP statuses are recorded. Default: below 500, but not 408, 425 or 429. */
+  /**
+   * Says which HTTP statuses are recorded and replayed. Any other status frees the key, so that a
+   * retry runs the handler again.
+   * @default statuses below 500, except 408, 425 and 429
+   */
   cacheable?: (status: number) => boolean;
-  /** What a duplicate of a running call does. Default `'reject'` for HTTP and GraphQL, else `'wait'`. */
+  /**
+   * What a duplicate does while the first call still runs: `'reject'` refuses it at once, and
+   * `'wait'` waits for the first call's result.
+   * @default 'reject' for HTTP and GraphQL, otherwise 'wait'
+   */
   onConflict?: 'reject' | 'wait';
-  /** The backoff of `'wait'`. Unless it is given, a decorated consumer waits for one lease. */
+  /**
+   * How long a duplicate waits under `onConflict: 'wait'`. If this is not set, a decorated message
+   * handler or method waits for one `lease`.
+   * @default `{ retries: 5, interval: '100ms', multiplier: 2 }`
+   */
   wait?: WaitOptions;
-  /** The pause that a retryable refusal asks for. Default `'1s'`. */
+  /**
+   * How long a refused caller is told to wait before it retries, as in the `Retry-After` header.
+   * @default '1s'
+   */
   retryAfter?: Duration;
-  /** `'reject'` never reruns an attempt that died. Default `'retry'`. */
+  /**
+   * What a retry does if the earlier attempt died, perhaps after its effect: `'retry'` runs the
+   * work again, and `'reject'` refuses with `IDEMPOTENCY_OUTCOME_UNKNOWN`.
+   * @default 'retry'
+   */
   onAbandoned?: 'retry' | 'reject';
-  /** `'proceed'` runs unprotected when the claim fails. Default `'reject'`. */
+  /**
+   * What happens if the store fails before the work starts: `'reject'` refuses the call, and
+   * `'proceed'` runs it unprotected.
+   * @default 'reject'
+   */
   onStoreError?: 'reject' | 'proceed';
-  /** Bytes. A larger result is delivered, and recorded as "done, result not kept". Default 1 MiB. */
+  /**
+   * The largest result that is kept, in bytes. A larger one still reaches its caller, and retries
+   * get `IDEMPOTENCY_RESULT_UNAVAILABLE`.
+   * @default 1048576 (1 MiB)
+   */
   maxResponseSize?: number;
-  /** Bytes that are buffered to fingerprint a body that no parser has read. Default 10 MiB. */
+  /**
+   * The largest request body, in bytes, that is buffered for the fingerprint when no parser has
+   * read it. A larger one gets a 413.
+   * @default 10485760 (10 MiB)
+   */
   maxRequestSize?: number;
   /**
-   * May return a changed copy of what is about to be replayed, which on a route is a `ReplayedResponse`.
-   * The record stays as it is. It may be async. Annotate the parameters that you use.
+   * Changes a result before it is replayed: return the changed copy. On a route it is given a
+   * `ReplayedResponse`. The stored record does not change. It may be async. Annotate the parameters
+   * that you use.
+   * @default results are replayed unchanged
    */
   onReplay?(result: unknown, context?: CallContext): unknown;
 }
@@ -83,69 +161,143 @@ export type TenantSelector = {
 
 /** Options of one operation, for handlers and service calls. */
 export interface OperationOptions {
-  /** The class that a replayed value is revived as. */
+  /**
+   * The class of the result, so that a replayed value is an instance of it too.
+   * @default none: an instance replays as plain data, unless the codec lists its class
+   */
   type?: Class;
-  /** Outside HTTP, `false` frees the key and still returns the result. It may be async. Annotate its parameter. */
+  /**
+   * For work that returns its failures: return `false` to free the key, so that a retry runs again.
+   * The caller still gets the result. It may be async. Annotate its parameter. Routes use
+   * `cacheable` instead.
+   * @default every result is recorded
+   */
   recordIf?(result: unknown): boolean | PromiseLike<boolean>;
 }
 
-/** Options that read a call, for the module and for handlers. */
+/** Options that pick values out of a call, for the module and for handlers. */
 export interface SelectorOptions {
-  /** Keeps tenants apart at every entry point, whatever the scope. `false` turns the module's off. */
+  /**
+   * Gives the tenant's id, so that two tenants never share a key, whatever their `scope`. On a
+   * handler, `false` turns off the module's function.
+   * @default no tenants
+   */
   tenant?: TenantSelector | false;
-  /** Whose key it is: a path, a function, or `false` for one namespace. Default: the signed-in user. */
+  /**
+   * Who a key belongs to, as a dotted path or a function. With `false`, all callers share their
+   * keys.
+   * @default the `id`, `sub`, `userId` or `_id` of `request.user` for HTTP and GraphQL, otherwise none
+   */
   scope?: string | Selector | false;
-  /** What a retry must repeat: a path, a function, all of it, or nothing. Default: on for HTTP and GraphQL. */
+  /**
+   * The data that a retry must repeat, or be refused with `IDEMPOTENCY_KEY_REUSED`. Give a dotted
+   * path, a function, `true` for the whole request or payload, or `false` for none of it.
+   * @default true for HTTP and GraphQL, otherwise false
+   */
   fingerprint?: string | Selector | boolean;
 }
 
 /** Options of `@Idempotent()`. */
 export interface IdempotentOptions extends PolicyOptions, SelectorOptions, OperationOptions {
-  /** Where the key is: a dotted path or a function. On a route, the header wins over it. */
+  /**
+   * Where the key is, as a dotted path such as `'body.id'` or a function. If a request to a route
+   * also has the header, the header is used.
+   * @default the key is read from the header
+   */
   key?: string | Selector;
-  /** The namespace of keys that come from `key`. Pin it to survive a rename. Default `Class.method`. */
+  /**
+   * The operation's name, under which the keys from `key` are stored. Set it, or renaming the class
+   * or the method forgets those keys.
+   * @default the handler's name, as `Class.method`
+   */
   process?: string;
 }
 
 /** Options of `IdempotencyService.execute` and `run`. */
 export interface ExecuteOptions extends PolicyOptions, OperationOptions {
-  /** The operation's name. One key used for two operations needs two names. Default `'default'`. */
+  /**
+   * The operation's name. Two operations that use the same key need different names, or one replays
+   * the other's result.
+   * @default 'default'
+   */
   process?: string;
-  /** Whose key it is, such as a user id. `undefined` is refused. Default `false`: one shared namespace. */
+  /**
+   * Who the key belongs to, such as a user id. If it is given as `undefined` or empty, the call
+   * throws, so that a missing id cannot put two users in one namespace.
+   * @default false: all callers share their keys
+   */
   scope?: unknown;
-  /** Data that a retry must repeat. */
+  /**
+   * The data that a retry must repeat, or be refused with `IDEMPOTENCY_KEY_REUSED`.
+   * @default nothing is compared
+   */
   fingerprint?: unknown;
-  /** The tenant's id, or `false` for none. Default: what the module's `tenant` gives. */
+  /**
+   * The tenant's id, or `false` for no tenant.
+   * @default what the module's `tenant` function gives
+   */
   tenant?: unknown;
 }
 
 /** Says which key `inspect`, `resolve`, `forget` and `deriveKey` mean. */
 export interface LookupOptions extends ExecuteOptions {
-  /** `'header'` addresses a key that a route took from its header, and `'ref'` one from `list` or an event. */
+  /**
+   * Where the key came from: `'header'` if a route took it from its header, and `'ref'` if it is a
+   * `ref` from `list` or an event.
+   * @default a key that is stored under `process`
+   */
   from?: 'header' | 'ref';
-  /** Addresses a mutation's record: the field's alias, or else its name. */
+  /**
+   * For a GraphQL mutation's key: the field's alias, or its name if it has no alias.
+   * @default none: the key is not a mutation's
+   */
   field?: string;
 }
 
 /** Options of record encryption. */
 export interface EncryptionOptions {
-  /** 32 bytes each, or their base64 or hex. The first seals, and any opens. */
+  /**
+   * Required. Keys of 32 bytes each, as bytes, base64 or hex. The first encrypts new records, and
+   * all are tried to decrypt.
+   */
   keys: readonly (string | Uint8Array)[];
-  /** For turning it on in a live system: `'write'`, then `'read'`, then the default, `'refuse'`. */
+  /**
+   * What to do about unencrypted records. `'write'` still writes them, `'read'` only reads them,
+   * and `'refuse'` does neither. To turn encryption on in a live system, deploy the three in that
+   * order.
+   * @default 'refuse'
+   */
   plaintext?: 'write' | 'read' | 'refuse';
 }
 
-/** Callbacks on the event stream. One that throws or rejects is logged, and reaches no request. */
+/**
+ * Callbacks for events. If one throws or rejects, the error is logged and no request is affected.
+ */
 export interface MetricsHooks {
-  /** A replay. */
+  /**
+   * Called when a result is replayed.
+   * @default none
+   */
   onCacheHit?(event: IdempotencyEvent<'hit'>): unknown;
-  /** A won claim. */
+  /**
+   * Called when a call claims its key, so that the work runs.
+   * @default none
+   */
   onCacheMiss?(event: IdempotencyEvent<'miss'>): unknown;
-  /** A status that is not `cacheable`. */
+  /**
+   * Called when a response is not recorded, because its status is not `cacheable`.
+   * @default none
+   */
   onCacheSkip?(event: IdempotencyEvent<'skip'>): unknown;
-  /** A duplicate of a running call. */
+  /**
+   * Called when a duplicate arrives while the first call still runs.
+   * @default none
+   */
   onLockContention?(event: IdempotencyEvent<'contention'>): unknown;
-  /** A store call that failed, or a record that could not be written or read. */
+  /**
+   * Called when a store call fails, or a record cannot be written or read.
+   * @default none
+   */
   onError?(event: IdempotencyEvent<'error'>): unknown;
 }
 
@@ -161,37 +313,87 @@ export interface CallContext {
 
 /** How the library reaches the app's database transactions. */
 export interface TransactionOptions {
-  /** Opens a transaction, calls `work` with it, and commits if that resolves. Default: the store's own driver. */
+  /**
+   * Opens a transaction, calls `work` with it, and commits if `work` resolves. Return its promise.
+   * @default a transaction of the store's own driver
+   */
   run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
-  /** The transaction that the caller is already in, or `undefined`. A call joins it. Provider methods and service calls have no `context`. */
+  /**
+   * Gives the transaction that the caller is already in, or `undefined`. A protected call joins
+   * that transaction. Provider methods and service calls have no `context`.
+   * @default the app's own transactions are not joined
+   */
   current?(context?: CallContext): unknown;
 }
 
 /** Options of `IdempotencyModule.forRoot()`. */
 export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
-  /** Default: a `MemoryStore`, which protects one process only. */
+  /**
+   * Where keys and results are kept.
+   * @default a new `MemoryStore`, which protects one process only
+   */
   store?: IdempotencyStore;
-  /** Needed to use an ORM's transactions, or to join those that the app opens itself. */
+  /**
+   * Set this to use an ORM's transactions, or to join those that the app opens itself.
+   * @default `transactional` work uses the store's own driver
+   */
   transactions?: TransactionOptions;
-  /** `'all'` covers every HTTP route that has no `@SkipIdempotency()`. Default `'decorated'`. */
+  /**
+   * Which HTTP routes are protected: those with `@Idempotent()`, or with `'all'` every route that
+   * has no `@SkipIdempotency()`.
+   * @default 'decorated'
+   */
   routes?: 'decorated' | 'all';
-  /** Set to `true` on replays. Default `'Idempotency-Replayed'`. */
+  /**
+   * The response header that is set to `true` on a replay.
+   * @default 'Idempotency-Replayed'
+   */
   replayHeader?: string;
-  /** Your API's page on idempotency. Refusals name it as their `type`, and in a `Link` header. */
+  /**
+   * The URL of your API's page on idempotency. Refusals give it as their `type`, and in a `Link`
+   * header.
+   * @default none: `type` is 'about:blank'
+   */
   documentationUrl?: string;
-  /** The deadline of one store call. Default `'2s'`. */
+  /**
+   * How long one store call may take before it counts as failed.
+   * @default '2s'
+   */
   storeTimeout?: Duration;
-  /** How long a message waits in this process for the store to return. Default `'10m'`. */
+  /**
+   * How long a message may wait in this process to be tried again, as when the store is down.
+   * @default '10m'
+   */
   maxHoldTime?: Duration;
-  /** How many messages may wait like that at once. Default 10,000. */
+  /**
+   * How many messages may wait in this process at once.
+   * @default 10000
+   */
   maxHeldMessages?: number;
-  /** Default `jsonCodec()`. */
+  /**
+   * Turns returned values into bytes for the store, and back.
+   * @default jsonCodec()
+   */
   codec?: Codec;
-  /** Seals records with AES-256-GCM. */
+  /**
+   * Encrypts stored results with AES-256-GCM.
+   * @default results are not encrypted
+   */
   encryption?: EncryptionOptions;
-  /** Your own rules, for the module, each handler and each service call. */
+  /**
+   * Your own rules for options. They check the module, each handler and each service call.
+   * @default []
+   */
   validators?: readonly ConfigValidator[];
+  /**
+   * Callbacks for counting replays, first runs, duplicates and errors.
+   * @default none
+   */
   metrics?: MetricsHooks;
-  /** Told of each store call that failed, and each record that could not be written or read. */
+  /**
+   * Called when a store call fails, or a record cannot be written or read. The error is logged
+   * either way.
+   * @default none
+   */
   onError?: (error: Error, event: IdempotencyEvent<'error'>) => unknown;
 }

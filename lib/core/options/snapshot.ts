@@ -64,7 +64,10 @@ export interface ConfigData {
   readonly validators: number;
 }
 
-/** A frozen `ConfigData` that prints. Neither form holds a secret, and both write durations as `1h`. */
+/**
+ * A frozen `ConfigData` that can be printed. `toJSON()` and `toString()` write durations as text,
+ * such as `1h`, and hold no secret.
+ */
 export interface ConfigSnapshot extends ConfigData {
   toJSON(): Record<string, unknown>;
   /** One line for each option. */
@@ -115,7 +118,16 @@ export function snapshotOf(data: ConfigData): ConfigSnapshot {
   );
 }
 
-/** Compares two snapshots. Either may be the JSON form, as saved from another deployment. */
+/**
+ * Lists the options that differ between two snapshots. Either may be the result of `toJSON()`, as
+ * saved from another deployment.
+ *
+ * @example
+ * ```ts
+ * const diff = diffConfig(saved, idempotency.config);
+ * if (diff.hasDiff) console.log(diff.toString()); // ttl: 24h -> 1h
+ * ```
+ */
 export function diffConfig(
   a: ConfigSnapshot | Record<string, unknown>,
   b: ConfigSnapshot | Record<string, unknown>,

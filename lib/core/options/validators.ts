@@ -3,7 +3,9 @@ import { IdempotencyConfigError, UNMET } from './config.error.js';
 import { durationAdvice, formatDuration, toMilliseconds, type Duration } from './duration.js';
 import type { ConfigSnapshot } from './snapshot.js';
 
-/** A rule of your own. It fails by returning `false`, a message or an error, or by throwing. */
+/**
+ * Your own rule for options. It fails by returning `false`, a message or an error, or by throwing.
+ */
 export type ConfigValidator = (
   config: ConfigSnapshot,
 ) => boolean | string | Error | undefined | void;
@@ -11,7 +13,14 @@ export type ConfigValidator = (
 /** A preset or a combination of validators. */
 export interface PresetValidator {
   (config: ConfigSnapshot): Error | undefined;
-  /** The same rule, with this text as its advice. */
+  /**
+   * The same rule, with this text in its error.
+   *
+   * @example
+   * ```ts
+   * maxTtl('24h').withMessage('We keep responses for a day at most.');
+   * ```
+   */
   withMessage(text: string): PresetValidator;
 }
 
@@ -24,13 +33,27 @@ class Violation extends Error {
   }
 }
 
-/** The TTL must be `limit` or less. */
+/**
+ * A validator: `ttl` must be `limit` or less.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ validators: [maxTtl('7d')] });
+ * ```
+ */
 export function maxTtl(limit: Duration): PresetValidator {
   const most = bound('maxTtl', limit);
   return rule('ttl', ({ ttl }) => ttl <= most, `Write a ttl of at most ${formatDuration(most)}.`);
 }
 
-/** The TTL must be `limit` or more. */
+/**
+ * A validator: `ttl` must be `limit` or more.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ validators: [minTtl('1h')] });
+ * ```
+ */
 export function minTtl(limit: Duration): PresetValidator {
   const least = bound('minTtl', limit);
   return rule(
@@ -40,7 +63,14 @@ export function minTtl(limit: Duration): PresetValidator {
   );
 }
 
-/** The TTL must lie from `min` to `max`. */
+/**
+ * A validator: `ttl` must be at least `min` and at most `max`.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ validators: [ttlRange('1h', '7d')] });
+ * ```
+ */
 export function ttlRange(min: Duration, max: Duration): PresetValidator {
   const [least, most] = [bound('ttlRange', min), bound('ttlRange', max)];
   if (least > most) {
@@ -55,7 +85,15 @@ export function ttlRange(min: Duration, max: Duration): PresetValidator {
   );
 }
 
-/** The header, as it was typed, must match. `header: false` passes. */
+/**
+ * A validator: the `header` option, in the letter case that you wrote, must match `pattern`.
+ * `header: false` passes.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ validators: [keyHeaderPattern(/Idempotency-Key$/)] });
+ * ```
+ */
 export function keyHeaderPattern(pattern: RegExp): PresetValidator {
   if (!types.isRegExp(pattern)) {
     throw new IdempotencyConfigError('MISSING_KEY_HEADER_PATTERN', {
@@ -70,7 +108,15 @@ export function keyHeaderPattern(pattern: RegExp): PresetValidator {
   return rule('header', matches, `Write a header that matches ${String(pattern)}.`);
 }
 
-/** The header must be one of these, in any letter case. `header: false` passes. */
+/**
+ * A validator: the `header` option must be one of these, in any letter case. `header: false`
+ * passes.
+ *
+ * @example
+ * ```ts
+ * IdempotencyModule.forRoot({ validators: [allowedKeyHeaders('Idempotency-Key')] });
+ * ```
+ */
 export function allowedKeyHeaders(...names: string[]): PresetValidator {
   checkArguments('allowedKeyHeaders', names, 'string', "allowedKeyHeaders('Idempotency-Key')");
   const allowed = names.map((name) => name.toLowerCase());
@@ -79,13 +125,31 @@ export function allowedKeyHeaders(...names: string[]): PresetValidator {
   return rule('header', isAllowed, `Write one of these headers: ${names.join(', ')}.`);
 }
 
-/** Every validator must pass. They run in order, up to the first failure. */
+/**
+ * Combines validators so that every one must pass. They run in order, and stop at the first
+ * failure.
+ *
+ * @example
+ * ```ts
+ * const policy = all(minTtl('1h'), allowedKeyHeaders('Idempotency-Key'));
+ * IdempotencyModule.forRoot({ validators: [policy.withMessage('Follow the API guidelines.')] });
+ * ```
+ */
 export function all(...validators: ConfigValidator[]): PresetValidator {
   checkArguments('all', validators, 'function', "all(minTtl('1h'), maxTtl('7d'))");
   return preset((config) => firstViolation(validators, config));
 }
 
-/** At least one validator must pass. They run in order, up to the first that does. */
+/**
+ * Combines validators so that at least one must pass. They run in order, and stop at the first that
+ * passes.
+ *
+ * @example
+ * ```ts
+ * const shortOrEncrypted = any(maxTtl('24h'), ({ encryption }) => encryption !== false);
+ * IdempotencyModule.forRoot({ validators: [shortOrEncrypted] });
+ * ```
+ */
 export function any(...validators: ConfigValidator[]): PresetValidator {
   checkArguments('any', validators, 'function', "any(maxTtl('1h'), minTtl('7d'))");
   return preset((config) => {

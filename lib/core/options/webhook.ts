@@ -2,11 +2,18 @@ import { IdempotencyConfigError } from './config.error.js';
 import type { IdempotentOptions, Selector } from './options.js';
 import { merge } from './settings.js';
 
-/** Options of `@IdempotentWebhook()`. Any but `key` and `process` replace its defaults. */
+/**
+ * Options of `@IdempotentWebhook()`. It has defaults of its own, which you can override: `header`,
+ * `scope` and `fingerprint` are `false`, `required` is `true`, `ttl` is `'7d'`, and only 2xx
+ * statuses are `cacheable`.
+ */
 export interface WebhookOptions extends IdempotentOptions {
-  /** Where the event's id is, such as `'body.id'`. */
+  /** Required. Where the event's id is, such as `'body.id'`. */
   key: string | Selector;
-  /** A name for this endpoint alone. Two with one name would each skip the events that the other has had. */
+  /**
+   * Required. A name that only this endpoint uses. If two endpoints share a name, each skips the
+   * events that the other has handled.
+   */
   process: string;
 }
 
