@@ -47,3 +47,5 @@ for (const page of pages) {
     }
   }
 }
+
+if (!process.argv.includes('--update')) await import('./check-comments.js');
