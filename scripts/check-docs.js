@@ -6,6 +6,7 @@ import { dirname, join } from 'node:path';
 const pages = [
   'README.md',
   'CONTRIBUTING.md',
+  'sample/README.md',
   ...readdirSync('docs', { recursive: true, encoding: 'utf8' })
     .filter((name) => name.endsWith('.md') && !name.endsWith('.api.md'))
     .map((name) => `docs/${name}`),
@@ -20,6 +21,16 @@ function snippet(source) {
     new RegExp(`^( *)// #region ${region}\\n([^]*?)^ *// #endregion`, 'm').exec(text) ?? [];
   if (body === undefined) throw new Error(`${file} has no region ${region}.`);
   return body.replace(new RegExp(`^${indent}`, 'gm'), '');
+}
+
+/** @param {string} page */
+function anchorsOf(page) {
+  return [...readFileSync(page, 'utf8').matchAll(/^#+ (.+)$/gm)].map(([, heading = '']) =>
+    heading
+      .toLowerCase()
+      .replace(/[^\w -]/g, '')
+      .replaceAll(' ', '-'),
+  );
 }
 
 /** @param {string} fault */
@@ -41,9 +52,11 @@ for (const page of pages) {
   if (process.argv.includes('--update')) writeFileSync(page, fresh);
   else if (fresh !== text) fail(`${page} is out of date. Run: node scripts/check-docs.js --update`);
 
-  for (const [, target = ''] of text.matchAll(/\]\((?!https?:|#)([^)#]+)/g)) {
-    if (!existsSync(join(dirname(page), target))) {
-      fail(`${page} links to ${target}, which does not exist.`);
+  for (const [, path = '', anchor] of text.matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)/g)) {
+    const target = path ? join(dirname(page), path) : page;
+    if (!existsSync(target)) fail(`${page} links to ${path}, which does not exist.`);
+    else if (anchor && !anchorsOf(target).includes(anchor)) {
+      fail(`${page} links to ${path}#${anchor}, which is no heading there.`);
     }
   }
 }
