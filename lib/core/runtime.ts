@@ -82,7 +82,8 @@ export class Runtime {
     const isStrict = this.configuration.isStrict(layers);
     if (isStrict && settings.key !== undefined && settings.process === undefined) {
       refuseOptions(
-        "Its keys would be stored under its name, and a rename would forget them. Set process, such as process: 'refund'.",
+        'Its keys would be stored under its name, and a rename would forget them. Set process, such as ' +
+          `process: 'refund'. If it has live keys, keep them with process: '${name}'.`,
         name,
       );
     }

@@ -308,7 +308,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     const { route, process } = this.call.origin;
     this.route.warnOnce(
       `A request to ${route ?? process} was answered with a timeout's status, and its handler gave no other answer within ` +
-        'one lease. Its key becomes abandoned, so a retry may run it again. Raise lease, or in Nest await the work.',
+        'one lease. Its key becomes abandoned, so a retry may run it again. In Nest, await the work in the handler. Otherwise raise lease.',
     );
   }
 

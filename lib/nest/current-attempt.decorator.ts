@@ -13,7 +13,9 @@ const AttemptParameter = createParamDecorator(
         ? (protectionOf(context.getArgByIndex(0)) ?? {})
         : stateOf(context);
     if (!state) {
-      throw misuse('@CurrentAttempt() needs a message whose payload or context is an object.');
+      throw misuse(
+        '@CurrentAttempt() needs a message whose payload or context is an object. Send an object as the payload.',
+      );
     }
     return state.attempt ?? new CallAttempt();
   },

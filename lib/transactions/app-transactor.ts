@@ -86,7 +86,9 @@ export class AppTransactor implements Transactor {
     if (!last) throw misuse('transactions.run() ended before the work did. Return its promise.');
     if ('error' in last) throw last.error;
     if (!last.isFailure && (await recorder?.fate()) === 'rolled back') {
-      throw misuse('transactions.run() resolved, but its transaction was rolled back.');
+      throw misuse(
+        'transactions.run() resolved, but its transaction was rolled back. Have it reject after a rollback.',
+      );
     }
     return last.result;
   }

@@ -53,14 +53,15 @@ export class AdminController {
   @Post(':ref/settle')
   @HttpCode(200)
   async settle(@Param('ref') ref: string): Promise<Settlement> {
-    const refusal = new ConflictException('This is not the ref of an abandoned payment.');
-    if (!(await this.isAbandonedPayment(ref))) throw refusal;
-
     const at = { from: 'ref' } as const;
+    const refusal = new ConflictException('This key is not abandoned.');
+    if ((await this.idempotency.inspect(ref, at))?.state !== 'abandoned') throw refusal;
+
     const providerKey = await this.idempotency.deriveKey(ref, 'charge', at);
     const charged = await findCharge(this.provider.url, providerKey);
     if (!charged) {
-      // No money has moved, so the client's retry may run.
+      // No money has moved, so the retry may run. The key of an order or a webhook ends here too,
+      // which is safe only because their retries would take over anyway.
       const options = { ...at, ifState: 'abandoned', keepSteps: true } as const;
       if (!(await this.idempotency.forget(ref, options))) throw refusal;
       return { outcome: 'forgotten' };
@@ -76,17 +77,6 @@ export class AdminController {
     );
     if (!isResolved) throw refusal;
     return { outcome: 'resolved', receipt };
-  }
-
-  /**
-   * A webhook's or a message's key names its process, and a client's key does not. So an order's
-   * passes too. It has no charge, and is freed, which lets it run again as its retry would anyway.
-   */
-  private async isAbandonedPayment(ref: string): Promise<boolean> {
-    for await (const key of this.idempotency.list({ state: 'abandoned' })) {
-      if (key.ref === ref) return !key.process;
-    }
-    return false;
   }
   // #endregion
 }

@@ -3,7 +3,6 @@ import type { Request } from 'express';
 import { config } from '../config.js';
 import { isSameSecret } from '../secrets.js';
 
-// #region guard
 /** Refuses everyone until a token is configured. */
 @Injectable()
 export class AdminGuard implements CanActivate {
@@ -13,4 +12,3 @@ export class AdminGuard implements CanActivate {
     return isSameSecret(given, `Bearer ${config.adminToken}`);
   }
 }
-// #endregion

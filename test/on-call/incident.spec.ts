@@ -263,14 +263,12 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       });
     });
 
-    it("refuses a webhook's ref, and text that is no ref", async () => {
-      const ref = await refOf('event');
+    it("frees a webhook's key, and refuses text that is no ref", async () => {
       expect({
-        webhook: (await settle(ref)).status,
-        state: await stateOf(ref),
+        webhook: (await settle(await refOf('event'))).json,
         settleNonsense: (await settle('nonsense')).status,
         inspectNonsense: (await admin('GET', '/nonsense')).status,
-      }).toEqual({ webhook: 409, state: 'abandoned', settleNonsense: 409, inspectNonsense: 400 });
+      }).toEqual({ webhook: { outcome: 'forgotten' }, settleNonsense: 400, inspectNonsense: 400 });
     });
   });
 

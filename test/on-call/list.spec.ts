@@ -80,8 +80,8 @@ describe('the filters', () => {
   });
 
   it.each([
-    [{ tenant: undefined }, 'The tenant names nobody'],
-    [{ scope: '' }, 'The scope names nobody'],
+    [{ tenant: undefined }, 'The tenant is undefined or empty'],
+    [{ scope: '' }, 'The scope is undefined or empty'],
     [{ state: 'stuck' }, "'abandoned'"],
     [{ tennant: 'a' }, 'Write "tenant"'],
   ])('%o is refused', async (filter, message) => {
@@ -124,15 +124,17 @@ describe('a ref', () => {
     await fc.assert(property, { seed: 19, numRuns: 100 });
   });
 
-  it('is all that is listed of a key that was shortened, and no filter lets that through', async () => {
+  it('is all that is listed of a key that was shortened, which a filter leaves out with a warning', async () => {
     const { service } = await startContext();
     await service.execute('k'.repeat(250), (attempt) => attempt.step('charge', () => 1), PAY);
     expect({
       all: await collect(service.list()),
       filtered: await collect(service.list({ process: 'pay' })),
+      warnings: logged('warn'),
     }).toEqual({
       all: [{ ref: expect.any(String), state: 'completed', expiresAt: expect.any(Date) }],
       filtered: [],
+      warnings: [expect.stringContaining('filter by state alone')],
     });
   });
 

@@ -311,8 +311,16 @@ describe('ping', () => {
     ['hangs', () => tampered(new MemoryStore(), { claim: () => gate().pass().then(down) })],
     ['is full', () => new MemoryStore({ maxBytes: 1 })],
   ])('rejects if the store %s', async (_, newStore) => {
-    const { service } = await startContext({ module: { store: newStore(), storeTimeout: 50 } });
-    expect(await codeOf(service.ping())).toBe('IDEMPOTENCY_STORE_UNAVAILABLE');
+    const { service, events } = await startContext({
+      module: { store: newStore(), storeTimeout: 50 },
+    });
+    expect({
+      code: await codeOf(service.ping()),
+      events: events.map(({ type, process, ref }) => ({ type, process, ref })),
+    }).toEqual({
+      code: 'IDEMPOTENCY_STORE_UNAVAILABLE',
+      events: [{ type: 'error', process: 'ping', ref: undefined }],
+    });
   });
 
   it('leaves no key behind', async () => {

@@ -83,7 +83,7 @@ export class CallAttempt implements RunningAttempt {
     }
     if (!this.#transacting) {
       throw misuse(
-        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected.`,
+        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected. Add @Idempotent() to it.`,
       );
     }
     const { transactor } = this.#transacting;

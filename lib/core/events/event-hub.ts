@@ -64,12 +64,8 @@ export class EventHub implements Reporter {
 
   private readonly publish = (call: Call, detail: EventDetail): void => {
     if (call.isStep && detail.type !== 'error') return;
-    this.events.next({
-      ...detail,
-      ...call.origin,
-      key: call.key,
-      ref: refOf(call.parentKey ?? call.storeKey),
-    });
+    const ref = call.key ? refOf(call.parentKey ?? call.storeKey) : undefined;
+    this.events.next({ ...detail, ...call.origin, key: call.key, ref });
   };
 
   /** At shutdown a call gets the same code, though no store call has failed. */

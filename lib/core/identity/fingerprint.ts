@@ -29,7 +29,9 @@ export function doubtsOf(owner: string, warn: (message: string) => void): Doubts
       const place = holds(`an instance of ${className}`);
       const fix = 'Give the class a toJSON(), or pick its value out as text.';
       if (isOpaque) {
-        throw new OpaqueValue(`${place}, whose state is private, so all look alike. ${fix}`);
+        throw new OpaqueValue(
+          `${place}, whose state is private, so two of them cannot be told apart. ${fix}`,
+        );
       }
       warn(`${place}. It is compared by its public fields, and may have other state. ${fix}`);
     },

@@ -40,6 +40,6 @@ function digestOf(wanted: Wanted, option: 'tenant' | 'scope'): string | undefine
   // A missing id must not open everybody's keys.
   if (text !== undefined) return idDigest(text);
   throw misuse(
-    `The ${option} names nobody. Give an id, or false for the keys that have no ${option}, or leave it out.`,
+    `The ${option} is undefined or empty, or is no id. Give an id, or false for the keys that have no ${option}, or leave it out.`,
   );
 }

@@ -17,7 +17,9 @@ export function refCall(ref: unknown, policy: Policy, options: LookupOptions): C
     throw refuse.keyInvalid("is not a ref. Take one from list() or an event, or drop from: 'ref'");
   }
   if (!keyFilterOf(options).matches(parts)) {
-    throw refuse.keyInvalid('is a ref that does not show the given tenant, scope and process');
+    throw refuse.keyInvalid(
+      'is the ref of another tenant, scope or process, or of a key too long to tell',
+    );
   }
   return {
     key: parts.key ?? refOf(storeKey),

@@ -78,7 +78,9 @@ function scopeOf(options: LookupOptions, doubts: Doubts): string | undefined {
   if (!('scope' in options) || options.scope === false) return undefined;
   const scope = scopeText(options.scope, doubts);
   if (scope === undefined) {
-    throw misuse('The scope names nobody. Give an id, or false for the shared namespace.');
+    throw misuse(
+      'The scope names nobody: it is undefined or empty. Give an id, or false for the shared namespace.',
+    );
   }
   return scope;
 }

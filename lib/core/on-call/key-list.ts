@@ -23,6 +23,10 @@ export interface ListedKey {
   readonly expiresAt: Date;
 }
 
+const SHORTENED_KEY_WARNING =
+  'list() left out a key that is so long that the store has only its hash, which shows no tenant, scope ' +
+  'or process. To see it, filter by state alone.';
+
 /** Asks for one page at a time, and only when the last has been used up. */
 export async function* listKeys(
   { store, configuration, handlers, log }: Runtime,
@@ -36,8 +40,12 @@ export async function* listKeys(
     const readAt = Date.now();
     for (const { key: storeKey, state, timeLeft } of page) {
       const parts = (options.state ?? state) === state && partsOf(storeKey);
-      if (!parts || !filter.matches(parts)) continue;
+      if (!parts) continue;
       const { key, process, field } = parts;
+      if (!filter.matches(parts)) {
+        if (key === undefined) log.warnOnce(SHORTENED_KEY_WARNING);
+        continue;
+      }
       yield {
         ref: refOf(storeKey),
         ...(key !== undefined && { key, process }),

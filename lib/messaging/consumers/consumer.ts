@@ -31,7 +31,7 @@ export interface Consumer {
 export type ConsumerAdapter = (key: unknown, value: never) => Consumer | undefined;
 
 export const BATCH_ADVICE = 'Call IdempotencyService.execute() for each of its messages instead.';
-export const BATCH_WARNING = `cannot protect a batch, since a redelivery is batched anew. ${BATCH_ADVICE}`;
+export const BATCH_WARNING = `cannot protect a batch, since its messages may come again in other batches. ${BATCH_ADVICE}`;
 
 /** What the handler itself has returned or thrown. */
 export function passOn(ending: Ending): unknown {

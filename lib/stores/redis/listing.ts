@@ -84,7 +84,7 @@ export class Listing {
     const servers = await this.survey.servers();
     if (servers.has(UNKNOWN)) {
       throw cannotList(
-        'Redis does not let a script read INFO, which rules out a proxy. Allow INFO.',
+        'Redis does not let a script read INFO, so there may be a proxy that hides some servers. Allow INFO.',
       );
     }
     if (servers.size > 1) throw cannotList(`the client reaches ${servers.size} servers. ${proxy}.`);

@@ -12,7 +12,7 @@ export interface Adapter<Tx = never> {
 
 export function notATransaction(): Error {
   return misuse(
-    'The record needs an open transaction, which a pool or a root client is not. Pass on what your ' +
+    'The record needs an open transaction, and was given something else, such as a pool. Pass on what your ' +
       "database library gives a transaction's callback, or the connection that ran BEGIN.",
   );
 }
