@@ -67,14 +67,12 @@ export class ShipOrderHandler {
 type Member = { user?: { organisation: string } };
 
 export const tenantsFromUser = () =>
-  // #region organisation
   IdempotencyModule.forRoot({
     strict: true, // anything but a route is refused until it has a tenant of its own
     tenant: (context) =>
       context?.getType() === 'http' &&
       context.switchToHttp().getRequest<Member>().user?.organisation,
   });
-// #endregion
 
 export const scopeFromApiKey = () =>
   // #region lookup
@@ -195,7 +193,6 @@ export class ShopController {
     return { id, url: signUrl(id) };
   }
 
-  // #region webhook
   @Post('webhooks/stripe')
   @UseGuards(StripeSignature)
   @IdempotentWebhook({ key: 'body.id', process: 'stripe', tenant: false })
@@ -204,7 +201,6 @@ export class ShopController {
     if (!(await this.shop.hasOrder(orderId))) throw new NotFoundException(); // Stripe sends it again
     await this.shop.act('mark paid', orderId);
   }
-  // #endregion
 }
 
 @Injectable()

@@ -5,15 +5,6 @@ interface Provider {
   find(key: string): Promise<{ id: string } | undefined>;
 }
 
-export async function showAbandoned(idempotency: IdempotencyService): Promise<void> {
-  // #region find
-  for await (const { ref, key, process } of idempotency.list({ state: 'abandoned' })) {
-    const found = await idempotency.inspect(ref, { from: 'ref' });
-    console.log(ref, key, process, found?.steps); // steps: [{ name: 'charge', state: 'completed' }]
-  }
-  // #endregion
-}
-
 export async function settlePayments(
   idempotency: IdempotencyService,
   provider: Provider,

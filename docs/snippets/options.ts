@@ -8,7 +8,6 @@ import {
   minTtl,
   type IdempotencyService,
 } from 'nestjs-idempotency';
-import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
 
 // #region async
@@ -37,13 +36,3 @@ export function compare(idempotency: IdempotencyService, saved: Record<string, u
   if (diff.hasDiff) console.log(diff.toString()); // ttl: 24h -> 1h
   // #endregion
 }
-
-// #region production
-IdempotencyModule.forRootAsync({
-  useFactory: async () => {
-    const store = new PostgresStore(process.env.DATABASE_URL);
-    await store.migrate();
-    return { store, strict: true };
-  },
-});
-// #endregion
