@@ -5,6 +5,7 @@ import { stopPrograms } from '../test/support/servers/process.js';
 import { DATABASES } from './databases.js';
 import { buildEarlier } from './earlier.js';
 import { comparePlain, compareSizes, compareUnprotected, compareWith } from './http.js';
+import { measureListing } from './listing.js';
 import { profileHttp } from './profile.js';
 import { measureScale } from './scale.js';
 import { measureService } from './service.js';
@@ -46,6 +47,7 @@ const PARTS: Record<string, () => Promise<void>> = {
   databases: () => compareDatabases(values.database, CALL_ROUNDS),
   sizes: () => compareSizes(setting),
   scale: measureScale,
+  listing: () => measureListing(setting.stores, values.database),
   profile: () => profileHttp(setting),
 };
 

@@ -60,8 +60,8 @@ export class AdminController {
     const providerKey = await this.idempotency.deriveKey(ref, 'charge', at);
     const charged = await findCharge(this.provider.url, providerKey);
     if (!charged) {
-      // No money has moved, so the retry may run. The key of an order or a webhook ends here too,
-      // which is safe only because their retries would take over anyway.
+      // The provider has no charge, so let the retry run. Keys of orders and webhooks also reach
+      // this branch. That is safe here, because they use onAbandoned: 'retry'.
       const options = { ...at, ifState: 'abandoned', keepSteps: true } as const;
       if (!(await this.idempotency.forget(ref, options))) throw refusal;
       return { outcome: 'forgotten' };
