@@ -3,7 +3,6 @@ import type { Attempt } from '../core/engine/attempt.js';
 import type { Call, Origin } from '../core/engine/call.js';
 import { CallAttempt } from '../core/engine/call-attempt.js';
 import { isRefusal } from '../core/errors.js';
-import { noteRefusedKey } from '../core/events/refused-key.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { afterArrivals } from './arrivals.js';
 import type { Driver } from './driver.js';
@@ -18,12 +17,7 @@ import {
   type Protection,
 } from './request/protection.js';
 import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
-import {
-  callOfRequest,
-  headerKeyOf,
-  needsProtection,
-  refusedHeaderKey,
-} from './request/request-call.js';
+import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
 import { splitUrl } from './request/target.js';
 import { isGone } from './response/connection.js';
 import { isFailing } from './response/detach.js';
@@ -95,13 +89,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     const { key, tenant, scope, fingerprint, maxRequestSize } = this.rules.settings;
     const headerKey = headerKeyOf(this.rules, request);
     const mayReadBody = headerKey === undefined ? key : fingerprint || scope || tenant;
-    let readable: HttpRequest = request;
-    try {
-      if (mayReadBody) readable = await withBodyPreview(request, maxRequestSize);
-    } catch (error) {
-      if (headerKey === undefined) throw error;
-      throw noteRefusedKey(error, refusedHeaderKey(this.rules, request, headerKey));
-    }
+    const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
     const inputs = [readable, new PlainContext(readable, response)] as const;
     return callOfRequest(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
   }

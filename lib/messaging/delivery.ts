@@ -1,7 +1,7 @@
 import { pauses as backoffOf } from '../core/engine/backoff.js';
 import type { Holds } from '../core/engine/holds.js';
 import { isFailedLookup } from '../core/callbacks.js';
-import { IdempotencyError } from '../core/errors.js';
+import { IdempotencyError, isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import type { Runtime } from '../core/runtime.js';
 import type { Caller, Message } from './message.js';
@@ -84,6 +84,7 @@ function reportRejection(
     if (message.hearsRefusal?.(outcome) ?? message.isAwaited) hub.refused(error, origin, call);
     return;
   }
+  if (message.isAwaited && isRefusal(error)) return hub.refused(error, origin, call);
   hub.rejected(error, origin, call);
   if (message.isAwaited) return;
   const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';

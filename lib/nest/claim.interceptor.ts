@@ -1,7 +1,6 @@
 import {
   Inject,
   Injectable,
-  Logger,
   Optional,
   type CallHandler,
   type ExecutionContext,
@@ -35,7 +34,8 @@ export class CallInterceptor implements NestInterceptor {
       );
     }
     if (isMock(registry)) {
-      new Logger('Idempotency').warn(
+      // A testing module's logger drops warnings.
+      console.warn(
         '@Idempotent() does nothing in this testing module. To test it, import IdempotencyModule.forRoot().',
       );
     }

@@ -1,7 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../core/engine/call.js';
 import { misuse } from '../core/errors.js';
-import { underKey } from '../core/events/refused-key.js';
 import { scopeText, storeKeyOf, subKeyOf } from '../core/identity/keys.js';
 import {
   acceptKey,
@@ -59,16 +58,14 @@ export async function callOfMutation(
   const { fingerprint: picker } = settings;
   const picked =
     typeof picker === 'boolean' ? picker && otherArgs : await pickFingerprint(rules, inputs);
-  const keyOfMutation = storeKeyOf({ tenant, scope }, origin.process, key);
-  const storeKey = subKeyOf(keyOfMutation, 'field', pathText(path));
-  return underKey({ key, storeKey }, () => ({
+  return {
     key,
-    storeKey,
+    storeKey: subKeyOf(storeKeyOf({ tenant, scope }, origin.process, key), 'field', pathText(path)),
     fingerprint: fingerprintExactly([picked, credentials], request, rules.doubts),
     policy: settings,
     origin,
     hasScope: scope !== undefined,
-  }));
+  };
 }
 
 async function callerWithoutRequest(rules: HandlerRules, inputs: unknown[]): Promise<Caller> {

@@ -3,7 +3,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../core/engine/call.js';
 import { refuse } from '../core/errors.js';
-import { noteRefusedKey } from '../core/events/refused-key.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { andThen, type MaybeAsync } from '../core/maybe-async.js';
 import { invocationOf } from './internals/invocation.js';
@@ -46,7 +45,7 @@ export function keepPromise(
           'For its retries to pass that guard, set scope to what identifies the caller.',
       );
     }
-    if (promised) throw noteRefusedKey(refuse.reused(), call ?? promised);
+    if (promised) throw refuse.reused();
     return call;
   });
 }

@@ -54,7 +54,9 @@ const STORE_TIME: Metric = {
 const OPERATION_BUCKETS = [0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120, 600];
 const STORE_BUCKETS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2];
 
-/** A service call's `process` is free text, and a plain route's may hold a path. Either could hold an id. */
+const UNROUTED: Origin = { source: 'http', process: 'middleware' };
+
+/** A service call's `process` is free text, and could hold an id. */
 const MAX_UNLISTED_SERIES = 100;
 
 /** Makes the metrics, and gives the function that adds an event to them. */
@@ -106,7 +108,12 @@ function boundedLabels(
   };
   for (const handler of handlers) labelsOf(handler);
   const limit = known.size + MAX_UNLISTED_SERIES;
-  return (origin) => labelsOf(origin, limit);
+  return (origin) => labelsOf(isNamedByClient(origin) ? UNROUTED : origin, limit);
+}
+
+/** Before routing, a middleware's default `process` is the request's method and path, secrets and all. */
+function isNamedByClient({ source, process, route }: Origin): boolean {
+  return source === 'http' && route === undefined && /^[A-Z-]+ /.test(process);
 }
 
 /** A message is also rejected when a selector cannot read it. A queue library's is a method's. */

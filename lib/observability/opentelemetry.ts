@@ -59,7 +59,8 @@ export function instrumentIdempotency(
 /** A span tells of its request or message, and failing that of its first call. Nested calls share that span. */
 function mayReplace(shown: IdempotencyEvent | undefined, event: IdempotencyEvent): boolean {
   const mayBeNested = event.source === 'service' || event.source === 'method';
-  return !shown || !mayBeNested || (shown.source === event.source && shown.ref === event.ref);
+  if (!shown || !mayBeNested) return true;
+  return event.type === 'rejected' && shown.source === event.source && shown.ref === event.ref;
 }
 
 function instrumentsOf(provider: MeterProvider): Instruments {

@@ -255,3 +255,16 @@ it('late in a shutdown refuses a request, which its sender can repeat, and still
   await closed;
   expect(runs).toEqual(['early', 'meanwhile', 'last copy']);
 });
+
+it('reports a lost event under its own key, though the refusal was that of a call inside it', async () => {
+  const reuse = () => app.service.execute('done', () => 1, { fingerprint: 'other' });
+  const app = await start({ work: reuse });
+  await app.service.execute('done', () => 1, { fingerprint: 'first' });
+  await app.emit('event');
+  const rejected = () => app.events.filter(({ type }) => type === 'rejected');
+  await until('both rejections', () => rejected().length === 2);
+  expect(rejected().map(({ source, key }) => ({ source, key }))).toEqual([
+    { source: 'service', key: 'done' },
+    { source: 'message', key: 'event' },
+  ]);
+});

@@ -67,3 +67,29 @@ tests:
         expr: count by (alertname, process) (count_over_time(ALERTS{alertstate="firing"}[20m]))
         exp_samples:
           - { labels: '{alertname="IdempotencyBadKeys", process="broken"}', value: 1 }
+
+  - name: faults that go on fire, and a short blip of each does not
+    interval: 15s
+    input_series:
+      - { series: 'idempotency_store_errors_total{job="failing"}', values: 0+1x80 }
+      - { series: 'idempotency_store_errors_total{job="blip"}', values: 0x8 1 1 2x70 }
+      - { series: 'idempotency_mismatches_total{job="failing"}', values: 0+1x80 }
+      - { series: 'idempotency_misses_total{job="failing"}', values: 0+1x80 }
+      - { series: 'idempotency_mismatches_total{job="blip"}', values: 0x8 1 1 2x70 }
+      - { series: 'idempotency_misses_total{job="blip"}', values: 0+1x80 }
+      - { series: 'idempotency_lost_leases_total{job="failing"}', values: 0x8 1x72 }
+      - { series: 'idempotency_lost_leases_total{job="blip"}', values: 0x80 }
+      - series: idempotency_store_duration_seconds_bucket{job="failing", le="0.1"}
+        values: 0+9x80
+      - series: idempotency_store_duration_seconds_bucket{job="failing", le="0.5"}
+        values: 0+10x80
+      - series: idempotency_store_duration_seconds_bucket{job="failing", le="+Inf"}
+        values: 0+10x80
+    promql_expr_test:
+      - eval_time: 20m
+        expr: count by (alertname, job) (count_over_time(ALERTS{alertstate="firing"}[20m]))
+        exp_samples:
+          - { labels: '{alertname="IdempotencyStoreFailing", job="failing"}', value: 1 }
+          - { labels: '{alertname="IdempotencyKeysReused", job="failing"}', value: 1 }
+          - { labels: '{alertname="IdempotencyLeaseLost", job="failing"}', value: 1 }
+          - { labels: '{alertname="IdempotencyStoreSlow", job="failing"}', value: 1 }

@@ -1,4 +1,4 @@
-import { describe, expect, it, jest } from '@jest/globals';
+import { beforeEach, describe, expect, it, jest } from '@jest/globals';
 import { Controller, Injectable, Post } from '@nestjs/common';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
 import { Test } from '@nestjs/testing';
@@ -9,7 +9,7 @@ import { lastValueFrom } from 'rxjs';
 import { runsUnderAMocker } from '../../docs/snippets/unit-test.js';
 import { send } from '../support/client.js';
 import { freePort, LOOPBACK } from '../support/servers/process.js';
-import { afterTest, failureOf, logged, logger } from '../support/tools.js';
+import { afterTest, failureOf } from '../support/tools.js';
 
 /** Answers every property with another of its kind, as the deep automock libraries do. */
 const deepMock = () =>
@@ -27,6 +27,13 @@ const MOCKERS = {
     return new (mocker.generateFromMetadata(mocker.getMetadata(token)!))();
   },
 };
+
+let warnings: () => unknown[];
+beforeEach(() => {
+  const warn = jest.spyOn(console, 'warn').mockImplementation(() => undefined);
+  warnings = () => warn.mock.calls.flat();
+  afterTest(() => warn.mockRestore());
+});
 
 function classes() {
   const runs = { route: 0, message: 0, method: 0 };
@@ -70,7 +77,6 @@ async function callEachTwice(mocker, imports) {
     controllers: [Things],
     providers: [Refunds],
   })
-    .setLogger(logger)
     .useMocker(mocker)
     .compile();
   const app = module.createNestApplication();
@@ -95,12 +101,13 @@ it("passes the guide's test", runsUnderAMocker);
 describe.each(Object.entries(MOCKERS))('a mocker that gives %s', (_name, mocker) => {
   it('runs every handler unprotected without the module, and says what to import', async () => {
     expect(await callEachTwice(mocker, [])).toEqual({ route: 2, message: 2, method: 2 });
-    expect(logged('warn')).toEqual([expect.stringContaining('import IdempotencyModule.forRoot()')]);
+    expect(warnings()).toEqual([expect.stringContaining('import IdempotencyModule.forRoot()')]);
   });
 
   it('leaves every handler protected with the module', async () => {
     const runs = await callEachTwice(mocker, [IdempotencyModule.forRoot()]);
     expect(runs).toEqual({ route: 1, message: 1, method: 1 });
+    expect(warnings()).toEqual([]);
   });
 });
 

@@ -99,6 +99,14 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     await app.send(named('keyless', null));
     expect(await outcomes(2)).toEqual({ keyed: 'ran', keyless: 'replayed' });
   });
+
+  it('still shows that a service call ran, after the same call has been replayed', async () => {
+    const call = () => app.service.execute('twice', () => 1);
+    const app = await startRoute(adapter, () => call().then(call));
+    instrumentIdempotency(app.service);
+    await app.send(named('keyless', null));
+    expect(await outcomes(1)).toEqual({ keyless: 'ran' });
+  });
 });
 
 class Reader extends MetricReader {

@@ -108,7 +108,7 @@ it.each(HANDLERS)(
     }).toEqual({
       reused: [{ code: 'KEY_REUSED', key: 'key', ref }],
       missing: [{ code: 'KEY_REQUIRED', key: '' }],
-      tooDeep: [{ code: 'REQUEST_TOO_LARGE', key: 'key', ref: reused[0].ref }],
+      tooDeep: [{ code: 'REQUEST_TOO_LARGE', key: '' }],
     });
   },
 );
@@ -137,30 +137,14 @@ describe.each([
   });
 });
 
-it.each([
-  { options: {}, hasRef: true },
-  { options: { scope: 'body.user' }, hasRef: false },
-])(
-  'names the key of a body that is too large to read, under $options',
-  async ({ options, hasRef }) => {
-    const idempotency = startIdempotency({ maxRequestSize: 100 });
-    const protect = idempotency.middleware(options);
-    const app = await listen((request, response) =>
-      protect(request, response, () => response.end()),
-    );
-    const { events } = observe(idempotency);
-    await app.send({ body: { user: 'a' } });
-    const [accepted] = events.splice(0);
-    await app.send({ body: { user: 'a'.repeat(200) } });
-    expect(events.map((event) => ({ ...event, ref: event.ref }))).toMatchObject([
-      {
-        code: 'IDEMPOTENCY_REQUEST_TOO_LARGE',
-        key: 'key-1',
-        ref: hasRef ? accepted.ref : undefined,
-      },
-    ]);
-  },
-);
+it('reports a body that is too large for the middleware to read', async () => {
+  const idempotency = startIdempotency({ maxRequestSize: 100 });
+  const protect = idempotency.middleware();
+  const app = await listen((request, response) => protect(request, response, () => response.end()));
+  const rejections = watch(idempotency);
+  await app.send({ body: { user: 'a'.repeat(200) } });
+  expect(rejections()).toEqual([{ code: 'REQUEST_TOO_LARGE', key: '' }]);
+});
 
 it('reports a service call with too deep a fingerprint, and no lookup', async () => {
   const idempotency = startIdempotency();
@@ -168,7 +152,7 @@ it('reports a service call with too deep a fingerprint, and no lookup', async ()
   await failureOf(idempotency.inspect(''));
   await failureOf(idempotency.forget(''));
   await failureOf(idempotency.execute('deep', () => 1, { fingerprint: TOO_DEEP }));
-  expect(rejections()).toEqual([{ code: 'REQUEST_TOO_LARGE', key: 'deep', ref }]);
+  expect(rejections()).toEqual([{ code: 'REQUEST_TOO_LARGE', key: '' }]);
 });
 
 it("reports a route whose service call met an outage, and not a step's refusal that it handles", async () => {
@@ -212,4 +196,18 @@ it('counts rejections by code in Prometheus, from zero', async () => {
   await app.send({ key: '"invalid' });
   await app.service.execute('key', () => 1, { process: 'ship' });
   expect(await countsOf('KEY_INVALID')).toEqual({ 'Things.create': 1, ship: 0 });
+});
+
+it("counts a middleware's runs and rejections under one label, which no client can choose", async () => {
+  const [idempotency, registry] = [startIdempotency(), new Registry()];
+  const protect = idempotency.middleware({ key: 'body.id', header: false, required: true });
+  collectIdempotencyMetrics(idempotency, { registry });
+  const app = await listen((request, response) => protect(request, response, () => response.end()));
+  await app.send({ path: '/hooks/secret', body: { id: 'event' } });
+  await app.send({ path: '/hooks/secret', body: {} });
+  const counted = (await registry.metrics()).match(/^\w+_total.* 1$/gm);
+  expect(counted).toEqual([
+    'idempotency_misses_total{source="http",process="middleware",route=""} 1',
+    expect.stringMatching(/^idempotency_rejections_total.*process="middleware".*KEY_REQUIRED/),
+  ]);
 });

@@ -83,7 +83,8 @@ export class CallAttempt implements RunningAttempt {
     }
     if (!this.#transacting) {
       throw misuse(
-        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected. Add @Idempotent() to it.`,
+        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected. ` +
+          'Add @Idempotent() to it, and in a testing module import IdempotencyModule.forRoot().',
       );
     }
     const { transactor } = this.#transacting;

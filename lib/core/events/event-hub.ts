@@ -7,7 +7,6 @@ import { IdempotencyError, isRefusal, type Refusal } from '../errors.js';
 import { refOf } from '../identity/refs.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
-import { refusedKeyOf } from './refused-key.js';
 
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 
@@ -41,7 +40,7 @@ export class EventHub implements Reporter {
 
   /** For an entry point whose caller gets `error`. Any error that is no refusal is passed over. */
   refused(error: unknown, origin: Origin, call?: Call): void {
-    if (!isRefusal(error)) return;
+    if (!isRefusal(error) || this.reportedRefusals.has(error)) return;
     // A service call's `error` event says it all, and a busy loop would report an outage twice over.
     if (origin.source === 'service' && this.isStoreFailure(error)) return;
     this.rejected(error, origin, call);
@@ -50,14 +49,10 @@ export class EventHub implements Reporter {
   /** For any error, since a message is also given up when a selector cannot read it. */
   rejected(error: unknown, origin: Origin, call?: Call): void {
     if (!this.events.observed) return;
-    if (isRefusal(error)) {
-      if (this.reportedRefusals.has(error)) return;
-      this.reportedRefusals.add(error);
-    }
+    if (isRefusal(error)) this.reportedRefusals.add(error);
     const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
-    const { key = '', storeKey } = call ?? refusedKeyOf(error) ?? {};
-    const ref = storeKey === undefined ? {} : { ref: refOf(storeKey) };
-    this.events.next({ type: 'rejected', code, ...(call?.origin ?? origin), key, ...ref });
+    if (call) this.publish(call, { type: 'rejected', code });
+    else this.events.next({ type: 'rejected', code, ...origin, key: '' });
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);

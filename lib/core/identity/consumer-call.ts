@@ -1,6 +1,5 @@
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
-import { underKey } from '../events/refused-key.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
 import { fingerprintOf, OpaqueValue } from './fingerprint.js';
 import { scopeText, storeKeyOf } from './keys.js';
@@ -23,18 +22,16 @@ export function consumerCall(
 ): MaybeAsync<Call> {
   const { settings, origin } = rules;
   return andThen(pickTenant(rules, consumed.context), (tenant) =>
-    andThen(scopeOf(rules, consumed.inputs), (scope) => {
-      const storeKey = storeKeyOf({ tenant, scope }, origin.process, key);
-      const pending = underKey({ key, storeKey }, () => fingerprintOfCall(rules, consumed));
-      return andThen(pending, (fingerprint) => ({
+    andThen(scopeOf(rules, consumed.inputs), (scope) =>
+      andThen(fingerprintOfCall(rules, consumed), (fingerprint) => ({
         key,
-        storeKey,
+        storeKey: storeKeyOf({ tenant, scope }, origin.process, key),
         fingerprint,
         policy: settings,
         origin,
         hasScope: scope !== undefined,
-      }));
-    }),
+      })),
+    ),
   );
 }
 

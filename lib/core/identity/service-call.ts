@@ -1,6 +1,5 @@
 import type { Call, Origin } from '../engine/call.js';
-import { isRefusal, misuse } from '../errors.js';
-import { noteRefusedKey } from '../events/refused-key.js';
+import { misuse } from '../errors.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { LookupOptions } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
@@ -25,16 +24,7 @@ export function serviceCall(
   const doubts = doubtsOf(process, warnOrRefuse);
   const key = keyText(given, settings, doubts);
   const scope = scopeOf(options, doubts);
-  let fingerprint: string;
-  try {
-    fingerprint = fingerprintOfData(options, doubts);
-  } catch (error) {
-    if (!isRefusal(error)) throw error;
-    const unchecked = serviceCall(given, settings, { ...options, fingerprint: false }, warnOnce);
-    return andThen(unchecked, (call) => {
-      throw noteRefusedKey(error, call);
-    });
-  }
+  const fingerprint = fingerprintOfData(options, doubts);
   return andThen(tenantOf(options, { name: process, settings, doubts, warnOrRefuse }), (tenant) => {
     const storeKey = storeKeyOf(
       { tenant, scope },

@@ -92,7 +92,7 @@ function userText({ name, doubts }: HandlerRules, user: unknown, hasHeaders: boo
   return text;
 }
 
-export function userIdOf(user: unknown, doubts: Doubts): string | undefined {
+function userIdOf(user: unknown, doubts: Doubts): string | undefined {
   if (typeof user !== 'object' || user === null) return undefined;
   for (const field of USER_ID_FIELDS) {
     const id = scopeText(Reflect.get(user, field), doubts);

@@ -1,9 +1,8 @@
 import type { Call } from '../../core/engine/call.js';
-import { noteRefusedKey, type RefusedKey } from '../../core/events/refused-key.js';
 import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
 import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
 import { andThen, isPromise, type MaybeAsync } from '../../core/maybe-async.js';
-import { identifyCaller, userIdOf } from './caller.js';
+import { identifyCaller } from './caller.js';
 import { fingerprintRequest } from './fingerprint.js';
 import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
@@ -20,17 +19,6 @@ export function needsProtection({ settings, header }: HandlerRules, request: Htt
 export function headerKeyOf(rules: HandlerRules, request: HttpRequest): string | undefined {
   const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
   return sent === undefined ? undefined : keyText(sent, rules.settings, rules.doubts);
-}
-
-/** For a request whose body was refused. A selector of its scope or tenant might have needed that body. */
-export function refusedHeaderKey(
-  { settings, doubts }: HandlerRules,
-  request: HttpRequest,
-  key: string,
-): RefusedKey {
-  if (settings.scope || settings.tenant) return { key };
-  const scope = settings.scope === false ? undefined : userIdOf(userOf(request), doubts);
-  return { key, storeKey: storeKeyOf({ scope }, HEADER_PROCESS, key) };
 }
 
 /** What selectors are given. */
@@ -66,20 +54,16 @@ export async function callOfRequest(
   if (isOwnContent) await pause?.();
   const isHeaderKey = headerKey !== undefined;
   const target = targetOf(request, routing?.());
+  let fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
+  if (isPromise(fingerprint)) fingerprint = await fingerprint;
+  if (!isOwnContent) await pause?.();
+
   const { scope } = caller;
   const storeKey = storeKeyOf(
     { tenant, scope },
     isHeaderKey ? HEADER_PROCESS : origin.process,
     key,
   );
-  let fingerprint: MaybeAsync<string>;
-  try {
-    fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
-    if (isPromise(fingerprint)) fingerprint = await fingerprint;
-  } catch (error) {
-    throw noteRefusedKey(error, { key, storeKey });
-  }
-  if (!isOwnContent) await pause?.();
   return { key, storeKey, fingerprint, policy: settings, origin, hasScope: scope !== undefined };
 }
 

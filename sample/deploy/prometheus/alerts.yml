@@ -3,8 +3,8 @@ groups:
   - name: idempotency
     rules:
       - alert: IdempotencyStoreFailing
-        expr: sum by (job) (rate(idempotency_store_errors_total[2m])) > 0
-        for: 2m
+        expr: sum by (job) (rate(idempotency_store_errors_total[1m])) > 0
+        for: 3m
         labels: { severity: page }
         annotations:
           summary: Store calls are failing, so calls with a key are being refused.
@@ -60,8 +60,8 @@ groups:
           runbook: docs/operations/runbook.md#takeovers
       - alert: IdempotencyKeysReused
         expr: |
-          sum by (job, route) (rate(idempotency_mismatches_total[10m]))
-            > 0.01 * sum by (job, route) (rate(idempotency_misses_total[10m]))
+          sum by (job, route) (rate(idempotency_mismatches_total[5m]))
+            > 0.01 * sum by (job, route) (rate(idempotency_misses_total[5m]))
         for: 10m
         labels: { severity: ticket }
         annotations:
