@@ -21,7 +21,7 @@ IdempotencyModule.forRootAsync({
 export class PaymentsController {
   // #region pay
   @Post()
-  @Idempotent({ transactional: true })
+  @Idempotent({ transactional: true, type: Payment })
   pay(@Body() payment: NewPayment, @CurrentAttempt() { tx }: Attempt<EntityManager>) {
     return tx.save(Payment, payment); // this row and the key's record commit together, or neither does
   }

@@ -1,12 +1,11 @@
-import { Logger, type INestApplication } from '@nestjs/common';
+import { Controller, Get, Header, Logger, type INestApplication } from '@nestjs/common';
 import { IdempotencyModule, IdempotencyService } from 'nestjs-idempotency';
 import { instrumentIdempotency } from 'nestjs-idempotency/opentelemetry';
 import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
-import type { Registry } from 'prom-client';
+import { Registry } from 'prom-client';
 
 declare const app: INestApplication;
 declare const idempotency: IdempotencyService;
-declare const registry: Registry;
 declare const [newKey, oldKey]: [string, string];
 
 // #region cors
@@ -28,7 +27,20 @@ idempotency.events$.subscribe((event) => {
 // #endregion
 
 // #region prometheus
-collectIdempotencyMetrics(idempotency, { registry });
+@Controller('metrics') // keep it off the public network
+export class MetricsController {
+  private readonly registry = new Registry();
+
+  constructor(idempotency: IdempotencyService) {
+    collectIdempotencyMetrics(idempotency, { registry: this.registry });
+  }
+
+  @Get()
+  @Header('Content-Type', Registry.PROMETHEUS_CONTENT_TYPE)
+  metrics(): Promise<string> {
+    return this.registry.metrics();
+  }
+}
 // #endregion
 
 // #region opentelemetry

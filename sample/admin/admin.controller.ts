@@ -49,7 +49,7 @@ export class AdminController {
   // #endregion
 
   // #region settle
-  /** Settles a payment whose process died. It is safe to call twice, or from two places at once. */
+  /** Settles a payment whose process died. Two calls at once are safe, since `book` writes one row for a charge. */
   @Post(':ref/settle')
   @HttpCode(200)
   async settle(@Param('ref') ref: string): Promise<Settlement> {

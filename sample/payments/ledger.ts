@@ -1,20 +1,13 @@
 import { Column, DataSource, Entity, PrimaryGeneratedColumn, type EntityManager } from 'typeorm';
 import type { Charge } from './fake-provider.js';
 
+// #region book
 /** A row of the ledger, which is also what the payer gets back. */
 @Entity('ledger')
 export class Receipt {
   @PrimaryGeneratedColumn() entry!: number;
-  @Column() charge!: string;
+  @Column({ unique: true }) charge!: string;
   @Column() reference!: string;
-  @Column() amount!: number;
-}
-
-/** Money that the provider has paid back. A charge may be refunded in several parts. */
-@Entity('refunds')
-export class Refund {
-  @PrimaryGeneratedColumn() entry!: number;
-  @Column() charge!: string;
   @Column() amount!: number;
 }
 
@@ -23,6 +16,15 @@ export async function book(db: EntityManager, { id, reference, amount }: Charge)
   const row = { charge: id, reference, amount };
   await db.createQueryBuilder().insert().into(Receipt).values(row).orIgnore().execute();
   return db.findOneByOrFail(Receipt, { charge: id });
+}
+// #endregion
+
+/** Money that the provider has paid back. A charge may be refunded in several parts. */
+@Entity('refunds')
+export class Refund {
+  @PrimaryGeneratedColumn() entry!: number;
+  @Column() charge!: string;
+  @Column() amount!: number;
 }
 
 export async function openLedger(url: string): Promise<DataSource> {

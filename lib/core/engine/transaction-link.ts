@@ -60,7 +60,8 @@ export class TransactionLink implements ClaimControl {
     this.stage = 'aborted';
     if (await gateway.renew(run.call, run.claim).catch(() => false)) {
       throw misuse(
-        'The transaction is too old to see the claim on the key. Begin it inside the operation, or use READ COMMITTED.',
+        'The transaction is too old to see the claim on the key. Begin it inside the operation, or use READ COMMITTED. ' +
+          'If that is so already, the store and the transaction are in different databases.',
       );
     }
     run.loseLease();

@@ -77,7 +77,7 @@ export function acceptTenant(
   }
   warnOrRefuse(
     `The tenant option yielded nothing on ${name}, and all calls with no tenant share their keys. ` +
-      'Set tenant: false where that is intended.',
+      "Have it return the tenant's id. Set tenant: false only where a call belongs to no tenant.",
   );
   return undefined;
 }
