@@ -12,6 +12,7 @@ export async function settlePayments(
   // #region settle
   for await (const { ref } of idempotency.list({ state: 'abandoned', process: 'pay' })) {
     const at = { from: 'ref' } as const;
+    // This suits a handler whose last effect is the charge. If steps follow it, `resolve` would skip them.
     const charge = await provider.find(await idempotency.deriveKey(ref, 'charge', at));
     if (charge) await idempotency.resolve(ref, { value: { charge: charge.id } }, at);
     else await idempotency.forget(ref, { ...at, ifState: 'abandoned', keepSteps: true });

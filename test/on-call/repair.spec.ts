@@ -2,6 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
+import { until } from '../support/servers/process.js';
 import { eachStore } from '../support/stores.js';
 import { down, failureOf, gate, tampered } from '../support/tools.js';
 import { AT, collect, LEASE, onCall, PAY } from './support.js';
@@ -12,6 +13,8 @@ const RESUME = { ...PAY, ifState: 'abandoned', keepSteps: true } as const;
 const SEALED = { encryption: { keys: [randomBytes(32)] } };
 const never = () => Promise.reject(new Error('It ran again.'));
 const codeOf = async (promise) => (await failureOf(promise)).code;
+const daysLeft = async (service) =>
+  Math.round(((await service.inspect('key', PAY)).expiresAt - Date.now()) / 86_400_000);
 
 /** Dies inside its second step. */
 async function halfway({ attempt, hang }) {
@@ -41,7 +44,7 @@ eachStore((newStore) => {
       second: await service.resolve(ref, { value: 'other' }, AT),
       retry: await service.run('key', never, ORDER),
       otherRequest: await codeOf(service.execute('key', never, OTHER_ORDER)),
-      days: Math.round((+(await service.inspect(ref, AT))!.expiresAt! - Date.now()) / 86_400_000),
+      days: await daysLeft(service),
     }).toEqual({
       before: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
       first: true,
@@ -50,6 +53,13 @@ eachStore((newStore) => {
       otherRequest: 'IDEMPOTENCY_KEY_REUSED',
       days: 7,
     });
+  });
+
+  it("keeps a resolved result for the lookup's ttl, if the key had less left", async () => {
+    const { service, abandon } = await onCall(await newStore());
+    await abandon('key', undefined, { ttl: '1m' });
+    await service.resolve('key', { value: 1 }, { ...PAY, ttl: '2d' });
+    expect(await daysLeft(service)).toBe(2);
   });
 
   it('resolves an absent key for any request in its scope', async () => {
@@ -159,13 +169,13 @@ describe("on a store with none of the optional methods, such as a user's own", (
 });
 
 describe('an operator who has read the key', () => {
-  /** Holds the first call of a store method that `matches`. */
-  function pauseAt(store, method, matches = (..._args) => true) {
+  /** Holds the first call of a store method. */
+  function pauseAt(store, method) {
     const pause = gate();
     const real = store[method].bind(store);
     let isArmed = true;
     store[method] = async (...args) => {
-      if (isArmed && matches(...args)) {
+      if (isArmed) {
         isArmed = false;
         await pause.pass();
       }
@@ -228,24 +238,104 @@ describe('an operator who has read the key', () => {
     });
   });
 
-  it('does not remove the rerun that followed the forget of another operator', async () => {
+  /** A rerun that has charged, and is held before its end. */
+  async function startRerun(service) {
+    const end = gate();
+    const work = (attempt) => attempt.step('charge', () => 1).then(end.pass);
+    service.execute('key', work, PAY).catch(() => undefined);
+    await end.reached;
+  }
+  const RERUNNING = { state: 'running', steps: [{ name: 'charge', state: 'completed' }] };
+
+  it('leaves alone the rerun, and its steps, that followed the forget of another operator', async () => {
     const { service, store } = await onCall();
-    await service.execute('key', () => 'first', PAY);
-    const pause = pauseAt(store, 'deleteIf');
+    await rerun(service);
+    const [get, pause] = [store.get.bind(store), gate()];
+    jest.spyOn(store, 'get').mockImplementationOnce((key) => get(key).finally(pause.pass));
     const forget = () => service.forget('key', { ...PAY, ifState: 'completed' });
     const slow = forget();
     await pause.reached;
     const quick = await forget();
-    const work = gate();
-    void service.execute('key', work.pass, PAY);
-    await work.reached;
+    await startRerun(service);
     pause.open();
-    expect({ quick, slow: await slow, state: (await service.inspect('key', PAY))?.state }).toEqual({
+    expect({ quick, slow: await slow, found: await service.inspect('key', PAY) }).toMatchObject({
       quick: true,
       slow: false,
-      state: 'running',
+      found: RERUNNING,
     });
   });
+
+  it('leaves the steps to a retry that comes as soon as a running key is gone', async () => {
+    const { service, store } = await onCall();
+    await startRerun(service);
+    const [remove, pause] = [store.deleteIf!.bind(store), gate()];
+    store.deleteIf = (...args) => remove(...args).finally(pause.pass);
+    const forgetting = service.forget('key', { ...PAY, ifState: 'running' });
+    await pause.reached;
+    await startRerun(service);
+    pause.open();
+    expect({
+      isForgotten: await forgetting,
+      found: await service.inspect('key', PAY),
+    }).toMatchObject({
+      isForgotten: true,
+      found: RERUNNING,
+    });
+  });
+});
+
+it.each([
+  ['resolve', 0, (service) => service.resolve('key', { value: 'by hand' }, PAY)],
+  ['nothing', 1, async () => true],
+])('after %s, an attempt that only hung runs its next step %d times', async (_, runs, act) => {
+  const { service } = await onCall();
+  const [hang, payout] = [gate(), jest.fn()];
+  const work = (attempt) => hang.pass().then(() => attempt.step('payout', payout));
+  const hung = service.execute('key', work, { ...PAY, lease: LEASE, maxRunTime: 1 });
+  await until('the lapse', async () => (await service.inspect('key', PAY))?.state === 'abandoned');
+  const hasActed = await act(service);
+  hang.open();
+  await hung.catch(() => undefined);
+  expect({ hasActed, runs: payout.mock.calls.length }).toEqual({ hasActed: true, runs });
+});
+
+it('finishes a forget of many steps that the store cut short', async () => {
+  const { service, store } = await onCall();
+  let runs = 0;
+  const work = async (attempt) => {
+    for (let step = 0; step < 20; step++) await attempt.step(`s${step}`, () => ++runs);
+  };
+  await service.execute('key', work, PAY);
+  const remove = store.delete.bind(store);
+  const flaky = jest.spyOn(store, 'delete');
+  flaky.mockImplementation((key) => (key.endsWith(':s18') ? down() : remove(key)));
+  await failureOf(service.forget('key', PAY));
+  flaky.mockRestore();
+  await service.forget('key', PAY);
+  await service.execute('key', work, PAY);
+  expect(runs).toBe(40);
+});
+
+it('refuses to resolve from a script that lacks the encryption keys', async () => {
+  const { store, abandon } = await onCall(new MemoryStore(), SEALED);
+  await abandon('key', halfway);
+  const { service } = await startContext({ module: { store } });
+  expect({
+    code: await codeOf(service.resolve('key', { value: 1 }, PAY)),
+    state: (await service.inspect('key', PAY))?.state,
+  }).toEqual({ code: 'IDEMPOTENCY_RECORD_UNREADABLE', state: 'abandoned' });
+});
+
+it('refuses a ref that is passed as a key', async () => {
+  const { service, abandon } = await onCall();
+  await abandon('key');
+  const [{ ref }] = await collect(service.list());
+  for (const call of [
+    () => service.resolve(ref, { value: 1 }),
+    () => service.deriveKey(ref, 'a'),
+  ]) {
+    expect((await failureOf(call())).message).toContain("Add from: 'ref'");
+  }
 });
 
 it('does not forget an abandoned key while one of its steps is still alive', async () => {
@@ -279,12 +369,15 @@ it('does not forget an abandoned key while one of its steps is still alive', asy
 
 it('leaves a key abandoned if the store fails in the middle of resolve', async () => {
   const { service, store, abandon } = await onCall();
-  await abandon('key');
+  await abandon('key', undefined, { ttl: '1h' });
   jest.spyOn(store, 'complete').mockImplementationOnce(down);
   expect({
     code: await codeOf(service.resolve('key', { value: 1 }, PAY)),
-    state: (await service.inspect('key', PAY))?.state,
-  }).toEqual({ code: 'IDEMPOTENCY_STORE_UNAVAILABLE', state: 'abandoned' });
+    found: await collect(service.list()).then(([{ state, expiresAt }]) => ({
+      state,
+      hours: Math.round((+expiresAt - Date.now()) / 3_600_000),
+    })),
+  }).toEqual({ code: 'IDEMPOTENCY_STORE_UNAVAILABLE', found: { state: 'abandoned', hours: 1 } });
 });
 
 it('forgets a running key and its steps on request', async () => {

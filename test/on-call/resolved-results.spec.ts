@@ -3,7 +3,7 @@ import { ClassSerializerInterceptor, UseInterceptors } from '@nestjs/common';
 import { Exclude } from 'class-transformer';
 import { ADAPTERS, startContext, startRoute } from '../support/apps.js';
 import { startMessage, startMethod, startMutation } from '../support/calls.js';
-import { failureOf } from '../support/tools.js';
+import { failureOf, logged } from '../support/tools.js';
 
 const HEADER = { from: 'header' } as const;
 const JSON_TYPE = 'application/json; charset=utf-8';
@@ -19,7 +19,12 @@ describe.each(ADAPTERS)('a route on %s', (adapter) => {
     [{ status: 402, body: 'déclinée' }, 'text/plain; charset=utf-8', 'déclinée'],
     [{ status: 200, body: Uint8Array.of(104, 105) }, 'application/octet-stream', 'hi'],
     [{ status: 200, headers: { 'Content-Type': 'text/csv' }, body: 'a,b' }, 'text/csv', 'a,b'],
-    [{ status: 204 }, undefined, ''],
+    [
+      { status: 200, headers: new Map([['content-type', 'text/csv']]) as never, body: 'a' },
+      'text/csv',
+      'a',
+    ],
+    [{ status: 204, headers: null as never }, undefined, ''],
   ])('replays the response %j', async (response, type, text) => {
     const app = await startRoute(adapter, () => 'ran');
     await app.service.resolve('key-1', { response }, HEADER);
@@ -39,6 +44,25 @@ describe.each(ADAPTERS)('a route on %s', (adapter) => {
     await app.service.resolve('key-1', { response: { status: 201, headers, body: 'ok' } }, HEADER);
     const { location, 'set-cookie': cookie, 'content-length': length } = (await app.send()).headers;
     expect({ location, cookie, length }).toEqual({ location: '/things/1', length: '2' });
+  });
+
+  it('does not replay an instance as plain data where the route names no type', async () => {
+    const app = await startRoute(adapter, () => new Card(), {
+      decorators: [UseInterceptors(ClassSerializerInterceptor)],
+    });
+    await app.service.resolve('key-1', { value: new Card() }, { ...HEADER, type: Card });
+    const { status, text } = await app.send();
+    expect({
+      status,
+      leaks: text.includes('secret'),
+      runs: app.runs,
+      log: logged('warn').at(-1),
+    }).toEqual({
+      status: 410,
+      leaks: false,
+      runs: 0,
+      log: expect.stringContaining('Give the handler the same type'),
+    });
   });
 
   it('passes a value through its serializer, and tells a guard that it will replay', async () => {

@@ -44,7 +44,7 @@ export class Executor {
 
     const { gateway, transactor } = this;
     const link = new TransactionLink(admission, gateway);
-    const steps = new Steps(this.perform, gateway, this.values, call);
+    const steps = new Steps(this.perform, gateway, this.values, admission);
     const warnOrRefuse = call.policy.strict ? refuseCall : gateway.reporter.warnOnce;
     const protection = { run: admission, link, steps, warnOrRefuse };
     let value: T;

@@ -30,6 +30,8 @@ export interface ValueRecord {
   readonly many?: boolean;
   /** The value is `undefined`, which many codecs cannot write. */
   readonly empty?: boolean;
+  /** `resolve` was given instances of a `type`, which the handler may not name. */
+  readonly typed?: boolean;
 }
 
 export type KeptRecord = (ResponseRecord | ValueRecord) & {
@@ -61,6 +63,7 @@ const FLAG = {
   text: 16,
   empty: 32,
   anyRequest: 64,
+  typed: 128,
 } as const;
 export const JSON_TYPE = 'application/json; charset=utf-8';
 
@@ -95,6 +98,7 @@ function flagsOf({
   many,
   empty,
   anyRequest,
+  typed,
 }: Partial<Record<keyof typeof FLAG, boolean>>): number {
   return (
     (threw ? FLAG.threw : 0) |
@@ -102,7 +106,8 @@ function flagsOf({
     (text ? FLAG.text : 0) |
     (many ? FLAG.many : 0) |
     (empty ? FLAG.empty : 0) |
-    (anyRequest ? FLAG.anyRequest : 0)
+    (anyRequest ? FLAG.anyRequest : 0) |
+    (typed ? FLAG.typed : 0)
   );
 }
 
@@ -130,6 +135,7 @@ export function decodeRecord(bytes: Buffer): IdempotencyRecord {
       anyRequest,
       many: has(FLAG.many),
       empty: has(FLAG.empty),
+      typed: has(FLAG.typed),
     };
   }
   if (kind !== KIND.response || !head) throw damaged();

@@ -1,3 +1,4 @@
+import { refuse } from '../errors.js';
 import { retry } from './backoff.js';
 import type { Call } from './call.js';
 import { Lease } from './lease.js';
@@ -67,6 +68,18 @@ export class Run {
   endCompleted(record: IdempotencyRecord): void {
     this.reportComplete(record.kind !== 'done', performance.now());
     this.end();
+  }
+
+  /**
+   * Before a step. `resolve` completes a key and records no step, so nothing else would stop an attempt
+   * that wakes after that. The renewal keeps `resolve` out while the step begins.
+   */
+  async refuseIfCompletedElsewhere(): Promise<void> {
+    const { gateway, call, claim } = this;
+    if (this.lease.state === 'held') return;
+    if (await gateway.renew(call, claim).catch(() => false)) return;
+    const entry = await gateway.get(call, 'running');
+    if (entry?.state === 'completed') throw refuse.claimLost(call.policy.retryAfter);
   }
 
   loseLease(): void {

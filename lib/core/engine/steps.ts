@@ -1,6 +1,7 @@
 import type { Call } from './call.js';
 import { isRefusal, refuse } from '../errors.js';
 import { claimFor } from './engine.js';
+import type { Run } from './run.js';
 import { below } from './step-call.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { Recorder } from './transactor.js';
@@ -20,13 +21,13 @@ export class Steps {
     private readonly perform: Perform,
     private readonly gateway: StoreGateway,
     private readonly values: Values,
-    private readonly parent: Call,
+    private readonly attempt: Pick<Run, 'call' | 'refuseIfCompletedElsewhere'>,
   ) {}
 
   async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
     await this.enter(name);
     const work = valueWork(this.values, () => fn(), { type });
-    return (await this.perform(below(this.parent, 'step', name), work)).value;
+    return (await this.perform(below(this.attempt.call, 'step', name), work)).value;
   }
 
   /**
@@ -40,7 +41,7 @@ export class Steps {
     type?: Class,
   ): Promise<T> {
     const { gateway } = this;
-    const step = below(this.parent, 'step', name);
+    const step = below(this.attempt.call, 'step', name);
     const insert = gateway.inserterFor(step, claimFor(step));
     const work = valueWork(this.values, () => transact(recorder), { type });
     const recorder: Recorder<T> = {
@@ -68,15 +69,16 @@ export class Steps {
   }
 
   /** One at a time, or parallel steps would contend for a slot. */
-  private enter(name: string): Promise<void> {
+  private async enter(name: string): Promise<void> {
     const index = (): Promise<void> => this.index(name);
-    return (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
+    await (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
+    await this.attempt.refuseIfCompletedElsewhere();
   }
 
   private async index(name: string): Promise<void> {
     const names = (this.names ??= []);
     while (!names.includes(name)) {
-      const slot = below(this.parent, 'slot', String(names.length));
+      const slot = below(this.attempt.call, 'slot', String(names.length));
       names.push(await this.fill(slot, name));
     }
   }

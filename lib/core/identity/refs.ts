@@ -1,5 +1,5 @@
 import type { Call, Policy } from '../engine/call.js';
-import { refuse } from '../errors.js';
+import { misuse, refuse } from '../errors.js';
 import type { LookupOptions } from '../options/options.js';
 import { keyFilterOf } from './key-filter.js';
 import { MAX_STORE_KEY_LENGTH, partsOf } from './keys.js';
@@ -9,10 +9,21 @@ export function refOf(storeKey: string): string {
   return storeKey.replace(/[%#]/g, '~');
 }
 
+function storeKeyIn(ref: unknown): string {
+  const isShort = typeof ref === 'string' && ref.length <= MAX_STORE_KEY_LENGTH;
+  return isShort ? ref.replace(/^~/, '#').replaceAll('~', '%') : '';
+}
+
+/** Taken for a key, a ref would give a wrong answer that looks like a right one. */
+export function refuseStrayRef(key: unknown, { from, process }: LookupOptions): void {
+  if (from !== undefined || process !== undefined || !partsOf(storeKeyIn(key))) return;
+  throw misuse("This key looks like a ref. Add from: 'ref', or name its process if it is a key.");
+}
+
 /** A ref is a whole address, so a tenant, a scope or a process that comes with it is a condition. */
 export function refCall(ref: unknown, policy: Policy, options: LookupOptions): Call {
-  const storeKey = typeof ref === 'string' ? ref.replace(/^~/, '#').replaceAll('~', '%') : '';
-  const parts = storeKey.length <= MAX_STORE_KEY_LENGTH && partsOf(storeKey);
+  const storeKey = storeKeyIn(ref);
+  const parts = partsOf(storeKey);
   if (!parts) {
     throw refuse.keyInvalid("is not a ref. Take one from list() or an event, or drop from: 'ref'");
   }

@@ -35,10 +35,17 @@ export class StepIndex {
       return entry ? [{ name, state: entry.state }] : [];
     };
     const steps = new Map<string, StepInspection>();
-    for await (const page of this.pages(parent)) {
+    for (const page of await this.pages(parent)) {
       for (const step of (await Promise.all(page.map(inspect))).flat()) steps.set(step.name, step);
     }
     return [...steps.values()];
+  }
+
+  /** Throws if this instance cannot read what the attempt wrote, as when it lacks the encryption keys. */
+  async checkReadable(parent: Call): Promise<void> {
+    const slot = below(parent, 'slot', '0');
+    const entry = await this.gateway.get(slot);
+    if (entry?.state === 'completed') this.gateway.read(slot, entry);
   }
 
   /** Removes the steps and the index. False if there were none. */
@@ -47,25 +54,24 @@ export class StepIndex {
       if (name !== undefined) await this.gateway.delete(below(parent, 'step', name));
       await this.gateway.delete(slot);
     };
-    let hadSteps = false;
-    for await (const page of this.pages(parent)) {
-      await Promise.all(page.map(remove));
-      hadSteps = true;
-    }
-    return hadSteps;
+    const pages = await this.pages(parent);
+    // The last first, since after a failure an empty page would hide those behind it.
+    for (const page of pages.toReversed()) await Promise.all(page.map(remove));
+    return pages.length > 0;
   }
 
-  private async *pages(parent: Call): AsyncGenerator<IndexEntry[]> {
+  private async pages(parent: Call): Promise<IndexEntry[][]> {
     const read = async (number: number): Promise<IndexEntry[]> => {
       const slot = below(parent, 'slot', String(number));
       const entry = await this.gateway.get(slot);
       return entry ? [{ slot, name: this.nameIn(slot, entry) }] : [];
     };
+    const pages: IndexEntry[][] = [];
     for (let first = 0; ; first += PAGE) {
       const reads = Array.from({ length: PAGE }, (_, offset) => read(first + offset));
       const page = (await Promise.all(reads)).flat();
-      if (page.length === 0) return;
-      yield page;
+      if (page.length === 0) return pages;
+      pages.push(page);
     }
   }
 

@@ -33,7 +33,7 @@ export interface ListOptions {
 /** Options of `IdempotencyService.forget`. */
 export interface ForgetOptions extends LookupOptions {
   /**
-   * Removes the key only if it is in this state. No retry can come between the check and the removal.
+   * Removes the key only if it is in this state. The key is checked and removed in one step.
    * @default any state
    */
   ifState?: KeyState;

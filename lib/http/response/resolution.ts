@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import { findInstance } from '../../core/codecs/instances.js';
+import { findInstance, isExactly } from '../../core/codecs/instances.js';
 import type { Call } from '../../core/engine/call.js';
 import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../core/engine/record.js';
 import type { Class, Values } from '../../core/engine/values.js';
@@ -36,21 +36,21 @@ export function recordOfResolution(
     throw misuse('resolve() takes either { value } or { response } as its second argument.');
   }
   if ('response' in given) return recordOfResponse(given.response);
-  // The key may be a route's, where a class that nothing names would replay with its hidden fields.
-  return values.encode(
-    { ...call, origin: { source: 'http', process: 'resolve()' } },
-    given.value,
-    type,
-  );
+  const { value } = given;
+  // Encoded as a route's, since the key may be one. There a class that nothing names is refused.
+  const asRoute: Call = { ...call, origin: { source: 'http', process: 'resolve()' } };
+  const typed = findInstance(value, (instance) => isExactly(instance, type)) !== undefined;
+  return { ...values.encode(asRoute, value, type), typed };
 }
 
 function recordOfResponse(given: GivenResponse): ResponseRecord {
-  const { status, headers = {}, body } = Object(given) as GivenResponse;
+  const { status, headers, body } = Object(given) as GivenResponse;
   const unknown = Object.keys(Object(given) as object).find((field) => !FIELDS.includes(field));
   if (unknown) throw fault(`a field named ${JSON.stringify(unknown)}`);
 
   const { bytes, type } = encode(body);
-  const entries = headers instanceof Headers ? [...headers] : Object.entries(headers);
+  const isList = Symbol.iterator in Object(headers);
+  const entries = isList ? [...(headers as unknown as Headers)] : Object.entries(headers ?? {});
   const named = entries.map(([name, value]) => [name.toLowerCase(), value] as const);
   const all = { 'content-type': type, ...Object.fromEntries(named) };
   const head = headSince({}, { status, headers: all });
