@@ -6,7 +6,7 @@ import { CallAttempt } from './core/engine/call-attempt.js';
 import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
 import type { IdempotencyEvent } from './core/events/events.js';
-import { refuseStrayRef } from './core/identity/refs.js';
+import { refuseStrayLookup } from './core/identity/refs.js';
 import { serviceCall, serviceOrigin } from './core/identity/service-call.js';
 import { listKeys, type ListedKey } from './core/on-call/key-list.js';
 import type { Inspection } from './core/on-call/lookup.js';
@@ -200,7 +200,7 @@ export class IdempotencyService {
     options: LookupOptions = {},
   ): Promise<boolean> {
     const settings = this.settings.resolve('lookup', options);
-    refuseStrayRef(key, options);
+    refuseStrayLookup(key, options);
     const call = await this.callOf(key, settings, options);
     const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
     return settings.enabled && this.runtime.repair.resolve(call, record);
@@ -217,6 +217,7 @@ export class IdempotencyService {
    */
   async forget(key: IdempotencyKey, options: ForgetOptions = {}): Promise<boolean> {
     const settings = this.settings.resolve('forget', options);
+    if (options.ifState) refuseStrayLookup(key, options);
     const call = await this.callOf(key, settings, options);
     return settings.enabled && this.runtime.repair.forget(call, options);
   }
@@ -231,7 +232,7 @@ export class IdempotencyService {
    */
   async deriveKey(key: IdempotencyKey, name: string, options: LookupOptions = {}): Promise<string> {
     const settings = this.settings.resolve('lookup', options);
-    refuseStrayRef(key, options);
+    refuseStrayLookup(key, options);
     const call = await this.callOf(key, settings, options);
     return new CallAttempt(call).deriveKey(name);
   }

@@ -1,4 +1,5 @@
 // Which metrics there are and what each event adds to them, for Prometheus and OpenTelemetry alike.
+import { METHODS } from 'node:http';
 import type { Origin } from '../core/engine/call.js';
 import type { IdempotencyEvent } from '../core/events/events.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
@@ -113,7 +114,11 @@ function boundedLabels(
 
 /** Before routing, a middleware's default `process` is the request's method and path, secrets and all. */
 function isNamedByClient({ source, process, route }: Origin): boolean {
-  return source === 'http' && route === undefined && /^[A-Z-]+ /.test(process);
+  return (
+    source === 'http' &&
+    route === undefined &&
+    METHODS.some((method) => process.startsWith(`${method} `))
+  );
 }
 
 /** A message is also rejected when a selector cannot read it. A queue library's is a method's. */

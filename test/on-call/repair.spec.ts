@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
@@ -299,6 +300,56 @@ it.each([
   expect({ hasActed, runs: payout.mock.calls.length }).toEqual({ hasActed: true, runs });
 });
 
+describe('an attempt whose lease has lapsed, where nobody resolves its key', () => {
+  const HUNG = { process: 'pay', lease: LEASE, maxRunTime: 1 };
+  const lapse = (service) =>
+    until('the lapse', async () => (await service.inspect('key', PAY))?.state === 'abandoned');
+
+  it('still gets the value of a step that its heir has finished', async () => {
+    const { service } = await onCall();
+    const [hang, seen] = [gate(), jest.fn()];
+    const ship = (attempt) => attempt.step('ship', () => 'by the heir');
+    const stale = failureOf(
+      service.execute(
+        'key',
+        (attempt) =>
+          hang
+            .pass()
+            .then(() => ship(attempt))
+            .then(seen),
+        HUNG,
+      ),
+    );
+    await lapse(service);
+    await service.execute('key', ship, { process: 'pay' });
+    hang.open();
+    await stale;
+    expect(seen.mock.calls).toEqual([['by the heir']]);
+  });
+
+  it('does not get its lease back by running a step', async () => {
+    const { service } = await onCall();
+    const work = async (attempt) => {
+      await lapse(service);
+      await attempt.step('poll', () => 1);
+      return (await service.inspect('key', PAY))?.state;
+    };
+    expect(await service.execute('key', work, HUNG)).toBe('abandoned');
+  });
+
+  it.each([false, true])(
+    'runs a step after its own result (renewals fail: %s)',
+    async (isFailing) => {
+      const store = new MemoryStore();
+      const { service } = await onCall(tampered(store, isFailing ? { renew: down } : {}));
+      let kept;
+      await service.execute('key', (attempt) => void (kept = attempt), { ...HUNG, lease: 20 });
+      await sleep(30);
+      expect(await kept.step('payout', () => 'ran')).toBe('ran');
+    },
+  );
+});
+
 it('finishes a forget of many steps that the store cut short', async () => {
   const { service, store } = await onCall();
   let runs = 0;
@@ -317,25 +368,36 @@ it('finishes a forget of many steps that the store cut short', async () => {
 });
 
 it('refuses to resolve from a script that lacks the encryption keys', async () => {
-  const { store, abandon } = await onCall(new MemoryStore(), SEALED);
+  const { service: app, store, abandon } = await onCall(new MemoryStore(), SEALED);
   await abandon('key', halfway);
+  await failureOf(
+    app.execute('freed', (attempt) => attempt.step('charge', () => 1).then(down), PAY),
+  );
   const { service } = await startContext({ module: { store } });
-  expect({
-    code: await codeOf(service.resolve('key', { value: 1 }, PAY)),
-    state: (await service.inspect('key', PAY))?.state,
-  }).toEqual({ code: 'IDEMPOTENCY_RECORD_UNREADABLE', state: 'abandoned' });
+  for (const [key, state] of [
+    ['key', 'abandoned'],
+    ['freed', undefined],
+  ]) {
+    expect({
+      code: await codeOf(service.resolve(key!, { value: 1 }, PAY)),
+      state: (await service.inspect(key!, PAY))?.state,
+    }).toEqual({ code: 'IDEMPOTENCY_RECORD_UNREADABLE', state });
+  }
 });
 
-it('refuses a ref that is passed as a key', async () => {
-  const { service, abandon } = await onCall();
-  await abandon('key');
-  const [{ ref }] = await collect(service.list());
-  for (const call of [
-    () => service.resolve(ref, { value: 1 }),
-    () => service.deriveKey(ref, 'a'),
-  ]) {
-    expect((await failureOf(call())).message).toContain("Add from: 'ref'");
-  }
+it.each([
+  ['resolve', (service, ref) => service.resolve(ref, { value: 1 }), "Add from: 'ref'"],
+  ['deriveKey', (service, ref) => service.deriveKey(ref, 'charge', PAY), "Add from: 'ref'"],
+  ['forget', (service, ref) => service.forget(ref, RESUME), "Add from: 'ref'"],
+  [
+    'a mutation',
+    (service) => service.resolve('key', { value: 1 }, { from: 'header', field: 'pay' }),
+    'under its process',
+  ],
+])('refuses a lookup for %s that can address no key', async (_, call, message) => {
+  const { service, events } = await onCall();
+  await service.execute('key', () => 1, PAY);
+  expect((await failureOf(call(service, events[0].ref))).message).toContain(message);
 });
 
 it('does not forget an abandoned key while one of its steps is still alive', async () => {

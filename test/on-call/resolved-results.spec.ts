@@ -1,14 +1,17 @@
 import { describe, expect, it } from '@jest/globals';
 import { ClassSerializerInterceptor, UseInterceptors } from '@nestjs/common';
 import { Exclude } from 'class-transformer';
+import { jsonCodec } from 'nestjs-idempotency';
 import { ADAPTERS, startContext, startRoute } from '../support/apps.js';
-import { startMessage, startMethod, startMutation } from '../support/calls.js';
+import { CALLS, startMessage, startMethod, startMutation } from '../support/calls.js';
 import { failureOf, logged } from '../support/tools.js';
 
 const HEADER = { from: 'header' } as const;
 const JSON_TYPE = 'application/json; charset=utf-8';
 
-class Card {
+class Base {}
+
+class Card extends Base {
   last4 = '4242';
   @Exclude() number = 'secret';
 }
@@ -46,24 +49,28 @@ describe.each(ADAPTERS)('a route on %s', (adapter) => {
     expect({ location, cookie, length }).toEqual({ location: '/things/1', length: '2' });
   });
 
-  it('does not replay an instance as plain data where the route names no type', async () => {
-    const app = await startRoute(adapter, () => new Card(), {
-      decorators: [UseInterceptors(ClassSerializerInterceptor)],
-    });
-    await app.service.resolve('key-1', { value: new Card() }, { ...HEADER, type: Card });
-    const { status, text } = await app.send();
-    expect({
-      status,
-      leaks: text.includes('secret'),
-      runs: app.runs,
-      log: logged('warn').at(-1),
-    }).toEqual({
-      status: 410,
-      leaks: false,
-      runs: 0,
-      log: expect.stringContaining('Give the handler the same type'),
-    });
-  });
+  it.each([undefined, Base])(
+    'does not replay a Card where the route has the type %p',
+    async (type) => {
+      const app = await startRoute(adapter, () => new Card(), {
+        options: { type },
+        decorators: [UseInterceptors(ClassSerializerInterceptor)],
+      });
+      await app.service.resolve('key-1', { value: new Card() }, { ...HEADER, type: Card });
+      const { status, text } = await app.send();
+      expect({
+        status,
+        leaks: text.includes('secret'),
+        runs: app.runs,
+        log: logged('warn').at(-1),
+      }).toEqual({
+        status: 410,
+        leaks: false,
+        runs: 0,
+        log: expect.stringContaining('Give the handler the same type'),
+      });
+    },
+  );
 
   it('passes a value through its serializer, and tells a guard that it will replay', async () => {
     const forecasts: boolean[] = [];
@@ -100,6 +107,25 @@ it.each([
     { process: 'Things.create', ...lookup },
   );
   expect({ answer: await app.call(), runs: app.runs }).toEqual({ answer: 'resolved', runs: 0 });
+});
+
+it.each(CALLS)(
+  '$kind with no type does not replay a resolved instance',
+  async ({ kind, start }) => {
+    const app = await start(() => 'ran');
+    const lookup = { process: 'Things.create', ...(kind === 'a mutation' && { field: 'create' }) };
+    await app.service.resolve('key-1', { value: new Card() }, { ...lookup, type: Card });
+    expect({
+      code: (await failureOf(app.call())).code,
+      inspected: (await app.service.inspect('key-1', lookup))?.value,
+    }).toEqual({ code: 'IDEMPOTENCY_RESULT_UNAVAILABLE', inspected: { ...new Card() } });
+  },
+);
+
+it('replays an instance of a class that the codec lists, whatever the types', async () => {
+  const { service } = await startContext({ module: { codec: jsonCodec({ classes: [Card] }) } });
+  await service.resolve('key', { value: new Card() }, { type: Card });
+  expect(await service.execute('key', () => 'ran')).toBeInstanceOf(Card);
 });
 
 it.each([

@@ -1,3 +1,4 @@
+import { hash } from 'node:crypto';
 import { ownerOf, type Call } from '../engine/call.js';
 import { misuse, refuse } from '../errors.js';
 import type { Reporter } from '../events/events.js';
@@ -53,8 +54,27 @@ export class CodecValues implements Values {
     }
   }
 
-  decode(call: Call, { body, empty }: ValueRecord, type?: Class): unknown {
+  encodeResolved(call: Call, value: unknown, type?: Class): ValueRecord {
+    // As a route's value, since the key may be a route's. There a class that nothing names is refused.
+    const record = this.encode(
+      { ...call, origin: { source: 'http', process: 'resolve()' } },
+      value,
+      type,
+    );
+    const isListed = type !== undefined && this.codec.classes?.includes(type);
+    const needsType = !isListed && findInstance(value, (instance) => isExactly(instance, type));
+    return needsType ? { ...record, typeChecksum: checksumOf(type) } : record;
+  }
+
+  decode(call: Call, { body, empty, typeChecksum }: ValueRecord, type?: Class): unknown {
     if (empty) return undefined;
+    if (typeChecksum && typeChecksum !== checksumOf(type)) {
+      this.reporter.warnOnce(
+        `resolve() recorded a result of ${ownerOf(call)} with a type that this handler does not have. No serializer ` +
+          'would hide its fields, so retries are refused. Give the handler the same type.',
+      );
+      throw refuse.resultUnavailable();
+    }
     try {
       const value = this.codec.decode(body, type);
       const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));
@@ -97,6 +117,11 @@ export class CodecValues implements Values {
     if (this.warnings.size < MAX_TOPICS) this.warnings.set(topic, said.add(place));
     this.reporter.warnOnce(describeLoss(call, loss, this.codec, type));
   }
+}
+
+/** From 1 to 65,535, or 0 for no class. */
+function checksumOf(type?: Class): number {
+  return type ? hash('sha256', type.name, 'buffer').readUInt16BE() || 1 : 0;
 }
 
 function revive(value: unknown, type: Class): unknown {

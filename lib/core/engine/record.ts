@@ -30,8 +30,8 @@ export interface ValueRecord {
   readonly many?: boolean;
   /** The value is `undefined`, which many codecs cannot write. */
   readonly empty?: boolean;
-  /** `resolve` was given instances of a `type`, which the handler may not name. */
-  readonly typed?: boolean;
+  /** `resolve` was given instances of the class whose name has this checksum. It takes the place of a status. */
+  readonly typeChecksum?: number;
 }
 
 export type KeptRecord = (ResponseRecord | ValueRecord) & {
@@ -63,7 +63,6 @@ const FLAG = {
   text: 16,
   empty: 32,
   anyRequest: 64,
-  typed: 128,
 } as const;
 export const JSON_TYPE = 'application/json; charset=utf-8';
 
@@ -84,7 +83,7 @@ export function encodeRecord(record: IdempotencyRecord): Buffer {
   bytes[0] = FORMAT_VERSION;
   bytes[1] = KIND[record.kind];
   bytes[2] = flagsOf(record) | (json ? FLAG.json : 0);
-  bytes.writeUInt16BE(head?.status ?? 0, 3);
+  bytes.writeUInt16BE(head?.status ?? (record as ValueRecord).typeChecksum ?? 0, 3);
   bytes.writeUInt32BE(headersLength, 5);
   bytes.write(headers, PREAMBLE);
   bytes.set(body, PREAMBLE + headersLength);
@@ -98,7 +97,6 @@ function flagsOf({
   many,
   empty,
   anyRequest,
-  typed,
 }: Partial<Record<keyof typeof FLAG, boolean>>): number {
   return (
     (threw ? FLAG.threw : 0) |
@@ -106,8 +104,7 @@ function flagsOf({
     (text ? FLAG.text : 0) |
     (many ? FLAG.many : 0) |
     (empty ? FLAG.empty : 0) |
-    (anyRequest ? FLAG.anyRequest : 0) |
-    (typed ? FLAG.typed : 0)
+    (anyRequest ? FLAG.anyRequest : 0)
   );
 }
 
@@ -135,7 +132,7 @@ export function decodeRecord(bytes: Buffer): IdempotencyRecord {
       anyRequest,
       many: has(FLAG.many),
       empty: has(FLAG.empty),
-      typed: has(FLAG.typed),
+      typeChecksum: head ? 0 : bytes.readUInt16BE(3),
     };
   }
   if (kind !== KIND.response || !head) throw damaged();

@@ -70,16 +70,15 @@ export class Run {
     this.end();
   }
 
-  /**
-   * Before a step. `resolve` completes a key and records no step, so nothing else would stop an attempt
-   * that wakes after that. The renewal keeps `resolve` out while the step begins.
-   */
+  /** `resolve` completes a key and records no step, so only this stops an attempt that wakes after it. */
   async refuseIfCompletedElsewhere(): Promise<void> {
-    const { gateway, call, claim } = this;
     if (this.lease.state === 'held') return;
-    if (await gateway.renew(call, claim).catch(() => false)) return;
-    const entry = await gateway.get(call, 'running');
-    if (entry?.state === 'completed') throw refuse.claimLost(call.policy.retryAfter);
+    const { gateway, call, claim } = this;
+    const entry = await gateway.get(call, 'running').catch(() => undefined);
+    if (entry?.state !== 'completed') return;
+    // On a completed key, a renewal only says whose it is.
+    const isOwn = await gateway.renew(call, claim).catch(() => true);
+    if (!isOwn) throw refuse.claimLost(call.policy.retryAfter);
   }
 
   loseLease(): void {

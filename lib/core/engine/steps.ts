@@ -26,7 +26,7 @@ export class Steps {
 
   async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
     await this.enter(name);
-    const work = valueWork(this.values, () => fn(), { type });
+    const work = valueWork(this.values, () => this.start(fn), { type });
     return (await this.perform(below(this.attempt.call, 'step', name), work)).value;
   }
 
@@ -61,7 +61,7 @@ export class Steps {
 
     await this.enter(name);
     const entry = await gateway.get(step);
-    if (entry?.state !== 'completed') return transact(recorder);
+    if (entry?.state !== 'completed') return this.start(() => transact(recorder));
     if (entry.fingerprint !== step.fingerprint) throw refuse.reused();
     const record = gateway.read(step, entry);
     if (record.kind === 'done') throw refuse.outcomeUnknown();
@@ -69,10 +69,15 @@ export class Steps {
   }
 
   /** One at a time, or parallel steps would contend for a slot. */
-  private async enter(name: string): Promise<void> {
+  private enter(name: string): Promise<void> {
     const index = (): Promise<void> => this.index(name);
-    await (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
+    return (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
+  }
+
+  /** Only for a step that has no record. A finished one replays, whoever has completed the key. */
+  private async start<T>(fn: () => T | Promise<T>): Promise<T> {
     await this.attempt.refuseIfCompletedElsewhere();
+    return fn();
   }
 
   private async index(name: string): Promise<void> {

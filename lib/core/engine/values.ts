@@ -21,6 +21,8 @@ export interface Values {
   toRecord(call: Call, value: unknown, type?: Class): IdempotencyRecord;
   /** Throws if the value cannot be encoded. */
   encode(call: Call, value: unknown, type?: Class): ValueRecord;
+  /** For `resolve`, whose `type` may not be the handler's. `decode` then refuses it under any other. */
+  encodeResolved(call: Call, value: unknown, type?: Class): ValueRecord;
   decode(call: Call, record: ValueRecord, type?: Class): unknown;
   /** Never throws, and works under a codec that knows only the app's values. */
   encodeStepName(name: string): ValueRecord;

@@ -14,10 +14,16 @@ function storeKeyIn(ref: unknown): string {
   return isShort ? ref.replace(/^~/, '#').replaceAll('~', '%') : '';
 }
 
-/** Taken for a key, a ref would give a wrong answer that looks like a right one. */
-export function refuseStrayRef(key: unknown, { from, process }: LookupOptions): void {
-  if (from !== undefined || process !== undefined || !partsOf(storeKeyIn(key))) return;
-  throw misuse("This key looks like a ref. Add from: 'ref', or name its process if it is a key.");
+/** These would address a key that nothing uses, and give a wrong answer that looks like a right one. */
+export function refuseStrayLookup(key: unknown, { from, process, field }: LookupOptions): void {
+  if (from === 'header' && field !== undefined) {
+    throw misuse(
+      "A mutation's key is stored under its process. Name that in place of from: 'header'.",
+    );
+  }
+  const asRef = from === undefined && partsOf(storeKeyIn(key));
+  if (!asRef || (process !== undefined && asRef.process && asRef.process !== process)) return;
+  throw misuse("This key looks like a ref. Add from: 'ref'.");
 }
 
 /** A ref is a whole address, so a tenant, a scope or a process that comes with it is a condition. */

@@ -58,7 +58,11 @@ export class Lookup {
       case 'done':
         return { result: 'not-kept' };
       case 'value':
-        return { result: 'value', value: this.values.decode(call, record, type) };
+        // An operator may see it under any type.
+        return {
+          result: 'value',
+          value: this.values.decode(call, { ...record, typeChecksum: 0 }, type),
+        };
       case 'response':
         return { result: 'response', response: { ...record.head, body: record.body } };
     }

@@ -35,13 +35,13 @@ export class Repair {
         `The result given to resolve() has ${record.body.length} bytes, which is more than maxResponseSize or the store allows.`,
       );
     }
+    // What cannot read the attempt's records would write one that the app cannot read.
+    await this.index.checkReadable(call);
     if (!(await gateway.get(call))) {
       // A store completes an absent key for any claim, and refuses once a retry has taken it.
       const absent = { ...call, fingerprint: '' };
       return gateway.complete(absent, claimFor(absent), { ...record, anyRequest: true });
     }
-    // What cannot read the attempt's records would write one that the app cannot read.
-    await this.index.checkReadable(call);
     return this.takeOver(call, await this.awaitDeath(call), (held, claim) => {
       // The handler's own ttl is not known here, and may be longer than the module's.
       const ttl = Math.max(claim.ttl, call.policy.ttl);

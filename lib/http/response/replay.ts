@@ -15,19 +15,12 @@ export interface ValueReplay {
 export type Replay = ResponseRecord | ValueReplay;
 
 export function openReplay(
-  { executor, type, style, name, warnOnce }: Route,
+  { executor, type, style }: Route,
   call: Call,
   record: KeptRecord,
 ): Replay {
   if (record.kind === 'response') return record;
   const value = executor.values.decode(call, record, record.threw ? undefined : type);
-  if (record.typed && !type && !findInstance(value, () => true)) {
-    warnOnce(
-      `resolve() recorded an instance of a class for ${name}, which has no type. As plain data no serializer ` +
-        'would hide its fields, so retries get a 410. Give the handler the same type.',
-    );
-    throw refuse.resultUnavailable();
-  }
   // Where the handler sends the response, no serializer would hide an instance's fields.
   if (style === 'owns' && findInstance(value, () => true)) throw refuse.resultUnavailable();
   return { kind: record.threw ? 'error' : 'value', head: record.head, value };

@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import { findInstance, isExactly } from '../../core/codecs/instances.js';
+import { findInstance } from '../../core/codecs/instances.js';
 import type { Call } from '../../core/engine/call.js';
 import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../core/engine/record.js';
 import type { Class, Values } from '../../core/engine/values.js';
@@ -35,12 +35,9 @@ export function recordOfResolution(
   if (!['value', 'response'].includes(Object.keys(Object(given) as object).join())) {
     throw misuse('resolve() takes either { value } or { response } as its second argument.');
   }
-  if ('response' in given) return recordOfResponse(given.response);
-  const { value } = given;
-  // Encoded as a route's, since the key may be one. There a class that nothing names is refused.
-  const asRoute: Call = { ...call, origin: { source: 'http', process: 'resolve()' } };
-  const typed = findInstance(value, (instance) => isExactly(instance, type)) !== undefined;
-  return { ...values.encode(asRoute, value, type), typed };
+  return 'response' in given
+    ? recordOfResponse(given.response)
+    : values.encodeResolved(call, given.value, type);
 }
 
 function recordOfResponse(given: GivenResponse): ResponseRecord {
