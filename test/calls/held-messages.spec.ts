@@ -260,7 +260,7 @@ it('reports a lost event under its own key, though the refusal was that of a cal
   const reuse = () => app.service.execute('done', () => 1, { fingerprint: 'other' });
   const app = await start({ work: reuse });
   await app.service.execute('done', () => 1, { fingerprint: 'first' });
-  await app.emit('event');
+  app.emit('event');
   const rejected = () => app.events.filter(({ type }) => type === 'rejected');
   await until('both rejections', () => rejected().length === 2);
   expect(rejected().map(({ source, key }) => ({ source, key }))).toEqual([

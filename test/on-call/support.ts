@@ -35,7 +35,7 @@ export async function onCall(
     const end = gate();
     const hang = () => (victim.die(), end.pass());
     const given = { ...PAY, ...options };
-    const dying = { lease: LEASE, maxRunTime: 5 * LEASE, ...given };
+    const dying = { lease: LEASE, maxRunTime: 1, ...given };
     void failureOf(service.execute(key, (attempt) => work({ attempt, hang }), dying)).catch(
       () => undefined,
     );

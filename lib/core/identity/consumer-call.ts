@@ -52,8 +52,9 @@ function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<st
   return andThen(rules.hasModuleScope ? leniently(pick) : pick(), (scope) => {
     if (scope !== undefined) return scope;
     const fault = `The scope option yielded nothing on ${name}.`;
-    if (!rules.hasModuleScope)
+    if (!rules.hasModuleScope) {
       throw misuse(`${fault} Have it return the caller's id, or set scope: false.`);
+    }
     warnOrRefuse(
       `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
     );

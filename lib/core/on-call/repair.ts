@@ -124,8 +124,9 @@ export class Repair {
       if (found.takeover === claim.mayTakeOver) hasEnded = await act(held, claim);
       return hasEnded;
     } finally {
-      if (!hasEnded)
+      if (!hasEnded) {
         await gateway.release(held, claim).catch(() => gateway.strays.add(held, claim));
+      }
     }
   }
 }
