@@ -1,4 +1,5 @@
 import { readdirSync, readFileSync } from 'node:fs';
+import { describe, expect, it } from '@jest/globals';
 import ts from 'typescript';
 
 /** Stands for the part of a message that varies, in the page and in `textOf`. */

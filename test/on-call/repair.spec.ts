@@ -3,9 +3,10 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
+import { startPostgres } from '../support/servers/postgres.js';
 import { until } from '../support/servers/process.js';
-import { eachStore } from '../support/stores.js';
-import { down, failureOf, gate, tampered } from '../support/tools.js';
+import { eachStore, inTransaction, migratedStore, poolFor } from '../support/stores.js';
+import { afterTest, describeWith, down, failureOf, gate, tampered } from '../support/tools.js';
 import { AT, collect, LEASE, onCall, PAY } from './support.js';
 
 const ORDER = { ...PAY, fingerprint: { amount: 5 } };
@@ -298,6 +299,72 @@ it.each([
   hang.open();
   await hung.catch(() => undefined);
   expect({ hasActed, runs: payout.mock.calls.length }).toEqual({ hasActed: true, runs });
+});
+
+it.each(['get', 'renew'] as const)(
+  'starts no step after resolve, though its %s fails',
+  async (method) => {
+    const { service, store } = await onCall();
+    const [hang, payout] = [gate(), jest.fn()];
+    const work = (attempt) => hang.pass().then(() => attempt.step('payout', payout));
+    const hung = failureOf(service.execute('key', work, { ...PAY, lease: LEASE, maxRunTime: 1 }));
+    await until(
+      'the lapse',
+      async () => (await service.inspect('key', PAY))?.state === 'abandoned',
+    );
+    await service.resolve('key', { value: 'by hand' }, PAY);
+    jest.spyOn(store, method).mockImplementationOnce(down);
+    hang.open();
+    await hung;
+    expect(payout).not.toHaveBeenCalled();
+  },
+);
+
+it('starts no step after resolve in a branch of a handler that has thrown', async () => {
+  const { service } = await onCall();
+  const payout = jest.fn();
+  let kept;
+  await failureOf(service.execute('key', (attempt) => ((kept = attempt), down()), PAY));
+  await service.resolve('key', { value: 'by hand' }, PAY);
+  expect({
+    code: await codeOf(kept.step('payout', payout)),
+    runs: payout.mock.calls.length,
+  }).toEqual({
+    code: 'IDEMPOTENCY_KEY_IN_USE',
+    runs: 0,
+  });
+});
+
+describeWith(['postgres'], 'a transactional step', () => {
+  it('does not commit if its key was resolved while its process stood still', async () => {
+    const pool = poolFor((await startPostgres()).url);
+    afterTest(() => pool.end());
+    await pool.query('CREATE TABLE ledger (amount int)');
+    const store = await migratedStore(pool);
+    const transactions = { run: (work) => inTransaction(pool, work) };
+    const { service } = await startContext({ module: { store, transactions } });
+    const book = async (tx) => {
+      await tx.query('INSERT INTO ledger VALUES (1)');
+      // What a pause leaves: the lease has lapsed, and none of its timers has fired.
+      await pool.query(`UPDATE "${store.info.prefix}" SET lease_end = now() WHERE record IS NULL`);
+      await service.resolve('key', { value: 'by hand' }, PAY);
+      const clock = jest.spyOn(performance, 'now').mockReturnValue(performance.now() + 60_000);
+      afterTest(() => clock.mockRestore());
+    };
+    const work = (attempt) => attempt.step('book', book, { transactional: true });
+    await failureOf(service.execute('key', work, PAY));
+    expect({
+      rows: (await pool.query('SELECT FROM ledger')).rowCount,
+      retry: await service.execute('key', never, PAY),
+    }).toEqual({ rows: 0, retry: 'by hand' });
+  });
+});
+
+it('takes a key that has the shape of a ref, if its scope is given', async () => {
+  const { service } = await onCall();
+  const key = 'cus_0123456789ab:pay:42';
+  await service.resolve(key, { value: 'imported' }, { ...PAY, scope: false });
+  expect(await service.execute(key, never, PAY)).toBe('imported');
 });
 
 describe('an attempt whose lease has lapsed, where nobody resolves its key', () => {

@@ -122,6 +122,15 @@ it.each(CALLS)(
   },
 );
 
+it('does not replay plain data that was resolved with a type that the call lacks', async () => {
+  const { service } = await startContext();
+  await service.resolve('key', { value: { ...new Card() } }, { type: Card });
+  expect({
+    without: (await failureOf(service.execute('key', () => 'ran'))).code,
+    withType: await service.execute('key', () => 'ran', { type: Card }),
+  }).toEqual({ without: 'IDEMPOTENCY_RESULT_UNAVAILABLE', withType: expect.any(Card) });
+});
+
 it('replays an instance of a class that the codec lists, whatever the types', async () => {
   const { service } = await startContext({ module: { codec: jsonCodec({ classes: [Card] }) } });
   await service.resolve('key', { value: new Card() }, { type: Card });
@@ -134,6 +143,11 @@ it.each([
   ['nothing', undefined, 'either { value } or { response }'],
   ['a class that nothing names', { value: new Card() }, 'Set type: Card'],
   ['a class in a body', { response: { status: 200, body: [new Card()] } }, 'instance of a class'],
+  [
+    'a value that a replay would change',
+    { value: { total: Object.assign(new Date(), { a: 1 }) } },
+    'a replay would lack',
+  ],
   ['statusCode', { response: { statusCode: 200 } }, 'a field named "statusCode"'],
   ['a status as text', { response: { status: '200' } }, 'no status from 200 to 599'],
   ['a line break', { response: { status: 200, headers: { a: 'b\r\nc: d' } } }, 'cannot be sent'],

@@ -55,15 +55,17 @@ export class CodecValues implements Values {
   }
 
   encodeResolved(call: Call, value: unknown, type?: Class): ValueRecord {
-    // As a route's value, since the key may be a route's. There a class that nothing names is refused.
+    // Strictly, since whatever a replay would lose may be what hides a field.
+    const origin = { ...call.origin, process: 'resolve()' };
     const record = this.encode(
-      { ...call, origin: { source: 'http', process: 'resolve()' } },
+      { ...call, origin, policy: { ...call.policy, strict: true } },
       value,
       type,
     );
-    const isListed = type !== undefined && this.codec.classes?.includes(type);
-    const needsType = !isListed && findInstance(value, (instance) => isExactly(instance, type));
-    return needsType ? { ...record, typeChecksum: checksumOf(type) } : record;
+    const isRevivedByCodec =
+      this.codec.classes?.some((listed) => listed === type) &&
+      findInstance(value, (instance) => isExactly(instance, type));
+    return isRevivedByCodec ? record : { ...record, typeChecksum: checksumOf(type) };
   }
 
   decode(call: Call, { body, empty, typeChecksum }: ValueRecord, type?: Class): unknown {

@@ -30,7 +30,7 @@ export interface ValueRecord {
   readonly many?: boolean;
   /** The value is `undefined`, which many codecs cannot write. */
   readonly empty?: boolean;
-  /** `resolve` was given instances of the class whose name has this checksum. It takes the place of a status. */
+  /** Of the name of the `type` that `resolve` was given, or 0. It takes the place of a status. */
   readonly typeChecksum?: number;
 }
 

@@ -18,6 +18,7 @@ export class Run {
   private readonly marks: Marks;
   private markedDone?: Promise<unknown>;
   private writer?: ResultWriter;
+  private ending?: 'result' | 'release';
   private isRemovingMark = false;
 
   constructor(
@@ -45,6 +46,7 @@ export class Run {
   async complete(result: IdempotencyRecord, { mayWriteLate = true } = {}): Promise<boolean> {
     const { gateway, call, claim, marks } = this;
     const record = gateway.fit(call, result);
+    this.ending = 'result';
     if (this.markedDone) await this.stopWriting();
     // Again, since shutdown may have given up on the work, and must not give up on its result.
     this.task.open();
@@ -66,19 +68,20 @@ export class Run {
 
   /** A transaction has made the move to completed. */
   endCompleted(record: IdempotencyRecord): void {
+    this.ending = 'result';
     this.reportComplete(record.kind !== 'done', performance.now());
     this.end();
   }
 
   /** `resolve` completes a key and records no step, so only this stops an attempt that wakes after it. */
   async refuseIfCompletedElsewhere(): Promise<void> {
-    if (this.lease.state === 'held') return;
-    const { gateway, call, claim } = this;
-    const entry = await gateway.get(call, 'running').catch(() => undefined);
-    if (entry?.state !== 'completed') return;
-    // On a completed key, a renewal only says whose it is.
-    const isOwn = await gateway.renew(call, claim).catch(() => true);
-    if (!isOwn) throw refuse.claimLost(call.policy.retryAfter);
+    const { gateway, call, claim, ending } = this;
+    const { state } = this.lease;
+    if (state !== 'taken' && (ending ? ending === 'result' : state === 'held')) return;
+    if ((await gateway.get(call, 'running'))?.state !== 'completed') return;
+    // It may be this attempt's own `completeIn`. On a completed key, a renewal only says whose it is.
+    if (state !== 'taken' && (await gateway.renew(call, claim))) return;
+    throw refuse.claimLost(call.policy.retryAfter);
   }
 
   loseLease(): void {
@@ -87,6 +90,7 @@ export class Run {
 
   /** running → absent, or abandoned again. `status` is the one that was not cacheable. */
   async release(status?: number): Promise<void> {
+    this.ending = 'release';
     this.lease.stop();
     this.task.open();
     const startedAt = performance.now();

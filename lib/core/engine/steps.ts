@@ -40,7 +40,7 @@ export class Steps {
     signal: AbortSignal,
     type?: Class,
   ): Promise<T> {
-    const { gateway } = this;
+    const { gateway, attempt } = this;
     const step = below(this.attempt.call, 'step', name);
     const insert = gateway.inserterFor(step, claimFor(step));
     const work = valueWork(this.values, () => transact(recorder), { type });
@@ -48,6 +48,8 @@ export class Steps {
       signal,
       retryAfter: step.policy.retryAfter,
       async write(tx, value): Promise<void> {
+        // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
+        await attempt.refuseIfCompletedElsewhere();
         const record = work.committedRecordOf(value, step);
         if (await insert(tx, gateway.fit(step, record))) return;
         throw refuse.claimLost(step.policy.retryAfter);

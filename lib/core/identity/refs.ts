@@ -15,15 +15,20 @@ function storeKeyIn(ref: unknown): string {
 }
 
 /** These would address a key that nothing uses, and give a wrong answer that looks like a right one. */
-export function refuseStrayLookup(key: unknown, { from, process, field }: LookupOptions): void {
+export function refuseStrayLookup(
+  key: unknown,
+  { from, process, field, scope }: LookupOptions,
+): void {
   if (from === 'header' && field !== undefined) {
     throw misuse(
       "A mutation's key is stored under its process. Name that in place of from: 'header'.",
     );
   }
-  const asRef = from === undefined && partsOf(storeKeyIn(key));
+  const asRef = from === undefined && scope === undefined && partsOf(storeKeyIn(key));
   if (!asRef || (process !== undefined && asRef.process && asRef.process !== process)) return;
-  throw misuse("This key looks like a ref. Add from: 'ref'.");
+  throw misuse(
+    "This key looks like a ref. Add from: 'ref'. If it really is a key, give its scope, or scope: false.",
+  );
 }
 
 /** A ref is a whole address, so a tenant, a scope or a process that comes with it is a condition. */
