@@ -47,3 +47,23 @@ export async function onCall(
   }
   return { ...live, store, abandon };
 }
+
+export const RESUME = { ...PAY, ifState: 'abandoned', keepSteps: true } as const;
+export const never = () => Promise.reject(new Error('It ran again.'));
+export const codeOf = async (promise) => (await failureOf(promise)).code;
+
+/** Dies inside its second step. */
+export async function halfway({ attempt, hang }) {
+  await attempt.step('charge', () => 'ch_1');
+  await attempt.step('ship', hang);
+}
+
+/** Runs the same steps, and says which of them really ran. */
+export async function rerun(service, key = 'key') {
+  const ran: string[] = [];
+  const work = async (attempt) => {
+    for (const name of ['charge', 'ship']) await attempt.step(name, () => ran.push(name));
+  };
+  await service.execute(key, work, PAY);
+  return ran;
+}
