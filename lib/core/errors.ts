@@ -67,6 +67,11 @@ export function isRefusal(error: unknown): error is Refusal {
   );
 }
 
+/** Any other error comes from the app's own code, such as a selector. */
+export function codeOf(error: unknown): IdempotencyErrorCode {
+  return error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
+}
+
 export function misuse(message: string): IdempotencyError {
   return new IdempotencyError('IDEMPOTENCY_MISUSE', message);
 }

@@ -1,7 +1,7 @@
 import { pauses as backoffOf } from '../core/engine/backoff.js';
 import type { Holds } from '../core/engine/holds.js';
 import { isFailedLookup } from '../core/callbacks.js';
-import { IdempotencyError, isRefusal } from '../core/errors.js';
+import { codeOf, isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import type { Runtime } from '../core/runtime.js';
 import type { Caller, Message } from './message.js';
@@ -87,11 +87,10 @@ function reportRejection(
   if (message.isAwaited && isRefusal(error)) return hub.refused(error, origin, call);
   hub.rejected(error, origin, call);
   if (message.isAwaited) return;
-  const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
   const fate = isDropped
     ? `dropped ${inWords(message)} that it could hold no longer`
     : `rejected ${inWords(message)}`;
-  log.loss(`${name} ${fate}. ${code}: ${causeOf(error)}`);
+  log.loss(`${name} ${fate}. ${codeOf(error)}: ${causeOf(error)}`);
 }
 
 function inWords({ place }: Message): string {

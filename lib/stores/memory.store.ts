@@ -19,6 +19,7 @@ import {
   releaseSlot,
   renewSlot,
   storedKeyOf,
+  timeLeftOf,
   type Change,
   type Slot,
 } from './slot.js';
@@ -111,7 +112,7 @@ export class MemoryStore implements IdempotencyStore {
   }
 
   timeLeft(key: string): Promise<number | undefined> {
-    return this.change(key, (slot, now) => ({ answer: slot && slot.expiresAt - now }));
+    return this.change(key, (slot, now) => ({ answer: slot && timeLeftOf(slot, now) }));
   }
 
   /** A shard is a page. */

@@ -20,6 +20,11 @@ export function* pauses(backoff: Backoff): Generator<number, undefined> {
   }
 }
 
+/** For waiting until another attempt ends or its lease lapses, for `maxTotal` milliseconds at most. */
+export function untilLapse(maxTotal: number): Backoff {
+  return { retries: Infinity, interval: 25, multiplier: 2, maxInterval: 500, maxTotal };
+}
+
 const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
 
 /** Repeats a write until it resolves to true. False if `limit` milliseconds pass first, or the app shuts down. */

@@ -1,17 +1,12 @@
 import { subKeyOf } from '../identity/keys.js';
+import { untilLapse } from './backoff.js';
 import type { Call } from './call.js';
 
 /** The call of a step, or of a numbered slot that holds a step's name. */
 export function below(parent: Call, kind: 'step' | 'slot', name: string): Call {
   const { policy } = parent;
   // A dead attempt's step can outlast that attempt's own lease by up to one lease.
-  const wait = {
-    retries: Infinity,
-    interval: 25,
-    multiplier: 2,
-    maxInterval: 500,
-    maxTotal: policy.lease,
-  };
+  const wait = untilLapse(policy.lease);
   return {
     ...parent,
     storeKey: subKeyOf(parent.storeKey, kind, name),

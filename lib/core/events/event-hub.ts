@@ -3,7 +3,7 @@ import { Subject } from 'rxjs';
 import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
-import { IdempotencyError, isRefusal, type Refusal } from '../errors.js';
+import { codeOf, isRefusal, type Refusal } from '../errors.js';
 import { refOf } from '../identity/refs.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
@@ -50,7 +50,7 @@ export class EventHub implements Reporter {
   rejected(error: unknown, origin: Origin, call?: Call): void {
     if (!this.events.observed) return;
     if (isRefusal(error)) this.reportedRefusals.add(error);
-    const code = error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
+    const code = codeOf(error);
     if (call) this.publish(call, { type: 'rejected', code });
     else this.events.next({ type: 'rejected', code, ...origin, key: '' });
   }

@@ -1,7 +1,7 @@
 import { misuse } from '../errors.js';
 import { refuseCall } from '../strict.js';
 import { doubtsOf } from './fingerprint.js';
-import { HEADER_PROCESS, idDigest, scopeText, type KeyParts } from './keys.js';
+import { HEADER_PROCESS, idDigest, idText, type KeyParts } from './keys.js';
 
 interface Wanted {
   readonly tenant?: unknown;
@@ -35,8 +35,7 @@ function digestOf(wanted: Wanted, option: 'tenant' | 'scope'): string | undefine
   if (!(option in wanted)) return undefined;
   const id = wanted[option];
   if (id === false) return idDigest(undefined);
-  const isId = id !== true && typeof id !== 'function' && typeof id !== 'symbol';
-  const text = isId ? scopeText(id, doubtsOf(`the ${option}`, refuseCall)) : undefined;
+  const text = idText(id, doubtsOf(`the ${option}`, refuseCall));
   // A missing id must not open everybody's keys.
   if (text !== undefined) return idDigest(text);
   throw misuse(

@@ -76,6 +76,12 @@ export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
   return Object.values(scope).some(isAbsent) ? undefined : objectText(scope, doubts);
 }
 
+/** Like `scopeText`, but undefined too for what cannot be an id, such as `true` or a function. */
+export function idText(id: unknown, doubts: Doubts): string | undefined {
+  const isId = id !== true && typeof id !== 'function' && typeof id !== 'symbol';
+  return isId ? scopeText(id, doubts) : undefined;
+}
+
 function isAbsent(value: unknown): value is undefined | null | false | '' {
   return value === undefined || value === null || value === false || value === '';
 }

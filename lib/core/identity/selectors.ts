@@ -6,7 +6,7 @@ import type { CallContext, Selector } from '../options/options.js';
 import type { Settings } from '../options/settings.js';
 import type { WarnOrRefuse } from '../strict.js';
 import type { Doubts } from './fingerprint.js';
-import { keyText, scopeText } from './keys.js';
+import { idText, keyText } from './keys.js';
 
 /** What it takes to turn a handler's inputs into a key, a scope and a fingerprint. */
 export interface HandlerRules {
@@ -67,8 +67,7 @@ export function acceptTenant(
   { name, doubts, warnOrRefuse }: TenantRules,
   id: unknown,
 ): string | undefined {
-  const isId = id !== true && typeof id !== 'function' && typeof id !== 'symbol';
-  const tenant = isId ? scopeText(id, doubts) : undefined;
+  const tenant = idText(id, doubts);
   if (tenant !== undefined) return tenant;
   if (id) {
     throw misuse(

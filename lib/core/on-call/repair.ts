@@ -1,4 +1,4 @@
-import { pauses } from '../engine/backoff.js';
+import { pauses, untilLapse } from '../engine/backoff.js';
 import type { Call } from '../engine/call.js';
 import { claimFor } from '../engine/engine.js';
 import { HoldBack, MAX_HOLD_BACK } from '../engine/hold-back.js';
@@ -9,8 +9,6 @@ import type { StoreGateway } from '../engine/store-gateway.js';
 import { misuse } from '../errors.js';
 import type { ForgetOptions } from '../options/on-call.options.js';
 import type { StepIndex } from './step-index.js';
-
-const WAIT = { retries: Infinity, interval: 25, multiplier: 2, maxInterval: 500 };
 
 /** Acts on a key that it holds, and says whether that has ended the claim. */
 type Act = (held: Call, claim: Claim) => Promise<boolean>;
@@ -90,7 +88,7 @@ export class Repair {
 
   /** The entry of an abandoned key, once its attempt shows no sign of life. Undefined for any other key. */
   private async awaitDeath(call: Call): Promise<StoreEntry | undefined> {
-    const backoff = pauses({ ...WAIT, maxTotal: Math.max(call.policy.lease, MAX_HOLD_BACK) });
+    const backoff = pauses(untilLapse(Math.max(call.policy.lease, MAX_HOLD_BACK)));
     for (;;) {
       const entry = await this.gateway.get(call);
       if (entry?.state !== 'abandoned') return undefined;

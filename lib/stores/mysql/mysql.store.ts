@@ -12,7 +12,7 @@ import type {
 import { check, IsDuration, Rule } from '../../core/options/check.js';
 import { toMilliseconds, type Duration } from '../../core/options/duration.js';
 import { Batcher } from '../batcher.js';
-import { listKeys } from '../sql/listing.js';
+import { listKeys, timeLeftIn } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { abort, recordIn, requireTransaction } from './app-transaction.js';
@@ -149,9 +149,7 @@ export class MysqlStore implements IdempotencyStore {
   }
 
   async timeLeft(key: string): Promise<number | undefined> {
-    const [row] = await (await this.locate()).rows.summaries('=', key);
-    const timeLeft = Number(row?.[2]);
-    return timeLeft > 0 ? timeLeft : undefined;
+    return timeLeftIn(await (await this.locate()).rows.summaries('=', key));
   }
 
   async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {

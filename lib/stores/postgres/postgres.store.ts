@@ -16,7 +16,7 @@ import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
 import { Batcher, type BatchOperation } from '../batcher.js';
-import { listKeys, type ListedRow } from '../sql/listing.js';
+import { listKeys, timeLeftIn, type ListedRow } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { BatchPlans } from './batch-plans.js';
 import { Connection } from './connection.js';
@@ -157,9 +157,7 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   async timeLeft(key: string): Promise<number | undefined> {
-    const [row] = await this.summaries(this.sql.timeLeft, key);
-    const timeLeft = Number(row?.[2]);
-    return timeLeft > 0 ? timeLeft : undefined;
+    return timeLeftIn(await this.summaries(this.sql.timeLeft, key));
   }
 
   async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {

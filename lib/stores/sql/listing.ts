@@ -25,3 +25,9 @@ export async function* listKeys(index: KeyIndex, prefix: string): AsyncGenerator
     rows = await index.read('>', last);
   }
 }
+
+/** Of the one row that a read by key has found, unless it has expired. */
+export function timeLeftIn([row]: ListedRow[]): number | undefined {
+  const timeLeft = Number(row?.[2]);
+  return timeLeft > 0 ? timeLeft : undefined;
+}
