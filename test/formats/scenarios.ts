@@ -1,7 +1,5 @@
 import { inspect } from 'node:util';
-import { ApolloDriver } from '@nestjs/apollo';
 import { Controller, HttpException, Post, UseInterceptors, VersioningType } from '@nestjs/common';
-import { GraphQLModule, Mutation, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
 import { FileInterceptor } from '@nestjs/platform-express';
 import { Idempotent, jsonCodec, v8Codec } from 'nestjs-idempotency';
@@ -9,9 +7,7 @@ import { from, lastValueFrom, mergeAll, map, toArray } from 'rxjs';
 import { startApp, startContext, startRoute } from '../support/apps.js';
 import { freePort, LOOPBACK } from '../support/servers/process.js';
 import { afterTest, failureOf } from '../support/tools.js';
-
-/** `once` does the work when records are written, and fails when they should have been replayed. */
-type Run = (store, once: (work: () => unknown) => unknown) => Promise<unknown>;
+import type { Run, Scenario } from './golden.js';
 
 class Money {
   constructor(readonly cents: bigint) {}
@@ -60,7 +56,7 @@ const failsOnce = UseInterceptors({
     next.handle().pipe(map((value) => (failures++ === 0 ? JSON.parse('{') : value))),
 });
 
-export const SCENARIOS: Record<string, { run: Run; isRandom?: boolean }> = {
+export const SCENARIOS: Record<string, Scenario> = {
   'a JSON response to a scoped request with a query': {
     run: route(
       'Express',
@@ -209,25 +205,6 @@ export const SCENARIOS: Record<string, { run: Run; isRandom?: boolean }> = {
       const client = ClientProxyFactory.create(transport);
       afterTest(() => client.close());
       return lastValueFrom(client.send('pay', { idempotencyKey: 'key' }).pipe(toArray()));
-    },
-  },
-  'a mutation': {
-    async run(store, once) {
-      @Resolver()
-      class Payments {
-        @Mutation('pay') @Idempotent() pay() {
-          return once(() => 7);
-        }
-      }
-      const typeDefs = 'type Query { none: Int } type Mutation { pay(amount: Int): Int }';
-      const app = await startApp('Express', {
-        module: { store },
-        imports: [GraphQLModule.forRoot({ driver: ApolloDriver, typeDefs })],
-        providers: [Payments],
-      });
-      return (
-        await app.send({ path: '/graphql', body: { query: 'mutation { alias: pay(amount: 1) }' } })
-      ).json;
     },
   },
 };

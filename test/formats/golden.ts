@@ -1,0 +1,55 @@
+import { describe, expect, it } from '@jest/globals';
+import { MemoryStore } from 'nestjs-idempotency';
+import { tampered } from '../support/tools.js';
+import { fixture, golden } from './released.js';
+
+/** `once` does the work when records are written, and fails when they should have been replayed. */
+export type Run = (store, once: (work: () => unknown) => unknown) => Promise<unknown>;
+
+export interface Scenario {
+  run: Run;
+  isRandom?: boolean;
+}
+
+/** What each store held for `claim` and `COMPLETED`. */
+export const stored = JSON.parse(fixture('stores.json'));
+
+export const claim = {
+  token: 'token',
+  fingerprint: 'print',
+  lease: 60_000,
+  ttl: 60_000,
+  mayTakeOver: true,
+};
+
+export const COMPLETED = { state: 'completed', fingerprint: 'print', record: Buffer.from('bytes') };
+
+/** Checks each scenario against the records of its name in test/fixtures/v1. */
+export function describeGolden(scenarios: Record<string, Scenario>) {
+  describe.each(Object.entries(scenarios))('%s', (name, { run, isRandom }) => {
+    it('is written with the same store keys, fingerprints and bytes', async () => {
+      const store = new MemoryStore();
+      const writes: object[] = [];
+      const complete = (key, given, record) => {
+        writes.push({
+          key,
+          fingerprint: given.fingerprint,
+          record: isRandom ? expect.any(String) : record.toString('base64'),
+        });
+        return store.complete(key, given, record);
+      };
+      const answer = await run(tampered(store, { complete }), (work) => work());
+      expect(golden[name]).toEqual({ writes, answer });
+    });
+
+    it('is replayed from the stored bytes', async () => {
+      const store = new MemoryStore();
+      for (const { key, fingerprint, record } of golden[name].writes) {
+        await store.complete(key, { ...claim, fingerprint }, Buffer.from(record, 'base64'));
+      }
+      expect(await run(store, () => Promise.reject(new Error('It ran again.')))).toEqual(
+        golden[name].answer,
+      );
+    });
+  });
+}
