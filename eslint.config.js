@@ -83,8 +83,7 @@ const layerRules = [
 ];
 
 export default defineConfig(
-  // test/prisma has types only once Prisma is installed.
-  globalIgnores(['**/dist/', '**/build/', '.tools/', 'coverage/', 'test/prisma/']),
+  globalIgnores(['**/dist/', '**/build/', '.tools/', 'coverage/']),
   js.configs.recommended,
   ts.configs.recommendedTypeChecked,
   {

@@ -1,8 +1,11 @@
-export default {
-  roots: ['<rootDir>/test'],
+/** The folders of the tier that needs servers and a build. */
+export const STORE_ROOTS = ['stores', 'transactions', 'processes'].map(
+  (name) => `<rootDir>/test/${name}/`,
+);
+
+export const common = {
+  rootDir: import.meta.dirname,
   testRegex: '\\.spec\\.ts$',
-  // They take minutes, so `npm run test:brokers` runs them.
-  testPathIgnorePatterns: ['/test/brokers/'],
   maxConcurrency: 6,
   testTimeout: 30_000,
   maxWorkers: 2,
@@ -25,4 +28,13 @@ export default {
     '^path-to-regexp$': '<rootDir>/node_modules/path-to-regexp',
     '^(\\.{1,2}/.*)\\.js$': '$1',
   },
+};
+
+/** The fast tier. Its tests often wait for a lease, so a third worker finds time on two cores. */
+export default {
+  ...common,
+  roots: ['<rootDir>/test'],
+  modulePathIgnorePatterns: ['<rootDir>/test/ecosystem/'],
+  testPathIgnorePatterns: STORE_ROOTS,
+  maxWorkers: 3,
 };

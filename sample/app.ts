@@ -10,33 +10,19 @@ import { Transport, type RmqOptions } from '@nestjs/microservices';
 import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { IdempotencyModule } from 'nestjs-idempotency';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
-import { AdminController } from './admin/admin.controller.js';
 import { config } from './config.js';
 import { Connections, ConnectionsModule } from './connections.js';
-import { InboxController } from './consumers/inbox.controller.js';
 import { ReceiptsController } from './consumers/receipts.controller.js';
 import { OperationsController } from './operations.controller.js';
 import { OrdersController } from './orders/orders.controller.js';
-import { FakeProvider } from './payments/fake-provider.js';
-import { PaymentsController } from './payments/payments.controller.js';
 import { shopOf } from './tenants/api-key.guard.js';
-import { WebhooksController } from './webhooks/webhooks.controller.js';
 
-const { databaseUrl, providerUrl, rabbitmqUrl } = config;
+const { databaseUrl, rabbitmqUrl } = config;
 
-/** Everything that needs the ledger, and so PostgreSQL. */
-@Module({
-  controllers: [
-    PaymentsController,
-    WebhooksController,
-    AdminController,
-    ...(rabbitmqUrl ? [InboxController] : []),
-  ],
-  providers: [
-    providerUrl ? { provide: FakeProvider, useValue: { url: providerUrl } } : FakeProvider,
-  ],
-})
-class PaymentsModule {}
+// Loaded on demand, so that the app takes orders with no ORM installed.
+const payments = databaseUrl
+  ? [(await import('./payments/payments.module.js')).PaymentsModule]
+  : [];
 
 // #region module
 const idempotency = IdempotencyModule.forRootAsync({
@@ -53,7 +39,7 @@ const idempotency = IdempotencyModule.forRootAsync({
 // #endregion
 
 @Module({
-  imports: [ConnectionsModule, idempotency, ...(databaseUrl ? [PaymentsModule] : [])],
+  imports: [ConnectionsModule, idempotency, ...payments],
   controllers: [
     OrdersController,
     OperationsController,

@@ -3,9 +3,8 @@ import { Cluster, Redis } from 'ioredis';
 import { MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
-import { DataSource } from 'typeorm';
+import type { DataSource } from 'typeorm';
 import { config } from './config.js';
-import { allowOneRowPerCharge, openLedger } from './payments/ledger.js';
 
 const { databaseUrl, redisUrl, redisCluster, redisSentinels } = config;
 
@@ -25,21 +24,12 @@ export class Connections implements OnApplicationShutdown {
 }
 
 @Global()
-@Module({
-  providers: [
-    { provide: Connections, useFactory: connect },
-    {
-      provide: DataSource,
-      inject: [Connections],
-      useFactory: ({ database }: Connections) => database,
-    },
-  ],
-  exports: [Connections, DataSource],
-})
+@Module({ providers: [{ provide: Connections, useFactory: connect }], exports: [Connections] })
 export class ConnectionsModule {}
 
 async function connect(): Promise<Connections> {
   if (databaseUrl) {
+    const { allowOneRowPerCharge, openLedger } = await import('./payments/ledger.js');
     const database = await openLedger(databaseUrl);
     await allowOneRowPerCharge(database);
     // Given a URL, the store opens its own pool, so a claim never waits behind the app's transactions.

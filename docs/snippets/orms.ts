@@ -6,7 +6,7 @@ import type { IdempotencyOptions } from 'nestjs-idempotency';
 import type { Sequelize } from 'sequelize';
 import type { DataSource } from 'typeorm';
 
-/** Stands for the client that Prisma generates. test/prisma checks the real one against it. */
+/** Stands for the client that Prisma generates. A test checks the real one against it. */
 interface PrismaClient {
   $transaction<T>(work: (tx: object) => Promise<T>): Promise<T>;
 }

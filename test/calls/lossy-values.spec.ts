@@ -1,20 +1,10 @@
-import { inspect } from 'node:util';
-import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
-import { ApolloDriver } from '@nestjs/apollo';
-import { Controller, Injectable, UseInterceptors } from '@nestjs/common';
-import { GraphQLModule, Mutation, Resolver } from '@nestjs/graphql';
-import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
-import { Decimal } from '@prisma/client-runtime-utils';
-import { Idempotent, jsonCodec, v8Codec, type Class } from 'nestjs-idempotency';
-import pg from 'pg';
-import { lastValueFrom, timeout } from 'rxjs';
-import { Column, DataSource, Entity, ManyToOne, PrimaryGeneratedColumn } from 'typeorm';
-import { inTransaction } from '../support/stores.js';
-import { ADAPTERS, startApp, startContext, startRoute } from '../support/apps.js';
-import { startPostgres } from '../support/servers/postgres.js';
-import { freePort, LOOPBACK } from '../support/servers/process.js';
-import { migratedStore, poolFor } from '../support/stores.js';
-import { afterTest, describeWith, gate, logged } from '../support/tools.js';
+import { describe, expect, it } from '@jest/globals';
+import { UseInterceptors } from '@nestjs/common';
+import { v8Codec, type Class } from 'nestjs-idempotency';
+import { timeout } from 'rxjs';
+import { ADAPTERS, startContext, startRoute } from '../support/apps.js';
+import { gate, logged } from '../support/tools.js';
+import { CODECS, replay, shape, warningOf } from './replays.js';
 
 class Order {
   constructor(fields = {}) {
@@ -36,25 +26,7 @@ class Lines extends Array {}
 class Totals extends Map<number, number> {}
 class Day extends Date {}
 
-const CODECS = [jsonCodec(), v8Codec()];
 const hidden = (object, descriptor) => Object.defineProperty(object, 'note', descriptor);
-const shape = (value) => inspect(value, { depth: null });
-
-/** What a retry gets, which is the refusal's code if the value was not kept. */
-async function replay(value, module = {}, type?: Class) {
-  const { service } = await startContext({ module });
-  let runs = 0;
-  const call = () => service.execute('key', () => (runs++, value), { type });
-  await call();
-  const replayed = await call().catch((error) => error.code);
-  expect({ runs }).toEqual({ runs: 1 });
-  return { replayed, warnings: logged('warn') };
-}
-
-function warningOf(className: string, path: string) {
-  const escaped = path.replace(/[.[\]*]/g, '\\$&');
-  return expect.stringMatching(new RegExp(`^(?=.*\\b${className}\\b).* at ${escaped}[, ]`));
-}
 
 describe.each(CODECS)('under the $name codec', (codec) => {
   it.each<[string, unknown, string, string, Class?]>([
@@ -76,7 +48,6 @@ describe.each(CODECS)('under the $name codec', (codec) => {
     ['a subclass of Array', { b: Lines.of(1) }, 'Lines', 'result.b'],
     ['a subclass of Map', new Totals([[1, 2]]), 'Totals', 'result', Totals],
     ['a subclass of Date', { b: new Day(0) }, 'Day', 'result.b'],
-    ["Prisma's Decimal", { total: new Decimal('1.10') }, 'Decimal', 'result.total'],
   ])(
     '%s is warned of with its class and path',
     async (_name, value, className, path, type = undefined) => {
@@ -122,50 +93,12 @@ describe.each(CODECS)('under the $name codec', (codec) => {
     expect(warnings.length).toBeLessThan(10);
   });
 
-  it('a message, a mutation, a method and a step are warned of alike', async () => {
-    const value = () => new Order({ id: 1, lines: Promise.resolve([]) });
-    @Controller()
-    class Messages {
-      @MessagePattern('pay') @Idempotent({ type: Order }) pay() {
-        return value();
-      }
-    }
-    @Resolver()
-    class Mutations {
-      @Mutation('pay') @Idempotent({ type: Order }) pay() {
-        return value();
-      }
-    }
-    @Injectable()
-    class Methods {
-      @Idempotent({ key: () => 'key', type: Order }) async pay() {
-        return value();
-      }
-    }
-    const options = { host: LOOPBACK, port: await freePort() };
-    const transport = { transport: Transport.TCP, options } as const;
-    const typeDefs = 'type Query { a: Int } type Order { id: Int } type Mutation { pay: Order }';
-    const { app, service, send } = await startApp('Express', {
-      module: { codec },
-      imports: [GraphQLModule.forRoot({ driver: ApolloDriver, typeDefs })],
-      controllers: [Messages],
-      providers: [Mutations, Methods],
-      setUp: (app) => app.connectMicroservice(transport).listen(),
-    });
-    const client = ClientProxyFactory.create(transport);
-    afterTest(() => client.close());
-
-    await lastValueFrom(client.send('pay', { idempotencyKey: 'key' }));
-    await send({ path: '/graphql', body: { query: 'mutation { pay { id } }' } });
-    await app.get(Methods).pay();
+  it('a step is warned of by its name', async () => {
+    const { service } = await startContext({ module: { codec } });
     await service.execute('key', async (attempt) => {
-      await attempt.step('pay', value, { type: Order });
+      await attempt.step('pay', () => new Order({ lines: Promise.resolve([]) }), { type: Order });
     });
-    expect(logged('warn').filter((line) => line.includes('result.lines'))).toEqual(
-      ['Messages.pay', 'Mutations.pay', 'Methods.pay', 'step "pay"'].map((name) =>
-        expect.stringContaining(name),
-      ),
-    );
+    expect(logged('warn')).toEqual([expect.stringMatching(/^(?=.*step "pay").*result\.lines/)]);
   });
 
   describe.each(ADAPTERS)('a value that outlives a timeout on %s', (adapter) => {
@@ -205,95 +138,7 @@ it.each<[string, unknown, string]>([
   expect((await replay({ b })).warnings).toEqual([warningOf(className, path)]);
 });
 
-it("replays Prisma's Decimal as it was once it is listed", async () => {
-  const codec = jsonCodec({ classes: [Decimal] });
-  const { replayed, warnings } = await replay({ total: new Decimal('1e-30') }, { codec });
-  expect({
-    isDecimal: Decimal.isDecimal(replayed.total),
-    doubled: replayed.total.times(2).toJSON(),
-    warnings,
-  }).toEqual({ isDecimal: true, doubled: '2e-30', warnings: [] });
-});
-
 it("trusts the app's own codec with the classes that it lists", async () => {
   const codec = { classes: [Sealed], encode: () => '', decode: () => new Sealed() };
   expect((await replay(new Sealed(), { codec })).warnings).toEqual([]);
-});
-
-describeWith(['postgres'], 'TypeORM entities', () => {
-  @Entity()
-  class Customer {
-    @PrimaryGeneratedColumn() id!: number;
-    @Column('text') name!: string;
-  }
-  @Entity()
-  class Invoice {
-    @PrimaryGeneratedColumn() id!: number;
-    @Column('timestamptz') due!: Date;
-    @ManyToOne(() => Customer, { lazy: true }) customer!: Promise<Customer>;
-  }
-
-  const codec = jsonCodec({ classes: [Invoice, Customer] });
-  let db: DataSource, pool: pg.Pool;
-  let queries = 0;
-  const load = () => db.manager.findOneByOrFail(Invoice, { id: 1 });
-
-  beforeAll(async () => {
-    const { url } = await startPostgres();
-    pool = poolFor(url);
-    const entities = [Customer, Invoice];
-    db = new DataSource({ type: 'postgres', url, driver: pg, entities, synchronize: true });
-    await db.initialize();
-    await db.query(
-      `INSERT INTO customer VALUES (1, 'Ann'); INSERT INTO invoice VALUES (1, now(), 1)`,
-    );
-    db.logger.logQuery = () => void queries++;
-  });
-  afterAll(() => Promise.all([pool.end(), db.destroy()]));
-
-  it.each([false, true])('replay with a lazy relation (loaded: %s)', async (isLoaded) => {
-    const invoice = await load();
-    if (isLoaded) await invoice.customer;
-    queries = 0;
-    const { replayed, warnings } = await replay(invoice, { codec });
-    expect({ queries, warnings, replayed: shape(replayed) }).toEqual({
-      queries: 0,
-      warnings: [],
-      replayed: shape(invoice),
-    });
-    expect((await replayed.customer).name).toBe('Ann');
-  });
-
-  it.each(CODECS)('are warned of if nothing names them ($name)', async (codec) => {
-    const invoice = await load();
-    queries = 0;
-    const { warnings } = await replay({ invoice }, { codec });
-    expect({ queries, warnings }).toEqual({
-      queries: 0,
-      warnings: [warningOf('Invoice', 'result.invoice')],
-    });
-  });
-
-  it('are warned of while a relation is loading', async () => {
-    const invoice = await load();
-    const loading = gate();
-    invoice.customer = loading.pass().then(() => new Customer());
-    expect((await replay(invoice, { codec })).warnings).toEqual([
-      warningOf('Invoice', 'result.__promise_customer__'),
-    ]);
-  });
-
-  it.each(ADAPTERS)('stop completeIn on %s if a relation was not awaited', async (adapter) => {
-    const app = await startRoute(
-      adapter,
-      async ({ attempt }) => {
-        const { id, customer } = await load();
-        await customer;
-        await inTransaction(pool, (tx) => attempt.completeIn(tx, { id, customer }));
-      },
-      { module: { codec, store: await migratedStore(pool) } },
-    );
-    expect((await app.send()).status).toBe(500);
-    expect(logged('error')).toContainEqual(warningOf('Promise', 'result.customer'));
-  });
 });

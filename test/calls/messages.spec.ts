@@ -1,5 +1,4 @@
 import { describe, expect, it } from '@jest/globals';
-import { headers as natsHeaders } from '@nats-io/transport-node';
 import { Controller, Inject, Scope, UseInterceptors } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import {
@@ -7,7 +6,6 @@ import {
   EventPattern,
   KafkaContext,
   MessagePattern,
-  NatsRecordBuilder,
   Payload,
   Server,
   ServerRMQ,
@@ -16,9 +14,8 @@ import {
 import { CurrentAttempt, IdempotencyService, Idempotent, isReplay } from 'nestjs-idempotency';
 import { BehaviorSubject, firstValueFrom, lastValueFrom, map, of, toArray } from 'rxjs';
 import { rootModule, startApp } from '../support/apps.js';
-import { startNats } from '../support/servers/brokers.js';
 import { freePort, LOOPBACK, until } from '../support/servers/process.js';
-import { afterTest, describeWith, failureOf, gate, logger } from '../support/tools.js';
+import { afterTest, failureOf, gate, logger } from '../support/tools.js';
 
 function handlers() {
   const runs: string[] = [];
@@ -194,29 +191,6 @@ describe.each([
     for (const _delivery of [1, 2, 3]) client.emit('paid', { eventId: 'e1' });
     await until('four replays', () => events.filter((event) => event.endsWith('hit')).length === 4);
     expect(runs.sort()).toEqual(['book', 'email']);
-  });
-});
-
-describeWith(['nats-server'], 'over NATS', () => {
-  it("reads the key from the header, in any letter case, after the payload's", async () => {
-    const transport = {
-      transport: Transport.NATS,
-      options: { servers: [`nats://${LOOPBACK}:${(await startNats()).port}`] },
-    };
-    await startMicroservice(handlers(), transport);
-    const { ask } = clientOf(transport);
-    const pay = (name, payload = {}) => {
-      const headers = natsHeaders();
-      headers.set(name, 'a');
-      return ask('pay', new NatsRecordBuilder(payload).setHeaders(headers).build());
-    };
-    const replies = [
-      await until('the subscription', () => pay('Idempotency-Key')),
-      await pay('idempotency-key'),
-      await pay('Idempotency-Key', { idempotencyKey: 'b' }),
-      await ask('pay', {}),
-    ];
-    expect(replies).toEqual([1, 1, 2, 3].map((run) => ({ run })));
   });
 });
 

@@ -1,22 +1,17 @@
 import { inspect } from 'node:util';
 import { describe, expect, it, jest } from '@jest/globals';
-import fc from 'fast-check';
 import { IdempotencyError, MemoryStore } from 'nestjs-idempotency';
 import { defer } from 'rxjs';
 import { startContext, startRoute } from '../support/apps.js';
-import { eachStore } from '../support/stores.js';
 import { failureOf, gate } from '../support/tools.js';
 
 const fail = () => Promise.reject(new Error('failed'));
 
-eachStore((newStore) => {
-  const start = async (module = {}) =>
-    startContext({ module: { store: await newStore(), ...module } });
-
+describe('a call', () => {
   it.each([undefined, null, 0, '', false, { at: new Date(0), amount: 10n }])(
     'records %p',
     async (value) => {
-      const { service } = await start();
+      const { service } = await startContext();
       const operation = jest.fn(() => value);
       expect({
         first: await service.run('key', operation),
@@ -26,20 +21,8 @@ eachStore((newStore) => {
     },
   );
 
-  it('runs one of many concurrent calls, and gives all of them its result', async () => {
-    const { service } = await start();
-    const operation = jest.fn(Math.random);
-    const results = await Promise.all(
-      Array.from({ length: 20 }, () => service.execute('key', operation)),
-    );
-    expect({ distinctResults: new Set(results).size, runs: operation.mock.calls.length }).toEqual({
-      distinctResults: 1,
-      runs: 1,
-    });
-  });
-
   it('passes an error on unchanged, and lets a waiter take its turn', async () => {
-    const { service, seen } = await start();
+    const { service, seen } = await startContext();
     const [work, error] = [gate(), new RangeError('no')];
     const first = failureOf(
       service.execute('key', () => work.pass().then(() => Promise.reject(error))),
@@ -52,52 +35,8 @@ eachStore((newStore) => {
     expect(await second).toEqual({ takeover: false });
   });
 
-  it('keeps every triple of scope, process and key apart', async () => {
-    const { service } = await start({ keyMaxLength: 0 });
-    const part = fc.string({
-      unit: fc.constantFrom(
-        ':',
-        '%',
-        '%003a',
-        'a',
-        'A',
-        '\0',
-        '\ud800',
-        '\ud801',
-        'é',
-        'x'.repeat(200),
-      ),
-      minLength: 1,
-      maxLength: 2,
-    });
-    const property = fc.asyncProperty(
-      fc.option(part, { nil: undefined }),
-      part,
-      part,
-      async (scope, process, key) => {
-        expect(
-          await service.execute(key, () => [scope, process, key], {
-            scope: scope ?? false,
-            process,
-          }),
-        ).toEqual([scope, process, key]);
-      },
-    );
-    const examples: [string | undefined, string, string][] = [
-      ['a:a', 'a', 'a'],
-      ['a', 'a:a', 'a'],
-      ['a', 'a', 'a:a'],
-      ['a', 'a', 'a%003aa'],
-      ['\ud800', 'a', 'a'],
-      ['\ud801', 'a', 'a'],
-      ['a', 'a', '\ud800'],
-      ['a', 'a', '\ud801'],
-    ];
-    await fc.assert(property, { seed: 3, numRuns: 150, examples });
-  });
-
   it('inspects and forgets a key', async () => {
-    const { service } = await start();
+    const { service } = await startContext();
     const options = { process: 'fulfil', scope: 7 };
     await service.execute(42, async () => (await service.inspect(42, options))?.state, options);
     expect({
@@ -122,7 +61,7 @@ eachStore((newStore) => {
 
   it('inspects and forgets a header key', async () => {
     const app = await startRoute('Express', ({ run }) => ({ run }), {
-      module: { store: await newStore(), scope: () => 'user-1' },
+      module: { scope: () => 'user-1' },
     });
     const options = { from: 'header', scope: 'user-1' } as const;
     await app.send();
@@ -135,41 +74,8 @@ eachStore((newStore) => {
   });
 
   describe('steps', () => {
-    it('run once, so that a retry resumes, until the key is forgotten', async () => {
-      const { service, events } = await start();
-      const names = Array.from({ length: 20 }, (_, index) => `step ${index}`);
-      const step = jest.fn(() => new Date(Math.random() * 1e12));
-      const seen: unknown[] = [];
-      const operation = (last) => async (attempt) => {
-        seen.push(await Promise.all(names.map((name) => attempt.step(name, step))));
-        return attempt.step('last', last);
-      };
-      await failureOf(service.execute('key', operation(fail)));
-      expect(
-        await service.execute(
-          'key',
-          operation(() => 'done'),
-        ),
-      ).toBe('done');
-      expect({ resumedValues: seen[1], stepRuns: step.mock.calls.length }).toEqual({
-        resumedValues: seen[0],
-        stepRuns: 20,
-      });
-      expect(events.map(({ type }) => type)).toEqual(['miss', 'release', 'miss', 'complete']);
-
-      await service.forget('key');
-      expect({
-        result: await service.execute(
-          'key',
-          operation(() => 'again'),
-          { fingerprint: 'new' },
-        ),
-        stepRuns: step.mock.calls.length,
-      }).toEqual({ result: 'again', stepRuns: 40 });
-    });
-
     it('refuse a retry with another fingerprint, whichever step it asks for', async () => {
-      const { service } = await start();
+      const { service } = await startContext();
       const step = jest.fn();
       await failureOf(
         service.execute('key', (attempt) => attempt.step('card', step).then(fail), {
@@ -187,13 +93,8 @@ eachStore((newStore) => {
     });
 
     it('resume on a route', async () => {
-      const app = await startRoute(
-        'Fastify',
-        ({ attempt, run }) =>
-          attempt.step('charge', () => run).then((value) => (run === 1 ? fail() : { value })),
-        {
-          module: { store: await newStore() },
-        },
+      const app = await startRoute('Fastify', ({ attempt, run }) =>
+        attempt.step('charge', () => run).then((value) => (run === 1 ? fail() : { value })),
       );
       expect({
         firstStatus: (await app.send()).status,
@@ -203,7 +104,7 @@ eachStore((newStore) => {
     });
 
     it('may not share a name within one attempt', async () => {
-      const { service } = await start();
+      const { service } = await startContext();
       const twice = (attempt) =>
         attempt.step('charge', () => 1).then(() => attempt.step('charge', () => 2));
       expect((await failureOf(service.execute('key', twice))).message).toContain(

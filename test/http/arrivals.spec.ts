@@ -1,12 +1,10 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { execFile } from 'node:child_process';
-import { promisify } from 'node:util';
 import { expect, it } from '@jest/globals';
 import { startRoute } from '../support/apps.js';
-import { eachServerInMemory } from '../support/stacks.js';
+import { eachServer } from '../support/stacks.js';
 import { gate } from '../support/tools.js';
 
-eachServerInMemory(({ route }) => {
+eachServer(({ route }) => {
   const USERS = ['ann', 'bob', 'cat'];
 
   /** Lets the users' requests go on in one turn of the event loop, each in a callback of its own. */
@@ -65,17 +63,6 @@ eachServerInMemory(({ route }) => {
     const reused = answers.filter(({ code }) => code === 'IDEMPOTENCY_KEY_REUSED').length;
     expect({ reused, runs: app.runs }).toEqual({ reused: 2, runs: 1 });
   });
-});
-
-it("answers while an app's tests have fake timers on, from before it loads", async () => {
-  const { stdout } = await promisify(execFile)(
-    process.execPath,
-    ['build/test/programs/fake-timers.js'],
-    {
-      timeout: 20_000,
-    },
-  );
-  expect(JSON.parse(stdout)).toEqual({ statuses: [201, 201], runs: 1, afterTick: 'ran' });
 });
 
 it('runs no handler for a request that times out before its turn, while a hook holds the 503 back', async () => {

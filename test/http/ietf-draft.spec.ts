@@ -5,7 +5,7 @@ import { DocumentBuilder, SwaggerModule } from '@nestjs/swagger';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
 import { ADAPTERS, expectReplay, startRoute } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
-import { eachServerInMemory } from '../support/stacks.js';
+import { eachServer } from '../support/stacks.js';
 import { gate } from '../support/tools.js';
 
 const documentationUrl = 'https://api.example/docs/idempotency';
@@ -20,7 +20,7 @@ function expectDocumented({ status, json, headers }, expected) {
   expect(headers['content-type']).toContain('application/problem+json');
 }
 
-eachServerInMemory(({ route }) => {
+eachServer(({ route }) => {
   const start = (spec = {}, handle = (given): unknown => ({ run: given.run })) =>
     route(handle, { module: { documentationUrl }, ...spec });
 

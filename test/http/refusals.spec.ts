@@ -7,6 +7,7 @@ import {
   UseFilters,
   UseInterceptors,
 } from '@nestjs/common';
+import { MemoryStore } from 'nestjs-idempotency';
 import { catchError } from 'rxjs';
 import { expectRefusal, expectReplay } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
@@ -16,9 +17,9 @@ import { gate, logged, tampered } from '../support/tools.js';
 const numbered = ({ run }) => ({ run });
 const down = () => Promise.reject(new Error('connection refused'));
 
-eachServer(({ route, newStore }) => {
+eachServer(({ route }) => {
   it('touches no store for a request with no key, or with a method that is not listed', async () => {
-    const store = tampered(await newStore(), { claim: down });
+    const store = tampered(new MemoryStore(), { claim: down });
     const app = await route(numbered, { module: { store } });
     const answers = [
       await app.send({ key: null }),
@@ -165,7 +166,7 @@ eachServer(({ route, newStore }) => {
   });
 
   it('answers 503 without running when the store is down, or runs unprotected if told to', async () => {
-    const store = tampered(await newStore(), { claim: down });
+    const store = tampered(new MemoryStore(), { claim: down });
     const careful = await route(numbered, { module: { store } });
     const answer = await careful.send();
     expectRefusal(answer, 503, 'STORE_UNAVAILABLE');
@@ -181,7 +182,7 @@ eachServer(({ route, newStore }) => {
   });
 
   it('answers 503 when the store is slow, and releases the claim that lands late', async () => {
-    const store = await newStore();
+    const store = new MemoryStore();
     const [slow, released] = [gate(), gate()];
     const claim = (key, given) => slow.pass().then(() => store.claim(key, given));
     const release = (key, given) => store.release(key, given).then(() => void released.pass());
@@ -197,7 +198,7 @@ eachServer(({ route, newStore }) => {
   });
 
   it('delivers a result that could not be stored, keeps the claim, and stores it later', async () => {
-    const store = await newStore();
+    const store = new MemoryStore();
     const errors: string[] = [];
     let isDown = true;
     const complete = (key, claim, record) => (isDown ? down() : store.complete(key, claim, record));
@@ -221,7 +222,7 @@ eachServer(({ route, newStore }) => {
     ['with damaged headers', [1, 2, 0, 0, 200, 0, 0, 0, 1, 123]],
     ['that is empty', []],
   ])('answers 500 for a record %s, even under onStoreError: proceed', async (_name, bytes) => {
-    const store = await newStore();
+    const store = new MemoryStore();
     const complete = (key, claim) => store.complete(key, claim, Buffer.from(bytes));
     const app = await route(numbered, {
       module: { store: tampered(store, { complete }), onStoreError: 'proceed' },
@@ -232,7 +233,7 @@ eachServer(({ route, newStore }) => {
   });
 
   it('takes over from an attempt that stopped renewing, which then must not answer', async () => {
-    const store = await newStore();
+    const store = new MemoryStore();
     const work = gate();
     let signal;
     const stalled = await route(

@@ -4,6 +4,7 @@ import { buffer } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { expect, it } from '@jest/globals';
 import { StreamableFile } from '@nestjs/common';
+import { MemoryStore } from 'nestjs-idempotency';
 import { expectRefusal, expectReplay, hijacked } from '../support/apps.js';
 import { eachServer, eachStack } from '../support/stacks.js';
 import { failureOf, gate, tampered } from '../support/tools.js';
@@ -29,7 +30,7 @@ async function expectBrokenStreamDone(route, respond, spec = {}) {
   expect(app.runs).toBe(1);
 }
 
-eachServer(({ route, newStore }) => {
+eachServer(({ route }) => {
   it('streams as the handler writes, and replays the whole', async () => {
     const rest = gate();
     const chunks = async function* () {
@@ -72,7 +73,7 @@ eachServer(({ route, newStore }) => {
       own,
     ],
   ])('does not finish %s until it is stored', async (_name, handle, spec) => {
-    const store = await newStore();
+    const store = new MemoryStore();
     const storing = gate();
     const complete = (key, claim, record) =>
       storing.pass().then(() => store.complete(key, claim, record));

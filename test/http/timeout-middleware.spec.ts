@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { ADAPTERS, expectRefusal, startRoute } from '../support/apps.js';
 import { PLAIN_SERVERS, startPlainRoute } from '../support/plain.js';
 import { until } from '../support/servers/process.js';
-import { eachServerInMemory } from '../support/stacks.js';
+import { eachServer } from '../support/stacks.js';
 import { gate } from '../support/tools.js';
 
 describe.each(ADAPTERS)('a @Res() handler that answers from a callback, on %s', (adapter) => {
@@ -60,7 +60,7 @@ describe.each(ADAPTERS)('a @Res() handler that answers from a callback, on %s', 
   });
 });
 
-eachServerInMemory(({ route }) => {
+eachServer(({ route }) => {
   it.each([
     ['a 500 from its callback', (res) => setImmediate(() => res.status(500).send())],
     ['a 503 before it returns', (res) => res.status(503).send()],

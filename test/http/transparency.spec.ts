@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { Body, Controller, HttpException, Post } from '@nestjs/common';
 import { Idempotent, SkipIdempotency } from 'nestjs-idempotency';
 import { ADAPTERS, expectReplay, startApp } from '../support/apps.js';
-import { eachServerInMemory } from '../support/stacks.js';
+import { eachServer } from '../support/stacks.js';
 
 describe.each(ADAPTERS)('with Nest on %s', (adapter) => {
   it('a handler gets the parameters that it declares, however it is inherited or called', async () => {
@@ -41,7 +41,7 @@ describe.each(ADAPTERS)('with Nest on %s', (adapter) => {
   });
 });
 
-eachServerInMemory(({ isFastify, isNest, route }) => {
+eachServer(({ isFastify, isNest, route }) => {
   const own = { ownsResponse: true };
   it.each([
     ['a header value', ({ res }) => (res.header('x-name', 'a\nb'), {}), {}],

@@ -8,10 +8,9 @@ import { APP_INTERCEPTOR } from '@nestjs/core';
 import { MemoryStore } from 'nestjs-idempotency';
 import { concatMap, finalize } from 'rxjs';
 import { ADAPTERS, expectRefusal, hijacked, startRoute } from '../support/apps.js';
-import { useLedger } from '../support/ledger.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
-import { eachServerInMemory, eachStack } from '../support/stacks.js';
-import { afterTest, describeWith, gate, tampered } from '../support/tools.js';
+import { eachServer, eachStack } from '../support/stacks.js';
+import { afterTest, gate, tampered } from '../support/tools.js';
 
 /** No head has this. */
 const LETTER = '~';
@@ -96,7 +95,7 @@ async function queue(route, respond, spec) {
   return { app, socket, ahead };
 }
 
-eachServerInMemory(({ route }) => {
+eachServer(({ route }) => {
   it('marks a file that is too large as done while its reader stalls, and still delivers it', async () => {
     const app = await route(() => new StreamableFile(bytes(LARGE)), { options: longLease });
     const stalled = await app.open();
@@ -275,27 +274,6 @@ it('finishes a response whose key is marked as done, although the store has gone
   await expectDone(app);
   source.end(' and the rest');
   expect(await text(first)).toBe('half and the rest');
-});
-
-describeWith(['postgres'], 'a handler that streams inside its transaction', () => {
-  const { newStore, write, rows } = useLedger();
-
-  it.each(ADAPTERS)('is not marked as done before it commits, on %s', async (adapter) => {
-    const work = gate();
-    const app = await startRoute(
-      adapter,
-      async (given) => {
-        await write(given.attempt.tx);
-        hijacked(given).writeHead(200, { 'content-length': LARGE }).write('half');
-        await work.pass();
-      },
-      { passthrough: true, options: { transactional: true }, module: { store: await newStore() } },
-    );
-    const response = await app.open();
-    for (let trip = 0; trip < 5; trip++) expectRefusal(await app.send(), 409, 'KEY_IN_USE');
-    expect(await rows()).toBe(0);
-    response.destroy();
-  });
 });
 
 it('removes the mark of work that then fails only once, so that a slow removal erases no later result', async () => {

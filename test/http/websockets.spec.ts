@@ -4,7 +4,7 @@ import { expect, it } from '@jest/globals';
 import { WebSocket, WebSocketServer } from 'ws';
 import { expectReplay } from '../support/apps.js';
 import { LOOPBACK } from '../support/servers/process.js';
-import { eachServerInMemory } from '../support/stacks.js';
+import { eachServer } from '../support/stacks.js';
 import { afterTest } from '../support/tools.js';
 
 async function echoOf(port, message) {
@@ -20,7 +20,7 @@ async function echoOf(port, message) {
 
 const echo = (socket) => socket.on('message', (message) => socket.send(message));
 
-eachServerInMemory(({ route }) => {
+eachServer(({ route }) => {
   it('leaves a WebSocket on a protected path alone, and its key unused', async () => {
     const app = await route(({ run }) => ({ run }), { options: { required: true } });
     const sockets = new WebSocketServer({ server: app.server }).on('connection', echo);

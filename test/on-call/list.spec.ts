@@ -3,52 +3,11 @@ import fc from 'fast-check';
 import { MemoryStore } from 'nestjs-idempotency';
 import { golden } from '../formats/released.js';
 import { startContext, startRoute } from '../support/apps.js';
-import { startMutation } from '../support/calls.js';
-import { eachStore } from '../support/stores.js';
 import { down, failureOf, gate, logged, tampered } from '../support/tools.js';
-import { AT, collect, onCall, PAY } from './support.js';
+import { AT, collect, PAY } from './support.js';
 
 const HOUR = 3_600_000;
-const hoursLeft = ({ expiresAt }) => Math.round((expiresAt.getTime() - Date.now()) / HOUR);
 const keysOf = async (listing) => (await collect<{ key }>(listing)).map(({ key }) => key).sort();
-
-eachStore((newStore) => {
-  it('lists keys in each state, without their steps, and shows the steps of one', async () => {
-    const { service, abandon } = await onCall(await newStore());
-    await service.execute('done', (attempt) => attempt.step('charge', () => 1), PAY);
-    await abandon(
-      'dead',
-      async ({ attempt, hang }) => {
-        await attempt.step('reserve', () => 1);
-        await attempt.step('thrown', down).catch(() => undefined);
-        await attempt.step('charge', hang);
-      },
-      { ttl: '2h' },
-    );
-    const work = gate();
-    void service.execute('busy', work.pass, { process: 'ship', ttl: '3h' });
-    await work.reached;
-    await service.ping();
-
-    const listed = (await collect(service.list())).sort((a, b) => a.key!.localeCompare(b.key!));
-    expect(listed.map((each) => ({ ...each, expiresAt: hoursLeft(each) }))).toEqual([
-      { ref: expect.any(String), key: 'busy', process: 'ship', state: 'running', expiresAt: 3 },
-      { ref: expect.any(String), key: 'dead', process: 'pay', state: 'abandoned', expiresAt: 2 },
-      { ref: expect.any(String), key: 'done', process: 'pay', state: 'completed', expiresAt: 24 },
-    ]);
-    expect(await keysOf(service.list({ state: 'abandoned', process: 'pay' }))).toEqual(['dead']);
-
-    const found = (await service.inspect(listed[1].ref, AT))!;
-    expect({ ...found, expiresAt: hoursLeft(found as never) }).toEqual({
-      state: 'abandoned',
-      expiresAt: 2,
-      steps: [
-        { name: 'reserve', state: 'completed' },
-        { name: 'charge', state: expect.stringMatching(/abandoned|running/) },
-      ],
-    });
-  });
-});
 
 describe('the filters', () => {
   async function start() {
@@ -187,16 +146,6 @@ it("takes the empty process of a header's key as a condition on a ref", async ()
     );
   }
   expect(outcomes).toEqual({ '': 'completed', pay: 'IDEMPOTENCY_KEY_INVALID' });
-});
-
-it("lists a mutation's key with its field", async () => {
-  const { service, call } = await startMutation(() => 'made');
-  await call();
-  const [listed] = await collect(service.list());
-  expect({ field: listed.field, found: (await service.inspect(listed.ref, AT))?.state }).toEqual({
-    field: 'create',
-    found: 'completed',
-  });
 });
 
 it('lists and addresses every key that the first release wrote', async () => {

@@ -3,11 +3,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
-import { startPostgres } from '../support/servers/postgres.js';
 import { until } from '../support/servers/process.js';
-import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
-import { afterTest, describeWith, down, failureOf, gate, tampered } from '../support/tools.js';
-import { codeOf, LEASE, never, onCall, PAY, rerun, RESUME } from './support.js';
+import { down, failureOf, gate, tampered } from '../support/tools.js';
+import { codeOf, LEASE, onCall, PAY, rerun, RESUME } from './support.js';
 
 it.each([
   ['resolve', 0, (service) => service.resolve('key', { value: 'by hand' }, PAY)],
@@ -55,31 +53,6 @@ it('starts no step after resolve in a branch of a handler that has thrown', asyn
   }).toEqual({
     code: 'IDEMPOTENCY_KEY_IN_USE',
     runs: 0,
-  });
-});
-
-describeWith(['postgres'], 'a transactional step', () => {
-  it('does not commit if its key was resolved while its process stood still', async () => {
-    const pool = poolFor((await startPostgres()).url);
-    afterTest(() => pool.end());
-    await pool.query('CREATE TABLE ledger (amount int)');
-    const store = await migratedStore(pool);
-    const transactions = { run: (work) => inTransaction(pool, work) };
-    const { service } = await startContext({ module: { store, transactions } });
-    const book = async (tx) => {
-      await tx.query('INSERT INTO ledger VALUES (1)');
-      // What a pause leaves: the lease has lapsed, and none of its timers has fired.
-      await pool.query(`UPDATE "${store.info.prefix}" SET lease_end = now() WHERE record IS NULL`);
-      await service.resolve('key', { value: 'by hand' }, PAY);
-      const clock = jest.spyOn(performance, 'now').mockReturnValue(performance.now() + 60_000);
-      afterTest(() => clock.mockRestore());
-    };
-    const work = (attempt) => attempt.step('book', book, { transactional: true });
-    await failureOf(service.execute('key', work, PAY));
-    expect({
-      rows: (await pool.query('SELECT FROM ledger')).rowCount,
-      retry: await service.execute('key', never, PAY),
-    }).toEqual({ rows: 0, retry: 'by hand' });
   });
 });
 

@@ -1,120 +1,26 @@
-import { randomBytes } from 'node:crypto';
 import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
-import { eachStore } from '../support/stores.js';
 import { down, failureOf, gate, tampered } from '../support/tools.js';
-import { AT, codeOf, collect, halfway, never, onCall, PAY, rerun, RESUME } from './support.js';
+import {
+  codeOf,
+  collect,
+  daysLeft,
+  ORDER,
+  SEALED,
+  halfway,
+  never,
+  onCall,
+  PAY,
+  rerun,
+  RESUME,
+} from './support.js';
 
-const ORDER = { ...PAY, fingerprint: { amount: 5 } };
-const OTHER_ORDER = { ...PAY, fingerprint: { amount: 6 } };
-const SEALED = { encryption: { keys: [randomBytes(32)] } };
-const daysLeft = async (service) =>
-  Math.round(((await service.inspect('key', PAY)).expiresAt - Date.now()) / 86_400_000);
-
-eachStore((newStore) => {
-  it('resolves an abandoned key for its own request, for as long as its handler meant', async () => {
-    const { service, abandon } = await onCall(await newStore(), SEALED);
-    await abandon('key', undefined, { ...ORDER, ttl: '7d' });
-    const before = await codeOf(service.execute('key', never, ORDER));
-    const [{ ref }] = await collect(service.list({ state: 'abandoned' }));
-    expect({
-      before,
-      first: await service.resolve(ref, { value: { charge: 'ch_1' } }, AT),
-      second: await service.resolve(ref, { value: 'other' }, AT),
-      retry: await service.run('key', never, ORDER),
-      otherRequest: await codeOf(service.execute('key', never, OTHER_ORDER)),
-      days: await daysLeft(service),
-    }).toEqual({
-      before: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
-      first: true,
-      second: false,
-      retry: { value: { charge: 'ch_1' }, replayed: true },
-      otherRequest: 'IDEMPOTENCY_KEY_REUSED',
-      days: 7,
-    });
-  });
-
-  it("keeps a resolved result for the lookup's ttl, if the key had less left", async () => {
-    const { service, abandon } = await onCall(await newStore());
-    await abandon('key', undefined, { ttl: '1m' });
-    await service.resolve('key', { value: 1 }, { ...PAY, ttl: '2d' });
-    expect(await daysLeft(service)).toBe(2);
-  });
-
-  it('resolves an absent key for any request in its scope', async () => {
-    const { service } = await onCall(await newStore(), SEALED);
-    const ann = { scope: 'ann' };
-    expect({
-      isResolved: await service.resolve('key', { value: 'imported' }, { ...PAY, ...ann }),
-      one: await service.execute('key', never, { ...ORDER, ...ann }),
-      other: await service.execute('key', never, { ...OTHER_ORDER, ...ann }),
-      bob: await service.execute('key', () => 'ran', { ...ORDER, scope: 'bob' }),
-    }).toEqual({ isResolved: true, one: 'imported', other: 'imported', bob: 'ran' });
-  });
-
-  it('leaves a running key and its steps alone', async () => {
-    const { service } = await onCall(await newStore());
-    const work = gate();
-    const running = service.execute(
-      'key',
-      (attempt) => attempt.step('charge', () => 'real').finally(work.pass),
-      PAY,
-    );
-    await work.reached;
-    const acted = [
-      await service.resolve('key', { value: 'guess' }, PAY),
-      await service.forget('key', { ...PAY, ifState: 'abandoned' }),
-      await service.forget('key', { ...PAY, ifState: 'completed' }),
-    ];
-    work.open();
-    await running;
-    acted.push(await service.forget('key', { ...PAY, ifState: 'running' }));
-    expect({ acted, found: await service.inspect('key', PAY) }).toMatchObject({
-      acted: [false, false, false, false],
-      found: { value: 'real', steps: [{ name: 'charge', state: 'completed' }] },
-    });
-  });
-
-  it.each([
-    [true, ['ship']],
-    [false, ['charge', 'ship']],
-  ])(
-    'forgets an abandoned key with keepSteps: %s, and the rerun does %j',
-    async (keepSteps, ran) => {
-      const { service, abandon } = await onCall(await newStore(), SEALED);
-      await abandon('key', halfway);
-      expect({
-        isForgotten: await service.forget('key', { ...RESUME, keepSteps }),
-        ran: await rerun(service),
-      }).toEqual({ isForgotten: true, ran });
-    },
-  );
-
-  it('gives one answer and one effect when operators and retries race', async () => {
-    const { service, abandon } = await onCall(await newStore());
-    const race = async (round) => {
-      const key = `key-${round}`;
-      await abandon(key);
-      let runs = 0;
-      const answers = new Set();
-      const retry = async (delay) => {
-        for (let turn = 0; turn < delay; turn++) await service.ping();
-        const options = { process: 'pay', wait: { interval: 5, retries: 12 } };
-        answers.add(await service.execute(key, () => `run ${++runs}`, options));
-      };
-      const operators = [
-        () => service.resolve(key, { value: 'resolved' }, PAY).then((did) => ((runs += +did), did)),
-        () => service.forget(key, RESUME),
-      ];
-      const [first, second] = [operators[round % 2], operators[(round >> 1) % 2]];
-      await Promise.all([first(), second(), retry(round >> 2), retry(round >> 1)]);
-      await retry(0);
-      return { effects: runs, answers: answers.size };
-    };
-    const rounds = await Promise.all(Array.from({ length: 16 }, (_, round) => race(round)));
-    expect(rounds).toEqual(Array(16).fill({ effects: 1, answers: 1 }));
-  });
+it("keeps a resolved result for the lookup's ttl, if the key had less left", async () => {
+  const { service, abandon } = await onCall();
+  await abandon('key', undefined, { ttl: '1m' });
+  await service.resolve('key', { value: 1 }, { ...PAY, ttl: '2d' });
+  expect(await daysLeft(service)).toBe(2);
 });
 
 describe("on a store with none of the optional methods, such as a user's own", () => {

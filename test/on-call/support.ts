@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto';
 import { MemoryStore, type IdempotencyOptions, type IdempotencyStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
@@ -6,6 +7,10 @@ import { down, failureOf, gate, tampered } from '../support/tools.js';
 export const AT = { from: 'ref' } as const;
 export const PAY = { process: 'pay', onAbandoned: 'reject', onConflict: 'reject' } as const;
 export const LEASE = 150;
+export const ORDER = { ...PAY, fingerprint: { amount: 5 } };
+export const SEALED = { encryption: { keys: [randomBytes(32)] } };
+export const daysLeft = async (service) =>
+  Math.round(((await service.inspect('key', PAY)).expiresAt - Date.now()) / 86_400_000);
 
 export async function collect<T>(items: AsyncIterable<T>) {
   const all: T[] = [];

@@ -1,6 +1,4 @@
-import { execFile } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
-import { promisify } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import type { Claim, IdempotencyStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
@@ -87,12 +85,6 @@ const tryToCommit = (store: Store, key: string, claim: Claim) =>
 async function recordOf(store: Store, key: string) {
   const entry = await store.get(key);
   return entry?.state === 'completed' ? String(entry.record) : entry?.state;
-}
-
-async function traced(url: string, settings = {}) {
-  const args = ['build/test/programs/sql-spans.js', url, JSON.stringify(settings)];
-  const { stdout } = await promisify(execFile)(process.execPath, args, { timeout: 25_000 });
-  return JSON.parse(stdout);
 }
 
 for (const database of DATABASES) {
@@ -292,18 +284,7 @@ for (const database of DATABASES) {
       });
     });
 
-    if (database.name === 'MariaDB' || database.name === 'PostgreSQL') {
-      it("keeps results out of the standard instrumentation's spans", async () => {
-        expect(await traced(server().url)).toEqual({ leaked: [], isAppTraced: true });
-      });
-    }
-
     if (database.name !== 'PostgreSQL') return;
-
-    it('has results in spans under enhancedDatabaseReporting, as the manual warns', async () => {
-      const { leaked } = await traced(server().url, { enhancedDatabaseReporting: true });
-      expect(leaked).toContain('alone');
-    });
 
     async function storeOver(sql: string, table: string) {
       const pool = poolFor(server().url);

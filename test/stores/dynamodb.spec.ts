@@ -11,12 +11,13 @@ import { IdempotencyService, type Claim } from 'nestjs-idempotency';
 import { DynamoDbStore, type DynamoDbClient } from 'nestjs-idempotency/dynamodb';
 import { idempotencyOn } from '../../docs/snippets/dynamodb.js';
 import { expectRefusal, expectReplay, startContext, startRoute } from '../support/apps.js';
-import { brokenCases } from '../support/broken-cases.js';
+import { brokenCases } from '../support/store-contract.js';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { dynamoDbClient, startDynalite } from '../support/servers/dynamodb.js';
 import { until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { afterTest, failureOf, gate, logged, logger } from '../support/tools.js';
+import { endToEndCases } from './end-to-end.js';
 
 const HOUR = 3_600_000;
 const RECORD = Buffer.from('result');
@@ -89,6 +90,8 @@ it('keeps the contract', async () => {
   const { store, storeWith } = await migrated();
   expect(await brokenCases(store, storeWith(), 2000)).toEqual([]);
 });
+
+describe('from end to end', () => endToEndCases(async () => (await migrated()).store));
 
 it("runs the docs' set-up, with no warning", async () => {
   const app = await NestFactory.createApplicationContext(idempotencyOn(connect()), { logger });

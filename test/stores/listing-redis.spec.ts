@@ -1,18 +1,14 @@
-import { randomUUID } from 'node:crypto';
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import { Cluster, Redis } from 'ioredis';
 import { createClient, createCluster } from 'redis';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { appOn, at, storeOn } from '../support/redis-app.js';
-import { LOOPBACK, until, type Server } from '../support/servers/process.js';
+import { LOOPBACK, type Server } from '../support/servers/process.js';
 import { ask, startCluster, startRedis, startTwemproxy } from '../support/servers/redis.js';
-import { ALL_REDIS_DRIVERS } from '../support/stores.js';
 import { afterTest, describeWith, failureOf } from '../support/tools.js';
+import { clusterListingCases, keyPrefix, unique } from './cluster-listing.js';
 
 const MISUSE = 'IDEMPOTENCY_MISUSE';
-/** With what a pattern would read as wildcards, and a letter of two bytes. */
-const keyPrefix = 'é[a]*?\\:';
-const unique = () => ({ prefix: `${randomUUID()}:` });
 
 describeWith(['redis-server'], 'listing one Redis server', () => {
   let server: Server;
@@ -149,31 +145,15 @@ describeWith(['redis-server', 'nutcracker'], 'listing behind twemproxy', () => {
 });
 
 describeWith(['redis-server'], 'listing a Redis Cluster', () => {
-  let nodes: Server[];
-  beforeAll(async () => void (nodes = await startCluster(1)), 90_000);
-
-  const CLIENTS = [
-    ...ALL_REDIS_DRIVERS.map(
-      ([name, driver]) =>
-        [name, async () => new driver.Cluster(nodes.map(at), { keyPrefix })] as const,
-    ),
-    [
-      'node-redis',
-      () =>
-        createCluster({
-          rootNodes: nodes.map((node) => ({ socket: at(node) })),
-          keyPrefix,
-        }).connect(),
-    ] as const,
-  ];
-
-  it.each(CLIENTS)('gives the keys of every master under %s', async (_, connect) => {
-    const store = storeOn(await connect(), unique());
-    const written = await fill(store, 500);
-    expect((await listingOf(store)).keys).toEqual(written);
+  clusterListingCases({
+    ioredis: (nodes, keyPrefix) => new Cluster(nodes, { keyPrefix }),
+    'node-redis': (nodes, keyPrefix) =>
+      createCluster({ rootNodes: nodes.map((socket) => ({ socket })), keyPrefix }).connect(),
   });
 
   describe('while a slot moves', () => {
+    let nodes: Server[];
+    beforeAll(async () => void (nodes = await startCluster()), 90_000);
     const idOf = async (port) => String(await ask(port, 'cluster', 'myid'));
 
     /** Opens the move of a slot with one key, from the last master to the first. */
@@ -212,24 +192,5 @@ describeWith(['redis-server'], 'listing a Redis Cluster', () => {
       const { message } = await failureOf(listingOf(store, () => open().then(close)));
       expect(message).toContain('moving slots');
     });
-  });
-
-  it('finds a promoted replica, though the client has been idle since the failover', async () => {
-    const stores = await Promise.all(
-      CLIENTS.map(async ([, connect]) => storeOn(await connect(), unique())),
-    );
-    const [written] = await Promise.all(stores.map((store) => fill(store, 30)));
-    await ask(nodes[4].port, 'cluster', 'failover');
-    await until('the old master to follow', async () =>
-      String(await ask(nodes[1].port, 'info', 'replication')).includes('link_status:up'),
-    );
-    const promoted = new RegExp(`:${nodes[4].port}@\\S+ (myself,)?master`);
-    for (const { port } of nodes) {
-      await until('the news', async () =>
-        promoted.test(String(await ask(port, 'cluster', 'nodes'))),
-      );
-    }
-    const listed = await Promise.all(stores.map(async (store) => (await listingOf(store)).keys));
-    expect(listed).toEqual(stores.map(() => written));
   });
 });

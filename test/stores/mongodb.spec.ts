@@ -1,63 +1,22 @@
 import { inspect } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import { NestFactory } from '@nestjs/core';
-import {
-  MongoClient,
-  MongoServerError,
-  type ClientSession,
-  type MongoClientOptions,
-} from 'mongodb';
-import { MongoClient as MongoClient6 } from 'mongodb6';
+import { MongoClient, MongoServerError, type ClientSession } from 'mongodb';
 import { IdempotencyService, type Attempt } from 'nestjs-idempotency';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
 import { withDriver } from '../../docs/snippets/mongodb.js';
 import { startContext } from '../support/apps.js';
-import { brokenCases } from '../support/broken-cases.js';
 import { startMongoServer } from '../support/databases/mongodb/server.js';
 import { useServer } from '../support/databases/suites.js';
 import { MONGOD, startMongo } from '../support/servers/mongodb.js';
 import { until } from '../support/servers/process.js';
 import { afterTest, describeWith, down, failureOf, gate, logger } from '../support/tools.js';
+import { claimOf, connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.js';
 
-const DRIVERS = [
-  ['mongodb 7', MongoClient],
-  ['mongodb 6', MongoClient6 as unknown as typeof MongoClient],
-] as const;
-const RECORD = Buffer.from('secret receipt');
 const RAN = { value: 'receipt', replayed: false };
 const REPLAYED = { value: 'receipt', replayed: true };
 const TRANSIENT = { errorCode: 112, errorLabels: ['TransientTransactionError'] };
 const transactional = { transactional: true };
-
-const claimOf = (token: string, fields = {}) => ({
-  token,
-  fingerprint: '',
-  lease: 60_000,
-  ttl: 60_000,
-  mayTakeOver: true,
-  ...fields,
-});
-
-function connect(url: string, options: MongoClientOptions = {}, Client = MongoClient) {
-  const client = new Client(url, options);
-  afterTest(() => client.close());
-  return client;
-}
-
-/** With its connections open, so that the contract's short leases do not pay for them. */
-async function warmStore(client: MongoClient, collection?: string) {
-  const store = new MongoStore(client.db(), { collection });
-  await store.migrate();
-  await Promise.all(Array.from({ length: 10 }, () => store.get('')));
-  return store;
-}
-
-function keepsTheContract(url: () => string) {
-  it.each(DRIVERS)('keeps the contract with %s', async (_, Client) => {
-    const newStore = () => warmStore(connect(url(), { maxPoolSize: 10 }, Client));
-    expect(await brokenCases(await newStore(), await newStore(), 500)).toEqual([]);
-  });
-}
 
 describe('MongoStore refuses', () => {
   const db = new MongoClient('mongodb://127.0.0.1').db('app');
@@ -98,7 +57,7 @@ describeWith([MONGOD], 'MongoStore', () => {
   }
 
   describe('on a replica set', () => {
-    keepsTheContract(() => server().url);
+    driverCases(() => server().url);
 
     it("runs the manual's set-up, with transactions of its own", async () => {
       const app = await NestFactory.createApplicationContext(withDriver(server().client), {
@@ -113,48 +72,6 @@ describeWith([MONGOD], 'MongoStore', () => {
         effects: await server().effects(),
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
     });
-
-    it.each(DRIVERS)(
-      "overrides the client's defaults and a collation with %s",
-      async (_, Client) => {
-        for (const name of ['collated', 'collated_commits']) {
-          await db().createCollection(name, { collation: { locale: 'en', strength: 1 } });
-        }
-        const defaults: MongoClientOptions = {
-          w: 0,
-          journal: false,
-          readPreference: 'secondaryPreferred',
-          readConcernLevel: 'available',
-          promoteValues: false,
-          promoteBuffers: false,
-          ignoreUndefined: false,
-          raw: true,
-          maxPoolSize: 10,
-          monitorCommands: true,
-        };
-        const client = connect(server().url, defaults, Client);
-        const store = await warmStore(client, 'collated');
-        const sent = new Set<string>();
-        client.on('commandStarted', ({ commandName, command }) => {
-          const { writeConcern, readConcern, $readPreference } = command;
-          if (command[commandName] !== 'collated') return;
-          const isSecondary = $readPreference?.mode.startsWith('secondary');
-          sent.add(
-            `${commandName} ${isSecondary ? 'secondary' : JSON.stringify(writeConcern ?? readConcern)}`,
-          );
-        });
-        const failures = await brokenCases(store, store, 500);
-        const claim = claimOf('token');
-        const key = `joined:${Client === MongoClient}`;
-        await store.claim(key, claim);
-        await store.transaction((session) => store.completeIn(session, key, claim, RECORD));
-        expect({ failures, sent: [...sent].sort(), joined: await store.get(key) }).toEqual({
-          failures: [],
-          sent: ['delete {"w":"majority"}', 'find {"level":"majority"}', 'update {"w":"majority"}'],
-          joined: { state: 'completed', fingerprint: '', record: RECORD },
-        });
-      },
-    );
 
     it('keeps a record of the largest size, twice in one batch', async () => {
       const store = await server().newStore();

@@ -8,9 +8,9 @@ import { IdempotencyService, type Attempt, type Claim } from 'nestjs-idempotency
 import { MysqlStore, type MysqlStoreOptions } from 'nestjs-idempotency/mysql';
 import { book, idempotencyOn } from '../../docs/snippets/mysql.js';
 import { startContext } from '../support/apps.js';
-import { MYSQL_DATABASES } from '../support/databases/mysql/index.js';
+import { MYSQL_DATABASES } from '../support/databases/index.js';
 import { inTransaction } from '../support/databases/mysql/mysql2.js';
-import { brokenCases } from '../support/broken-cases.js';
+import { brokenCases } from '../support/store-contract.js';
 import { useServer } from '../support/databases/suites.js';
 import { chance } from '../support/random.js';
 import { until } from '../support/servers/process.js';

@@ -2,9 +2,8 @@ import { beforeAll, describe, expect, it } from '@jest/globals';
 import { Cluster, Redis } from 'ioredis';
 import { RedisStore, type NodeRedisClient, type RedisClient } from 'nestjs-idempotency/redis';
 import { createClient, createClientPool, createCluster, createSentinel, RESP_TYPES } from 'redis';
-import { createClient as createClient5, createCluster as createCluster5 } from '@redis/client';
 import { overIoredis, overNodeRedis } from '../../docs/snippets/redis.js';
-import { brokenCases } from '../support/broken-cases.js';
+import { brokenCases } from '../support/store-contract.js';
 import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
@@ -23,13 +22,8 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
 
   const single = (options = {}) => createClient({ socket: at(primary), ...options });
   const rootNodes = () => nodes.map((node) => ({ socket: at(node) }));
-  const SINGLE = {
-    'a client of 6': (RESP): NodeRedisClient => single({ RESP }),
-    'a client of 5': (RESP): NodeRedisClient => createClient5({ socket: at(primary), RESP }),
-  };
   const SEVERAL = {
-    'a Cluster of 6': (RESP): NodeRedisClient => createCluster({ rootNodes: rootNodes(), RESP }),
-    'a Cluster of 5': (RESP): NodeRedisClient => createCluster5({ rootNodes: rootNodes(), RESP }),
+    'a Cluster': (RESP): NodeRedisClient => createCluster({ rootNodes: rootNodes(), RESP }),
     'a pool': (RESP): NodeRedisClient =>
       createClientPool({ socket: at(primary), RESP }, { maximum: 4 }),
     'a Sentinel': (RESP): NodeRedisClient =>
@@ -43,13 +37,16 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
   }
 
   describe.each([2, 3])('keeps the contract under RESP%d', (RESP) => {
-    it.each(Object.entries({ ...SINGLE, ...SEVERAL }))('with %s', async (_name, create) => {
-      expect(await breachesWith(() => create(RESP))).toEqual([]);
-    });
+    it.each(Object.entries({ 'a client': (RESP) => single({ RESP }), ...SEVERAL }))(
+      'with %s',
+      async (_name, create) => {
+        expect(await breachesWith(() => create(RESP))).toEqual([]);
+      },
+    );
 
-    it.each(Object.entries(SINGLE))('with %s and waitForReplicas', async (_name, create) => {
+    it('with a client and waitForReplicas', async () => {
       const options = { waitForReplicas: 1, replicaTimeout: '5s' };
-      expect(await breachesWith(() => create(RESP), options)).toEqual([]);
+      expect(await breachesWith(() => single({ RESP }), options)).toEqual([]);
     });
   });
 

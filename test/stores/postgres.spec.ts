@@ -1,15 +1,10 @@
 import { readFileSync } from 'node:fs';
 import { afterAll, beforeAll, beforeEach, describe, expect, it } from '@jest/globals';
 import { HttpException, Injectable, UseInterceptors } from '@nestjs/common';
-import { sql } from 'drizzle-orm';
-import { drizzle } from 'drizzle-orm/node-postgres';
-import { CompiledQuery, Kysely, PostgresDialect } from 'kysely';
 import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import pg from 'pg';
 import { map } from 'rxjs';
-import { DataSource } from 'typeorm';
-import { viaDrizzle, viaKysely } from '../../docs/snippets/transactions.js';
 import {
   ADAPTERS,
   expectRefusal,
@@ -17,9 +12,8 @@ import {
   startContext,
   startRoute,
 } from '../support/apps.js';
-import { send } from '../support/client.js';
 import { startPostgres } from '../support/servers/postgres.js';
-import { startNode, until } from '../support/servers/process.js';
+import { until } from '../support/servers/process.js';
 import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
 import {
   afterTest,
@@ -34,15 +28,14 @@ import {
 const WRITE = 'INSERT INTO effects DEFAULT VALUES';
 
 describeWith(['postgres'], 'PostgresStore', () => {
-  let url: string, pool: pg.Pool, store: PostgresStore, typeorm: DataSource;
+  let url: string, pool: pg.Pool, store: PostgresStore;
 
   beforeAll(async () => {
     ({ url } = await startPostgres());
     pool = poolFor(url);
-    typeorm = await new DataSource({ type: 'postgres', url, driver: pg }).initialize();
     await pool.query('CREATE TABLE effects ()');
   });
-  afterAll(() => Promise.all([pool.end(), typeorm.destroy()]));
+  afterAll(() => pool.end());
   beforeEach(async () => {
     await pool.query('TRUNCATE effects');
     store = await migratedStore(pool);
@@ -122,23 +115,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
     });
   });
 
-  const TRANSACTIONS = {
-    'a pg client': (work) => inTransaction(pool, (tx) => tx.query(WRITE).then(() => work(tx))),
-    'a TypeORM manager': (work) =>
-      typeorm.transaction((manager) => manager.query(WRITE).then(() => work(manager))),
-    'a TypeORM query runner': (work) =>
-      typeorm.transaction((manager) => manager.query(WRITE).then(() => work(manager.queryRunner))),
-    Drizzle: (work) =>
-      drizzle(pool).transaction((tx) =>
-        tx.execute(sql.raw(WRITE)).then(() => work(viaDrizzle(tx))),
-      ),
-    Kysely: (work) =>
-      new Kysely({ dialect: new PostgresDialect({ pool }) })
-        .transaction()
-        .execute((tx) => tx.executeQuery(CompiledQuery.raw(WRITE)).then(() => work(viaKysely(tx)))),
-  };
+  describe('completeIn with a pg client', () => {
+    const transact = (work) => inTransaction(pool, (tx) => tx.query(WRITE).then(() => work(tx)));
 
-  describe.each(Object.entries(TRANSACTIONS))('completeIn with %s', (_name, transact) => {
     it('is done after a commit, even if the operation then throws, and is not after a rollback', async () => {
       const service = await serviceOn(store);
       await failureOf(
@@ -183,8 +162,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
   describe('completeIn', () => {
     it.each([
       ['a pool', () => pool],
-      ["TypeORM's own manager", () => typeorm.manager],
-      ['Drizzle outside a transaction', () => viaDrizzle(drizzle(pool))],
+      ['a function over a pool', () => (sql, values) => pool.query(sql, values)],
       ['nothing', () => undefined],
     ])('refuses %s, which is no transaction', async (_name, tx) => {
       const service = await serviceOn(store);
@@ -400,13 +378,5 @@ describeWith(['postgres'], 'PostgresStore', () => {
       });
       expect(logged('error')).toEqual([expect.stringContaining('Set type: Entity')]);
     });
-  });
-
-  it("takes the sample's payment once", async () => {
-    const { port } = await startNode('build/sample/main.js', { DATABASE_URL: url });
-    const payment = { path: '/payments', body: { reference: 'invoice-1', amount: 1200 } };
-    const first = await send(port, payment);
-    expectReplay(first, await send(port, payment));
-    expect((await pool.query('SELECT * FROM ledger')).rows).toEqual([first.json]);
   });
 });

@@ -5,7 +5,7 @@ import { Redis } from 'ioredis';
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { createClient } from 'redis';
 import { behindTwemproxy } from '../../docs/snippets/redis.js';
-import { brokenCases } from '../support/broken-cases.js';
+import { brokenCases } from '../support/store-contract.js';
 import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, type Server } from '../support/servers/process.js';
 import { ask, startRedis, startTwemproxy } from '../support/servers/redis.js';

@@ -1,44 +1,12 @@
-import { ApolloDriver } from '@nestjs/apollo';
 import { Controller } from '@nestjs/common';
-import { Args, GraphQLModule, Mutation, Resolver } from '@nestjs/graphql';
 import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
-import { CurrentAttempt, Idempotent, type IdempotentOptions } from 'nestjs-idempotency';
 import { lastValueFrom } from 'rxjs';
-import { decorateMethod, startApp, startContext, type AppSpec } from './apps.js';
+import { startApp, startContext } from './apps.js';
 import { freePort, LOOPBACK } from './servers/process.js';
+import { things, type CallSpec } from './things.js';
 import { afterTest } from './tools.js';
 
-export interface CallSpec extends AppSpec {
-  options?: IdempotentOptions;
-  /** Written above `@Idempotent()`. */
-  decorators?: MethodDecorator[];
-  /** Written below it. */
-  innerDecorators?: MethodDecorator[];
-  classDecorators?: ClassDecorator[];
-  /** Given the instance, in its constructor. */
-  construct?: (instance) => void;
-}
-
-/** A class whose `create` is protected by the `id` of its input, and counts its runs. */
-function things(handle, spec: CallSpec, kind: MethodDecorator[]) {
-  const counter = { runs: 0 };
-  class Things {
-    constructor() {
-      spec.construct?.(this);
-    }
-    async create(input, @CurrentAttempt() attempt?) {
-      return handle({ input, attempt, run: ++counter.runs });
-    }
-  }
-  decorateMethod(Things, 'create', [
-    ...kind,
-    ...(spec.decorators ?? []),
-    Idempotent({ key: 'id', ...spec.options }),
-    ...(spec.innerDecorators ?? []),
-  ]);
-  Reflect.decorate(spec.classDecorators ?? [], Things);
-  return { counter, Things };
-}
+export type { CallSpec };
 
 export async function startMethod(handle: (given) => unknown, spec: CallSpec = {}) {
   const { counter, Things } = things(handle, spec, []);
@@ -67,34 +35,20 @@ export async function startMessage(handle: (given) => unknown, spec: CallSpec = 
   return Object.assign(counter, started, { call });
 }
 
-const typeDefs = `
-  scalar Any
-  type Query { unused: Int }
-  type Mutation { create(id: Any, data: Any): Any }`;
-
-export const MUTATION = 'mutation ($id: Any, $data: Any) { create(id: $id, data: $data) }';
-
-export async function startMutation(handle: (given) => unknown, spec: CallSpec = {}) {
-  const { counter, Things } = things(handle, spec, [Mutation('create')]);
-  Args()(Things.prototype, 'create', 0);
-  Resolver()(Things);
-  const started = await startApp('Express', {
-    ...spec,
-    imports: [GraphQLModule.forRoot({ driver: ApolloDriver, typeDefs }), ...(spec.imports ?? [])],
-    providers: [Things, ...(spec.providers ?? [])],
-  });
-  const call = async (variables: object = { id: 'key-1' }) => {
-    const body = { query: MUTATION, variables };
-    const { data, errors } = JSON.parse((await started.send({ path: '/graphql', body })).text);
-    if (errors) throw Object.assign(new Error(errors[0].message), errors[0].extensions);
-    return data.create;
-  };
-  return Object.assign(counter, started, { call });
-}
+/** GraphQL is not in the root install. So this is empty, but in the ecosystem tier, which runs test/entry-points again. */
+export const MUTATIONS =
+  'WITH_GRAPHQL' in globalThis
+    ? [
+        {
+          kind: 'a mutation',
+          start: (await import('../ecosystem/graphql/mutation.js')).startMutation,
+        },
+      ]
+    : [];
 
 /** The decorated entry points besides routes. Each `call` takes `{ id, data }`. */
 export const CALLS = [
   { kind: 'a method', start: startMethod },
   { kind: 'a message handler', start: startMessage },
-  { kind: 'a mutation', start: startMutation },
+  ...MUTATIONS,
 ];

@@ -10,3 +10,7 @@ export function formOf(parts: Part[]) {
   );
   return typed('multipart/form-data; boundary=b', `${texts.join('')}--b--\r\n`);
 }
+
+/** A form of this many files. */
+export const files = (length: number, last = 'last') =>
+  formOf(Array.from({ length }, (_, at): Part => ['f', at === length - 1 ? last : `${at}`, 'a']));

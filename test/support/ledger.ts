@@ -5,7 +5,11 @@ import type pg from 'pg';
 import { startPostgres, type Database } from './servers/postgres.js';
 import { until } from './servers/process.js';
 import { poolFor } from './stores.js';
-import { afterTest } from './tools.js';
+import { afterTest, down } from './tools.js';
+
+const write = (tx) => tx.query('INSERT INTO ledger DEFAULT VALUES');
+/** A write that fails at COMMIT. */
+const writeTwice = (tx) => tx.query('INSERT INTO ledger VALUES (1), (1)');
 
 /** A PostgreSQL with a `ledger` table that is empty at the start of each test. Call it inside a suite. */
 export function useLedger() {
@@ -28,9 +32,13 @@ export function useLedger() {
       await store.migrate();
       return store;
     },
-    write: (tx) => tx.query('INSERT INTO ledger DEFAULT VALUES'),
-    /** A write that fails at COMMIT. */
-    writeTwice: (tx) => tx.query('INSERT INTO ledger VALUES (1), (1)'),
+    write,
+    writeTwice,
+    /** A handler whose first run fails after its write, and its second at COMMIT. */
+    thirdTimeLucky: async ({ attempt: { tx }, run }) => {
+      await (run === 2 ? writeTwice : write)(tx);
+      return run === 1 ? down() : { run };
+    },
     rows: () => count('ledger'),
     untilNoTransaction: () =>
       until(

@@ -7,6 +7,7 @@ import {
   ADAPTERS,
   expectRefusal,
   expectReplay,
+  hijacked,
   startRoute,
   type RouteSpec,
 } from '../support/apps.js';
@@ -272,4 +273,28 @@ describeWith(['postgres'], 'a transactional route', () => {
       expectReplay(await app.send(), await app.send());
     });
   });
+
+  it.each(ADAPTERS)(
+    'is not marked as done while it streams inside its transaction, on %s',
+    async (adapter) => {
+      const work = gate();
+      const app = await startRoute(
+        adapter,
+        async (given) => {
+          await write(given.attempt.tx);
+          hijacked(given).writeHead(200, { 'content-length': 25_000_000 }).write('half');
+          await work.pass();
+        },
+        {
+          passthrough: true,
+          options: { transactional: true },
+          module: { store: await newStore() },
+        },
+      );
+      const response = await app.open();
+      for (let trip = 0; trip < 5; trip++) expectRefusal(await app.send(), 409, 'KEY_IN_USE');
+      expect(await rows()).toBe(0);
+      response.destroy();
+    },
+  );
 });

@@ -1,14 +1,11 @@
 import { randomUUID } from 'node:crypto';
-import { beforeAll, describe, expect, it } from '@jest/globals';
+import { describe, expect, it } from '@jest/globals';
 import { HttpException } from '@nestjs/common';
-import { Redis } from 'ioredis';
-import { RedisStore } from 'nestjs-idempotency/redis';
+import { MemoryStore } from 'nestjs-idempotency';
 import { ADAPTERS, expectRefusal, startRoute } from '../../support/apps.js';
 import type { Answer } from '../../support/client.js';
 import { startPlainRoute } from '../../support/plain.js';
-import { LOOPBACK } from '../../support/servers/process.js';
-import { startRedis } from '../../support/servers/redis.js';
-import { afterTest, describeWith, gate } from '../../support/tools.js';
+import { gate } from '../../support/tools.js';
 
 const PAIRS = ADAPTERS.flatMap((adapter) =>
   (['Express 4', 'Express 5', 'Fastify'] as const).map((plain) => ({ adapter, plain })),
@@ -33,21 +30,13 @@ function expectReplayed(first: Answer, second: Answer) {
   expect(essence(second)).toEqual({ ...essence(first), replayed: true });
 }
 
-describeWith(['redis-server'], 'on one Redis', () => {
-  let port: number;
-  beforeAll(async () => void ({ port } = await startRedis()));
-
+describe('on one store', () => {
   describe.each(PAIRS)('Nest on $adapter and plain $plain', ({ adapter, plain }) => {
     async function startBoth(handle) {
-      const prefix = `${randomUUID()}:`;
-      const spec = () => {
-        const client = new Redis(port, LOOPBACK);
-        afterTest(() => client.disconnect());
-        return { guard, module: { store: new RedisStore(client, { prefix }) } };
-      };
+      const spec = { guard, module: { store: new MemoryStore() } };
       return {
-        Nest: await startRoute(adapter, handle, spec()),
-        'the plain app': await startPlainRoute(plain, handle, spec()),
+        Nest: await startRoute(adapter, handle, spec),
+        'the plain app': await startPlainRoute(plain, handle, spec),
       };
     }
 

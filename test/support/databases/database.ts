@@ -4,13 +4,13 @@ export type Isolation = 'READ COMMITTED' | 'REPEATABLE READ' | 'SERIALIZABLE';
 
 export type Work<Tx> = (tx: Tx) => Promise<unknown>;
 
-/** A kind of database, and the libraries that an app may reach it with. */
+/** A kind of database, and its own driver. */
 export interface Database {
   name: string;
   programs: string[];
   isolationLevels: Isolation[];
-  libraries: Library[];
-  start(): Promise<Server>;
+  driver: Library;
+  start: () => Promise<Server>;
 }
 
 /** A running database with a table of `effects`. It is read on connections that the app does not use. */
@@ -27,11 +27,9 @@ export interface Server {
 
 export interface Library<Tx = unknown> {
   name: string;
-  /** What to run first, if the library is not installed. */
-  installAdvice?: string;
   hasSavepoints: boolean;
   connect(url: string, poolSize: number): Promise<Client<Tx>>;
-  /** The manual's function for `completeIn`, from before the library's own object was accepted. */
+  /** The manual's function for `completeIn`, which stands for the library's own object. */
   bridge?(tx: Tx): SqlFunction;
 }
 

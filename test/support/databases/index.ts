@@ -1,7 +1,42 @@
-import type { Database } from './database.js';
-import { MONGODB } from './mongodb/index.js';
-import { MYSQL_DATABASES } from './mysql/index.js';
-import { POSTGRES } from './postgres/index.js';
+import { MongoClient } from 'mongodb';
+import { MONGOD } from '../servers/mongodb.js';
+import { MARIADB, MYSQL } from '../servers/mysql.js';
+import type { Database, Isolation } from './database.js';
+import { driverLibrary } from './mongodb/driver.js';
+import { startMongoServer } from './mongodb/server.js';
+import { mysql2Library } from './mysql/mysql2.js';
+import { startMysqlServer } from './mysql/server.js';
+import { pgLibrary } from './postgres/pg.js';
+import { startPostgresServer } from './postgres/server.js';
 
-/** The transaction cases run on each of these, with each of its libraries. */
+const isolationLevels: Isolation[] = ['READ COMMITTED', 'REPEATABLE READ', 'SERIALIZABLE'];
+
+export const POSTGRES = {
+  name: 'PostgreSQL',
+  programs: ['postgres'],
+  isolationLevels,
+  driver: pgLibrary,
+  start: startPostgresServer,
+} satisfies Database;
+
+export const MYSQL_DATABASES = Object.entries({ MySQL: MYSQL, MariaDB: MARIADB }).map(
+  ([name, program]) =>
+    ({
+      name,
+      programs: [program],
+      isolationLevels,
+      driver: mysql2Library,
+      start: () => startMysqlServer(program),
+    }) satisfies Database,
+);
+
+export const MONGODB = {
+  name: 'MongoDB',
+  programs: [MONGOD],
+  // The nearest name for the snapshot that every transaction reads from.
+  isolationLevels: ['REPEATABLE READ'],
+  driver: driverLibrary('mongodb 7', MongoClient),
+  start: startMongoServer,
+} satisfies Database;
+
 export const DATABASES: Database[] = [POSTGRES, ...MYSQL_DATABASES, MONGODB];

@@ -1,5 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { afterAll, afterEach, beforeAll, beforeEach, describe, it } from '@jest/globals';
+import { afterAll, afterEach, beforeAll, beforeEach, describe } from '@jest/globals';
 import type { IdempotencyOptions } from 'nestjs-idempotency';
 import { startContext } from '../apps.js';
 import { until } from '../servers/process.js';
@@ -63,17 +63,13 @@ export class Rig<Tx = unknown> {
   }
 }
 
-/**
- * A suite for one library. If that is not installed it is skipped, or under `CI=true` fails.
- * A test also fails if it leaves a transaction open or a connection checked out.
- */
+/** A suite for one library. A test also fails if it leaves a transaction open or a connection checked out. */
 export function describeLibrary<Tx>(
   library: Library<Tx>,
   server: () => Server,
   suite: (rig: Rig<Tx>) => void,
 ) {
-  const name = `with ${library.name}`;
-  const body = () => {
+  describe(`with ${library.name}`, () => {
     const rig = new Rig<Tx>();
     beforeAll(async () => {
       rig.server = server();
@@ -82,11 +78,5 @@ export function describeLibrary<Tx>(
     afterEach(() => expectNothingHeld(rig.server, () => rig.client.checkedOut()));
     afterAll(() => rig.client.close());
     suite(rig);
-  };
-  if (!library.installAdvice) return describe(name, body);
-
-  const advice = `${library.name}: to test it, run ${library.installAdvice} (.ci/run does).`;
-  if (process.env.CI === 'true') return it(name, () => Promise.reject(new Error(advice)));
-  process.stderr.write(`Skipped ${advice}\n`);
-  describe.skip(name, body);
+  });
 }

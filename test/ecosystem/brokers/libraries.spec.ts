@@ -1,0 +1,127 @@
+// What is particular to @golevelup/nestjs-rabbitmq and @ssut/nestjs-sqs.
+import { expect } from '@jest/globals';
+import { describeWith } from '../../support/tools.js';
+import type { Stage } from './stage.js';
+import { handled, programsFor, subject, useBrokers } from './suite.js';
+
+const rabbit = (name: string) => subject(`golevelup (${name})`, 'golevelup', name);
+const sqs = (name: string, file = 'sqs') => subject(`SQS (${name})`, file, name);
+const subjects = {
+  usual: [await rabbit('selector'), await sqs('keyInBody'), await sqs('alwaysAcknowledges')],
+  rpc: await rabbit('rpc'),
+  rpcNotKept: await rabbit('rpcNotKept'),
+  decorated: await rabbit('decorated'),
+  deadLetters: await rabbit('deadLetters'),
+  dropsErrors: await rabbit('dropsErrors'),
+  timesOut: await rabbit('timesOut'),
+  batch: await rabbit('batch'),
+  batchInModule: await rabbit('batchInModule'),
+  optionalKey: await sqs('optionalKey'),
+  returnsEntity: await sqs('returnsEntity'),
+  recipe: await sqs('batch', 'sqs-batch'),
+};
+const BROKERS = ['rabbitmq', 'sqs'] as const;
+
+async function sendTwice(stage: Stage) {
+  await stage.send('a');
+  await stage.seen('complete', 'a');
+  await stage.send('a');
+}
+
+describeWith(programsFor(BROKERS), 'a consumer', () => {
+  const must = useBrokers(BROKERS);
+
+  must(subjects.usual, 'skips a duplicate under other options', async (stage) => {
+    await sendTwice(stage);
+    await stage.seen('hit', 'a');
+    expect(await stage.finish()).toEqual(handled(['a']));
+    expect(stage.log()).not.toMatch(/WARN|ERROR/);
+  });
+
+  for (const [each, second] of [
+    [subjects.rpc, { paid: true }],
+    [subjects.rpcNotKept, { status: 'error', code: 'IDEMPOTENCY_RESULT_UNAVAILABLE' }],
+  ] as const) {
+    must([each], 'answers a duplicate request', async (stage) => {
+      await sendTwice(stage);
+      const reply = () => stage.waitFor('a reply', () => stage.queue.takeReply!());
+      expect([await reply(), await reply()]).toMatchObject([{ paid: true }, second]);
+      await stage.flush();
+      expect(await stage.finish()).toEqual(handled(['a', 'last']));
+    });
+  }
+
+  must([subjects.decorated], 'gets only the parameters that it declares', async (stage) => {
+    await sendTwice(stage);
+    await stage.flush();
+    expect(await stage.finish()).toEqual(handled(['a/a', 'last/last']));
+    expect(stage.log()).not.toMatch(/WARN|ERROR/);
+  });
+
+  must([subjects.deadLetters], 'runs a message again that it has dead-lettered', async (stage) => {
+    await stage.send('a', { plan: 'asks again' });
+    await stage.send('a');
+    await stage.flush();
+    expect(await stage.finish()).toEqual({ ...handled(['a', 'a', 'last']), dead: 1 });
+  });
+
+  must(
+    [subjects.dropsErrors],
+    'keeps a refused message, whatever errorBehavior says',
+    async (stage) => {
+      await stage.send('a', { plan: 'waits' });
+      await stage.seen('run', 'a');
+      await stage.startWorker();
+      await stage.send('a');
+      await stage.seen('contention', 'a');
+      await stage.openGate();
+      await stage.seen('hit', 'a');
+      expect(await stage.idsOf('run')).toEqual(['a']);
+    },
+  );
+
+  must([subjects.timesOut], 'requeues a held message that times out', async (stage) => {
+    stage.setOutage(true);
+    await stage.send('a');
+    await stage.waitFor('the timeout', () => stage.log().includes('Timeout has occurred'));
+    stage.setOutage(false);
+    await stage.seen('complete', 'a');
+    await stage.flush();
+    expect(await stage.finish()).toEqual(handled(['a', 'last']));
+  });
+
+  must([subjects.batchInModule], "takes no message's key for its whole batch", async (stage) => {
+    for (const id of 'ab') await stage.send(id);
+    await stage.waitFor('the dead letters', async () => (await stage.queue.countDead!()) === 2);
+    expect(stage.log()).toContain('Plain.handle cannot protect a batch');
+  });
+
+  must([subjects.batch], 'is warned of one key for a batch', async (stage) => {
+    expect(stage.log()).toContain('Plain.handle cannot protect a batch');
+  });
+
+  must([subjects.optionalKey], 'knows a redelivery by its MessageId', async (stage) => {
+    await stage.send('a', { hasKey: false });
+    await stage.waitFor('a redelivery', async () => (await stage.idsOf('hit')).length > 0);
+    expect(await stage.idsOf('run')).toEqual(['a']);
+  });
+
+  must(
+    [subjects.returnsEntity],
+    'is warned of a result that asks for a redelivery',
+    async (stage) => {
+      await stage.send('a');
+      await stage.seen('run', 'a', 2);
+      expect(stage.log()).toContain('Handler.handle returned an object that has no MessageId');
+    },
+  );
+
+  must([subjects.recipe], 'gives each message of a batch its own outcome', async (stage) => {
+    await Promise.all([
+      stage.send('a', { plan: 'throws' }),
+      ...[...'bbc'].map((id) => stage.send(id)),
+    ]);
+    await stage.seen('complete', 'a');
+    expect(await stage.finish()).toEqual(handled(['a', 'a', 'b', 'c']));
+  });
+});

@@ -1,0 +1,293 @@
+import { describe, expect, it } from '@jest/globals';
+import { MemoryStore } from 'nestjs-idempotency';
+import ts from 'typescript';
+import {
+  ADAPTERS,
+  expectRefusal,
+  expectReplay,
+  startContext,
+  startRoute,
+} from '../support/apps.js';
+import { CALLS, startMethod } from '../support/calls.js';
+import { failureOf, logged, pretendProduction, tampered } from '../support/tools.js';
+
+const numbered = ({ run }) => ({ run });
+
+class UserId {
+  readonly #value: string;
+  constructor(value: string) {
+    this.#value = value;
+  }
+  toString() {
+    return this.#value;
+  }
+}
+class AdminId extends UserId {}
+class TaggedId extends UserId {
+  readonly kind = 'user';
+}
+class PrintableId extends UserId {
+  toJSON() {
+    return this.toString();
+  }
+}
+const SECRET = Symbol('secret');
+class SymbolId {
+  constructor(value: string) {
+    this[SECRET] = value;
+  }
+}
+class QuietId {
+  constructor(value: string) {
+    Object.defineProperty(this, 'value', { value });
+  }
+}
+const vault = new WeakMap();
+class VaultId {
+  constructor(value: string) {
+    vault.set(this, value);
+  }
+  get value() {
+    return vault.get(this);
+  }
+}
+
+/** Nest's older templates target ES2021, where `#private` becomes a WeakMap. */
+const { outputText } = ts.transpileModule(
+  'class CompiledId { #value; constructor(value) { this.#value = value; } get value() { return this.#value; } }',
+  { compilerOptions: { target: ts.ScriptTarget.ES2021 } },
+);
+const CompiledId = (0, eval)(`(() => { ${outputText}; return CompiledId; })()`);
+
+describe('a value that hides its state', () => {
+  describe.each(ADAPTERS)('on %s', (adapter) => {
+    const signedIn = (Id, options = {}) =>
+      startRoute(adapter, numbered, {
+        options,
+        setUp: (nest) =>
+          nest.use((req, _, next) => {
+            req.user = { tenant: 't', id: new Id(req.headers['x-user']) };
+            next();
+          }),
+      });
+    const as = (user, headers = {}) => ({ headers: { 'x-user': user, ...headers } });
+    const scope = (request) => {
+      const { tenant, id } = request.user ?? request.raw.user;
+      return [tenant, id];
+    };
+
+    it.each([
+      ['a scope', { scope }],
+      ['the default scope', {}],
+      ['a fingerprint', { scope: false, fingerprint: scope }],
+    ])('is refused in %s, by the name of its class', async (_name, options) => {
+      const app = await signedIn(UserId, options);
+      const statuses = [(await app.send(as('a'))).status, (await app.send(as('b'))).status];
+      expect({ statuses, runs: app.runs }).toEqual({ statuses: [500, 500], runs: 0 });
+      expect(logged('error')[0]).toMatch(/Things\.create.*UserId.*toJSON/);
+    });
+
+    it('is told apart once it has a toJSON()', async () => {
+      const app = await signedIn(PrintableId, { scope });
+      const first = await app.send(as('a'));
+      expect((await app.send(as('b'))).json).toEqual({ run: 2 });
+      expectReplay(first, await app.send(as('a')));
+      expect(logged('warn')).toEqual([]);
+    });
+
+    it('is only warned of where a token tells the callers apart', async () => {
+      const app = await signedIn(UserId);
+      const first = await app.send(as('a', { authorization: 'a' }));
+      expectRefusal(await app.send(as('b', { authorization: 'b' })), 422, 'KEY_REUSED');
+      expectReplay(first, await app.send(as('a', { authorization: 'a' })));
+      expect(logged('warn')).toContainEqual(expect.stringContaining('instance of UserId'));
+    });
+  });
+
+  describe.each(CALLS)('on $kind', ({ start }) => {
+    it.each(['key', 'scope', 'fingerprint'])('is refused in the %s', async (option) => {
+      const app = await start(numbered, {
+        options: { hashKey: true, [option]: ({ id }) => ['t', new UserId(id)] },
+      });
+      await failureOf(app.call());
+      expect(app.runs).toBe(0);
+    });
+  });
+
+  it("is refused on a consumer when the module's scope yields it", async () => {
+    const app = await startMethod(numbered, { module: { scope: () => ['t', new UserId('a')] } });
+    expect((await failureOf(app.call())).message).toContain('UserId');
+  });
+
+  it("does not stop a consumer where the module's scope is merely not plain data", async () => {
+    const app = await startMethod(numbered, {
+      module: { scope: () => ({ lazy: Promise.resolve() }) },
+    });
+    expect(await app.call()).toEqual({ run: 1 });
+  });
+
+  describe('in a service call', () => {
+    const places = (id): [unknown, object][] => [
+      [{ order: 1, id }, { hashKey: true }],
+      ['scoped', { scope: ['t', id] }],
+      ['compared', { fingerprint: new Map([['id', id]]) }],
+    ];
+
+    it.each([UserId, AdminId, CompiledId, SymbolId, QuietId])('%p is refused', async (Id) => {
+      const { service } = await startContext();
+      for (const [key, options] of places(new Id('a'))) {
+        expect(await failureOf(service.execute(key as never, () => 1, options))).toMatchObject({
+          code: 'IDEMPOTENCY_MISUSE',
+          message: expect.stringContaining(`instance of ${Id.name},`),
+        });
+      }
+    });
+
+    it.each([TaggedId, VaultId])('%p, which may or may not, is warned of once', async (Id) => {
+      const { service } = await startContext();
+      for (const [key, options] of places(new Id('a'))) {
+        expect(await service.execute(key as never, () => 1, options)).toBe(1);
+      }
+      expect(logged('warn')).toEqual([expect.stringContaining(`instance of ${Id.name}.`)]);
+    });
+
+    it('a class that hides nothing is its plain data', async () => {
+      class Empty {}
+      class Refund {
+        constructor(readonly amount: number) {}
+        describe() {
+          return this.#format();
+        }
+        #format() {
+          return `${this.amount}`;
+        }
+      }
+      const { service } = await startContext();
+      await service.execute('key', () => 'first', { fingerprint: [new Empty(), new Refund(1)] });
+      const value = await service.execute('key', () => '', { fingerprint: [{}, { amount: 1 }] });
+      expect({ value, warnings: logged('warn') }).toEqual({ value: 'first', warnings: [] });
+    });
+
+    it('the members of a Map count beside its own fields', async () => {
+      const { service } = await startContext();
+      const cart = (count) => Object.assign(new Map([['sku', count]]), { name: 'cart' });
+      await service.execute('key', () => 1, { fingerprint: cart(1) });
+      const error = await failureOf(service.execute('key', () => 2, { fingerprint: cart(2) }));
+      expect(error.code).toBe('IDEMPOTENCY_KEY_REUSED');
+    });
+  });
+});
+
+const json = (body) => ({ body, headers: { 'content-type': 'application/json' } });
+const nest = { rawBody: true };
+const [ODD, EVEN] = ['9007199254740993', '9007199254740992'];
+
+describe.each(ADAPTERS)('an integer that JavaScript cannot hold, on %s', (adapter) => {
+  it.each([
+    [`{"order":${ODD}}`, `{"order":${EVEN}}`],
+    [`{"order":${EVEN}}`, `{"order":${ODD}.0}`],
+    [`[-${ODD}]`, `[-${EVEN}]`],
+    [`{"a":${ODD},"b":${EVEN}}`, `{"a":${EVEN},"b":${ODD}}`],
+    [`{"a\\"":["\\\\",${ODD}]}`, `{"a\\"":["\\\\",${EVEN}]}`],
+    [`[${'9'.repeat(400)}]`, `[${'8'.repeat(400)}]`],
+  ])('counts by its digits (%#)', async (one, other) => {
+    const app = await startRoute(adapter, numbered, { nest });
+    const first = await app.send(json(one));
+    expectRefusal(await app.send(json(other)), 422, 'KEY_REUSED');
+    expectReplay(first, await app.send(json(one)));
+  });
+
+  it('does not make order or white space count', async () => {
+    const app = await startRoute(adapter, numbered, { nest });
+    expectReplay(
+      await app.send(json(`{"a":${ODD},"b":[1,-${ODD}]}`)),
+      await app.send(json(`\ufeff{ "b" : [1.0, -${ODD}],\r\n"\\u0061": ${ODD} }`)),
+    );
+  });
+
+  it('counts if the fingerprint option picks it, and not otherwise', async () => {
+    const app = await startRoute(adapter, numbered, { nest, options: { fingerprint: 'body.id' } });
+    const first = await app.send(json(`{"id":${ODD},"sentAt":1700000000000000001}`));
+    expectReplay(first, await app.send(json(`{"id":${ODD},"sentAt":1700000000000000002}`)));
+    expectRefusal(await app.send(json(`{"id":${EVEN}}`)), 422, 'KEY_REUSED');
+  });
+
+  it('leaves every other fingerprint as it is without rawBody', async () => {
+    const store = new MemoryStore();
+    const body = json(`{"a":${EVEN},"b":"${ODD}","c":1e23,"d":0.${ODD},"${ODD}":1}`);
+    const plain = await startRoute(adapter, numbered, { module: { store } });
+    const raw = await startRoute(adapter, numbered, { module: { store }, nest });
+    expectReplay(await plain.send(body), await raw.send(body));
+  });
+});
+
+it.each([
+  ['a scope', 'key', { scope: Number(ODD) }],
+  ['a key', { order: Number(ODD) }, { hashKey: true }],
+  ['a fingerprint', 'key', { fingerprint: [Number(ODD)] }],
+])('warns of such an integer in %s, where its digits are gone', async (_name, key, options) => {
+  await (await startContext()).service.execute(key, () => 1, options);
+  expect(logged('warn')).toEqual([expect.stringContaining('integer past 2^53')]);
+});
+
+describe.each(ADAPTERS)('a header that a proxy has repeated, on %s', (adapter) => {
+  it.each([
+    ['k1', 'k1,k1'],
+    ['k1', 'k1,k1,k1'],
+    ['k1', 'k1,k1, k1'],
+    ['k1', '"k1","k1"'],
+    ['k1,k2', 'k1,k2,k1,k2'],
+    ['"a, b"', '"a, b", "a, b"'],
+  ])('%s replays as %s', async (key, repeated) => {
+    const app = await startRoute(adapter, numbered);
+    expectReplay(await app.send({ key }), await app.send({ key: repeated }));
+  });
+
+  it('leaves any other key with a comma whole', async () => {
+    const [store, keys] = [new MemoryStore(), new Array<string>()];
+    const claim = (key, given) => (keys.push(key), store.claim(key, given));
+    const app = await startRoute(adapter, numbered, {
+      module: { store: tampered(store, { claim }) },
+    });
+    for (const key of ['k1,k2', 'k,kk', ',', '"k,k"']) await app.send({ key });
+    expect(keys).toEqual(['::k1%002ck2', '::k%002ckk', '::%002c', '::k%002ck']);
+  });
+
+  it('is one value to a path in key', async () => {
+    const options = { key: 'headers.X-Event', header: false } as const;
+    const app = await startRoute(adapter, numbered, { options });
+    expectReplay(
+      await app.send({ headers: { 'x-event': 'e1' } }),
+      await app.send({ headers: { 'x-event': 'e1,e1' } }),
+    );
+  });
+
+  it('stays as it is in a fingerprint, where a list may repeat a member', async () => {
+    const app = await startRoute(adapter, numbered, { options: { fingerprint: 'headers.x-skus' } });
+    await app.send({ headers: { 'x-skus': 'A' } });
+    expectRefusal(await app.send({ headers: { 'x-skus': 'A,A' } }), 422, 'KEY_REUSED');
+  });
+});
+
+describe('callers who share a namespace', () => {
+  const module = () => ({ store: new MemoryStore() });
+  const guest = (name) => ({ headers: { 'x-session': name } });
+  const warning = expect.stringMatching(/Things\.create.*share one namespace.*Set scope/);
+
+  it.each(ADAPTERS)('are warned of once in production (%s)', async (adapter) => {
+    pretendProduction();
+    const app = await startRoute(adapter, numbered, { module: module() });
+    for (const name of ['a', 'b']) await app.send(guest(name));
+    expect(logged('warn')).toEqual([warning]);
+  });
+
+  it('are not warned of in development, or under scope: false', async () => {
+    await (await startRoute('Express', numbered)).send(guest('a'));
+    pretendProduction();
+    const app = await startRoute('Express', numbered, { module: { ...module(), scope: false } });
+    expect({ status: (await app.send(guest('a'))).status, warnings: logged('warn') }).toEqual({
+      status: 200,
+      warnings: [],
+    });
+  });
+});

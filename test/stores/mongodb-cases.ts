@@ -1,0 +1,84 @@
+// What may differ between releases of the driver. The ecosystem tier runs it on the old one.
+import { expect, it } from '@jest/globals';
+import { MongoClient, type MongoClientOptions } from 'mongodb';
+import { MongoStore } from 'nestjs-idempotency/mongodb';
+import { brokenCases } from '../support/store-contract.js';
+import { afterTest } from '../support/tools.js';
+
+export const RECORD = Buffer.from('secret receipt');
+
+export const claimOf = (token: string, fields = {}) => ({
+  token,
+  fingerprint: '',
+  lease: 60_000,
+  ttl: 60_000,
+  mayTakeOver: true,
+  ...fields,
+});
+
+export function connect(url: string, options: MongoClientOptions = {}, Client = MongoClient) {
+  const client = new Client(url, options);
+  afterTest(() => client.close());
+  return client;
+}
+
+/** With its connections open, so that the contract's short leases do not pay for them. */
+export async function warmStore(client: MongoClient, collection?: string) {
+  const store = new MongoStore(client.db(), { collection });
+  await store.migrate();
+  await Promise.all(Array.from({ length: 10 }, () => store.get('')));
+  return store;
+}
+
+export function keepsTheContract(url: () => string, Client = MongoClient) {
+  it('keeps the contract', async () => {
+    const newStore = () => warmStore(connect(url(), { maxPoolSize: 10 }, Client));
+    expect(await brokenCases(await newStore(), await newStore(), 500)).toEqual([]);
+  });
+}
+
+/** `url` is that of a replica set. */
+export function driverCases(url: () => string, Client = MongoClient) {
+  keepsTheContract(url, Client);
+
+  it("overrides the client's defaults and a collation", async () => {
+    for (const name of ['collated', 'collated_commits']) {
+      await connect(url(), {}, Client)
+        .db()
+        .createCollection(name, { collation: { locale: 'en', strength: 1 } });
+    }
+    const defaults: MongoClientOptions = {
+      w: 0,
+      journal: false,
+      readPreference: 'secondaryPreferred',
+      readConcernLevel: 'available',
+      promoteValues: false,
+      promoteBuffers: false,
+      ignoreUndefined: false,
+      raw: true,
+      maxPoolSize: 10,
+      monitorCommands: true,
+    };
+    const client = connect(url(), defaults, Client);
+    const store = await warmStore(client, 'collated');
+    const sent = new Set<string>();
+    client.on('commandStarted', ({ commandName, command }) => {
+      const { writeConcern, readConcern, $readPreference } = command;
+      if (command[commandName] !== 'collated') return;
+      const isSecondary = $readPreference?.mode.startsWith('secondary');
+      sent.add(
+        `${commandName} ${isSecondary ? 'secondary' : JSON.stringify(writeConcern ?? readConcern)}`,
+      );
+    });
+    const failures = await brokenCases(store, store, 500);
+    const claim = claimOf('token');
+    const key = 'joined';
+    await store.claim(key, claim);
+    await store.transaction((session) => store.completeIn(session, key, claim, RECORD));
+    expect({ failures, sent: [...sent].sort(), joined: await store.get(key) }).toEqual({
+      failures: [],
+      sent: ['delete {"w":"majority"}', 'find {"level":"majority"}', 'update {"w":"majority"}'],
+      joined: { state: 'completed', fingerprint: '', record: RECORD },
+    });
+  });
+}

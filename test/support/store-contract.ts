@@ -1,0 +1,32 @@
+import { expect, it } from '@jest/globals';
+import type { IdempotencyStore } from 'nestjs-idempotency';
+import { storeContract } from 'nestjs-idempotency/testing';
+
+/** Each case of the contract that fails, as `name: message`. They run at once, as the contract allows. */
+export async function brokenCases(
+  store: IdempotencyStore,
+  peer: IdempotencyStore,
+  shortTime = 300,
+) {
+  const cases = storeContract(() => store, { createPeer: () => peer, shortTime });
+  const results = cases.map(({ name, run }) =>
+    run().then(
+      () => [],
+      (error) => [`${name}: ${error.message}`],
+    ),
+  );
+  return (await Promise.all(results)).flat();
+}
+
+type Connect = () => IdempotencyStore | Promise<IdempotencyStore>;
+
+/** Runs the contract on two stores from `connect`, and shuts them down. */
+export async function contractFailures(connect: Connect) {
+  const [store, peer] = [await connect(), await connect()];
+  const broken = await brokenCases(store, peer);
+  await Promise.all([store.onShutdown?.(), peer.onShutdown?.()]);
+  return broken;
+}
+
+export const keepsTheContract = (name: string, connect: Connect) =>
+  it(`${name} keeps the contract`, async () => expect(await contractFailures(connect)).toEqual([]));
