@@ -6,14 +6,13 @@ export type { Origin } from './core/engine/call.js';
 export type {
   Claim,
   ClaimResult,
-  Fate,
   IdempotencyStore,
   KeyState,
   SqlFunction,
   StoredKey,
   StoreEntry,
   StoreInfo,
-  Transaction,
+  StoreWarning,
 } from './core/engine/store.js';
 export type { Class, Codec } from './core/engine/values.js';
 export type { RunResult } from './core/engine/work.js';

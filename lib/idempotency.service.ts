@@ -24,7 +24,6 @@ import { checkOptions } from './core/options/options.schema.js';
 import type { Settings } from './core/options/settings.js';
 import type { ConfigSnapshot } from './core/options/snapshot.js';
 import type { ProtectedHandler, Runtime } from './core/runtime.js';
-import { refuseCall } from './core/strict.js';
 import { mount } from './http/mount.js';
 import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
 import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';
@@ -261,7 +260,7 @@ export class IdempotencyService {
    */
   middleware(options: IdempotentOptions = {}): IdempotencyMiddleware {
     const logError = (message: string): void => this.runtime.log.error('middleware', message);
-    return middlewareOf(mount(this.runtime, 'middleware', options), logError);
+    return middlewareOf(mount(this.runtime, 'middleware', options).protect, logError);
   }
 
   /**
@@ -275,9 +274,7 @@ export class IdempotencyService {
    * ```
    */
   fastify(options: IdempotentOptions = {}): IdempotencyPlugin {
-    const protect = mount(this.runtime, 'fastify', options);
-    const { configuration, log } = this.runtime;
-    return pluginOf(protect, configuration.isStrict([options]) ? refuseCall : log.warnOnce);
+    return pluginOf(mount(this.runtime, 'fastify', options));
   }
 
   private callOf(

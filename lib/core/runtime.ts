@@ -6,7 +6,7 @@ import { Engine } from './engine/engine.js';
 import { Executor } from './engine/executor.js';
 import { Holds } from './engine/holds.js';
 import { Shutdown } from './engine/shutdown.js';
-import type { IdempotencyStore } from './engine/store.js';
+import type { IdempotencyStore, StoreWarning } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
 import { Pauses, settlesWithin } from './engine/timers.js';
 import type { Transactor } from './engine/transactor.js';
@@ -48,6 +48,7 @@ export class Runtime {
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
   private readonly shutdown: Shutdown;
+  private storeCheck?: Promise<StoreWarning[]>;
 
   constructor(
     private readonly options: IdempotencyOptions,
@@ -114,19 +115,18 @@ export class Runtime {
 
     this.configuration.storeWarnings().forEach(this.log.warnOnce);
     // Not awaited: a store that is down must not hold up the boot.
-    this.store.check?.().then(
-      (warnings) => warnings.forEach(this.log.warnOnce),
-      () => undefined,
+    void this.checkStore().then((found) =>
+      found.forEach(({ message }) => this.log.warnOnce(message)),
     );
   }
 
   /** Under `strict`, rejects if the store's server is set up so that work can run twice. An outage passes. */
   async refuseUnsafeStore(): Promise<void> {
     const configs = [this.configuration.snapshot, ...this.handlers.map(({ config }) => config)];
-    if (!this.store.risks || !configs.some(({ strict, enabled }) => strict && enabled)) return;
-    const risks = this.store.risks().catch(() => []);
-    if (!(await settlesWithin(risks, this.configuration.storeTimeout))) return;
-    for (const risk of await risks) refuseOptions(risk);
+    if (!configs.some(({ strict, enabled }) => strict && enabled)) return;
+    if (!(await settlesWithin(this.checkStore(), this.configuration.storeTimeout))) return;
+    const risk = (await this.checkStore()).find(({ mayRunTwice }) => mayRunTwice);
+    if (risk) refuseOptions(risk.message);
   }
 
   /** Waits for the running attempts to store their results, while the app's clients are still open. */
@@ -138,6 +138,11 @@ export class Runtime {
     await this.shutdown.close();
     await this.store.onShutdown?.();
     this.hub.events.complete();
+  }
+
+  /** Asks once. A store that is down gives no warnings. */
+  private async checkStore(): Promise<StoreWarning[]> {
+    return (await (this.storeCheck ??= this.store.check?.().catch(() => []))) ?? [];
   }
 }
 

@@ -2,12 +2,18 @@ import { IdempotencyConfigError } from '../core/options/config.error.js';
 import { idleOptionWarnings } from '../core/options/idle-options.js';
 import type { IdempotentOptions } from '../core/options/options.js';
 import { checkOptions } from '../core/options/options.schema.js';
+import type { Settings } from '../core/options/settings.js';
 import type { Runtime } from '../core/runtime.js';
 import { plainRoute, type Protect } from './plain-route.js';
 import { routeOf } from './route.js';
 
+export interface Mount {
+  readonly protect: Protect;
+  readonly settings: Settings;
+}
+
 /** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
-export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Protect {
+export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
   checkOptions('handler', options, name);
   const rules = runtime.rulesFor(name, { source: 'http' }, [options]);
   const { settings, snapshot: config, origin } = rules;
@@ -26,5 +32,5 @@ export function mount(runtime: Runtime, name: string, options: IdempotentOptions
   if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
     runtime.handlers.push({ name, ...origin, config });
   }
-  return plainRoute(rules, routeOf(rules, 'owns', runtime));
+  return { protect: plainRoute(rules, routeOf(rules, 'owns', runtime)), settings };
 }

@@ -1,3 +1,4 @@
+import type { StoreWarning } from '../core/engine/store.js';
 import { newToken } from '../core/engine/token.js';
 import type { CompareAndSetBackend } from './compare-and-set.backend.js';
 
@@ -6,11 +7,14 @@ const PROBE_TTL = 60_000;
 /** Tries the conditions on a key of its own, since a wrong one shows only in a race, as a second run. */
 export async function warningsOf<Version>(
   backend: CompareAndSetBackend<Version>,
-): Promise<string[]> {
+): Promise<StoreWarning[]> {
   const key = `check:${newToken()}`;
   try {
     const fault = await findFault(backend, key);
-    return fault ? [`Work can run twice on this compareAndSetStore(): ${fault}.`] : [];
+    if (!fault) return [];
+    return [
+      { message: `Work can run twice on this compareAndSetStore(): ${fault}.`, mayRunTwice: true },
+    ];
   } finally {
     const left = await backend.read(key);
     if (left) await backend.remove(key, left.version);

@@ -33,7 +33,6 @@ export function compareAndSetStore<Version>(
     ...methods,
     ...(strict.list && { list }),
     check: () => warningsOf(strict),
-    risks: () => warningsOf(strict),
   };
 }
 

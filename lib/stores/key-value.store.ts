@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import { IdempotencyConfigError } from '../core/options/config.error.js';
 import { isRefusal } from '../core/errors.js';
-import type { IdempotencyStore } from '../core/engine/store.js';
+import type { IdempotencyStore, StoreWarning } from '../core/engine/store.js';
 import { KeyTurns, type InTurn } from './key-turns.js';
 import { LateWrites } from './late-writes.js';
 import { OwnLeases } from './own-leases.js';
@@ -132,13 +132,13 @@ function rejectingHiddenFailures(cache: KeyValueCache): (call: () => unknown) =>
   };
 }
 
-function warningsOf(cache: KeyValueCache): string[] {
+function warningsOf(cache: KeyValueCache): StoreWarning[] {
   const { throwOnErrors, store } = cache as KeyvFields;
   if (throwOnErrors !== false || types.isMap(store)) return [];
-  return [
+  const message =
     'The Keyv given to keyValueStore() can report a failed read as a miss, and finished work ' +
-      'would then run again. Create it with throwOnErrors: true.',
-  ];
+    'would then run again. Create it with throwOnErrors: true.';
+  return [{ message, mayRunTwice: true }];
 }
 
 function checkCache(cache: unknown): void {

@@ -2,10 +2,11 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pauses } from '../core/engine/backoff.js';
 import {
+  isTransactional,
   storeNameOf,
   type Fate,
   type IdempotencyStore,
-  type Transaction,
+  type TransactionalStore,
 } from '../core/engine/store.js';
 import type { Recorder, TransactionalWork, Transactor } from '../core/engine/transactor.js';
 import { misuse } from '../core/errors.js';
@@ -96,7 +97,7 @@ export class AppTransactor implements Transactor {
   private begin(body: Body, signal?: AbortSignal): PromiseLike<unknown> {
     const { options, store } = this;
     if (options.run) return options.run(body);
-    if (store.transaction) return store.transaction(body, signal);
+    if (isTransactional(store)) return store.transaction(body, signal);
     throw misuse(
       `${storeNameOf(store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
     );
@@ -109,11 +110,11 @@ export class AppTransactor implements Transactor {
   private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     const signal = work.recorder?.signal;
     if (!signal) return this.runIn(tx, work);
-    await this.verify(tx);
+    const store = await this.verify(tx);
     signal.throwIfAborted();
     let aborting: Promise<unknown> | undefined;
     const abort = (): void => {
-      aborting = this.store.abortTransaction?.(tx as Transaction).catch(() => undefined);
+      aborting = store.abortTransaction(tx).catch(() => undefined);
     };
     signal.addEventListener('abort', abort);
     try {
@@ -138,14 +139,16 @@ export class AppTransactor implements Transactor {
   }
 
   /** Before the work starts, since outside a transaction its writes could not be taken back. */
-  private async verify(tx: unknown): Promise<void> {
-    if (!this.store.completeIn) {
+  private async verify(tx: unknown): Promise<TransactionalStore> {
+    const { store } = this;
+    if (!isTransactional(store)) {
       throw misuse(
-        `This call is inside a transaction, which ${storeNameOf(this.store)} cannot join, so a rollback would ` +
+        `This call is inside a transaction, which ${storeNameOf(store)} cannot join, so a rollback would ` +
           'leave its key done. Use a store in that database, such as PostgresStore, or call it outside.',
       );
     }
-    await this.store.checkTransaction?.(tx as Transaction);
+    await store.checkTransaction(tx);
+    return store;
   }
 }
 

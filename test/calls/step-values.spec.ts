@@ -4,7 +4,7 @@ import { Exclude } from 'class-transformer';
 import { jsonCodec, MemoryStore, v8Codec, type Codec } from 'nestjs-idempotency';
 import { of } from 'rxjs';
 import { ADAPTERS, startContext, startRoute } from '../support/apps.js';
-import { down, failureOf, logged, tampered } from '../support/tools.js';
+import { down, failureOf, logged } from '../support/tools.js';
 
 class Account {
   id = 1;
@@ -80,7 +80,7 @@ const WRAPPING: Codec = {
   decode: (bytes) => parse(bytes).json,
 };
 
-/** A value record as the first release writes it, or "done, result not kept" if the codec throws. */
+/** A value record as 0.1 stored it, or "done, result not kept" if the codec throws. */
 function releasedRecord(codec: Codec, value: unknown) {
   try {
     return Buffer.concat([Buffer.of(1, 1, 0, 0, 0, 0, 0, 0, 0), Buffer.from(codec.encode(value))]);
@@ -94,14 +94,7 @@ describe('the index of steps', () => {
 
   async function start(codec: Codec) {
     const store = new MemoryStore();
-    const written = new Map<string, Buffer>();
-    const complete = (key, claim, record) => (
-      written.set(key, record),
-      store.complete(key, claim, record)
-    );
-    const { service } = await startContext({
-      module: { codec, store: tampered(store, { complete }) },
-    });
+    const { service } = await startContext({ module: { codec, store } });
     const runs: string[] = [];
     const attempt = async (options = {}) => {
       const operation = async (given) => {
@@ -118,7 +111,7 @@ describe('the index of steps', () => {
       await store.complete(SLOT, claim, releasedRecord(codec, 'charge'));
       await store.complete(':default:key:step:charge', claim, releasedRecord(codec, { id: 1 }));
     };
-    return { service, written, runs, attempt, storeAsReleased };
+    return { service, runs, attempt, storeAsReleased };
   }
 
   const WIDE = Object.entries({ json: jsonCodec(), v8: v8Codec(), wrapping: WRAPPING });
@@ -136,7 +129,7 @@ describe('the index of steps', () => {
       });
     });
 
-    it('resumes from what the first release stored, and then forgets it', async () => {
+    it('resumes from what 0.1 stored, and then forgets it', async () => {
       const { service, runs, attempt, storeAsReleased } = await start(codec);
       await storeAsReleased();
       const outcome = await attempt();
@@ -148,25 +141,4 @@ describe('the index of steps', () => {
       });
     });
   });
-
-  it.each(WIDE)('is written and forgotten as in the first release (%s)', async (_name, codec) => {
-    const { service, written, runs, attempt, storeAsReleased } = await start(codec);
-    await storeAsReleased();
-    await service.forget('key');
-    await attempt();
-    expect({ slot: written.get(SLOT), runs }).toEqual({
-      slot: releasedRecord(codec, 'charge'),
-      runs: ['charge', 'ship é'],
-    });
-  });
-
-  it.each(Object.entries(NARROW))(
-    'is `undefined` to the first release, which moves on, if the codec %s',
-    async (_name, codec) => {
-      const { written, attempt } = await start(codec);
-      await attempt();
-      const [version, kind, flags] = written.get(SLOT)!;
-      expect({ version, kind, flags }).toEqual({ version: 1, kind: 1, flags: 32 });
-    },
-  );
 });

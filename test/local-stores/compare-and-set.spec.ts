@@ -12,7 +12,7 @@ import { startContext } from '../support/apps.js';
 import { brokenCases } from '../support/store-contract.js';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, down, failureOf, gate, logged } from '../support/tools.js';
+import { afterTest, down, failureOf, gate, logged, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('result');
 const claimOf = (token: string, fields: Partial<Claim> = {}): Claim => ({
@@ -330,7 +330,10 @@ describe('a backend that is written wrongly', () => {
 
   it('is told from a right one, in which the check leaves nothing', async () => {
     const { store, rows } = database();
-    expect({ warnings: await store.check?.(), left: rows.size }).toEqual({ warnings: [], left: 0 });
+    expect({ warnings: await warningsOf(store), left: rows.size }).toEqual({
+      warnings: [],
+      left: 0,
+    });
   });
 });
 

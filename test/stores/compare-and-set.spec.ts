@@ -3,7 +3,7 @@ import { CREATE_TABLE, sqlStore } from '../../docs/snippets/compare-and-set.js';
 import { brokenCases } from '../support/store-contract.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { poolFor } from '../support/stores.js';
-import { afterTest, describeWith } from '../support/tools.js';
+import { afterTest, describeWith, warningsOf } from '../support/tools.js';
 
 describeWith(['postgres'], "the docs' SQL example", () => {
   it('keeps the contract, and gives no warning', async () => {
@@ -11,7 +11,7 @@ describeWith(['postgres'], "the docs' SQL example", () => {
     afterTest(() => pool.end());
     await pool.query(CREATE_TABLE);
     expect({
-      warnings: await sqlStore(pool).check?.(),
+      warnings: await warningsOf(sqlStore(pool)),
       broken: await brokenCases(sqlStore(pool), sqlStore(pool), 1000),
     }).toEqual({ warnings: [], broken: [] });
   });

@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
-import type { Claim, IdempotencyStore } from 'nestjs-idempotency';
+import type { Claim } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { fixture } from '../formats/released.js';
 import { collect, LEASE, PAY } from '../on-call/support.js';
@@ -11,7 +11,8 @@ import { until } from '../support/servers/process.js';
 import { poolFor } from '../support/stores.js';
 import { afterTest, describeWith, down, gate } from '../support/tools.js';
 
-type Store = Required<IdempotencyStore>;
+/** The three stores have the members that are used here. */
+type Store = PostgresStore;
 
 const RECORD = Buffer.from('by the transaction');
 const SETTLED = Buffer.from('by hand');
@@ -290,7 +291,7 @@ for (const database of DATABASES) {
       const pool = poolFor(server().url);
       afterTest(() => pool.end());
       await pool.query(sql.replaceAll('idempotency_records', table));
-      const made = new PostgresStore(pool, { table }) as unknown as Store;
+      const made = new PostgresStore(pool, { table });
       afterTest(() => made.onShutdown());
       return made;
     }

@@ -16,7 +16,7 @@ import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { dynamoDbClient, startDynalite } from '../support/servers/dynamodb.js';
 import { until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
-import { afterTest, failureOf, gate, logged, logger } from '../support/tools.js';
+import { afterTest, failureOf, gate, logged, logger, warningsOf } from '../support/tools.js';
 import { endToEndCases } from './end-to-end.js';
 
 const HOUR = 3_600_000;
@@ -328,7 +328,7 @@ describe('migrate()', () => {
     expect({
       ttl: ttlAttributes.get(table),
       found: await store.get('key'),
-      warnings: await store.check(),
+      warnings: await warningsOf(store),
     }).toMatchObject({
       ttl: 'expires_at',
       found: { state: 'running' },
@@ -367,7 +367,7 @@ describe('migrate()', () => {
       }),
     );
     const { message } = await failureOf(store.migrate());
-    expect({ message, ttl: ttlAttributes.get(table), warnings: await store.check() }).toEqual({
+    expect({ message, ttl: ttlAttributes.get(table), warnings: await warningsOf(store) }).toEqual({
       message: expect.stringContaining(`"${table}" belongs to something else`),
       warnings: [message],
     });
@@ -377,7 +377,7 @@ describe('migrate()', () => {
     const { table, store } = newTable();
     ttlAttributes.set(table, 'ttl');
     const { message } = await failureOf(store.migrate());
-    expect({ message, warnings: await store.check() }).toEqual({
+    expect({ message, warnings: await warningsOf(store) }).toEqual({
       message: expect.stringContaining('on the attribute "ttl"'),
       warnings: [message],
     });
@@ -388,7 +388,7 @@ describe('migrate()', () => {
       UpdateTimeToLive: () => awsError('AccessDeniedException'),
     });
     const { message } = await failureOf(store.migrate());
-    expect({ message, warnings: await store.check() }).toEqual({
+    expect({ message, warnings: await warningsOf(store) }).toEqual({
       message: expect.stringMatching(/Time to Live.*AccessDeniedException/),
       warnings: [expect.stringContaining('Time to Live is off')],
     });
@@ -402,7 +402,7 @@ describe('the boot check', () => {
     const { table, storeWith } = newTable();
     const store = storeWith({ DescribeTable: denied });
     const { message } = await failureOf(store.claim('key', claimOf('a')));
-    expect({ message, warnings: await store.check() }).toEqual({
+    expect({ message, warnings: await warningsOf(store) }).toEqual({
       message: expect.stringContaining(`"${table}" does not exist`),
       warnings: [message],
     });
@@ -410,7 +410,7 @@ describe('the boot check', () => {
 
   it.each(['GetItem', 'PutItem', 'DeleteItem'])('names the missing right to %s', async (action) => {
     const store = (await migrated()).storeWith({ [action]: denied });
-    expect(await store.check()).toEqual([expect.stringContaining(`dynamodb:${action}`)]);
+    expect(await warningsOf(store)).toEqual([expect.stringContaining(`dynamodb:${action}`)]);
   });
 
   it.each(['DescribeTable', 'DescribeTimeToLive'])(
@@ -419,7 +419,7 @@ describe('the boot check', () => {
       let writes = 0;
       const PutItem = (_, ask) => ask().then(() => void writes++);
       const store = (await migrated()).storeWith({ [action]: denied, PutItem });
-      expect({ warnings: await store.check(), writes }).toEqual({ warnings: [], writes: 0 });
+      expect({ warnings: await warningsOf(store), writes }).toEqual({ warnings: [], writes: 0 });
     },
   );
 
@@ -436,7 +436,7 @@ describe('the boot check', () => {
         },
       }),
     });
-    expect(await store.check()).toEqual(warnings);
+    expect(await warningsOf(store)).toEqual(warnings);
   });
 });
 

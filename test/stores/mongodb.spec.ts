@@ -8,9 +8,18 @@ import { withDriver } from '../../docs/snippets/mongodb.js';
 import { startContext } from '../support/apps.js';
 import { startMongoServer } from '../support/databases/mongodb/server.js';
 import { useServer } from '../support/databases/suites.js';
+import { listingOf } from '../support/listing.js';
 import { MONGOD, startMongo } from '../support/servers/mongodb.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, describeWith, down, failureOf, gate, logger } from '../support/tools.js';
+import {
+  afterTest,
+  describeWith,
+  down,
+  failureOf,
+  gate,
+  logger,
+  warningsOf,
+} from '../support/tools.js';
 import { claimOf, connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.js';
 
 const RAN = { value: 'receipt', replayed: false };
@@ -73,9 +82,24 @@ describeWith([MONGOD], 'MongoStore', () => {
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
     });
 
+    it("lists keys beside the trial document of another instance's check", async () => {
+      const store = await server().newStore();
+      await store.complete('key', claimOf('token'), RECORD);
+      const expire = (ttlMonitorEnabled) =>
+        server().client.db('admin').command({ setParameter: 1, ttlMonitorEnabled });
+      await expire(false);
+      afterTest(() => expire(true));
+      await failOnce('delete', { errorCode: 8 });
+      await store.check();
+      expect({
+        documents: await db().collection('keys').countDocuments(),
+        listed: (await listingOf(store)).keys,
+      }).toEqual({ documents: 2, listed: ['key'] });
+    });
+
     it('keeps a record of the largest size, twice in one batch', async () => {
       const store = await server().newStore();
-      const record = Buffer.alloc(store.maxRecordSize!, 1);
+      const record = Buffer.alloc(store.maxRecordSize, 1);
       const roundTrip = async (key: string) => {
         await store.claim(key, claimOf('token'));
         await store.complete(key, claimOf('token'), record);
@@ -108,9 +132,9 @@ describeWith([MONGOD], 'MongoStore', () => {
       const store = newStore();
       await store.complete('brief', claimOf('token', { ttl: 1 }), RECORD);
       await store.claim('lasting', claimOf('token'));
-      const [before, refusal] = [await store.check(), await failureOf(store.transaction(down))];
+      const [before, refusal] = [await warningsOf(store), await failureOf(store.transaction(down))];
       await Promise.all(Array.from({ length: 4 }, () => newStore().migrate()));
-      expect({ before, refusal: refusal.message, after: await store.check() }).toEqual({
+      expect({ before, refusal: refusal.message, after: await warningsOf(store) }).toEqual({
         before: [expect.stringContaining('store.migrate()')],
         refusal: expect.stringContaining('store.migrate()'),
         after: [],
@@ -129,7 +153,7 @@ describeWith([MONGOD], 'MongoStore', () => {
       const store = new MongoStore(db(), { collection: 'theirs' });
       expect({
         error: (await failureOf(store.migrate())).message,
-        warnings: await store.check(),
+        warnings: await warningsOf(store),
         indexes: (await db().collection('theirs').indexes()).length,
       }).toEqual({
         error: expect.stringContaining('"theirs"'),
@@ -148,7 +172,7 @@ describeWith([MONGOD], 'MongoStore', () => {
       ];
       await db().collection('keys_commits').deleteMany();
       await store.claim('key', claim);
-      expect(await store.completeIn!(session as never, 'key', claim, RECORD)).toBe(true);
+      expect(await store.completeIn(session, 'key', claim, RECORD)).toBe(true);
       return { store, claim, session };
     }
 
@@ -161,7 +185,7 @@ describeWith([MONGOD], 'MongoStore', () => {
         duplicate: duplicate.state,
         neighbour: neighbour.state,
         renewed: await store.renew('key', claim),
-        fate: await store.fateOf!('key', claim),
+        fate: await store.fateOf('key', claim),
         release: (await failureOf(store.release('key', claim))).message,
       }).toEqual({
         duplicate: 'running',
@@ -172,7 +196,7 @@ describeWith([MONGOD], 'MongoStore', () => {
       });
       await session.commitTransaction();
       await store.release('key', claim);
-      expect({ fate: await store.fateOf!('key', claim), entry: await store.get('key') }).toEqual({
+      expect({ fate: await store.fateOf('key', claim), entry: await store.get('key') }).toEqual({
         fate: 'committed',
         entry: { state: 'completed', fingerprint: '', record: RECORD },
       });
@@ -188,9 +212,9 @@ describeWith([MONGOD], 'MongoStore', () => {
       await session.abortTransaction();
       expect({
         whileOpen: whileOpen.state,
-        fate: await store.fateOf!('key', claim),
+        fate: await store.fateOf('key', claim),
         after: await store.claim('key', claimOf('heir')),
-        fateAfter: await store.fateOf!('key', claim),
+        fateAfter: await store.fateOf('key', claim),
       }).toEqual({
         whileOpen: 'running',
         fate: 'rolled back',
@@ -238,7 +262,7 @@ describeWith([MONGOD], 'MongoStore', () => {
         const commit = commitWith(async (session) => {
           // Round trips that give the takeover a growing lead.
           for (let trips = 0; trips < index % 4; trips++) await store.get(key);
-          return store.completeIn!(session, key, late, RECORD);
+          return store.completeIn(session, key, late, RECORD);
         });
         const [isCommitted, found] = await Promise.all([
           commit(),
@@ -253,7 +277,7 @@ describeWith([MONGOD], 'MongoStore', () => {
     it('one of many that insert the same step commits', async () => {
       const store = await server().newStore();
       const commits = Array.from({ length: 6 }, (_, index) =>
-        commitWith((session) => store.insertIn!(session, 'step', claimOf(`t${index}`), RECORD))(),
+        commitWith((session) => store.insertIn(session, 'step', claimOf(`t${index}`), RECORD))(),
       );
       expect((await Promise.all(commits)).filter(Boolean)).toHaveLength(1);
     });
@@ -334,7 +358,7 @@ describeWith([MONGOD], 'MongoStore', () => {
       async (when) => {
         const store = await server().newStore();
         const aborted = gate();
-        const abort = store.abortTransaction!.bind(store);
+        const abort = store.abortTransaction.bind(store);
         store.abortTransaction = (session) => abort(session).then(aborted.open);
         const { service } = await startApp({ store, lease: '1s' });
         const seen = { runs: 0, open: -1, lateWrite: '' };
@@ -388,7 +412,7 @@ describeWith([MONGOD], 'MongoStore', () => {
 
     it('warns of a user who may only read', async () => {
       await new MongoStore(root.db()).migrate();
-      const check = (user: string) => new MongoStore(connect(urlOf(user)).db()).check();
+      const check = (user: string) => warningsOf(new MongoStore(connect(urlOf(user)).db()));
       expect({ read: await check('read'), readWrite: await check('readWrite') }).toEqual({
         read: [expect.stringContaining('may not use the collection "idempotency_records"')],
         readWrite: [],
@@ -414,7 +438,7 @@ describeWith([MONGOD], 'MongoStore', () => {
 
     it("has sessions that another deployment's store refuses", async () => {
       const store = await server().newStore();
-      const { message } = await failureOf(store.checkTransaction!(begin(root) as never));
+      const { message } = await failureOf(store.checkTransaction(begin(root)));
       expect(message).toContain('another MongoDB deployment');
     });
   });

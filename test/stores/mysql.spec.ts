@@ -14,7 +14,7 @@ import { brokenCases } from '../support/store-contract.js';
 import { useServer } from '../support/databases/suites.js';
 import { chance } from '../support/random.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, describeWith, down, failureOf, gate } from '../support/tools.js';
+import { afterTest, describeWith, down, failureOf, gate, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('secret');
 const ACQUIRED = { state: 'acquired', takeover: false };
@@ -160,7 +160,7 @@ for (const database of MYSQL_DATABASES) {
           expect({
             pruned: await store.prune(),
             entry: await store.get(key),
-            warnings: await store.check(),
+            warnings: await warningsOf(store),
           }).toEqual({
             pruned: 1,
             entry: { state: 'completed', fingerprint: 'same', record: RECORD },
@@ -185,20 +185,22 @@ for (const database of MYSQL_DATABASES) {
         expect({
           migrate: (await failureOf(store.migrate())).message,
           claim: (await failureOf(store.claim('key', newClaim()))).message,
-          warnings: await store.check(),
+          warnings: await warningsOf(store),
         }).toEqual({ migrate: refusal, claim: refusal, warnings: [refusal] });
       });
 
       it('warns of a missing table, and of a missing right', async () => {
         const table = newTable();
         const store = storeOn(server().url, { table });
-        expect(await store.check()).toEqual([expect.stringContaining('store.migrate()')]);
+        expect(await warningsOf(store)).toEqual([expect.stringContaining('store.migrate()')]);
         await store.migrate();
         await server().pool.query("CREATE USER clerk@'127.0.0.1'");
         await server().pool.query("GRANT SELECT, INSERT, UPDATE ON app.* TO clerk@'127.0.0.1'");
         const clerks = storeOn(server().url.replace('root@', 'clerk@'), { table });
         await clerks.migrate();
-        expect(await clerks.check()).toEqual([expect.stringContaining('DELETE command denied')]);
+        expect(await warningsOf(clerks)).toEqual([
+          expect.stringContaining('DELETE command denied'),
+        ]);
       });
 
       it.each(['SET autocommit = 0', 'SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED'])(

@@ -8,7 +8,7 @@ import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { ask, SENTINEL_NAME, startCluster, startSentinelSet } from '../support/servers/redis.js';
-import { afterTest, describeWith, failureOf } from '../support/tools.js';
+import { afterTest, describeWith, failureOf, warningsOf } from '../support/tools.js';
 
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
 
@@ -123,7 +123,7 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
   it('warns of one node of a Cluster that evicts', async () => {
     await ask(nodes[2].port, 'config', 'set', 'maxmemory-policy', 'allkeys-lru');
     const store = storeOn(await connected(createCluster({ rootNodes: rootNodes() })));
-    expect(await store.check()).toEqual([expect.stringContaining('allkeys-lru')]);
+    expect(await warningsOf(store)).toEqual([expect.stringContaining('allkeys-lru')]);
   });
 
   it('follows a key that moves to another node of a Cluster', async () => {

@@ -8,7 +8,7 @@ import { idempotencyOn } from '../../docs/snippets/postgres.js';
 import { startContext } from '../support/apps.js';
 import { startPostgres } from '../support/servers/postgres.js';
 import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
-import { afterTest, describeWith, failureOf } from '../support/tools.js';
+import { afterTest, describeWith, failureOf, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from([0, 255, 128, 10]);
 const claimBy = (token) => ({
@@ -59,7 +59,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
       together: await calls(),
       alone: await call('a', false),
       inspected: (await service.inspect('a'))?.value,
-      warnings: await store.check(),
+      warnings: await warningsOf(store),
     }).toEqual({
       together: [replay, replay, replay],
       alone: replay,
@@ -110,7 +110,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
         );
         expect({
           error: (await failureOf(store.migrate())).message,
-          warnings: await store.check(),
+          warnings: await warningsOf(store),
           relations: (
             await pool.query('SELECT FROM pg_class WHERE relname ~ $1', [
               `^${table}_(leases|expiry)`,
@@ -154,8 +154,8 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const store = new PostgresStore(guest, { table: 'guarded' });
       await store.migrate();
       expect({
-        table: await store.check(),
-        schema: await new PostgresStore(guest, { table: 'closed.guarded' }).check(),
+        table: await warningsOf(store),
+        schema: await warningsOf(new PostgresStore(guest, { table: 'closed.guarded' })),
       }).toEqual({
         table: [expect.stringMatching(/may not use the table "guarded".*UPDATE, DELETE/)],
         schema: [expect.stringMatching(/may not use.*schema closed/)],

@@ -173,6 +173,15 @@ describeWith(['postgres'], 'PostgresStore', () => {
       expect(await service.inspect('key')).toBeUndefined();
     });
 
+    it('is refused, and nothing commits, on a wrapper that passes on only some transaction methods', async () => {
+      const { fateOf: _, ...partial } = tampered(store, {});
+      const { message } = await failureOf((await serviceOn(partial)).execute('key', pay));
+      expect({ message, rows: await count() }).toEqual({
+        message: expect.stringContaining('cannot join a transaction'),
+        rows: 0,
+      });
+    });
+
     it('says so on a store that cannot do it', async () => {
       const { service } = await startContext();
       expect((await failureOf(service.execute('key', pay))).message).toContain(

@@ -9,7 +9,7 @@ import { brokenCases } from '../support/store-contract.js';
 import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, type Server } from '../support/servers/process.js';
 import { ask, startRedis, startTwemproxy } from '../support/servers/redis.js';
-import { afterTest, describeWith, failureOf, logger } from '../support/tools.js';
+import { afterTest, describeWith, failureOf, logger, warningsOf } from '../support/tools.js';
 
 const PLAIN = { enableReadyCheck: false, disableClientInfo: true, protocol: 2 } as const;
 const CLIENTS = {
@@ -68,7 +68,7 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
       const client: EventEmitter & { ping(): Promise<string> } = await connect(proxy);
       let breaks = 0;
       client.on('reconnecting', () => breaks++);
-      const advice = await storeOn(client).check();
+      const advice = await warningsOf(storeOn(client));
       expect({ advice, pong: await client.ping(), breaks }).toEqual({
         advice: [expect.stringContaining('allkeys-lru'), expect.stringContaining('batch: false')],
         pong: 'PONG',
@@ -85,7 +85,7 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
 
   it('says nothing of a proxy that was declared, unless WAIT would have to pass it', async () => {
     const adviceWith = async (options) =>
-      (await storeOn(await CLIENTS.ioredis(proxy), options).check()).slice(1);
+      (await warningsOf(storeOn(await CLIENTS.ioredis(proxy), options))).slice(1);
     expect({
       declared: await adviceWith({ batch: false }),
       waiting: await adviceWith({ batch: false, waitForReplicas: 1 }),
@@ -141,7 +141,7 @@ describeWith(['redis-server'], 'RedisStore on one server', () => {
     await ask(server.port, 'acl', 'setuser', 'app', 'on', '>secret', '~idem:*', '+@all', '-info');
     const user = { username: 'app', password: 'secret', enableReadyCheck: false };
     const store = storeOn(new Redis({ ...at(server), ...user }));
-    expect({ advice: await store.check(), calls: await scriptCallsFor40(store) }).toEqual({
+    expect({ advice: await warningsOf(store), calls: await scriptCallsFor40(store) }).toEqual({
       advice: [expect.stringContaining('Allow INFO')],
       calls: 40,
     });

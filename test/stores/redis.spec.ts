@@ -5,7 +5,7 @@ import { fill } from '../support/listing.js';
 import { appOn, at, scriptCallsOf } from '../support/redis-app.js';
 import { until } from '../support/servers/process.js';
 import { ask, startRedis } from '../support/servers/redis.js';
-import { describeWith, failureOf, logged } from '../support/tools.js';
+import { describeWith, failureOf, logged, warningsOf } from '../support/tools.js';
 
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
 
@@ -168,13 +168,13 @@ describeWith(['redis-server'], 'RedisStore', () => {
   it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
     const flags = ['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', ''];
     const { store } = await appOn(new Redis(at(await startRedis(flags))));
-    expect(await store.check()).toEqual([expect.stringContaining('allkeys-lru')]);
+    expect(await warningsOf(store)).toEqual([expect.stringContaining('allkeys-lru')]);
   });
 
   it('stays quiet about a server that evicts nothing', async () => {
     const { store } = await appOn(new Redis(at(await startRedis())));
     expect({
-      advice: await store.check(),
+      advice: await warningsOf(store),
       warnings: logged('warn'),
       errors: logged('error'),
     }).toEqual({ advice: [], warnings: [], errors: [] });

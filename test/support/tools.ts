@@ -67,9 +67,22 @@ export const down = () => Promise.reject(new Error('down'));
 
 export const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
 
+const TRANSACTION_METHODS = [
+  'completeIn',
+  'insertIn',
+  'fateOf',
+  'checkTransaction',
+  'abortTransaction',
+  'transaction',
+];
+
+/** The messages of a store's check at boot. */
+export const warningsOf = async (store): Promise<string[]> =>
+  (await store.check()).map(({ message }) => message);
+
 /** `store`, with some of its methods replaced. */
 export function tampered(store, replacements) {
-  const methods = [...STORE_METHODS, 'completeIn'].filter((name) => store[name]);
+  const methods = [...STORE_METHODS, ...TRANSACTION_METHODS].filter((name) => store[name]);
   return {
     ...Object.fromEntries(methods.map((name) => [name, store[name].bind(store)])),
     ...replacements,

@@ -88,18 +88,12 @@ export class CodecValues implements Values {
     }
   }
 
-  /** Through the codec wherever that works, since older instances read it no other way. */
+  /** In a header, since the codec may know only the app's values. */
   encodeStepName(name: string): ValueRecord {
-    try {
-      const record = { kind: 'value', body: Buffer.from(this.codec.encode(name)) } as const;
-      if (this.decodeStepName(record) === name) return record;
-    } catch {
-      // The codec knows only the app's values.
-    }
-    // An older instance reads this as `undefined`, and goes on to the next slot.
     return { ...NO_VALUE, head: { status: 0, headers: { step: name } } };
   }
 
+  /** A stored slot with no header has the name as its value. */
   decodeStepName(record: IdempotencyRecord): string | undefined {
     if (record.kind !== 'value') return undefined;
     try {

@@ -1,4 +1,4 @@
-import type { Transaction } from './store.js';
+import type { SqlFunction } from './store.js';
 import type { Class } from './values.js';
 
 /** Options of `attempt.step()`. */
@@ -69,5 +69,5 @@ export type Attempt<Tx = unknown> = {
    * });
    * ```
    */
-  completeIn(tx: Transaction | object, value: unknown): Promise<void>;
+  completeIn(tx: object | SqlFunction, value: unknown): Promise<void>;
 } & (unknown extends Tx ? unknown : { readonly tx: Tx });

@@ -42,7 +42,7 @@ export type KeptRecord = (ResponseRecord | ValueRecord) & {
 /** "Done, result not kept". */
 export const DONE = { kind: 'done' } as const;
 
-/** The same, but a response is about to replace it. An older instance reads it as plain "done". */
+/** The same, but a response is about to replace it. */
 export const DONE_FOR_NOW = { kind: 'done', isProvisional: true } as const;
 
 export type IdempotencyRecord = KeptRecord | typeof DONE | typeof DONE_FOR_NOW;

@@ -30,7 +30,7 @@ export class ResultWriter {
   /** Absent if there is none, or once it has been given up. */
   private result?: KeptRecord;
   private hasRoom = false;
-  private readonly mayFallBack: boolean;
+  private readonly isOnlyDone: boolean;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -38,10 +38,9 @@ export class ResultWriter {
     private readonly claim: Claim,
     private readonly marks: Marks,
     record: IdempotencyRecord,
-    mayWriteLate: boolean,
   ) {
     if (record.kind !== 'done') this.result = record;
-    this.mayFallBack = mayWriteLate && this.result !== undefined;
+    this.isOnlyDone = record.kind === 'done';
   }
 
   write(): Promise<Write> {
@@ -56,8 +55,9 @@ export class ResultWriter {
   }
 
   private async tryOnce(): Promise<Write> {
+    if (this.isOnlyDone) return this.put(DONE);
     const { unwritten, health } = this.gateway;
-    if (this.result && this.mayFallBack && !this.hasRoom) {
+    if (this.result && !this.hasRoom) {
       this.hasRoom =
         unwritten.add(this.result) ||
         (!health.isFailing && (await unwritten.addWhenRoom(this.result)));
@@ -73,7 +73,7 @@ export class ResultWriter {
       if (this.isInFlight()) this.copy = undefined;
     }
     if (this.copy?.state === 'stored') return 'recorded';
-    if (!this.result) return this.mayFallBack ? this.fallBack() : this.put(DONE);
+    if (!this.result) return this.fallBack();
     try {
       return await this.put(this.result);
     } catch {
@@ -83,7 +83,6 @@ export class ResultWriter {
 
   /** Marks the key as done, so that the work is safe from a rerun whatever becomes of its result. */
   private async fallBack(): Promise<Write> {
-    if (!this.mayFallBack) return 'failed';
     const { gateway, call, claim } = this;
     const isLast = !this.result || this.rejections + 1 >= MAX_REJECTIONS;
     // A write whose answer was lost, or a transaction, may have stored more than the mark would.

@@ -43,22 +43,20 @@ export class Run {
    * running → completed. Resolves to false if the key may now belong to another attempt, in which
    * case the caller must not hear this result: a key has one answer.
    */
-  async complete(result: IdempotencyRecord, { mayWriteLate = true } = {}): Promise<boolean> {
+  async complete(result: IdempotencyRecord): Promise<boolean> {
     const { gateway, call, claim, marks } = this;
     const record = gateway.fit(call, result);
     this.ending = 'result';
     if (this.markedDone) await this.stopWriting();
     // Again, since shutdown may have given up on the work, and must not give up on its result.
     this.task.open();
-    const writer = new ResultWriter(gateway, call, claim, marks, record, mayWriteLate);
+    const writer = new ResultWriter(gateway, call, claim, marks, record);
     this.writer = writer;
     const write = await this.write(writer);
-    if (!isFinal(write) && mayWriteLate) void this.keepWriting(writer);
-    else {
+    if (isFinal(write)) {
       void writer.close();
-      if (isFinal(write)) this.end();
-      else this.freeLater();
-    }
+      this.end();
+    } else void this.keepWriting(writer);
     return write === 'recorded' || (write === 'failed' && this.mayAnswerUnrecorded());
   }
 
@@ -98,7 +96,8 @@ export class Run {
       await this.free();
       this.end();
     } catch {
-      this.freeLater();
+      const { pauses } = this.gateway;
+      void retry(pauses, this.call.policy.maxRunTime, () => this.free()).then(() => this.end());
     }
     this.gateway.reporter.emit?.(
       this.call,
@@ -170,11 +169,6 @@ export class Run {
       this.isRemovingMark = true;
       answer.finally(() => (this.isRemovingMark = false)).catch(() => undefined);
     });
-  }
-
-  private freeLater(): void {
-    const { pauses } = this.gateway;
-    void retry(pauses, this.call.policy.maxRunTime, () => this.free()).then(() => this.end());
   }
 
   private timing(storeCallAt: number): { duration: number; storeTime: number } {

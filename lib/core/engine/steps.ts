@@ -100,7 +100,7 @@ export class Steps {
     try {
       return (await this.perform(slot, work)).value;
     } catch (error) {
-      // An older instance could not encode the name. The step's own record still guards the step.
+      // The slot was stored as "done", with no name. The step's own record still guards the step.
       if (isRefusal(error) && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') return undefined;
       throw error;
     }

@@ -9,6 +9,7 @@ import {
   type IdempotencyRecord,
 } from './record.js';
 import {
+  requireTransactional,
   storeNameOf,
   type Claim,
   type ClaimResult,
@@ -16,7 +17,6 @@ import {
   type IdempotencyStore,
   type KeyState,
   type StoreEntry,
-  type Transaction,
 } from './store.js';
 import type { StoreHealth } from './store-health.js';
 import { Strays } from './strays.js';
@@ -84,8 +84,8 @@ export class StoreGateway {
 
   /** No deadline: the statement is part of the app's transaction, under the app's own limits. */
   completeIn(tx: unknown, call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
-    if (!this.store.completeIn) throw this.cannotJoin('completeIn()');
-    return this.store.completeIn(tx as Transaction, call.storeKey, claim, this.write(call, record));
+    const store = requireTransactional(this.store, 'completeIn()');
+    return store.completeIn(tx, call.storeKey, claim, this.write(call, record));
   }
 
   /** Throws at once on a store that cannot, so that a transactional step is refused before it has an effect. */
@@ -93,22 +93,13 @@ export class StoreGateway {
     call: Call,
     claim: Claim,
   ): (tx: unknown, record: IdempotencyRecord) => Promise<boolean> {
-    const insertIn = this.store.insertIn?.bind(this.store);
-    if (!insertIn) throw this.cannotJoin('A transactional step');
-    return (tx, record) =>
-      insertIn(tx as Transaction, call.storeKey, claim, this.write(call, record));
+    const store = requireTransactional(this.store, 'A transactional step');
+    return (tx, record) => store.insertIn(tx, call.storeKey, claim, this.write(call, record));
   }
 
-  get knowsFates(): boolean {
-    return this.store.fateOf !== undefined;
-  }
-
-  /** To a store that has only `completeIn`, an open transaction looks like one that has rolled back. */
   fateOf(call: Call, claim: Claim): Promise<Fate> {
-    const byReading = async (): Promise<Fate> =>
-      (await this.store.get(call.storeKey))?.state === 'completed' ? 'committed' : 'rolled back';
-    const send = (): Promise<Fate> => this.store.fateOf?.(call.storeKey, claim) ?? byReading();
-    return this.ask(call, 'get', 'running', send);
+    const store = requireTransactional(this.store, 'completeIn()');
+    return this.ask(call, 'get', 'running', () => store.fateOf(call.storeKey, claim));
   }
 
   release(call: Call, claim: Claim): Promise<void> {
@@ -187,13 +178,6 @@ export class StoreGateway {
     return this.valve.pass(lane, call.storeKey, send).catch((error: unknown) => {
       throw this.failure(call, operation, error);
     });
-  }
-
-  private cannotJoin(what: string): Error {
-    return misuse(
-      `${what} needs a store in the same database as the transaction, such as PostgresStore. ` +
-        `${storeNameOf(this.store)} cannot join a transaction.`,
-    );
   }
 
   private failure(call: Call, operation: FailedOperation, error: unknown): Error {

@@ -1,3 +1,5 @@
+import { misuse } from '../errors.js';
+
 /** One attempt's bid for a key. Every store call of that attempt is given the same claim. */
 export interface Claim {
   /** Random, and the proof of ownership. Letters, digits, `-` and `_`. */
@@ -43,11 +45,15 @@ export interface StoreInfo {
   readonly prefix?: string;
 }
 
+/** What a store's check at boot has found. */
+export interface StoreWarning {
+  readonly message: string;
+  /** Whether it lets work run twice. Under `strict` that stops the boot. */
+  readonly mayRunTwice?: boolean;
+}
+
 /** Runs one statement with `$1`-style parameters, and returns the driver's promise. */
 export type SqlFunction = (sql: string, parameters: unknown[]) => PromiseLike<unknown>;
-
-/** An open transaction that can run SQL as it is. `PostgresStore` also takes those of the common ORMs. */
-export type Transaction = SqlFunction | { query: SqlFunction };
 
 /**
  * What became of a record that was written in a transaction. It is `lost` if the key is no longer
@@ -83,27 +89,52 @@ export interface IdempotencyStore {
    */
   list?(prefix: string): AsyncIterable<readonly StoredKey[]>;
 
-  /** Stores the record inside the app's transaction. False unless the key is this claim's. */
-  completeIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;
-  /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
-  insertIn?(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean>;
-  /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
-  fateOf?(key: string, claim: Claim): Promise<Fate>;
-  /** Rejects unless `tx` is an open transaction that the store can write in. */
-  checkTransaction?(tx: Transaction): Promise<void>;
-  /** Makes a transaction fail, and give up its locks, while its work still runs. */
-  abortTransaction?(tx: Transaction): Promise<void>;
-  /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */
-  transaction?<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T>;
-  /** Looks for unsafe server settings at boot, and returns a warning for each. */
-  check?(): Promise<string[]>;
-  /** Those warnings of `check` that mean that work can run twice. Under `strict` they stop the boot. */
-  risks?(): Promise<string[]>;
+  /** Looks for unsafe server settings at boot. */
+  check?(): Promise<StoreWarning[]>;
   /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
   onShutdown?(): void | Promise<void>;
   readonly info?: StoreInfo;
   /** Bytes. In the place of a larger record, the store is given "done, result not kept". */
   readonly maxRecordSize?: number;
+}
+
+/** A store in the app's own database. `tx` is the transaction object of its driver, or of an ORM. */
+export interface TransactionalStore extends IdempotencyStore {
+  /** Stores the record inside the app's transaction. False unless the key is this claim's. */
+  completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
+  insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
+  fateOf(key: string, claim: Claim): Promise<Fate>;
+  /** Rejects unless `tx` is an open transaction that the store can write in. */
+  checkTransaction(tx: unknown): Promise<void>;
+  /** Makes a transaction fail, and give up its locks, while its work still runs. */
+  abortTransaction(tx: unknown): Promise<void>;
+  /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */
+  transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T>;
+}
+
+const TRANSACTION_METHODS: (keyof TransactionalStore)[] = [
+  'completeIn',
+  'insertIn',
+  'fateOf',
+  'checkTransaction',
+  'abortTransaction',
+  'transaction',
+];
+
+/** With only some of the methods, a store could report work as done that was rolled back. */
+export function isTransactional(store: IdempotencyStore): store is TransactionalStore {
+  return TRANSACTION_METHODS.every((name) => typeof Reflect.get(store, name) === 'function');
+}
+
+/** `what` is the thing that needs it, such as "A transactional step". */
+export function requireTransactional(store: IdempotencyStore, what: string): TransactionalStore {
+  if (isTransactional(store)) return store;
+  throw misuse(
+    `${what} needs a store in the same database as the transaction, such as PostgresStore. ` +
+      `${storeNameOf(store)} cannot join a transaction.`,
+  );
 }
 
 export function storeNameOf({ info, constructor }: IdempotencyStore): string {

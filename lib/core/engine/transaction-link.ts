@@ -154,8 +154,7 @@ export class TransactionLink implements ClaimControl {
     }
     // Work that was rolled back is never recorded as a success.
     if (record && (stage === 'none' || (stage === 'rolled back' && isFailure(record)))) {
-      // If the store cannot tell an open transaction from a rollback, a late write could follow one.
-      return run.complete(record, { mayWriteLate: !written || this.gateway.knowsFates });
+      return run.complete(record);
     }
     await run.release(status);
     return !record || !(stage === 'aborted' || (stage === 'rolled back' && this.isOwn));

@@ -1,6 +1,11 @@
 import type { Origin } from '../engine/call.js';
 import type { HoldLimits } from '../engine/holds.js';
-import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
+import {
+  isTransactional,
+  storeNameOf,
+  type IdempotencyStore,
+  type StoreInfo,
+} from '../engine/store.js';
 import { refuseOptions, type WarnOrRefuse } from '../strict.js';
 import { IdempotencyConfigError } from './config.error.js';
 import { durationInWords, toMilliseconds } from './duration.js';
@@ -104,13 +109,9 @@ export class Configuration {
 
   private checkTransactional({ enabled }: Settings, handler?: string): void {
     const { store } = this;
-    const canOpen = this.options.transactions?.run !== undefined || store.transaction !== undefined;
-    const canJoin = store.completeIn !== undefined;
-    // A disabled handler writes no record, so any store will do.
-    if (canOpen && (canJoin || !enabled)) return;
-    const fix = canJoin
-      ? `${storeNameOf(store)} cannot open a transaction. Set transactions.run.`
-      : `${storeNameOf(store)} cannot join a transaction. Use a store in your database, such as PostgresStore.`;
+    // A disabled handler writes no record, so it needs only a way to open the transaction.
+    if (isTransactional(store) || (!enabled && this.options.transactions?.run)) return;
+    const fix = `${storeNameOf(store)} cannot join a transaction. Use a store in your database, such as PostgresStore.`;
     throw new IdempotencyConfigError('INVALID_OPTION', {
       option: 'transactional',
       value: true,
@@ -128,11 +129,10 @@ export class Configuration {
       store: infoOf(this.store),
       routes,
       ...settings,
-      strict: settings.strict || undefined,
-      transactional: settings.transactional || undefined,
-      transactions:
-        transactions &&
-        (['run', 'current'] as const).filter((name) => transactions[name] !== undefined),
+      transactional: settings.transactional ?? false,
+      transactions: (['run', 'current'] as const).filter(
+        (name) => transactions?.[name] !== undefined,
+      ),
       key: label(settings.key),
       process: settings.process ?? handler,
       tenant: settings.tenant && 'function',
@@ -146,8 +146,8 @@ export class Configuration {
       replayHeader: this.replayHeader,
       documentationUrl: this.options.documentationUrl,
       storeTimeout: this.storeTimeout,
-      maxHoldTime: this.options.maxHoldTime === undefined ? undefined : this.holdLimits.time,
-      maxHeldMessages: this.options.maxHeldMessages,
+      maxHoldTime: this.holdLimits.time,
+      maxHeldMessages: this.holdLimits.messages,
       codec: codec ? (codec.name ?? 'custom') : 'json',
       encryption: encryption
         ? { keys: encryption.keys.length, plaintext: encryption.plaintext ?? 'refuse' }

@@ -8,12 +8,10 @@ export interface ConfigData {
   readonly store: StoreInfo;
   readonly routes: 'decorated' | 'all';
   readonly enabled: boolean;
-  /** Absent unless it is on. */
-  readonly strict?: true;
-  /** Absent unless it is on. */
-  readonly transactional?: true;
-  /** Which of `run` and `current` are set. Absent if the option is not. */
-  readonly transactions?: readonly string[];
+  readonly strict: boolean;
+  readonly transactional: boolean;
+  /** Which of `run` and `current` are set. */
+  readonly transactions: readonly string[];
   readonly header: string | false;
   readonly replayHeader: string;
   readonly documentationUrl?: string;
@@ -47,10 +45,8 @@ export interface ConfigData {
   readonly onAbandoned: 'retry' | 'reject';
   readonly onStoreError: 'reject' | 'proceed';
   readonly storeTimeout: number;
-  /** If it is set. */
-  readonly maxHoldTime?: number;
-  /** If it is set. */
-  readonly maxHeldMessages?: number;
+  readonly maxHoldTime: number;
+  readonly maxHeldMessages: number;
   readonly maxResponseSize: number;
   readonly maxRequestSize: number;
   /** The class's name. */

@@ -1,5 +1,5 @@
-import type { WarnOrRefuse } from '../../core/strict.js';
-import type { Protect } from '../plain-route.js';
+import { misuse } from '../../core/errors.js';
+import type { Mount } from '../mount.js';
 import type { HttpRequest } from '../request/request.js';
 import { addCaptureHook, type OnSendHooks } from './fastify-hook.js';
 
@@ -19,13 +19,20 @@ interface RouteOptions {
   config?: object;
 }
 
-interface Hooks {
+interface Fastify {
   addHook(name: 'preHandler', hook: PreHandler): unknown;
   addHook(name: 'onRoute', hook: (route: RouteOptions) => void): unknown;
+  addHook(name: 'onReady', hook: (done: (error?: Error) => void) => void): unknown;
+  printRoutes(options: { method: string; includeHooks: true }): string;
 }
 
-export function pluginOf(protect: Protect, warnOrRefuse: WarnOrRefuse): IdempotencyPlugin {
-  const hasOwnHook = Symbol('idempotency route hook');
+let plugins = 0;
+
+export function pluginOf({ protect, settings }: Mount): IdempotencyPlugin {
+  const methods = settings.enabled ? settings.methods : [];
+  const id = `idempotency${++plugins}`;
+  const hasClaim = Symbol(id);
+
   const claim: PreHandler = (request, response, next) =>
     protect({
       request,
@@ -38,22 +45,31 @@ export function pluginOf(protect: Protect, warnOrRefuse: WarnOrRefuse): Idempote
           'FST_ERR_HANDLER_TIMEOUT',
     });
 
+  // Unlike `onRoute`, a hook of the instance also reaches the routes that were declared before it.
+  const guard: PreHandler = ({ is404, routeOptions, method }, _reply, done) =>
+    is404 || routeOptions.config[hasClaim] || !methods.includes(method)
+      ? done()
+      : done(declaredEarly(method));
+  // The names of its hooks are all that Fastify tells of such a route before its first request.
+  Object.defineProperty(claim, 'name', { value: `${id}Claim` });
+  Object.defineProperty(guard, 'name', { value: `${id}Guard` });
+  const lacksClaim = (hooks: string): boolean =>
+    hooks.includes(guard.name) && !hooks.includes(claim.name);
+
   const plugin: IdempotencyPlugin = (instance) => {
-    const hooks = instance as Hooks;
+    const fastify = instance as Fastify;
     addCaptureHook(instance as OnSendHooks);
     // Last among a route's own hooks, so that those which sign the user in have run.
-    hooks.addHook('onRoute', (route) => {
+    fastify.addHook('onRoute', (route) => {
       route.preHandler = [route.preHandler ?? [], claim].flat();
-      route.config = { ...route.config, [hasOwnHook]: true };
+      route.config = { ...route.config, [hasClaim]: true };
     });
-    // `onRoute` misses the routes that were declared before this plugin was loaded.
-    hooks.addHook('preHandler', (request, reply, done) => {
-      if (request.is404 || request.routeOptions.config[hasOwnHook]) return done();
-      warnOrRefuse(
-        'Some routes were declared before the idempotency plugin had loaded, so their replays skip their own preHandler ' +
-          'hooks, such as a sign-in. Await fastify.register() before you declare them.',
+    fastify.addHook('preHandler', guard);
+    fastify.addHook('onReady', (done) => {
+      const missed = methods.find((method) =>
+        fastify.printRoutes({ method, includeHooks: true }).split('\n').some(lacksClaim),
       );
-      claim(request, reply, done);
+      done(missed === undefined ? undefined : declaredEarly(missed));
     });
     return Promise.resolve();
   };
@@ -62,4 +78,11 @@ export function pluginOf(protect: Protect, warnOrRefuse: WarnOrRefuse): Idempote
     [Symbol.for('skip-override')]: true,
     [Symbol.for('fastify.display-name')]: 'nestjs-idempotency',
   });
+}
+
+function declaredEarly(method: string): Error {
+  return misuse(
+    `A ${method} route was declared before the idempotency plugin had loaded, so it cannot be protected. ` +
+      'Write `await fastify.register(idempotency.fastify())` before you declare routes.',
+  );
 }

@@ -36,7 +36,7 @@ function handlerWarnings(handler: Handler): string[] {
         "change with each build, and match another service's. Set process, such as process: 'refund'.",
     );
   }
-  const joinsTransactions = handler.snapshot.transactions?.includes('current');
+  const joinsTransactions = handler.snapshot.transactions.includes('current');
   if (origin.source === 'method' && !joinsTransactions && !wrappers.has(methodOf(member))) {
     warnings.push(
       `Another decorator wraps ${name} from above @Idempotent(), and ends after the key is recorded as done. ` +

@@ -7,6 +7,7 @@ import type {
   StoredKey,
   StoreEntry,
   StoreInfo,
+  StoreWarning,
 } from '../../core/engine/store.js';
 import { storeOver, type FullStore } from '../compare-and-set.store.js';
 import { checkClient, type DynamoDbClient } from './client.js';
@@ -100,11 +101,11 @@ export class DynamoDbStore implements IdempotencyStore {
   }
 
   /** Warns of a missing, foreign or global table, of missing rights, and of a Time to Live that is off. */
-  async check(): Promise<string[]> {
+  async check(): Promise<StoreWarning[]> {
     const warnings = await Promise.all([
       this.items.warnings(),
       this.table.warnings().catch(() => []),
     ]);
-    return [...new Set(warnings.flat())];
+    return Array.from(new Set(warnings.flat()), (message) => ({ message }));
   }
 }

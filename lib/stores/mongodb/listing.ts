@@ -47,11 +47,12 @@ export class Listing {
       documents.flatMap(({ _id, token, joined }) => (joined ? [commitId(_id, token)] : [])),
     );
     return documents.flatMap((document): StoredKey[] => {
-      const committed = commits.get(commitId(document._id, document.token));
+      const { _id, token, joined } = document;
+      const committed = joined ? commits.get(commitId(_id, token)) : undefined;
       const timeLeft = committed ?? document.timeLeft;
       const isDone = document.hasRecord || committed !== undefined;
       const state = isDone ? 'completed' : unfinishedStateOf(document);
-      return state && timeLeft > 0 ? [{ key: document._id.toString(), state, timeLeft }] : [];
+      return state && timeLeft > 0 ? [{ key: _id.toString(), state, timeLeft }] : [];
     });
   }
 }

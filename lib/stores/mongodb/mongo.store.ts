@@ -2,11 +2,11 @@ import type {
   Claim,
   ClaimResult,
   Fate,
-  IdempotencyStore,
   StoredKey,
   StoreEntry,
   StoreInfo,
-  Transaction,
+  StoreWarning,
+  TransactionalStore,
 } from '../../core/engine/store.js';
 import { check, Rule } from '../../core/options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
@@ -61,7 +61,7 @@ interface Bid {
  * const store = new MongoStore(client.db('shop'));
  * await store.migrate();
  */
-export class MongoStore implements IdempotencyStore {
+export class MongoStore implements TransactionalStore {
   readonly info: StoreInfo;
   /** A document holds 16 MiB. */
   readonly maxRecordSize: number = 15 * 1024 * 1024;
@@ -165,13 +165,13 @@ export class MongoStore implements IdempotencyStore {
     return this.listing.pages(prefix);
   }
 
-  completeIn(session: object, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  completeIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     return this.writeIn(session, key, claim, record, () =>
       this.keys.amend(key, claim, joined(claim)),
     );
   }
 
-  insertIn(session: object, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  insertIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const fields = { ...running(claim, false), ...joined(claim), claimed: false };
     return this.writeIn(session, key, claim, record, async () => {
       for (;;) {
@@ -190,20 +190,20 @@ export class MongoStore implements IdempotencyStore {
     return isHeldBy((await this.read(key)).document, claim) ? 'rolled back' : 'lost';
   }
 
-  async checkTransaction(session: object): Promise<void> {
+  async checkTransaction(session: unknown): Promise<void> {
     await this.sessions.verify(session);
   }
 
-  async abortTransaction(session: object): Promise<void> {
+  async abortTransaction(session: unknown): Promise<void> {
     await this.commits.abort(session as ClientSession);
   }
 
   /** Runs `work` with a session, by the driver's `withTransaction`, which may call it more than once. */
-  async transaction<T>(work: (session: Transaction) => Promise<T>): Promise<T> {
+  async transaction<T>(work: (session: unknown) => Promise<T>): Promise<T> {
     await this.sessions.verifyServer(this.db);
     const session = this.db.client.startSession();
     try {
-      const run = (): Promise<T> => work(session as unknown as Transaction);
+      const run = (): Promise<T> => work(session);
       return await session.withTransaction(run, TRANSACTION_OPTIONS);
     } finally {
       await session.endSession();
@@ -211,8 +211,8 @@ export class MongoStore implements IdempotencyStore {
   }
 
   /** Warns if the collections have not been set up, are someone else's, or may not be used. */
-  check(): Promise<string[]> {
-    return this.schema.check();
+  async check(): Promise<StoreWarning[]> {
+    return (await this.schema.check()).map((message) => ({ message }));
   }
 
   /** New keys take one write, and duplicates one read more. */
@@ -249,7 +249,7 @@ export class MongoStore implements IdempotencyStore {
    * So whoever wants the key either gets it before `join`, which then fails, or finds the record held.
    */
   private async writeIn(
-    tx: object,
+    tx: unknown,
     key: string,
     { token, ttl }: Claim,
     record: Buffer,

@@ -1,4 +1,4 @@
-import type { Claim, Transaction } from '../../core/engine/store.js';
+import type { Claim } from '../../core/engine/store.js';
 import { newToken } from '../../core/engine/token.js';
 import { misuse } from '../../core/errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
@@ -18,7 +18,7 @@ export interface Recording {
   readonly isClaimed: boolean;
 }
 
-export async function requireTransaction(tx: Transaction): Promise<void> {
+export async function requireTransaction(tx: unknown): Promise<void> {
   await requireOpen(tx, await executeIn(tx, sql`DO 0`));
 }
 
@@ -27,11 +27,7 @@ export async function requireTransaction(tx: Transaction): Promise<void> {
  * the row is first marked with a witness, which is harmless if it commits. Then the transaction is checked,
  * and the record is written only if the witness is still there, as after a rollback it is not.
  */
-export async function recordIn(
-  tx: Transaction,
-  table: string,
-  recording: Recording,
-): Promise<boolean> {
+export async function recordIn(tx: unknown, table: string, recording: Recording): Promise<boolean> {
   const witness = encode(newToken());
   try {
     await requireOpen(tx, await executeIn(tx, mark(table, recording.key, witness)));
@@ -51,7 +47,7 @@ export async function recordIn(
 }
 
 /** Ends the connection. After a mere ROLLBACK, the work's next write would commit by itself. */
-export async function abort(tx: Transaction): Promise<void> {
+export async function abort(tx: unknown): Promise<void> {
   // A mysql2 connection that is in no pool reports its end as an event, which unheard would end the process.
   (tx as Partial<NodeJS.EventEmitter>).once?.('error', () => undefined);
   await executeIn(tx, sql`KILL CONNECTION_ID()`).catch(() => undefined);
@@ -85,7 +81,7 @@ function write(table: string, recording: Recording, witness: Buffer): Statement 
 }
 
 /** `answer` is what the library gave for the last statement. */
-async function requireOpen(tx: Transaction, answer: unknown): Promise<void> {
+async function requireOpen(tx: unknown, answer: unknown): Promise<void> {
   const [header] = [answer].flat() as ({ serverStatus?: number } | undefined)[];
   const status = header?.serverStatus ?? (await askStatus(tx));
   if (!(status & AUTOCOMMIT)) {
@@ -96,7 +92,7 @@ async function requireOpen(tx: Transaction, answer: unknown): Promise<void> {
 }
 
 /** For a library that hides the flags, as Prisma does. MySQL has no variable for an open transaction. */
-async function askStatus(tx: Transaction): Promise<number> {
+async function askStatus(tx: unknown): Promise<number> {
   const failsWith = (errno: readonly number[], statement: Statement): Promise<boolean> =>
     executeIn(tx, statement).then(
       () => false,

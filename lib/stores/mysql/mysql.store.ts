@@ -2,12 +2,12 @@ import type {
   Claim,
   ClaimResult,
   Fate,
-  IdempotencyStore,
   KeyState,
   StoredKey,
   StoreEntry,
   StoreInfo,
-  Transaction,
+  StoreWarning,
+  TransactionalStore,
 } from '../../core/engine/store.js';
 import { check, IsDuration, Rule } from '../../core/options/check.js';
 import { toMilliseconds, type Duration } from '../../core/options/duration.js';
@@ -73,7 +73,7 @@ interface Located extends Layout {
  * const store = new MysqlStore(process.env.DATABASE_URL);
  * await store.migrate();
  */
-export class MysqlStore implements IdempotencyStore {
+export class MysqlStore implements TransactionalStore {
   readonly info: StoreInfo;
   private readonly pools: Pools;
   private readonly connection: Connection;
@@ -157,12 +157,12 @@ export class MysqlStore implements IdempotencyStore {
     yield* listKeys({ isBytewise: true, read: rows.summaries.bind(rows) }, prefix);
   }
 
-  async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     this.hasWritten.add(claim);
     return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: true });
   }
 
-  async insertIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: false });
   }
 
@@ -176,17 +176,17 @@ export class MysqlStore implements IdempotencyStore {
     return row.entry?.state === 'completed' ? 'committed' : 'open';
   }
 
-  checkTransaction(tx: Transaction): Promise<void> {
+  checkTransaction(tx: unknown): Promise<void> {
     return requireTransaction(tx);
   }
 
   /** Ends the transaction's connection, which is MySQL's only way to refuse its further statements. */
-  abortTransaction(tx: Transaction): Promise<void> {
+  abortTransaction(tx: unknown): Promise<void> {
     return abort(tx);
   }
 
   /** Runs `work` with a `mysql2/promise` connection, inside a transaction. */
-  transaction<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T> {
+  transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T> {
     return this.pools.forTransaction(async (pool) => {
       const client = await pool.getConnection();
       const giveBack = (isBroken: boolean): void =>
@@ -201,8 +201,8 @@ export class MysqlStore implements IdempotencyStore {
   }
 
   /** Warns of a missing or foreign table, missing rights, and unsafe session settings. */
-  check(): Promise<string[]> {
-    return this.schema.warnings();
+  async check(): Promise<StoreWarning[]> {
+    return (await this.schema.warnings()).map((message) => ({ message }));
   }
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */

@@ -5,12 +5,12 @@ import type {
   Claim,
   ClaimResult,
   Fate,
-  IdempotencyStore,
   KeyState,
   StoredKey,
   StoreEntry,
   StoreInfo,
-  Transaction,
+  StoreWarning,
+  TransactionalStore,
 } from '../../core/engine/store.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
@@ -83,7 +83,7 @@ const MAX_BATCHED_RECORD = 32 * 1024;
  * const store = new PostgresStore(process.env.DATABASE_URL);
  * await store.migrate();
  */
-export class PostgresStore implements IdempotencyStore {
+export class PostgresStore implements TransactionalStore {
   readonly info: StoreInfo;
   private readonly sql: Statements;
   private readonly pools: Pools;
@@ -168,7 +168,7 @@ export class PostgresStore implements IdempotencyStore {
     yield* listKeys({ isBytewise, read }, prefix);
   }
 
-  async completeIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const isWritten = await this.writeIn(
       tx,
       (await this.sqlForTransactions()).complete(key, claim, record),
@@ -177,7 +177,7 @@ export class PostgresStore implements IdempotencyStore {
     return isWritten;
   }
 
-  async insertIn(tx: Transaction, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     return this.writeIn(tx, (await this.sqlForTransactions()).insert(key, claim, record));
   }
 
@@ -185,7 +185,7 @@ export class PostgresStore implements IdempotencyStore {
     return this.fates.add({ key, claim });
   }
 
-  async checkTransaction(tx: Transaction): Promise<void> {
+  async checkTransaction(tx: unknown): Promise<void> {
     try {
       await executeIn(tx, (await this.sqlForTransactions()).requireTransaction());
     } catch (error) {
@@ -193,12 +193,12 @@ export class PostgresStore implements IdempotencyStore {
     }
   }
 
-  async abortTransaction(tx: Transaction): Promise<void> {
+  async abortTransaction(tx: unknown): Promise<void> {
     await executeIn(tx, (await this.sqlForTransactions()).abort()).catch(() => undefined);
   }
 
   /** Runs `work` with a pg client, inside a transaction. */
-  transaction<T>(work: (tx: Transaction) => Promise<T>, signal?: AbortSignal): Promise<T> {
+  transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T> {
     return this.pools.forTransaction((pool) => inTransaction(pool, 'BEGIN', work, signal));
   }
 
@@ -214,8 +214,8 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   /** Warns if the tables are missing, are another library's, or may not be used by the role. */
-  check(): Promise<string[]> {
-    return this.schema.faults();
+  async check(): Promise<StoreWarning[]> {
+    return (await this.schema.faults()).map((message) => ({ message }));
   }
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
@@ -230,7 +230,7 @@ export class PostgresStore implements IdempotencyStore {
     return found.map((row) => [row.key, row.state, row.time_left]);
   }
 
-  private async writeIn(tx: Transaction, statement: Statement): Promise<boolean> {
+  private async writeIn(tx: unknown, statement: Statement): Promise<boolean> {
     // Outside a transaction the record would commit by itself, whatever became of the work.
     await this.checkTransaction(tx);
     try {

@@ -9,6 +9,7 @@ import type {
   StoredKey,
   StoreEntry,
   StoreInfo,
+  StoreWarning,
 } from '../../core/engine/store.js';
 import { BatchPermit } from './batch-permit.js';
 import { Batcher } from './batcher.js';
@@ -163,16 +164,14 @@ export class RedisStore implements IdempotencyStore {
   }
 
   /** Warns if Redis may evict records, or is behind a proxy that the options do not allow for. */
-  async check(): Promise<string[]> {
+  async check(): Promise<StoreWarning[]> {
     // Now, so that the first call does not wait for it.
     this.replicated?.open();
     const servers = await this.permit.renew();
-    return [...(await this.evictionWarnings(servers)), ...this.proxyWarnings(servers)];
-  }
-
-  /** The warnings of eviction. */
-  async risks(): Promise<string[]> {
-    return this.evictionWarnings(await this.permit.renew());
+    return [
+      ...(await this.evictionWarnings(servers)),
+      ...Array.from(this.proxyWarnings(servers), (message) => ({ message })),
+    ];
   }
 
   /** Closes the connection that `waitForReplicas` opened. The app's client stays open. */
@@ -185,12 +184,13 @@ export class RedisStore implements IdempotencyStore {
     throw error;
   };
 
-  private async evictionWarnings(servers: Servers): Promise<string[]> {
-    return (await this.survey.evictionPolicies(servers)).map(
-      (policy) =>
+  private async evictionWarnings(servers: Servers): Promise<StoreWarning[]> {
+    return (await this.survey.evictionPolicies(servers)).map((policy) => ({
+      message:
         `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
         'Set it to noeviction.',
-    );
+      mayRunTwice: true,
+    }));
   }
 
   private *proxyWarnings(servers: Servers): Generator<string> {

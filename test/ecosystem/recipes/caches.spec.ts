@@ -180,6 +180,15 @@ describeWith(['memcached'], 'the Memcached recipe', () => {
   });
 });
 
+it('stops a strict boot on a Keyv that hides its errors', async () => {
+  const store = keyValueStore(
+    new Keyv({ store: { get: down, set: down, delete: down, clear: down } }),
+  );
+  await expect(startContext({ module: { store, strict: true } })).rejects.toThrow(
+    'throwOnErrors: true',
+  );
+});
+
 const keyv = keyValueStore(new Keyv({ throwOnErrors: true }));
 keepsTheContract('keyValueStore over Keyv', () => keyv);
 

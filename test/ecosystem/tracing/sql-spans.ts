@@ -9,7 +9,7 @@ import {
   NodeTracerProvider,
   SimpleSpanProcessor,
 } from '@opentelemetry/sdk-trace-node';
-import type { Claim, Transaction } from 'nestjs-idempotency/core';
+import type { Claim } from 'nestjs-idempotency/core';
 import { MysqlStore } from 'nestjs-idempotency/mysql';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 
@@ -53,7 +53,7 @@ async function complete(key: string) {
 
 async function completeIn(key: string, tx: unknown) {
   await store.claim(key, claim());
-  await record(key, (body) => store.completeIn(tx as Transaction, key, claim(), body));
+  await record(key, (body) => store.completeIn(tx, key, claim(), body));
 }
 
 await complete('alone');
@@ -74,7 +74,10 @@ if (isMysql) {
 await store.transaction(async (tx) => {
   await record('step', (body) => store.insertIn(tx, 'step', claim(), body));
   await completeIn('transaction', tx);
-  if ('query' in tx) await tx.query("SELECT 'the next query'", []);
+  await (tx as { query(sql: string, values: []): Promise<unknown> }).query(
+    "SELECT 'the next query'",
+    [],
+  );
 });
 await store.onShutdown();
 

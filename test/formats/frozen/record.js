@@ -2,7 +2,7 @@
 import { spawnSync } from 'node:child_process';
 import { cpSync, existsSync, readFileSync, rmSync } from 'node:fs';
 import { join, posix } from 'node:path';
-import base from '../../../jest.config.js';
+import { common } from '../../../jest.config.js';
 
 const [dist, folder] = process.argv.slice(2);
 if (!folder) refuse('Usage: node test/formats/frozen/record.js <dist of a build> <new folder>');
@@ -18,14 +18,15 @@ const { name, exports } = JSON.parse(readFileSync('package.json', 'utf8'));
 const entryPoints = Object.entries(exports)
   .filter(([, files]) => files.import)
   .map(([path, files]) => [`^${posix.join(name, path)}$`, `<rootDir>/${COPY}/${files.import}`]);
-const others = Object.entries(base.moduleNameMapper).filter(([path]) => !path.includes(name));
+const others = Object.entries(common.moduleNameMapper).filter(([path]) => !path.includes(name));
 const config = {
-  ...base,
+  ...common,
+  roots: ['<rootDir>/test/formats'],
   testRegex: 'frozen/recorder\\.ts$',
   moduleNameMapper: Object.fromEntries([...entryPoints, ...others]),
 };
 
-const { status } = spawnSync('npm', ['run', '-s', 'jest', '--', '-c', JSON.stringify(config)], {
+const { status } = spawnSync('npm', ['test', '-s', '--', '-c', JSON.stringify(config)], {
   stdio: 'inherit',
   env: { ...process.env, FIXTURE_FOLDER: folder },
 });

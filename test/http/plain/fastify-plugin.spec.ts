@@ -24,28 +24,78 @@ it.each(
       await fastify.register(plugin);
       fastify.post('/things', handler);
     },
-    async 'before the plugin'({ fastify, plugin, handler }) {
-      fastify.post('/things', handler);
-      await fastify.register(plugin);
-    },
-    'after a register that is not awaited'({ fastify, plugin, handler }) {
-      fastify.register(plugin);
-      fastify.post('/things', handler);
-    },
     async 'in a child that is registered after the plugin'({ fastify, plugin, handler }) {
-      await fastify.register(plugin);
+      fastify.register(plugin);
       await fastify.register(inChild(handler));
     },
-    async 'in a child that is registered before the plugin'({ fastify, plugin, handler }) {
-      await fastify.register(inChild(handler));
+    async 'after the plugin, which follows a route with another method'({
+      fastify,
+      plugin,
+      handler,
+    }) {
+      fastify.get('/things', handler);
       await fastify.register(plugin);
+      fastify.post('/things', handler);
+    },
+    async "in the plugin's own child, after a route of the parent"({ fastify, plugin, handler }) {
+      fastify.post('/other', handler);
+      await fastify.register(async (child) => {
+        await child.register(plugin);
+        child.post('/things', handler);
+      });
     },
   }),
 )('protects a route that is declared %s', async (_name, declare) => {
   const app = await start(declare);
   expectReplay(await app.send(), await app.send());
-  expect(app.runs).toBe(1);
+  expect({ runs: app.runs, unknown: (await app.send({ path: '/none' })).status }).toEqual({
+    runs: 1,
+    unknown: 404,
+  });
 });
+
+async function beforeThePlugin({ fastify, plugin, handler }) {
+  fastify.post('/things', handler);
+  await fastify.register(plugin);
+}
+
+it.each(
+  Object.entries({
+    'before the plugin': beforeThePlugin,
+    'after a register that is not awaited'({ fastify, plugin, handler }) {
+      fastify.register(plugin);
+      fastify.post('/things', handler);
+    },
+    async 'in a child that is registered before the plugin'({ fastify, plugin, handler }) {
+      await fastify.register(inChild(handler));
+      await fastify.register(plugin);
+    },
+    async 'after another plugin of ours, and before this one'(given) {
+      await given.fastify.register(startIdempotency().fastify());
+      await beforeThePlugin(given);
+    },
+  }),
+)('stops the boot if a route is declared %s', async (_name, declare) => {
+  await expect(start(declare)).rejects.toThrow(
+    /A POST route was declared before.*await fastify\.register/,
+  );
+});
+
+it('refuses the requests of such a route, if Fastify does not show it at boot', async () => {
+  const app = await start((given) => {
+    given.fastify.printRoutes = () => '';
+    return beforeThePlugin(given);
+  });
+  expect({ status: (await app.send()).status, runs: app.runs }).toEqual({ status: 500, runs: 0 });
+});
+
+it.each([{ enabled: false }, { methods: ['PUT'] }])(
+  'serves such a route under %j',
+  async (options) => {
+    const app = await start(beforeThePlugin, options);
+    expect([(await app.send()).json, (await app.send()).json]).toEqual([{ run: 1 }, { run: 2 }]);
+  },
+);
 
 it('protects only the child instance that it is registered on', async () => {
   const app = await start(async ({ fastify, plugin, handler }) => {

@@ -14,7 +14,7 @@ export async function startMongoServer() {
   const db = client.db();
   const effects = await db.createCollection('effects');
 
-  const server: Server = {
+  const server = {
     url,
     // Emptied and used again, since MongoDB is slow to create a collection.
     async newStore({ table: collection = 'keys' } = {}) {
@@ -27,6 +27,6 @@ export async function startMongoServer() {
     clearEffects: () => effects.deleteMany(),
     openTransactions: async () => (await openTransactionsOf(client)).length,
     close: () => client.close(),
-  };
+  } satisfies Server;
   return { ...server, port, client };
 }
