@@ -116,6 +116,23 @@ export default defineConfig(
     rules: { 'local/no-import-cycle': 'error' },
   },
   {
+    files: ['test/**/*.spec.ts'],
+    ignores: ['test/{stores,transactions,processes,ecosystem}/**'],
+    rules: {
+      'no-restricted-imports': [
+        'error',
+        {
+          patterns: [
+            {
+              regex: '/support/(servers/(?!process|proxy)|databases/|ledger|redis-app)',
+              message: 'The fast tier starts no server.',
+            },
+          ],
+        },
+      ],
+    },
+  },
+  {
     // Tests need no type annotations.
     files: ['test/**'],
     rules: Object.fromEntries(

@@ -5,6 +5,7 @@ import { dirname, join } from 'node:path';
 
 const pages = [
   'README.md',
+  'CHANGELOG.md',
   'CONTRIBUTING.md',
   'sample/README.md',
   ...readdirSync('docs', { recursive: true, encoding: 'utf8' })

@@ -1,4 +1,5 @@
 // Installs the package into fresh apps outside the checkout, with no optional peer, and runs each.
+// With --short, only the oldest and the newest major release of Nest.
 import { deepStrictEqual } from 'node:assert';
 import { execFileSync, spawnSync } from 'node:child_process';
 import { copyFileSync, existsSync, mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
@@ -19,6 +20,9 @@ const OPTIONAL_PEERS = [
   '@nestjs/microservices',
   '@nestjs/swagger',
 ];
+const TOOLS = 'test/ecosystem/node_modules/.bin';
+const commonjs = { type: 'commonjs', module: 'nodenext', resolution: 'nodenext' };
+const esm = { ...commonjs, type: 'module' };
 const root = mkdtempSync(join(tmpdir(), 'idempotency-install-'));
 
 /** @param {string} cwd @param {string} command @param {string[]} args */
@@ -108,12 +112,10 @@ try {
     run('.', 'npm', 'pack', '--silent', '--pack-destination', root).trim(),
   );
   console.log(
-    run('.', 'npx', 'publint', '--strict', tarball),
-    run('.', 'npx', 'attw', tarball, '--exclude-entrypoints', 'postgres.sql'),
+    run('.', `${TOOLS}/publint`, '--strict', tarball),
+    run('.', `${TOOLS}/attw`, tarball, '--exclude-entrypoints', 'postgres.sql'),
   );
 
-  const commonjs = { type: 'commonjs', module: 'nodenext', resolution: 'nodenext' };
-  const esm = { ...commonjs, type: 'module' };
   checkApp({
     name: 'nest-10',
     nest: 10,
@@ -122,6 +124,14 @@ try {
     module: 'commonjs',
     resolution: 'node10',
   });
+  checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });
+  if (!process.argv.includes('--short')) checkOtherApps(tarball);
+} finally {
+  rmSync(root, { recursive: true, force: true });
+}
+
+/** @param {string} tarball */
+function checkOtherApps(tarball) {
   checkApp({
     name: 'nest-10.0.0',
     nest: '10.0.0',
@@ -140,10 +150,7 @@ try {
     parts: ['microservices'],
     extras: ['@grpc/grpc-js', '@grpc/proto-loader'],
   });
-  checkApp({ name: 'nest-12', nest: 12, source: tarball, ...esm });
   checkApp({ name: 'no-nest-esm', source: tarball, ...esm, program: 'without-nest' });
   checkApp({ name: 'no-nest-commonjs', source: tarball, ...commonjs, program: 'without-nest' });
   checkApp({ name: 'from-git', nest: 12, source: `git+${pathToFileURL('.').href}`, ...esm });
-} finally {
-  rmSync(root, { recursive: true, force: true });
 }

@@ -11,12 +11,9 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
-        with:
-          # npm cannot install from a shallow clone's git URL, and the fault campaign builds the first release.
-          fetch-depth: 0
       - uses: actions/setup-node@v4
         with:
           node-version: 20
