@@ -130,7 +130,7 @@ it('shows the options for callers in the snapshot and its diff', async () => {
     }),
   ].map(({ service }) => service.handlers[0].config);
   expect(String(diffConfig(before, after)).split('\n')).toEqual([
-    'strict: (not set) -> true',
+    'strict: false -> true',
     'tenant: (not set) -> function',
     'recordIf: (not set) -> function',
     'onReplay: (not set) -> function',

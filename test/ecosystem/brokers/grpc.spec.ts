@@ -1,5 +1,4 @@
 import { once } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { credentials, loadPackageDefinition, Metadata, status } from '@grpc/grpc-js';
 import { loadSync } from '@grpc/proto-loader';
 import { describe, expect, it } from '@jest/globals';
@@ -15,9 +14,19 @@ import {
 } from 'nestjs-idempotency';
 import { concatAll, count, map, tap } from 'rxjs';
 import { decorateMethod, observe, rootModule } from '../../support/apps.js';
+import { useLedger } from '../../support/ledger.js';
 import { freePort, LOOPBACK, until } from '../../support/servers/process.js';
 import { startProxy } from '../../support/servers/proxy.js';
-import { afterTest, down, failureOf, gate, logged, logger, tampered } from '../../support/tools.js';
+import {
+  afterTest,
+  down,
+  failureOf,
+  gate,
+  logged,
+  logger,
+  tampered,
+  describeWith,
+} from '../../support/tools.js';
 
 const protoPath = 'test/ecosystem/brokers/payments.proto';
 
@@ -228,28 +237,28 @@ describe.each(['above', 'below'])('a stream with @Idempotent() %s its decorator'
     expect({ reply: await payMany('k1'), received }).toEqual({ reply: { run: 1 }, received: [5] });
   });
 
-  it('may be transactional if only the client streams', async () => {
-    const memory = new MemoryStore();
-    const store = tampered(memory, {
-      completeIn: (_tx, key, claim, record) => memory.complete(key, claim, record),
-      transaction: (work) => sleep(10).then(() => work({})),
-    });
-    const { payMany, work, received } = await startStreams({ transactional: true }, { store });
-    work.open();
-    const replies = [await payMany('k1'), await payMany('k1')];
-    expect({ replies, payments: received.length }).toEqual({
-      replies: [{ run: 1 }, { run: 1 }],
-      payments: 1,
-    });
-  });
+  describeWith(['postgres'], 'on PostgreSQL', () => {
+    const { newStore } = useLedger();
 
-  it('is refused if it is bidirectional and transactional', async () => {
-    const store = tampered(new MemoryStore(), { completeIn: down, transaction: down });
-    const { client, received } = await startStreams({ transactional: true }, { store });
-    await once(client.converse(metadataWith('k1')).resume(), 'error');
-    expect({ received, errors: logged('error') }).toEqual({
-      received: [],
-      errors: [expect.stringContaining('is a bidirectional stream')],
+    it('may be transactional if only the client streams', async () => {
+      const store = await newStore();
+      const { payMany, work, received } = await startStreams({ transactional: true }, { store });
+      work.open();
+      const replies = [await payMany('k1'), await payMany('k1')];
+      expect({ replies, payments: received.length }).toEqual({
+        replies: [{ run: 1 }, { run: 1 }],
+        payments: 1,
+      });
+    });
+
+    it('is refused if it is bidirectional and transactional', async () => {
+      const store = await newStore();
+      const { client, received } = await startStreams({ transactional: true }, { store });
+      await once(client.converse(metadataWith('k1')).resume(), 'error');
+      expect({ received, errors: logged('error') }).toEqual({
+        received: [],
+        errors: [expect.stringContaining('is a bidirectional stream')],
+      });
     });
   });
 });
