@@ -19,17 +19,17 @@ export function casesOf({ adapters, stores }: Setting): Case[] {
 }
 
 /** The control is this library again, so its ratio shows the error of the method. */
-export async function compareWith(rival: 'peer' | 'earlier', setting: Setting): Promise<void> {
+export async function comparePeer(setting: Setting): Promise<void> {
   const rows: Row[] = [];
   for (const each of casesOf(setting)) {
     const ours: Setup = { ...each, library: 'this' };
-    const setups = { ours, control: ours, theirs: { ...each, library: rival } };
+    const setups = { ours, control: ours, theirs: { ...each, library: 'peer' } } as const;
     for (const [traffic, costs] of await contest(setups, PROTECTED, setting)) {
       rows.push({
         ...labelsOf(each, traffic),
         'CPU µs': average(costs.ours, 'cpu'),
         'Of that, Redis': average(costs.ours, 'storeCpu'),
-        [`CPU µs, ${rival}`]: average(costs.theirs, 'cpu'),
+        'CPU µs, peer': average(costs.theirs, 'cpu'),
         'Requests/s': Math.round(1e6 / mean(costs.ours.map(({ elapsed }) => elapsed))),
         'Speed by CPU': speed(costs.ours, costs.theirs, 'cpu'),
         'Speed by requests/s': speed(costs.ours, costs.theirs, 'elapsed'),
@@ -37,7 +37,7 @@ export async function compareWith(rival: 'peer' | 'earlier', setting: Setting): 
       });
     }
   }
-  printTable(`Protected requests, beside ${rival}`, rows);
+  printTable('Protected requests, beside the peer', rows);
 }
 
 export async function compareUnprotected(setting: Setting): Promise<void> {

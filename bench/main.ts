@@ -3,8 +3,7 @@ import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { stopPrograms } from '../test/support/servers/process.js';
 import { DATABASES } from './databases.js';
-import { buildEarlier } from './earlier.js';
-import { comparePlain, compareSizes, compareUnprotected, compareWith } from './http.js';
+import { comparePeer, comparePlain, compareSizes, compareUnprotected } from './http.js';
 import { measureListing } from './listing.js';
 import { profileHttp } from './profile.js';
 import { measureScale } from './scale.js';
@@ -25,7 +24,6 @@ const { values, positionals } = parseArgs({
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
     database: { type: 'string', multiple: true, default: Object.keys(DATABASES) },
-    commit: { type: 'string', default: '4c7c480' },
   },
 });
 
@@ -39,8 +37,7 @@ const setting = {
 };
 
 const PARTS: Record<string, () => Promise<void>> = {
-  peer: () => compareWith('peer', setting),
-  earlier: () => (buildEarlier(values.commit), compareWith('earlier', setting)),
+  peer: () => comparePeer(setting),
   unprotected: () => compareUnprotected(setting),
   plain: () => comparePlain(setting),
   service: () => measureService(setting.stores, CALL_ROUNDS),

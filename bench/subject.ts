@@ -2,8 +2,7 @@ import { setImmediate } from 'node:timers/promises';
 import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { Redis } from 'ioredis';
-import type * as Library from 'nestjs-idempotency';
-import type * as RedisLibrary from 'nestjs-idempotency/redis';
+import type { IdempotencyStore } from 'nestjs-idempotency/core';
 
 /** 200 bytes as JSON. */
 export const ORDER = {
@@ -21,17 +20,12 @@ export async function closeClients(): Promise<void> {
 }
 
 /** Default options and default clients. Only the memory store's cap is raised, so that no run fills it. */
-export async function createStore(
-  kind: string,
-  url = '',
-  library = 'nestjs-idempotency',
-): Promise<Library.IdempotencyStore> {
+export async function createStore(kind: string, url = ''): Promise<IdempotencyStore> {
   if (kind === 'memory') {
-    // Not `/core`, which the first release lacks.
-    const { MemoryStore } = (await import(library)) as typeof Library;
+    const { MemoryStore } = await import('nestjs-idempotency/core');
     return new MemoryStore({ maxBytes: 2 ** 32 });
   }
-  const { RedisStore } = (await import(`${library}/redis`)) as typeof RedisLibrary;
+  const { RedisStore } = await import('nestjs-idempotency/redis');
   const client = new Redis(url);
   closers.push(() => client.quit());
   return new RedisStore(client);

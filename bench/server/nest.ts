@@ -13,7 +13,6 @@ import {
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, NestFactory } from '@nestjs/core';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
-import type * as Library from 'nestjs-idempotency';
 import { createStore } from '../subject.js';
 import { placeOrder, probe } from './probes.js';
 import type { Launch } from './setup.js';
@@ -41,12 +40,10 @@ async function protectionOf({ library, store = '', url }: Launch): Promise<Prote
         protect: peer.Idempotent(),
       };
     }
-    default: {
-      // The benchmark installs the earlier build under that name.
-      const name = library === 'this' ? 'nestjs-idempotency' : library;
-      const { IdempotencyModule, Idempotent } = (await import(name)) as typeof Library;
+    case 'this': {
+      const { IdempotencyModule, Idempotent } = await import('nestjs-idempotency');
       return {
-        imports: [IdempotencyModule.forRoot({ store: await createStore(store, url, name) })],
+        imports: [IdempotencyModule.forRoot({ store: await createStore(store, url) })],
         protect: Idempotent(),
       };
     }

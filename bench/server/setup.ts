@@ -1,8 +1,8 @@
 /** How the one small app is put together. */
 export interface Setup {
   readonly adapter: string;
-  /** `interceptor` is an empty global one, and `earlier` is this library at another commit. */
-  readonly library: 'none' | 'interceptor' | 'this' | 'earlier' | 'peer';
+  /** `interceptor` is an empty global one. */
+  readonly library: 'none' | 'interceptor' | 'this' | 'peer';
   readonly store?: string;
   /** Without Nest. */
   readonly isPlain?: boolean;
