@@ -1,109 +1,128 @@
-// The app of the Redis campaigns. Its handlers are seeded by the key, and it writes what it does to a ledger file.
+// The app of every workload. Its handlers are seeded by the key.
 import { randomUUID } from 'node:crypto';
-import { openSync, writeSync } from 'node:fs';
+import type { Server } from 'node:http';
+import { Readable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Controller, Module, Post, Req, ServiceUnavailableException } from '@nestjs/common';
+import { Controller, Get, Module, Post, Req } from '@nestjs/common';
+import { ServiceUnavailableException, StreamableFile } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { Redis } from 'ioredis';
-import {
-  CurrentAttempt,
-  IdempotencyModule,
-  Idempotent,
-  type Attempt,
-  type IdempotencyStore,
-} from 'nestjs-idempotency';
-import { RedisStore } from 'nestjs-idempotency/redis';
+import { FastifyAdapter } from '@nestjs/platform-fastify';
+import { CurrentAttempt, IdempotencyModule, IdempotencyService } from 'nestjs-idempotency';
+import { Idempotent, type Attempt } from 'nestjs-idempotency';
 import { chance } from '../support/random.js';
-import { now, type LedgerLine } from './history.js';
-import type { AppSettings } from './rig.js';
-import { sabotaged } from './sabotage.js';
+import { isKind, STORE_TIMEOUT, type Result } from './history.js';
+import { openJournal, watchStalls, watchStore } from './journal.js';
+import { measureMemory } from './memory.js';
+import { SELF_CHECKS } from './self-checks.js';
+import { WORKLOADS, type AppSettings } from './workloads.js';
+
+const LARGE_PADDING = 6_000_000;
+/** More than a full Redis still takes. */
+const SOME_PADDING = 2000;
+const CHUNK = 64 * 1024;
+/** The others run on Fastify. */
+const EXPRESS_INSTANCE = 1;
 
 const settings = JSON.parse(process.env.SETTINGS!) as AppSettings;
-const { seed, lease, instance } = settings;
-const ledger = openSync(settings.ledger, 'a');
-const note = (line: Omit<LedgerLine, 'at'>) =>
-  writeSync(ledger, `${JSON.stringify({ ...line, at: now() })}\n`);
-const ignore = () => undefined;
+const { seed, instance, without } = settings;
+const { lease, client } = WORKLOADS[settings.workload];
+const { store, pay, transaction, maxRunTime } = await (await client()).connect(settings);
+const transactional = pay !== undefined && without !== 'transaction';
+const note = openJournal(settings.journal, instance);
+if (without) SELF_CHECKS[without].sabotage?.(store);
+watchStore(store, note);
 
-function createStore(): IdempotencyStore {
-  const client = new Redis({
-    ...settings.redis,
-    retryStrategy: () => 50,
-    sentinelRetryStrategy: () => 50,
-  }).on('error', ignore);
-  return sabotaged(
-    new RedisStore(client, { waitForReplicas: settings.waitForReplicas, replicaTimeout: 200 }),
-    settings.sabotage,
-  );
-}
+async function handle(request, current: Attempt) {
+  const [operation, attempt] = [`${request.user.id}/${current.key}`, randomUUID()];
+  const draw = (purpose: string) => chance(seed, operation, purpose);
+  const isLarge = isKind('large', operation);
+  const size = isLarge ? LARGE_PADDING : draw('size') < 0.03 ? SOME_PADDING : 0;
+  const result: Result = { operation, attempt, padding: ' '.repeat(size) };
 
-/** Notes each completion that the store has acknowledged. */
-function witnessed(store: IdempotencyStore): IdempotencyStore {
-  const complete = store.complete.bind(store);
-  store.complete = async (key, claim, record) => {
-    const isRecorded = await complete(key, claim, record);
-    const operation = /"operation":"(.+?)"/.exec(record.toString('latin1'))?.[1];
-    if (isRecorded && operation) note({ type: 'recorded', operation });
-    return isRecorded;
-  };
-  return store;
-}
-
-async function work(request, { key, takeover }: Attempt) {
-  const [operation, attempt] = [`${request.user.id}/${key}`, randomUUID()];
-  note({ type: 'start', operation, attempt, takeover, instance, arrivedAt: request.arrivedAt });
+  note({ type: 'start', operation, attempt, takeover: current.takeover });
   try {
-    // A few outlast their lease, and survive only by renewing it.
-    await sleep(
-      chance(seed, operation, 'slow') < 0.004
-        ? lease * 1.5
-        : chance(seed, operation, 'before') * 20,
-    );
-    if (chance(seed, operation, request.headers['x-try']) < 0.03) {
-      throw new ServiceUnavailableException();
-    }
-    note({ type: 'effect', operation, attempt });
-    await sleep(chance(seed, operation, 'after') * 10);
-    return { operation, attempt };
+    await sleep(isKind('slow', operation) ? lease * 1.5 : draw('before') * 20);
+    if (draw(request.headers['x-try']) < 0.03) throw new ServiceUnavailableException();
+    if (pay) result.receipt = { ...(await takePayment(operation, current)) };
+    else note({ type: 'effect', operation, attempt });
+    // A few linger, so that faults land between the effect and its record.
+    await sleep(draw('lingers') < 0.02 ? 500 : draw('after') * 10);
+    if (pay || !isLarge) return result;
+    return new StreamableFile(Readable.from(split(Buffer.from(JSON.stringify(result)))));
   } finally {
     note({ type: 'end', operation, attempt });
   }
 }
 
+function takePayment(reference: string, attempt: Attempt): Promise<object> {
+  const payment = { reference, amount: 100 };
+  if (transactional) return pay!(payment, attempt);
+  // A call that is not enabled gets an ordinary transaction, which holds no record.
+  const [step, deriveKey] = [attempt.step.bind(attempt), attempt.deriveKey.bind(attempt)];
+  return app
+    .get(IdempotencyService)
+    .execute(reference, ({ tx }) => pay!(payment, { ...attempt, tx, step, deriveKey }), {
+      enabled: false,
+      transactional: true,
+    });
+}
+
+function* split(bytes: Buffer): Generator<Buffer> {
+  for (let start = 0; start < bytes.length; start += CHUNK) {
+    yield bytes.subarray(start, start + CHUNK);
+  }
+}
+
+/** The app's own transaction, with a pause on each side of the commit for the faults to land in. */
+function run<T>(work: (tx: unknown) => Promise<T>): Promise<T> {
+  const pause = () => sleep(Math.random() * 40);
+  return transaction!((tx) => work(tx).finally(pause)).finally(pause);
+}
+
 @Controller()
 class Routes {
   @Post('retry')
-  @Idempotent()
+  @Idempotent({ transactional })
   retry(@Req() request, @CurrentAttempt() attempt: Attempt) {
-    return work(request, attempt);
+    return handle(request, attempt);
   }
 
   @Post('reject')
-  @Idempotent({ onAbandoned: 'reject' })
+  @Idempotent({ transactional, onAbandoned: 'reject' })
   reject(@Req() request, @CurrentAttempt() attempt: Attempt) {
-    return work(request, attempt);
+    return handle(request, attempt);
   }
 
   @Post('probe')
-  @Idempotent()
+  @Idempotent({ transactional })
   probe() {}
+
+  @Get('memory')
+  memory() {
+    return measureMemory();
+  }
 }
 
+const options = { store, lease, maxRunTime, storeTimeout: STORE_TIMEOUT };
+
 @Module({
-  imports: [
-    IdempotencyModule.forRoot({
-      store: witnessed(createStore()),
-      lease,
-      storeTimeout: settings.storeTimeout,
-    }),
-  ],
+  imports: [IdempotencyModule.forRoot({ ...options, transactions: transaction && { run } })],
   controllers: [Routes],
 })
 class Root {}
 
-const app = await NestFactory.create(Root, { logger: false });
-app.use((request, _response, next) => {
-  Object.assign(request, { user: { id: request.headers['x-user'] }, arrivedAt: now() });
-  next();
+const app = await (instance === EXPRESS_INSTANCE
+  ? NestFactory.create(Root, { logger: false })
+  : NestFactory.create(Root, new FastifyAdapter(), { logger: false }));
+app.useGlobalGuards({
+  canActivate(context) {
+    const request = context.switchToHttp().getRequest();
+    request.user = { id: request.headers['x-user'] };
+    return true;
+  },
 });
-await app.listen(process.env.PORT!, '127.0.0.1');
+app.enableShutdownHooks();
+const server: Server = await app.listen(process.env.PORT!, '127.0.0.1');
+// Node closes only the connections that are idle when shutdown begins.
+process.once('SIGTERM', () => setInterval(() => server.closeIdleConnections(), 100).unref());
+watchStalls((from) => note({ type: 'stall', from }));

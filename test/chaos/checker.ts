@@ -1,163 +1,95 @@
-import { readFileSync } from 'node:fs';
-import {
-  HOLD_BACK,
-  isNotKept,
-  type Exchange,
-  type Fault,
-  type LedgerLine,
-  type Operation,
-} from './history.js';
+// Judges each key's history. Any finding fails the run.
+import { isDeepStrictEqual } from 'node:util';
+import { HOLD_BACK, isKind, isNotKept, overlaps } from './history.js';
+import type { Evidence, Exchange, Operation, Result } from './history.js';
+import { examineRepeats, type Repeat } from './repeats.js';
+import { findRuns, hasFailedWrite, type Run } from './runs.js';
 
-/** Each of these counts keys, and must be zero. */
-export const VIOLATIONS = [
-  'two answers',
-  'rerun after record',
-  'wrong user',
-  'blocked',
-  'hung',
-  'other reruns',
-] as const;
-type Finding = (typeof VIOLATIONS)[number] | 'reruns after death' | 'refused as unknown';
+const OUTCOMES: Exchange['outcome'][] = [201, 409, 410, 503, 'broken', 'hung up', 'hung'];
+/** For a retried release or write to land, on a busy machine. */
+const SLACK = 1500;
 
-/** For the time between a store's reply and the ledger's or the client's note of it, on a busy machine. */
-const SLACK = 500;
-
-interface Run {
-  start: LedgerLine;
-  hasEffect: boolean;
-  endedAt: number;
+export interface Verdict {
+  /** How many keys have each finding. */
+  findings: Map<string, number>;
+  /** The first key with each finding. */
+  examples: Map<string, Operation>;
+  /** The second effects that have a cause which the guarantees allow. */
+  repeats: Repeat[];
+  evidence: Evidence;
 }
 
-export function readLedgers(files: string[]): Map<string, LedgerLine[]> {
-  const byOperation = new Map<string, LedgerLine[]>();
-  for (const text of files.flatMap((file) => readFileSync(file, 'utf8').split('\n').slice(0, -1))) {
-    const line = JSON.parse(text) as LedgerLine;
-    byOperation.set(line.operation, [...(byOperation.get(line.operation) ?? []), line]);
-  }
-  return byOperation;
-}
-
-/** What went wrong, or nearly so, for one key. */
-export function examine(
-  { id, isStrict, exchanges }: Operation,
-  ledger: LedgerLine[],
-  faults: Fault[],
-  lease: number,
-): Finding[] {
-  const runs = runsIn(ledger, faults);
-  const effects = runs.filter(({ hasEffect }) => hasEffect);
-  const bodies = new Set(exchanges.flatMap(({ body }) => body ?? []));
-  const recordedAt = Math.min(
-    ...ledger.filter(({ type }) => type === 'recorded').map(({ at }) => at),
-  );
-
-  const wasInterrupted = ({ start, endedAt }: Run) =>
-    faults.some(
-      ({ from, to, instance = start.instance }) =>
-        instance === start.instance && from <= endedAt + SLACK && to >= start.arrivedAt!,
-    );
-  // The first claim is the one that saw no takeover, whichever effect came first.
-  const isAfterDeath =
-    !isStrict &&
-    effects.filter(({ start }) => !start.takeover).length <= 1 &&
-    effects.filter((run) => !wasInterrupted(run)).length <= 1;
-
-  const isBlockedAt = (sentAt: number, endedAt: number) => {
-    const causes = [
-      ...faults.filter(({ from }) => from <= endedAt).map(takeoversResumeAt),
-      ...runs.filter(({ start }) => start.arrivedAt! <= endedAt).map((run) => run.endedAt),
-    ];
-    return sentAt > Math.max(exchanges[0].sentAt, ...causes) + lease + SLACK;
-  };
-
-  const isUnknown = (exchange: Exchange) => exchange.outcome === 410 && !isNotKept(exchange);
-  const isAnswer = (exchange: Exchange) =>
-    exchange.outcome === 201 ||
-    (isNotKept(exchange) && effects.length > 0) ||
-    (isUnknown(exchange) && isStrict);
-
-  const found: Record<Finding, boolean> = {
-    'two answers': bodies.size > 1,
-    'rerun after record': runs.some(({ start }) => start.arrivedAt! > recordedAt),
-    'wrong user': [...bodies].some((body) => JSON.parse(body).operation !== id),
-    blocked:
-      exchanges.some(
-        ({ outcome, sentAt, endedAt }) => outcome === 409 && isBlockedAt(sentAt, endedAt),
-      ) || !exchanges.some(isAnswer),
-    hung: exchanges.some(({ outcome }) => outcome === 'hung'),
-    'other reruns': effects.length > 1 && !isAfterDeath,
-    'reruns after death': effects.length > 1 && isAfterDeath,
-    'refused as unknown': exchanges.some(isUnknown),
-  };
-  return (Object.keys(found) as Finding[]).filter((finding) => found[finding]);
-}
-
-/** After a fault of the store, the apps hold back their takeovers. */
-function takeoversResumeAt({ to, instance }: Fault): number {
-  return instance === undefined ? to + HOLD_BACK.afterFailure : to;
-}
-
-function runsIn(ledger: LedgerLine[], faults: Fault[]): Run[] {
-  return ledger
-    .filter(({ type }) => type === 'start')
-    .map((start) => {
-      const own = ledger.filter(({ attempt }) => attempt === start.attempt);
-      const killedAt = faults.find(
-        ({ name, instance, to }) =>
-          name === 'SIGKILL' && instance === start.instance && to >= start.at,
-      )?.from;
-      return {
-        start,
-        hasEffect: own.some(({ type }) => type === 'effect'),
-        endedAt: own.find(({ type }) => type === 'end')?.at ?? killedAt ?? Infinity,
-      };
-    });
-}
-
-/** Prints the findings by fault, and returns how many of them are violations. */
-export function report(
-  operations: Operation[],
-  ledgers: Map<string, LedgerLine[]>,
-  faults: Fault[],
-  lease: number,
-): number {
-  const columns = ['faults', 'requests', ...VIOLATIONS, 'reruns after death', 'refused as unknown'];
-  const names = [...new Set(faults.map(({ name }) => name)), '(none)', 'all'];
-  const table = Object.fromEntries(
-    names.map((name) => [name, Object.fromEntries(columns.map((column) => [column, 0]))]),
-  );
-  const add = (name: string, column: string, count = 1) =>
-    [name, 'all'].forEach((row) => (table[row][column] += count));
-
-  for (const { name } of faults) add(name, 'faults');
-  let shown = 0;
+export function check(operations: Operation[], evidence: Evidence): Verdict {
+  const verdict: Verdict = { findings: new Map(), examples: new Map(), repeats: [], evidence };
   for (const operation of operations) {
-    // A key belongs to the first fault that fell between its first request and its first final answer.
-    const { exchanges } = operation;
-    const began = Math.min(...exchanges.map(({ sentAt }) => sentAt));
-    const settled =
-      exchanges.find(({ outcome }) => outcome === 201 || outcome === 410)?.endedAt ?? Infinity;
-    const name = faults.find(({ from, to }) => from <= settled && to >= began)?.name ?? '(none)';
-    add(name, 'requests', exchanges.length);
+    const runs = findRuns(evidence.lines.get(operation.id) ?? [], evidence);
+    const { findings, repeats } = evidence.payments
+      ? { findings: examinePayment(operation, evidence.payments), repeats: [] }
+      : examineRepeats(operation, runs, evidence);
 
-    const ledger = ledgers.get(operation.id) ?? [];
-    const findings = examine(operation, ledger, faults, lease);
-    for (const finding of findings) add(name, finding);
-    if (
-      process.env.CHAOS_TRACE &&
-      findings.some((finding) => VIOLATIONS.includes(finding as never)) &&
-      shown++ < 5
-    ) {
-      console.log(
-        JSON.stringify({
-          findings,
-          operation,
-          ledger,
-          faults: faults.filter(({ from, to }) => from <= settled && to >= began),
-        }),
-      );
+    verdict.repeats.push(...repeats);
+    for (const finding of new Set([...examineAnswers(operation, runs, evidence), ...findings])) {
+      verdict.findings.set(finding, (verdict.findings.get(finding) ?? 0) + 1);
+      if (!verdict.examples.has(finding)) verdict.examples.set(finding, operation);
     }
   }
-  console.table(table);
-  return VIOLATIONS.reduce((total, violation) => total + table.all[violation], 0);
+  return verdict;
+}
+
+/** What the key's clients heard. These rules are the same on every store. */
+function examineAnswers(operation: Operation, runs: Run[], evidence: Evidence): string[] {
+  const { id, rejectsAbandoned, exchanges, lastAnswer } = operation;
+  const { lease, orphanLifetime = 0, faults, stalls, payments } = evidence;
+  const began = Math.min(...exchanges.map(({ sentAt }) => sentAt));
+  const disturbances = (until: number) =>
+    [...faults, ...stalls].filter((span) => overlaps(span, began, until));
+
+  const isOverdue = ({ sentAt, endedAt }: Exchange) => {
+    const started = runs.filter(({ askedAt }) => askedAt <= endedAt);
+    const lastRunEnd = Math.max(began, ...started.map((run) => run.endedAt));
+    if (sentAt <= lastRunEnd + lease + SLACK) return false;
+    const delay = lease + Math.max(HOLD_BACK.afterFailure, orphanLifetime) + SLACK;
+    return !disturbances(endedAt).some(({ to }) => sentAt <= to + delay);
+  };
+  const isNeedless = (exchange: Exchange) =>
+    isNotKept(exchange)
+      ? !isKind('large', id) && !runs.some(hasFailedWrite)
+      : !rejectsAbandoned || disturbances(exchange.endedAt).length === 0;
+  // A handler that has lost its database throws, which is a 500.
+  const outcomes = payments ? [...OUTCOMES, 500] : OUTCOMES;
+
+  return listFound({
+    'wrong user': exchanges.some(({ body }) => body && parse(body).operation !== id),
+    hung: exchanges.some(({ outcome }) => outcome === 'hung'),
+    blocked: !lastAnswer || exchanges.some((each) => each.outcome === 409 && isOverdue(each)),
+    'wrong status': exchanges.some(({ outcome }) => !outcomes.includes(outcome)),
+    'needless 410': exchanges.some((each) => each.outcome === 410 && isNeedless(each)),
+  });
+}
+
+/** With a transaction, no fault excuses a second effect. */
+function examinePayment(
+  { id, exchanges }: Operation,
+  payments: NonNullable<Evidence['payments']>,
+): string[] {
+  const [rows, charges] = [payments.rows.get(id) ?? [], payments.charges.get(id) ?? []];
+  const bodies = [...new Set(exchanges.flatMap(({ body }) => body ?? []))];
+  const charged = rows.filter((row) => charges.some((charge) => charge.id === row.charge));
+  const isTrue = (body: string) =>
+    charged.some((row) => isDeepStrictEqual({ ...row }, parse(body).receipt));
+
+  return listFound({
+    'no row': rows.length === 0,
+    'two or more rows': rows.length > 1,
+    'no charge': charges.length === 0,
+    'two or more charges': charges.length > 1,
+    'two answers': bodies.length > 1,
+    'wrong receipt': !bodies.every(isTrue),
+  });
+}
+
+const parse = (body: string) => JSON.parse(body) as Result;
+
+function listFound(rules: Record<string, boolean>): string[] {
+  return Object.keys(rules).filter((finding) => rules[finding]);
 }

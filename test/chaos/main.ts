@@ -1,87 +1,95 @@
-// npm run chaos -- [redis] [failover] [postgres] [mysql] [mongodb] [overlap-redis] [overlap-postgres]
-//   [--short] [--seed S] [--faults N] [--size N] [--only FAULT] [--without SAFEGUARD]
+// README.md in this folder describes the arguments.
 import { parseArgs } from 'node:util';
-import { stopPrograms } from '../support/servers/process.js';
-import { overlapCampaign, STORES } from './overlap/campaign.js';
-import type { StoreName } from './overlap/settings.js';
-import { paymentsCampaign } from './payments/campaign.js';
-import { DATABASES } from './payments/databases.js';
-import { failoverCampaign, redisCampaign, type Plan } from './redis.campaign.js';
+import { runCampaign, type Plan } from './campaign.js';
+import { now } from './history.js';
+import { printFigures, printHistory } from './report.js';
+import { SELF_CHECKS } from './self-checks.js';
+import { WORKLOADS } from './workloads.js';
 
+/** For each campaign. */
 const TIME_LIMIT = 45 * 60_000;
+const SHORT_WORKLOADS = ['redis', 'postgres'];
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    short: { type: 'boolean' },
-    seed: { type: 'string' },
-    faults: { type: 'string' },
-    size: { type: 'string' },
+    short: { type: 'boolean', default: false },
+    seed: { type: 'string', default: '1' },
+    size: { type: 'string', default: '0' },
+    rounds: { type: 'string', default: '0' },
     only: { type: 'string', multiple: true },
     without: { type: 'string' },
   },
 });
 
-function plan(full: [faults: number, size: number], short: [faults: number, size: number]): Plan {
-  const [faults, size] = values.short ? short : full;
+function assertKnown(what: string, names: string[], known: string[]): void {
+  const unknown = names.find((name) => !known.includes(name));
+  if (unknown !== undefined) {
+    throw new Error(`"${unknown}" is not a ${what}. Write one of: ${known.join(', ')}.`);
+  }
+}
+
+function readCount(option: 'size' | 'rounds'): number {
+  if (!/^\d+$/.test(values[option])) throw new Error(`Write --${option} and a whole number.`);
+  return Number(values[option]);
+}
+
+function plan(workload: string, without?: string): Plan {
+  const { seed, short, only } = values;
+  const { faults } = WORKLOADS[workload];
+  assertKnown(`fault of ${workload}`, only ?? [], faults);
+  const usual = without ? SELF_CHECKS[without].faults : faults;
   return {
-    seed: values.seed ?? '1',
-    faults: Number(values.faults ?? faults),
-    size: Number(values.size ?? size),
-    without: values.without,
-    only: values.only,
+    workload,
+    seed,
+    without,
+    faults: only ? faults.filter((name) => only.includes(name)) : usual,
+    rounds: readCount('rounds'),
+    size: readCount('size'),
+    isShort: short || without !== undefined,
   };
 }
 
-/** `expected` is what the campaign must show. A control run that shows no harm proves nothing. */
-async function campaign(title: string, expected: 'no harm' | 'harm', run: () => Promise<number>) {
-  console.log(`\n${title}`);
-  const harm = await run().finally(stopPrograms);
-  const isAsExpected = harm > 0 === (expected === 'harm');
-  console.log(
-    `${isAsExpected ? 'Passed' : 'FAILED'}: expected ${expected}, and found ${harm > 0 ? 'harm' : 'no harm'}.`,
-  );
-  if (!isAsExpected) process.exitCode = 1;
+function planSelfCheck(name: string): Plan[] {
+  assertKnown('safeguard', [name], Object.keys(SELF_CHECKS));
+  const { workloads } = SELF_CHECKS[name];
+  assertKnown(`workload for --without ${name}`, positionals, workloads);
+  return (positionals.length > 0 ? positionals : workloads).map((each) => plan(each, name));
 }
 
-async function payments(database: string) {
-  const { title } = DATABASES[database];
-  const run = (isControl: boolean) => () =>
-    paymentsCampaign(plan([200, 10_000], [8, 450]), database, isControl);
-  await campaign(`${title}, with transactional: true`, 'no harm', run(false));
-  await campaign(`${title}, without it`, 'harm', run(true));
+function planAll(): Plan[] {
+  assertKnown('workload', positionals, Object.keys(WORKLOADS));
+  if (values.without) return planSelfCheck(values.without);
+  if (positionals.length > 0) return positionals.map((workload) => plan(workload));
+  if (values.short) return SHORT_WORKLOADS.map((workload) => plan(workload));
+  const workloads = Object.keys(WORKLOADS).map((workload) => plan(workload));
+  return [...workloads, ...Object.keys(SELF_CHECKS).flatMap(planSelfCheck)];
 }
 
-async function overlap(store: StoreName, requests: number) {
-  await campaign(`${STORES[store].title}, with faults that overlap`, 'no harm', () =>
-    overlapCampaign(plan([12, requests], [3, 0]), store, values.short === true),
-  );
-}
-
-const MODES = {
-  async redis() {
-    await campaign('Redis with AOF', 'no harm', () => redisCampaign(plan([204, 100_000], [12, 0])));
-  },
-  async failover() {
-    for (const replicas of values.short ? [2, 0] : [2, 1, 0]) {
-      await campaign(
-        `Sentinel, with waitForReplicas: ${replicas} of 2`,
-        replicas === 2 ? 'no harm' : 'harm',
-        () => failoverCampaign(plan([20, 0], [2, 0]), replicas),
-      );
-    }
-  },
-  ...Object.fromEntries(Object.keys(DATABASES).map((name) => [name, () => payments(name)])),
-  'overlap-redis': () => overlap('redis', 1_000_000),
-  'overlap-postgres': () => overlap('postgres', 100_000),
-};
-
-setTimeout(() => {
+const limit = setTimeout(() => {
   console.error('The campaign ran out of time.');
   process.exit(1);
 }, TIME_LIMIT).unref();
 
-for (const mode of positionals.length > 0 ? positionals : Object.keys(MODES)) {
-  if (!(mode in MODES)) throw new Error(`Write a mode: ${Object.keys(MODES).join(', ')}.`);
-  await MODES[mode]();
+const results: string[] = [];
+for (const each of planAll()) {
+  const title = each.without ? `${each.workload} without ${each.without}` : each.workload;
+  const expected = each.without && SELF_CHECKS[each.without].finding;
+  const startedAt = now();
+  limit.refresh();
+  console.log(`\n=== ${title}${expected ? `, which must show "${expected}"` : ''}`);
+
+  const figures = await runCampaign(each);
+  printFigures(figures);
+  const hasPassed = expected ? figures.findings.has(expected) : figures.findings.size === 0;
+  const seconds = Math.round((now() - startedAt) / 1000);
+  results.push(`${hasPassed ? 'Passed' : 'FAILED'}: ${title}, in ${seconds} s`);
+  if (hasPassed) continue;
+
+  process.exitCode = 1;
+  for (const [finding, operation] of figures.examples) {
+    console.log(`\n${operation.id}: ${finding}`);
+    printHistory(operation, figures.evidence);
+  }
 }
+console.log(`\n${results.join('\n')}`);

@@ -1,0 +1,132 @@
+import type { Attempt, IdempotencyStore } from 'nestjs-idempotency';
+import type { Charge } from '../../sample/payments/fake-provider.js';
+import type { Server } from '../support/servers/process.js';
+import type { FaultName } from './faults.js';
+
+export interface Workload {
+  /** Imported on demand, so that a process loads only its own driver or ORM. */
+  server(this: void): Promise<{ start(): Promise<Backend> }>;
+  client(this: void): Promise<{ connect(settings: AppSettings): Promise<Client> }>;
+  faults: FaultName[];
+  /** For faults that cannot overlap. */
+  isOneAtATime?: boolean;
+  lease: number;
+  clients: number;
+  /** Milliseconds between a client's new keys. */
+  pace: number;
+  /** The share of keys that go to the route with `onAbandoned: 'reject'`. */
+  rejectShare: number;
+}
+
+/** A store's server, as the campaign sees it. A method is needed only by the fault that calls it. */
+export interface Backend {
+  /** It keeps what it has acknowledged through `stop()`, which is a crash. */
+  server: Server;
+  url: string;
+  /** Bytes a second in an overload: few enough for two cores to offer twice too much. */
+  bandwidth?: number;
+  /** Without this, a freeze holds the requests in the proxies. */
+  setFrozen?(isFrozen: boolean): void;
+  setFull?(isFull: boolean): Promise<unknown>;
+  failOver?(primary: 'dead' | 'alive'): Promise<void>;
+  /** Only where the workload is payments. */
+  ledger?: Ledger;
+}
+
+export interface Ledger {
+  read(): Promise<{ reference: string; charge: string }[]>;
+  /** Whether these bytes from a client ask for a commit. */
+  isCommit(request: Buffer): boolean;
+  /** An id for each. */
+  listOpenTransactions(): Promise<string[]>;
+  /** For how long the server keeps a transaction whose client is gone. */
+  orphanLifetime?: number;
+}
+
+/** What an app process has of the store. */
+export interface Client {
+  store: IdempotencyStore;
+  maxRunTime?: number;
+  /** Charges in a step, and writes a ledger row in `attempt.tx`. Without it, the effect is a note in the journal. */
+  pay?: (payment: Omit<Charge, 'id'>, attempt: Attempt) => Promise<object>;
+  /** Opens a transaction on `appUrl`. Without it, the store opens them. */
+  transaction?: <T>(work: (tx: unknown) => Promise<T>) => Promise<T>;
+}
+
+export interface AppSettings {
+  workload: string;
+  seed: string;
+  /** The name of a self-check. */
+  without?: string;
+  providerUrl: string;
+  instance: number;
+  journal: string;
+  /** Two proxies to the same server: one for the store, and one for the app's own pool. */
+  storeUrl: string;
+  appUrl: string;
+}
+
+const EVERYWHERE: FaultName[] = [
+  'kill',
+  'rolling restart',
+  'pause',
+  'hang-ups',
+  'store freeze',
+  'outage',
+  'cut connections',
+  'one instance cut off',
+];
+const PRESSURE: FaultName[] = ['full store', 'overload', 'slow readers'];
+const COMMITS: FaultName[] = ['lost commits', 'lost commit replies', 'commit in doubt'];
+const TWO_POOLS: FaultName[] = [...EVERYWHERE, ...COMMITS, 'app pool cut', 'store pool cut'];
+
+const PAYMENTS = { lease: 1500, clients: 12, pace: 100, rejectShare: 0 };
+
+export const WORKLOADS: Record<string, Workload> = {
+  redis: {
+    server: () => import('./stores/redis.js'),
+    client: () => import('./stores/redis.js'),
+    faults: [...EVERYWHERE, ...PRESSURE],
+    lease: 1500,
+    clients: 48,
+    pace: 40,
+    rejectShare: 0.3,
+  },
+  sentinel: {
+    server: () => import('./stores/sentinel.js'),
+    client: () => import('./stores/sentinel.js'),
+    faults: ['failover from a dead primary', 'failover from a live primary'],
+    isOneAtATime: true,
+    // Longer than a failover takes.
+    lease: 12_000,
+    clients: 48,
+    pace: 150,
+    rejectShare: 0.3,
+  },
+  postgres: {
+    ...PAYMENTS,
+    server: () => import('./stores/postgres.js'),
+    client: () => import('./stores/postgres.js'),
+    faults: [...EVERYWHERE, ...PRESSURE, ...COMMITS],
+    clients: 18,
+  },
+  'postgres-typeorm': {
+    ...PAYMENTS,
+    server: () => import('./stores/postgres.js'),
+    client: () => import('./stores/typeorm.js'),
+    faults: TWO_POOLS,
+  },
+  'mysql-typeorm': {
+    ...PAYMENTS,
+    server: () => import('./stores/mysql.js'),
+    client: () => import('./stores/typeorm.js'),
+    faults: TWO_POOLS,
+  },
+  mongodb: {
+    ...PAYMENTS,
+    server: () => import('./stores/mongodb.js'),
+    client: () => import('./stores/mongodb.js'),
+    faults: TWO_POOLS,
+    clients: 6,
+  },
+};
