@@ -23,14 +23,16 @@ export interface Plan {
   /** The least numbers of rounds and of requests. */
   rounds: number;
   size: number;
-  /** Fewer clients, a shorter warm-up and no long calm. */
-  isShort: boolean;
+  tempo: keyof typeof TEMPO;
   /** The name of a self-check. */
   without?: string;
 }
 
-/** Milliseconds between two rounds. Every fourth calm is longer than a hold-back. */
-const CALM = { usual: 500, long: 8000 };
+/** Milliseconds. The `calms` before the rounds take turns, and the long one outlasts a hold-back. */
+const TEMPO = {
+  full: { clientShare: 1, warmUp: 4000, calms: [500, 500, 500, 8000], faultLength: [1200, 4200] },
+  short: { clientShare: 1 / 3, warmUp: 1000, calms: [200], faultLength: [1600, 2200] },
+};
 /** Timing is real, so a self-check may need several rounds to show its harm. */
 const SELF_CHECK_TRIES = 12;
 
@@ -49,7 +51,7 @@ export async function runCampaign(plan: Plan): Promise<Figures> {
   try {
     const settings = { workload: plan.workload, seed, without, providerUrl: provider.url };
     const instances = await Instances.start(settings, network);
-    const clients = Math.round(workload.clients / (plan.isShort ? 3 : 1));
+    const clients = Math.round(workload.clients * TEMPO[plan.tempo].clientShare);
     const traffic = new Traffic(instances, { ...workload, clients }, seed);
     return await play(plan, { backend, network, instances, traffic }, provider, stalls);
   } finally {
@@ -63,6 +65,7 @@ export async function runCampaign(plan: Plan): Promise<Figures> {
 async function play(plan: Plan, system: System, provider: FakeProvider, stalls: Fault[]) {
   const { backend, instances, traffic } = system;
   const { lease, isOneAtATime } = WORKLOADS[plan.workload];
+  const { calms, faultLength } = TEMPO[plan.tempo];
   const { ledger } = backend;
   const capacity = await warmUp(plan, system);
   const base = await instances.readMemory();
@@ -77,9 +80,9 @@ async function play(plan: Plan, system: System, provider: FakeProvider, stalls: 
 
   async function playRounds(): Promise<void> {
     do {
-      await sleep(rounds.length % 4 === 3 && !plan.isShort ? CALM.long : CALM.usual);
+      await sleep(calms[rounds.length % calms.length]);
       const seed = `${plan.seed} ${rounds.length}`;
-      rounds.push(await playRound({ ...system, capacity }, hands.next().value, seed));
+      rounds.push(await playRound({ ...system, capacity }, hands.next().value, seed, faultLength));
       printRound(rounds, traffic.counts.requests);
     } while (needsRound());
   }
@@ -137,7 +140,7 @@ async function warmUp(plan: Plan, { backend, network, instances, traffic }: Syst
   for (const user of USERS) {
     await until('a first answer', () => instances.serves(LONG_LIVED, INTRODUCTION + user, user));
   }
-  await traffic.runDuring(sleep(plan.isShort ? 1000 : 4000), 0);
+  await traffic.runDuring(sleep(TEMPO[plan.tempo].warmUp), 0);
   if (!plan.faults.includes('overload')) return 0;
 
   // From bytes, not from time, so that a busy machine cannot make the store look weaker.

@@ -25,7 +25,7 @@ export interface Strike extends System {
 
 const LIMIT = 60_000;
 /** `lead` is the time for which an overload has the store to itself, before the round's other faults. */
-export const OVERLOAD = { factor: 2.2, lead: 1500, length: 4000 };
+export const OVERLOAD = { factor: 2.2, lead: 1000 };
 const SLOW_READERS = 4;
 
 /** Each resolves when the thing that it broke is back. */
@@ -78,12 +78,12 @@ export const FAULTS = {
     await until('the store to have room', () => strike.backend.setFull!(false), LIMIT);
   },
 
-  async overload({ backend, network, traffic, capacity }) {
+  async overload({ backend, network, traffic, capacity, length }) {
     const [perSecond, from] = [capacity * OVERLOAD.factor, now()];
     let [started, servedInLead] = [0, 0];
     const count = () => now() - from < OVERLOAD.lead && servedInLead++;
     [traffic.isSteady, network.bytesPerSecond] = [false, backend.bandwidth!];
-    while (now() - from < OVERLOAD.length) {
+    while (now() - from < OVERLOAD.lead + length) {
       await sleep(5);
       const due = ((now() - from) / 1000) * perSecond;
       for (; started < due; started++) void traffic.startKey().then(count);

@@ -46,7 +46,7 @@ function plan(workload: string, without?: string): Plan {
     faults: only ? faults.filter((name) => only.includes(name)) : usual,
     rounds: readCount('rounds'),
     size: readCount('size'),
-    isShort: short || without !== undefined,
+    tempo: short || without ? 'short' : 'full',
   };
 }
 

@@ -7,8 +7,6 @@ import type { Backend } from './workloads.js';
 
 /** The faults of a round start within this many milliseconds. */
 const STAGGER = 600;
-/** From a little under the usual lease to nearly three. */
-const LENGTH = { least: 1200, spread: 3000 };
 /** Longer than a slow handler. */
 const TRANSACTION_GRACE = 5000;
 /** These can lose a transaction's abort, or each try of its commit. */
@@ -48,13 +46,14 @@ export async function playRound(
   system: Omit<Strike, 'draw' | 'length'>,
   hand: FaultName[],
   seed: string,
+  [least, most]: number[],
 ): Promise<Round> {
   const strike = async (name: FaultName): Promise<Fault> => {
     const draw = (purpose: unknown) => chance(seed, name, purpose);
     const lead = hand.includes('overload') ? OVERLOAD.lead : 0;
     if (name !== 'overload') await sleep(lead + draw('start') * STAGGER);
     const from = now();
-    await FAULTS[name]({ ...system, draw, length: LENGTH.least + draw('length') * LENGTH.spread });
+    await FAULTS[name]({ ...system, draw, length: least + draw('length') * (most - least) });
     return { name, from, to: now() };
   };
   const faults = await Promise.all(hand.map(strike));
