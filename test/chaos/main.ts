@@ -38,15 +38,15 @@ function plan(workload: string, without?: string): Plan {
   const { seed, short, only } = values;
   const { faults } = WORKLOADS[workload];
   assertKnown(`fault of ${workload}`, only ?? [], faults);
-  const usual = without ? SELF_CHECKS[without].faults : faults;
+  const selfCheck = without ? SELF_CHECKS[without] : undefined;
   return {
     workload,
     seed,
     without,
-    faults: only ? faults.filter((name) => only.includes(name)) : usual,
+    faults: only ? faults.filter((name) => only.includes(name)) : (selfCheck?.faults ?? faults),
     rounds: readCount('rounds'),
     size: readCount('size'),
-    tempo: short || without ? 'short' : 'full',
+    tempo: selfCheck?.tempo ?? (short || selfCheck ? 'short' : 'full'),
   };
 }
 

@@ -6,6 +6,8 @@ interface SelfCheck {
   workloads: string[];
   faults: FaultName[];
   finding: string;
+  /** Default: short. */
+  tempo?: 'full';
   /** Absent where the app or its client leaves the safeguard out. */
   sabotage?(store: IdempotencyStore): void;
 }
@@ -64,7 +66,9 @@ export const SELF_CHECKS: Record<string, SelfCheck> = {
   },
   transaction: {
     workloads: ['postgres', 'mysql-typeorm', 'mongodb'],
-    faults: ['lost commit replies', 'kill'],
+    // MongoDB's driver sends a commit again, so there it takes a long pause.
+    faults: ['lost commit replies', 'kill', 'pause'],
+    tempo: 'full',
     finding: 'two or more rows',
   },
 };
