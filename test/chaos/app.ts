@@ -56,7 +56,7 @@ async function handle(request, current: Attempt) {
 
 function takePayment(reference: string, attempt: Attempt): Promise<object> {
   const payment = { reference, amount: 100 };
-  if (transactional) return pay!(payment, attempt);
+  if (transactional) return pay(payment, attempt);
   // A call that is not enabled gets an ordinary transaction, which holds no record.
   const [step, deriveKey] = [attempt.step.bind(attempt), attempt.deriveKey.bind(attempt)];
   return app
