@@ -13,8 +13,22 @@ export const common = {
   workerIdleMemoryLimit: '500MB',
   setupFilesAfterEnv: ['<rootDir>/test/support/setup.ts'],
   extensionsToTreatAsEsm: ['.ts'],
+  // As tsconfig.json has it. With tsc, the first run would spend a third of its time compiling.
   transform: {
-    '\\.ts$': ['ts-jest', { useESM: true, tsconfig: '<rootDir>/test/tsconfig.json' }],
+    '\\.ts$': [
+      '@swc/jest',
+      {
+        jsc: {
+          target: 'es2023',
+          parser: { syntax: 'typescript', decorators: true },
+          transform: {
+            legacyDecorator: true,
+            decoratorMetadata: true,
+            useDefineForClassFields: false,
+          },
+        },
+      },
+    ],
   },
   moduleNameMapper: {
     '^nestjs-idempotency$': '<rootDir>/lib/index.ts',

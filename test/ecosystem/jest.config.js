@@ -2,7 +2,8 @@ import { common } from '../../jest.config.js';
 
 export default {
   ...common,
-  roots: ['<rootDir>/test/ecosystem', '<rootDir>/test/entry-points'],
-  // Adds a mutation to the tables of entry points, in support/calls.ts.
-  globals: { WITH_GRAPHQL: true },
+  // support/tier.ts says why the last two run again.
+  roots: ['ecosystem', 'entry-points', 'http'].map((name) => `<rootDir>/test/${name}`),
+  testPathIgnorePatterns: ['/test/http/plain/'],
+  globals: { ECOSYSTEM_TIER: true },
 };

@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { pass, sleep, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
-import { down, gate, tampered } from '../support/tools.js';
+import { down, gate, tampered, TRANSACTION_METHODS } from '../support/tools.js';
 
 useFakeClock();
 
@@ -119,7 +119,10 @@ describe('a store that is slower than the calls that arrive', () => {
   it('refuses a call whose transaction has not begun in 10 seconds, and never runs it', async () => {
     const [store, connection] = [new MemoryStore(), gate()];
     const transactions = { run: (work) => connection.pass().then(() => work({})) };
-    const app = instanceOn(tampered(store, { completeIn: down }), { transactions });
+    const app = instanceOn(
+      tampered(store, Object.fromEntries(TRANSACTION_METHODS.map((name) => [name, down]))),
+      { transactions },
+    );
     const answer = app.call('key', undefined, { transactional: true });
     await pass(10_000);
     expect(await answer).toBe('STORE_UNAVAILABLE');

@@ -4,6 +4,7 @@ import { lastValueFrom } from 'rxjs';
 import { startApp, startContext } from './apps.js';
 import { freePort, LOOPBACK } from './servers/process.js';
 import { things, type CallSpec } from './things.js';
+import { IS_ECOSYSTEM_TIER } from './tier.js';
 import { afterTest } from './tools.js';
 
 export type { CallSpec };
@@ -35,16 +36,15 @@ export async function startMessage(handle: (given) => unknown, spec: CallSpec = 
   return Object.assign(counter, started, { call });
 }
 
-/** GraphQL is not in the root install. So this is empty, but in the ecosystem tier, which runs test/entry-points again. */
-export const MUTATIONS =
-  'WITH_GRAPHQL' in globalThis
-    ? [
-        {
-          kind: 'a mutation',
-          start: (await import('../ecosystem/graphql/mutation.js')).startMutation,
-        },
-      ]
-    : [];
+/** Empty in the other tiers, since GraphQL is not in the root install. */
+export const MUTATIONS = IS_ECOSYSTEM_TIER
+  ? [
+      {
+        kind: 'a mutation',
+        start: (await import('../ecosystem/graphql/mutation.js')).startMutation,
+      },
+    ]
+  : [];
 
 /** The decorated entry points besides routes. Each `call` takes `{ id, data }`. */
 export const CALLS = [

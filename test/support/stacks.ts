@@ -10,6 +10,7 @@ import {
   type RouteSpec,
 } from './apps.js';
 import { PLAIN_SERVERS, startPlainRoute } from './plain.js';
+import { IS_ECOSYSTEM_TIER } from './tier.js';
 
 type Route = Awaited<ReturnType<typeof startRoute>>;
 
@@ -32,23 +33,21 @@ export interface Server {
   ) => Promise<Omit<Route, 'app' | 'service'> & { service: Pick<Route['service'], 'inspect'> }>;
 }
 
-function eachAdapter(style: RouteSpec, suite: (stack: Stack) => void) {
-  describe.each(ADAPTERS)('with Nest on %s', (adapter) =>
-    suite({
-      adapter,
-      app: (spec) => startApp(adapter, spec),
-      route: (handle, spec) => startRoute(adapter, handle, { ...style, ...spec }),
-    }),
+/** Runs a suite on both adapters: with no `@Res()`, or in the ecosystem tier with a passthrough one. */
+export function eachStack(suite: (stack: Stack) => void) {
+  const passthrough = IS_ECOSYSTEM_TIER;
+  describe.each(ADAPTERS)(
+    `with Nest on %s${passthrough ? ', under a passthrough @Res()' : ''}`,
+    (adapter) =>
+      suite({
+        adapter,
+        app: (spec) => startApp(adapter, spec),
+        route: (handle, spec) => startRoute(adapter, handle, { passthrough, ...spec }),
+      }),
   );
 }
 
-/** Runs a suite on both adapters: with no `@Res()`, and with a passthrough one, which ends differently. */
-export function eachStack(suite: (stack: Stack) => void) {
-  eachAdapter({}, suite);
-  describe('under @Res({ passthrough: true })', () => eachAdapter({ passthrough: true }, suite));
-}
-
-/** Runs a suite that needs nothing of Nest's on every stack, and on the servers with no Nest. */
+/** Runs a suite that needs nothing of Nest's on both stacks, and in the ecosystem tier on the servers with no Nest. */
 export function eachServer(suite: (server: Server) => void) {
   eachStack(({ adapter, route }) =>
     suite({
@@ -58,6 +57,7 @@ export function eachServer(suite: (server: Server) => void) {
       route,
     }),
   );
+  if (!IS_ECOSYSTEM_TIER) return;
   describe.each(PLAIN_SERVERS)('with plain %s', (name) =>
     suite({
       isNest: false,

@@ -67,7 +67,7 @@ export const down = () => Promise.reject(new Error('down'));
 
 export const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'delete'];
 
-const TRANSACTION_METHODS = [
+export const TRANSACTION_METHODS = [
   'completeIn',
   'insertIn',
   'fateOf',
