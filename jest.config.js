@@ -51,4 +51,5 @@ export default {
   modulePathIgnorePatterns: ['<rootDir>/test/ecosystem/'],
   testPathIgnorePatterns: STORE_ROOTS,
   maxWorkers: 3,
+  workerIdleMemoryLimit: '1GB',
 };
