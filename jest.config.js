@@ -8,9 +8,10 @@ export const common = {
   testRegex: '\\.spec\\.ts$',
   maxConcurrency: 6,
   testTimeout: 30_000,
-  maxWorkers: 2,
+  // Tests often wait for a lease or a server, so a third worker finds time on two cores.
+  maxWorkers: 3,
   // A worker keeps each suite's modules and AsyncLocalStorages, and slows down with every one.
-  workerIdleMemoryLimit: '500MB',
+  workerIdleMemoryLimit: '1GB',
   setupFilesAfterEnv: ['<rootDir>/test/support/setup.ts'],
   extensionsToTreatAsEsm: ['.ts'],
   // As tsconfig.json has it. With tsc, the first run would spend a third of its time compiling.
@@ -44,12 +45,10 @@ export const common = {
   },
 };
 
-/** The fast tier. Its tests often wait for a lease, so a third worker finds time on two cores. */
+/** The fast tier. */
 export default {
   ...common,
   roots: ['<rootDir>/test'],
   modulePathIgnorePatterns: ['<rootDir>/test/ecosystem/'],
   testPathIgnorePatterns: STORE_ROOTS,
-  maxWorkers: 3,
-  workerIdleMemoryLimit: '1GB',
 };

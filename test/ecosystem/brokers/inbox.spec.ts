@@ -8,12 +8,12 @@ import { startRedis } from '../../support/servers/redis.js';
 import { poolFor } from '../../support/stores.js';
 import { afterTest, describeWith } from '../../support/tools.js';
 
-const EVENTS = 10_000;
-const KILLS = 6;
+/** `npm run test:release` sets LONG. */
+const [EVENTS, KILLS] = process.env.LONG ? [10_000, 6] : [3000, 2];
 const QUEUE = 'receipts';
 
 describeWith(['rabbitmq-server', 'postgres', 'redis-server'], "the sample's inbox", () => {
-  it('makes one row for each of 10,000 events, with duplicates and kills', async () => {
+  it(`makes one row for each of ${EVENTS} events, with duplicates and kills`, async () => {
     const env = {
       RABBITMQ_URL: (await startRabbit()).url,
       DATABASE_URL: (await startPostgres()).url,
