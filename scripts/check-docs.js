@@ -62,4 +62,23 @@ for (const page of pages) {
   }
 }
 
+// Troubleshooting has every error code, and quotes only what the library says. In a quotation, … stands for what varies.
+const troubleshooting = readFileSync('docs/operations/troubleshooting.md', 'utf8');
+const source = readdirSync('lib', { recursive: true, encoding: 'utf8' })
+  .filter((name) => name.endsWith('.ts'))
+  .map((name) => readFileSync(`lib/${name}`, 'utf8').replace(/['"`] \+\s+['"`]/g, ''))
+  .join('');
+for (const code of new Set(
+  readFileSync('lib/core/errors.ts', 'utf8').match(/(?<=\| ')[A-Z_]+(?=')/g),
+)) {
+  if (!troubleshooting.includes(`\`${code}\``)) fail(`Troubleshooting lacks the code ${code}.`);
+}
+for (const table of troubleshooting.match(/^\| Message .*\n(\|.*\n)+/gm) ?? []) {
+  for (const [, quote = ''] of table.matchAll(/^\| `(.+?)`/gm)) {
+    if (!quote.split('…').every((part) => source.includes(part))) {
+      fail(`Troubleshooting quotes "${quote}", which the library does not say.`);
+    }
+  }
+}
+
 if (!process.argv.includes('--update')) await import('./check-comments.js');

@@ -229,6 +229,19 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     }).toEqual({ events: ['miss', 'complete'], retry: REPLAYED, effects: ['payment'], errors: [] });
   });
 
+  it('cannot commit after a lost claim, even if the caller swallows the error', async () => {
+    const { service } = await rig.startJoiningApp();
+    let swallowed;
+    const late = (attempt: Attempt) => service.forget('key').then(() => pay(attempt));
+    await Promise.allSettled([
+      rig.asCaller(async () => (swallowed = await failureOf(service.run('key', late)))),
+    ]);
+    expect({ code: swallowed.code, effects: await rig.server.effects() }).toEqual({
+      code: 'IDEMPOTENCY_KEY_IN_USE',
+      effects: [],
+    });
+  });
+
   it.each(isolationLevels)(
     'commits the row only with the record, if that is older than the claim, under %s',
     async (level) => {

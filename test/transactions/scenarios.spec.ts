@@ -91,19 +91,6 @@ function joinedCases(rig: Rig) {
       errors: logged('error'),
     }).toEqual({ completions: [], effects: [], retry: RAN, errors: [] });
   });
-
-  it('cannot commit after a lost claim, even if the caller swallows the error', async () => {
-    const { service } = await rig.startJoiningApp();
-    let swallowed;
-    const late = (attempt: Attempt) => service.forget('key').then(() => pay(attempt));
-    await Promise.allSettled([
-      rig.asCaller(async () => (swallowed = await failureOf(service.run('key', late)))),
-    ]);
-    expect({ code: swallowed.code, effects: await rig.server.effects() }).toEqual({
-      code: 'IDEMPOTENCY_KEY_IN_USE',
-      effects: [],
-    });
-  });
 }
 
 function stepCases(rig: Rig) {

@@ -1,6 +1,6 @@
-import { misuse } from '../../core/errors.js';
 import type { Mount } from '../mount.js';
 import type { HttpRequest } from '../request/request.js';
+import { declaredEarly, refuseEarlyRoutes, type RouteTree } from './fastify-early-routes.js';
 import { addCaptureHook, type OnSendHooks } from './fastify-hook.js';
 
 /** A plugin for `fastify.register()`. */
@@ -19,20 +19,14 @@ interface RouteOptions {
   config?: object;
 }
 
-interface Fastify {
+interface Hooks {
   addHook(name: 'preHandler', hook: PreHandler): unknown;
   addHook(name: 'onRoute', hook: (route: RouteOptions) => void): unknown;
-  addHook(name: 'onReady', hook: (done: (error?: Error) => void) => void): unknown;
-  printRoutes(options: { method: string; includeHooks: true }): string;
 }
-
-let plugins = 0;
 
 export function pluginOf({ protect, settings }: Mount): IdempotencyPlugin {
   const methods = settings.enabled ? settings.methods : [];
-  const id = `idempotency${++plugins}`;
-  const hasClaim = Symbol(id);
-
+  const hasClaim = Symbol('idempotency route hook');
   const claim: PreHandler = (request, response, next) =>
     protect({
       request,
@@ -46,31 +40,25 @@ export function pluginOf({ protect, settings }: Mount): IdempotencyPlugin {
     });
 
   // Unlike `onRoute`, a hook of the instance also reaches the routes that were declared before it.
-  const guard: PreHandler = ({ is404, routeOptions, method }, _reply, done) =>
-    is404 || routeOptions.config[hasClaim] || !methods.includes(method)
-      ? done()
-      : done(declaredEarly(method));
-  // The names of its hooks are all that Fastify tells of such a route before its first request.
-  Object.defineProperty(claim, 'name', { value: `${id}Claim` });
-  Object.defineProperty(guard, 'name', { value: `${id}Guard` });
-  const lacksClaim = (hooks: string): boolean =>
-    hooks.includes(guard.name) && !hooks.includes(claim.name);
+  const onEarlyRoute: PreHandler = (request, reply, done) => {
+    const { is404, routeOptions, method } = request;
+    if (is404 || routeOptions.config[hasClaim]) done();
+    // In case the boot has missed it: a replay here would skip the route's own sign-in.
+    else if (methods.includes(method)) done(declaredEarly(`${method} ${routeOptions.url}`));
+    // This claims nothing, and gives the handler its attempt.
+    else claim(request, reply, done);
+  };
 
   const plugin: IdempotencyPlugin = (instance) => {
-    const fastify = instance as Fastify;
+    const hooks = instance as Hooks;
+    refuseEarlyRoutes(instance as RouteTree, methods);
     addCaptureHook(instance as OnSendHooks);
     // Last among a route's own hooks, so that those which sign the user in have run.
-    fastify.addHook('onRoute', (route) => {
+    hooks.addHook('onRoute', (route) => {
       route.preHandler = [route.preHandler ?? [], claim].flat();
       route.config = { ...route.config, [hasClaim]: true };
     });
-    fastify.addHook('preHandler', guard);
-    fastify.addHook('onReady', (done) => {
-      const missed = methods.find((method) =>
-        fastify.printRoutes({ method, includeHooks: true }).split('\n').some(lacksClaim),
-      );
-      done(missed === undefined ? undefined : declaredEarly(missed));
-    });
+    hooks.addHook('preHandler', onEarlyRoute);
     return Promise.resolve();
   };
   // What fastify-plugin sets, so that the hooks reach the instance that registers this.
@@ -78,11 +66,4 @@ export function pluginOf({ protect, settings }: Mount): IdempotencyPlugin {
     [Symbol.for('skip-override')]: true,
     [Symbol.for('fastify.display-name')]: 'nestjs-idempotency',
   });
-}
-
-function declaredEarly(method: string): Error {
-  return misuse(
-    `A ${method} route was declared before the idempotency plugin had loaded, so it cannot be protected. ` +
-      'Write `await fastify.register(idempotency.fastify())` before you declare routes.',
-  );
 }

@@ -16,6 +16,17 @@ async function start(declare, options = {}) {
   );
 }
 
+/** As @fastify/otel does, puts each later `preHandler` inside a function with another name. */
+function trace(fastify) {
+  const wrap = (hook) => (request, reply, done) => hook(request, reply, done);
+  const addHook = fastify.addHook.bind(fastify);
+  fastify.addHook = (name, hook) => addHook(name, name === 'preHandler' ? wrap(hook) : hook);
+  addHook(
+    'onRoute',
+    (route) => void (route.preHandler = [route.preHandler ?? []].flat().map(wrap)),
+  );
+}
+
 const inChild = (handler) => async (child) => void child.post('/things', handler);
 
 it.each(
@@ -37,8 +48,25 @@ it.each(
       await fastify.register(plugin);
       fastify.post('/things', handler);
     },
+    async 'after the plugin and a tracer'({ fastify, plugin, handler }) {
+      await fastify.register(plugin);
+      trace(fastify);
+      fastify.post('/things', handler);
+    },
+    async 'in the second of two children that have the plugin, with a path that only a constraint tells apart'({
+      fastify,
+      plugin,
+      handler,
+    }) {
+      for (const options of [{ constraints: { version: '1.0.0' } }, {}]) {
+        await fastify.register(async (child) => {
+          await child.register(plugin);
+          child.post('/things', options, handler);
+        });
+      }
+    },
     async "in the plugin's own child, after a route of the parent"({ fastify, plugin, handler }) {
-      fastify.post('/other', handler);
+      for (const path of ['/thing', '/things/*', '/things/:id']) fastify.post(path, handler);
       await fastify.register(async (child) => {
         await child.register(plugin);
         child.post('/things', handler);
@@ -70,6 +98,15 @@ it.each(
       await fastify.register(inChild(handler));
       await fastify.register(plugin);
     },
+    async 'after a tracer, and before the plugin'(given) {
+      trace(given.fastify);
+      await beforeThePlugin(given);
+    },
+    async 'before the plugin, and before routes that share a part of its path'(given) {
+      await beforeThePlugin(given);
+      for (const path of ['/thin', '/those', '/things/:id', '*'])
+        given.fastify.post(path, given.handler);
+    },
     async 'after another plugin of ours, and before this one'(given) {
       await given.fastify.register(startIdempotency().fastify());
       await beforeThePlugin(given);
@@ -77,7 +114,7 @@ it.each(
   }),
 )('stops the boot if a route is declared %s', async (_name, declare) => {
   await expect(start(declare)).rejects.toThrow(
-    /A POST route was declared before.*await fastify\.register/,
+    /The route POST \/things was declared before.*await fastify\.register/,
   );
 });
 
@@ -90,9 +127,16 @@ it('refuses the requests of such a route, if Fastify does not show it at boot', 
 });
 
 it.each([{ enabled: false }, { methods: ['PUT'] }])(
-  'serves such a route under %j',
+  'serves such a route under %j, with an attempt',
   async (options) => {
-    const app = await start(beforeThePlugin, options);
+    const app = await start(
+      (given) =>
+        beforeThePlugin({
+          ...given,
+          handler: (request) => request.idempotency.step('run', given.handler),
+        }),
+      options,
+    );
     expect([(await app.send()).json, (await app.send()).json]).toEqual([{ run: 1 }, { run: 2 }]);
   },
 );
