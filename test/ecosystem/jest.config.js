@@ -2,8 +2,9 @@ import { common } from '../../jest.config.js';
 
 export default {
   ...common,
-  // support/tier.ts says why the last two run again.
-  roots: ['ecosystem', 'entry-points', 'http'].map((name) => `<rootDir>/test/${name}`),
-  testPathIgnorePatterns: ['/test/http/plain/'],
+  roots: ['<rootDir>/test'],
+  // support/tier.ts says why the specs outside this folder run again.
+  testRegex:
+    '/test/(ecosystem/.+|entry-points/.+|transactions/entry-points|http/[^/]+)\\.spec\\.ts$',
   globals: { ECOSYSTEM_TIER: true },
 };

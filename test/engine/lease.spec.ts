@@ -3,6 +3,7 @@ import { Injectable } from '@nestjs/common';
 import { Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
 import { pass, useFakeClock } from '../support/clock.js';
+import { instanceOn } from '../support/instances.js';
 import { down, failureOf, gate, tampered } from '../support/tools.js';
 
 useFakeClock();
@@ -205,5 +206,24 @@ describe('shutdown', () => {
       retryable: true,
       timers: 0,
     });
+  });
+});
+
+it('gives up resolving an abandoned key whose step keeps its own lease', async () => {
+  const store = new MemoryStore();
+  const renew = (key, claim) => (key.includes(':step:') ? store.renew(key, claim) : down());
+  const [charge, options] = [gate(), { process: 'pay', lease: 1000 }];
+  const hung = instanceOn(tampered(store, { renew }));
+  void hung.call('key', (attempt) => attempt.step('charge', charge.pass), options);
+  await pass(2000);
+  const { service } = instanceOn(store);
+  const resolving = service.resolve('key', { value: 'guess' }, options);
+  await pass(60_000);
+  expect({
+    isResolved: await resolving,
+    found: await service.inspect('key', options),
+  }).toMatchObject({
+    isResolved: false,
+    found: { state: 'abandoned', steps: [{ name: 'charge', state: 'running' }] },
   });
 });

@@ -11,7 +11,7 @@ import { startApp, startContext, startRoute } from '../support/apps.js';
 import { CALLS, startMethod, MUTATIONS } from '../support/calls.js';
 import { ENTRY_POINTS, HANDLERS, numbered, ROUTES, VALUE_CALLS } from '../support/entry-points.js';
 import { startIdempotency } from '../support/plain.js';
-import { down, failureOf, logged, pretendProduction } from '../support/tools.js';
+import { down, failureOf, logged, pretendProduction, gate, tampered } from '../support/tools.js';
 
 const strict = { strict: true };
 const sound = { process: 'pay', scope: false } as const;
@@ -64,6 +64,17 @@ describe('at boot', () => {
     await expect(startContext({ module: { ...strict, store } })).rejects.toThrow(
       'Work can run twice',
     );
+  });
+
+  it('does not wait for a store that does not answer, and logs what its check finds later', async () => {
+    const answer = gate();
+    const check = () => answer.pass().then(() => [{ message: 'It evicts.', mayRunTwice: true }]);
+    await startContext({
+      module: { ...strict, store: tampered(new MemoryStore(), { check }), storeTimeout: 20 },
+    });
+    answer.open();
+    await new Promise(setImmediate);
+    expect(logged('warn')).toEqual(['warn: It evicts.']);
   });
 
   @Controller()

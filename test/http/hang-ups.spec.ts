@@ -1,11 +1,12 @@
 import { Readable } from 'node:stream';
 import { expect, it } from '@jest/globals';
 import { StreamableFile } from '@nestjs/common';
+import { MemoryStore } from 'nestjs-idempotency';
 import { from, map } from 'rxjs';
 import { expectRefusal } from '../support/apps.js';
 import { until } from '../support/servers/process.js';
 import { eachServer, eachStack } from '../support/stacks.js';
-import { failureOf, gate } from '../support/tools.js';
+import { failureOf, gate, tampered } from '../support/tools.js';
 
 /** The client hangs up while `handle` waits for its work, and a retry gets what it then answers. */
 async function expectFollowed(route, handle, spec = {}) {
@@ -26,6 +27,27 @@ async function expectFollowed(route, handle, spec = {}) {
 }
 
 eachServer(({ route }) => {
+  it('keeps a response whose client hangs up while the store is writing it', async () => {
+    const [store, write, closed, client] = [
+      new MemoryStore(),
+      gate(),
+      gate(),
+      new AbortController(),
+    ];
+    const complete = (key, claim, record) =>
+      write.pass().then(() => store.complete(key, claim, record));
+    const app = await route(({ raw }) => (raw.on('close', closed.pass), 'real'), {
+      module: { store: tampered(store, { complete }) },
+    });
+    const first = failureOf(app.send({ signal: client.signal }));
+    await write.reached;
+    client.abort();
+    await Promise.all([first, closed.reached]);
+    write.open();
+    await app.seen('complete');
+    expect({ text: (await app.send()).text, runs: app.runs }).toEqual({ text: 'real', runs: 1 });
+  });
+
   it.each([
     ['a value', (work) => work.then(() => 'real'), {}],
     [

@@ -19,6 +19,20 @@ describe('an operator who has read the key', () => {
     return pause;
   }
 
+  it('does not resolve it once another operator has forgotten it', async () => {
+    const { service, store, abandon } = await onCall();
+    await abandon('key');
+    const pause = pauseAt(store, 'claim');
+    const resolving = service.resolve('key', { value: 'guess' }, PAY);
+    await pause.reached;
+    await service.forget('key', PAY);
+    pause.open();
+    expect({ isResolved: await resolving, found: await service.inspect('key', PAY) }).toEqual({
+      isResolved: false,
+      found: undefined,
+    });
+  });
+
   it.each([
     ['resolve', (service) => service.resolve('key', { value: 'guess' }, PAY)],
     ['forget', (service) => service.forget('key', { ...PAY, ifState: 'abandoned' })],

@@ -153,7 +153,13 @@ describeWith(['redis-server'], 'listing a Redis Cluster', () => {
 
   describe('while a slot moves', () => {
     let nodes: Server[];
-    beforeAll(async () => void (nodes = await startCluster()), 90_000);
+    beforeAll(async () => {
+      nodes = await startCluster();
+      // So that each master takes many pages, and a key can move into one that is being read.
+      const client = new Cluster(nodes.map(at));
+      await Promise.all(Array.from({ length: 10_000 }, (_, key) => client.set(`${key}`, '')));
+      client.disconnect();
+    }, 90_000);
     const idOf = async (port) => String(await ask(port, 'cluster', 'myid'));
 
     /** Opens the move of a slot with one key, from the last master to the first. */

@@ -14,6 +14,7 @@ import { brokenCases } from '../support/store-contract.js';
 import { useServer } from '../support/databases/suites.js';
 import { chance } from '../support/random.js';
 import { until } from '../support/servers/process.js';
+import { startProxy } from '../support/servers/proxy.js';
 import { afterTest, describeWith, down, failureOf, gate, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('secret');
@@ -103,6 +104,30 @@ for (const database of MYSQL_DATABASES) {
       await tx.beginTransaction();
       return tx;
     }
+
+    it('does not remove an abandoned key that is taken over just before the DELETE arrives', async () => {
+      const url = new URL(server().url);
+      const proxy = await startProxy(Number(url.port));
+      afterTest(() => proxy.close());
+      url.port = String(proxy.port);
+      const table = newTable();
+      const [slow, heir] = [storeOn(url.href, { table }), storeOn(server().url, { table })];
+      await heir.migrate();
+      await heir.claim('key', newClaim({ lease: 0 }));
+
+      const held = gate();
+      let isDelete = false;
+      proxy.dropsRequest = (request) => ((isDelete = request.includes('NOWAIT) free')), false);
+      proxy.delay = (_bytes, forward) => (isDelete ? void held.pass().then(forward) : forward());
+      const removing = slow.deleteIf('key', 'abandoned');
+      await held.reached;
+      await heir.claim('key', newClaim());
+      held.open();
+      expect({ isRemoved: await removing, entry: await heir.get('key') }).toEqual({
+        isRemoved: false,
+        entry: RUNNING,
+      });
+    });
 
     async function brokenRules(pool: () => ConstructorParameters<typeof MysqlStore>[0]) {
       const table = newTable();

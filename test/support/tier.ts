@@ -1,5 +1,5 @@
 /**
- * The ecosystem tier runs test/entry-points and test/http again, with the rows of their tables that
- * the fast tier has no time or no packages for.
+ * The ecosystem tier runs the specs of entry points and of HTTP again, with the rows of their tables that
+ * the other tiers have no time or no packages for.
  */
 export const IS_ECOSYSTEM_TIER = 'ECOSYSTEM_TIER' in globalThis;
