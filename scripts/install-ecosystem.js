@@ -19,7 +19,12 @@ const read = (file) => readFileSync(`${folder}/${file}`, 'utf8');
 const parse = JSON.parse;
 
 const STAMP = 'node_modules/.installed-from';
-const SOURCES = ['package-lock.json', 'orms/prisma/postgres.prisma', 'orms/prisma/mysql.prisma'];
+const SOURCES = [
+  'package.json',
+  'package-lock.json',
+  'orms/prisma/postgres.prisma',
+  'orms/prisma/mysql.prisma',
+];
 const sources = SOURCES.map(read).join('');
 const links = Object.keys(parse(read('package.json')).devDependencies).map(
   (name) => `node_modules/${name}`,

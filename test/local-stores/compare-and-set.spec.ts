@@ -3,26 +3,17 @@ import { describe, expect, it, jest } from '@jest/globals';
 import {
   compareAndSetStore,
   keyValueStore,
-  type Claim,
   type CompareAndSetBackend,
   type VersionedValue,
 } from 'nestjs-idempotency';
 import { compareAndSetStore as fromCore } from 'nestjs-idempotency/core';
 import { startContext } from '../support/apps.js';
-import { brokenCases } from '../support/store-contract.js';
+import { brokenCases, claimOf } from '../support/store-contract.js';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { until } from '../support/servers/process.js';
 import { afterTest, down, failureOf, gate, logged, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('result');
-const claimOf = (token: string, fields: Partial<Claim> = {}): Claim => ({
-  token,
-  fingerprint: '',
-  lease: 60_000,
-  ttl: 60_000,
-  mayTakeOver: true,
-  ...fields,
-});
 
 type Versioning = (value: string, old?: VersionedValue) => unknown;
 const unique: Versioning = () => Symbol();

@@ -7,11 +7,11 @@ import {
 } from '@aws-sdk/client-dynamodb';
 import { beforeAll, describe, expect, it, jest } from '@jest/globals';
 import { NestFactory } from '@nestjs/core';
-import { IdempotencyService, type Claim } from 'nestjs-idempotency';
+import { IdempotencyService } from 'nestjs-idempotency';
 import { DynamoDbStore, type DynamoDbClient } from 'nestjs-idempotency/dynamodb';
 import { idempotencyOn } from '../../docs/snippets/dynamodb.js';
 import { expectRefusal, expectReplay, startContext, startRoute } from '../support/apps.js';
-import { brokenCases } from '../support/store-contract.js';
+import { brokenCases, claimOf } from '../support/store-contract.js';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { dynamoDbClient, startDynalite } from '../support/servers/dynamodb.js';
 import { until } from '../support/servers/process.js';
@@ -21,14 +21,6 @@ import { endToEndCases } from './end-to-end.js';
 
 const HOUR = 3_600_000;
 const RECORD = Buffer.from('result');
-const claimOf = (token: string, fields: Partial<Claim> = {}): Claim => ({
-  token,
-  fingerprint: '',
-  lease: 60_000,
-  ttl: 60_000,
-  mayTakeOver: true,
-  ...fields,
-});
 const awsError = (name: string) => Promise.reject(Object.assign(new Error(name), { name }));
 
 let port: number;

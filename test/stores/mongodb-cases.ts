@@ -2,19 +2,10 @@
 import { expect, it } from '@jest/globals';
 import { MongoClient, type MongoClientOptions } from 'mongodb';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
-import { brokenCases } from '../support/store-contract.js';
+import { brokenCases, claimOf } from '../support/store-contract.js';
 import { afterTest } from '../support/tools.js';
 
 export const RECORD = Buffer.from('secret receipt');
-
-export const claimOf = (token: string, fields = {}) => ({
-  token,
-  fingerprint: '',
-  lease: 60_000,
-  ttl: 60_000,
-  mayTakeOver: true,
-  ...fields,
-});
 
 export function connect(url: string, options: MongoClientOptions = {}, Client = MongoClient) {
   const client = new Client(url, options);

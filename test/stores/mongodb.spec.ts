@@ -10,6 +10,7 @@ import { startMongoServer } from '../support/databases/mongodb/server.js';
 import { useServer } from '../support/databases/suites.js';
 import { listingOf } from '../support/listing.js';
 import { MONGOD, startMongo } from '../support/servers/mongodb.js';
+import { claimOf } from '../support/store-contract.js';
 import { until } from '../support/servers/process.js';
 import {
   afterTest,
@@ -20,7 +21,7 @@ import {
   logger,
   warningsOf,
 } from '../support/tools.js';
-import { claimOf, connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.js';
+import { connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.js';
 
 const RAN = { value: 'receipt', replayed: false };
 const REPLAYED = { value: 'receipt', replayed: true };

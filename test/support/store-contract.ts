@@ -1,6 +1,15 @@
 import { expect, it } from '@jest/globals';
-import type { IdempotencyStore } from 'nestjs-idempotency';
+import type { Claim, IdempotencyStore } from 'nestjs-idempotency';
 import { storeContract } from 'nestjs-idempotency/testing';
+
+export const claimOf = (token: string, fields: Partial<Claim> = {}): Claim => ({
+  token,
+  fingerprint: '',
+  lease: 60_000,
+  ttl: 60_000,
+  mayTakeOver: true,
+  ...fields,
+});
 
 /** Each case of the contract that fails, as `name: message`. They run at once, as the contract allows. */
 export async function brokenCases(

@@ -12,6 +12,8 @@ export interface RouteTree {
 /** `name` is as in `POST /orders`, and `hooks` is text with the names of its hooks. */
 interface PrintedRoute {
   readonly name: string;
+  /** Tells it from a route of the same name, as when Fastify 4 prints two patterns of hosts alike. */
+  readonly id: string;
   hooks: string;
 }
 
@@ -20,7 +22,7 @@ let marks = 0;
 /** Stops the boot if this instance, or a child, already has a route with one of these methods. */
 export function refuseEarlyRoutes(fastify: RouteTree, methods: readonly string[]): void {
   const routes = (): PrintedRoute[] => methods.flatMap((method) => readRoutes(fastify, method));
-  const early = new Set(routes().map(({ name }) => name));
+  const early = new Set(routes().map(({ id }) => id));
   if (early.size === 0) return;
 
   // The tree has the routes of every instance. A hook marks ours, and tracers do not rename this kind.
@@ -28,7 +30,7 @@ export function refuseEarlyRoutes(fastify: RouteTree, methods: readonly string[]
   Object.defineProperty(mark, 'name', { value: `idempotency${++marks}Mark` });
   fastify.addHook('onRequestAbort', mark);
   fastify.addHook('onReady', (done) => {
-    const missed = routes().find(({ name, hooks }) => early.has(name) && hooks.includes(mark.name));
+    const missed = routes().find(({ id, hooks }) => early.has(id) && hooks.includes(mark.name));
     done(missed && declaredEarly(missed.name));
   });
 }
@@ -47,11 +49,14 @@ function readRoutes(fastify: RouteTree, method: string): PrintedRoute[] {
   for (const line of fastify.printRoutes({ method, includeHooks: true }).split('\n')) {
     const [text = '', constraints] = line.split(` (${method})`);
     const [, indent, piece = ''] = /^(.*)[├└]── (.*)/.exec(text) ?? [];
-    if (indent !== undefined) path.splice(indent.length / 4, Infinity, piece);
+    // A parameter that a later route calls by another name becomes `:id|:orderId`.
+    if (indent !== undefined) path.splice(indent.length / 4, Infinity, piece.replace(/\|:.*/, ''));
     const last = routes.at(-1);
     if (constraints !== undefined) {
       const url = path.join('').replace('(empty root node)', '');
-      routes.push({ name: `${method} ${url}${constraints}`, hooks: '' });
+      const name = `${method} ${url}${constraints}`;
+      const twins = routes.filter((route) => route.name === name).length;
+      routes.push({ name, id: `${name} ${twins}`, hooks: '' });
     } else if (last) last.hooks += line;
   }
   return routes;

@@ -118,6 +118,15 @@ it.each(
   );
 });
 
+it('stops the boot for such a route, though a later one has another name for its parameter', async () => {
+  const declare = async ({ fastify, plugin, handler }) => {
+    fastify.post('/orders/:id/pay', handler);
+    await fastify.register(plugin);
+    fastify.post('/orders/:orderId/refund', handler);
+  };
+  await expect(start(declare)).rejects.toThrow('POST /orders/:id/pay was declared before');
+});
+
 it('refuses the requests of such a route, if Fastify does not show it at boot', async () => {
   const app = await start((given) => {
     given.fastify.printRoutes = () => '';
