@@ -11,7 +11,7 @@ export const common = {
   // Tests often wait for a lease or a server, so a third worker finds time on two cores.
   maxWorkers: 3,
   // A worker keeps each suite's modules and AsyncLocalStorages, and slows down with every one.
-  workerIdleMemoryLimit: '1GB',
+  workerIdleMemoryLimit: '500MB',
   setupFilesAfterEnv: ['<rootDir>/test/support/setup.ts'],
   extensionsToTreatAsEsm: ['.ts'],
   // As tsconfig.json has it. With tsc, the first run would spend a third of its time compiling.

@@ -9,7 +9,7 @@ keepsTheContract('MemoryStore', () => memory);
 
 describe('the contract catches', () => {
   const failing = async (connect) =>
-    (await contractFailures(connect)).map((text) => text.split(': ')[0]);
+    (await contractFailures(connect, 300)).map((text) => text.split(': ')[0]);
 
   it('a claim that reads and then writes', async () => {
     const cache = new Map();

@@ -12,8 +12,6 @@ import {
   type NestApplicationOptions,
 } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { ExpressAdapter } from '@nestjs/platform-express';
-import { FastifyAdapter } from '@nestjs/platform-fastify';
 import {
   CurrentAttempt,
   IdempotencyModule,
@@ -90,10 +88,13 @@ export async function startContext(spec: AppSpec = {}) {
 }
 
 export async function startApp(adapterName: AdapterName, spec: AppSpec) {
+  // Jest loads modules anew for each file, so a file pays only for the adapters that it uses.
   const adapter =
     adapterName === 'Express'
-      ? new ExpressAdapter()
-      : new FastifyAdapter({ forceCloseConnections: true });
+      ? new (await import('@nestjs/platform-express')).ExpressAdapter()
+      : new (await import('@nestjs/platform-fastify')).FastifyAdapter({
+          forceCloseConnections: true,
+        });
   const app = await NestFactory.create(rootModule(spec), adapter, {
     logger,
     abortOnError: false,

@@ -8,7 +8,6 @@ import { pipeline } from 'node:stream/promises';
 import { jest } from '@jest/globals';
 import { HttpException, StreamableFile } from '@nestjs/common';
 import express5 from 'express';
-import Fastify from 'fastify';
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { observe, type PortableSpec } from './apps.js';
 import { open, send, type Sent } from './client.js';
@@ -23,14 +22,15 @@ function loadExpress4(): typeof express5 {
   jest.dontMock('path-to-regexp');
   return express;
 }
-const express4 = loadExpress4();
+let express4: typeof express5 | undefined;
 
 export const CONNECT_SERVERS = ['node:http', 'Express 4', 'Express 5'] as const;
 export const PLAIN_SERVERS = [...CONNECT_SERVERS, 'Fastify'] as const;
 export type PlainName = (typeof PLAIN_SERVERS)[number];
 
 /** The Express whose body parsers a server uses. */
-export const expressOf = (name: PlainName) => (name === 'Express 4' ? express4 : express5);
+export const expressOf = (name: PlainName) =>
+  name === 'Express 4' ? (express4 ??= loadExpress4()) : express5;
 
 /** `createIdempotency`, which logs to `logs` and is closed after the test. */
 export function startIdempotency(module: PortableSpec['module'] = {}) {
@@ -61,6 +61,7 @@ export async function listen(listener) {
 
 /** `setUp` is given a new instance, before it listens. */
 export async function startFastify(setUp: (fastify) => unknown) {
+  const { default: Fastify } = await import('fastify');
   const fastify = Fastify({ forceCloseConnections: true });
   afterTest(() => fastify.close());
   await setUp(fastify);
