@@ -104,8 +104,9 @@ it.each(
     },
     async 'before the plugin, and before routes that share a part of its path'(given) {
       await beforeThePlugin(given);
-      for (const path of ['/thin', '/those', '/things/:id', '*'])
+      for (const path of ['/thin', '/those', '/things/:id', '*']) {
         given.fastify.post(path, given.handler);
+      }
     },
     async 'after another plugin of ours, and before this one'(given) {
       await given.fastify.register(startIdempotency().fastify());
