@@ -85,9 +85,9 @@ function claimOf(
       write: () => Promise.resolve(),
       fate: () => Promise.resolve('committed'),
       follow: (work) => work,
+      encloseIn: () => undefined,
     },
     steps: { run, runInTransaction: (name, transact) => run(name, transact as () => never) },
-    warnOrRefuse: warn,
   };
 }
 

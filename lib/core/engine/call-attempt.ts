@@ -1,6 +1,6 @@
+import type { Enclosure } from './enclosure.js';
 import { hash, randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
-import type { WarnOrRefuse } from '../strict.js';
 import type { StepOptions } from './attempt.js';
 import type { Call } from './call.js';
 import type { Run } from './run.js';
@@ -12,9 +12,8 @@ import type { RunningAttempt, TransactionRules } from './work.js';
 /** What an attempt has when it holds a claim. */
 export interface Protection {
   readonly run: Pick<Run, 'call' | 'takeover' | 'signal'>;
-  readonly link: Pick<TransactionLink, 'write' | 'fate' | 'follow'>;
+  readonly link: Pick<TransactionLink, 'write' | 'fate' | 'follow' | 'encloseIn'>;
   readonly steps: Pick<Steps, 'run' | 'runInTransaction'>;
-  readonly warnOrRefuse: WarnOrRefuse;
 }
 
 /** What an attempt needs to take part in transactions. */
@@ -76,8 +75,8 @@ export class CallAttempt implements RunningAttempt {
     // The innermost transaction, in case the work has opened one of its own.
     const tx = transactional === false ? undefined : (this.#current() ?? this.#tx);
     if (!transactional) {
-      if (tx !== undefined) {
-        protection?.warnOrRefuse(undeclared(`A step of ${protection.run.call.origin.process}`));
+      if (tx !== undefined && protection) {
+        throw undeclared(`A step of ${protection.run.call.origin.process}`);
       }
       return protection ? this.#watch(protection.steps.run(name, fn, type)) : fn();
     }
@@ -102,6 +101,10 @@ export class CallAttempt implements RunningAttempt {
     await this.#watch(link.write(tx, record, { byHand: true }));
   }
 
+  encloseIn(enclosure: Enclosure): void {
+    this.#protection?.link.encloseIn(enclosure);
+  }
+
   needsTransaction(): boolean {
     if (!this.#transacting || this.#isTransacting) return false;
     const { transactor, rules } = this.#transacting;
@@ -111,8 +114,8 @@ export class CallAttempt implements RunningAttempt {
     this.#tx = this.#current() ?? (rules.transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
     if (this.#tx !== undefined) return protection !== undefined;
-    if (enclosing !== undefined && rules.transactional === undefined) {
-      protection?.warnOrRefuse(undeclared(protection.run.call.origin.process));
+    if (enclosing !== undefined && rules.transactional === undefined && protection) {
+      throw undeclared(protection.run.call.origin.process);
     }
     return rules.transactional ?? false;
   }
@@ -157,10 +160,10 @@ export class CallAttempt implements RunningAttempt {
   }
 }
 
-function undeclared(work: string): string {
-  return (
+function undeclared(work: string): Error {
+  return misuse(
     `${work} runs inside a transaction, and its record would outlive a rollback. Give it ` +
-    '{ transactional: true } if it writes to the database, and { transactional: false } if its effect is elsewhere.'
+      '{ transactional: true } if it writes to the database, and { transactional: false } if its effect is elsewhere.',
   );
 }
 

@@ -45,8 +45,7 @@ export class Executor {
     const { gateway, transactor } = this;
     const link = new TransactionLink(admission, gateway);
     const steps = new Steps(this.perform, gateway, this.values, admission);
-    const warnOrRefuse = call.policy.strict ? refuseCall : gateway.reporter.warnOnce;
-    const protection = { run: admission, link, steps, warnOrRefuse };
+    const protection = { run: admission, link, steps };
     let value: T;
     let outcome: Outcome;
     try {

@@ -107,6 +107,23 @@ export class Run {
     );
   }
 
+  /** running → abandoned. A store that cannot shorten a lease gets there when the lease ends. */
+  async abandon(): Promise<void> {
+    if (this.markedDone) return this.end();
+    this.ending = 'release';
+    this.lease.stop();
+    await this.gateway.renew(this.call, { ...this.claim, lease: 1 }).catch(() => undefined);
+    this.gateway.reporter.emit?.(this.call, { type: 'lease-lost' });
+    this.end();
+  }
+
+  /** Writes a better record over the one that this run has completed its key with. It tries once. */
+  async replaceResult(record: IdempotencyRecord): Promise<void> {
+    const { gateway, call, claim } = this;
+    if (this.ending !== 'result' || gateway.fit(call, record) !== record) return;
+    await gateway.complete(call, claim, record).catch(() => undefined);
+  }
+
   /** Stops renewing, so that an unfinished claim lapses. */
   end(): void {
     this.lease.stop();

@@ -1,3 +1,4 @@
+import type { Enclosure, Verdict } from './enclosure.js';
 import { misuse, refuse } from '../errors.js';
 import { retry } from './backoff.js';
 import { encodeRecord, type IdempotencyRecord } from './record.js';
@@ -30,6 +31,9 @@ export class TransactionLink implements ClaimControl {
   private isOwn = false;
   private runningWork?: Promise<void>;
   private checkingByHand?: Promise<void>;
+  private enclosure?: Enclosure;
+  private verdict?: Verdict;
+  private onVerdict?: () => Promise<boolean>;
 
   constructor(
     private readonly run: Run,
@@ -46,6 +50,18 @@ export class TransactionLink implements ClaimControl {
     };
     this.runningWork = work.then(noteEnd, noteEnd);
     return isOwn ? this.untilAborted(work) : work;
+  }
+
+  /** The key will wait for this code's verdict, unless its record is written in a transaction. The last one given counts. */
+  encloseIn(enclosure: Enclosure): void {
+    const isOpen = enclosure.onEnd(async (verdict) => {
+      if (this.enclosure !== enclosure) return true;
+      this.verdict = verdict;
+      return (await this.onVerdict?.()) ?? true;
+    });
+    if (!isOpen) return;
+    this.enclosure = enclosure;
+    this.verdict = undefined;
   }
 
   /** running → completed, if and when the transaction commits. */
@@ -91,7 +107,9 @@ export class TransactionLink implements ClaimControl {
 
   async markDone(): Promise<void> {
     await this.noteWorkEnded();
-    if (this.stage === 'none') await this.run.markDone();
+    if (this.stage === 'none' && (!this.enclosure || this.verdict === 'stands')) {
+      await this.run.markDone();
+    }
   }
 
   stopRenewing(): void {
@@ -101,7 +119,21 @@ export class TransactionLink implements ClaimControl {
   /** Resolves to false if the caller must not hear this outcome. */
   end(outcome: Outcome): Promise<boolean> {
     const isLinked = this.stage !== 'none' || this.runningWork !== undefined;
-    return isLinked ? this.endLinked(outcome) : this.settle(outcome);
+    return isLinked ? this.endLinked(outcome) : this.settleOnVerdict(outcome);
+  }
+
+  async replaceResult(record: IdempotencyRecord): Promise<void> {
+    if (await (this.pendingCommit ?? true)) await this.run.replaceResult(record);
+  }
+
+  private settleOnVerdict(outcome: Outcome): Promise<boolean> {
+    const isWaiting = outcome.record && this.stage === 'none' && this.enclosure && !this.verdict;
+    if (!isWaiting) return this.settle(outcome);
+    this.pendingCommit = new Promise((resolve) => {
+      this.onVerdict = (): Promise<boolean> =>
+        this.settle(outcome).finally(() => resolve(this.verdict === 'stands'));
+    });
+    return Promise.resolve(true);
   }
 
   /** A lost lease aborts our transaction. If its work then hangs, it must hold neither the key nor the caller. */
@@ -130,7 +162,7 @@ export class TransactionLink implements ClaimControl {
       return !this.isOwn;
     }
     await this.noteWorkEnded();
-    if ((await this.fate()) !== 'open') return this.settle(outcome);
+    if ((await this.fate()) !== 'open') return this.settleOnVerdict(outcome);
     this.pendingCommit = this.watch(outcome);
     return true;
   }
@@ -144,7 +176,7 @@ export class TransactionLink implements ClaimControl {
     return this.stage === 'committed';
   }
 
-  private async settle({ record, status }: Outcome): Promise<boolean> {
+  private async settle({ record, status, isInDoubt }: Outcome): Promise<boolean> {
     const { run, stage, written } = this;
     if (written && stage === 'committed') {
       if (record && improvesOn(written, this.gateway.fit(run.call, record))) {
@@ -152,10 +184,12 @@ export class TransactionLink implements ClaimControl {
       } else run.endCompleted(written.record);
       return true;
     }
+    const verdict = this.verdict ?? (isInDoubt ? 'unknown' : 'stands');
+    const stands = stage === 'none' && verdict === 'stands';
     // Work that was rolled back is never recorded as a success.
-    if (record && (stage === 'none' || (stage === 'rolled back' && isFailure(record)))) {
-      return run.complete(record);
-    }
+    const isUndone = stage === 'rolled back' || (stage === 'none' && !stands);
+    if (record && (stands || (isUndone && isFailure(record)))) return run.complete(record);
+    if (record && stage === 'none' && verdict === 'unknown') return run.abandon().then(() => true);
     await run.release(status);
     return !record || !(stage === 'aborted' || (stage === 'rolled back' && this.isOwn));
   }

@@ -1,3 +1,4 @@
+import type { Enclosure } from './enclosure.js';
 import { misuse, refuse } from '../errors.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { Attempt } from './attempt.js';
@@ -17,6 +18,8 @@ export interface Outcome {
   readonly status?: number;
   /** What the caller gets in the place of the result, once that is recorded. */
   readonly error?: Error;
+  /** Code around the work has failed, and may have rolled it back. */
+  readonly isInDoubt?: boolean;
 }
 
 /** What work may do with its claim. */
@@ -30,7 +33,9 @@ export interface ClaimControl {
    * must not get the result before this resolves. `isHeard` is false if it has stopped waiting.
    */
   noteWorkEnded(options?: { isHeard?: boolean }): Promise<void> | undefined;
-  /** Set if the work has ended inside a transaction that is still open. Resolves to whether that commits. */
+  /** Writes a better record over the work's own, once that is stored. It never rejects. */
+  replaceResult(record: IdempotencyRecord): Promise<void>;
+  /** Set if the work has ended inside a transaction or an enclosure that is still open. Resolves to whether the work stands. */
   readonly pendingCommit?: Promise<boolean>;
 }
 
@@ -39,6 +44,8 @@ export interface RunningAttempt extends Attempt {
   /** Looks for the caller's transaction, and says whether the work must go through `transact`. */
   needsTransaction(): boolean;
   transact<T>(operation: () => T | Promise<T>): Promise<T>;
+  /** Makes the key wait for the code around the work. */
+  encloseIn(enclosure: Enclosure): void;
 }
 
 /** How work takes part in a transaction. `result` is what the function given to `transact` gave. */
