@@ -29,7 +29,7 @@ export type { Inspection } from './core/on-call/lookup.js';
 export type { StepInspection } from './core/on-call/step-index.js';
 export { IdempotencyConfigError } from './core/options/config.error.js';
 export type { Duration } from './core/options/duration.js';
-export type { ForgetOptions, ListOptions } from './core/options/on-call.options.js';
+export type { ForgetOptions, ListOptions, ResolveOptions } from './core/options/on-call.options.js';
 export type {
   CallContext,
   EncryptionOptions,

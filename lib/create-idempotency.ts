@@ -1,5 +1,6 @@
 import type { IdempotencyStore } from './core/engine/store.js';
 import type { IdempotencyLogger } from './core/events/quiet-log.js';
+import { IdempotencyConfigError } from './core/options/config.error.js';
 import type { IdempotencyOptions } from './core/options/options.js';
 import { checkOptions } from './core/options/options.schema.js';
 import { Runtime } from './core/runtime.js';
@@ -47,13 +48,13 @@ const CONSOLE: IdempotencyLogger = {
  */
 export function createIdempotency(options: CreateIdempotencyOptions = {}): Idempotency {
   checkOptions('standalone', options);
-  const runtime = createRuntime(options, storeOf(options), options.logger ?? CONSOLE);
   if (options.routes === 'all') {
-    runtime.configuration.warnOrRefuse()(
-      'The routes option has no effect without Nest. Mount middleware() on the whole app instead.',
-    );
+    const fix = 'It has no effect without Nest. Mount middleware() on the whole app instead.';
+    throw new IdempotencyConfigError('INVALID_OPTION', { option: 'routes', value: 'all', fix });
   }
-  runtime.announce();
+  const runtime = createRuntime(options, storeOf(options), options.logger ?? CONSOLE);
+  // There is no boot to stop, so a store that is not safe refuses each call.
+  void runtime.start();
   const willReplay = (): Promise<boolean> => {
     runtime.log.warnOnce(
       'willReplay() is for the guards of a Nest handler, and is false here. Put the middleware before whatever a replay should skip.',

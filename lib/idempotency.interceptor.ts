@@ -10,20 +10,19 @@ import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './core/errors.js';
 import { afterArrivals } from './http/arrivals.js';
 import { adapterOf } from './http/platforms/index.js';
-import { claimedTwiceWarning, protectionOf } from './http/request/protection.js';
+import { claimedTwice, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
 import { headerKeyOf, needsProtection } from './http/request/request-call.js';
-import { spellRefusal } from './messaging/transports/transport.js';
+import { refusals } from './nest/app-interceptors.js';
+import { aroundCall } from './nest/claim.interceptor.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
-import { toGraphqlError } from './nest/graphql-refusal.js';
 import { toHttpException } from './nest/http-exception.js';
 import { isFirstGlobal } from './nest/internals/container.js';
-import { messageOf } from './nest/message.js';
 import { keepPromise, promisedReplay } from './nest/promised-replays.js';
-import { refusals, upholdRefusal } from './nest/refusals.js';
 import { callOfRoute } from './nest/route-call.js';
 import { RouteDriver } from './nest/route-driver.js';
+import { throwRefusal } from './nest/spell-refusal.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
@@ -48,17 +47,22 @@ export class IdempotencyInterceptor implements NestInterceptor {
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     const isHttp = context.getType() === 'http';
-    const handler = isHttp ? this.registry.find(context) : undefined;
-    const driver = handler && this.driverFor(handler, context);
+    const handler = this.registry.find(context);
+    const driver = isHttp && handler && this.driverFor(handler, context);
     if (driver) {
       return driver.outside(next, {
         isInnermost: this.registry.claimedGlobally.has(handler),
         isWatched: !isFirstGlobal(this.application, this),
       });
     }
+    const { runtime } = this.registry;
+    const isCall = !isHttp && handler && handler.origin.source !== 'method';
     // Any handler may call the service, and be refused by it.
-    return (isHttp ? next.handle() : upholdRefusal(context, next.handle())).pipe(
-      catchError((error: unknown) => this.translate(error, context)),
+    return (isCall ? aroundCall(runtime, handler, context, next) : next.handle()).pipe(
+      catchError((error: unknown) => {
+        if (!isRefusal(error)) throw error;
+        return throwRefusal(error, context, runtime.configuration.snapshot.documentationUrl);
+      }),
     );
   }
 
@@ -73,10 +77,8 @@ export class IdempotencyInterceptor implements NestInterceptor {
     if (earlier instanceof RouteDriver && earlier.context === context) return earlier;
     if (earlier && !isPromised) {
       // Another route may pass the request on by `next()`.
-      if (!(earlier instanceof RouteDriver)) {
-        handler.warnOrRefuse(claimedTwiceWarning(handler.name));
-      }
-      return undefined;
+      if (earlier instanceof RouteDriver) return undefined;
+      throw claimedTwice(handler.name);
     }
 
     const response = adapterOf(reply);
@@ -96,21 +98,6 @@ export class IdempotencyInterceptor implements NestInterceptor {
       const exception = toHttpException(error, response, handler.route.documentationUrl);
       refusals.set(context, exception as Error);
       throw exception;
-    }
-  }
-
-  private async translate(error: unknown, context: ExecutionContext): Promise<never> {
-    if (!isRefusal(error)) throw error;
-    const { documentationUrl } = this.registry.runtime.configuration.snapshot;
-    switch (context.getType<string>()) {
-      case 'http':
-        throw toHttpException(error, adapterOf(context.getArgByIndex(1)), documentationUrl);
-      case 'graphql':
-        throw toGraphqlError(error);
-      case 'rpc':
-        throw await spellRefusal(messageOf(context), error);
-      default:
-        throw error;
     }
   }
 }

@@ -83,7 +83,7 @@ function createNestRuntime(
     error: (message) => logger.error(message),
   });
   return Object.assign(runtime, {
-    onApplicationBootstrap: () => runtime.refuseUnsafeStore().then(() => runtime.announce()),
+    onApplicationBootstrap: () => runtime.start().then((fault) => fault && Promise.reject(fault)),
     // Apps close their clients in the next phase, so the results are stored in this one.
     beforeApplicationShutdown: () => runtime.drain(),
     onApplicationShutdown: () => runtime.close(),
@@ -102,7 +102,7 @@ function createNestRuntime(
 @Module({})
 export class IdempotencyModule {
   /**
-   * With no options, keys are kept in memory, which is safe within one process only.
+   * With no options, keys are kept in memory, which is safe within one process only, and is refused in production.
    *
    * @example
    * ```ts

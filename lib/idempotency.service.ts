@@ -7,8 +7,9 @@ import type { RunResult } from './core/engine/work.js';
 import { misuse } from './core/errors.js';
 import type { IdempotencyEvent } from './core/events/events.js';
 import { refuseStrayLookup } from './core/identity/refs.js';
+import { isNothing } from './core/identity/selectors.js';
 import { serviceCall, serviceOrigin } from './core/identity/service-call.js';
-import { listKeys, type ListedKey } from './core/on-call/key-list.js';
+import { findEventKey, listKeys, type ListedKey } from './core/on-call/key-list.js';
 import type { Inspection } from './core/on-call/lookup.js';
 import { ping } from './core/on-call/ping.js';
 import { CallSettings } from './core/options/call-settings.js';
@@ -19,7 +20,7 @@ import type {
   IdempotentOptions,
   LookupOptions,
 } from './core/options/options.js';
-import type { ForgetOptions, ListOptions } from './core/options/on-call.options.js';
+import type { ForgetOptions, ListOptions, ResolveOptions } from './core/options/on-call.options.js';
 import { checkOptions } from './core/options/options.schema.js';
 import type { Settings } from './core/options/settings.js';
 import type { ConfigSnapshot } from './core/options/snapshot.js';
@@ -29,7 +30,7 @@ import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugi
 import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';
 import { recordOfResolution, type Resolution } from './http/response/resolution.js';
 
-/** Any non-empty text or a number. With `hashKey`, an object too. */
+/** Any non-empty text, a number or a list of those. With `hashKey`, an object too. */
 export type IdempotencyKey = string | number | bigint | object;
 
 /** @internal */
@@ -99,7 +100,7 @@ export class IdempotencyService {
   async execute<T, Tx = unknown>(
     key: IdempotencyKey,
     operation: (attempt: Attempt<Tx>) => T | Promise<T>,
-    options?: ExecuteOptions,
+    options: ExecuteOptions,
   ): Promise<T> {
     return (await this.run(key, operation, options)).value;
   }
@@ -117,14 +118,19 @@ export class IdempotencyService {
   async run<T, Tx = unknown>(
     key: IdempotencyKey,
     operation: (attempt: Attempt<Tx>) => T | Promise<T>,
-    options: ExecuteOptions = {},
+    options: ExecuteOptions,
   ): Promise<RunResult<T>> {
     if (typeof operation !== 'function') {
       throw misuse(
         'The operation must be a function, such as () => this.fulfil(order). A promise has already started.',
       );
     }
-    const settings = this.settings.resolve('execute', options);
+    const settings = this.settings.resolve('execute', options ?? {});
+    if ('fingerprint' in options && isNothing(options.fingerprint)) {
+      throw misuse(
+        'The fingerprint is undefined, or holds nothing else, so it compares nothing. Give the data, or false.',
+      );
+    }
     let call: Call | undefined;
     try {
       const pending = this.callOf(key, settings, options);
@@ -180,13 +186,14 @@ export class IdempotencyService {
    */
   async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
     const settings = this.settings.resolve('lookup', options);
-    const call = await this.callOf(key, settings, options);
+    const call = await this.find(key, settings, options);
     return settings.enabled ? this.runtime.lookup.inspect(call, settings.type) : undefined;
   }
 
   /**
    * Records the result of a key that is abandoned or absent, and says whether it did. It never touches
-   * a running or completed key. An absent key's result replays for any request with that key and scope.
+   * a running or completed key. An absent key's result replays for any call with that key and scope, or
+   * if it is from a header, for any request to its `route`.
    *
    * @example
    * ```ts
@@ -196,13 +203,13 @@ export class IdempotencyService {
   async resolve(
     key: IdempotencyKey,
     result: Resolution,
-    options: LookupOptions = {},
+    options: ResolveOptions = {},
   ): Promise<boolean> {
-    const settings = this.settings.resolve('lookup', options);
+    const settings = this.settings.resolve('resolve', options);
     refuseStrayLookup(key, options);
     const call = await this.callOf(key, settings, options);
     const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
-    return settings.enabled && this.runtime.repair.resolve(call, record);
+    return settings.enabled && this.runtime.repair.resolve(call, record, options);
   }
 
   /**
@@ -217,12 +224,12 @@ export class IdempotencyService {
   async forget(key: IdempotencyKey, options: ForgetOptions = {}): Promise<boolean> {
     const settings = this.settings.resolve('forget', options);
     if (options.ifState) refuseStrayLookup(key, options);
-    const call = await this.callOf(key, settings, options);
+    const call = await this.find(key, settings, options);
     return settings.enabled && this.runtime.repair.forget(call, options);
   }
 
   /**
-   * What `attempt.deriveKey(name)` gives for this key. It does not use the store.
+   * What `attempt.deriveKey(name)` gives for this key. It reads the store only for an event's key.
    *
    * @example
    * ```ts
@@ -232,7 +239,7 @@ export class IdempotencyService {
   async deriveKey(key: IdempotencyKey, name: string, options: LookupOptions = {}): Promise<string> {
     const settings = this.settings.resolve('lookup', options);
     refuseStrayLookup(key, options);
-    const call = await this.callOf(key, settings, options);
+    const call = await this.find(key, settings, options);
     return new CallAttempt(call).deriveKey(name);
   }
 
@@ -282,6 +289,15 @@ export class IdempotencyService {
     settings: Settings,
     options: LookupOptions,
   ): MaybeAsync<Call> {
-    return serviceCall(key, settings, options, this.runtime.log.warnOnce);
+    return serviceCall(key, settings, options, this.runtime.log);
+  }
+
+  private async find(
+    key: IdempotencyKey,
+    settings: Settings,
+    options: LookupOptions,
+  ): Promise<Call> {
+    const call = await this.callOf(key, settings, options);
+    return options.from ? call : findEventKey(this.runtime, call);
   }
 }

@@ -67,6 +67,22 @@ export function isRefusal(error: unknown): error is Refusal {
   );
 }
 
+const RETRYABLE_CODE = /IDEMPOTENCY_(?:KEY_IN_USE|WAIT_EXHAUSTED|STORE_UNAVAILABLE)/;
+
+/** Whether this is a retryable refusal, or the body of one that another service has sent. */
+export function saysTryAgain(value: unknown): boolean {
+  if (typeof value !== 'object' || value === null) return false;
+  // No getter of the app's is called.
+  const code: unknown = Object.getOwnPropertyDescriptor(value, 'code')?.value;
+  return typeof code === 'string' && RETRYABLE_CODE.test(code);
+}
+
+/** The same for the text of a failure, which an app may have wrapped in an error of its own. */
+export function mentionsTryAgain(text: string): boolean {
+  const refusals = [refuse.inUse, refuse.claimLost, refuse.waitExhausted];
+  return RETRYABLE_CODE.test(text) || refusals.some((make) => text.includes(make(0).message));
+}
+
 /** Any other error comes from the app's own code, such as a selector. */
 export function codeOf(error: unknown): IdempotencyErrorCode {
   return error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
@@ -102,10 +118,12 @@ export const refuse = {
       'A call with this key was still running when the wait for it ended.',
       retryAfter,
     ),
-  reused: (): Refusal =>
+  /** `difference` is what the first call had, such as "another tenant". */
+  reused: (difference?: string): Refusal =>
     refusal(
       'IDEMPOTENCY_KEY_REUSED',
-      'This key was used for a different request. Repeat that request, or use a new key.',
+      `This key was used ${difference ? `with ${difference}` : 'for a different request, or by another caller'}. ` +
+        'If this is a retry, send it exactly as before: it may have taken effect, and a new key would repeat it.',
     ),
   keyRequired: (where: string): Refusal =>
     refusal('IDEMPOTENCY_KEY_REQUIRED', `An idempotency key is required${where}.`),

@@ -6,18 +6,18 @@ import { Engine } from './engine/engine.js';
 import { Executor } from './engine/executor.js';
 import { Holds } from './engine/holds.js';
 import { Shutdown } from './engine/shutdown.js';
-import type { IdempotencyStore, StoreWarning } from './engine/store.js';
+import { StoreCheck } from './engine/store-check.js';
+import type { IdempotencyStore } from './engine/store.js';
 import { StoreGateway } from './engine/store-gateway.js';
-import { Pauses, settlesWithin } from './engine/timers.js';
+import { Pauses } from './engine/timers.js';
 import type { Transactor } from './engine/transactor.js';
 import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
-import { doubtsOf } from './identity/fingerprint.js';
 import type { HandlerRules } from './identity/selectors.js';
 import { Lookup } from './on-call/lookup.js';
 import { Repair } from './on-call/repair.js';
 import { StepIndex } from './on-call/step-index.js';
-import { Configuration } from './options/configuration.js';
+import { Configuration, type Subject } from './options/configuration.js';
 import { durationInWords } from './options/duration.js';
 import { encryptionKey } from './options/encryption-key.js';
 import type {
@@ -26,7 +26,7 @@ import type {
   IdempotentOptions,
 } from './options/options.js';
 import type { ConfigSnapshot } from './options/snapshot.js';
-import { refuseCall, refuseOptions } from './strict.js';
+import { isWebhook } from './options/webhook.js';
 
 /** A protected handler and the options in effect on it. */
 export interface ProtectedHandler extends Origin {
@@ -47,8 +47,12 @@ export class Runtime {
   readonly holds: Holds;
   readonly pauses = new Pauses();
   readonly handlers: ProtectedHandler[] = [];
+  /** The processes of events, whose store keys may have a context in them. */
+  readonly eventProcesses = new Set<string>();
+  /** Run at shutdown. */
+  readonly cleanUps = new Set<() => void>();
   private readonly shutdown: Shutdown;
-  private storeCheck?: Promise<StoreWarning[]>;
+  private readonly storeCheck: StoreCheck;
 
   constructor(
     private readonly options: IdempotencyOptions,
@@ -57,14 +61,15 @@ export class Runtime {
     logger: IdempotencyLogger,
   ) {
     this.log = new QuietLog(logger);
-    this.configuration = new Configuration(options, store, this.log.warnOnce);
+    this.configuration = new Configuration(options, store);
     this.hub = new EventHub(this.log, options);
     const { storeTimeout } = this.configuration;
     const envelope = options.encryption && encryptionOf(options.encryption);
     const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
     this.shutdown = new Shutdown(gateway);
-    const engine = new Engine(gateway, this.shutdown);
+    this.storeCheck = new StoreCheck(store, this.log);
+    const engine = new Engine(gateway, this.shutdown, this.storeCheck);
     this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
     const index = new StepIndex(gateway, values);
     this.gateway = gateway;
@@ -75,58 +80,38 @@ export class Runtime {
 
   /** Lays a handler's checked options over the module's. */
   rulesFor(
-    name: string,
+    subject: Subject & { readonly name: string },
     { source, route }: Omit<Origin, 'process'>,
     layers: IdempotentOptions[],
   ): HandlerRules & { snapshot: ConfigSnapshot } {
-    const { settings, snapshot } = this.configuration.resolve(source, layers, name);
-    const isStrict = this.configuration.isStrict(layers);
-    if (isStrict && settings.key !== undefined && settings.process === undefined) {
-      refuseOptions(
-        'Its keys would be stored under its name, and a rename would forget them. Set process, such as ' +
-          `process: 'refund'. If it has live keys, keep them with process: '${name}'.`,
-        name,
-      );
-    }
-    const warnOrRefuse = isStrict ? refuseCall : this.log.warnOnce;
+    const { name, defaultProcess = name } = subject;
+    const hasWaitingSender = subject.hasWaitingSender && !isWebhook(layers);
+    const resolved = this.configuration.resolve(source, layers, {
+      ...subject,
+      defaultProcess,
+      hasWaitingSender,
+    });
+    const { settings } = resolved;
     return {
+      ...resolved,
       name,
-      origin: { source, process: settings.process ?? name, ...(route && { route }) },
-      settings,
-      snapshot,
+      origin: { source, process: settings.process ?? defaultProcess, ...(route && { route }) },
       header: settings.header === false ? undefined : settings.header.toLowerCase(),
+      formerProcess: settings.process === undefined && defaultProcess !== name ? name : undefined,
       hasModuleScope: settings.scope === this.options.scope,
-      doubts: doubtsOf(name, warnOrRefuse),
-      warnOnce: this.log.warnOnce,
-      warnOrRefuse,
+      isWebhook: isWebhook(layers),
+      log: this.log,
     };
   }
 
-  /** Says in the log what is in effect, and what looks unsafe. */
-  announce(): void {
-    const { enabled, store, ttl } = this.configuration.snapshot;
-    if (!enabled) return this.log.info('Disabled: everything runs, and the store is not used.');
-
-    const prefix = store.prefix === undefined ? '' : ` under ${JSON.stringify(store.prefix)}`;
-    const reach = store.shared && store.atomic ? '' : ' It is safe within one process only.';
-    this.log.info(
-      `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
-    );
-
-    this.configuration.storeWarnings().forEach(this.log.warnOnce);
-    // Not awaited: a store that is down must not hold up the boot.
-    void this.checkStore().then((found) =>
-      found.forEach(({ message }) => this.log.warnOnce(message)),
-    );
-  }
-
-  /** Under `strict`, rejects if the store's server is set up so that work can run twice. An outage passes. */
-  async refuseUnsafeStore(): Promise<void> {
-    const configs = [this.configuration.snapshot, ...this.handlers.map(({ config }) => config)];
-    if (!configs.some(({ strict, enabled }) => strict && enabled)) return;
-    if (!(await settlesWithin(this.checkStore(), this.configuration.storeTimeout))) return;
-    const risk = (await this.checkStore()).find(({ mayRunTwice }) => mayRunTwice);
-    if (risk) refuseOptions(risk.message);
+  /** Says in the log what is in effect, and checks the store. Gives the fault that was found in time, if any. */
+  async start(): Promise<Error | undefined> {
+    const { snapshot } = this.configuration;
+    this.announce();
+    if (!snapshot.enabled && !this.handlers.some(({ config }) => config.enabled)) return undefined;
+    this.storeCheck.start(snapshot.storeTimeout);
+    await this.storeCheck.pending;
+    return this.storeCheck.fault;
   }
 
   /** Waits for the running attempts to store their results, while the app's clients are still open. */
@@ -136,13 +121,20 @@ export class Runtime {
 
   async close(): Promise<void> {
     await this.shutdown.close();
+    this.cleanUps.forEach((cleanUp) => cleanUp());
     await this.store.onShutdown?.();
     this.hub.events.complete();
   }
 
-  /** Asks once. A store that is down gives no warnings. */
-  private async checkStore(): Promise<StoreWarning[]> {
-    return (await (this.storeCheck ??= this.store.check?.().catch(() => []))) ?? [];
+  private announce(): void {
+    const { enabled, store, ttl } = this.configuration.snapshot;
+    if (!enabled) return this.log.info('Disabled: everything runs, and the store is not used.');
+
+    const prefix = store.prefix === undefined ? '' : ` under ${JSON.stringify(store.prefix)}`;
+    const reach = store.shared && store.atomic ? '' : ' It is safe within one process only.';
+    this.log.info(
+      `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
+    );
   }
 }
 

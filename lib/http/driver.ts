@@ -26,6 +26,8 @@ export interface Driver<Request> {
   onFinished?(): void;
   /** Whether the client hung up before the app had read the body, which Node then throws away. */
   hasLostBody?(): boolean;
+  /** Whether the app's interceptors have yet to end, and may still roll the work back. */
+  hasOpenInterceptors?(): boolean;
   /** False while pipes run. */
   hasHandlerStarted(): boolean;
   /** Whether timeout middleware may have sent this status. */

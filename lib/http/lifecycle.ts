@@ -48,6 +48,8 @@ export type Stage =
 /** Who wrote a response. `unknown` is either a callback of the handler's or timeout middleware. */
 export type Author = 'handler' | 'framework' | 'other' | 'unknown';
 
+export type Failure = 'timeout' | 'error';
+
 export interface State {
   readonly stage: Stage;
   readonly ending?: Ending;
@@ -57,13 +59,15 @@ export interface State {
   readonly answeredBy?: Author;
   /** An interceptor failed after the handler had returned, so an exception filter answers next. */
   readonly isFilterNext?: boolean;
+  /** That failure was no timeout, so the interceptor may have rolled the work back. */
+  readonly isInDoubt?: boolean;
 }
 
 export type Event =
   | { readonly type: 'admitted'; readonly to: 'working' | 'replayed' | 'refused' | 'unprotected' }
   | { readonly type: 'handler-ended'; readonly ending: Ending }
   /** The interceptors above the handler have given a result, failed or unsubscribed. */
-  | { readonly type: 'caller-stopped-waiting'; readonly failed: boolean }
+  | { readonly type: 'caller-stopped-waiting'; readonly failure?: Failure }
   /** An interceptor runs the handler again. */
   | { readonly type: 'retried' }
   | {
@@ -151,7 +155,11 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
     case 'wait-over':
       return change(state, { stage: answersFromCallback(state, style) ? 'overdue' : 'recording' });
     case 'caller-stopped-waiting':
-      return event.failed ? change(state, { isFilterNext: true }) : state;
+      if (!event.failure) return state;
+      return change(state, {
+        isFilterNext: true,
+        isInDoubt: event.failure === 'error' && ending?.kind === 'returned' && style !== 'owns',
+      });
     case 'retried':
       // A try that failed frees the key for the next. One that succeeded keeps it.
       if (author || ending?.kind === 'returned') return state;
@@ -208,5 +216,6 @@ function change(state: State, changes: Partial<State>): State {
     author: changes.author ?? state.author,
     answeredBy: changes.answeredBy ?? state.answeredBy,
     isFilterNext: changes.isFilterNext ?? state.isFilterNext,
+    isInDoubt: changes.isInDoubt || state.isInDoubt,
   };
 }

@@ -1,10 +1,11 @@
 import { IdempotencyConfigError } from '../core/options/config.error.js';
-import { idleOptionWarnings } from '../core/options/idle-options.js';
+import { refuseIdleOptions } from '../core/options/idle-options.js';
 import type { IdempotentOptions } from '../core/options/options.js';
 import { checkOptions } from '../core/options/options.schema.js';
 import type { Settings } from '../core/options/settings.js';
 import type { Runtime } from '../core/runtime.js';
 import { plainRoute, type Protect } from './plain-route.js';
+import { keepJsonBodies } from './request/exact-integers.js';
 import { routeOf } from './route.js';
 
 export interface Mount {
@@ -15,7 +16,7 @@ export interface Mount {
 /** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
 export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
   checkOptions('handler', options, name);
-  const rules = runtime.rulesFor(name, { source: 'http' }, [options]);
+  const rules = runtime.rulesFor({ name, hasWaitingSender: true }, { source: 'http' }, [options]);
   const { settings, snapshot: config, origin } = rules;
   if (settings.header === false && settings.key === undefined) {
     const fix = "With header: false, write where the key is, such as key: 'body.id'.";
@@ -26,8 +27,8 @@ export function mount(runtime: Runtime, name: string, options: IdempotentOptions
       fix,
     });
   }
-  const warnOrRefuse = runtime.configuration.warnOrRefuse([options], name);
-  idleOptionWarnings(options, name, [{ source: 'http', settings }]).forEach(warnOrRefuse);
+  if (settings.enabled) refuseIdleOptions(options, name, [{ source: 'http', settings }]);
+  keepJsonBodies(runtime);
   // A node:http server may ask for its middleware anew on each request.
   if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
     runtime.handlers.push({ name, ...origin, config });

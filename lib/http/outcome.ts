@@ -36,7 +36,7 @@ export type Decision =
   /** `status` is the one that was not cacheable. */
   | { readonly keep: 'nothing'; readonly status?: number };
 
-/** What a key remembers. The handler's own status decides, and a later failure never undoes its success. */
+/** What a key remembers. The handler's own status decides, and a later failure never frees the key. */
 export function decideOutcome(
   { style, ending, response }: Facts,
   cacheable: (status: number) => boolean,
@@ -77,4 +77,9 @@ export function decideOutcome(
     default:
       return { keep: 'nothing' };
   }
+}
+
+/** What timeout middleware and timeout interceptors answer. */
+export function isTimeoutStatus(status: number): boolean {
+  return status === 408 || status === 503 || status === 504;
 }

@@ -1,17 +1,20 @@
+import { executionAsyncResource } from 'node:async_hooks';
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call, Origin } from '../core/engine/call.js';
 import { CallAttempt } from '../core/engine/call-attempt.js';
 import { isRefusal } from '../core/errors.js';
+import { routeName } from '../core/identity/route-name.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import { afterArrivals } from './arrivals.js';
 import type { Driver } from './driver.js';
+import { isTimeoutStatus } from './outcome.js';
 import { PlainContext } from './plain-context.js';
 import { adapterOf } from './platforms/index.js';
 import { ProtectedRequest } from './protected-request.js';
 import { withBodyPreview } from './request/body-preview.js';
 import {
-  claimedTwiceWarning,
+  claimedTwice,
   protectionOf,
   setProtection,
   type Protection,
@@ -44,17 +47,11 @@ export type Protect = (exchange: Exchange) => void;
 export function plainRoute(rules: HandlerRules, route: Route): Protect {
   return (exchange) => {
     const { request, next } = exchange;
-    if (!needsProtection(rules, request)) {
-      request.idempotency ??= new CallAttempt();
-    } else if (protectionOf(request)) {
-      try {
-        rules.warnOrRefuse(claimedTwiceWarning(rules.name));
-      } catch (error) {
-        return next(error);
-      }
-    } else {
+    if (needsProtection(rules, request)) {
+      if (protectionOf(request)) return next(claimedTwice(rules.name));
       return new PlainDriver(rules, route, exchange).start();
     }
+    request.idempotency ??= new CallAttempt();
     next();
   };
 }
@@ -140,18 +137,20 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
   }
 
   mayBeTimeout(status: number): boolean {
-    return status >= 400 && this.exchange.hasTimedOut();
+    if (status >= 400 && this.exchange.hasTimedOut()) return true;
+    // A timeout of the app's own sets no flag, but it answers from a timer's callback.
+    return isTimeoutStatus(status) && executionAsyncResource().constructor?.name === 'Timeout';
   }
 
   private watchForLateUser(): void {
     const { request } = this.exchange;
-    const { name, settings, warnOnce } = this.rules;
+    const { name, settings, log } = this.rules;
     if (settings.scope !== undefined || userOf(request)) return;
     this.response.raw.on('finish', () => {
       if (!userOf(request)) return;
-      warnOnce(
-        `request.user was set after ${name}() had claimed the key. A replay skips that code, so it may go to ` +
-          'another caller. Sign the user in first, or set scope.',
+      log.warnOnce(
+        `request.user was set after ${name}() had claimed the key. A replay skips that code, so it needs ` +
+          'the same headers as the first request. Sign the user in first, or set scope.',
       );
     });
   }
@@ -163,8 +162,13 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     const route = pattern === undefined ? undefined : `${request.method} ${pattern}`;
     const hasOwnProcess = rules.settings.key !== undefined && rules.settings.process === undefined;
     const process = hasOwnProcess
-      ? (route ?? `${request.method} ${splitUrl(request).path}`)
+      ? (route && routeName(route)) || `${request.method} ${splitUrl(request).path}`
       : rules.origin.process;
-    return { ...rules, origin: { source: 'http', process, ...(route && { route }) } };
+    const formerProcess = hasOwnProcess && route !== process ? route : undefined;
+    return {
+      ...rules,
+      formerProcess,
+      origin: { source: 'http', process, ...(route && { route }) },
+    };
   }
 }

@@ -4,7 +4,7 @@ import type { Call } from '../core/engine/call.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
 import { after } from '../core/engine/timers.js';
 import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
-import { isRefusal, refuse, type Refusal } from '../core/errors.js';
+import { isRefusal, refuse, saysTryAgain, type Refusal } from '../core/errors.js';
 import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
@@ -15,6 +15,7 @@ import {
   START,
   transition,
   type Event,
+  type Failure,
   type State,
 } from './lifecycle.js';
 import { decideOutcome, type Decision, type Ending } from './outcome.js';
@@ -34,6 +35,9 @@ const FRAMEWORK_GRACE = 1000;
 
 /** A stream that has outgrown `maxResponseSize` gets this long to end, which saves a second write to the store. */
 const OVERSIZE_GRACE = 1000;
+
+/** The handler has returned another service's "still running" as its own result. */
+const PASSED_ON: Decision = { keep: 'nothing', status: 409 };
 
 /** What a request has while it holds its key. */
 interface Holding {
@@ -84,9 +88,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     this.handlerEnded(ending);
   }
 
-  callerStoppedWaiting({ failed = false } = {}): void {
+  callerStoppedWaiting(failure?: Failure): void {
     if (!this.state.ending) this.holding.capture.noteHandlerHead();
-    this.on({ type: 'caller-stopped-waiting', failed });
+    this.on({ type: 'caller-stopped-waiting', failure });
   }
 
   /** Resolves when another try may ask for the key. */
@@ -263,15 +267,24 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     if (state.stage === 'lingering') {
       const { lease, style } = this.route;
       const wait = answersFromCallback(state, style) ? lease : Math.min(lease, FRAMEWORK_GRACE);
-      this.lingerTimer = after(wait, () => this.on({ type: 'wait-over' })).unref();
+      this.lingerTimer = after(wait, () => this.endLingering()).unref();
     } else if (state.stage === 'overdue') {
       this.giveUpWaiting();
     } else if (state.stage === 'recording') {
       const decision = this.decide();
       const { capture, record } = this.holding;
       if (decision.keep === 'nothing') record(decision);
-      else record({ record: recordOf(decision, state, capture, this.route, this.call) });
+      else {
+        const kept = recordOf(decision, state, capture, this.route, this.call);
+        record({ record: kept, isInDoubt: state.isInDoubt });
+      }
     }
+  }
+
+  private endLingering(): void {
+    const isTooSoon = this.driver.hasOpenInterceptors?.() && !this.holding.attempt.signal.aborted;
+    if (isTooSoon) this.lingerTimer?.refresh();
+    else this.on({ type: 'wait-over' });
   }
 
   private updateDeadline(): void {
@@ -291,7 +304,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     if (awaitsCallback(state, this.route.style)) {
       return state.answeredBy !== 'unknown' && !this.driver.hasLostBody?.();
     }
-    const mayRollBack = !state.ending && this.holding.attempt.tx !== undefined;
+    const mayRollBack = state.ending
+      ? state.isInDoubt || (state.author !== 'handler' && this.driver.hasOpenInterceptors?.())
+      : this.holding.attempt.tx !== undefined;
     return !mayRollBack && this.decide().keep !== 'nothing';
   }
 
@@ -308,13 +323,14 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     const { route, process } = this.call.origin;
     this.route.warnOnce(
       `A request to ${route ?? process} was answered with a timeout's status, and its handler gave no other answer within ` +
-        'one lease. Its key becomes abandoned, so a retry may run it again. In Nest, await the work in the handler. Otherwise raise lease.',
+        'one lease. Its key becomes abandoned. In Nest, await the work in the handler. Otherwise raise lease.',
     );
   }
 
-  /** An error for a body that never arrived says nothing of the request that the retry will bring. */
   private isCacheable(status: number): boolean {
-    return this.route.cacheable(status) && !(status >= 400 && this.driver.hasLostBody?.());
+    if (!this.route.cacheable(status)) return false;
+    // An error for a body that never arrived says nothing of the request that the retry will bring.
+    return status < 400 || !(this.driver.hasLostBody?.() || this.holding.capture.saysTryAgain());
   }
 
   private get isDecided(): boolean {
@@ -327,6 +343,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   }
 
   private decide(ending = this.state.ending): Decision {
+    if (ending?.kind === 'returned' && saysTryAgain(ending.value)) return PASSED_ON;
     const response = responseFactsOf(this.state, this.holding.capture);
     const facts = { style: this.route.style, ending, response };
     return decideOutcome(facts, (status) => this.isCacheable(status));

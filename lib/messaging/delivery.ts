@@ -20,7 +20,7 @@ export async function deliver(
 ): Promise<Ending | NoKey> {
   const { executor, holds, pauses } = runtime;
   const { holdsThrough, isLastCopy } = message.redelivery;
-  const warn = (text: string): void => rules.warnOnce(`${rules.name} ${text}`);
+  const warn = (text: string): void => rules.log.warnOnce(`${rules.name} ${text}`);
   const custody = message.takeCustody?.({ policy: rules.settings, pauses, caller, warn }) ?? {};
   const isRecalled = (): boolean =>
     custody.isRecalled?.() === true || (caller.hasLeft && !isLastCopy);

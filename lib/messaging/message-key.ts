@@ -1,52 +1,84 @@
 import { isUtf8 } from 'node:buffer';
+import { isFailedLookup } from '../core/callbacks.js';
 import type { Call } from '../core/engine/call.js';
-import { refuse } from '../core/errors.js';
-import { consumerCall, type Consumed } from '../core/identity/consumer-call.js';
+import { IdempotencyError, refuse } from '../core/errors.js';
+import { consumerCall, type Consumed, type Sent } from '../core/identity/consumer-call.js';
 import { acceptKey, select, type HandlerRules } from '../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../core/maybe-async.js';
+import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import type { Message } from './message.js';
 
 /** What a decoder puts in the place of bytes that are not UTF-8. */
 export const LOST_BYTES = '\uFFFD';
 
-type KeySource = Omit<Message, 'redelivery'>;
+type KeySource = Omit<Message, 'redelivery'> & Partial<Pick<Message, 'redelivery'>>;
 
-/** Reduces a message to a call, or to nothing if it has no key. */
+/** Reduces a message to a call, or to nothing if it is to run unprotected. */
 export function callOfMessage(
   rules: HandlerRules,
   message: KeySource,
   consumed: Consumed,
 ): MaybeAsync<Call | undefined> {
   if (!rules.settings.enabled) return undefined;
-  const read = (value: unknown): unknown => (message.readKey ? message.readKey(value) : value);
-  const picked =
-    rules.settings.key === undefined
-      ? defaultKey(rules, message, read)
-      : andThen(select(rules, 'key', consumed.inputs), read);
-  return andThen(picked, (given) => {
-    const key = acceptKey(rules, given);
-    if (key === undefined) return undefined;
-    if (typeof given === 'string' && given.includes(LOST_BYTES)) {
-      rules.warnOrRefuse(
-        `A key of ${rules.name} holds bytes that were lost when they were read as text, so different ids may share it. ` +
-          'Send the id as text, such as hex.',
-      );
-    }
-    return consumerCall(rules, key, consumed);
-  });
+  if (consumed.kind === 'event') return callOfEvent(rules, message, consumed);
+  return andThen(
+    sentWith(rules, message, consumed),
+    (sent) => sent && consumerCall(rules, sent, consumed),
+  );
 }
 
-/** The payload's `idempotencyKey`, or else the transport's header, or else what the transport has. */
-function defaultKey(
-  { header, settings }: HandlerRules,
+/** An event that cannot be deduplicated runs, unless the app has asked for a refusal and a broker will keep it. */
+async function callOfEvent(
+  declared: HandlerRules,
   message: KeySource,
-  read: (value: unknown) => unknown,
-): unknown {
-  return (
+  consumed: Consumed,
+): Promise<Call | undefined> {
+  const { name, log, given, settings } = declared;
+  const { required = false, onAbandoned = 'retry' } = given;
+  // A handler of requests may be sent an event.
+  const rules = { ...declared, settings: { ...settings, required, onAbandoned } };
+  const ran = `${name} ran a message that it could not deduplicate.`;
+  let mayRefuse = required;
+  try {
+    let sent = sentWith(rules, message, consumed);
+    if (isPromise(sent)) sent = await sent;
+    mayRefuse ||= settings.strict;
+    if (sent) return await consumerCall(rules, sent, consumed);
+    if (given.required === false) return undefined;
+    if (settings.key !== undefined) log.error(ran, `${ran} Its key option yielded nothing.`);
+    else log.warnOnce(`${ran} It had no key. Set key, or required: false if that is intended.`);
+  } catch (error) {
+    const isOurs = error instanceof IdempotencyError && !isFailedLookup(error);
+    if (!isOurs || (mayRefuse && !message.redelivery?.isLastCopy)) throw error;
+    log.error(ran, `${ran} ${error.message}`);
+  }
+  return undefined;
+}
+
+function sentWith(
+  rules: HandlerRules,
+  message: KeySource,
+  { kind, inputs }: Consumed,
+): MaybeAsync<Sent | undefined> {
+  const { settings, header } = rules;
+  const headers = (): Iterable<[string, unknown]> => message.headers?.() ?? [];
+  const read = (value: unknown): unknown => (message.readKey ? message.readKey(value) : value);
+  const accept = (given: unknown, isBrokersId = false): Sent | undefined => {
+    if (typeof given === 'string' && given.includes(LOST_BYTES)) {
+      throw refuse.keyInvalid(
+        'holds bytes that were lost when they were read as text. Send it as text, such as hex',
+      );
+    }
+    const key = acceptKey(rules, given, kind === 'event');
+    return key && { key, isBrokersId, headers };
+  };
+  if (settings.key !== undefined) {
+    return andThen(select(rules, 'key', inputs), (picked) => accept(read(picked)));
+  }
+  const own =
     read((message.payload as { idempotencyKey?: unknown } | undefined)?.idempotencyKey) ??
-    (header && headerValue(message.headers?.() ?? [], header)) ??
-    read(message.spareKey?.(settings.required))
-  );
+    (header && headerValue(headers(), header));
+  if (own !== undefined && own !== null) return accept(own);
+  return accept(read(message.spareKey?.(settings.required)), kind === 'event');
 }
 
 function headerValue(headers: Iterable<[string, unknown]>, header: string): unknown {

@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import type { Pauses } from '../core/engine/timers.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import type { Settings } from '../core/options/settings.js';
@@ -72,6 +73,8 @@ export interface Message {
   readonly isAwaited?: boolean;
   /** Whether the sender is answered with the refusal that led to `outcome`. By default, if it `isAwaited`. */
   hearsRefusal?(outcome: DeliveryOutcome): boolean;
+  /** What it was sent to, such as a topic or a routing key. */
+  readonly pattern?: string;
   /** Where an operator can find the message again. */
   readonly place?: string;
   /** Where the key is if the payload has none, as pairs of name and value. */
@@ -81,4 +84,11 @@ export interface Message {
   /** Undoes what the transport's decoding has done to a key. */
   readKey?(decoded: unknown): unknown;
   takeCustody?(terms: Terms): Custody;
+}
+
+/** Whether a handler that listens to these gets messages of several patterns: a list, or one with a wildcard. */
+export function areManyPatterns(patterns: unknown): boolean {
+  const [first, ...others] = [patterns].flat();
+  if (others.length > 0 || types.isRegExp(first)) return true;
+  return typeof first === 'string' && /\*|(?:^|[./:])[>#+](?:$|[./:])/.test(first);
 }

@@ -83,7 +83,7 @@ export async function tryDelivery(
       return emitted;
     },
   };
-  const hooks = isEvent ? { recordIf: settings.recordIf, strict: settings.strict } : settings;
+  const hooks = isEvent ? { recordIf: settings.recordIf } : settings;
   const work = executor.withHooks(plainWork, EMISSIONS, hooks, name);
 
   let call: Call | undefined;

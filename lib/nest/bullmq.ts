@@ -17,7 +17,7 @@ export type PostponableJob = Pick<Job, 'moveToDelayed' | 'token'>;
  * @example
  * ```ts
  * process(job: Job<Order>) {
- *   return postponeIfRefused(job, () => this.idempotency.execute(job.data.id, () => this.ship(job.data)));
+ *   return postponeIfRefused(job, () => this.idempotency.execute(job.data.id, () => this.ship(job.data), { process: 'ship' }));
  * }
  * ```
  */

@@ -6,15 +6,18 @@ import {
   type ExecutionContext,
   type NestInterceptor,
 } from '@nestjs/common';
-import { defer, mergeAll, type Observable } from 'rxjs';
-import { misuse } from '../core/errors.js';
+import { from, mergeAll, type Observable } from 'rxjs';
+import { misuse, refuse } from '../core/errors.js';
+import { Runtime } from '../core/runtime.js';
+import { aroundInterceptors, insideInterceptors, refusals } from './app-interceptors.js';
+import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
 import { passDelivered } from './delivered.js';
-import { starterOf } from './handler-entry.js';
+import { starterOf, type StartHandler } from './handler-entry.js';
 import { handleMessage } from './message.js';
 import { handleMutation } from './mutation.js';
-import { refusals, upholdRefusal } from './refusals.js';
 import { RouteDriver } from './route-driver.js';
+import { throwRefusal } from './spell-refusal.js';
 
 /** How each message or mutation that is under way will be claimed. */
 const claims = new WeakMap<ExecutionContext, (next: CallHandler) => Observable<unknown>>();
@@ -48,14 +51,27 @@ export class CallInterceptor implements NestInterceptor {
     if (!handler) return next.handle();
     if (handler.consumer) return passDelivered(handler, context, next);
     const { runtime } = this.registry;
-    claims.set(context, (rest) => {
-      const start = starterOf(handler, rest);
-      return handler.origin.source === 'graphql'
-        ? defer(() => handleMutation(runtime, handler, context, start)).pipe(mergeAll())
+    const claim = (start: StartHandler): Observable<unknown> =>
+      handler.origin.source === 'graphql'
+        ? from(handleMutation(runtime, handler, context, start)).pipe(mergeAll())
         : handleMessage(runtime, handler, context, start);
-    });
-    return upholdRefusal(context, next.handle());
+    claims.set(context, (rest) => insideInterceptors(context, starterOf(handler, rest), claim));
+    return aroundCall(runtime, handler, context, next);
   }
+}
+
+/** For each of our interceptors that has the app's own between it and the claim of a message or a mutation. */
+export function aroundCall(
+  { hub }: Runtime,
+  { origin, settings }: Handler,
+  context: ExecutionContext,
+  next: CallHandler,
+): Observable<unknown> {
+  return aroundInterceptors(context, next, () => {
+    const refusal = refuse.claimLost(settings.retryAfter);
+    hub.refused(refusal, origin);
+    return throwRefusal(refusal, context);
+  });
 }
 
 /** The last interceptor of a protected handler. It holds no state, since apps in one process share classes. */

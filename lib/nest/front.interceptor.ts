@@ -1,16 +1,26 @@
 import type { NestInterceptor } from '@nestjs/common';
-import { tap, type Observable } from 'rxjs';
-import { upholdRefusal } from './refusals.js';
+import { catchError, Observable } from 'rxjs';
+import { failureOf, resultsOf, whileOpen } from './app-interceptors.js';
+import { aroundCall } from './claim.interceptor.js';
+import { HandlerRegistry } from './discovery/registry.js';
 import { RouteDriver } from './route-driver.js';
 
 /** Sees what the app's global interceptors do, if any come before ours. It is registered only then. */
-export const frontInterceptor: NestInterceptor = {
-  intercept(context, next): Observable<unknown> {
-    // What a filter writes next is no answer of a handler that still works in a callback.
-    const noteFailure = (): void => {
-      if (context.getType() !== 'http') return;
-      RouteDriver.of(context.getArgByIndex(0))?.holder?.callerStoppedWaiting({ failed: true });
-    };
-    return upholdRefusal(context, next.handle()).pipe(tap({ error: noteFailure }));
-  },
-};
+export function frontInterceptor(registry: HandlerRegistry): NestInterceptor {
+  return {
+    intercept(context, next): Observable<unknown> {
+      const handler = registry.find(context);
+      if (!handler || handler.origin.source === 'method') return next.handle();
+      if (!handler.route) return aroundCall(registry.runtime, handler, context, next);
+      return whileOpen(context, resultsOf(context, next.handle())).pipe(
+        catchError((error: unknown) => {
+          const driver = RouteDriver.of(context.getArgByIndex(0));
+          // The client has its answer, and a filter would write a second.
+          if (driver?.hasSentReplay) return [undefined];
+          driver?.holder?.callerStoppedWaiting(failureOf(error));
+          throw error;
+        }),
+      );
+    },
+  };
+}

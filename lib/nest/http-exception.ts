@@ -1,5 +1,12 @@
+import { inspect } from 'node:util';
 import { BadRequestException, HttpException } from '@nestjs/common';
-import { isRefusal, type IdempotencyError, type RefusalCode } from '../core/errors.js';
+import {
+  isRefusal,
+  mentionsTryAgain,
+  saysTryAgain,
+  type IdempotencyError,
+  type RefusalCode,
+} from '../core/errors.js';
 import type { Ending } from '../http/outcome.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
@@ -75,7 +82,9 @@ export function endingOf(error: unknown, hasClientHungUp: boolean): Ending {
   if (hasClientHungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
     return { kind: 'cut-off' };
   }
-  return error instanceof HttpException
-    ? { kind: 'declined', status: error.getStatus(), body: error.getResponse() }
-    : { kind: 'failed' };
+  if (!(error instanceof HttpException)) return { kind: 'failed' };
+  const body = error.getResponse();
+  // The app's filter may leave the code out of the response.
+  const isPassedOn = saysTryAgain(error.cause) || mentionsTryAgain(inspect(body));
+  return isPassedOn ? { kind: 'withdrawn' } : { kind: 'declined', status: error.getStatus(), body };
 }

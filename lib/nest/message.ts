@@ -9,6 +9,7 @@ import { callOfMessage } from '../messaging/message-key.js';
 import type { Caller } from '../messaging/message.js';
 import { describeMessage } from '../messaging/transports/index.js';
 import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
+import { refusals } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import type { StartHandler } from './handler-entry.js';
@@ -16,7 +17,6 @@ import { stateOf } from './internals/call-state.js';
 import { takesOnlyPayload } from './internals/metadata.js';
 import { wasEmitted } from './internals/rpc-servers.js';
 import { keepPromise } from './promised-replays.js';
-import { refusals } from './refusals.js';
 
 export function handleMessage(
   runtime: Runtime,
@@ -91,10 +91,17 @@ export function messageOf(context: ExecutionContext, isEvent = false): RpcMessag
 export function callOfRpc(
   handler: Handler,
   context: ExecutionContext,
-  message = messageOf(context),
+  message = messageOf(context, handler.isEvent),
 ): MaybeAsync<Call | undefined> {
   const { payload } = message;
-  return callOfMessage(handler, message, { inputs: [payload, context], whole: payload, context });
+  return callOfMessage(handler, message, {
+    kind: message.isAwaited ? 'request' : 'event',
+    inputs: [payload, context],
+    whole: payload,
+    payload,
+    pattern: handler.hasManyPatterns ? message.pattern : undefined,
+    context,
+  });
 }
 
 function cannotConverse({ name }: Handler): Error {

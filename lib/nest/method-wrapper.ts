@@ -8,7 +8,7 @@ import { attemptIndexOf, wrappers } from './discovery/declarations.js';
 import { enterHandler } from './handler-entry.js';
 import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
 import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
-import { callMethod } from './method.js';
+import { callDecorators, callMethod } from './method.js';
 import { RouteDriver } from './route-driver.js';
 
 /** Nest prints this description if it cannot inject the property. */
@@ -30,7 +30,7 @@ export function injectRegistry(owner: object): void {
  * transaction. On a provider's method, which no interceptor reaches, it is the whole protection. The decorator
  * applies it, since BullMQ and the scheduler take hold of methods before any discovery could.
  */
-export function wrapMethod(owner: object, name: string, method: Method): Method {
+export function wrapMethod(owner: object, name: string, method: Method, isAdded = false): Method {
   const wrapper: Method = function (...args) {
     const count = wrappers.get(wrapper)?.routeParameters;
     const request = count === undefined ? undefined : entryRequestIn(args);
@@ -43,6 +43,7 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
     if (registry && isMock(registry)) return method.apply(this, withAnAttempt(args, owner, name));
     const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
     if (registry && handler?.origin.source === 'method') {
+      if (isAdded) return callDecorators(handler, method.bind(this, ...args));
       return withDelivered(handler, (delivered) =>
         callMethod(registry, handler, method.bind(this), args, delivered),
       );
@@ -62,7 +63,7 @@ export function wrapMethod(owner: object, name: string, method: Method): Method 
 export function wrapOutermost(holder: object, name: string): Method {
   const method = Reflect.get(holder, name) as Method;
   if (wrappers.has(method)) return method;
-  const wrapper = wrapMethod(holder, name, method);
+  const wrapper = wrapMethod(holder, name, method, true);
   Object.defineProperty(holder, name, { value: wrapper });
   return wrapper;
 }

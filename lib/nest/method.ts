@@ -1,6 +1,10 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
+import { Enclosure } from '../core/engine/enclosure.js';
 import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
+import { refuse } from '../core/errors.js';
+import type { Consumed } from '../core/identity/consumer-call.js';
 import { isPromise } from '../core/maybe-async.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage } from '../messaging/message-key.js';
@@ -8,6 +12,26 @@ import type { Ending } from '../messaging/try.js';
 import { attemptIndexOf } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import type { HandlerRegistry } from './discovery/registry.js';
+
+/** Started only for a method that has other decorators above `@Idempotent()`. */
+const decorators = new AsyncLocalStorage<{ handler: Handler; enclosure: Enclosure }>();
+
+/**
+ * Calls those decorators. They are part of the work, so the key waits for them. The claim is still made
+ * below them, since one may check the caller's rights, or set the tenant.
+ */
+export async function callDecorators(handler: Handler, call: () => unknown): Promise<unknown> {
+  const enclosure = new Enclosure();
+  let value: unknown;
+  try {
+    value = await decorators.run({ handler, enclosure }, call);
+  } catch (error) {
+    await enclosure.end('undone');
+    throw error;
+  }
+  if (await enclosure.end('stands')) return value;
+  throw refuse.claimLost(handler.settings.retryAfter);
+}
 
 /** Calls a provider's method once per key. If a queue library has called it, the answer settles the message. */
 export async function callMethod(
@@ -19,20 +43,29 @@ export async function callMethod(
 ): Promise<unknown> {
   const { name, settings, member, consumer } = handler;
   const attemptIndex = attemptIndexOf(member);
-  const operation = (attempt: Attempt): unknown =>
-    method(
+  const around = decorators.getStore();
+  const operation = async (attempt: Attempt): Promise<unknown> => {
+    const value: unknown = await method(
       ...(attemptIndex === undefined
         ? args
         : Object.assign([...args], { [attemptIndex]: attempt })),
     );
+    // Only now, since a decorator that has timed out has not undone the work.
+    if (around?.handler === handler) (attempt as RunningAttempt).encloseIn(around.enclosure);
+    return value;
+  };
   const whole = args.filter((_, index) => index !== attemptIndex);
 
-  const warn = (advice: string): void => handler.warnOnce(`${name} ${advice}`);
+  const warn = (advice: string): void => handler.log.warnOnce(`${name} ${advice}`);
   const message = consumer?.describe(delivered, { providers, warn });
   if (!consumer || !message) {
     let call: Call | undefined;
     try {
-      const pending = callOfMessage(handler, { payload: args[0] }, { inputs: args, whole });
+      const pending = callOfMessage(
+        handler,
+        { payload: args[0] },
+        { kind: 'direct', inputs: args, whole, ...jobIn(args) },
+      );
       call = isPromise(pending) ? await pending : pending;
       return (await runtime.executor.execute(call, operation, settings, name)).value;
     } catch (error) {
@@ -52,7 +85,15 @@ export async function callMethod(
   const compared = delivered === args ? (message.content ?? whole) : whole;
   const ending = await deliver(runtime, handler, message, {
     isEvent: consumer.isEvent,
-    call: () => callOfMessage(handler, message, { inputs: args, whole: compared }),
+    call: () =>
+      callOfMessage(handler, message, {
+        kind: consumer.isRequest ? 'request' : 'event',
+        inputs: args,
+        whole: compared,
+        payload: message.payload,
+        pattern: message.pattern,
+        ...jobIn(args),
+      }),
     handle,
   });
   const answer = (given: Ending): unknown =>
@@ -63,4 +104,11 @@ export async function callMethod(
   } catch (error) {
     return answer({ outcome: 'failed', error });
   }
+}
+
+/** A job of BullMQ or Bull is an event, whichever of our decorators its processor has. */
+function jobIn([first]: unknown[]): Partial<Consumed> | undefined {
+  const { name, data, moveToFailed } = Object(first) as Record<string, unknown>;
+  if (typeof moveToFailed !== 'function' || typeof name !== 'string') return undefined;
+  return { kind: 'event', pattern: name, payload: data, whole: [data] };
 }

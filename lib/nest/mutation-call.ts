@@ -1,16 +1,17 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../core/engine/call.js';
 import { misuse } from '../core/errors.js';
-import { scopeText, storeKeyOf, subKeyOf } from '../core/identity/keys.js';
+import { readScope, subKeyOf } from '../core/identity/keys.js';
 import {
   acceptKey,
   pickFingerprint,
   pickTenant,
   select,
+  storeKeysOf,
   type HandlerRules,
 } from '../core/identity/selectors.js';
 import { identifyCaller, type Caller } from '../http/request/caller.js';
-import { fingerprintExactly } from '../http/request/exact-integers.js';
+import { comparisonOf } from '../http/request/comparison.js';
 import { parseHeaderKey } from '../http/request/header-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
 
@@ -36,7 +37,7 @@ export async function callOfMutation(
   // Not `getArgs()`, which means something else on the GqlExecutionContext that a guard may have.
   const args = context.getArgByIndex<Record<string, unknown>>(1);
   const graphqlContext = context.getArgByIndex<GraphqlContext>(2);
-  const { path } = context.getArgByIndex<{ path: Path }>(3);
+  const { path, fieldName } = context.getArgByIndex<{ path: Path; fieldName: string }>(3);
   const { req, request: ownRequest, reply } = graphqlContext;
   // Over a WebSocket, `req` is something else.
   const request = [req, ownRequest, reply?.request].find((candidate) => candidate?.headers);
@@ -52,27 +53,46 @@ export async function callOfMutation(
   const user = (request && userOf(request)) ?? graphqlContext.user;
   // The module's scope is the routes' too, so it is written for a request.
   const scopeInputs = request && rules.hasModuleScope ? [request, context] : inputs;
-  const { scope, credentials } = await (request
+  const caller = await (request
     ? identifyCaller(rules, { headers: request.headers, user }, scopeInputs)
     : callerWithoutRequest(rules, inputs));
+
   const { fingerprint: picker } = settings;
   const picked =
     typeof picker === 'boolean' ? picker && otherArgs : await pickFingerprint(rules, inputs);
-  return {
+  const { storeKey, formerKey = storeKey } = storeKeysOf(
+    rules,
+    { tenant, scope: caller.scope },
     key,
-    storeKey: subKeyOf(storeKeyOf({ tenant, scope }, origin.process, key), 'field', pathText(path)),
-    fingerprint: fingerprintExactly([picked, credentials], request, rules.doubts),
+  );
+  // One header serves every field of a request, so only the alias tells two of them apart.
+  const field = argumentKey === undefined || argumentKey === null ? pathText(path) : fieldName;
+  const [own, former] = [
+    subKeyOf(storeKey, 'field', field),
+    subKeyOf(formerKey, 'field', pathText(path)),
+  ];
+  return {
+    key: key.text,
+    storeKey: own,
+    formerKey: former === own ? undefined : former,
+    ...comparisonOf(rules, {
+      key,
+      tenant,
+      caller,
+      parts: [picked],
+      request,
+      holder: graphqlContext,
+    }),
     policy: settings,
     origin,
-    hasScope: scope !== undefined,
   };
 }
 
 async function callerWithoutRequest(rules: HandlerRules, inputs: unknown[]): Promise<Caller> {
-  const { settings, name, doubts } = rules;
+  const { settings, name } = rules;
   if (settings.scope === false) return {};
-  const scope = settings.scope && scopeText(await select(rules, 'scope', inputs), doubts);
-  if (scope !== undefined) return { scope };
+  const scope = settings.scope && readScope(await select(rules, 'scope', inputs));
+  if (scope) return { scope };
   throw misuse(
     `The GraphQL context of ${name} has no request to tell callers apart. Put req in the context, or set scope.`,
   );

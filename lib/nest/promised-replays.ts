@@ -20,7 +20,9 @@ export function promisedReplay(context: ExecutionContext, handler: HandlerRules)
 }
 
 export function isSameCall(one: Call, other: Call | undefined): boolean {
-  return one.storeKey === other?.storeKey && one.fingerprint === other.fingerprint;
+  const identity = (call?: Call): string =>
+    String([call?.storeKey, call?.fingerprint, call?.context?.digests]);
+  return identity(one) === identity(other);
 }
 
 /** The call to perform, given what it has turned out to be once all the guards have run. */
@@ -35,12 +37,12 @@ export function keepPromise(
     const promised = promisedReplay(context, handler);
     if (promised && isSameCall(promised, call)) return promised;
     if (promised ?? forecast.call?.storeKey !== call?.storeKey) {
-      handler.warnOnce(
+      handler.log.warnOnce(
         `A call of ${handler.name} changed after a guard had asked willReplay(), so its retries are not let through. ` +
           'Put that guard after those that set the user and the tenant.',
       );
     } else if (call && !call.hasScope) {
-      handler.warnOnce(
+      handler.log.warnOnce(
         `willReplay() is false on ${handler.name}, because its caller has no scope. ` +
           'For its retries to pass that guard, set scope to what identifies the caller.',
       );

@@ -2,7 +2,6 @@ import { Inject, Injectable, type ExecutionContext } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import type { Call } from '../core/engine/call.js';
 import { misuse } from '../core/errors.js';
-import { doubtsOf } from '../core/identity/fingerprint.js';
 import type { CallContext } from '../core/options/options.js';
 import type { Runtime } from '../core/runtime.js';
 import { protectionOf } from '../http/request/protection.js';
@@ -88,6 +87,5 @@ export class ReplayForecaster {
 /** A later guard may yet sign the user in, so what is missing now is no cause for a warning. */
 function muted(handler: Handler): Handler {
   const ignore = (): void => undefined;
-  const doubts = doubtsOf(handler.name, ignore);
-  return { ...handler, doubts, warnOnce: ignore, warnOrRefuse: ignore };
+  return { ...handler, log: { warnOnce: ignore, error: ignore } };
 }

@@ -14,11 +14,11 @@ import { withdrawRefusal } from '../http/response/problem.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
+import { awaitPromises, failureOf, refusals, whileOpen } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 import { starterOf } from './handler-entry.js';
 import { IdempotencyHttpException, toHttpException } from './http-exception.js';
 import { HandleLater } from './internals/handle-later.js';
-import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 import { RouteTry, type Tries } from './route-try.js';
 
@@ -38,6 +38,8 @@ export class RouteDriver implements Protection, Tries {
   hasHandlerStarted = false;
   /** By timeout middleware, before the handler could start. */
   wasAnsweredEarly = false;
+  /** The client has the recorded bytes, so nothing may write to the response again. */
+  hasSentReplay = false;
   private readonly request: HttpRequest;
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly routeStatus: number;
@@ -47,7 +49,6 @@ export class RouteDriver implements Protection, Tries {
   private isWatched = false;
   /** Set if there are interceptors between the global one and the innermost. */
   private replayPast?: ReplayPast;
-  private hasSentReplay = false;
   private hasRefusalHead = false;
   private isInsideTransaction = false;
 
@@ -79,8 +80,8 @@ export class RouteDriver implements Protection, Tries {
     { isInnermost, isWatched }: Record<'isInnermost' | 'isWatched', boolean>,
   ): Observable<unknown> {
     this.isWatched = isWatched;
-    if (isInnermost) return this.claim(next);
     this.hasSentReplay = false;
+    if (isInnermost) return this.claim(next);
     const later = new HandleLater(next);
     return new Observable((outside) => {
       const replayPast: ReplayPast = (record, inner) => {
@@ -93,7 +94,8 @@ export class RouteDriver implements Protection, Tries {
         inner.complete();
       };
       this.replayPast = replayPast;
-      const subscription = later.handle().subscribe(this.relayTo(outside));
+      const results = whileOpen(this.context, later.handle().pipe(awaitPromises()));
+      const subscription = results.subscribe(this.relayTo(outside));
       return () => void (this.hasSentReplay || subscription.unsubscribe());
     });
   }
@@ -150,7 +152,7 @@ export class RouteDriver implements Protection, Tries {
       },
       error: (error: unknown) => {
         if (this.hasSentReplay) return;
-        this.holder?.callerStoppedWaiting({ failed: true });
+        this.holder?.callerStoppedWaiting(failureOf(error));
         outside.error(this.toException(error));
       },
       complete: () => unlessRefused(() => outside.complete()),
@@ -162,6 +164,7 @@ export class RouteDriver implements Protection, Tries {
     discardUploads(this.request, this.startedAt);
     if (replay.kind === 'response') {
       if (this.replayPast) return this.replayPast(replay, chain);
+      this.hasSentReplay = true;
       return replayResponse(this.response, replay, chain, this.isWatched);
     }
     if (replay.kind === 'error') {
@@ -177,7 +180,7 @@ export class RouteDriver implements Protection, Tries {
   fail(error: unknown, chain: Subscriber<unknown>): void {
     discardUploads(this.request, this.startedAt);
     // What a filter writes next is no answer of an earlier try's handler.
-    this.holder?.callerStoppedWaiting({ failed: true });
+    this.holder?.callerStoppedWaiting('error');
     chain.error(this.toException(error, { isShared: this.holder !== undefined }));
   }
 

@@ -5,16 +5,15 @@ import type { Call, Origin } from '../core/engine/call.js';
 import type { RunningAttempt } from '../core/engine/work.js';
 import type { MaybeAsync } from '../core/maybe-async.js';
 import type { Driver } from '../http/driver.js';
+import { isTimeoutStatus } from '../http/outcome.js';
 import type { ProtectedRequest } from '../http/protected-request.js';
 import { isGone } from '../http/response/connection.js';
 import { isFailing } from '../http/response/detach.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
+import { isOpen } from './app-interceptors.js';
 import type { StartHandler } from './handler-entry.js';
 import { endingOf } from './http-exception.js';
-
-/** What timeout middleware answers. */
-const TIMEOUT_STATUSES = new Set([408, 503, 504]);
 
 /** What the tries of one request share. */
 export interface Tries {
@@ -100,12 +99,16 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
     if (driver.attempt === this.attempt) driver.holder = driver.attempt = undefined;
   }
 
+  hasOpenInterceptors(): boolean {
+    return isOpen(this.context);
+  }
+
   hasHandlerStarted(): boolean {
     return this.driver.hasHandlerStarted;
   }
 
   mayBeTimeout(status: number): boolean {
-    return TIMEOUT_STATUSES.has(status);
+    return isTimeoutStatus(status);
   }
 
   // What the handler gives.

@@ -3,6 +3,7 @@ import type { Call } from '../core/engine/call.js';
 import { CallAttempt, type Protection, type Transacting } from '../core/engine/call-attempt.js';
 import { DONE } from '../core/engine/record.js';
 import { refuseObservable } from '../core/engine/work.js';
+import { QuietLog } from '../core/events/quiet-log.js';
 import { serviceCall } from '../core/identity/service-call.js';
 import { resolveSettings } from '../core/options/settings.js';
 
@@ -53,7 +54,12 @@ export function createTestAttempt<Tx = unknown>({
 }
 
 function callOf(key: string): Call {
-  return serviceCall(key, resolveSettings('service', [{ keyMaxLength: 0 }]), {}, warn) as Call;
+  return serviceCall(
+    key,
+    resolveSettings('service', [{ keyMaxLength: 0 }]),
+    {},
+    new QuietLog(console),
+  ) as Call;
 }
 
 function inTransaction(tx: unknown): Transacting {
@@ -89,8 +95,4 @@ function claimOf(
     },
     steps: { run, runInTransaction: (name, transact) => run(name, transact as () => never) },
   };
-}
-
-function warn(message: string): void {
-  console.warn(`[idempotency] ${message}`);
 }

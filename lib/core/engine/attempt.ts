@@ -5,13 +5,13 @@ import type { Class } from './values.js';
 export interface StepOptions {
   /**
    * The class of the step's value, so that it is an instance of that class on a retry too.
-   * @default none: an instance comes back as plain data, unless the codec lists its class
+   * @default the class, where the library can find it
    */
   type?: Class;
   /**
    * Use `true` for a step that writes to the database: it is given the transaction, and its record
    * commits or rolls back with it. Use `false` for an effect elsewhere, such as a charge: its
-   * record stays after a rollback. Inside a transaction, leaving this out logs a warning.
+   * record stays after a rollback. Inside a transaction, it must be set.
    * @default false
    */
   transactional?: boolean;

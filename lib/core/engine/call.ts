@@ -4,7 +4,6 @@ import type { KeptRecord } from './record.js';
 /** The options that the engine acts on, with durations in milliseconds. */
 export interface Policy {
   readonly enabled: boolean;
-  readonly strict: boolean;
   readonly ttl: number;
   readonly lease: number;
   readonly maxRunTime: number;
@@ -19,18 +18,35 @@ export interface Policy {
 /** Where a call came from. */
 export interface Origin {
   readonly source: 'http' | 'message' | 'graphql' | 'method' | 'service';
-  /** The `process` option, which on a handler defaults to `Class.method`. */
+  /** The `process` option, or the handler's default. */
   readonly process: string;
   /** The method and path pattern, on a route: `POST /orders/:id`. */
   readonly route?: string;
 }
 
-/** What every entry point reduces its work to. */
+/** What a call must share with the one that was recorded, besides the store key and the fingerprint. */
+export interface Context {
+  readonly digests: readonly string[];
+  /** What is stored with its records. */
+  kept(): string;
+  /** In words, what the recorded call had instead. Undefined if this call may have its result. */
+  differenceFrom(kept: string | undefined): string | undefined;
+}
+
+/**
+ * What every entry point reduces its work to. If it continues a call that is stored under its former key or
+ * with a fingerprint that it accepts, the engine changes it in place, so that all who hold it report that key.
+ */
 export interface Call {
   /** The caller's key, or its hash under `hashKey`. */
   readonly key: string;
-  readonly storeKey: string;
-  readonly fingerprint: string;
+  storeKey: string;
+  /** Where stored records may have this call. It is read first, and used only if it holds something. */
+  formerKey?: string;
+  fingerprint: string;
+  /** Whether a stored fingerprint that is not its own also stands for this call. */
+  readonly accepts?: (fingerprint: string) => boolean;
+  readonly context?: Context;
   readonly policy: Policy;
   readonly origin: Origin;
   /** For `willReplay`. Credentials are not enough, since many callers may send one cookie. */

@@ -1,11 +1,12 @@
 import { pauses } from './backoff.js';
 import type { Call } from './call.js';
 import { Overloaded } from './call-window.js';
-import { isRefusal, refuse } from '../errors.js';
+import { codeOf, isRefusal, refuse } from '../errors.js';
 import { HoldBack } from './hold-back.js';
-import { DONE_FOR_NOW, type KeptRecord } from './record.js';
+import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
 import { Run } from './run.js';
 import type { Shutdown } from './shutdown.js';
+import { StoreCheck } from './store-check.js';
 import type { Claim, ClaimResult, StoreEntry } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 import { newToken } from './token.js';
@@ -33,6 +34,7 @@ export class Engine {
   constructor(
     private readonly gateway: StoreGateway,
     private readonly shutdown: Shutdown,
+    private readonly storeCheck: StoreCheck,
   ) {
     this.holdBack = new HoldBack(gateway.health);
   }
@@ -49,10 +51,14 @@ export class Engine {
     let forResponse: typeof waiting;
     if (!this.shutdown.takes(call)) throw shuttingDown(call);
 
+    const { storeCheck } = this;
+    if (storeCheck.pending) await storeCheck.pending;
+    if (storeCheck.fault) throw refuse.storeUnavailable(policy.retryAfter, storeCheck.fault);
     for (;;) {
       const askedAt = performance.now();
       let found: Bid;
       try {
+        if (call.formerKey) await this.gateway.locate(call);
         found = await this.bid(call, askedAt);
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
@@ -66,12 +72,8 @@ export class Engine {
       if (found === 'too late') throw shuttingDown(call);
 
       const storeTime = performance.now() - askedAt;
-      if (!this.gateway.isSameRequest(call, found)) {
-        reporter.emit?.(call, { type: 'mismatch', storeTime });
-        throw refuse.reused();
-      }
-      if (found.state === 'completed') {
-        const record = this.gateway.read(call, found);
+      const record = this.compare(call, found, storeTime);
+      if (record) {
         if (
           record === DONE_FOR_NOW &&
           (await this.pause((forResponse ??= pauses(RESPONSE_WAIT))))
@@ -85,13 +87,32 @@ export class Engine {
         reporter.emit?.(call, { type: 'hit', storeTime });
         return record;
       }
-      if (found.state === 'abandoned') throw refuse.outcomeUnknown();
+      if (found.state === 'abandoned') {
+        if (found.fingerprint === call.fingerprint) throw refuse.outcomeUnknown();
+        // A store lets only the same fingerprint take a key over.
+        call.fingerprint = found.fingerprint;
+        continue;
+      }
 
       if (!waiting) reporter.emit?.(call, { type: 'contention', storeTime });
       if (policy.onConflict === 'reject') throw refuse.inUse(policy.retryAfter);
       if (!(await this.pause((waiting ??= pauses(policy.wait))))) {
         throw refuse.waitExhausted(policy.retryAfter);
       }
+    }
+  }
+
+  /** Refuses a call that is no retry of the one in the store. Gives that one's record, if it has ended. */
+  private compare(call: Call, found: StoreEntry, storeTime: number): IdempotencyRecord | undefined {
+    const { gateway } = this;
+    try {
+      if (!gateway.isSameRequest(call, found)) throw refuse.reused();
+      return found.state === 'completed' ? gateway.readAsRetry(call, found) : undefined;
+    } catch (error) {
+      if (codeOf(error) === 'IDEMPOTENCY_KEY_REUSED') {
+        gateway.reporter.emit?.(call, { type: 'mismatch', storeTime });
+      }
+      throw error;
     }
   }
 

@@ -1,11 +1,10 @@
 import { refuse } from '../errors.js';
 import { andThen, isPromise } from '../maybe-async.js';
-import { refuseCall } from '../strict.js';
 import type { Attempt } from './attempt.js';
 import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
-import { ONE_VALUE, withHooks, type HookSettings, type Results } from './hooks.js';
+import { ONE_VALUE, withHooks, type Hooks, type Results } from './hooks.js';
 import type { Shutdown } from './shutdown.js';
 import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
@@ -66,7 +65,7 @@ export class Executor {
   execute<T>(
     call: Call | undefined,
     operation: (attempt: Attempt) => T | Promise<T>,
-    options: WorkOptions & HookSettings,
+    options: WorkOptions & Hooks,
     owner: string,
   ): Promise<RunResult<T>> {
     const run = (attempt: RunningAttempt): T | Promise<T> =>
@@ -75,10 +74,8 @@ export class Executor {
     return this.perform(call, this.withHooks(work, ONE_VALUE as Results<T>, options, owner));
   }
 
-  withHooks<T>(work: Work<T>, results: Results<T>, hooks: HookSettings, owner: string): Work<T> {
-    if (!hooks.recordIf && !hooks.onReplay) return work;
-    const warnOrRefuse = hooks.strict ? refuseCall : this.gateway.reporter.warnOnce;
-    return withHooks(work, results, hooks, owner, warnOrRefuse);
+  withHooks<T>(work: Work<T>, results: Results<T>, hooks: Hooks, owner: string): Work<T> {
+    return withHooks(work, results, hooks, owner, this.gateway.reporter.warnOnce);
   }
 
   isInTransaction(context: unknown): boolean {

@@ -1,6 +1,6 @@
 import { callOption } from '../callbacks.js';
+import { saysTryAgain } from '../errors.js';
 import { andThen } from '../maybe-async.js';
-import type { WarnOrRefuse } from '../strict.js';
 import type { Outcome, Work } from './work.js';
 
 /** The app's say in what is recorded and what is replayed. */
@@ -8,8 +8,6 @@ export interface Hooks {
   readonly recordIf?: (result: unknown) => unknown;
   readonly onReplay?: (result: unknown, context?: never) => unknown;
 }
-
-export type HookSettings = Hooks & { readonly strict: boolean };
 
 /** How to reach the app's values in a work's result. */
 export interface Results<T> {
@@ -38,27 +36,26 @@ export function changeReplay(
   return andThen(changed, (value) => (value === undefined ? result : value));
 }
 
-/** Applies `recordIf` and `onReplay` to each value of work that is not a route's. */
+/** Applies `recordIf` and `onReplay` to each value of work that is not a route's. A refusal that is returned is not recorded either. */
 export function withHooks<T>(
   work: Work<T>,
   results: Results<T>,
   { recordIf, onReplay }: Hooks,
   owner: string,
-  warnOrRefuse: WarnOrRefuse,
+  warnOnce: (message: string) => void,
 ): Work<T> {
   const replaying = onReplay ? withOnReplay(work, results, onReplay, owner) : work;
-  if (!recordIf) return replaying;
-
   const isFailure = async (result: unknown): Promise<boolean> => {
     for (const value of results.valuesOf(result as T)) {
-      const verdict = await callOption('recordIf', owner, () => recordIf(value));
-      if (verdict === false) return true;
-      // Were this a failure, a hook that forgets to return would run all work twice.
-      if (verdict !== true) {
-        warnOrRefuse(
-          `The recordIf option of ${owner} gave neither true nor false. Only false frees the key.`,
+      if (saysTryAgain(value)) return true;
+      const verdict = !recordIf || (await callOption('recordIf', owner, () => recordIf(value)));
+      // Either the failure lacks the field that is read, or the hook has no return statement.
+      if (verdict === undefined) {
+        warnOnce(
+          `The recordIf option of ${owner} gave undefined, so a retry will run the work again. Return true for each result to record.`,
         );
       }
+      if (!verdict) return true;
     }
     return false;
   };

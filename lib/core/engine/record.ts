@@ -47,6 +47,12 @@ export const DONE_FOR_NOW = { kind: 'done', isProvisional: true } as const;
 
 export type IdempotencyRecord = KeptRecord | typeof DONE | typeof DONE_FOR_NOW;
 
+export interface StoredRecord {
+  readonly record: IdempotencyRecord;
+  /** Of the call that made it. */
+  readonly context?: string;
+}
+
 /** Wraps a record's bytes on their way to the store, and unwraps them on the way back. */
 export interface Envelope {
   seal(record: Buffer, boundTo: string): Buffer;
@@ -69,15 +75,23 @@ export const JSON_TYPE = 'application/json; charset=utf-8';
 /** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
 const PREAMBLE = 9;
 
-export function encodeRecord(record: IdempotencyRecord): Buffer {
-  if (record === DONE_FOR_NOW) return Buffer.of(FORMAT_VERSION, KIND.done, 1);
-  if (record.kind === 'done') return Buffer.of(FORMAT_VERSION, KIND.done);
+/** A context is the name of a header with no values, which no reader of this format sends to a client. */
+const CONTEXT = 'context-of-call.';
 
+export function encodeRecord(record: IdempotencyRecord, context = ''): Buffer {
+  if (record.kind === 'done') {
+    const isProvisional = record === DONE_FOR_NOW;
+    const flags = isProvisional || context ? [Number(isProvisional)] : [];
+    return Buffer.from([FORMAT_VERSION, KIND.done, ...flags, ...Buffer.from(context)]);
+  }
   const { head, body } = record;
   const json = head?.headers['content-type'] === JSON_TYPE;
-  const headers = head
-    ? JSON.stringify(json ? { ...head.headers, 'content-type': undefined } : head.headers)
-    : '';
+  const fields = {
+    ...head?.headers,
+    ...(json && { 'content-type': undefined }),
+    ...(context && { [CONTEXT + context]: [] }),
+  };
+  const headers = head || context ? JSON.stringify(fields) : '';
   const headersLength = Buffer.byteLength(headers);
   const bytes = Buffer.allocUnsafe(PREAMBLE + headersLength + body.length);
   bytes[0] = FORMAT_VERSION;
@@ -108,16 +122,21 @@ function flagsOf({
   );
 }
 
-export function decodeRecord(bytes: Buffer): IdempotencyRecord {
+export function decodeRecord(bytes: Buffer): StoredRecord {
   if (bytes[0] !== FORMAT_VERSION) throw refuse.unreadable('its format version is unknown');
   const kind = bytes[1];
-  if (kind === KIND.done) return bytes[2] ? DONE_FOR_NOW : DONE;
+  if (kind === KIND.done) {
+    return { record: bytes[2] ? DONE_FOR_NOW : DONE, context: bytes.toString('latin1', 3) };
+  }
   if (kind === KIND.sealed) throw refuse.unreadable('it is encrypted, and no key is configured');
-
   const bodyStart = bytes.length < PREAMBLE ? Infinity : PREAMBLE + bytes.readUInt32BE(5);
   if (bodyStart > bytes.length) throw damaged();
-  const flags = bytes.readUInt8(2);
-  const head = bodyStart > PREAMBLE ? decodeHead(bytes, bodyStart, flags) : undefined;
+  const { head, context } = bodyStart > PREAMBLE ? decodeHead(bytes, bodyStart) : {};
+  return { record: decodeResult(bytes, bodyStart, head), context };
+}
+
+function decodeResult(bytes: Buffer, bodyStart: number, head?: Head): KeptRecord {
+  const [kind, flags] = [bytes[1], bytes.readUInt8(2)];
   const body = bytes.subarray(bodyStart);
   const has = (flag: number): boolean => (flags & flag) !== 0;
   const threw = has(FLAG.threw);
@@ -147,11 +166,18 @@ export function decodeRecord(bytes: Buffer): IdempotencyRecord {
   };
 }
 
-function decodeHead(bytes: Buffer, end: number, flags: number): Head {
+function decodeHead(bytes: Buffer, end: number): { head?: Head; context?: string } {
   try {
     const headers = JSON.parse(bytes.toString('utf8', PREAMBLE, end)) as Record<string, string>;
-    if (flags & FLAG.json) headers['content-type'] = JSON_TYPE;
-    return { status: bytes.readUInt16BE(3), headers };
+    if (bytes.readUInt8(2) & FLAG.json) headers['content-type'] = JSON_TYPE;
+    const status = bytes.readUInt16BE(3);
+    const name = Object.keys(headers).findLast((each) => each.startsWith(CONTEXT));
+    if (name) delete headers[name];
+    const hasHead = status > 0 || Object.keys(headers).length > 0;
+    return {
+      head: hasHead ? { status, headers } : undefined,
+      context: name?.slice(CONTEXT.length),
+    };
   } catch {
     throw damaged();
   }

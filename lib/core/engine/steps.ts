@@ -1,12 +1,13 @@
 import type { Call } from './call.js';
-import { isRefusal, refuse } from '../errors.js';
+import { isRefusal, refuse, saysTryAgain } from '../errors.js';
 import { claimFor } from './engine.js';
+import { DONE } from './record.js';
 import type { Run } from './run.js';
 import { below } from './step-call.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { Recorder } from './transactor.js';
 import type { Class, Values } from './values.js';
-import { valueWork, type Perform, type Work } from './work.js';
+import { refuseObservable, valueWork, type Outcome, type Perform, type Work } from './work.js';
 
 /**
  * A step is a call of its own below its attempt's key, with the same fingerprint. Not every store can
@@ -26,7 +27,10 @@ export class Steps {
 
   async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
     await this.enter(name);
-    const work = valueWork(this.values, () => this.start(fn), { type });
+    const work: Work<T> = {
+      ...valueWork(this.values, () => this.start(fn), { type }),
+      outcomeOf: (value, step) => this.outcomeOf(value, step, type),
+    };
     return (await this.perform(below(this.attempt.call, 'step', name), work)).value;
   }
 
@@ -50,7 +54,8 @@ export class Steps {
       async write(tx, value): Promise<void> {
         // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
         await attempt.refuseIfCompletedElsewhere();
-        const record = work.committedRecordOf(value, step);
+        refuseObservable(step, value);
+        const record = work.earlyRecordOf(value, step);
         if (await insert(tx, gateway.fit(step, record))) return;
         throw refuse.claimLost(step.policy.retryAfter);
       },
@@ -64,10 +69,21 @@ export class Steps {
     await this.enter(name);
     const entry = await gateway.get(step);
     if (entry?.state !== 'completed') return this.start(() => transact(recorder));
-    if (entry.fingerprint !== step.fingerprint) throw refuse.reused();
-    const record = gateway.read(step, entry);
+    if (!gateway.isSameRequest(step, entry)) throw refuse.reused();
+    const record = gateway.readAsRetry(step, entry);
     if (record.kind === 'done') throw refuse.outcomeUnknown();
     return work.replay(record, step);
+  }
+
+  /** No retry could go on without the value, so one that cannot be kept fails the very first run. */
+  private outcomeOf(value: unknown, step: Call, type?: Class): Outcome {
+    refuseObservable(step, value);
+    if (saysTryAgain(value)) return {};
+    try {
+      return { record: this.values.encode(step, value, type) };
+    } catch (error) {
+      return { record: DONE, error: error as Error };
+    }
   }
 
   /** One at a time, or parallel steps would contend for a slot. */

@@ -7,7 +7,9 @@ import {
   encodeRecord,
   type Envelope,
   type IdempotencyRecord,
+  type StoredRecord,
 } from './record.js';
+import { below } from './step-call.js';
 import {
   requireTransactional,
   storeNameOf,
@@ -27,6 +29,8 @@ import { StoreTimeout, Valve, type Lane } from './valve.js';
 
 /** Is given the store's own answer, which has no deadline. */
 type OnSent = (answer: Promise<boolean>) => void;
+
+type Completed = Extract<StoreEntry, { state: 'completed' }>;
 
 /** The engine's one way to the store: it adds the valve, the record format and error reports. */
 export class StoreGateway {
@@ -148,7 +152,38 @@ export class StoreGateway {
     return limit !== undefined && this.write(call, record).length > limit ? DONE : record;
   }
 
-  read(call: Call, entry: { fingerprint: string; record: Buffer }): IdempotencyRecord {
+  read(call: Call, entry: Completed): IdempotencyRecord {
+    return this.open(call, entry).record;
+  }
+
+  /** Like `read`, for a caller who is to get the result. It refuses one whose context is another. */
+  readAsRetry(call: Call, entry: Completed): IdempotencyRecord {
+    const { record, context } = this.open(call, entry);
+    const difference = call.context?.differenceFrom(context);
+    if (difference) throw refuse.reused(difference);
+    return record;
+  }
+
+  /** Moves a call to its former key, if that holds a record or the first of its steps. */
+  async locate(call: Call): Promise<void> {
+    if (call.formerKey === undefined) return;
+    const former = { ...call, storeKey: call.formerKey };
+    const found = await Promise.all([
+      this.get(former),
+      this.get(below(former, 'slot', '0'), 'new'),
+    ]);
+    if (found.some(Boolean)) call.storeKey = former.storeKey;
+    call.formerKey = undefined;
+  }
+
+  isSameRequest(call: Call, entry: StoreEntry): boolean {
+    if (entry.fingerprint === call.fingerprint || call.accepts?.(entry.fingerprint)) return true;
+    if (entry.fingerprint !== '' || entry.state !== 'completed') return false;
+    const record = this.read(call, entry);
+    return record.kind !== 'done' && record.anyRequest === true;
+  }
+
+  private open(call: Call, entry: Completed): StoredRecord {
     try {
       const boundTo = binding(call.storeKey, entry.fingerprint);
       return decodeRecord(this.envelope?.open(entry.record, boundTo) ?? entry.record);
@@ -157,15 +192,8 @@ export class StoreGateway {
     }
   }
 
-  isSameRequest(call: Call, entry: StoreEntry): boolean {
-    if (entry.fingerprint === call.fingerprint) return true;
-    if (entry.fingerprint !== '' || entry.state !== 'completed') return false;
-    const record = this.read(call, entry);
-    return record.kind !== 'done' && record.anyRequest === true;
-  }
-
   private write(call: Call, record: IdempotencyRecord): Buffer {
-    const bytes = encodeRecord(record);
+    const bytes = encodeRecord(record, call.context?.kept());
     return this.envelope?.seal(bytes, binding(call.storeKey, call.fingerprint)) ?? bytes;
   }
 

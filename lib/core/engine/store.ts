@@ -48,7 +48,7 @@ export interface StoreInfo {
 /** What a store's check at boot has found. */
 export interface StoreWarning {
   readonly message: string;
-  /** Whether it lets work run twice. Under `strict` that stops the boot. */
+  /** Whether it lets work run twice. That stops the boot. */
   readonly mayRunTwice?: boolean;
 }
 

@@ -31,7 +31,7 @@ export class TransactionLink implements ClaimControl {
   private isOwn = false;
   private runningWork?: Promise<void>;
   private checkingByHand?: Promise<void>;
-  private enclosure?: Enclosure;
+  private isEnclosed = false;
   private verdict?: Verdict;
   private onVerdict?: () => Promise<boolean>;
 
@@ -52,16 +52,12 @@ export class TransactionLink implements ClaimControl {
     return isOwn ? this.untilAborted(work) : work;
   }
 
-  /** The key will wait for this code's verdict, unless its record is written in a transaction. The last one given counts. */
+  /** The key will wait for this code's verdict, unless its record is written in a transaction. The first one given counts. */
   encloseIn(enclosure: Enclosure): void {
-    const isOpen = enclosure.onEnd(async (verdict) => {
-      if (this.enclosure !== enclosure) return true;
+    this.isEnclosed ||= enclosure.onEnd(async (verdict) => {
       this.verdict = verdict;
       return (await this.onVerdict?.()) ?? true;
     });
-    if (!isOpen) return;
-    this.enclosure = enclosure;
-    this.verdict = undefined;
   }
 
   /** running → completed, if and when the transaction commits. */
@@ -107,7 +103,7 @@ export class TransactionLink implements ClaimControl {
 
   async markDone(): Promise<void> {
     await this.noteWorkEnded();
-    if (this.stage === 'none' && (!this.enclosure || this.verdict === 'stands')) {
+    if (this.stage === 'none' && (!this.isEnclosed || this.verdict === 'stands')) {
       await this.run.markDone();
     }
   }
@@ -127,7 +123,7 @@ export class TransactionLink implements ClaimControl {
   }
 
   private settleOnVerdict(outcome: Outcome): Promise<boolean> {
-    const isWaiting = outcome.record && this.stage === 'none' && this.enclosure && !this.verdict;
+    const isWaiting = outcome.record && this.stage === 'none' && this.isEnclosed && !this.verdict;
     if (!isWaiting) return this.settle(outcome);
     this.pendingCommit = new Promise((resolve) => {
       this.onVerdict = (): Promise<boolean> =>

@@ -1,61 +1,138 @@
+import { isObservable } from 'rxjs';
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
-import { fingerprintOf, OpaqueValue } from './fingerprint.js';
-import { scopeText, storeKeyOf } from './keys.js';
-import { pickFingerprint, pickTenant, select, type HandlerRules } from './selectors.js';
+import {
+  contextOf,
+  credentialFact,
+  shapeFacts,
+  tenantFacts,
+  tenantIdsIn,
+  type Fact,
+  type Headers,
+} from './context.js';
+import { canonical, fingerprintOf } from './fingerprint.js';
+import {
+  idDigest,
+  readScope,
+  storeKeyOf,
+  subKeyOf,
+  type Id,
+  type Key,
+  type Owner,
+} from './keys.js';
+import {
+  looksForTenant,
+  pickFingerprint,
+  pickTenant,
+  refuseIfStrict,
+  select,
+  type HandlerRules,
+} from './selectors.js';
 
 /** A message or a method call. */
 export interface Consumed {
+  /** A `request` is a message whose sender waits for a reply. A job is an `event`. */
+  readonly kind: 'request' | 'event' | 'direct';
   /** What selectors are given. */
   readonly inputs: readonly unknown[];
   /** What `fingerprint: true` compares. */
   readonly whole: unknown;
+  readonly payload?: unknown;
+  /** Its pattern if the handler has several, or its job's name. */
+  readonly pattern?: string;
   /** What `tenant` is given. */
   readonly context?: unknown;
 }
 
+/** The key, and what else the message says of where it comes from. */
+export interface Sent {
+  readonly key: Key;
+  readonly isBrokersId: boolean;
+  readonly headers: () => Headers;
+}
+
 export function consumerCall(
   rules: HandlerRules,
-  key: string,
+  sent: Sent,
   consumed: Consumed,
 ): MaybeAsync<Call> {
   const { settings, origin } = rules;
   return andThen(pickTenant(rules, consumed.context), (tenant) =>
     andThen(scopeOf(rules, consumed.inputs), (scope) =>
-      andThen(fingerprintOfCall(rules, consumed), (fingerprint) => ({
-        key,
-        storeKey: storeKeyOf({ tenant, scope }, origin.process, key),
-        fingerprint,
-        policy: settings,
-        origin,
-        hasScope: scope !== undefined,
-      })),
+      andThen(fingerprintOfCall(rules, consumed), (fingerprint) => {
+        const owner = { tenant, scope };
+        const storeKey = storeKeyOf(owner, origin.process, sent.key.text);
+        const facts = consumed.kind === 'request' ? requestFacts(rules, sent, consumed, owner) : [];
+        const work = consumed.kind === 'event' ? workOfEvent(rules, sent, consumed, owner) : [];
+        return {
+          key: sent.key.text,
+          storeKey:
+            work.length > 0 ? subKeyOf(storeKey, 'for', idDigest(canonical(work))) : storeKey,
+          formerKey: work.length > 0 ? storeKey : undefined,
+          fingerprint,
+          context: contextOf([...facts, ...shapeFacts(tenant, scope)]),
+          policy: settings,
+          origin,
+          hasScope: scope !== undefined,
+        };
+      }),
     ),
   );
 }
 
+function requestFacts(
+  rules: HandlerRules,
+  { key, headers }: Sent,
+  { whole, pattern }: Consumed,
+  { tenant, scope }: Owner,
+): Fact[] {
+  const facts = looksForTenant(rules, tenant) ? tenantFacts(headers()) : [];
+  if (pattern !== undefined) facts.push({ kind: 'm', value: pattern });
+  // A stream's messages have not arrived yet.
+  if (rules.given.fingerprint === undefined && !isObservable(whole)) {
+    facts.push({ kind: 'p', value: whole });
+  }
+  if (!key.isRandom && !scope && rules.settings.scope !== false) {
+    facts.push(credentialFact(headers()));
+  }
+  return facts;
+}
+
+/** Nobody would hear an event's refusal, so another context is other work, under a key of its own. */
+function workOfEvent(
+  rules: HandlerRules,
+  { isBrokersId }: Sent,
+  { whole, payload, pattern }: Consumed,
+  { tenant }: Owner,
+): unknown[] {
+  if (isBrokersId) return [whole];
+  if (rules.settings.key === undefined) return [];
+  const ids = looksForTenant(rules, tenant) ? tenantIdsIn(payload) : [];
+  return pattern === undefined ? ids : [[pattern], ...ids];
+}
+
 function fingerprintOfCall(rules: HandlerRules, { inputs, whole }: Consumed): MaybeAsync<string> {
-  const hash = (compared: unknown): string => fingerprintOf([compared], rules.doubts);
+  const hash = (compared: unknown): string => fingerprintOf([compared]);
   const { fingerprint } = rules.settings;
   if (typeof fingerprint === 'boolean') return fingerprint ? hash(whole) : '';
   return andThen(pickFingerprint(rules, inputs), hash);
 }
 
-/** A consumer has no credentials to fall back on, so a scope of its own must resolve. */
-function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<string | undefined> {
-  const { settings, name, doubts, warnOrRefuse } = rules;
+/** A consumer may have no credentials to fall back on, so a scope of its own must resolve. */
+function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<Id | undefined> {
+  const { settings, name, log } = rules;
   if (!settings.scope) return undefined;
-  const pick = (): MaybeAsync<string | undefined> =>
-    andThen(select(rules, 'scope', inputs), (scope) => scopeText(scope, doubts));
-
-  return andThen(rules.hasModuleScope ? leniently(pick) : pick(), (scope) => {
-    if (scope !== undefined) return scope;
+  const pick = (): unknown => select(rules, 'scope', inputs);
+  return andThen(rules.hasModuleScope ? leniently(pick) : pick(), (picked) => {
+    const scope = readScope(picked);
+    if (scope) return scope;
     const fault = `The scope option yielded nothing on ${name}.`;
     if (!rules.hasModuleScope) {
       throw misuse(`${fault} Have it return the caller's id, or set scope: false.`);
     }
-    warnOrRefuse(
+    refuseIfStrict(rules, 'scope');
+    log.warnOnce(
       `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
     );
     return undefined;
@@ -66,11 +143,10 @@ function scopeOf(rules: HandlerRules, inputs: readonly unknown[]): MaybeAsync<st
  * The module's scope may be written for requests only, and throw on anything else. A rejection is not
  * passed over: it may be a failed lookup, whose retry would land in another namespace and run again.
  */
-function leniently<T>(pick: () => MaybeAsync<T>): MaybeAsync<T | undefined> {
+function leniently(pick: () => unknown): unknown {
   try {
     return pick();
-  } catch (error) {
-    if (error instanceof OpaqueValue) throw error;
+  } catch {
     return undefined;
   }
 }

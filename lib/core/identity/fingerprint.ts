@@ -1,63 +1,31 @@
 import { hash } from 'node:crypto';
 import { types } from 'node:util';
-import { IdempotencyError, misuse, refuse } from '../errors.js';
-import { hiddenStateOf, type HiddenState } from './hidden-state.js';
+import { misuse, refuse } from '../errors.js';
+import { hasHiddenState } from './hidden-state.js';
 import { membersOf, SparseArray, SparseWriter } from './sparse-array.js';
 
 const MAX_DEPTH = 200;
 
-/** Is told where the canonical text may make two different values look alike. */
-export interface Doubts {
-  hiddenState(found: HiddenState): void;
-  /** A number so large that a parser may have rounded it. */
-  unsafeInteger?(value: number): void;
-}
-
-/** The refusal of a value that shows none of its state. */
-export class OpaqueValue extends IdempotencyError {
-  constructor(message: string) {
-    super('IDEMPOTENCY_MISUSE', message);
-  }
-}
-
-/** Refuses a value that shows none of its state, and warns of one that may look like another. */
-export function doubtsOf(owner: string, warn: (message: string) => void): Doubts {
-  const holds = (what: string): string =>
-    `A key, a scope or a fingerprint of ${owner} holds ${what}`;
-  return {
-    hiddenState({ className, isOpaque }): void {
-      const place = holds(`an instance of ${className}`);
-      const fix = 'Give the class a toJSON(), or pick its value out as text.';
-      if (isOpaque) {
-        throw new OpaqueValue(
-          `${place}, whose state is private, so two of them cannot be told apart. ${fix}`,
-        );
-      }
-      warn(`${place}. It is compared by its public fields, and may have other state. ${fix}`);
-    },
-    unsafeInteger(): void {
-      warn(
-        `${holds('an integer past 2^53')}, which a parser may have rounded, so two ids may look alike. ` +
-          "Keep such ids as text. For a request's fingerprint, rawBody: true also works.",
-      );
-    },
-  };
-}
+/** Is told of a number so large that a parser may have rounded it. */
+type OnUnsafeInteger = (value: number) => void;
 
 export function digest(data: string | Uint8Array): string {
   return hash('sha256', data, 'base64url');
 }
 
 /** SHA-256 over the parts. Stored records depend on every byte of this. */
-export function fingerprintOf(parts: readonly unknown[], doubts: Doubts): string {
+export function fingerprintOf(
+  parts: readonly unknown[],
+  onUnsafeInteger?: OnUnsafeInteger,
+): string {
   let text = '';
-  for (const part of parts) text += `${text && '\n'}${canonical(part, doubts)}`;
+  for (const part of parts) text += `${text && '\n'}${canonical(part, onUnsafeInteger)}`;
   return digest(text);
 }
 
 /** JSON with sorted properties, extended so that values which JSON would confuse stay apart. */
-export function canonical(value: unknown, doubts: Doubts): string {
-  return textOf(value, { doubts }, 0);
+export function canonical(value: unknown, onUnsafeInteger?: OnUnsafeInteger): string {
+  return textOf(value, { onUnsafeInteger }, 0);
 }
 
 export function checkDepth(depth: number): void {
@@ -66,7 +34,7 @@ export function checkDepth(depth: number): void {
 
 /** What all that is inside one value shares. */
 interface Walk {
-  readonly doubts: Doubts;
+  readonly onUnsafeInteger?: OnUnsafeInteger;
   sparse?: SparseWriter;
 }
 
@@ -79,7 +47,7 @@ function textOf(value: unknown, walk: Walk, depth: number): string {
     case 'object':
       return value === null ? 'null' : objectText(value, walk, depth + 1);
     case 'number':
-      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) walk.doubts.unsafeInteger?.(value);
+      if (Math.abs(value) > Number.MAX_SAFE_INTEGER) walk.onUnsafeInteger?.(value);
       return String(value);
     case 'boolean':
     case 'undefined':
@@ -123,8 +91,12 @@ function objectText(value: object, walk: Walk, depth: number): string {
   // A RegExp, a Blob and their like show no fields, so that any two would compare equal.
   const kind = Object.prototype.toString.call(value).slice('[object '.length, -1);
   if (names.length === 0 && kind !== 'Object') throw incomparable(kind);
-  const hidden = hiddenStateOf(value, text !== '');
-  if (hidden) walk.doubts.hiddenState(hidden);
+  if (hasHiddenState(value)) {
+    throw misuse(
+      `A key, a scope or a fingerprint holds an instance of ${value.constructor?.name || 'an unnamed class'}, whose hidden state ` +
+        'cannot be compared. Give the class a toJSON(), or have that option pick its value out as text.',
+    );
+  }
   return `{${text}}`;
 }
 

@@ -1,10 +1,3 @@
-/** An object whose canonical text may not say all that it holds. */
-export interface HiddenState {
-  readonly className: string;
-  /** It has state, and shows none. Any two of its class look alike. */
-  readonly isOpaque: boolean;
-}
-
 /** A read of a `#private` field, as written or as TypeScript, SWC, Babel and esbuild compile it. */
 const PRIVATE_READ =
   /\.#[\p{ID_Continue}$]+(?![\p{ID_Continue}$(])|class_?private_?field_?get|__privateGet/iu;
@@ -18,12 +11,11 @@ interface Traits {
 const NO_TRAITS: Traits = { hasPrivateFields: false, hasMembers: false };
 const traitsByPrototype = new WeakMap<object, Traits>();
 
-export function hiddenStateOf(value: object, showsFields: boolean): HiddenState | undefined {
+/** Whether two such objects may differ although their fields are the same. */
+export function hasHiddenState(value: object): boolean {
   const { hasPrivateFields, hasMembers } = traitsOf(Object.getPrototypeOf(value) as object | null);
-  const hasState = hasPrivateFields || Reflect.ownKeys(value).length > Object.keys(value).length;
-  if (!hasState && (showsFields || !hasMembers)) return undefined;
-  const className = (value.constructor as { name?: string } | undefined)?.name;
-  return { className: className || 'an unnamed class', isOpaque: hasState && !showsFields };
+  const shown = Object.keys(value).length;
+  return hasPrivateFields || Reflect.ownKeys(value).length > shown || (shown === 0 && hasMembers);
 }
 
 function traitsOf(prototype: object | null): Traits {

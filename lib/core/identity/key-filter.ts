@@ -1,7 +1,5 @@
 import { misuse } from '../errors.js';
-import { refuseCall } from '../strict.js';
-import { doubtsOf } from './fingerprint.js';
-import { HEADER_PROCESS, idDigest, idText, type KeyParts } from './keys.js';
+import { HEADER_PROCESS, idDigest, readId, type KeyParts } from './keys.js';
 
 interface Wanted {
   readonly tenant?: unknown;
@@ -35,7 +33,7 @@ function digestOf(wanted: Wanted, option: 'tenant' | 'scope'): string | undefine
   if (!(option in wanted)) return undefined;
   const id = wanted[option];
   if (id === false) return idDigest(undefined);
-  const text = idText(id, doubtsOf(`the ${option}`, refuseCall));
+  const text = readId(id)?.text;
   // A missing id must not open everybody's keys.
   if (text !== undefined) return idDigest(text);
   throw misuse(

@@ -1,7 +1,6 @@
 import { hash } from 'node:crypto';
 import { misuse, refuse } from '../errors.js';
-import { canonical, digest, type Doubts } from './fingerprint.js';
-import type { HiddenState } from './hidden-state.js';
+import { canonical, digest } from './fingerprint.js';
 
 /** The process of keys that come from an HTTP header. No app can name it. */
 export const HEADER_PROCESS = '';
@@ -14,40 +13,78 @@ export interface KeyRules {
   readonly hashKey: boolean;
 }
 
-/** The key as it is stored and reported. What is not clearly a key is refused. */
-export function keyText(key: unknown, { keyMaxLength, hashKey }: KeyRules, doubts: Doubts): string {
-  const isObject = typeof key === 'object' && key !== null;
-  if (isObject && !hashKey) {
-    throw refuse.keyInvalid('is an object. Use text or a number, or set hashKey');
+export interface Key {
+  /** As it is stored and reported. */
+  readonly text: string;
+  /** It has a random UUID in it, so no two callers send it by accident. */
+  readonly isRandom: boolean;
+}
+
+const RANDOM_UUID = /[\da-f]{8}-[\da-f]{4}-[47][\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}/i;
+/** What a program writes where an id is missing. All such calls would share one key. */
+const MISSING_ID =
+  /^(?:null|NaN|0{8}(?:-0{4}){3}-0{12})$|(?<![a-zA-Z\d])undefined(?![a-zA-Z\d])|\[object Object\]/;
+
+/** Whether this stands where a key should be, but names nothing, as `stop:undefined` and `['stop', null]` do. */
+export function isMissingKey(key: unknown): boolean {
+  if (Array.isArray(key))
+    return [...(key as unknown[])].some((part) => part === '' || isMissingKey(part));
+  if (typeof key === 'string') return MISSING_ID.test(key);
+  return key === undefined || key === null || Number.isNaN(key);
+}
+
+/** What is not clearly a key is refused. One that is too long is too, unless it `mayBeShortened` to its hash. */
+export function readKey(key: unknown, rules: KeyRules, mayBeShortened = false): Key {
+  const { keyMaxLength, hashKey } = rules;
+  if (isMissingKey(key)) {
+    throw refuse.keyInvalid('lacks its id, and has undefined, null or the like in its place');
   }
-  const text = isObject ? objectText(key, doubts) : scalarText(key);
+  const isHashedObject = hashKey && typeof key === 'object';
+  const text = isHashedObject ? objectText(key as object, inexactKey) : plainText(key);
   if (!text) throw refuse.keyInvalid('is empty');
-  if (!isObject && keyMaxLength > 0 && text.length > keyMaxLength) {
+  const isTooLong = !isHashedObject && keyMaxLength > 0 && text.length > keyMaxLength;
+  if (isTooLong && !mayBeShortened) {
     throw refuse.keyInvalid(`is longer than ${keyMaxLength} characters`);
   }
+  const isRandom = RANDOM_UUID.test(text);
+  if (!hashKey && !isTooLong) return { text, isRandom };
   // As UTF-8, all lone surrogates are one character.
-  if (hashKey && /\p{Surrogate}/u.test(text)) throw refuse.keyInvalid('is not well-formed text');
-  return hashKey ? hash('sha256', text, 'hex') : text;
+  if (/\p{Surrogate}/u.test(text)) throw refuse.keyInvalid('is not well-formed text');
+  return { text: hash('sha256', text, 'hex'), isRandom };
+}
+
+function plainText(key: unknown): string {
+  if (!Array.isArray(key)) return scalarText(key);
+  return key.length > 0 ? JSON.stringify(key.map(scalarText)) : '';
 }
 
 function scalarText(key: unknown): string {
   if (typeof key === 'string') return key;
-  if (typeof key === 'bigint') return String(key);
-  if (typeof key !== 'number') {
-    throw refuse.keyInvalid(`must be text or a number, not ${key === null ? 'null' : typeof key}`);
+  if (typeof key === 'object') {
+    throw refuse.keyInvalid('is an object. Use text, a number or a list of those, or set hashKey');
+  }
+  if (typeof key !== 'number' && typeof key !== 'bigint') {
+    throw refuse.keyInvalid(`must be text or a number, not ${typeof key}`);
   }
   // Past this limit, different ids have already been rounded to the same number.
-  if (Math.abs(key) <= Number.MAX_SAFE_INTEGER) return String(key);
+  if (typeof key === 'number' && Math.abs(key) > Number.MAX_SAFE_INTEGER) inexactKey();
+  return String(key);
+}
+
+function inexactKey(): never {
   throw refuse.keyInvalid('is not an exact number. Send it as text');
 }
 
+function inexactId(): never {
+  throw misuse(
+    'A scope or a tenant holds an integer past 2^53, which may have been rounded to the id of another. Keep such ids as text.',
+  );
+}
+
 /** Undefined if the object says nothing, as `{}` and `[null]` do. */
-function objectText(value: object, doubts: Doubts): string | undefined {
-  const hidden: HiddenState[] = [];
-  const text = canonical(value, { ...doubts, hiddenState: (found) => hidden.push(found) });
-  if (/^(?:[[\]{},]|undefined|null)*$/.test(text)) return undefined;
-  for (const found of hidden) doubts.hiddenState(found);
-  return text;
+function objectText(value: object, onUnsafeInteger: () => never): string | undefined {
+  const text = canonical(value, onUnsafeInteger);
+  return /^(?:[[\]{},]|undefined|null)*$/.test(text) ? undefined : text;
 }
 
 /** `k1` for `k1,k1` and `k1, k1`, which is how proxies and Node join a header that was sent twice. */
@@ -61,25 +98,33 @@ export function withoutRepeats(header: string): string {
   }, header);
 }
 
-/** A scope or a tenant as text, or undefined if it names nobody, as `[tenant, undefined]` does. */
-export function scopeText(scope: unknown, doubts: Doubts): string | undefined {
-  if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
-  if (typeof scope === 'string') return scope;
-  if (typeof scope === 'number') return canonical(scope, doubts);
-  if (typeof scope === 'bigint') return String(scope);
-  if (typeof scope !== 'object') throw misuse(`A scope is an id, not a ${typeof scope}.`);
+/** A scope or a tenant. */
+export interface Id {
+  readonly text: string;
+  /** False if the text was made from a list or an object. */
+  readonly isText: boolean;
+}
 
+/** Undefined if it names nobody, as `[tenant, undefined]` does. */
+export function readScope(scope: unknown): Id | undefined {
+  if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
+  if (typeof scope === 'number') return { text: canonical(scope, inexactId), isText: true };
+  if (typeof scope === 'string' || typeof scope === 'bigint') {
+    return { text: String(scope), isText: true };
+  }
+  if (typeof scope !== 'object') throw misuse(`A scope is an id, not a ${typeof scope}.`);
   // An ObjectId and its text are one user.
   const { toJSON } = scope as { toJSON?: unknown };
   const json: unknown = typeof toJSON === 'function' ? toJSON.call(scope) : undefined;
-  if (typeof json === 'string') return json;
-  return Object.values(scope).some(isAbsent) ? undefined : objectText(scope, doubts);
+  if (typeof json === 'string') return { text: json, isText: true };
+  const text = Object.values(scope).some(isAbsent) ? undefined : objectText(scope, inexactId);
+  return text === undefined ? undefined : { text, isText: false };
 }
 
-/** Like `scopeText`, but undefined too for what cannot be an id, such as `true` or a function. */
-export function idText(id: unknown, doubts: Doubts): string | undefined {
+/** Like `readScope`, but undefined too for what cannot be an id, such as `true` or a function. */
+export function readId(id: unknown): Id | undefined {
   const isId = id !== true && typeof id !== 'function' && typeof id !== 'symbol';
-  return isId ? scopeText(id, doubts) : undefined;
+  return isId ? readScope(id) : undefined;
 }
 
 function isAbsent(value: unknown): value is undefined | null | false | '' {
@@ -88,8 +133,8 @@ function isAbsent(value: unknown): value is undefined | null | false | '' {
 
 /** Whose key it is. */
 export interface Owner {
-  readonly tenant?: string;
-  readonly scope?: string;
+  readonly tenant?: Id;
+  readonly scope?: Id;
 }
 
 /**
@@ -98,7 +143,7 @@ export interface Owner {
  * client picks a Cluster slot.
  */
 export function storeKeyOf({ tenant, scope }: Owner, process: string, key: string): string {
-  const owner = tenant === undefined ? idDigest(scope) : `${idDigest(tenant)}.${idDigest(scope)}`;
+  const owner = (tenant ? `${idDigest(tenant.text)}.` : '') + idDigest(scope?.text);
   return bounded(`${owner}:${escape(process)}:${escape(key)}`);
 }
 
@@ -106,7 +151,7 @@ export function idDigest(id: string | undefined): string {
   return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
 }
 
-/** A key below another: a mutation's field or a step. */
+/** A key below another: a mutation's field, an event's context or a step. */
 export function subKeyOf(storeKey: string, kind: string, name: string): string {
   return bounded(`${storeKey}:${kind}:${escape(name)}`);
 }
@@ -133,9 +178,9 @@ export interface KeyParts {
 const ID = String.raw`[\w-]{${ID_DIGEST_LENGTH}}`;
 const PART = String.raw`(?:[\w.-]|%[\da-f]{4})`;
 const WHOLE_KEY = new RegExp(
-  String.raw`^(?:(${ID})\.)?(${ID})?:(${PART}*):(${PART}+)(?::field:(${PART}+))?$`,
+  String.raw`^(?:(${ID})\.)?(${ID})?:(${PART}*):(${PART}+)(?::field:(${PART}+)|:for:${ID})?$`,
 );
-const SHORTENED_KEY = new RegExp(String.raw`^#[\w-]{43}(?::field:(${PART}+))?$`);
+const SHORTENED_KEY = new RegExp(String.raw`^#[\w-]{43}(?::field:(${PART}+)|:for:${ID})?$`);
 
 /** Undefined for a step's key, and for text that is no store key. */
 export function partsOf(storeKey: string): KeyParts | undefined {

@@ -1,3 +1,4 @@
+import type { Call } from '../engine/call.js';
 import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
 import { deadline } from '../engine/timers.js';
 import { StoreTimeout } from '../engine/valve.js';
@@ -17,7 +18,7 @@ export interface ListedKey {
   readonly key?: string;
   /** Empty for a key that a route took from its header. Missing where `key` is. */
   readonly process?: string;
-  /** Of a mutation: the field's alias, or else its name. */
+  /** Of a mutation: the field's name, or for a key from the header its alias. */
   readonly field?: string;
   readonly state: KeyState;
   readonly expiresAt: Date;
@@ -55,6 +56,23 @@ export async function* listKeys(
       };
     }
   }
+}
+
+/** An event's store key may end in its context, which whoever looks it up by its key does not know. */
+export async function findEventKey(runtime: Runtime, call: Call): Promise<Call> {
+  const { store, gateway, configuration, eventProcesses } = runtime;
+  const mayHaveContext = call.policy.enabled && eventProcesses.has(call.origin.process);
+  if (!mayHaveContext || !store.list || (await gateway.get(call))) return call;
+  const found = new Set<string>();
+  for await (const page of inTime(store.list(`${call.storeKey}:for:`), configuration.snapshot)) {
+    // A key whose handler threw is left only in those of its steps.
+    for (const { key } of page) found.add(key.split(/:(?:step|slot):[^:]+$/, 1).join());
+  }
+  const [storeKey = call.storeKey, other] = found;
+  if (other === undefined) return { ...call, storeKey };
+  throw misuse(
+    `This key of ${call.origin.process} stands for several events, of other patterns or tenants. Take the ref of one from list().`,
+  );
 }
 
 /** Otherwise the list would be empty, and look as if nothing were wrong. */

@@ -44,9 +44,11 @@ export class Lookup {
   async findReplay(call: Call): Promise<Call | undefined> {
     const { gateway } = this;
     const askedAt = performance.now();
-    const entry = await gateway.get(call);
-    if (entry?.state !== 'completed' || !gateway.isSameRequest(call, entry)) return undefined;
-    const record = gateway.read(call, entry);
+    const located = { ...call };
+    await gateway.locate(located);
+    const entry = await gateway.get(located);
+    if (entry?.state !== 'completed' || !gateway.isSameRequest(located, entry)) return undefined;
+    const record = gateway.readAsRetry(located, entry);
     if (record.kind === 'done') return undefined;
     return { ...call, found: { record, storeTime: performance.now() - askedAt } };
   }

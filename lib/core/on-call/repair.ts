@@ -7,7 +7,9 @@ import { below } from '../engine/step-call.js';
 import type { Claim, StoreEntry } from '../engine/store.js';
 import type { StoreGateway } from '../engine/store-gateway.js';
 import { misuse } from '../errors.js';
-import type { ForgetOptions } from '../options/on-call.options.js';
+import { HEADER_PROCESS, partsOf } from '../identity/keys.js';
+import { fingerprintOfRoute } from '../identity/route-name.js';
+import type { ForgetOptions, ResolveOptions } from '../options/on-call.options.js';
 import type { StepIndex } from './step-index.js';
 
 /** Acts on a key that it holds, and says whether that has ended the claim. */
@@ -26,7 +28,7 @@ export class Repair {
     this.holdBack = new HoldBack(gateway.health);
   }
 
-  async resolve(call: Call, record: KeptRecord): Promise<boolean> {
+  async resolve(call: Call, record: KeptRecord, { from, route }: ResolveOptions): Promise<boolean> {
     const { gateway } = this;
     if (gateway.fit(call, record).kind === 'done') {
       throw misuse(
@@ -36,9 +38,19 @@ export class Repair {
     // What cannot read the attempt's records would write one that the app cannot read.
     await this.index.checkReadable(call);
     if (!(await gateway.get(call))) {
+      const isFromHeader = from === 'header' || partsOf(call.storeKey)?.process === HEADER_PROCESS;
+      if (route === undefined && isFromHeader) {
+        throw misuse(
+          "The store does not have this key, and a header's key could be sent to any route. Say which, such as route: 'POST /orders'.",
+        );
+      }
       // A store completes an absent key for any claim, and refuses once a retry has taken it.
-      const absent = { ...call, fingerprint: '' };
-      return gateway.complete(absent, claimFor(absent), { ...record, anyRequest: true });
+      const absent = {
+        ...call,
+        fingerprint: route ? fingerprintOfRoute(route) : '',
+        context: undefined,
+      };
+      return gateway.complete(absent, claimFor(absent), { ...record, anyRequest: !route });
     }
     return this.takeOver(call, await this.awaitDeath(call), (held, claim) => {
       // The handler's own ttl is not known here, and may be longer than the module's.
@@ -107,7 +119,7 @@ export class Repair {
     if (entry?.state !== 'abandoned') return false;
     // No longer than it had left, or after a failure the key would outlive its steps.
     const ttl = Math.ceil((await this.gateway.timeLeft(call)) || call.policy.ttl);
-    const held = { ...call, fingerprint: entry.fingerprint };
+    const held = { ...call, fingerprint: entry.fingerprint, context: undefined };
     return this.whileHolding(held, { ...claimFor(held), ttl, mayTakeOver: true }, act);
   }
 

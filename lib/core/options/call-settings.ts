@@ -1,12 +1,12 @@
 import { isPlainObject } from '../identity/fingerprint.js';
-import { refuseOptions } from '../strict.js';
+import { IdempotencyConfigError } from './config.error.js';
 import type { Configuration } from './configuration.js';
-import { idleOptionWarnings } from './idle-options.js';
+import { refuseIdleOptions } from './idle-options.js';
 import type { LookupOptions } from './options.js';
 import { checkOptions } from './options.schema.js';
 import { hooksOf, type Settings } from './settings.js';
 
-type CallLevel = 'execute' | 'lookup' | 'forget';
+type CallLevel = 'execute' | 'lookup' | 'resolve' | 'forget';
 
 const MAX_REMEMBERED = 1000;
 
@@ -52,14 +52,17 @@ export class CallSettings {
     // A lookup is often given the options of the call that it looks for.
     if (level !== 'execute') return settings;
 
-    const target = { source: 'service', settings } as const;
-    const warnings = idleOptionWarnings(options, `a service call of ${process}`, [target]);
-    warnings.forEach(this.configuration.warnOrRefuse([layer]));
-    if (options.process === undefined && this.configuration.isStrict([layer])) {
-      refuseOptions(
-        "Service calls with no process replay each other's results. Name the operation, such as process: 'refund'.",
-      );
+    if (options.process === undefined) {
+      const fix =
+        "Two operations with no name would replay each other's results. Write one, such as process: 'refund'. " +
+        "If this call has live keys, keep them with process: 'default'.";
+      throw new IdempotencyConfigError('INVALID_OPTION', {
+        option: 'process',
+        value: undefined,
+        fix,
+      });
     }
+    refuseIdleOptions(options, `a service call of ${process}`, [{ source: 'service', settings }]);
     return settings;
   }
 

@@ -6,12 +6,16 @@ import {
   type IdempotencyStore,
   type StoreInfo,
 } from '../engine/store.js';
-import { refuseOptions, type WarnOrRefuse } from '../strict.js';
 import { IdempotencyConfigError } from './config.error.js';
-import { durationInWords, toMilliseconds } from './duration.js';
-import { looksMinified } from './minified.js';
+import { toMilliseconds } from './duration.js';
 import type { IdempotencyOptions, IdempotentOptions, Selector } from './options.js';
-import { isCacheableByDefault, merge, resolveSettings, type Settings } from './settings.js';
+import {
+  isCacheableByDefault,
+  merge,
+  resolveSettings,
+  type Settings,
+  type Traits,
+} from './settings.js';
 import { snapshotOf, type ConfigSnapshot } from './snapshot.js';
 import { enforce } from './validators.js';
 
@@ -23,14 +27,16 @@ export const METRICS_HOOKS = {
   error: 'onError',
 } as const;
 
-/** Below this, a `ttl` was probably meant as seconds. */
-const SUSPICIOUS_TTL = 1_000_000;
-
-type Strictness = Pick<IdempotentOptions, 'strict' | 'enabled'>;
-
 export interface Resolved {
   readonly settings: Settings;
+  readonly given: IdempotentOptions;
   readonly snapshot: ConfigSnapshot;
+}
+
+/** The handler that options are resolved for. */
+export interface Subject extends Traits {
+  readonly name?: string;
+  readonly defaultProcess?: string;
 }
 
 /** The module's options, and what they become under a handler's or a call's own. */
@@ -43,7 +49,6 @@ export class Configuration {
   constructor(
     readonly options: IdempotencyOptions,
     private readonly store: IdempotencyStore,
-    private readonly warn: (message: string) => void,
   ) {
     this.replayHeader = options.replayHeader ?? 'Idempotency-Replayed';
     this.storeTimeout = toMilliseconds(options.storeTimeout ?? '2s');
@@ -51,60 +56,29 @@ export class Configuration {
       time: toMilliseconds(options.maxHoldTime ?? '10m'),
       messages: options.maxHeldMessages ?? 10_000,
     };
-    this.snapshot = this.resolve('http', []).snapshot;
+    this.snapshot = this.resolve('http', [], { hasWaitingSender: true }).snapshot;
   }
 
   /** Lays checked options over the module's, and runs the app's validators on the result. */
-  resolve(source: Origin['source'], layers: IdempotentOptions[], handler?: string): Resolved {
+  resolve(source: Origin['source'], layers: IdempotentOptions[], subject: Subject = {}): Resolved {
     // What it picks from a request, it would not find elsewhere, and all calls would look the same.
     const picksFromRequest = source !== 'http' && typeof this.options.fingerprint !== 'boolean';
     const base = picksFromRequest ? { ...this.options, fingerprint: undefined } : this.options;
-    const settings = resolveSettings(source, [base, ...layers]);
-    if (settings.transactional) this.checkTransactional(settings, handler);
-    const snapshot = this.describe(settings, handler);
+    const settings = resolveSettings(source, [base, ...layers], subject);
+    if (settings.transactional) this.checkTransactional(settings, subject.name);
+    if (settings.enabled) this.checkDefaultStore();
+    const snapshot = this.describe(settings, subject);
     enforce(this.options.validators ?? [], snapshot);
-
-    const warnOrRefuse = this.warnOrRefuse(layers, handler);
-    if (this.isStrict(layers)) this.storeWarnings().forEach(warnOrRefuse);
-    for (const { ttl } of layers.length > 0 ? layers : [this.options]) {
-      if (typeof ttl !== 'number' || ttl >= SUSPICIOUS_TTL) continue;
-      warnOrRefuse(
-        `ttl: ${ttl}${handler ? ` on ${handler}` : ''} is read as milliseconds, which is ` +
-          `${durationInWords(Math.round(ttl))}. Write '${ttl}s' for seconds, or '${ttl}ms' to confirm.`,
-      );
-    }
-    return { settings, snapshot };
+    return { settings, given: merge([base, ...layers]), snapshot };
   }
 
-  /** Where nothing is protected, nothing is refused. */
-  isStrict(layers: readonly Strictness[] = []): boolean {
-    const { strict = false, enabled = true } = merge<Strictness>([this.options, ...layers]);
-    return strict && enabled;
-  }
-
-  /** For what is known at boot of the module, or of a handler with these options. */
-  warnOrRefuse(layers: readonly Strictness[] = [], handler?: string): WarnOrRefuse {
-    return this.isStrict(layers) ? (warning) => refuseOptions(warning, handler) : this.warn;
-  }
-
-  /** How the store and the codec may lose records. */
-  storeWarnings(): string[] {
-    const { store, codec } = this.options;
-    const warnings = (codec?.classes ?? [])
-      .filter(({ name }) => looksMinified(name))
-      .map(
-        ({ name }) =>
-          `The codec stores the class ${name} under that name, which looks minified. After the next ` +
-          'build it may name another class. Have the minifier keep class names.',
-      );
-    const isDefaultStore = !store && storeNameOf(this.store) === 'MemoryStore';
-    if (isDefaultStore && process.env.NODE_ENV === 'production') {
-      warnings.unshift(
-        'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
-          'Set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.',
-      );
-    }
-    return warnings;
+  private checkDefaultStore(): void {
+    const isDefault = !this.options.store && storeNameOf(this.store) === 'MemoryStore';
+    if (!isDefault || process.env.NODE_ENV !== 'production') return;
+    const fix =
+      'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
+      'In production, write a RedisStore or a PostgresStore, or store: new MemoryStore() if this is intended.';
+    throw new IdempotencyConfigError('INVALID_OPTION', { option: 'store', value: undefined, fix });
   }
 
   private checkTransactional({ enabled }: Settings, handler?: string): void {
@@ -120,7 +94,7 @@ export class Configuration {
     });
   }
 
-  private describe(settings: Settings, handler?: string): ConfigSnapshot {
+  private describe(settings: Settings, { name: handler, defaultProcess }: Subject): ConfigSnapshot {
     const { routes = 'decorated', codec, encryption, metrics, onError, validators } = this.options;
     const { transactions } = this.options;
     const { wait } = settings;
@@ -134,7 +108,7 @@ export class Configuration {
         (name) => transactions?.[name] !== undefined,
       ),
       key: label(settings.key),
-      process: settings.process ?? handler,
+      process: settings.process ?? defaultProcess,
       tenant: settings.tenant && 'function',
       scope: label(settings.scope ?? 'default'),
       fingerprint: label(settings.fingerprint),

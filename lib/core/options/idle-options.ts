@@ -1,4 +1,5 @@
 import type { Origin } from '../engine/call.js';
+import { IdempotencyConfigError } from './config.error.js';
 import type { IdempotentOptions } from './options.js';
 import type { Settings } from './settings.js';
 
@@ -16,7 +17,7 @@ const forRoutes = ({ source }: Target): string | false =>
 const REASONS: { [Name in keyof IdempotentOptions]?: (target: Target) => string | false } = {
   cacheable: ({ source }) =>
     source !== 'http' && 'only a route has a status. Any result is recorded, and an error is not',
-  recordIf: ({ source }) => source === 'http' && "a route's status decides. Set cacheable",
+  recordIf: ({ source }) => source === 'http' && "a route's status decides, as cacheable says",
   methods: forRoutes,
   maxRequestSize: (target) =>
     forRoutes(target) ||
@@ -31,21 +32,21 @@ const REASONS: { [Name in keyof IdempotentOptions]?: (target: Target) => string 
   process: ({ source, settings }) =>
     source === 'http' &&
     settings.key === undefined &&
-    'keys from the header share one namespace. It applies to the key option',
+    'keys from the header share one namespace, and there is no key option',
   wait: ({ settings }) =>
-    settings.onConflict === 'reject' && "duplicates do not wait. Set onConflict: 'wait'",
+    settings.onConflict === 'reject' && "duplicates wait only under onConflict: 'wait'",
   onReplay: ({ isEvent = false }) => isEvent && "an event's result is not kept",
   type: ({ isEvent = false }) => isEvent && "an event's result is not kept",
   maxResponseSize: ({ isEvent = false }) => isEvent && "an event's result is not kept",
 };
 
-/** A warning for each of these options that does nothing on any of the targets. */
-export function idleOptionWarnings(options: object, place: string, targets: Target[]): string[] {
-  return Object.entries(REASONS).flatMap(([name, whyIdle]) => {
-    if (Reflect.get(options, name) === undefined) return [];
-    const reasons = targets.map(whyIdle);
-    return reasons[0] && reasons.every(Boolean)
-      ? `The ${name} option has no effect on ${place}, since ${reasons[0]}.`
-      : [];
-  });
+/** Throws for an option that does nothing on any of the targets, since its author counts on it. */
+export function refuseIdleOptions(options: object, handler: string, targets: Target[]): void {
+  for (const [option, whyIdle] of Object.entries(REASONS)) {
+    const value: unknown = Reflect.get(options, option);
+    const reasons = value === undefined ? [] : targets.map(whyIdle);
+    if (!reasons[0] || !reasons.every(Boolean)) continue;
+    const fix = `It has no effect here, since ${reasons[0]}. Remove it.`;
+    throw new IdempotencyConfigError('INVALID_OPTION', { option, value, handler, fix });
+  }
 }

@@ -30,6 +30,16 @@ export interface ListOptions {
   tenant?: unknown;
 }
 
+/** Options of `IdempotencyService.resolve`. */
+export interface ResolveOptions extends LookupOptions {
+  /**
+   * For a key from a header that the store does not have: the only route on which it replays, such as
+   * `'POST /orders'`. Write the path as it is declared, or as the client sends it.
+   * @default none, which is refused for such a key
+   */
+  route?: string;
+}
+
 /** Options of `IdempotencyService.forget`. */
 export interface ForgetOptions extends LookupOptions {
   /**

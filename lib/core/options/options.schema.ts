@@ -2,6 +2,7 @@ import { METHODS } from 'node:http';
 import { Allow, IsBoolean, IsIn, IsString, Matches, Min } from 'class-validator';
 import { isPlainObject } from '../identity/fingerprint.js';
 import { check, IsCount, IsDuration, IsFunction, namesOf, Rule, type Schema } from './check.js';
+import { durationInWords } from './duration.js';
 import { encryptionKey } from './encryption-key.js';
 
 const TRUE_OR_FALSE = { message: 'Write true or false, without quotes.' };
@@ -75,6 +76,17 @@ function IsListOf(
   );
 }
 
+/** Below this, a bare number was probably meant as seconds. */
+const LEAST_BARE_TTL = 1_000_000;
+
+function ttlAdvice(ttl: unknown): string | false {
+  if (typeof ttl !== 'number' || !(ttl >= 1 && ttl < LEAST_BARE_TTL)) return false;
+  return (
+    `A number is milliseconds, so this is ${durationInWords(Math.round(ttl))}. ` +
+    `Write '${ttl}s' for seconds, or '${ttl}ms' to confirm.`
+  );
+}
+
 class WaitSchema {
   @IsCount(0, 'Write a whole number, such as 5.') retries: unknown;
   @IsDuration() interval: unknown;
@@ -118,7 +130,7 @@ class PolicySchema {
   @IsBoolean(TRUE_OR_FALSE) required: unknown;
   @IsCount(0, 'Write a whole number, or 0 for no limit.') keyMaxLength: unknown;
   @IsBoolean(TRUE_OR_FALSE) hashKey: unknown;
-  @IsDuration('INVALID_TTL') ttl: unknown;
+  @IsDuration('INVALID_TTL') @Rule(ttlAdvice, 'INVALID_TTL') ttl: unknown;
   @IsDuration() lease: unknown;
   @IsDuration() maxRunTime: unknown;
   @IsFunction('(status) => status < 500') cacheable: unknown;
@@ -168,6 +180,11 @@ class LookupSchema extends ServiceSchema {
   @IsString(LISTED_PROCESS) process: unknown;
   @IsOneOf('header', 'ref') from: unknown;
   @IsName('createOrder') field: unknown;
+}
+
+class ResolveSchema extends LookupSchema {
+  @Matches(/^\s*[a-z]+\s+\//i, { message: "Write a method and a path, such as 'POST /orders'." })
+  route: unknown;
 }
 
 class ForgetSchema extends LookupSchema {
@@ -222,6 +239,7 @@ const SCHEMAS = {
   handler: HandlerSchema,
   execute: ExecuteSchema,
   lookup: LookupSchema,
+  resolve: ResolveSchema,
   forget: ForgetSchema,
   list: ListSchema,
 } satisfies Record<string, Schema>;

@@ -39,7 +39,7 @@ export interface PolicyOptions {
    */
   enabled?: boolean;
   /**
-   * Turns warnings of a possible wrong result into errors, which stop the boot or refuse the call.
+   * Refuses a caller who has no scope, or no tenant where `tenant` is set.
    * @default false
    */
   strict?: boolean;
@@ -61,7 +61,7 @@ export interface PolicyOptions {
   methods?: readonly string[];
   /**
    * With `true`, a call with no key is refused. With `false`, it runs unprotected.
-   * @default false
+   * @default true if `key` is set, except for events and jobs; otherwise false
    */
   required?: boolean;
   /**
@@ -75,7 +75,8 @@ export interface PolicyOptions {
    */
   hashKey?: boolean;
   /**
-   * How long a result is replayed, counted from when the work finished. A number is milliseconds.
+   * How long a result is replayed, counted from when the work finished. A number is milliseconds, and
+   * must be at least a million.
    * @default '24h'
    */
   ttl?: Duration;
@@ -93,7 +94,7 @@ export interface PolicyOptions {
   /**
    * Says which HTTP statuses are recorded and replayed. Any other status frees the key, so that a
    * retry runs the handler again.
-   * @default statuses below 500, except 408, 425 and 429
+   * @default statuses below 500, except 408, 412, 425, 428 and 429
    */
   cacheable?: (status: number) => boolean;
   /**
@@ -116,7 +117,7 @@ export interface PolicyOptions {
   /**
    * What a retry does if the earlier attempt died, perhaps after its effect: `'retry'` runs the
    * work again, and `'reject'` refuses with `IDEMPOTENCY_OUTCOME_UNKNOWN`.
-   * @default 'retry'
+   * @default 'reject' for a route, a mutation or a request message that is not `transactional` and does not take its attempt; otherwise 'retry'
    */
   onAbandoned?: 'retry' | 'reject';
   /**
@@ -163,11 +164,11 @@ export type TenantSelector = {
 export interface OperationOptions {
   /**
    * The class of the result, so that a replayed value is an instance of it too.
-   * @default none: an instance replays as plain data, unless the codec lists its class
+   * @default the class, where the library can find it
    */
   type?: Class;
   /**
-   * For work that returns its failures: return `false` to free the key, so that a retry runs again.
+   * For work that returns its failures: return `true` to record a result. Anything falsy frees the key, so that a retry runs again.
    * The caller still gets the result. It may be async. Annotate its parameter. Routes use
    * `cacheable` instead.
    * @default every result is recorded
@@ -206,9 +207,9 @@ export interface IdempotentOptions extends PolicyOptions, SelectorOptions, Opera
    */
   key?: string | Selector;
   /**
-   * The operation's name, under which the keys from `key` are stored. Set it, or renaming the class
-   * or the method forgets those keys.
-   * @default the handler's name, as `Class.method`
+   * The operation's name, under which its keys are stored. A consumer or a provider's method needs
+   * one, unless its store is in memory.
+   * @default a route's method and path, or a mutation's field
    */
   process?: string;
 }
@@ -216,11 +217,10 @@ export interface IdempotentOptions extends PolicyOptions, SelectorOptions, Opera
 /** Options of `IdempotencyService.execute` and `run`. */
 export interface ExecuteOptions extends PolicyOptions, OperationOptions {
   /**
-   * The operation's name. Two operations that use the same key need different names, or one replays
-   * the other's result.
-   * @default 'default'
+   * Required. The operation's name. Two operations that use the same key need different names, or
+   * one replays the other's result.
    */
-  process?: string;
+  process: string;
   /**
    * Who the key belongs to, such as a user id. If it is given as `undefined` or empty, the call
    * throws, so that a missing id cannot put two users in one namespace.
@@ -240,7 +240,7 @@ export interface ExecuteOptions extends PolicyOptions, OperationOptions {
 }
 
 /** Says which key `inspect`, `resolve`, `forget` and `deriveKey` mean. */
-export interface LookupOptions extends ExecuteOptions {
+export interface LookupOptions extends Partial<ExecuteOptions> {
   /**
    * Where the key came from: `'header'` if a route took it from its header, and `'ref'` if it is a
    * `ref` from `list` or an event.
@@ -248,7 +248,7 @@ export interface LookupOptions extends ExecuteOptions {
    */
   from?: 'header' | 'ref';
   /**
-   * For a GraphQL mutation's key: the field's alias, or its name if it has no alias.
+   * For a GraphQL mutation's key: the field's name. For a key from the header, its alias if it has one.
    * @default none: the key is not a mutation's
    */
   field?: string;
@@ -330,7 +330,7 @@ export interface TransactionOptions {
 export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
   /**
    * Where keys and results are kept.
-   * @default a new `MemoryStore`, which protects one process only
+   * @default a new `MemoryStore`, which protects one process only, and is refused in production
    */
   store?: IdempotencyStore;
   /**

@@ -8,6 +8,7 @@ import type { IdempotentOptions, Selector, TenantSelector, WaitOptions } from '.
 
 /** The options in effect for one handler or service call, with every default filled in. */
 export interface Settings extends Policy, KeyRules, Hooks {
+  readonly strict: boolean;
   readonly transactional?: boolean;
   readonly header: string | false;
   readonly methods: readonly string[];
@@ -23,17 +24,29 @@ export interface Settings extends Policy, KeyRules, Hooks {
   readonly type?: Class;
 }
 
+/** What a handler's place says of its defaults. */
+export interface Traits {
+  /** A sender waits for its answer, and can act on a refusal. Not so for an event, a job or a webhook. */
+  readonly hasWaitingSender?: boolean;
+  /** A queue calls it, so a refusal may lose its message. */
+  readonly takesEvents?: boolean;
+  /** It is given its attempt, and so has the means to run again safely. */
+  readonly takesAttempt?: boolean;
+}
+
+const TRY_AGAIN = new Set([408, 412, 425, 428, 429]);
 const MEBIBYTE = 1024 * 1024;
 const DEFAULT_WAIT = { retries: 5, interval: 100, multiplier: 2 };
 
 export function isCacheableByDefault(status: number): boolean {
-  return status < 500 && status !== 408 && status !== 425 && status !== 429;
+  return status < 500 && !TRY_AGAIN.has(status);
 }
 
 /** Later layers win, field by field. The layers have been checked. */
 export function resolveSettings(
   source: Origin['source'],
   layers: readonly IdempotentOptions[],
+  { hasWaitingSender, takesEvents, takesAttempt }: Traits = {},
 ): Settings {
   const options = merge(layers);
   const hasClientWaiting = source === 'http' || source === 'graphql';
@@ -41,6 +54,7 @@ export function resolveSettings(
   const waits = layers.flatMap((layer) => layer.wait ?? []);
   const isConsumer = source === 'message' || source === 'method';
 
+  const refusesRerun = hasWaitingSender && !takesAttempt && !options.transactional;
   return {
     enabled: options.enabled ?? true,
     strict: options.strict ?? false,
@@ -49,7 +63,7 @@ export function resolveSettings(
     methods: (options.methods ?? ['POST', 'PUT', 'PATCH', 'DELETE']).map((method) =>
       method.trim().toUpperCase(),
     ),
-    required: options.required ?? false,
+    required: options.required ?? (options.key !== undefined && !takesEvents),
     key: options.key,
     process: options.process,
     keyMaxLength: options.keyMaxLength ?? 255,
@@ -64,7 +78,7 @@ export function resolveSettings(
     onConflict: options.onConflict ?? (hasClientWaiting ? 'reject' : 'wait'),
     wait: isConsumer && waits.length === 0 ? outlast(lease) : backoff(merge(waits)),
     retryAfter: toMilliseconds(options.retryAfter ?? '1s'),
-    onAbandoned: options.onAbandoned ?? 'retry',
+    onAbandoned: options.onAbandoned ?? (refusesRerun ? 'reject' : 'retry'),
     onStoreError: options.onStoreError ?? 'reject',
     maxResponseSize: options.maxResponseSize ?? MEBIBYTE,
     maxRequestSize: options.maxRequestSize ?? 10 * MEBIBYTE,

@@ -17,6 +17,8 @@ export interface WebhookOptions extends IdempotentOptions {
   process: string;
 }
 
+const WEBHOOK = Symbol('webhook');
+
 const DEFAULTS: IdempotentOptions = {
   // A sender signs each delivery afresh, and may change its body.
   header: false,
@@ -43,5 +45,9 @@ export function webhook(options: WebhookOptions): IdempotentOptions {
     const fix = "A webhook needs both, such as { key: 'body.id', process: 'stripe' }.";
     throw new IdempotencyConfigError('INVALID_OPTION', { option, value: undefined, fix });
   }
-  return merge([DEFAULTS, options]);
+  return { ...merge([DEFAULTS, options]), [WEBHOOK]: true } as IdempotentOptions;
+}
+
+export function isWebhook(layers: readonly IdempotentOptions[]): boolean {
+  return layers.some((layer) => WEBHOOK in layer);
 }

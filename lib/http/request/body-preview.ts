@@ -37,6 +37,10 @@ export function isPreview(request: HttpRequest): boolean {
   return PREVIEW in request;
 }
 
+export function withoutPreview(request: HttpRequest): HttpRequest {
+  return isPreview(request) ? (Object.getPrototypeOf(request) as HttpRequest) : request;
+}
+
 async function preview(
   request: HttpRequest,
   parse: (text: string) => unknown,

@@ -1,26 +1,69 @@
-import { digest, fingerprintOf, type Doubts } from '../../core/identity/fingerprint.js';
-import type { HttpRequest } from './request.js';
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import type { IncomingMessage } from 'node:http';
+import type { Fact } from '../../core/identity/context.js';
+import type { HandlerRules } from '../../core/identity/selectors.js';
+import type { Runtime } from '../../core/runtime.js';
+import { digest, fingerprintOf } from '../../core/identity/fingerprint.js';
+import { rawOf, type HttpRequest } from './request.js';
 
 /** A string may lack its closing quote, or the search would start again at each quote inside it. */
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
 const LONG_INTEGER = /^(-?\d{16,})(?:\.0+)?$/;
 
+/** Node tells this channel of each request, before any of its body. */
+const REQUEST_START = 'http.server.request.start';
+
+/** The chunks of each JSON body, unless it is too large. */
+const bodies = new WeakMap<object, Buffer[] | undefined>();
+const keeping = new WeakSet<Runtime>();
+
+/** A parser drops the text that it has read, and with it the digits that it rounded. So this refers to the chunks. */
+export function keepJsonBodies(runtime: Runtime): void {
+  if (keeping.has(runtime)) return;
+  keeping.add(runtime);
+  const onRequest = (message: unknown): void => {
+    const { request } = message as { request: IncomingMessage };
+    const { 'content-type': type = '', 'content-encoding': encoding } = request.headers;
+    if (!type.includes('json') || encoding || bodies.has(request)) return;
+    const push = request.push.bind(request);
+    let room = runtime.configuration.snapshot.maxRequestSize;
+    bodies.set(request, []);
+    request.push = (chunk: Buffer | null): boolean => {
+      if (chunk && (room -= chunk.length) < 0) bodies.set(request, undefined);
+      else if (chunk) bodies.get(request)?.push(chunk);
+      return push(chunk);
+    };
+  };
+  subscribe(REQUEST_START, onRequest);
+  runtime.cleanUps.add(() => unsubscribe(REQUEST_START, onRequest));
+}
+
 /**
- * `JSON.parse` rounds an integer past 2^53, so that two ids may become one. Where `parts` hold
- * such a number and the request has its raw body, the digits that were sent count as well.
+ * `JSON.parse` rounds an integer past 2^53, so that two ids may become one. Where `parts` hold such a number,
+ * the digits that were sent count as well: in the fingerprint if the request has a `rawBody`, and otherwise as a fact.
  */
 export function fingerprintExactly(
+  { name, log }: HandlerRules,
   parts: readonly unknown[],
-  request: Pick<HttpRequest, 'rawBody'> | undefined,
-  doubts: Doubts,
-): string {
-  const rawBody = request?.rawBody;
-  if (!Buffer.isBuffer(rawBody)) return fingerprintOf(parts, doubts);
-
+  request: HttpRequest | undefined,
+): { fingerprint: string; facts: Fact[] } {
   const suspects = new Set<number>();
-  const rounded = fingerprintOf(parts, { ...doubts, unsafeInteger: (n) => suspects.add(n) });
-  const digits = suspects.size > 0 && lostDigits(new TextDecoder().decode(rawBody), suspects);
-  return digits ? fingerprintOf([rounded, digits], doubts) : rounded;
+  const fingerprint = fingerprintOf(parts, (number) => suspects.add(number));
+  if (suspects.size === 0 || !request) return { fingerprint, facts: [] };
+  const digitsIn = (bytes: Buffer): string[] | undefined =>
+    lostDigits(new TextDecoder().decode(bytes), suspects);
+  if (Buffer.isBuffer(request.rawBody)) {
+    const digits = digitsIn(request.rawBody);
+    return { fingerprint: digits ? fingerprintOf([fingerprint, digits]) : fingerprint, facts: [] };
+  }
+  const chunks = bodies.get(rawOf(request));
+  if (chunks)
+    return { fingerprint, facts: [{ kind: 'n', value: digitsIn(Buffer.concat(chunks)) }] };
+  log.warnOnce(
+    `A request to ${name} has an integer past 2^53, and its text could not be read, so two ids may look alike. ` +
+      'Send such ids as text, or set rawBody: true.',
+  );
+  return { fingerprint, facts: [] };
 }
 
 /** Each rounded integer with its path, sorted so that the order of properties does not count. */

@@ -4,33 +4,29 @@ import { isPlainObject } from '../../core/identity/fingerprint.js';
 import { pickFingerprint, type HandlerRules } from '../../core/identity/selectors.js';
 import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
 import { isPreview } from './body-preview.js';
-import type { Caller } from './caller.js';
-import { fingerprintExactly } from './exact-integers.js';
 import { describeFields, describeParts } from './form.js';
-import { rawOf, type HttpRequest } from './request.js';
+import { hasBody, rawOf, type HttpRequest } from './request.js';
 import { splitUrl } from './target.js';
 import { isRead, peekBody } from './unread-body.js';
 import { describeUploads, uploadsOf } from './uploads.js';
 
-/** A promise only where a body has to be read first, or the selector is async. */
-export function fingerprintRequest(
+/** What is compared of a request, besides its caller. A promise only where a body has to be read first, or the selector is async. */
+export function comparedParts(
   rules: HandlerRules,
   inputs: readonly [request: HttpRequest, context?: unknown],
   target: string,
-  { credentials }: Caller,
   isHeaderKey: boolean,
-): MaybeAsync<string> {
+): MaybeAsync<unknown[]> {
   const [request] = inputs;
   const { fingerprint, maxRequestSize } = rules.settings;
-  const hash = (...parts: unknown[]): string => fingerprintExactly(parts, request, rules.doubts);
+  const { search } = splitUrl(request);
   if (fingerprint !== true) {
+    const hasContent = hasBody(request) || search.length > 1;
+    const picking = fingerprint === false ? undefined : pickFingerprint(rules, inputs, hasContent);
     // Header keys share one namespace, so the route always counts for them.
-    return andThen(fingerprint === false ? undefined : pickFingerprint(rules, inputs), (picked) =>
-      hash('picked', isHeaderKey ? target : undefined, picked, credentials),
-    );
+    return andThen(picking, (picked) => ['picked', isHeaderKey ? target : undefined, picked]);
   }
-  const query = sortedQuery(splitUrl(request).search);
-  const finish = (content: unknown): string => hash(target, query, content, credentials);
+  const finish = (content: unknown): unknown[] => [target, sortedQuery(search), content];
   return isParsed(request)
     ? finish(contentOf(request.body))
     : readContent(request, maxRequestSize).then(finish);

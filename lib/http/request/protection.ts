@@ -1,4 +1,5 @@
 import type { Attempt } from '../../core/engine/attempt.js';
+import { misuse } from '../../core/errors.js';
 import { rawOf, type HttpRequest } from './request.js';
 
 const PROTECTION = Symbol('idempotency protection');
@@ -20,9 +21,9 @@ export function setProtection(request: HttpRequest, protection: Protection): voi
   (rawOf(request) as Carrier)[PROTECTION] = protection;
 }
 
-export function claimedTwiceWarning(name: string): string {
-  return (
-    `A request to ${name} has been claimed by earlier idempotency middleware, whose options apply ` +
-    'instead. Protect each route in one place.'
+export function claimedTwice(name: string): Error {
+  return misuse(
+    `A request to ${name} has been claimed by earlier idempotency middleware, so its own options would be ` +
+      'ignored. Protect each route in one place.',
   );
 }

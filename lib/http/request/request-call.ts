@@ -1,12 +1,25 @@
 import type { Call } from '../../core/engine/call.js';
-import { HEADER_PROCESS, keyText, storeKeyOf, withoutRepeats } from '../../core/identity/keys.js';
-import { acceptKey, pickTenant, select, type HandlerRules } from '../../core/identity/selectors.js';
+import {
+  HEADER_PROCESS,
+  readKey,
+  storeKeyOf,
+  withoutRepeats,
+  type Key,
+} from '../../core/identity/keys.js';
+import {
+  acceptKey,
+  pickTenant,
+  select,
+  storeKeysOf,
+  type HandlerRules,
+} from '../../core/identity/selectors.js';
 import { andThen, isPromise, type MaybeAsync } from '../../core/maybe-async.js';
 import { identifyCaller } from './caller.js';
-import { fingerprintRequest } from './fingerprint.js';
+import { comparisonOf } from './comparison.js';
+import { comparedParts } from './fingerprint.js';
 import { parseHeaderKey } from './header-key.js';
 import { userOf, type HttpRequest } from './request.js';
-import { targetOf, type Routing } from './target.js';
+import { splitUrl, targetOf, type Routing } from './target.js';
 
 /** Whether a request may have a key, or must. Any other passes through untouched. */
 export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
@@ -16,16 +29,16 @@ export function needsProtection({ settings, header }: HandlerRules, request: Htt
 }
 
 /** The checked key from the header. It throws for one that is not usable. */
-export function headerKeyOf(rules: HandlerRules, request: HttpRequest): string | undefined {
+export function headerKeyOf(rules: HandlerRules, request: HttpRequest): Key | undefined {
   const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
-  return sent === undefined ? undefined : keyText(sent, rules.settings, rules.doubts);
+  return sent === undefined ? undefined : readKey(sent, rules.settings);
 }
 
 /** What selectors are given. */
 type Inputs = readonly [request: HttpRequest, context: unknown];
 
 export interface CallSpec {
-  readonly headerKey: string | undefined;
+  readonly headerKey: Key | undefined;
   readonly routing?: () => Routing;
   /** What to wait for once the app's selectors have been read. */
   readonly pause?: () => Promise<void>;
@@ -54,20 +67,21 @@ export async function callOfRequest(
   if (isOwnContent) await pause?.();
   const isHeaderKey = headerKey !== undefined;
   const target = targetOf(request, routing?.());
-  let fingerprint = fingerprintRequest(rules, inputs, target, caller, isHeaderKey);
-  if (isPromise(fingerprint)) fingerprint = await fingerprint;
+  let parts = comparedParts(rules, inputs, target, isHeaderKey);
+  if (isPromise(parts)) parts = await parts;
+  const routes = (): string[] =>
+    [`${request.method} ${splitUrl(request).path}`, origin.route ?? []].flat();
+  const comparison = comparisonOf(rules, { key, tenant, caller, parts, request, routes });
   if (!isOwnContent) await pause?.();
 
-  const { scope } = caller;
-  const storeKey = storeKeyOf(
-    { tenant, scope },
-    isHeaderKey ? HEADER_PROCESS : origin.process,
-    key,
-  );
-  return { key, storeKey, fingerprint, policy: settings, origin, hasScope: scope !== undefined };
+  const owner = { tenant, scope: caller.scope };
+  const keys = isHeaderKey
+    ? { storeKey: storeKeyOf(owner, HEADER_PROCESS, key.text) }
+    : storeKeysOf(rules, owner, key);
+  return { key: key.text, ...keys, ...comparison, policy: settings, origin };
 }
 
-function pickKey(rules: HandlerRules, inputs: Inputs): MaybeAsync<string | undefined> {
+function pickKey(rules: HandlerRules, inputs: Inputs): MaybeAsync<Key | undefined> {
   const selector = rules.settings.key;
   // A proxy may repeat any header that carries a key.
   const isHeader = typeof selector === 'string' && selector.startsWith('headers.');

@@ -6,6 +6,8 @@ export interface HttpRequest {
   readonly url: string;
   readonly originalUrl?: string;
   readonly headers: IncomingHttpHeaders;
+  /** The framework's, which knows whether to trust a proxy. */
+  readonly hostname?: string;
   /** On Fastify. Express's request is the raw one. */
   readonly raw?: IncomingMessage & { readonly user?: unknown };
   readonly body?: unknown;

@@ -29,6 +29,10 @@ const NEVER_STORED = new Set([
   'upgrade',
 ]);
 
+/** A replay has the first body, so it needs that body's description, whoever wrote it. */
+const DESCRIBES_BODY =
+  /^(?:content-(?:type|language|encoding|disposition|location|range|digest)|etag|last-modified)$/;
+
 /** Node hands out its own arrays, which `appendHeader` then changes. */
 export function frozenHeaders(headers: OutgoingHttpHeaders): OutgoingHttpHeaders {
   for (const name in headers) {
@@ -50,7 +54,8 @@ export function headSince(earlier: OutgoingHttpHeaders, { status, headers: now }
     if (value === undefined || NEVER_STORED.has(name) || namedByConnection?.includes(name)) {
       continue;
     }
-    if (name in earlier && String(value) === String(earlier[name])) continue;
+    const isUnchanged = name in earlier && String(value) === String(earlier[name]);
+    if (isUnchanged && !DESCRIBES_BODY.test(name)) continue;
     headers[name] = Array.isArray(value) ? value.map(String) : String(value);
   }
   for (const name in earlier) {

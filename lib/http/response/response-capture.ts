@@ -1,5 +1,6 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import type { IdempotencyRecord, ResponseRecord } from '../../core/engine/record.js';
+import { mentionsTryAgain } from '../../core/errors.js';
 import { statusOf } from './detach.js';
 import { headSince, type LiveHead } from './head.js';
 import { Recording, type RecordingListener } from './recording.js';
@@ -54,6 +55,12 @@ export class ResponseCapture {
   stop(): void {
     this.sent.stop();
     this.current.stop();
+  }
+
+  /** Whether a failure asks for a retry: by its header, or by passing on a retryable refusal of another service. */
+  saysTryAgain(): boolean {
+    const { headers } = this.current.head ?? this.handlerHead;
+    return 'retry-after' in headers || mentionsTryAgain(this.current.body().toString());
   }
 
   responseRecord(threw: boolean): ResponseRecord {

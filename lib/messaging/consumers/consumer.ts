@@ -20,6 +20,8 @@ export interface MethodMessage extends Message {
 export interface Consumer {
   /** Its result goes nowhere. */
   readonly isEvent: boolean;
+  /** A sender waits for its result. */
+  readonly isRequest?: boolean;
   /** Its messages have a place for a key, so it needs no `key` option. */
   readonly hasHeaders: boolean;
   readonly isBatch?: boolean;
@@ -30,8 +32,9 @@ export interface Consumer {
 /** Recognises a library's decorator in one entry of a method's metadata. */
 export type ConsumerAdapter = (key: unknown, value: never) => Consumer | undefined;
 
-export const BATCH_ADVICE = 'Call IdempotencyService.execute() for each of its messages instead.';
-export const BATCH_WARNING = `cannot protect a batch, since its messages may come again in other batches. ${BATCH_ADVICE}`;
+export const BATCH_WARNING =
+  'cannot protect a batch, since its messages may come again in other batches. ' +
+  'Call IdempotencyService.execute() for each of its messages instead.';
 
 /** What the handler itself has returned or thrown. */
 export function passOn(ending: Ending): unknown {

@@ -1,6 +1,12 @@
 // Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
 import { isRefusal } from '../../core/errors.js';
-import { BY_BROKER, type Custody, type DeliveryOutcome, type Terms } from '../message.js';
+import {
+  areManyPatterns,
+  BY_BROKER,
+  type Custody,
+  type DeliveryOutcome,
+  type Terms,
+} from '../message.js';
 import {
   headersOf,
   oversee,
@@ -16,6 +22,8 @@ import { BATCH_WARNING, passOn, type ConsumerAdapter } from './consumer.js';
 interface HandlerConfig {
   readonly type: 'subscribe' | 'rpc';
   readonly batchOptions?: object;
+  readonly routingKey?: string | string[];
+  readonly bindings?: { readonly routingKey: string }[];
 }
 
 interface ConnectionManager {
@@ -26,9 +34,14 @@ interface ConnectionManager {
 export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
   if (typeof key !== 'symbol' || key.description !== 'RABBIT_HANDLER') return undefined;
   const isRpc = config.type === 'rpc';
+  const { routingKey = [], bindings = [] } = config;
+  const hasManyPatterns = areManyPatterns(
+    [routingKey, bindings.map((each) => each.routingKey)].flat(),
+  );
   let managers: ConnectionManager[] | undefined;
   return {
     isEvent: false,
+    isRequest: isRpc,
     hasHeaders: true,
     isBatch: config.batchOptions !== undefined,
     describe([payload, delivered], { providers, warn }) {
@@ -44,6 +57,7 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
       return {
         payload,
         content: [payload],
+        pattern: hasManyPatterns ? messages[0]?.fields?.routingKey : undefined,
         redelivery: BY_BROKER,
         hearsRefusal: (outcome) => isRpc && outcome === 'settled',
         headers: () => (isBatch ? [] : headersOf(messages[0])),

@@ -4,6 +4,7 @@ type Settle = (message: object, ...flags: (boolean | undefined)[]) => void;
 export type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
 
 export interface AmqpMessage {
+  readonly fields?: { readonly routingKey?: string };
   readonly properties?: { readonly headers?: object };
 }
 

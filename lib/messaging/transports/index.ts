@@ -14,11 +14,16 @@ const TRANSPORTS: Transport[] = [nats, rabbitmq, kafka, mqtt, grpc, redis, tcp];
 export function describeMessage(received: Received<unknown>): RpcMessage {
   const { payload, context, isAwaited } = received;
   const transport = TRANSPORTS.find((each) => context && each.recognizes(context as never));
-  return (
-    transport?.describe(received as Received<never>) ?? {
-      payload,
-      isAwaited,
-      redelivery: LEFT_TO_SENDER,
-    }
-  );
+  const message = transport?.describe(received as Received<never>);
+  return Object.assign(message ?? { payload, isAwaited, redelivery: LEFT_TO_SENDER }, {
+    pattern: patternIn(context),
+  });
+}
+
+/** Each of Nest's contexts has one of these. */
+function patternIn(context: unknown): string | undefined {
+  const getters = Object(context) as Partial<Record<string, () => unknown>>;
+  const name = ['getPattern', 'getTopic', 'getSubject', 'getChannel'].find((each) => getters[each]);
+  const pattern = name && getters[name]?.();
+  return typeof pattern === 'string' ? pattern : undefined;
 }

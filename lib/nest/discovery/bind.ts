@@ -12,6 +12,7 @@ const OURS: unknown[] = [CallInterceptor, claimInterceptor];
 
 /** Puts the app's own interceptors of each message handler and mutation between our two. */
 export function bindCalls(handlers: Handler[]): void {
+  handlers.forEach(bindMethod);
   for (const { name, member, usesTransactions } of handlers.filter(isCall)) {
     if (usesTransactions) wrapOutermost(member.owner, member.name);
     const method = methodOf(member);
@@ -26,6 +27,11 @@ export function bindCalls(handlers: Handler[]): void {
       arrangeInterceptors(member.host, OURS, { first: CallInterceptor });
     }
   }
+}
+
+/** Lets a provider's method see how the decorators above `@Idempotent()` end. */
+export function bindMethod({ origin, member }: Handler): void {
+  if (origin.source === 'method') wrapOutermost(member.owner, member.name);
 }
 
 /**

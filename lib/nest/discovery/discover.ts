@@ -1,6 +1,8 @@
-import type { ApplicationConfig, ModulesContainer } from '@nestjs/core';
+import { scheduler } from 'node:timers/promises';
+import { RouterModule, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
 import { misuse } from '../../core/errors.js';
 import type { Runtime } from '../../core/runtime.js';
+import { keepJsonBodies } from '../../http/request/exact-integers.js';
 import { frontInterceptor } from '../front.interceptor.js';
 import {
   controllersOf,
@@ -27,22 +29,16 @@ export async function discoverHandlers(
   const registry = new HandlerRegistry(runtime, (isWanted) =>
     providersOf(modules).flatMap(({ token, instance }) => (isWanted(token) ? [instance] : [])),
   );
-  for (const { host } of controllersOf(modules)) registry.add(host, true);
+  // Its constructor, which runs beside this factory, gives the modules their paths.
+  if (countModulesProviding(modules, RouterModule) > 0) await scheduler.yield();
+  for (const { host, modulePath } of controllersOf(modules)) registry.add(host, true, modulePath);
   for (const { host } of providersOf(modules)) if (host) registry.add(host, false);
 
-  const hasTransactionHost = providersOf(modules).some(
-    ({ host }) => host?.name === 'TransactionHost',
-  );
-  if (hasTransactionHost && !runtime.configuration.options.transactions) {
-    const strict = registry.handlers.find(({ settings }) => settings.strict && settings.enabled);
-    (strict?.warnOrStop ?? runtime.configuration.warnOrRefuse())(
-      "The app has nestjs-cls's TransactionHost, but the transactions option is not set. If a transaction " +
-        'rolls back after a protected call inside it, the key stays done and the work is lost. Set transactions.',
-    );
-  }
-
   bindCalls(registry.handlers);
-  guardEarlierInterceptors(application, modules, HandlerRegistry, frontInterceptor);
+  guardEarlierInterceptors(application, modules, HandlerRegistry, frontInterceptor(registry));
+  if (registry.handlers.some(({ route, origin }) => route || origin.source === 'graphql')) {
+    keepJsonBodies(runtime);
+  }
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchServers(modules);
   }

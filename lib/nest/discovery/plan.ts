@@ -1,22 +1,38 @@
+import type { Class } from '../../core/engine/values.js';
+import { routeName } from '../../core/identity/route-name.js';
 import { IdempotencyConfigError } from '../../core/options/config.error.js';
-import type { IdempotentOptions } from '../../core/options/options.js';
+import type { Subject } from '../../core/options/configuration.js';
+import { refuseIdleOptions, type Target } from '../../core/options/idle-options.js';
 import { checkOptions } from '../../core/options/options.schema.js';
+import { merge } from '../../core/options/settings.js';
 import { routeOf } from '../../http/route.js';
-import { BATCH_ADVICE, BATCH_WARNING } from '../../messaging/consumers/consumer.js';
+import { BATCH_WARNING } from '../../messaging/consumers/consumer.js';
 import { consumerOf } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../core/runtime.js';
-import { declaredOn, inheritedBy, layersOf, methodOf, SKIP, type Member } from './declarations.js';
+import { areManyPatterns } from '../../messaging/message.js';
+import {
+  attemptIndexOf,
+  declaredOn,
+  inheritedBy,
+  layersOf,
+  methodOf,
+  SKIP,
+  type Member,
+} from './declarations.js';
 import type { Handler } from './handler.js';
 import {
   allMetadataOf,
+  fieldNameOf,
+  hostOf,
   httpMethodOf,
   isEventHandler,
-  isGrpcStreamCall,
-  isHostBound,
   isEventStream,
+  isGrpcStreamCall,
   isMessageHandler,
+  patternsOf,
   returnTypeOf,
   routePatternOf,
+  routeVariantOf,
   styleOf,
   type Role,
 } from '../internals/metadata.js';
@@ -27,19 +43,27 @@ const UNSUPPORTED = {
   query: 'Of GraphQL resolvers, only mutations are supported. Remove the decorator.',
 };
 
+interface Placing {
+  readonly className?: string;
+  /** What `RouterModule` puts before the controller's path. */
+  readonly modulePath?: string;
+  /** Takes the place of the one that is declared. */
+  readonly process?: string;
+}
+
 /** Works out whether and how a method is protected. What could never work stops the boot. */
 export function planHandler(
   runtime: Runtime,
   member: Member,
   role: Role,
-  className = member.host.name,
+  { className = member.host.name, modulePath = '', process }: Placing = {},
 ): Handler | undefined {
   const { host, owner, name: methodName } = member;
   const name = `${className}.${methodName}`;
   const ofClass = inheritedBy(host.prototype as object);
   const ofMethod = inheritedBy(owner, methodName);
   const layers = [...layersOf(ofClass), ...layersOf(ofMethod)];
-  const warnOrStop = runtime.configuration.warnOrRefuse(layers, name);
+  const isEnabled = merge([runtime.configuration.options, ...layers]).enabled !== false;
   // A plain method is protected by its wrapper, which an override does not inherit.
   const isDecorated =
     layersOf(role === 'method' ? declaredOn(owner, methodName) : ofMethod).length > 0;
@@ -56,16 +80,17 @@ export function planHandler(
   const isCovered =
     role !== 'method' && ofMethod.at(-1) !== SKIP && (layers.length > 0 || coversAll);
   if (!isDecorated && !isCovered) {
-    if (role === 'method' && layersOf(ofMethod).length > 0) {
-      warnOrStop(
-        `${name} overrides an @Idempotent() method, so only what it calls through super is protected. ` +
+    if (role === 'method' && isEnabled && layersOf(ofMethod).length > 0) {
+      throw misplaced(
+        name,
+        'It overrides an @Idempotent() method, so only what it calls through super is protected. ' +
           'Mark it @Idempotent(), or @SkipIdempotency() if that is intended.',
       );
     }
     return undefined;
   }
 
-  checkLayers(name, layersOf(ofClass), layers);
+  for (const layer of layers) checkOptions('handler', layer, name);
   const method = methodOf(member);
   if (role === 'http' && layers.length > 0 && isMessageHandler(method)) {
     throw misplaced(
@@ -74,53 +99,86 @@ export function planHandler(
     );
   }
   if (isGrpcStreamCall(method)) {
-    warnOrStop(
-      `${name} is not protected, because a @GrpcStreamCall() handler answers through its call, where ` +
-        'the result cannot be recorded. Call IdempotencyService.execute() inside it instead.',
+    if (!isEnabled) return undefined;
+    throw misplaced(
+      name,
+      'A @GrpcStreamCall() handler answers through its call, where the result cannot be recorded. ' +
+        'Mark it @SkipIdempotency(), and call IdempotencyService.execute() inside it.',
     );
-    return undefined;
   }
-  const isRoute = role === 'http';
-  const pattern = isRoute ? routePatternOf(host, method) : undefined;
-  const rules = runtime.rulesFor(name, { source: role, route: pattern }, layers);
+
+  const route = role === 'http' ? routePatternOf(host, method) : undefined;
   const consumer = role === 'method' ? consumerOf(allMetadataOf(owner, methodName)) : undefined;
+  const isEvent = role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false);
+  const subject: Subject & { name: string } = {
+    name,
+    defaultProcess: route
+      ? [routeName(route.replace(' ', ` /${modulePath}`)), ...routeVariantOf(host, method)].join(
+          ' ',
+        )
+      : role === 'graphql'
+        ? (fieldNameOf(method) ?? methodName)
+        : undefined,
+    hasWaitingSender: role === 'method' ? consumer?.isRequest : !isEvent,
+    takesEvents: consumer ? !consumer.isRequest : isEvent,
+    takesAttempt: attemptIndexOf(member) !== undefined,
+  };
+  const rules = runtime.rulesFor(subject, { source: role, route }, [...layers, { process }]);
   const handler: Handler = {
     ...rules,
     member,
-    warnOrStop,
     usesTransactions:
       rules.settings.transactional === true ||
       runtime.configuration.options.transactions?.current !== undefined,
-    route: isRoute ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
-    isHostBound: isHostBound(host, method),
-    isEvent: role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false),
+    route: route ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
+    isHostBound: Boolean(hostOf(host, method)),
+    hasManyPatterns: areManyPatterns(patternsOf(method)),
+    isEvent,
     consumer,
   };
-
   if (role === 'method') checkMethod(handler);
-  return role !== 'http' || isProtectable(handler, isDecorated, layers.length > 0)
-    ? handler
-    : undefined;
-}
-
-function checkLayers(
-  handler: string,
-  ofClass: IdempotentOptions[],
-  layers: IdempotentOptions[],
-): void {
-  for (const layer of layers) checkOptions('handler', layer, handler);
-  const value = ofClass.find((layer) => layer.process !== undefined)?.process;
-  if (value === undefined) return;
-  const fix =
-    "Write it on each method. On the class, it would make its handlers replay each other's results.";
-  throw new IdempotencyConfigError('INVALID_OPTION', { option: 'process', value, handler, fix });
-}
-
-function checkMethod({ name, member, settings, consumer, warnOrStop }: Handler): void {
-  if (consumer?.isBatch) {
-    if (settings.key === undefined) throw misplaced(name, `A batch has no key. ${BATCH_ADVICE}`);
-    warnOrStop(`${name} ${BATCH_WARNING}`);
+  if (route && !isProtectable(handler, isDecorated, layers.length > 0)) return undefined;
+  if (isEnabled) {
+    for (const layer of layersOf(ofMethod)) refuseIdleOptions(layer, name, [targetOf(handler)]);
+    if (subject.defaultProcess === undefined) requireProcess(handler);
   }
+  return handler;
+}
+
+/** Checks what a class's decorator says against all the handlers that it covers. */
+export function checkClass(host: Class, handlers: Handler[]): void {
+  const enabled = handlers.filter(({ settings }) => settings.enabled);
+  for (const layer of layersOf(inheritedBy(host.prototype as object))) {
+    // An option on the class is idle only if no handler has a use for it.
+    refuseIdleOptions(layer, host.name, enabled.map(targetOf));
+    if (layer.process === undefined || handlers.length === 1) continue;
+    const fix =
+      "Write it on each method. On the class, it would make its handlers replay each other's results.";
+    const fault = { option: 'process', value: layer.process, handler: host.name, fix };
+    throw new IdempotencyConfigError('INVALID_OPTION', fault);
+  }
+}
+
+function targetOf({ origin, settings, isEvent, consumer }: Handler): Target {
+  return { source: consumer?.hasHeaders ? 'message' : origin.source, settings, isEvent };
+}
+
+/** A class's name changes with a rename or a minifier, and another service on the same store may have it too. */
+function requireProcess({ name, member, settings, snapshot }: Handler): void {
+  if (settings.process !== undefined || !snapshot.store.shared) return;
+  const isInherited = member.owner !== member.host.prototype;
+  const fix =
+    "Its store outlives this build, so its keys need a name that does too. Write one that no other handler or service uses, such as process: 'billing.refund'. " +
+    `If it has live keys, keep them with process: '${name}'.` +
+    (isInherited
+      ? ' Since the method is inherited, write that in @Idempotent() on the subclass.'
+      : '');
+  const fault = { option: 'process', value: undefined, handler: name, fix };
+  throw new IdempotencyConfigError('INVALID_OPTION', fault);
+}
+
+function checkMethod({ name, member, settings, consumer }: Handler): void {
+  if (consumer?.isBatch) throw misplaced(name, `It ${BATCH_WARNING}`);
   if (settings.key === undefined && !consumer?.hasHeaders) {
     throw missingKey(
       name,
@@ -135,23 +193,20 @@ function checkMethod({ name, member, settings, consumer, warnOrStop }: Handler):
 }
 
 function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boolean): boolean {
-  const { name, settings, member, warnOrStop } = handler;
+  const { name, settings, member } = handler;
   const method = methodOf(member);
   const httpMethod = httpMethodOf(method);
   if (httpMethod !== 'ALL' && !settings.methods.includes(httpMethod)) {
-    if (isDecorated) {
-      warnOrStop(
-        `@Idempotent() on ${name} does nothing, since ${httpMethod} is not in methods (${settings.methods.join(', ')}).`,
-      );
-    }
-    return false;
+    if (!isDecorated || !settings.enabled) return false;
+    throw misplaced(
+      name,
+      `${httpMethod} is not in methods (${settings.methods.join(', ')}). Add it there, or remove the decorator.`,
+    );
   }
   if (isEventStream(method)) {
-    if (isDecorated) {
-      throw misplaced(name, 'An event stream cannot be replayed. Remove the decorator.');
-    }
-    warnOrStop(`${name} is an event stream, which is not protected. Mark it @SkipIdempotency().`);
-    return false;
+    if (!isDecorated && !settings.enabled) return false;
+    const fix = isDecorated ? 'Remove the decorator.' : 'Mark it @SkipIdempotency().';
+    throw misplaced(name, `An event stream cannot be replayed. ${fix}`);
   }
   if (settings.header !== false || settings.key !== undefined) return true;
   if (!hasOptions) {

@@ -1,13 +1,13 @@
 import type { ExecutionContext } from '@nestjs/common';
 import { IdempotencyConfigError } from '../../core/options/config.error.js';
 import type { Class } from '../../core/engine/values.js';
+import { merge } from '../../core/options/settings.js';
 import type { Runtime } from '../../core/runtime.js';
 import type { ConsumerHost } from '../../messaging/consumers/consumer.js';
 import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
 import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from '../internals/metadata.js';
-import { misplaced, planHandler } from './plan.js';
-import { replacedWarning, warnOf } from './warnings.js';
+import { checkClass, misplaced, planHandler } from './plan.js';
 
 /** Metadata rather than the function's identity, which other libraries' wrappers change. */
 const METHOD_NAME = Symbol('idempotency method name');
@@ -45,21 +45,24 @@ export class HandlerRegistry {
   ) {}
 
   /** Plans a class's handlers, once. */
-  add(host: Class, isController: boolean): Map<string, Handler> | undefined {
+  add(host: Class, isController: boolean, modulePath?: string): Map<string, Handler> | undefined {
     if (this.classes.has(host)) return this.classes.get(host);
 
     const planned = new Map<string, Handler>();
     for (const member of membersOf(host)) {
-      const handler = planHandler(this.runtime, member, roleOf(methodOf(member), isController));
+      const role = roleOf(methodOf(member), isController);
+      const handler = planHandler(this.runtime, member, role, { modulePath });
       if (!handler) continue;
       this.reserveProcess(handler);
       Reflect.defineMetadata(METHOD_NAME, member.name, methodOf(member));
       planned.set(member.name, handler);
     }
-    if (planned.size === 0) this.reportIdleDecorator(host, isController);
-    warnOf([...planned.values()]);
+    if (planned.size === 0) this.refuseIdleDecorator(host, isController);
+    else checkClass(host, [...planned.values()]);
     for (const handler of planned.values()) {
       this.handlers.push(handler);
+      const { source, process } = handler.origin;
+      if (source === 'message' || handler.consumer) this.runtime.eventProcesses.add(process);
       this.runtime.handlers.push({
         name: handler.name,
         ...handler.origin,
@@ -83,14 +86,12 @@ export class HandlerRegistry {
    * Nest calls a controller's own property in the place of its method, and finds no decorator on it.
    * A request-scoped controller has no instance yet, so its source is read instead.
    */
-  reportReplacedMethods(host: Class, controller: object | undefined): void {
+  refuseReplacedMethods(host: Class, controller: object | undefined): void {
     for (const [name, handler] of this.classes.get(host) ?? []) {
       const isReplaced = controller
         ? metadata(METHOD_NAME, Reflect.get(controller, name) as object) === undefined
         : String(host).replace(/\s/g, '').includes(`this.${name}=this.${name}.bind(`);
-      if (isReplaced && handler.origin.source !== 'method') {
-        handler.warnOrStop(replacedWarning(handler));
-      }
+      if (isReplaced && handler.origin.source !== 'method') refuseReplaced(handler);
     }
   }
 
@@ -109,7 +110,7 @@ export class HandlerRegistry {
     // A helper that binds the methods of a request-scoped controller shows only now.
     if (!handler && callback.name.startsWith(BOUND)) {
       const bound = planned?.get(callback.name.slice(BOUND.length));
-      bound?.warnOrRefuse(replacedWarning(bound));
+      if (bound) refuseReplaced(bound);
     }
     // A disabled handler still gets its transaction.
     return handler?.settings.enabled || handler?.usesTransactions ? handler : undefined;
@@ -124,41 +125,46 @@ export class HandlerRegistry {
     );
     if (known || roleOf(methodOf(member), true) !== 'method') return known;
 
-    const handler = planHandler(
-      this.runtime,
-      member,
-      'method',
-      `${host.name}>${owner.constructor.name}`,
-    );
+    const className = `${host.name}>${owner.constructor.name}`;
+    // A declared process would be the caller's own, or be shared with the calls of other subclasses.
+    const process = this.classes.get(host)?.has(name) ? `${className}.${name}` : undefined;
+    const handler = planHandler(this.runtime, member, 'method', { className, process });
     if (!handler) return undefined;
     this.overridden.push(handler);
-    warnOf([handler]);
     return handler;
   }
 
   private reserveProcess(handler: Handler): void {
     if (!hasDefaultProcess(handler)) return;
-    const { name } = handler;
-    if (this.defaultProcesses.has(name)) {
+    const { name, origin } = handler;
+    if (this.defaultProcesses.has(origin.process)) {
       throw new IdempotencyConfigError('INVALID_OPTION', {
         option: 'process',
         value: undefined,
         handler: name,
-        fix: "Two classes have this name, so they would share their keys. Give one a process, such as process: 'refund'.",
+        fix: `Another handler is also named ${origin.process}, so they would share their keys. Give this one a name of its own. If it has live keys, keep them with process: '${name}'.`,
       });
     }
-    this.defaultProcesses.add(name);
+    this.defaultProcesses.add(origin.process);
   }
 
-  private reportIdleDecorator(host: Class, isController: boolean): void {
+  private refuseIdleDecorator(host: Class, isController: boolean): void {
     const layers = layersOf(inheritedBy(host.prototype as object));
-    if (layers.length === 0) return;
-    const advice =
-      'On a class it covers routes, message handlers and mutations, and this class has none to protect.';
-    if (isController) {
-      const warnOrStop = this.runtime.configuration.warnOrRefuse(layers, host.name);
-      return warnOrStop(`@Idempotent() on ${host.name} does nothing. ${advice}`);
-    }
-    throw misplaced(host.name, `${advice} Put it on each method, with a key.`);
+    const { enabled = true } = merge([this.runtime.configuration.options, ...layers]);
+    if (layers.length === 0 || (isController && !enabled)) return;
+    throw misplaced(
+      host.name,
+      'On a class it covers routes, message handlers and mutations, and this class has none to protect. ' +
+        (isController ? 'Remove it.' : 'Put it on each method, with a key.'),
+    );
   }
+}
+
+function refuseReplaced({ name, member, settings }: Handler): void {
+  if (!settings.enabled) return;
+  throw misplaced(
+    name,
+    `Its controller replaces it, as with this.${member.name} = this.${member.name}.bind(this), and Nest then ` +
+      "ignores the method's guards and interceptors. Remove that, or keep the copy under another name.",
+  );
 }

@@ -3,15 +3,18 @@ import { VersioningType, type NestInterceptor } from '@nestjs/common';
 import { APP_INTERCEPTOR, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
 import type { Class } from '../../core/engine/values.js';
 import { rawOf, type HttpRequest } from '../../http/request/request.js';
+import { metadata, NEST } from './metadata.js';
 
 /** A request-scoped class has only a stand-in as its `instance`, on which no constructor has run. */
 export function controllersOf(
   modules: ModulesContainer,
-): { host: Class; instance: object; isScoped: () => boolean }[] {
+): { host: Class; instance: object; modulePath?: string; isScoped: () => boolean }[] {
   return [...modules.values()].flatMap((module) =>
     Array.from(module.controllers.values(), (wrapper) => ({
       host: wrapper.metatype as Class,
       instance: wrapper.instance,
+      modulePath: metadata(NEST.modulePath + modules.applicationId, module.metatype) as
+        string | undefined,
       isScoped: () => !wrapper.isDependencyTreeStatic(),
     })),
   );

@@ -14,6 +14,9 @@ export const NEST = {
   passthrough: '__responsePassthrough__',
   pattern: 'microservices:pattern',
   patternKind: 'microservices:handler_type',
+  version: '__version__',
+  modulePath: '__module_path__',
+  resolverName: 'graphql:resolver_name',
   resolverType: 'graphql:resolver_type',
   resolveField: 'graphql:resolve_property',
   gatewayMessage: 'websockets:message_mapping',
@@ -83,9 +86,25 @@ export function routePatternOf(controller: object, method: Method): string {
   return `${httpMethodOf(method)} /${segments.join('/')}`;
 }
 
-export function isHostBound(controller: object, method: Method): boolean {
+/** What tells a route from another with the same pattern: its version and its host, if it declares them. */
+export function routeVariantOf(controller: object, method: Method): string[] {
+  const declared = metadata(NEST.version, method) ?? metadata(NEST.version, controller);
+  const [version] = [declared].flat();
+  const [host] = [hostOf(controller, method) ?? []].flat() as (string | RegExp)[];
+  return [typeof version === 'string' ? `v${version}` : [], host?.toString() ?? []].flat();
+}
+
+export function fieldNameOf(method: Method): string | undefined {
+  return metadata(NEST.resolverName, method) as string | undefined;
+}
+
+export function patternsOf(method: Method): unknown {
+  return metadata(NEST.pattern, method);
+}
+
+export function hostOf(controller: object, method: Method): unknown {
   const constraints = metadata(NEST.fastifyConstraints, method) as { host?: unknown } | undefined;
-  return Boolean(metadata(NEST.host, controller) ?? constraints?.host);
+  return metadata(NEST.host, controller) ?? constraints?.host;
 }
 
 export function parametersOf(host: object, name: string): Parameters {

@@ -6,7 +6,7 @@ import { misuse } from '../../core/errors.js';
 import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
 import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
-import { bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
+import { bindMethod, bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
 import { HandlerRegistry } from '../discovery/registry.js';
 
 /** What cannot be wired until the HTTP adapter, the global interceptors or the providers' instances exist. */
@@ -41,7 +41,7 @@ export class WiringModule implements NestModule, OnModuleInit {
     this.hookFastify();
     for (const { instance } of providersOf(this.modules)) this.adopt(instance);
     for (const { host, instance, isScoped } of controllersOf(this.modules)) {
-      this.registry.reportReplacedMethods(host, isScoped() ? undefined : instance);
+      this.registry.refuseReplacedMethods(host, isScoped() ? undefined : instance);
     }
   }
 
@@ -62,6 +62,7 @@ export class WiringModule implements NestModule, OnModuleInit {
     (instance as Injected)[REGISTRY] = this.registry;
     const handlers = this.registry.add(prototype.constructor as Class, false)?.values() ?? [];
     for (const handler of handlers) {
+      bindMethod(handler);
       if (handler.origin.source === 'method' || isClaimBound(handler)) continue;
       throw misuse(
         `${handler.name} is @Idempotent(), so provide its class itself, not through useFactory or useValue.`,

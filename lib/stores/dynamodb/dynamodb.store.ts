@@ -102,10 +102,11 @@ export class DynamoDbStore implements IdempotencyStore {
 
   /** Warns of a missing, foreign or global table, of missing rights, and of a Time to Live that is off. */
   async check(): Promise<StoreWarning[]> {
-    const warnings = await Promise.all([
+    const [ofItems, ofTable] = await Promise.all([
       this.items.warnings(),
       this.table.warnings().catch(() => []),
     ]);
-    return Array.from(new Set(warnings.flat()), (message) => ({ message }));
+    const warnings = [...ofItems.map((message) => ({ message })), ...ofTable];
+    return [...new Map(warnings.map((warning) => [warning.message, warning])).values()];
   }
 }

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { pauses } from '../../core/engine/backoff.js';
+import type { StoreWarning } from '../../core/engine/store.js';
 import { ignoring, isNamed } from './client.js';
 import { loadSdk, type SdkClient } from './sdk.js';
 
@@ -40,25 +41,25 @@ export class Table {
   }
 
   /** Rejects if the role may not describe the table, which it does not need in order to use it. */
-  async warnings(): Promise<string[]> {
+  async warnings(): Promise<StoreWarning[]> {
     const found = await this.describe();
-    if (!found) return [this.isMissing()];
-    if (!isOurs(found)) return [this.isForeign()];
+    if (!found) return [{ message: this.isMissing() }];
+    if (!isOurs(found)) return [{ message: this.isForeign() }];
 
-    const warnings: string[] = [];
+    const warnings: StoreWarning[] = [];
     if (found.Replicas?.length && found.MultiRegionConsistency !== 'STRONG') {
-      warnings.push(
+      const message =
         `The ${this.title} is a global table. Each region judges a claim by its own copy, so a ` +
-          'retry that reaches another region can run the work again. Use one region for all instances.',
-      );
+        'retry that reaches another region can run the work again. Use a table that is in one region only.';
+      warnings.push({ message, mayRunTwice: true });
     }
     const attribute = await this.ttlAttribute().catch(() => EXPIRY);
     if (attribute === undefined) {
-      warnings.push(
+      const message =
         `Time to Live is off for the ${this.title}, so expired records are never removed. ` +
-          `Call await store.migrate(), or turn it on for the attribute "${EXPIRY}".`,
-      );
-    } else if (attribute !== EXPIRY) warnings.push(this.hasOtherTtl(attribute));
+        `Call await store.migrate(), or turn it on for the attribute "${EXPIRY}".`;
+      warnings.push({ message });
+    } else if (attribute !== EXPIRY) warnings.push({ message: this.hasOtherTtl(attribute) });
     return warnings;
   }
 

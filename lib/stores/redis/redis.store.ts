@@ -54,6 +54,11 @@ export interface RedisStoreOptions {
    * @default true
    */
   batch?: boolean;
+  /**
+   * Accepts a server that evicts keys when it is full, although their work may then run again.
+   * @default false: such a server stops the boot
+   */
+  allowEviction?: boolean;
 }
 
 class Schema {
@@ -66,6 +71,7 @@ class Schema {
   @IsCount(0, 'Write the number of replicas, such as 1.') waitForReplicas: unknown;
   @IsDuration() replicaTimeout: unknown;
   @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') batch: unknown;
+  @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') allowEviction: unknown;
 }
 
 /** Bytes. A record this small may take Redis past `maxmemory`, since its work would otherwise run again. */
@@ -91,6 +97,7 @@ export class RedisStore implements IdempotencyStore {
   private readonly driver: Driver;
   private readonly listing: Listing;
   private readonly wantsBatches: boolean;
+  private readonly allowsEviction: boolean;
   private hasBeenFull = false;
 
   constructor(client: RedisClient | NodeRedisClient, options: RedisStoreOptions = {}) {
@@ -105,6 +112,7 @@ export class RedisStore implements IdempotencyStore {
     this.prefix = prefix;
     this.info = { type: 'RedisStore', shared: true, atomic: true, prefix };
     this.driver = driver;
+    this.allowsEviction = options.allowEviction ?? false;
     // On a Cluster, one call cannot span slots.
     this.wantsBatches = batch && !driver.isCluster;
     this.survey = new Survey(driver, prefix);
@@ -185,11 +193,15 @@ export class RedisStore implements IdempotencyStore {
   };
 
   private async evictionWarnings(servers: Servers): Promise<StoreWarning[]> {
+    if (this.allowsEviction) return [];
+    const fix =
+      'Set maxmemory-policy to noeviction, or accept that with allowEviction: true on the RedisStore.';
     return (await this.survey.evictionPolicies(servers)).map((policy) => ({
       message:
-        `Redis has maxmemory-policy ${policy}, so under memory pressure it drops records and their work runs again. ` +
-        'Set it to noeviction.',
-      mayRunTwice: true,
+        policy === UNKNOWN
+          ? `Redis does not tell its eviction policy. If it drops records when it is full, their work runs again. ${fix}`
+          : `Redis has a memory limit and maxmemory-policy ${policy}, so when it is full it drops records, and their work runs again. ${fix}`,
+      mayRunTwice: policy !== UNKNOWN,
     }));
   }
 

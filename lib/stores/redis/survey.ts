@@ -38,11 +38,17 @@ export class Survey {
     return new Map([first, ...rest]);
   }
 
-  /** The policies that let a server drop records. */
+  /** The policies under which a server drops records, and `UNKNOWN` for one that will not tell. */
   async evictionPolicies(servers: Servers): Promise<string[]> {
-    const reads = [...servers.values()].map((key) => this.read(key, 'memory', 'maxmemory_policy'));
-    const policies = new Set(await inTime(Promise.all(reads)));
-    return [...policies].filter((policy) => policy !== UNKNOWN && policy !== 'noeviction');
+    const policyAt = async (key: string): Promise<string[]> => {
+      const reads = ['maxmemory', 'maxmemory_policy'].map((field) =>
+        this.read(key, 'memory', field),
+      );
+      const [limit, policy = UNKNOWN] = await Promise.all(reads);
+      return limit === '0' || policy === 'noeviction' ? [] : [policy];
+    };
+    const policies = await inTime(Promise.all(Array.from(servers.values(), policyAt)));
+    return [...new Set(policies.flat())];
   }
 
   private read(key: string, section: string, field: string): Promise<string> {
