@@ -29,7 +29,7 @@ async function fingerprints(): Promise<Figures> {
     const times = [];
     for (let round = 0; round < 15; round++) {
       const startedAt = performance.now();
-      await service.execute(bytes, () => 1, { fingerprint });
+      await service.execute(bytes, () => 1, { process: 'default', fingerprint });
       times.push(performance.now() - startedAt);
     }
     figures[`Fingerprint of ${megabytes(bytes)} of JSON`] = `${median(times).toFixed(1)} ms`;

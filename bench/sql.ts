@@ -27,10 +27,16 @@ export async function compareDatabases(names: string[], rounds: number): Promise
       transactions: { run: subject.transaction },
       storeTimeout: '1m',
     });
-    const plain: [Call, Call] = [(key, work) => idempotency.execute(key, work), leastOf(subject)];
+    const plain: [Call, Call] = [
+      (key, work) => idempotency.execute(key, work, { process: 'default' }),
+      leastOf(subject),
+    ];
     const transactional: [Call, Call] = [
       (key, work) =>
-        idempotency.execute(key, ({ tx }) => subject.write(tx).then(work), { transactional: true }),
+        idempotency.execute(key, ({ tx }) => subject.write(tx).then(work), {
+          process: 'default',
+          transactional: true,
+        }),
       (_key, work) => subject.transaction((tx) => subject.write(tx).then(work)),
     ];
 

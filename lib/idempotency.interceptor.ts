@@ -10,19 +10,18 @@ import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './core/errors.js';
 import { afterArrivals } from './http/arrivals.js';
 import { adapterOf } from './http/platforms/index.js';
-import { claimedTwice, protectionOf } from './http/request/protection.js';
+import { conflictWith, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
 import { headerKeyOf, needsProtection } from './http/request/request-call.js';
-import { refusals } from './nest/app-interceptors.js';
-import { aroundCall } from './nest/claim.interceptor.js';
+import { aroundInterceptors } from './nest/app-interceptors.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
 import { toHttpException } from './nest/http-exception.js';
 import { isFirstGlobal } from './nest/internals/container.js';
 import { keepPromise, promisedReplay } from './nest/promised-replays.js';
+import { refusals, throwRefusal } from './nest/refusals.js';
 import { callOfRoute } from './nest/route-call.js';
 import { RouteDriver } from './nest/route-driver.js';
-import { throwRefusal } from './nest/spell-refusal.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
@@ -58,7 +57,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const { runtime } = this.registry;
     const isCall = !isHttp && handler && handler.origin.source !== 'method';
     // Any handler may call the service, and be refused by it.
-    return (isCall ? aroundCall(runtime, handler, context, next) : next.handle()).pipe(
+    return (isCall ? aroundInterceptors(handler, context, next) : next.handle()).pipe(
       catchError((error: unknown) => {
         if (!isRefusal(error)) throw error;
         return throwRefusal(error, context, runtime.configuration.snapshot.documentationUrl);
@@ -76,9 +75,10 @@ export class IdempotencyInterceptor implements NestInterceptor {
     // An interceptor further out tries again.
     if (earlier instanceof RouteDriver && earlier.context === context) return earlier;
     if (earlier && !isPromised) {
-      // Another route may pass the request on by `next()`.
-      if (earlier instanceof RouteDriver) return undefined;
-      throw claimedTwice(handler.name);
+      // Middleware has claimed it, or another route has passed it on by `next()`.
+      const conflict = conflictWith(earlier, handler);
+      if (conflict) throw conflict;
+      return undefined;
     }
 
     const response = adapterOf(reply);

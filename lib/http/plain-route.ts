@@ -6,6 +6,7 @@ import { CallAttempt } from '../core/engine/call-attempt.js';
 import { isRefusal } from '../core/errors.js';
 import { routeName } from '../core/identity/route-name.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
+import type { IdempotentOptions } from '../core/options/options.js';
 import { afterArrivals } from './arrivals.js';
 import type { Driver } from './driver.js';
 import { isTimeoutStatus } from './outcome.js';
@@ -14,7 +15,7 @@ import { adapterOf } from './platforms/index.js';
 import { ProtectedRequest } from './protected-request.js';
 import { withBodyPreview } from './request/body-preview.js';
 import {
-  claimedTwice,
+  conflictWith,
   protectionOf,
   setProtection,
   type Protection,
@@ -48,7 +49,8 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
   return (exchange) => {
     const { request, next } = exchange;
     if (needsProtection(rules, request)) {
-      if (protectionOf(request)) return next(claimedTwice(rules.name));
+      const earlier = protectionOf(request);
+      if (earlier) return next(conflictWith(earlier, rules));
       return new PlainDriver(rules, route, exchange).start();
     }
     request.idempotency ??= new CallAttempt();
@@ -75,6 +77,10 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     this.response = adapterOf(exchange.response);
     this.earlierHeaders = this.response.headers();
     this.earlierStatus = this.response.raw.statusCode;
+  }
+
+  get given(): IdempotentOptions {
+    return this.rules.given;
   }
 
   start(): void {

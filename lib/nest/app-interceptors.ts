@@ -13,12 +13,13 @@ import {
   type OperatorFunction,
 } from 'rxjs';
 import { Enclosure } from '../core/engine/enclosure.js';
+import { refuse } from '../core/errors.js';
+import type { HandlerRules } from '../core/identity/selectors.js';
 import { isPromise } from '../core/maybe-async.js';
 import type { Failure } from '../http/lifecycle.js';
 import type { StartHandler } from './handler-entry.js';
+import { refusals, throwRefusal } from './refusals.js';
 
-/** The refusal that a call got on its latest try, as it was thrown. */
-export const refusals = new WeakMap<ExecutionContext, Error>();
 /** Of each message and mutation under way, the enclosure of its latest try. */
 const enclosures = new WeakMap<ExecutionContext, Enclosure>();
 const open = new WeakSet<ExecutionContext>();
@@ -61,14 +62,11 @@ export function failureOf(error: unknown): Failure {
   return isTimeout ? 'timeout' : 'error';
 }
 
-/**
- * For each of our outer interceptors of a message or a mutation. The outermost holds the result back until
- * it is stored. `lost` gives the error to throw if another attempt has the key by then.
- */
+/** For each of our outer interceptors of a message or a mutation. The outermost holds the result back until it is stored. */
 export function aroundInterceptors(
+  { settings }: HandlerRules,
   context: ExecutionContext,
   next: CallHandler,
-  lost: () => Promise<never>,
 ): Observable<unknown> {
   if (enclosures.has(context)) return resultsOf(context, next.handle());
   enclosures.set(context, new Enclosure());
@@ -88,7 +86,9 @@ export function aroundInterceptors(
       complete() {
         latest()
           .end('stands')
-          .then((isOurs) => (isOurs ? pass() : lost()))
+          .then((isOurs) =>
+            isOurs ? pass() : throwRefusal(refuse.claimLost(settings.retryAfter), context),
+          )
           .catch((error: unknown) => caller.error(error));
       },
     });

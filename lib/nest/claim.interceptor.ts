@@ -7,17 +7,15 @@ import {
   type NestInterceptor,
 } from '@nestjs/common';
 import { from, mergeAll, type Observable } from 'rxjs';
-import { misuse, refuse } from '../core/errors.js';
-import { Runtime } from '../core/runtime.js';
-import { aroundInterceptors, insideInterceptors, refusals } from './app-interceptors.js';
-import type { Handler } from './discovery/handler.js';
+import { misuse } from '../core/errors.js';
+import { aroundInterceptors, insideInterceptors } from './app-interceptors.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
 import { passDelivered } from './delivered.js';
 import { starterOf, type StartHandler } from './handler-entry.js';
 import { handleMessage } from './message.js';
 import { handleMutation } from './mutation.js';
+import { refusals } from './refusals.js';
 import { RouteDriver } from './route-driver.js';
-import { throwRefusal } from './spell-refusal.js';
 
 /** How each message or mutation that is under way will be claimed. */
 const claims = new WeakMap<ExecutionContext, (next: CallHandler) => Observable<unknown>>();
@@ -56,22 +54,8 @@ export class CallInterceptor implements NestInterceptor {
         ? from(handleMutation(runtime, handler, context, start)).pipe(mergeAll())
         : handleMessage(runtime, handler, context, start);
     claims.set(context, (rest) => insideInterceptors(context, starterOf(handler, rest), claim));
-    return aroundCall(runtime, handler, context, next);
+    return aroundInterceptors(handler, context, next);
   }
-}
-
-/** For each of our interceptors that has the app's own between it and the claim of a message or a mutation. */
-export function aroundCall(
-  { hub }: Runtime,
-  { origin, settings }: Handler,
-  context: ExecutionContext,
-  next: CallHandler,
-): Observable<unknown> {
-  return aroundInterceptors(context, next, () => {
-    const refusal = refuse.claimLost(settings.retryAfter);
-    hub.refused(refusal, origin);
-    return throwRefusal(refusal, context);
-  });
 }
 
 /** The last interceptor of a protected handler. It holds no state, since apps in one process share classes. */

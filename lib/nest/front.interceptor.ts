@@ -1,7 +1,6 @@
 import type { NestInterceptor } from '@nestjs/common';
 import { catchError, Observable } from 'rxjs';
-import { failureOf, resultsOf, whileOpen } from './app-interceptors.js';
-import { aroundCall } from './claim.interceptor.js';
+import { aroundInterceptors, failureOf, resultsOf, whileOpen } from './app-interceptors.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { RouteDriver } from './route-driver.js';
 
@@ -11,7 +10,7 @@ export function frontInterceptor(registry: HandlerRegistry): NestInterceptor {
     intercept(context, next): Observable<unknown> {
       const handler = registry.find(context);
       if (!handler || handler.origin.source === 'method') return next.handle();
-      if (!handler.route) return aroundCall(registry.runtime, handler, context, next);
+      if (!handler.route) return aroundInterceptors(handler, context, next);
       return whileOpen(context, resultsOf(context, next.handle())).pipe(
         catchError((error: unknown) => {
           const driver = RouteDriver.of(context.getArgByIndex(0));

@@ -7,16 +7,14 @@ import type { Runtime } from '../core/runtime.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage } from '../messaging/message-key.js';
 import type { Caller } from '../messaging/message.js';
-import { describeMessage } from '../messaging/transports/index.js';
-import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
-import { refusals } from './app-interceptors.js';
+import { spellRefusal } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
 import { takesOnlyPayload } from './internals/metadata.js';
-import { wasEmitted } from './internals/rpc-servers.js';
 import { keepPromise } from './promised-replays.js';
+import { messageOf, refusals } from './refusals.js';
 
 export function handleMessage(
   runtime: Runtime,
@@ -80,12 +78,6 @@ async function repliesTo(
     const rest = answer((value) => subscriber.next(value));
     return from(rest).pipe(mergeAll()).subscribe(subscriber);
   });
-}
-
-export function messageOf(context: ExecutionContext, isEvent = false): RpcMessage {
-  const [payload, transportContext, call] = context.getArgs<unknown[]>();
-  const isAwaited = !isEvent && !wasEmitted(transportContext);
-  return describeMessage({ payload, context: transportContext, call, isAwaited });
 }
 
 export function callOfRpc(

@@ -6,13 +6,13 @@ import { emissionsWork } from '../core/engine/work.js';
 import { isRefusal } from '../core/errors.js';
 import type { HandlerRules } from '../core/identity/selectors.js';
 import type { Runtime } from '../core/runtime.js';
-import { refusals } from './app-interceptors.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
 import { callOfMutation } from './mutation-call.js';
 import { keepPromise } from './promised-replays.js';
+import { refusals } from './refusals.js';
 
 export async function handleMutation(
   { executor, hub }: Pick<Runtime, 'executor' | 'hub'>,

@@ -14,11 +14,12 @@ import { withdrawRefusal } from '../http/response/problem.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
-import { awaitPromises, failureOf, refusals, whileOpen } from './app-interceptors.js';
+import { awaitPromises, failureOf, whileOpen } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 import { starterOf } from './handler-entry.js';
 import { IdempotencyHttpException, toHttpException } from './http-exception.js';
 import { HandleLater } from './internals/handle-later.js';
+import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 import { RouteTry, type Tries } from './route-try.js';
 

@@ -183,9 +183,9 @@ it('holds an event whose lookup has failed', async () => {
 it('tries an event again whose handler was refused by the service', async () => {
   const inner = gate();
   const app = await start({
-    work: () => app.service.execute('inner', down, { onConflict: 'reject' }),
+    work: () => app.service.execute('inner', down, { process: 'default', onConflict: 'reject' }),
   });
-  const holder = app.service.execute('inner', inner.pass);
+  const holder = app.service.execute('inner', inner.pass, { process: 'default' });
   app.emit('a');
   await app.seen('release');
   inner.open();
@@ -208,30 +208,25 @@ it('settles an event whose result was not kept, but tells a sender that waits', 
 });
 
 it('logs every event that it rejects on one line, but no request whose sender hears of it', async () => {
+  class Odd extends Error {}
   const key = ({ idempotencyKey }) => {
-    if (idempotencyKey === 'odd') throw new Error('first\nsecond');
+    if (idempotencyKey === 'odd') throw new Odd('first\nsecond');
     return idempotencyKey;
   };
   const { emit, ask, rejections } = await start({ options: { key } });
-  for (const sent of ['', '', 'odd']) emit(sent);
+  for (const sent of ['odd', 'odd']) emit(sent);
   await failureOf(ask(''));
   expect({ rejections: rejections().sort(), losses: losses() }).toEqual({
-    rejections: [...Array(3).fill(' IDEMPOTENCY_KEY_INVALID'), ' IDEMPOTENCY_MISUSE'],
-    losses: [
-      ...Array(2).fill(expect.stringMatching(/rejected a message\. IDEMPOTENCY_KEY_INVALID/)),
-      expect.stringMatching(/first second$/),
-    ],
+    rejections: [' IDEMPOTENCY_KEY_INVALID', ' IDEMPOTENCY_MISUSE', ' IDEMPOTENCY_MISUSE'],
+    losses: Array(2).fill(expect.stringMatching(/rejected a message.*first second$/)),
   });
 });
 
-it('warns of a key whose bytes were lost, and under strict rejects it', async () => {
-  const lenient = await start();
-  await lenient.ask('id\uFFFD');
-  const strict = await start({ options: { strict: true } });
-  await failureOf(strict.ask('id\uFFFD'));
-  expect({ runs: [lenient.runs.length, strict.runs.length], warnings: logged('warn') }).toEqual({
-    runs: [1, 0],
-    warnings: [expect.stringContaining('holds bytes that were lost')],
+it('refuses a request whose key has lost bytes', async () => {
+  const { ask, runs } = await start();
+  expect({ error: (await failureOf(ask('id\uFFFD'))).message, runs }).toEqual({
+    error: expect.stringContaining('holds bytes that were lost'),
+    runs: [],
   });
 });
 
@@ -257,9 +252,10 @@ it('late in a shutdown refuses a request, which its sender can repeat, and still
 });
 
 it('reports a lost event under its own key, though the refusal was that of a call inside it', async () => {
-  const reuse = () => app.service.execute('done', () => 1, { fingerprint: 'other' });
+  const reuse = () =>
+    app.service.execute('done', () => 1, { process: 'default', fingerprint: 'other' });
   const app = await start({ work: reuse });
-  await app.service.execute('done', () => 1, { fingerprint: 'first' });
+  await app.service.execute('done', () => 1, { process: 'default', fingerprint: 'first' });
   app.emit('event');
   const rejected = () => app.events.filter(({ type }) => type === 'rejected');
   await until('both rejections', () => rejected().length === 2);

@@ -29,7 +29,7 @@ function handlers() {
   class Payments {
     constructor(@Inject(IdempotencyService) private readonly service: IdempotencyService) {}
 
-    @MessagePattern('pay') @Idempotent({ fingerprint: 'amount' }) pay(_payload) {
+    @MessagePattern('pay') @Idempotent({ fingerprint: ({ amount = 0 }) => amount }) pay(_payload) {
       return { run: runs.push('pay') };
     }
     @Idempotent({ key: 'id' }) @UseInterceptors(tellReplay) @MessagePattern('attempt') attempt(
@@ -54,7 +54,7 @@ function handlers() {
       return runs.push('plain');
     }
     @MessagePattern('service') viaService() {
-      return this.service.execute('', () => 1);
+      return this.service.execute('', () => 1, { process: 'default' });
     }
     @EventPattern('paid') @Idempotent({ key: 'eventId' }) email(_event) {
       runs.push('email');

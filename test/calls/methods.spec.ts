@@ -1,6 +1,6 @@
 import { expect, it } from '@jest/globals';
 import { Injectable, Scope } from '@nestjs/common';
-import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
+import { CurrentAttempt, Idempotent, SkipIdempotency } from 'nestjs-idempotency';
 import { of } from 'rxjs';
 import { startContext } from '../support/apps.js';
 import { failureOf, logged } from '../support/tools.js';
@@ -45,14 +45,6 @@ it('protects a method, with a namespace of its own, and gives it its attempt', a
   expect(service.charge.name).toBe('charge');
 });
 
-it('runs a call with no key unprotected and warns once, or refuses it', async () => {
-  const Billing = billing();
-  const service = (await startContext({ providers: [Billing] })).app.get(Billing);
-  expect([await service.charge({}), await service.charge({})]).toEqual([{ run: 1 }, { run: 2 }]);
-  expect(logged('warn')).toEqual([expect.stringContaining('Billing.charge yielded nothing')]);
-  expect((await failureOf(service.refund('a', undefined))).code).toBe('IDEMPOTENCY_KEY_REQUIRED');
-});
-
 it.each([Scope.REQUEST, Scope.TRANSIENT])(
   'protects each instance of a scoped provider (%i)',
   async (scope) => {
@@ -92,6 +84,7 @@ it('protects an instance from a factory, and refuses one that Nest has never see
 it('protects a method that an override reaches through super, decorated or not', async () => {
   const Billing = billing();
   class Plain extends Billing {
+    @SkipIdempotency()
     override async charge(input) {
       return super.charge(input);
     }
@@ -107,10 +100,29 @@ it('protects a method that an override reaches through super, decorated or not',
   for (const host of [Plain, Decorated, Plain, Decorated]) {
     runs.push((await app.get(host).charge(order)).run);
   }
-  expect({ runs, warnings: logged('warn') }).toEqual({
-    runs: [1, 2, 1, 2],
-    warnings: [expect.stringContaining('Plain.charge overrides')],
-  });
+  expect(runs).toEqual([1, 2, 1, 2]);
+});
+
+it('keeps apart the subclasses of one consumer, also in what they reach through super', async () => {
+  const sent: string[] = [];
+  class Sender {
+    @Idempotent({ key: 'id', process: 'send' }) async send(_event) {
+      sent.push(this.constructor.name);
+    }
+  }
+  class Email extends Sender {
+    @Idempotent() override async send(event) {
+      await super.send(event);
+    }
+  }
+  class Sms extends Sender {
+    @Idempotent({ process: 'sms' }) override async send(event) {
+      await super.send(event);
+    }
+  }
+  const { app } = await startContext({ providers: [Email, Sms] });
+  for (const host of [Email, Sms, Email, Sms]) await app.get(host).send({ id: 1 });
+  expect(sent).toEqual(['Email', 'Sms']);
 });
 
 it('does not record an Observable that nobody has subscribed to', async () => {

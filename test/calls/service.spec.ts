@@ -14,8 +14,8 @@ describe('a call', () => {
       const { service } = await startContext();
       const operation = jest.fn(() => value);
       expect({
-        first: await service.run('key', operation),
-        retry: await service.run('key', operation),
+        first: await service.run('key', operation, { process: 'default' }),
+        retry: await service.run('key', operation, { process: 'default' }),
       }).toEqual({ first: { value, replayed: false }, retry: { value, replayed: true } });
       expect(operation).toHaveBeenCalledTimes(1);
     },
@@ -25,10 +25,12 @@ describe('a call', () => {
     const { service, seen } = await startContext();
     const [work, error] = [gate(), new RangeError('no')];
     const first = failureOf(
-      service.execute('key', () => work.pass().then(() => Promise.reject(error))),
+      service.execute('key', () => work.pass().then(() => Promise.reject(error)), {
+        process: 'default',
+      }),
     );
     await work.reached;
-    const second = service.execute('key', ({ takeover }) => ({ takeover }));
+    const second = service.execute('key', ({ takeover }) => ({ takeover }), { process: 'default' });
     await seen('contention');
     work.open();
     expect(await first).toBe(error);
@@ -79,16 +81,23 @@ describe('a call', () => {
       const step = jest.fn();
       await failureOf(
         service.execute('key', (attempt) => attempt.step('card', step).then(fail), {
+          process: 'default',
           fingerprint: 10,
         }),
       );
       for (const name of ['card', 'transfer']) {
         const error = await failureOf(
-          service.execute('key', (attempt) => attempt.step(name, step), { fingerprint: 99 }),
+          service.execute('key', (attempt) => attempt.step(name, step), {
+            process: 'default',
+            fingerprint: 99,
+          }),
         );
         expect(error.code).toBe('IDEMPOTENCY_KEY_REUSED');
       }
-      await service.execute('key', (attempt) => attempt.step('card', step), { fingerprint: 10 });
+      await service.execute('key', (attempt) => attempt.step('card', step), {
+        process: 'default',
+        fingerprint: 10,
+      });
       expect(step).toHaveBeenCalledTimes(1);
     });
 
@@ -107,9 +116,9 @@ describe('a call', () => {
       const { service } = await startContext();
       const twice = (attempt) =>
         attempt.step('charge', () => 1).then(() => attempt.step('charge', () => 2));
-      expect((await failureOf(service.execute('key', twice))).message).toContain(
-        '"charge" was used twice',
-      );
+      expect(
+        (await failureOf(service.execute('key', twice, { process: 'default' }))).message,
+      ).toContain('"charge" was used twice');
     });
   });
 });
@@ -132,7 +141,7 @@ describe('IdempotencyService', () => {
   ])('refuses the key %p', async (key) => {
     const { service } = await startContext();
     const operation = jest.fn();
-    const error = await failureOf(service.execute(key as never, operation));
+    const error = await failureOf(service.execute(key as never, operation, { process: 'default' }));
     expect({
       isIdempotencyError: error instanceof IdempotencyError,
       code: error.code,
@@ -159,17 +168,20 @@ describe('IdempotencyService', () => {
       new Date(1),
     ];
     const results: number[] = [];
-    for (const key of keys) results.push(await service.execute(key, () => ++runs));
+    for (const key of keys)
+      results.push(await service.execute(key, () => ++runs, { process: 'default' }));
     expect(results).toEqual([1, 1, 2, 3, 4, 5, 6]);
     for (const key of [{}, { id: undefined }, [undefined], Promise.resolve(1), /a/]) {
-      await failureOf(service.execute(key, () => ++runs));
+      await failureOf(service.execute(key, () => ++runs, { process: 'default' }));
     }
     expect(runs).toBe(6);
   });
 
   it('refuses fingerprint: true, which would compare nothing', async () => {
     const { service } = await startContext();
-    const error = await failureOf(service.execute('key', () => 1, { fingerprint: true }));
+    const error = await failureOf(
+      service.execute('key', () => 1, { process: 'default', fingerprint: true }),
+    );
     expect(error.message).toContain('Give the data itself');
   });
 
@@ -177,9 +189,9 @@ describe('IdempotencyService', () => {
     'refuses the scope %p, which names nobody',
     async (scope) => {
       const { service } = await startContext();
-      expect((await failureOf(service.execute('key', () => 1, { scope }))).message).toContain(
-        'names nobody',
-      );
+      expect(
+        (await failureOf(service.execute('key', () => 1, { process: 'default', scope }))).message,
+      ).toContain('names nobody');
     },
   );
 
@@ -189,9 +201,9 @@ describe('IdempotencyService', () => {
       () => defer(fail),
       (attempt) => attempt.step('call', () => defer(fail)),
     ]) {
-      expect((await failureOf(service.execute('key', operation))).message).toContain(
-        'lastValueFrom()',
-      );
+      expect(
+        (await failureOf(service.execute('key', operation, { process: 'default' }))).message,
+      ).toContain('lastValueFrom()');
       expect(await service.inspect('key')).toBeUndefined();
     }
   });
@@ -200,7 +212,11 @@ describe('IdempotencyService', () => {
     const { service } = await startContext({ module: { maxResponseSize: 10 } });
     const charge = jest.fn(() => 'x'.repeat(20));
     const run = () =>
-      failureOf(service.execute('key', (attempt) => attempt.step('charge', charge).then(fail)));
+      failureOf(
+        service.execute('key', (attempt) => attempt.step('charge', charge).then(fail), {
+          process: 'default',
+        }),
+      );
     await run();
     expect({ code: (await run()).code, charges: charge.mock.calls.length }).toEqual({
       code: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
@@ -213,7 +229,9 @@ describe('IdempotencyService', () => {
     const under = async (byte) =>
       (await startContext({ module: { store, encryption: { keys: [Buffer.alloc(32, byte)] } } }))
         .service;
-    await (await under(1)).execute('key', (attempt) => attempt.step('charge', () => 1));
+    await (
+      await under(1)
+    ).execute('key', (attempt) => attempt.step('charge', () => 1), { process: 'default' });
     const service = await under(2);
     expect({ forgotten: await service.forget('key'), entry: await service.inspect('key') }).toEqual(
       { forgotten: true, entry: undefined },
@@ -223,10 +241,14 @@ describe('IdempotencyService', () => {
   it('says that a call is still running as an error', async () => {
     const { service } = await startContext();
     const inner = () =>
-      failureOf(service.execute('key', () => 1, { onConflict: 'reject', retryAfter: '5s' })).then(
-        (error) => ({ ...error }),
-      );
-    expect(await service.execute('key', inner)).toMatchObject({
+      failureOf(
+        service.execute('key', () => 1, {
+          process: 'default',
+          onConflict: 'reject',
+          retryAfter: '5s',
+        }),
+      ).then((error) => ({ ...error }));
+    expect(await service.execute('key', inner, { process: 'default' })).toMatchObject({
       code: 'IDEMPOTENCY_KEY_IN_USE',
       retryable: true,
       retryAfter: 5000,
@@ -237,11 +259,10 @@ describe('IdempotencyService', () => {
     const { service } = await startContext();
     const derive = (key, name, options = {}) =>
       failureOf(
-        service.execute(
-          key,
-          (attempt) => Promise.reject(new Error(attempt.deriveKey(name))),
-          options,
-        ),
+        service.execute(key, (attempt) => Promise.reject(new Error(attempt.deriveKey(name))), {
+          process: 'default',
+          ...options,
+        }),
       ).then(({ message }) => message);
     const keys = [
       await derive('a', 'x'),
@@ -259,8 +280,10 @@ describe('IdempotencyService', () => {
 
   it('gives an attempt that is safe to log', async () => {
     const { service } = await startContext();
-    expect(await service.execute('key', (attempt) => inspect(attempt, { depth: 9 }))).toBe(
-      "CallAttempt { key: 'key', takeover: false }",
-    );
+    expect(
+      await service.execute('key', (attempt) => inspect(attempt, { depth: 9 }), {
+        process: 'default',
+      }),
+    ).toBe("CallAttempt { key: 'key', takeover: false }");
   });
 });

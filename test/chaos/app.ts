@@ -62,6 +62,7 @@ function takePayment(reference: string, attempt: Attempt): Promise<object> {
   return app
     .get(IdempotencyService)
     .execute(reference, ({ tx }) => pay!(payment, { ...attempt, tx, step, deriveKey }), {
+      process: 'default',
       enabled: false,
       transactional: true,
     });

@@ -22,7 +22,7 @@ async function lapsedAttempt() {
   const begin = async ({ service }, operation) => {
     const work = gate();
     const outcome = service
-      .execute('key', () => work.pass().then(operation))
+      .execute('key', () => work.pass().then(operation), { process: 'default' })
       .catch((error) => error.code ?? 'failed');
     await work.reached;
     return () => (work.open(), outcome);
@@ -34,7 +34,7 @@ async function lapsedAttempt() {
     broken,
     finish,
     takeOver: (operation) => begin(other, operation),
-    retry: () => other.service.execute('key', () => 'run again'),
+    retry: () => other.service.execute('key', () => 'run again', { process: 'default' }),
     late,
   };
 }

@@ -15,6 +15,7 @@ async function hold(module = {}) {
   const result = context.service.execute(
     'key',
     (attempt) => ((signal = attempt.signal), work.pass().then(() => 'first')),
+    { process: 'default' },
   );
   await work.reached;
   const state = async () => (await context.service.inspect('key'))?.state;
@@ -97,10 +98,10 @@ describe('a lease', () => {
     });
     const quick = await startContext({ module: { store } });
     const operation = jest.fn(() => 'done');
-    const late = slow.service.run('key', operation);
+    const late = slow.service.run('key', operation, { process: 'default' });
     await answer.reached;
     await pass(1000);
-    await quick.service.execute('key', operation);
+    await quick.service.execute('key', operation, { process: 'default' });
     answer.open();
     expect({ late: await late, runs: operation.mock.calls.length }).toEqual({
       late: { value: 'done', replayed: true },
@@ -118,7 +119,7 @@ describe('a claim whose reply was lost', () => {
     const { service } = await startContext({
       module: { store: tampered(store, { claim, release }) },
     });
-    expect((await failureOf(service.execute('key', () => 1))).code).toBe(
+    expect((await failureOf(service.execute('key', () => 1, { process: 'default' }))).code).toBe(
       'IDEMPOTENCY_STORE_UNAVAILABLE',
     );
     await pass(1000);
@@ -132,7 +133,7 @@ describe('a waiter', () => {
     const times: number[] = [];
     const claim = (key, given) => (times.push(Date.now()), store.claim(key, given));
     const { service, finish } = await hold({ store: tampered(store, { claim }) });
-    const waiter = failureOf(service.execute('key', () => 'second'));
+    const waiter = failureOf(service.execute('key', () => 'second', { process: 'default' }));
     await pass(3100);
     expect(await waiter).toMatchObject({
       code: 'IDEMPOTENCY_WAIT_EXHAUSTED',
@@ -151,7 +152,7 @@ describe('a waiter', () => {
       store: tampered(store, { claim }),
       onStoreError: 'proceed',
     });
-    const waiter = failureOf(service.execute('key', () => 'second'));
+    const waiter = failureOf(service.execute('key', () => 'second', { process: 'default' }));
     await pass(100);
     expect((await waiter).code).toBe('IDEMPOTENCY_STORE_UNAVAILABLE');
     await finish();
@@ -193,12 +194,16 @@ describe('shutdown', () => {
     expect({ timers: jest.getTimerCount(), stored: (await service.inspect('key'))?.value }).toEqual(
       { timers: 0, stored: 'first' },
     );
-    expect((await failureOf(service.execute('other', () => 1))).retryable).toBe(true);
+    expect(
+      (await failureOf(service.execute('other', () => 1, { process: 'default' }))).retryable,
+    ).toBe(true);
   });
 
   it('gives up on a hung attempt after ten seconds, and sends its waiters away', async () => {
     const { app, service } = await hold();
-    const waiter = failureOf(service.execute('key', () => 1, { wait: { interval: '1h' } }));
+    const waiter = failureOf(
+      service.execute('key', () => 1, { process: 'default', wait: { interval: '1h' } }),
+    );
     const closing = app.close();
     await pass(10_050);
     await closing;

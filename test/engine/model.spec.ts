@@ -134,7 +134,7 @@ it('follows the state diagram through any order of claim, lapse, takeover, compl
               live.push({ id, fingerprint: options.fingerprint, end });
               started(takeover ? 'took over' : 'started');
             });
-          const outcome = service.run(key, operation, options).then(
+          const outcome = service.run(key, operation, { process: 'default', ...options }).then(
             ({ value, replayed }) => `${replayed ? 'replayed' : 'returned'} ${String(value)}`,
             (error) => error.code ?? 'failed',
           );

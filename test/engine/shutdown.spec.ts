@@ -30,7 +30,12 @@ async function setUp(host) {
   const next = instanceOn(store, { onAbandoned: 'reject', onConflict: 'reject' });
   const start = (key) => {
     const work = gate();
-    return { ...work, outcome: outcomeOf(service.execute(key, () => work.pass().then(() => key))) };
+    return {
+      ...work,
+      outcome: outcomeOf(
+        service.execute(key, () => work.pass().then(() => key), { process: 'default' }),
+      ),
+    };
   };
   return { line, service, close, next, start };
 }
@@ -91,12 +96,12 @@ describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
     const order = (key) => async () => {
       ran.push(key);
       await new Promise((resolve) => setTimeout(resolve, 500));
-      return service.execute(`receipt of ${key}`, () => 'paid');
+      return service.execute(`receipt of ${key}`, () => 'paid', { process: 'default' });
     };
     let isClosed = false;
     for (const [index, key] of keys(60).entries()) {
       if (index === 20) void close().then(() => (isClosed = true));
-      answers.push(outcomeOf(service.execute(key, order(key))));
+      answers.push(outcomeOf(service.execute(key, order(key), { process: 'default' })));
       await pass(50);
     }
     expect(isClosed).toBe(true);
@@ -139,8 +144,9 @@ it('starts no run whose claim comes after the last wait, and releases that claim
 it('takes the calls of an attempt that began before shutdown, however long it runs', async () => {
   const { service, close, start } = await setUp(HOSTS.Nest);
   const work = gate();
-  const order = () => work.pass().then(() => service.execute('receipt', () => 'paid'));
-  const answer = outcomeOf(service.execute('order', order));
+  const order = () =>
+    work.pass().then(() => service.execute('receipt', () => 'paid', { process: 'default' }));
+  const answer = outcomeOf(service.execute('order', order, { process: 'default' }));
   await work.reached;
   const closed = close();
   const others: ReturnType<typeof start>[] = [];

@@ -1,10 +1,15 @@
 import { describe, expect, it } from '@jest/globals';
-import { ClassSerializerInterceptor, ForbiddenException, UseInterceptors } from '@nestjs/common';
+import {
+  ClassSerializerInterceptor,
+  ForbiddenException,
+  GatewayTimeoutException,
+  UseInterceptors,
+} from '@nestjs/common';
 import { Exclude } from 'class-transformer';
 import type { ReplayedResponse } from 'nestjs-idempotency';
-import { map, of } from 'rxjs';
+import { mergeMap, of } from 'rxjs';
 import { ADAPTERS, expectRefusal, startRoute } from '../support/apps.js';
-import { startMessage, startMethod } from '../support/calls.js';
+import { startMessage } from '../support/calls.js';
 import { numbered, VALUE_CALLS } from '../support/entry-points.js';
 import { startIdempotency } from '../support/plain.js';
 import { eachServer } from '../support/stacks.js';
@@ -53,15 +58,18 @@ describe.each(VALUE_CALLS)('on $kind', ({ start }) => {
   });
 });
 
-it.each([undefined, 'declined'])(
-  'records the result if recordIf gives %s, and warns',
-  async (verdict) => {
-    const app = await startMethod(numbered, { options: { recordIf: (() => verdict) as never } });
-    await app.call();
-    expect({ retry: await app.call(), warnings: logged('warn') }).toEqual({
-      retry: { run: 1 },
-      warnings: [expect.stringContaining('Only false frees the key')],
+it.each(VALUE_CALLS)(
+  'records no failure for which recordIf gives undefined, on $kind',
+  async ({ start }) => {
+    const app = await start(({ run }) => (run === 1 ? { error: 'declined' } : { ok: true, run }), {
+      options: { recordIf: ({ ok }) => ok },
     });
+    expect([await app.call(), await app.call(), await app.call()]).toEqual([
+      { error: 'declined' },
+      { ok: true, run: 2 },
+      { ok: true, run: 2 },
+    ]);
+    expect(logged('warn')).toEqual([expect.stringContaining('gave undefined')]);
   },
 );
 
@@ -76,21 +84,15 @@ it('gives the hooks each value of a stream', async () => {
 it("uses each service call's own hooks, and gives them no step", async () => {
   const idempotency = startIdempotency({ onReplay: () => 'changed' });
   const resumed = (attempt) => attempt.step('charge', () => 'charged');
-  await idempotency.execute('key', resumed, { recordIf: () => false });
-  const valueWith = (onReplay?) => idempotency.execute('key', resumed, { onReplay });
+  await idempotency.execute('key', resumed, { process: 'default', recordIf: () => false });
+  const valueWith = (onReplay?) =>
+    idempotency.execute('key', resumed, { process: 'default', onReplay });
   expect({
-    rerun: await idempotency.execute('key', resumed, { recordIf: () => true }),
+    rerun: await idempotency.execute('key', resumed, { process: 'default', recordIf: () => true }),
     a: await valueWith(() => 'a'),
     b: await valueWith(() => 'b'),
     module: await valueWith(),
   }).toEqual({ rerun: 'charged', a: 'a', b: 'b', module: 'changed' });
-});
-
-it('warns that recordIf does nothing on a route', async () => {
-  await startRoute('Express', numbered, { options: { recordIf: () => false } });
-  expect(logged('warn')).toEqual([
-    expect.stringMatching(/recordIf option has no effect.*cacheable/),
-  ]);
 });
 
 eachServer(({ route }) => {
@@ -160,18 +162,20 @@ describe.each(ADAPTERS)('onReplay with Nest on %s', (adapter) => {
     expect({ status: (await app.send()).status, runs: app.runs }).toEqual({ status: 403, runs: 1 });
   });
 
-  /** An interceptor fails after the handler, so that the key keeps the handler's value. */
+  /** An interceptor times out after the handler, so that the key keeps the handler's value. */
   async function keepValue(value, options) {
-    const faults = ['{'];
+    const faults = [new GatewayTimeoutException()];
     const failOnce = {
       intercept: (_context, next) =>
-        next.handle().pipe(map((result) => (JSON.parse(faults.pop() ?? '0'), result))),
+        next
+          .handle()
+          .pipe(mergeMap((result) => (faults[0] ? Promise.reject(faults.pop()!) : of(result)))),
     };
     const app = await startRoute(adapter, () => value, {
       options,
       decorators: [UseInterceptors(failOnce, ClassSerializerInterceptor)],
     });
-    expect((await app.send()).status).toBe(500);
+    expect((await app.send()).status).toBe(504);
     return app;
   }
 

@@ -1,3 +1,4 @@
+import { gzipSync } from 'node:zlib';
 import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import ts from 'typescript';
@@ -9,7 +10,9 @@ import {
   startRoute,
 } from '../support/apps.js';
 import { CALLS, startMethod } from '../support/calls.js';
-import { failureOf, logged, pretendProduction, tampered } from '../support/tools.js';
+import { typed } from '../support/client.js';
+import { ROUTES } from '../support/entry-points.js';
+import { failureOf, logged, tampered } from '../support/tools.js';
 
 const numbered = ({ run }) => ({ run });
 
@@ -84,7 +87,15 @@ describe('a value that hides its state', () => {
       const app = await signedIn(UserId, options);
       const statuses = [(await app.send(as('a'))).status, (await app.send(as('b'))).status];
       expect({ statuses, runs: app.runs }).toEqual({ statuses: [500, 500], runs: 0 });
-      expect(logged('error')[0]).toMatch(/Things\.create.*UserId.*toJSON/);
+      expect(logged('error')[0]).toMatch(/UserId.*toJSON/);
+    });
+
+    it('is refused in a user who has no id, whatever else the user shows', async () => {
+      const guard = (request) => Boolean((request.user = new TaggedId(request.headers['x-who'])));
+      const app = await startRoute(adapter, numbered, { guard });
+      const { status } = await app.send({ headers: { authorization: 'gateway', 'x-who': 'a' } });
+      expect({ status, runs: app.runs }).toEqual({ status: 500, runs: 0 });
+      expect(logged('error')[0]).toMatch(/hidden state.*Set scope/);
     });
 
     it('is told apart once it has a toJSON()', async () => {
@@ -93,14 +104,6 @@ describe('a value that hides its state', () => {
       expect((await app.send(as('b'))).json).toEqual({ run: 2 });
       expectReplay(first, await app.send(as('a')));
       expect(logged('warn')).toEqual([]);
-    });
-
-    it('is only warned of where a token tells the callers apart', async () => {
-      const app = await signedIn(UserId);
-      const first = await app.send(as('a', { authorization: 'a' }));
-      expectRefusal(await app.send(as('b', { authorization: 'b' })), 422, 'KEY_REUSED');
-      expectReplay(first, await app.send(as('a', { authorization: 'a' })));
-      expect(logged('warn')).toContainEqual(expect.stringContaining('instance of UserId'));
     });
   });
 
@@ -119,13 +122,6 @@ describe('a value that hides its state', () => {
     expect((await failureOf(app.call())).message).toContain('UserId');
   });
 
-  it("does not stop a consumer where the module's scope is merely not plain data", async () => {
-    const app = await startMethod(numbered, {
-      module: { scope: () => ({ lazy: Promise.resolve() }) },
-    });
-    expect(await app.call()).toEqual({ run: 1 });
-  });
-
   describe('in a service call', () => {
     const places = (id): [unknown, object][] => [
       [{ order: 1, id }, { hashKey: true }],
@@ -133,23 +129,22 @@ describe('a value that hides its state', () => {
       ['compared', { fingerprint: new Map([['id', id]]) }],
     ];
 
-    it.each([UserId, AdminId, CompiledId, SymbolId, QuietId])('%p is refused', async (Id) => {
-      const { service } = await startContext();
-      for (const [key, options] of places(new Id('a'))) {
-        expect(await failureOf(service.execute(key as never, () => 1, options))).toMatchObject({
-          code: 'IDEMPOTENCY_MISUSE',
-          message: expect.stringContaining(`instance of ${Id.name},`),
-        });
-      }
-    });
-
-    it.each([TaggedId, VaultId])('%p, which may or may not, is warned of once', async (Id) => {
-      const { service } = await startContext();
-      for (const [key, options] of places(new Id('a'))) {
-        expect(await service.execute(key as never, () => 1, options)).toBe(1);
-      }
-      expect(logged('warn')).toEqual([expect.stringContaining(`instance of ${Id.name}.`)]);
-    });
+    it.each([UserId, AdminId, CompiledId, SymbolId, QuietId, TaggedId, VaultId])(
+      '%p is refused',
+      async (Id) => {
+        const { service } = await startContext();
+        for (const [key, options] of places(new Id('a'))) {
+          expect(
+            await failureOf(
+              service.execute(key as never, () => 1, { process: 'default', ...options }),
+            ),
+          ).toMatchObject({
+            code: 'IDEMPOTENCY_MISUSE',
+            message: expect.stringContaining(`instance of ${Id.name},`),
+          });
+        }
+      },
+    );
 
     it('a class that hides nothing is its plain data', async () => {
       class Empty {}
@@ -163,26 +158,35 @@ describe('a value that hides its state', () => {
         }
       }
       const { service } = await startContext();
-      await service.execute('key', () => 'first', { fingerprint: [new Empty(), new Refund(1)] });
-      const value = await service.execute('key', () => '', { fingerprint: [{}, { amount: 1 }] });
+      await service.execute('key', () => 'first', {
+        process: 'default',
+        fingerprint: [new Empty(), new Refund(1)],
+      });
+      const value = await service.execute('key', () => '', {
+        process: 'default',
+        fingerprint: [{}, { amount: 1 }],
+      });
       expect({ value, warnings: logged('warn') }).toEqual({ value: 'first', warnings: [] });
     });
 
     it('the members of a Map count beside its own fields', async () => {
       const { service } = await startContext();
       const cart = (count) => Object.assign(new Map([['sku', count]]), { name: 'cart' });
-      await service.execute('key', () => 1, { fingerprint: cart(1) });
-      const error = await failureOf(service.execute('key', () => 2, { fingerprint: cart(2) }));
+      await service.execute('key', () => 1, { process: 'default', fingerprint: cart(1) });
+      const error = await failureOf(
+        service.execute('key', () => 2, { process: 'default', fingerprint: cart(2) }),
+      );
       expect(error.code).toBe('IDEMPOTENCY_KEY_REUSED');
     });
   });
 });
 
 const json = (body) => ({ body, headers: { 'content-type': 'application/json' } });
-const nest = { rawBody: true };
 const [ODD, EVEN] = ['9007199254740993', '9007199254740992'];
 
-describe.each(ADAPTERS)('an integer that JavaScript cannot hold, on %s', (adapter) => {
+describe.each(
+  ADAPTERS.flatMap((adapter) => [true, false].map((rawBody) => [adapter, { rawBody }] as const)),
+)('an integer that JavaScript cannot hold, on %s with %j', (adapter, nest) => {
   it.each([
     [`{"order":${ODD}}`, `{"order":${EVEN}}`],
     [`{"order":${EVEN}}`, `{"order":${ODD}.0}`],
@@ -221,14 +225,33 @@ describe.each(ADAPTERS)('an integer that JavaScript cannot hold, on %s', (adapte
   });
 });
 
-it.each([
-  ['a scope', 'key', { scope: Number(ODD) }],
-  ['a key', { order: Number(ODD) }, { hashKey: true }],
-  ['a fingerprint', 'key', { fingerprint: [Number(ODD)] }],
-])('warns of such an integer in %s, where its digits are gone', async (_name, key, options) => {
-  await (await startContext()).service.execute(key, () => 1, options);
-  expect(logged('warn')).toEqual([expect.stringContaining('integer past 2^53')]);
+it.each(ROUTES)('tells two such integers apart with no option, on $kind', async ({ start }) => {
+  const app = await start(numbered);
+  const send = (id) => app['send'](json(`{"id":1,"to":${id}}`));
+  const first = await send(ODD);
+  expectRefusal(await send(EVEN), 422, 'KEY_REUSED');
+  expectReplay(first, await send(ODD));
 });
+
+it('warns of such an integer in a compressed body, whose digits it does not see', async () => {
+  const app = await startRoute('Express', numbered);
+  await app.send(typed('application/json', gzipSync(`[${ODD}]`), { 'content-encoding': 'gzip' }));
+  expect(logged('warn')).toEqual([expect.stringContaining('rawBody: true')]);
+});
+
+it.each([
+  ['a scope', 'key', { scope: Number(ODD) }, 'past 2^53'],
+  ['a tenant', 'key', { tenant: [Number(ODD)] }, 'past 2^53'],
+  ['a key', { order: Number(ODD) }, { hashKey: true }, 'not an exact number'],
+])(
+  'refuses such an integer in %s, where its digits are gone',
+  async (_name, key, options, reason) => {
+    const { service } = await startContext();
+    await expect(service.execute(key, () => 1, { process: 'pay', ...options })).rejects.toThrow(
+      reason,
+    );
+  },
+);
 
 describe.each(ADAPTERS)('a header that a proxy has repeated, on %s', (adapter) => {
   it.each([
@@ -266,28 +289,5 @@ describe.each(ADAPTERS)('a header that a proxy has repeated, on %s', (adapter) =
     const app = await startRoute(adapter, numbered, { options: { fingerprint: 'headers.x-skus' } });
     await app.send({ headers: { 'x-skus': 'A' } });
     expectRefusal(await app.send({ headers: { 'x-skus': 'A,A' } }), 422, 'KEY_REUSED');
-  });
-});
-
-describe('callers who share a namespace', () => {
-  const module = () => ({ store: new MemoryStore() });
-  const guest = (name) => ({ headers: { 'x-session': name } });
-  const warning = expect.stringMatching(/Things\.create.*share one namespace.*Set scope/);
-
-  it.each(ADAPTERS)('are warned of once in production (%s)', async (adapter) => {
-    pretendProduction();
-    const app = await startRoute(adapter, numbered, { module: module() });
-    for (const name of ['a', 'b']) await app.send(guest(name));
-    expect(logged('warn')).toEqual([warning]);
-  });
-
-  it('are not warned of in development, or under scope: false', async () => {
-    await (await startRoute('Express', numbered)).send(guest('a'));
-    pretendProduction();
-    const app = await startRoute('Express', numbered, { module: { ...module(), scope: false } });
-    expect({ status: (await app.send(guest('a'))).status, warnings: logged('warn') }).toEqual({
-      status: 200,
-      warnings: [],
-    });
   });
 });

@@ -47,7 +47,8 @@ it.each(ENTRY_POINTS)('$kind reports each refusal once', async (entryPoint) => {
     async ({ attempt }) => {
       if (attempt.key === 'slow') await work.pass();
       if (attempt.key === 'step') await attempt.step('dead', () => 1);
-      if (attempt.key === 'outer') await app.service.execute('inner-dead', () => 1);
+      if (attempt.key === 'outer')
+        await app.service.execute('inner-dead', () => 1, { process: 'default' });
       return { text: 'x'.repeat(attempt.key === 'large' ? 2000 : 1) };
     },
     {
@@ -151,7 +152,9 @@ it('reports a service call with too deep a fingerprint, and no lookup', async ()
   const rejections = watch(idempotency);
   await failureOf(idempotency.inspect(''));
   await failureOf(idempotency.forget(''));
-  await failureOf(idempotency.execute('deep', () => 1, { fingerprint: TOO_DEEP }));
+  await failureOf(
+    idempotency.execute('deep', () => 1, { process: 'default', fingerprint: TOO_DEEP }),
+  );
   expect(rejections()).toEqual([{ code: 'REQUEST_TOO_LARGE', key: '' }]);
 });
 
@@ -160,7 +163,7 @@ it("reports a route whose service call met an outage, and not a step's refusal t
     'Express',
     ({ attempt }) =>
       attempt.key === 'outer'
-        ? app.service.execute('down', () => 1)
+        ? app.service.execute('down', () => 1, { process: 'default' })
         : attempt.step('dead', () => 1).catch(() => 'handled'),
     { module: { store: scripted(), onAbandoned: 'reject' } },
   );
@@ -192,10 +195,10 @@ it('counts rejections by code in Prometheus, from zero', async () => {
     const series = values.filter(({ labels }) => labels.code === `IDEMPOTENCY_${code}`);
     return Object.fromEntries(series.map(({ labels, value }) => [labels.process, value]));
   };
-  expect(await countsOf('KEY_INVALID')).toEqual({ 'Things.create': 0 });
+  expect(await countsOf('KEY_INVALID')).toEqual({ 'ALL /things': 0 });
   await app.send({ key: '"invalid' });
   await app.service.execute('key', () => 1, { process: 'ship' });
-  expect(await countsOf('KEY_INVALID')).toEqual({ 'Things.create': 1, ship: 0 });
+  expect(await countsOf('KEY_INVALID')).toEqual({ 'ALL /things': 1, ship: 0 });
 });
 
 it("counts a middleware's runs and rejections under one label, which no client can choose", async () => {

@@ -53,8 +53,8 @@ it.each(ROUTES)('gives tenant the request on $kind', async ({ start }) => {
 
 it("looks a key up under the tenant that it is given, or else the module's", async () => {
   const idempotency = startIdempotency({ tenant: () => 'a' });
-  await idempotency.execute('key', () => 'of a');
-  await idempotency.execute('key', () => 'of b', { tenant: 'b' });
+  await idempotency.execute('key', () => 'of a', { process: 'default' });
+  await idempotency.execute('key', () => 'of b', { process: 'default', tenant: 'b' });
   const valueOf = async (options) => (await idempotency.inspect('key', options))?.value;
   expect({
     forgotten: await idempotency.forget('key', { tenant: 'c' }),
@@ -88,7 +88,8 @@ it('gives no two addresses one record or one derived key', async () => {
       const idempotency = startIdempotency();
       const derived = new Set<string>();
       const derive = (attempt: Attempt) => void derived.add(attempt.deriveKey('charge'));
-      for (const { key, ...options } of list) await idempotency.execute(key, derive, options);
+      for (const { key, ...options } of list)
+        await idempotency.execute(key, derive, { process: 'default', ...options });
       expect(derived.size).toBe(list.length);
     }),
     { seed: 1, numRuns: 60 },
@@ -98,7 +99,10 @@ it('gives no two addresses one record or one derived key', async () => {
 it("keeps tenants' derived keys apart while it is disabled", async () => {
   const idempotency = startIdempotency({ enabled: false });
   const derive = (tenant) =>
-    idempotency.execute('key', (attempt) => attempt.deriveKey('charge'), { tenant });
+    idempotency.execute('key', (attempt) => attempt.deriveKey('charge'), {
+      process: 'default',
+      tenant,
+    });
   expect(await derive('a')).not.toBe(await derive('b'));
 });
 

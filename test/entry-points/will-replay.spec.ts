@@ -46,7 +46,10 @@ describe.each([
 ])('willReplay on $kind', ({ start }) => {
   it('is true for a retry alone, which costs one round trip', async () => {
     const guards = watch();
-    const app = await start(numbered, { ...guards.spec, options: { fingerprint: true } });
+    const app = await start(numbered, {
+      ...guards.spec,
+      options: { fingerprint: true, process: 'create' },
+    });
     await app.call();
     await failureOf(app.call({ id: 'key-1', data: 'other' }));
     guards.trips.length = 0;

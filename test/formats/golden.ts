@@ -24,6 +24,17 @@ export const claim = {
 
 export const COMPLETED = { state: 'completed', fingerprint: 'print', record: Buffer.from('bytes') };
 
+/** A context is a header with no values, or bytes after "done". Version 1 readers pass over both. */
+function withoutContext(record: Buffer) {
+  if (record[1] === 0) return record.subarray(0, 2);
+  const end = 9 + record.readUInt32BE(5);
+  const headers = record.toString('utf8', 9, end).replace(/,?"context-of-call[\w.-]+":\[\]/, '');
+  const hasHead = record.readUInt16BE(3) > 0;
+  const rest = Buffer.concat([record.subarray(0, 9), Buffer.from(hasHead ? headers : '')]);
+  rest.writeUInt32BE(rest.length - 9, 5);
+  return Buffer.concat([rest, record.subarray(end)]);
+}
+
 /** Checks each scenario against the records of its name in test/fixtures/v1. */
 export function describeGolden(scenarios: Record<string, Scenario>) {
   describe.each(Object.entries(scenarios))('%s', (name, { run, isRandom }) => {
@@ -36,7 +47,7 @@ export function describeGolden(scenarios: Record<string, Scenario>) {
         writes.push({
           key,
           fingerprint: given.fingerprint,
-          record: mayDiffer ? expect.any(String) : record.toString('base64'),
+          record: mayDiffer ? expect.any(String) : withoutContext(record).toString('base64'),
         });
         return store.complete(key, given, record);
       };

@@ -36,7 +36,12 @@ const call =
   (key, work, options = {}, module = {}): Run =>
   async (store, once) => {
     const { service } = await startContext({ module: { store, ...module } });
-    return show(await service.execute(key, (attempt) => once(() => work(attempt)), options));
+    return show(
+      await service.execute(key, (attempt) => once(() => work(attempt)), {
+        process: 'default',
+        ...options,
+      }),
+    );
   };
 
 const FORM =
@@ -182,7 +187,9 @@ export const SCENARIOS: Record<string, Scenario> = {
         Promise.reject(
           new Error(await attempt.step('charge', () => once(() => attempt.deriveKey('charge')))),
         );
-      return (await failureOf(service.execute('key', operation, { fingerprint: 1 }))).message;
+      return (
+        await failureOf(service.execute('key', operation, { process: 'default', fingerprint: 1 }))
+      ).message;
     },
   },
   'a stream of replies': {

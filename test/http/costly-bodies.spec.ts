@@ -89,7 +89,10 @@ it('a form field that is nested thousands of levels deep is refused', async () =
 it('a sparse array in a service call is compared by its length too', async () => {
   const { service } = await startContext();
   const call = (length) =>
-    service.execute('key', () => length, { fingerprint: Object.assign(['a'], { length }) });
+    service.execute('key', () => length, {
+      process: 'default',
+      fingerprint: Object.assign(['a'], { length }),
+    });
   await call(4e9);
   expect((await failureOf(call(4e9 + 1))).code).toBe('IDEMPOTENCY_KEY_REUSED');
 });

@@ -142,11 +142,9 @@ eachServer(({ isFastify, handlerName, route }) => {
       const first = await app.send({ headers: { [name]: 'secret-a' } });
       expectRefusal(await app.send({ headers: { [name]: 'secret-b' } }), 422, 'KEY_REUSED');
       expectRefusal(await app.send(), 422, 'KEY_REUSED');
-      expectReplay(
-        first,
-        await app.send({ headers: { cookie: 'changed', [name]: 'secret-a' }, body: { any: 1 } }),
-      );
-      expect(logged('warn')).toEqual([expect.stringMatching(`${handlerName}.*Set scope`)]);
+      expectReplay(first, await app.send({ headers: { [name]: 'secret-a' }, body: { any: 1 } }));
+      const warning = expect.stringMatching(`${handlerName}.*Set scope`);
+      expect(logged('warn')).toEqual(name === 'cookie' ? [] : [warning]);
     },
   );
 
@@ -202,12 +200,18 @@ eachServer(({ isFastify, handlerName, route }) => {
     }
   });
 
-  it.each(['scope', 'fingerprint'])('warns once of a %s that yields nothing', async (option) => {
-    const app = await route(numbered, { options: { [option]: 'body.misspelt' } });
-    expectReplay(await app.send(), await app.send());
-    expect(logged('warn')).toEqual([
-      expect.stringMatching(`The ${option} option of ${handlerName} yielded nothing`),
-    ]);
+  it('refuses a request in which the fingerprint option finds nothing, and says why in the log', async () => {
+    const app = await route(numbered, { options: { fingerprint: 'body.misspelt' } });
+    expectRefusal(await app.send({ body: { amount: 1 } }), 400, 'KEY_INVALID');
+    expect({ runs: app.runs, warnings: logged('warn') }).toEqual({
+      runs: 0,
+      warnings: [expect.stringMatching(`The fingerprint option of ${handlerName} yielded nothing`)],
+    });
+  });
+
+  it('lets a request that has no content pass such an option', async () => {
+    const app = await route(numbered, { options: { fingerprint: 'body.amount' } });
+    expectReplay(await app.send({ method: 'DELETE' }), await app.send({ method: 'DELETE' }));
   });
 
   it('serves a webhook: key from the body, no header, no scope, no fingerprint', async () => {
@@ -227,7 +231,7 @@ eachServer(({ isFastify, handlerName, route }) => {
       }),
     );
     expectRefusal(await app.send({ body: { id: { $ne: 1 } } }), 400, 'KEY_INVALID');
-    for (const run of [2, 3]) expect((await app.send({ body: {} })).json).toEqual({ run });
+    expectRefusal(await app.send({ body: {} }), 400, 'KEY_REQUIRED');
     expect(logged('warn')).toEqual([expect.stringContaining('yielded nothing')]);
   });
 
@@ -285,14 +289,15 @@ eachStack(({ adapter, app: start, route }) => {
     expectReplay(first, await app.send(version(1)));
   });
 
-  it('compares the host only where the controller is bound to one', async () => {
+  it('compares the host of a random key only where the controller is bound to one', async () => {
     @Controller({ host: /^(?<tenant>\w+)\.shop\.test$/ })
     class Tenants {
       @Post('things') @Idempotent() create(@HostParam('tenant') tenant) {
         return tenant;
       }
     }
-    const at = (host) => ({ headers: { host } });
+    const key = crypto.randomUUID();
+    const at = (host) => ({ key, headers: { host } });
     const bound = await start({ controllers: [Tenants] });
     const first = await bound.send(at('a.shop.test'));
     expectRefusal(await bound.send(at('b.shop.test')), 422, 'KEY_REUSED');

@@ -16,7 +16,20 @@ import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
 import { RouteSchema } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
 import { Idempotent, isReplay } from 'nestjs-idempotency';
-import { finalize, from, lastValueFrom, map, mergeMap, of, race, retry, tap } from 'rxjs';
+import {
+  concatMap,
+  finalize,
+  from,
+  lastValueFrom,
+  map,
+  mergeMap,
+  NEVER,
+  of,
+  race,
+  retry,
+  tap,
+  timeout,
+} from 'rxjs';
 import { expectRefusal, expectReplay } from '../support/apps.js';
 import { eachStack } from '../support/stacks.js';
 import { gate, logged } from '../support/tools.js';
@@ -104,9 +117,11 @@ eachStack(({ adapter, route, app: startApp }) => {
     expect({ statuses, errors: logged('error') }).toEqual({ statuses: [402, 402], errors: [] });
   });
 
-  it('does not free the key when an interceptor fails after the handler', async () => {
+  it('does not free the key when an interceptor times out after the handler', async () => {
     let failures = 1;
-    const flaky = piping(map((data) => (failures-- > 0 ? JSON.parse('{') : { data })));
+    const flaky = piping(
+      concatMap((data) => (failures-- > 0 ? NEVER.pipe(timeout(1)) : [{ data }])),
+    );
     const app = await route(({ run, res }) => (res.status(202).header('x-own', 'yes'), { run }), {
       decorators: [UseInterceptors(flaky)],
     });
@@ -139,6 +154,7 @@ eachStack(({ adapter, route, app: startApp }) => {
     expect(failing.runs).toBe(3);
 
     const succeeding = await route(() => ({}), {
+      options: { onAbandoned: 'reject' },
       decorators: [
         UseInterceptors(
           piping(

@@ -321,9 +321,12 @@ eachStack(({ route }) => {
 
   it("answers a service call's refusal in the same way, with a key or without, and does not record it", async () => {
     const app = await route(({ run }) =>
-      app.service.execute('inner', () => 'ok', { fingerprint: run < 3 ? 'other' : 'same' }),
+      app.service.execute('inner', () => 'ok', {
+        process: 'default',
+        fingerprint: run < 3 ? 'other' : 'same',
+      }),
     );
-    await app.service.execute('inner', () => 'ok', { fingerprint: 'same' });
+    await app.service.execute('inner', () => 'ok', { process: 'default', fingerprint: 'same' });
     expectRefusal(await app.send({ key: null }), 422, 'KEY_REUSED');
     expectRefusal(await app.send(), 422, 'KEY_REUSED');
     const { text } = await app.send();

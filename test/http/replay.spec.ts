@@ -181,6 +181,16 @@ function itReplays(styles: Style[], route) {
 }
 
 eachServer(({ route }) => {
+  it('describes the first body, whoever had set its language', async () => {
+    const negotiate = ({ headers }, response, next) => {
+      response.setHeader('Content-Language', headers['accept-language']);
+      next();
+    };
+    const app = await route(() => 'Dziękujemy', { middleware: [negotiate] });
+    const speaking = (language) => app.send({ headers: { 'accept-language': language } });
+    expectReplay(await speaking('pl'), await speaking('en'));
+  });
+
   itReplays(STYLES, route);
 
   it('keeps a result of exactly maxResponseSize, and not one byte more', async () => {

@@ -227,17 +227,21 @@ eachServer(({ route }) => {
 });
 
 eachStack(({ route }) => {
-  it('never reruns a handler whose result an interceptor holds up', async () => {
+  it('does not call work done while an interceptor holds its result up', async () => {
     const held = gate();
     const intercept = (_context, next) =>
       next.handle().pipe(concatMap((value) => held.pass().then(() => value)));
     const app = await route(() => 'real', {
       decorators: [UseInterceptors({ intercept })],
-      options: { lease: 600, maxRunTime: 600 },
+      options: { lease: 300, maxRunTime: 300, onAbandoned: 'reject' },
     });
     const first = app.send();
-    await app.seen('complete');
-    expectRefusal(await app.send(), 410, 'RESULT_UNAVAILABLE');
+    await held.reached;
+    const retry = await until('the lease to lapse', async () => {
+      const answer = await app.send();
+      return answer.status !== 409 && answer;
+    });
+    expectRefusal(retry, 410, 'OUTCOME_UNKNOWN');
     held.open();
     const texts = [(await first).text, (await app.send()).text];
     expect({ texts, runs: app.runs }).toEqual({ texts: ['real', 'real'], runs: 1 });

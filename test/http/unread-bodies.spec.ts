@@ -27,7 +27,7 @@ it.each([
     express()
       .use((_request, response, next) => (response.on('close', () => void closed.pass()), next()))
       .use(
-        idempotency.middleware(),
+        idempotency.middleware(answers ? {} : { onAbandoned: 'retry' }),
         (_request, _response, next) => void hold.pass().then(() => next()),
       )
       .use(express.json(), ({ body }, response) => {

@@ -21,7 +21,10 @@ describe.each(STEPS)('when the wall clock steps by %d ms', (step) => {
     const { service } = await startContext({ module: { store: newStore(), onConflict: 'reject' } });
     const work = gate();
     let runs = 0;
-    const pay = () => service.execute('key', () => (++runs === 1 ? work.pass() : undefined));
+    const pay = () =>
+      service.execute('key', () => (++runs === 1 ? work.pass() : undefined), {
+        process: 'default',
+      });
     const first = pay();
     await work.reached;
 
@@ -37,7 +40,7 @@ describe.each(STEPS)('when the wall clock steps by %d ms', (step) => {
   it('MemoryStore keeps a result for its ttl, through sweeps, and no longer', async () => {
     const { service } = await startContext({ module: { store: new MemoryStore(), ttl: '10m' } });
     let runs = 0;
-    const pay = () => service.execute('key', () => ++runs);
+    const pay = () => service.execute('key', () => ++runs, { process: 'default' });
     await pay();
 
     stepClock(step);
@@ -59,7 +62,7 @@ describe.each(STEPS)('when the wall clock steps by %d ms', (step) => {
     const store = tampered(new MemoryStore(), { claim: down });
     const { service } = await startContext({ module: { store } });
     const linesAfterFailure = async () => {
-      await failureOf(service.execute('key', () => 1));
+      await failureOf(service.execute('key', () => 1, { process: 'default' }));
       return logged('error').length;
     };
     await linesAfterFailure();

@@ -11,7 +11,7 @@ import { startContext } from '../support/apps.js';
 import { brokenCases, claimOf } from '../support/store-contract.js';
 import { fill, listingOf, onCallMethodsOf } from '../support/listing.js';
 import { until } from '../support/servers/process.js';
-import { afterTest, down, failureOf, gate, logged, warningsOf } from '../support/tools.js';
+import { afterTest, down, failureOf, gate, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('result');
 
@@ -162,7 +162,7 @@ describe('a reply that is lost', () => {
     const { backend, storeWith, rows } = database();
     const store = storeWith(wrapped(backend, (call) => (call(), down()), ['write']));
     const { service } = await startContext({ module: { store } });
-    const { code } = await failureOf(service.execute('key', () => 1));
+    const { code } = await failureOf(service.execute('key', () => 1, { process: 'default' }));
     expect(code).toBe('IDEMPOTENCY_STORE_UNAVAILABLE');
     await until('the key to be free', () => rows.size === 0);
   });
@@ -232,7 +232,7 @@ describe('writes that keep being refused', () => {
     const store = { ...storeWith({ write }), check: undefined };
     const { service } = await startContext({ module: { store, onStoreError: 'proceed' } });
     let runs = 0;
-    const { code } = await failureOf(service.execute('key', () => ++runs));
+    const { code } = await failureOf(service.execute('key', () => ++runs, { process: 'default' }));
     expect({ code, runs }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', runs: 0 });
   });
 });
@@ -313,10 +313,10 @@ describe('a backend that is written wrongly', () => {
     ],
     ['remove() acted on an old version', ({ rows }) => ({ remove: (key) => rows.delete(key) })],
     ['a version came back after remove()', () => ({}), counter],
-  ])('is warned of at boot: %s', async (fault, changes, versioning = unique) => {
+  ])('stops the boot: %s', async (fault, changes, versioning = unique) => {
     const given = database(versioning);
-    await startContext({ module: { store: given.storeWith(changes(given)) } });
-    await until('the warning', () => logged('warn').some((line) => line.includes(fault)));
+    const boot = startContext({ module: { store: given.storeWith(changes(given)) } });
+    await expect(boot).rejects.toThrow(fault);
   });
 
   it('is told from a right one, in which the check leaves nothing', async () => {

@@ -28,8 +28,8 @@ it('seals responses, values and steps, each with a nonce of its own', async () =
 it('refuses a record that was moved to another key, changed in any byte, cut short or planted in the clear', async () => {
   const store = new MemoryStore();
   const service = await instance(store, { keys: [NEW] });
-  await service.execute('mine', () => 'secret');
-  await (await instance(store)).execute('clear', () => 'planted');
+  await service.execute('mine', () => 'secret', { process: 'default' });
+  await (await instance(store)).execute('clear', () => 'planted', { process: 'default' });
   const sealed = ((await store.get(':default:mine')) as { record: Buffer }).record;
   const plant = async (key, record) => {
     await store.delete(`:default:${key}`);
@@ -38,7 +38,7 @@ it('refuses a record that was moved to another key, changed in any byte, cut sho
       { token: 't', fingerprint: '', lease: 1, ttl: 60_000, mayTakeOver: false },
       record,
     );
-    return service.execute(key, () => 'rerun');
+    return service.execute(key, () => 'rerun', { process: 'default' });
   };
   await expect(plant('theirs', sealed)).rejects.toMatchObject(UNREADABLE);
   for (const index of sealed.keys()) {
@@ -47,7 +47,9 @@ it('refuses a record that was moved to another key, changed in any byte, cut sho
     ).rejects.toMatchObject(UNREADABLE);
     await expect(plant('mine', sealed.subarray(0, index))).rejects.toMatchObject(UNREADABLE);
   }
-  await expect(service.execute('clear', () => 'rerun')).rejects.toMatchObject(UNREADABLE);
+  await expect(
+    service.execute('clear', () => 'rerun', { process: 'default' }),
+  ).rejects.toMatchObject(UNREADABLE);
   expect(await plant('mine', sealed)).toBe('secret');
 });
 
@@ -64,15 +66,15 @@ it('can be turned on and rotated while neighbouring releases run side by side', 
   ];
   const services = await Promise.all(releases.map((encryption) => instance(store, encryption)));
   for (const [index, service] of services.entries()) {
-    await service.execute(index, () => 'first');
+    await service.execute(index, () => 'first', { process: 'default' });
     for (const neighbour of [services[index - 1], services[index + 1]].filter(Boolean)) {
-      expect(await neighbour.execute(index, () => 'rerun')).toBe('first');
+      expect(await neighbour.execute(index, () => 'rerun', { process: 'default' })).toBe('first');
     }
   }
-  expect((await failureOf(services[6].execute(3, () => 'rerun'))).message).toContain(
-    'no configured encryption key',
-  );
-  expect((await failureOf(services[0].execute(3, () => 'rerun'))).message).toContain(
-    'it is encrypted',
-  );
+  expect(
+    (await failureOf(services[6].execute(3, () => 'rerun', { process: 'default' }))).message,
+  ).toContain('no configured encryption key');
+  expect(
+    (await failureOf(services[0].execute(3, () => 'rerun', { process: 'default' }))).message,
+  ).toContain('it is encrypted');
 });

@@ -62,14 +62,14 @@ it("takes a cache's foreign value for an error and its failed write for an outag
       }),
     },
   });
-  expect((await failureOf(service.execute('foreign', () => 1))).code).toBe(
+  expect((await failureOf(service.execute('foreign', () => 1, { process: 'default' }))).code).toBe(
     'IDEMPOTENCY_RECORD_UNREADABLE',
   );
   expect({ forgotten: await service.forget('foreign'), cacheSize: cache.size }).toEqual({
     forgotten: true,
     cacheSize: 0,
   });
-  expect((await failureOf(service.execute('new', () => 1))).code).toBe(
+  expect((await failureOf(service.execute('new', () => 1, { process: 'default' }))).code).toBe(
     'IDEMPOTENCY_STORE_UNAVAILABLE',
   );
 });

@@ -46,7 +46,7 @@ it('reports a route to the stream and to the hooks, by its pattern', async () =>
     key: 'key-1',
     ref: expect.any(String),
     source: 'http',
-    process: 'Things.create',
+    process: 'ALL /things',
     route: 'ALL /things',
     storeTime: number,
   };
@@ -117,8 +117,8 @@ it('logs a hook that throws or rejects, and lets it reach no call and no other h
     module: { store: tampered(store, { get: down }), metrics, onError },
   });
   expect({
-    first: await service.execute('key', () => 1),
-    retry: await service.execute('key', () => 2),
+    first: await service.execute('key', () => 1, { process: 'default' }),
+    retry: await service.execute('key', () => 2, { process: 'default' }),
   }).toEqual({ first: 1, retry: 1 });
   await failureOf(service.inspect('key'));
   expect(onError.mock.calls).toEqual([
@@ -144,9 +144,10 @@ it('does not flood the log in an outage', async () => {
   });
   jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] });
   afterTest(() => jest.useRealTimers());
-  for (let key = 0; key < 500; key++) await failureOf(service.execute(key, () => 1));
+  for (let key = 0; key < 500; key++)
+    await failureOf(service.execute(key, () => 1, { process: 'default' }));
   jest.advanceTimersByTime(10_000);
-  await failureOf(service.execute('later', () => 1));
+  await failureOf(service.execute('later', () => 1, { process: 'default' }));
   expect(events).toHaveLength(501);
   expect(logged('error')).toEqual([
     'error: claim failed for default: down',
@@ -172,8 +173,8 @@ it('puts no body, credential or raw key in an event, a log line or a store key',
       await app.send({ key: 'secret-key', headers, body: { card } });
     }
   }
-  await app.service.execute('secret-key', () => 'secret-body');
-  await failureOf(app.service.execute('secret-key', () => 1));
+  await app.service.execute('secret-key', () => 'secret-body', { process: 'default' });
+  await failureOf(app.service.execute('secret-key', () => 1, { process: 'default' }));
 
   expect(new Set(app.events.map(({ key }) => key))).toEqual(
     new Set([hash('sha256', 'secret-key')]),

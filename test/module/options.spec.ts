@@ -20,7 +20,7 @@ import {
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
 import { startContext } from '../support/apps.js';
-import { failureOf, logged, tampered } from '../support/tools.js';
+import { failureOf, tampered } from '../support/tools.js';
 
 const configOf = async (module) => (await startContext({ module })).service.config;
 
@@ -98,7 +98,6 @@ describe('a wrong option stops the boot, and says what to write', () => {
     [{ store: new MemoryStore() }, {}, { fix: expect.stringContaining('forRoot()') }],
     [{ key: 'items[0].id' }, {}, { fix: expect.stringContaining('dotted path') }],
     [{ type: [Date] }, {}, { fix: expect.stringContaining('the class itself') }],
-    [{}, { process: 'shared' }, { fix: expect.stringContaining('on each method') }],
   ])('and names the handler: %p, %p', async (options, classOptions, expected) => {
     const error = await failureOf(
       startContext({ controllers: [controllerWith(options, classOptions)] }),
@@ -159,27 +158,30 @@ describe('a duration', () => {
     const property = fc.asyncProperty(
       fc.integer({ min: 1, max: 400 * 86_400_000 }),
       async (ttl) => {
-        expect((await configOf({ ttl: (await configOf({ ttl })).toJSON().ttl })).ttl).toBe(ttl);
+        expect(
+          (await configOf({ ttl: (await configOf({ ttl: `${ttl}ms` })).toJSON().ttl })).ttl,
+        ).toBe(ttl);
       },
     );
     await fc.assert(property, { seed: 1, numRuns: 25 });
   });
 
-  it('warns when a ttl looks like seconds', async () => {
-    await startContext({
-      module: { ttl: 86_400 },
-      controllers: [controllerWith({ ttl: 1_000_000 })],
-    });
-    expect(logged('warn')).toEqual([
-      expect.stringMatching(/read as milliseconds, which is 1 minute 26 seconds.*'86400s'/),
-    ]);
+  it('is refused as a ttl if it is a number that may be seconds', async () => {
+    await expect(configOf({ ttl: 86_400 })).rejects.toThrow(/1 minute 26 seconds.*'86400s'/);
+    expect((await configOf({ ttl: 1_000_000 })).ttl).toBe(1_000_000);
   });
 });
 
 describe('options', () => {
   it('go handler over class over module, field by field, and undefined erases nothing', async () => {
     const { service } = await startContext({
-      module: { ttl: '1h', lease: '1m', required: true, wait: { retries: 1, interval: 7 } },
+      module: {
+        ttl: '1h',
+        lease: '1m',
+        required: true,
+        onConflict: 'wait',
+        wait: { retries: 1, interval: 7 },
+      },
       controllers: [
         controllerWith(
           { ttl: '3h', lease: undefined, wait: { retries: 0 } },
@@ -266,14 +268,19 @@ describe('validators', () => {
     );
 
     const { service } = await startContext({ module });
-    expect(await service.execute('a', () => 'ran', { ttl: '2d' })).toBe('ran');
+    expect(await service.execute('a', () => 'ran', { process: 'default', ttl: '2d' })).toBe('ran');
     for (const _again of [1, 2]) {
-      expect((await failureOf(service.execute('b', () => 'ran', { ttl: '3d' }))).code).toBe(
-        'VALIDATOR_FAILED',
-      );
+      expect(
+        (await failureOf(service.execute('b', () => 'ran', { process: 'default', ttl: '3d' })))
+          .code,
+      ).toBe('VALIDATOR_FAILED');
     }
     expect(
-      (await failureOf(service.execute('b', () => 'ran', { proces: 'x' } as never))).fix,
+      (
+        await failureOf(
+          service.execute('b', () => 'ran', { process: 'default', ...({ proces: 'x' } as never) }),
+        )
+      ).fix,
     ).toContain('"process"');
   });
 });
@@ -303,7 +310,7 @@ describe('the snapshot', () => {
       onConflict: 'reject',
       wait: { retries: 5, interval: 100, multiplier: 2 },
       retryAfter: 1000,
-      onAbandoned: 'retry',
+      onAbandoned: 'reject',
       onStoreError: 'reject',
       storeTimeout: 2000,
       maxHoldTime: 600_000,

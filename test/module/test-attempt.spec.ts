@@ -1,9 +1,9 @@
-import { expect, it, jest } from '@jest/globals';
+import { expect, it } from '@jest/globals';
 import { createTestAttempt } from 'nestjs-idempotency/testing';
 import { of } from 'rxjs';
 import { resumesAfterTheCharge } from '../../docs/snippets/unit-test.js';
 import { startIdempotency } from '../support/plain.js';
-import { afterTest, down, failureOf } from '../support/tools.js';
+import { down, failureOf } from '../support/tools.js';
 
 it("passes the guide's unit test", resumesAfterTheCharge);
 
@@ -34,9 +34,7 @@ it('runs only the steps that have not finished, even if a value is undefined', a
   }).toEqual({ charge: 'ch_1', email: undefined, inherited: 'ran' });
 });
 
-it('gives its transaction to a transactional step alone, and warns of a step that does not say', async () => {
-  const warn = jest.spyOn(console, 'warn').mockImplementation(() => undefined);
-  afterTest(() => warn.mockRestore());
+it('gives its transaction to a transactional step alone, and refuses a step that does not say', async () => {
   const tx = { name: 'tx' };
   const attempt = createTestAttempt({ tx });
   const args = (...given: unknown[]) => given;
@@ -44,10 +42,8 @@ it('gives its transaction to a transactional step alone, and warns of a step tha
     inside: await attempt.step('a', args, { transactional: true }),
     outside: await attempt.step('b', args, { transactional: false }),
     completed: await attempt.completeIn(attempt.tx, 'value'),
-    warnings: warn.mock.calls.length,
-  }).toEqual({ inside: [tx], outside: [], completed: undefined, warnings: 0 });
-  await attempt.step('c', args);
-  expect(warn.mock.calls).toEqual([[expect.stringContaining('would outlive a rollback')]]);
+  }).toEqual({ inside: [tx], outside: [], completed: undefined });
+  await expect(attempt.step('c', args)).rejects.toThrow('would outlive a rollback');
 });
 
 it.each<[string, (attempt) => Promise<unknown>, RegExp]>([
@@ -57,13 +53,15 @@ it.each<[string, (attempt) => Promise<unknown>, RegExp]>([
   ["a step's own error", (a) => a.step('a', down), /down/],
 ])('fails on %s, as a real attempt does', async (_name, use, message) => {
   expect({
-    real: (await failureOf(startIdempotency().execute('key', use))).message,
+    real: (await failureOf(startIdempotency().execute('key', use, { process: 'default' }))).message,
     test: (await failureOf(use(createTestAttempt()))).message,
   }).toEqual({ real: expect.stringMatching(message), test: expect.stringMatching(message) });
 });
 
 it('derives the key that a real attempt does, which differs by key and by name', async () => {
-  const real = await startIdempotency().execute('a', (attempt) => attempt.deriveKey('charge'));
+  const real = await startIdempotency().execute('a', (attempt) => attempt.deriveKey('charge'), {
+    process: 'default',
+  });
   const derive = (key, name) => createTestAttempt({ key }).deriveKey(name);
   expect(derive('a', 'charge')).toBe(real);
   expect(new Set([real, derive('b', 'charge'), derive('a', 'refund')]).size).toBe(3);

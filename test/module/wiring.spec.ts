@@ -1,14 +1,5 @@
 import { afterEach, describe, expect, it } from '@jest/globals';
-import {
-  Body,
-  Controller,
-  Get,
-  Injectable,
-  Module,
-  Post,
-  Sse,
-  UseInterceptors,
-} from '@nestjs/common';
+import { Body, Controller, Injectable, Module, Post, Sse, UseInterceptors } from '@nestjs/common';
 import { MessagePattern } from '@nestjs/microservices';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { WsAdapter } from '@nestjs/platform-ws';
@@ -29,7 +20,7 @@ import { map } from 'rxjs';
 import { WebSocket } from 'ws';
 import { ADAPTERS, expectRefusal, expectReplay, startApp, startContext } from '../support/apps.js';
 import { send } from '../support/client.js';
-import { afterTest, failureOf, logged, logger } from '../support/tools.js';
+import { afterTest, failureOf, logger } from '../support/tools.js';
 
 async function compile(builder) {
   const module = await builder.setLogger(logger).compile();
@@ -247,15 +238,6 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
 describe('a decorator that could do nothing', () => {
   const bootError = async (spec) => (await failureOf(startContext(spec))).message;
 
-  it('warns on a route whose method is not listed', async () => {
-    @Controller()
-    class Reads {
-      @Get() @Idempotent() read() {}
-    }
-    await startContext({ controllers: [Reads] });
-    expect(logged('warn')).toEqual([expect.stringMatching(/Reads\.read does nothing, since GET/)]);
-  });
-
   it('stops the boot where it cannot work', async () => {
     @Controller()
     class NoKey {
@@ -334,12 +316,4 @@ describe('a decorator that could do nothing', () => {
 
 describe('in production', () => {
   afterEach(() => void (process.env.NODE_ENV = 'test'));
-
-  it('the default store warns, and one that was chosen does not', async () => {
-    process.env.NODE_ENV = 'production';
-    await startContext({ module: { store: new MemoryStore() } });
-    expect(logged('warn')).toEqual([]);
-    await startContext();
-    expect(logged('warn')).toEqual([expect.stringContaining('default MemoryStore')]);
-  });
 });

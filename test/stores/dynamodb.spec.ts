@@ -89,7 +89,8 @@ it("runs the docs' set-up, with no warning", async () => {
   const app = await NestFactory.createApplicationContext(idempotencyOn(connect()), { logger });
   afterTest(() => app.close());
   let runs = 0;
-  const pay = () => app.get(IdempotencyService).execute('key', () => ++runs);
+  const pay = () =>
+    app.get(IdempotencyService).execute('key', () => ++runs, { process: 'default' });
   expect({ first: await pay(), retry: await pay(), warnings: logged('warn') }).toEqual({
     first: 1,
     retry: 1,
@@ -226,7 +227,8 @@ it('runs the work once when the SDK repeats writes whose replies were lost', asy
     module: { store: storeWith({}, proxy.port), storeTimeout: '20s' },
   });
   let runs = 0;
-  const pay = () => service.execute('key', ({ takeover }) => ({ run: ++runs, takeover }));
+  const pay = () =>
+    service.execute('key', ({ takeover }) => ({ run: ++runs, takeover }), { process: 'default' });
   expect({ first: await pay(), retry: await pay(), lost: lost.size }).toEqual({
     first: { run: 1, takeover: false },
     retry: { run: 1, takeover: false },

@@ -97,7 +97,7 @@ function serviceCases(newStore: NewStore) {
     const { service } = await start();
     const operation = jest.fn(Math.random);
     const results = await Promise.all(
-      Array.from({ length: 20 }, () => service.execute('key', operation)),
+      Array.from({ length: 20 }, () => service.execute('key', operation, { process: 'default' })),
     );
     expect({ distinctResults: new Set(results).size, runs: operation.mock.calls.length }).toEqual({
       distinctResults: 1,
@@ -158,11 +158,12 @@ function serviceCases(newStore: NewStore) {
       seen.push(await Promise.all(names.map((name) => attempt.step(name, step))));
       return attempt.step('last', last);
     };
-    await failureOf(service.execute('key', operation(down)));
+    await failureOf(service.execute('key', operation(down), { process: 'default' }));
     expect(
       await service.execute(
         'key',
         operation(() => 'done'),
+        { process: 'default' },
       ),
     ).toBe('done');
     expect({ resumedValues: seen[1], stepRuns: step.mock.calls.length }).toEqual({
@@ -176,7 +177,7 @@ function serviceCases(newStore: NewStore) {
       result: await service.execute(
         'key',
         operation(() => 'again'),
-        { fingerprint: 'new' },
+        { process: 'default', fingerprint: 'new' },
       ),
       stepRuns: step.mock.calls.length,
     }).toEqual({ result: 'again', stepRuns: 40 });
@@ -186,7 +187,10 @@ function serviceCases(newStore: NewStore) {
 function onCallCases(newStore: NewStore) {
   it('lists keys in each state, without their steps, and shows the steps of one', async () => {
     const { service, abandon } = await onCall(await newStore());
-    await service.execute('done', (attempt) => attempt.step('charge', () => 1), PAY);
+    await service.execute('done', (attempt) => attempt.step('charge', () => 1), {
+      process: 'default',
+      ...PAY,
+    });
     await abandon(
       'dead',
       async ({ attempt, hang }) => {
@@ -224,14 +228,16 @@ function onCallCases(newStore: NewStore) {
   it('resolves an abandoned key for its own request, for as long as its handler meant', async () => {
     const { service, abandon } = await onCall(await newStore(), SEALED);
     await abandon('key', undefined, { ...ORDER, ttl: '7d' });
-    const before = await codeOf(service.execute('key', never, ORDER));
+    const before = await codeOf(service.execute('key', never, { process: 'default', ...ORDER }));
     const [{ ref }] = await collect(service.list({ state: 'abandoned' }));
     expect({
       before,
       first: await service.resolve(ref, { value: { charge: 'ch_1' } }, AT),
       second: await service.resolve(ref, { value: 'other' }, AT),
-      retry: await service.run('key', never, ORDER),
-      otherRequest: await codeOf(service.execute('key', never, OTHER_ORDER)),
+      retry: await service.run('key', never, { process: 'default', ...ORDER }),
+      otherRequest: await codeOf(
+        service.execute('key', never, { process: 'default', ...OTHER_ORDER }),
+      ),
       days: await daysLeft(service),
     }).toEqual({
       before: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
@@ -248,9 +254,13 @@ function onCallCases(newStore: NewStore) {
     const ann = { scope: 'ann' };
     expect({
       isResolved: await service.resolve('key', { value: 'imported' }, { ...PAY, ...ann }),
-      one: await service.execute('key', never, { ...ORDER, ...ann }),
-      other: await service.execute('key', never, { ...OTHER_ORDER, ...ann }),
-      bob: await service.execute('key', () => 'ran', { ...ORDER, scope: 'bob' }),
+      one: await service.execute('key', never, { process: 'default', ...ORDER, ...ann }),
+      other: await service.execute('key', never, { process: 'default', ...OTHER_ORDER, ...ann }),
+      bob: await service.execute('key', () => 'ran', {
+        process: 'default',
+        ...ORDER,
+        scope: 'bob',
+      }),
     }).toEqual({ isResolved: true, one: 'imported', other: 'imported', bob: 'ran' });
   });
 
@@ -260,7 +270,7 @@ function onCallCases(newStore: NewStore) {
     const running = service.execute(
       'key',
       (attempt) => attempt.step('charge', () => 'real').finally(work.pass),
-      PAY,
+      { process: 'default', ...PAY },
     );
     await work.reached;
     const acted = [

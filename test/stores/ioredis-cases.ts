@@ -89,7 +89,7 @@ export function failureCases(driver: Ioredis) {
     const dropNext = () =>
       void (proxy.dropsReply = () => ((proxy.dropsReply = () => false), ++dropped > 0));
     dropNext();
-    const first = await service.run('key', () => (dropNext(), 'once'));
+    const first = await service.run('key', () => (dropNext(), 'once'), { process: 'default' });
     expect({ first, retry: await call(), dropped }).toEqual({
       first: { value: 'once', replayed: false },
       retry: 'once',

@@ -75,10 +75,15 @@ describeWith([MONGOD], 'MongoStore', () => {
       });
       afterTest(() => app.close());
       const service = app.get(IdempotencyService);
-      await failureOf(service.run('key', (attempt) => pay(attempt).then(down), transactional));
+      await failureOf(
+        service.run('key', (attempt) => pay(attempt).then(down), {
+          process: 'default',
+          ...transactional,
+        }),
+      );
       expect({
-        first: await service.run('key', payOnce, transactional),
-        retry: await service.run('key', payOnce, transactional),
+        first: await service.run('key', payOnce, { process: 'default', ...transactional }),
+        retry: await service.run('key', payOnce, { process: 'default', ...transactional }),
         effects: await server().effects(),
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
     });
@@ -293,8 +298,8 @@ describeWith([MONGOD], 'MongoStore', () => {
         return attempt.step('book', () => pay(attempt), transactional);
       };
       expect({
-        first: await service.run('key', work, transactional),
-        retry: await service.run('key', work, transactional),
+        first: await service.run('key', work, { process: 'default', ...transactional }),
+        retry: await service.run('key', work, { process: 'default', ...transactional }),
         runs,
         effects: await server().effects(),
       }).toEqual({
@@ -312,8 +317,11 @@ describeWith([MONGOD], 'MongoStore', () => {
       let runs = 0;
       const work = ({ tx }: Attempt) =>
         taken.insertOne({ _id: 'id' }, { session: tx as ClientSession }).catch(() => ++runs);
-      await failureOf(service.run('key', work, transactional));
-      expect({ runs, retry: await service.run('key', pay, transactional) }).toEqual({
+      await failureOf(service.run('key', work, { process: 'default', ...transactional }));
+      expect({
+        runs,
+        retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      }).toEqual({
         runs: 1,
         retry: RAN,
       });
@@ -323,7 +331,8 @@ describeWith([MONGOD], 'MongoStore', () => {
       let session;
       const { service } = await startApp({ transactions: { current: () => session } });
       let runs = 0;
-      const call = () => service.run('key', (attempt) => (runs++, pay(attempt)));
+      const call = () =>
+        service.run('key', (attempt) => (runs++, pay(attempt)), { process: 'default' });
       // Not a fail point on the commit, which would leave the first transaction open on the server.
       const conflictOnce = async () => {
         const result = await call();
@@ -346,9 +355,13 @@ describeWith([MONGOD], 'MongoStore', () => {
       const session = begin();
       const { service } = await startApp({ transactions: { current: () => session } });
       await db().collection('effects').insertOne({ name: 'earlier' }, { session });
-      for (const key of ['a', 'b']) await service.run(key, (attempt) => pay(attempt, key));
+      for (const key of ['a', 'b'])
+        await service.run(key, (attempt) => pay(attempt, key), { process: 'default' });
       await session.commitTransaction();
-      expect({ retry: await service.run('a', down), effects: await server().effects() }).toEqual({
+      expect({
+        retry: await service.run('a', down, { process: 'default' }),
+        effects: await server().effects(),
+      }).toEqual({
         retry: REPLAYED,
         effects: ['a', 'b', 'earlier'],
       });
@@ -371,7 +384,9 @@ describeWith([MONGOD], 'MongoStore', () => {
           seen.open = await server().openTransactions();
           await pay(attempt, 'late').catch((error) => (seen.lateWrite = error.codeName));
         };
-        const { code } = await failureOf(service.run('key', work, transactional));
+        const { code } = await failureOf(
+          service.run('key', work, { process: 'default', ...transactional }),
+        );
         expect({ code, ...seen, effects: await server().effects() }).toEqual({
           code: 'IDEMPOTENCY_KEY_IN_USE',
           runs: 1,
@@ -429,7 +444,9 @@ describeWith([MONGOD], 'MongoStore', () => {
         transactions: transactions(),
       });
       let runs = 0;
-      const { message } = await failureOf(service.run('key', () => ++runs, transactional));
+      const { message } = await failureOf(
+        service.run('key', () => ++runs, { process: 'default', ...transactional }),
+      );
       expect({ message, runs, entry: await service.inspect('key') }).toEqual({
         message: expect.stringContaining('replica set'),
         runs: 0,

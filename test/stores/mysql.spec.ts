@@ -415,13 +415,12 @@ for (const database of MYSQL_DATABASES) {
       it('work that a swallowed deadlock has rolled back is not recorded', async () => {
         const service = await startApp();
         const unlucky = ({ tx }: Attempt<PoolConnection>) => pay(tx).then(() => loseDeadlock(tx));
-        await failureOf(service.run('key', unlucky, transactional));
+        await failureOf(service.run('key', unlucky, { process: 'default', ...transactional }));
         expect({
-          retry: await service.run(
-            'key',
-            ({ tx }: Attempt<PoolConnection>) => pay(tx),
-            transactional,
-          ),
+          retry: await service.run('key', ({ tx }: Attempt<PoolConnection>) => pay(tx), {
+            process: 'default',
+            ...transactional,
+          }),
           effects: await server().effects(),
         }).toEqual({ retry: { value: 'receipt', replayed: false }, effects: ['payment'] });
       });
@@ -472,7 +471,9 @@ for (const database of MYSQL_DATABASES) {
           pay(tx)
             .then(stuck.pass)
             .then(() => pay(tx, 'late'));
-        const failure = failureOf(service.run('key', slow, transactional));
+        const failure = failureOf(
+          service.run('key', slow, { process: 'default', ...transactional }),
+        );
         await stuck.reached;
         await service.forget('key');
         await until('the transaction to end', async () => !(await server().openTransactions()));
@@ -498,11 +499,14 @@ for (const database of MYSQL_DATABASES) {
         await tx.promise().beginTransaction();
         const service = await startApp();
         await service
-          .run('other', (attempt) =>
-            attempt.completeIn(tx, 'early').then(() => tx.promise().commit().then(down)),
+          .run(
+            'other',
+            (attempt) =>
+              attempt.completeIn(tx, 'early').then(() => tx.promise().commit().then(down)),
+            { process: 'default' },
           )
           .catch(() => undefined);
-        expect(await service.execute('other', down)).toBe('early');
+        expect(await service.execute('other', down, { process: 'default' })).toBe('early');
       });
 
       it('a connection with autocommit off is refused', async () => {

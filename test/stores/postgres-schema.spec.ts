@@ -36,7 +36,8 @@ describeWith(['postgres'], 'PostgresStore', () => {
     const app = await NestFactory.createApplicationContext(module);
     afterTest(() => app.close());
     let runs = 0;
-    const call = () => app.get(IdempotencyService).execute('order', () => ++runs);
+    const call = () =>
+      app.get(IdempotencyService).execute('order', () => ++runs, { process: 'default' });
     expect({ answers: [await call(), await call()], runs }).toEqual({ answers: [1, 1], runs: 1 });
   });
 
@@ -51,7 +52,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
     const store = await migratedStore(otherPool(options));
     const { service } = await startContext({ module: { store } });
     const call = (key, transactional) =>
-      service.run(key, ({ takeover }) => ({ takeover, bytes: RECORD }), { transactional });
+      service.run(key, ({ takeover }) => ({ takeover, bytes: RECORD }), {
+        process: 'default',
+        transactional,
+      });
     const calls = () => Promise.all([call('a', false), call('b', false), call('c', true)]);
     await calls();
     const replay = { value: { takeover: false, bytes: RECORD }, replayed: true };
@@ -176,9 +180,13 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const { service } = await startContext({
         module: { store: await migratedStore(counted as pg.Pool) },
       });
-      await service.execute('first', () => 0);
+      await service.execute('first', () => 0, { process: 'default' });
       const calls = () =>
-        Promise.all(Array.from({ length: 16 }, (_, key) => service.execute(key, () => key)));
+        Promise.all(
+          Array.from({ length: 16 }, (_, key) =>
+            service.execute(key, () => key, { process: 'default' }),
+          ),
+        );
       statements = 0;
       const [values, replays] = [await calls(), await calls()];
       expect({ replays, statements }).toEqual({ replays: values, statements: 3 });
@@ -193,7 +201,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
         await single.query(change);
         for (const round of [1, 2]) {
           const keys = KEYS.map((key) => `${key}${round}`);
-          await Promise.all(keys.map((key) => service.execute(key, () => runs++)));
+          await Promise.all(
+            keys.map((key) => service.execute(key, () => runs++, { process: 'default' })),
+          );
         }
         const sql = `SELECT FROM pg_prepared_statements WHERE statement LIKE '%WITH asked%'`;
         return (await single.query(sql)).rowCount;

@@ -61,8 +61,8 @@ describeWith(['postgres'], 'PostgresStore', () => {
       await Promise.all(stores.map((each) => each.migrate()));
       const service = await serviceOn(stores[0]);
       expect({
-        first: await service.execute('key', pay),
-        retry: await service.execute('key', pay),
+        first: await service.execute('key', pay, { process: 'default' }),
+        retry: await service.execute('key', pay, { process: 'default' }),
         rows: await count(),
       }).toEqual({ first: 'receipt', retry: 'receipt', rows: 1 });
     });
@@ -80,9 +80,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
     it('say what to run if they are missing', async () => {
       const service = await serviceOn(new PostgresStore(pool, { table: 'missing' }));
       expect(await until('the boot warning', () => logged('warn')[0])).toContain('store.migrate()');
-      expect((await failureOf(service.execute('key', () => 1))).cause.message).toMatch(
-        /"missing".*migrate\(\).*postgres\.sql/,
-      );
+      expect(
+        (await failureOf(service.execute('key', () => 1, { process: 'default' }))).cause.message,
+      ).toMatch(/"missing".*migrate\(\).*postgres\.sql/);
     });
 
     it('are pruned in batches, of expired rows only', async () => {
@@ -110,7 +110,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
       afterTest(() => single.end());
       const service = await serviceOn(await migratedStore(single));
       expect(
-        await service.execute('key', async () => (await single.query('SELECT 1 AS one')).rows),
+        await service.execute('key', async () => (await single.query('SELECT 1 AS one')).rows, {
+          process: 'default',
+        }),
       ).toEqual([{ one: 1 }]);
     });
   });
@@ -121,8 +123,10 @@ describeWith(['postgres'], 'PostgresStore', () => {
     it('is done after a commit, even if the operation then throws, and is not after a rollback', async () => {
       const service = await serviceOn(store);
       await failureOf(
-        service.execute('key', (attempt) =>
-          transact((tx) => attempt.completeIn(tx, 'rolled back').then(down)),
+        service.execute(
+          'key',
+          (attempt) => transact((tx) => attempt.completeIn(tx, 'rolled back').then(down)),
+          { process: 'default' },
         ),
       );
       expect({ entry: await service.inspect('key'), rows: await count() }).toEqual({
@@ -130,11 +134,16 @@ describeWith(['postgres'], 'PostgresStore', () => {
         rows: 0,
       });
       await failureOf(
-        service.execute('key', (attempt) =>
-          transact((tx) => attempt.completeIn(tx, { at: new Date(0) })).then(down),
+        service.execute(
+          'key',
+          (attempt) => transact((tx) => attempt.completeIn(tx, { at: new Date(0) })).then(down),
+          { process: 'default' },
         ),
       );
-      expect({ result: await service.execute('key', pay), rows: await count() }).toEqual({
+      expect({
+        result: await service.execute('key', pay, { process: 'default' }),
+        rows: await count(),
+      }).toEqual({
         result: { at: new Date(0) },
         rows: 1,
       });
@@ -146,10 +155,16 @@ describeWith(['postgres'], 'PostgresStore', () => {
         await serviceOn(store),
       ];
       let error;
-      const late = stalled.execute('key', async (attempt) => {
-        await heir.execute('key', (other) => pay(other, 'heir'));
-        return transact((tx) => attempt.completeIn(tx, 'late').catch((thrown) => (error = thrown)));
-      });
+      const late = stalled.execute(
+        'key',
+        async (attempt) => {
+          await heir.execute('key', (other) => pay(other, 'heir'), { process: 'default' });
+          return transact((tx) =>
+            attempt.completeIn(tx, 'late').catch((thrown) => (error = thrown)),
+          );
+        },
+        { process: 'default' },
+      );
       await failureOf(late);
       expect({
         code: error.code,
@@ -167,15 +182,22 @@ describeWith(['postgres'], 'PostgresStore', () => {
     ])('refuses %s, which is no transaction', async (_name, tx) => {
       const service = await serviceOn(store);
       expect(
-        (await failureOf(service.execute('key', (attempt) => attempt.completeIn(tx() as never, 1))))
-          .message,
+        (
+          await failureOf(
+            service.execute('key', (attempt) => attempt.completeIn(tx() as never, 1), {
+              process: 'default',
+            }),
+          )
+        ).message,
       ).toContain('needs an open transaction');
       expect(await service.inspect('key')).toBeUndefined();
     });
 
     it('is refused, and nothing commits, on a wrapper that passes on only some transaction methods', async () => {
       const { fateOf: _, ...partial } = tampered(store, {});
-      const { message } = await failureOf((await serviceOn(partial)).execute('key', pay));
+      const { message } = await failureOf(
+        (await serviceOn(partial)).execute('key', pay, { process: 'default' }),
+      );
       expect({ message, rows: await count() }).toEqual({
         message: expect.stringContaining('cannot join a transaction'),
         rows: 0,
@@ -184,9 +206,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
 
     it('says so on a store that cannot do it', async () => {
       const { service } = await startContext();
-      expect((await failureOf(service.execute('key', pay))).message).toContain(
-        'MemoryStore cannot join a transaction',
-      );
+      expect(
+        (await failureOf(service.execute('key', pay, { process: 'default' }))).message,
+      ).toContain('MemoryStore cannot join a transaction');
       expect(await count()).toBe(0);
     });
 
@@ -199,13 +221,16 @@ describeWith(['postgres'], 'PostgresStore', () => {
         const { service, events } = await startContext({
           module: { store: tampered(store, { renew }), lease: 600 },
         });
-        await service.execute('key', (attempt) =>
-          inTransaction(pool, async (tx) => {
-            await tx.query(`SET TRANSACTION ISOLATION LEVEL ${level}; ${WRITE}`);
-            await twoRenewals();
-            await attempt.completeIn(tx, 1);
-            await twoRenewals();
-          }),
+        await service.execute(
+          'key',
+          (attempt) =>
+            inTransaction(pool, async (tx) => {
+              await tx.query(`SET TRANSACTION ISOLATION LEVEL ${level}; ${WRITE}`);
+              await twoRenewals();
+              await attempt.completeIn(tx, 1);
+              await twoRenewals();
+            }),
+          { process: 'default' },
         );
         expect({ events: events.map(({ type }) => type), rows: await count() }).toEqual({
           events: ['miss', 'complete'],
@@ -218,14 +243,21 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const service = await serviceOn(store, { storeTimeout: 300 });
       await failureOf(
         inTransaction(pool, (tx) =>
-          service.execute('key', (attempt) => attempt.completeIn(tx, 1)).then(down),
+          service
+            .execute('key', (attempt) => attempt.completeIn(tx, 1), { process: 'default' })
+            .then(down),
         ),
       );
       await until('the key to be free', async () => (await service.inspect('key')) === undefined);
       await inTransaction(pool, (tx) =>
-        service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1)),
+        service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1), {
+          process: 'default',
+        }),
       );
-      expect(await service.run('key', () => 2)).toEqual({ value: 1, replayed: true });
+      expect(await service.run('key', () => 2, { process: 'default' })).toEqual({
+        value: 1,
+        replayed: true,
+      });
     });
 
     it('records nothing after a lost claim that the app swallowed, though the key is free again', async () => {
@@ -233,12 +265,16 @@ describeWith(['postgres'], 'PostgresStore', () => {
         await serviceOn(tampered(store, { renew: down }), { lease: 30 }),
         await serviceOn(store),
       ];
-      const late = stalled.execute('key', async (attempt) => {
-        await failureOf(heir.execute('key', down));
-        return inTransaction(pool, (tx) =>
-          tx.query(WRITE).then(() => attempt.completeIn(tx, 'paid').catch(() => 'paid')),
-        );
-      });
+      const late = stalled.execute(
+        'key',
+        async (attempt) => {
+          await failureOf(heir.execute('key', down, { process: 'default' }));
+          return inTransaction(pool, (tx) =>
+            tx.query(WRITE).then(() => attempt.completeIn(tx, 'paid').catch(() => 'paid')),
+          );
+        },
+        { process: 'default' },
+      );
       expect({
         code: (await failureOf(late)).code,
         rows: await count(),
@@ -255,7 +291,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const error = await failureOf(
         inTransaction(pool, async (tx) => {
           await tx.query('SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1');
-          await service.execute('key', (attempt) => attempt.completeIn(tx, 1));
+          await service.execute('key', (attempt) => attempt.completeIn(tx, 1), {
+            process: 'default',
+          });
         }),
       );
       expect({ retryable: error.retryable, message: error.message }).toEqual({
@@ -266,8 +304,13 @@ describeWith(['postgres'], 'PostgresStore', () => {
 
     it('keeps the committed value if the returned one cannot be kept', async () => {
       const service = await serviceOn(store, { maxResponseSize: 100 });
-      await service.execute('key', (attempt) => pay(attempt).then(() => 'x'.repeat(200)));
-      expect({ result: await service.execute('key', pay), rows: await count() }).toEqual({
+      await service.execute('key', (attempt) => pay(attempt).then(() => 'x'.repeat(200)), {
+        process: 'default',
+      });
+      expect({
+        result: await service.execute('key', pay, { process: 'default' }),
+        rows: await count(),
+      }).toEqual({
         result: 'receipt',
         rows: 1,
       });

@@ -56,7 +56,7 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
       const idempotency = createIdempotency({ store: storeOn(await connect(proxy)), logger });
       afterTest(() => idempotency.close());
       let runs = 0;
-      const call = (key) => idempotency.execute(key, () => ++runs);
+      const call = (key) => idempotency.execute(key, () => ++runs, { process: 'default' });
       for (const keys of [newKeys(), newKeys()]) {
         await Promise.all(keys.map(call));
         for (const key of keys) await call(key);

@@ -138,8 +138,10 @@ describeWith(['redis-server'], 'RedisStore', () => {
   it('keeps the result out of the error when Redis refuses a write', async () => {
     const server = await startRedis();
     const { service, seen } = await appOn(new Redis(at(server)));
-    await service.execute('key', () =>
-      ask(server.port, 'config', 'set', 'maxmemory', 1).then(() => 'card 4242'),
+    await service.execute(
+      'key',
+      () => ask(server.port, 'config', 'set', 'maxmemory', 1).then(() => 'card 4242'),
+      { process: 'default' },
     );
     const error = inspect(await seen('error'), { depth: 9 });
     expect(error).toContain('OOM');

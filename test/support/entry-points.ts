@@ -23,11 +23,10 @@ function overService(start) {
   return async (handle: Handle, spec: CallSpec = {}) => {
     const [service, counter] = [await start(spec), { runs: 0 }];
     const call = (input = FIRST) =>
-      service.execute(
-        input.id,
-        (attempt) => handle({ input, attempt, run: ++counter.runs }),
-        spec.options,
-      );
+      service.execute(input.id, (attempt) => handle({ input, attempt, run: ++counter.runs }), {
+        process: 'default',
+        ...spec.options,
+      });
     return Object.assign(counter, { service, call });
   };
 }

@@ -42,7 +42,12 @@ export function instanceOn(store, options = {}) {
     ...observe(service),
     runs: 0,
     call: (key, work: (attempt) => unknown = () => 'ran', callOptions = {}) =>
-      outcomeOf(service.execute(key, (attempt) => (instance.runs++, work(attempt)), callOptions)),
+      outcomeOf(
+        service.execute(key, (attempt) => (instance.runs++, work(attempt)), {
+          process: 'default',
+          ...callOptions,
+        }),
+      ),
     /** Starts work, which ends with `value` when the function that this gives is called. */
     async begin(key, value: unknown = 'first', callOptions = {}) {
       const work = gate();

@@ -20,7 +20,8 @@ export async function appOn(client, options = {}, module = {}) {
   const store = storeOn(client, options);
   const context = await startContext({ module: { store, storeTimeout: '1s', ...module } });
   const counter = { runs: 0 };
-  const call = (key = 'key') => context.service.execute(key, () => ++counter.runs);
+  const call = (key = 'key') =>
+    context.service.execute(key, () => ++counter.runs, { process: 'default' });
   return Object.assign(counter, context, {
     call,
     client,

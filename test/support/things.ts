@@ -26,7 +26,7 @@ export function things(handle, spec: CallSpec, kind: MethodDecorator[]) {
   decorateMethod(Things, 'create', [
     ...kind,
     ...(spec.decorators ?? []),
-    Idempotent({ key: 'id', ...spec.options }),
+    Idempotent({ key: 'id', process: 'Things.create', ...spec.options }),
     ...(spec.innerDecorators ?? []),
   ]);
   Reflect.decorate(spec.classDecorators ?? [], Things);

@@ -20,11 +20,10 @@ describeWith(['postgres'], 'transactional', () => {
     afterTest(() => idempotency.close());
     const counter = { runs: 0 };
     const call = () =>
-      idempotency.execute(
-        'key-1',
-        (attempt) => handle({ attempt, run: ++counter.runs }),
-        spec.options,
-      );
+      idempotency.execute('key-1', (attempt) => handle({ attempt, run: ++counter.runs }), {
+        process: 'default',
+        ...spec.options,
+      });
     return Object.assign(counter, { call });
   }
 
@@ -132,7 +131,7 @@ describeWith(['postgres'], 'transactional', () => {
         await attempt.step('row', (tx) => write(tx).then(() => 1), options);
         return (await attempt.tx.query('SELECT FROM ledger')).rowCount;
       },
-      options,
+      { process: 'default', ...options },
     );
     expect(counted).toBe(1);
   });
@@ -141,24 +140,33 @@ describeWith(['postgres'], 'transactional', () => {
     const { service } = await startContext({ module: { store: await newStore() } });
     const book = (key, inner) =>
       service.execute(key, ({ tx }) => write(tx).then(() => 1), { ...inner, process: 'book' });
-    await failureOf(service.execute('outer', () => book('a', options).then(down), options));
-    await service.execute('outer', () => book('a', options), options);
-    expect({ rows: await rows(), warnings: logged('warn') }).toEqual({ rows: 1, warnings: [] });
-    await service.execute(
-      'other',
-      () => service.execute('b', () => 1, { process: 'mail' }),
-      options,
+    await failureOf(
+      service.execute('outer', () => book('a', options).then(down), {
+        process: 'default',
+        ...options,
+      }),
     );
+    await service.execute('outer', () => book('a', options), { process: 'default', ...options });
+    expect({ rows: await rows(), warnings: logged('warn') }).toEqual({ rows: 1, warnings: [] });
+    await service.execute('other', () => service.execute('b', () => 1, { process: 'mail' }), {
+      process: 'default',
+      ...options,
+    });
     expect(logged('warn')).toEqual([expect.stringMatching(/mail runs inside a transaction/)]);
   });
 
   it('warns once of a step that does not say whether it is transactional', async () => {
     const { service } = await startContext({ module: { store: await newStore(), ...options } });
-    await service.execute('a', (attempt) =>
-      attempt.step('mail', () => 1, { transactional: false }),
+    await service.execute(
+      'a',
+      (attempt) => attempt.step('mail', () => 1, { transactional: false }),
+      { process: 'default' },
     );
     expect(logged('warn')).toEqual([]);
-    for (const key of 'bc') await service.execute(key, (attempt) => attempt.step('mail', () => 1));
+    for (const key of 'bc')
+      await service.execute(key, (attempt) => attempt.step('mail', () => 1), {
+        process: 'default',
+      });
     expect(logged('warn')).toEqual([expect.stringContaining('would outlive a rollback')]);
   });
 
@@ -193,7 +201,9 @@ describe('a store that cannot join a transaction', () => {
   it('refuses a transactional step before it runs', async () => {
     const { service } = await startContext();
     const error = await failureOf(
-      service.execute('key', (attempt) => attempt.step('row', down, options)),
+      service.execute('key', (attempt) => attempt.step('row', down, options), {
+        process: 'default',
+      }),
     );
     expect(error.message).toContain('MemoryStore cannot join');
   });

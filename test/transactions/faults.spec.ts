@@ -23,7 +23,10 @@ describeWith(['postgres'], 'a transaction', () => {
 
   it('whose COMMIT arrived has succeeded, although the answer was lost', async () => {
     const { service, hasStruck } = await losingCommit('dropsReply');
-    const results = [await service.run('key', pay), await service.run('key', pay)];
+    const results = [
+      await service.run('key', pay, { process: 'default' }),
+      await service.run('key', pay, { process: 'default' }),
+    ];
     expect({ results, rows: await rows(), hasStruck: hasStruck() }).toEqual({
       results: [false, true].map((replayed) => ({ value: 'paid', replayed })),
       rows: 1,
@@ -33,8 +36,11 @@ describeWith(['postgres'], 'a transaction', () => {
 
   it('whose COMMIT was lost on the way has failed, and frees its key', async () => {
     const { service } = await losingCommit('dropsRequest');
-    await failureOf(service.execute('key', pay));
-    expect({ retry: await service.run('key', pay), rows: await rows() }).toEqual({
+    await failureOf(service.execute('key', pay, { process: 'default' }));
+    expect({
+      retry: await service.run('key', pay, { process: 'default' }),
+      rows: await rows(),
+    }).toEqual({
       retry: { value: 'paid', replayed: false },
       rows: 1,
     });
@@ -53,10 +59,14 @@ describeWith(['postgres'], 'a transaction', () => {
         await work.pass();
         return pay(attempt);
       };
-      const late = failureOf(service.execute('key', zombie, { lease: 150, maxRunTime: 1 }));
+      const late = failureOf(
+        service.execute('key', zombie, { process: 'default', lease: 150, maxRunTime: 1 }),
+      );
       await work.reached;
-      const heir = await service.execute('key', (attempt) =>
-        lock(attempt as never).then(() => pay(attempt)),
+      const heir = await service.execute(
+        'key',
+        (attempt) => lock(attempt as never).then(() => pay(attempt)),
+        { process: 'default' },
       );
       work.open();
       expect({ heir, late: (await late).code, rows: await rows() }).toEqual({
@@ -73,11 +83,11 @@ describeWith(['postgres'], 'a transaction', () => {
       const { service, seen } = await serviceWith({ store, ...runner() });
       const renew = jest.spyOn(store, 'renew').mockImplementation(down);
       const hangs = (attempt) => work.pass().then(() => pay(attempt));
-      const hung = failureOf(service.execute('key', hangs, { lease: 300 }));
+      const hung = failureOf(service.execute('key', hangs, { process: 'default', lease: 300 }));
       await seen('lease-lost');
       renew.mockRestore();
       const { code } = await hung;
-      const heir = await service.execute('key', pay, { onConflict: 'reject' });
+      const heir = await service.execute('key', pay, { process: 'default', onConflict: 'reject' });
       work.open();
       await untilNoTransaction();
       expect({ heir, code, rows: await rows() }).toEqual({
@@ -98,7 +108,9 @@ describeWith(['postgres'], 'a transaction', () => {
     ['gives a pool', (work) => work(pool()), 'needs an open transaction'],
   ])('from a run() that %s is not taken for a success', async (_name, run, message) => {
     const { service } = await serviceWith({ transactions: { run } });
-    expect((await failureOf(service.execute('key', pay))).message).toContain(message);
+    expect(
+      (await failureOf(service.execute('key', pay, { process: 'default' }))).message,
+    ).toContain(message);
     expect({ key: await service.inspect('key'), rows: await rows() }).toEqual({ rows: 0 });
   });
 
@@ -107,10 +119,14 @@ describeWith(['postgres'], 'a transaction', () => {
       inTransaction(pool(), (tx) => work(tx).then(down)).catch(() => inTransaction(pool(), work));
     const { service } = await serviceWith({ transactions: { run } });
     let charges = 0;
-    await service.execute('key', async (attempt) => {
-      await attempt.step('charge', () => ++charges, { transactional: false });
-      return attempt.step('row', (tx) => pay({ tx }), { transactional: true });
-    });
+    await service.execute(
+      'key',
+      async (attempt) => {
+        await attempt.step('charge', () => ++charges, { transactional: false });
+        return attempt.step('row', (tx) => pay({ tx }), { transactional: true });
+      },
+      { process: 'default' },
+    );
     expect({ charges, rows: await rows() }).toEqual({ charges: 1, rows: 1 });
   });
 
@@ -118,16 +134,26 @@ describeWith(['postgres'], 'a transaction', () => {
     const { service } = await serviceWith({ transactional: false });
     const step = (attempt, last) =>
       attempt.step('row', (tx) => pay({ tx }).then(last), { transactional: true });
-    await failureOf(service.execute('key', (attempt) => step(attempt, down)));
-    await failureOf(service.execute('key', (attempt) => step(attempt, () => 'second').then(down)));
-    const value = await service.execute('key', (attempt) => step(attempt, () => 'third'));
+    await failureOf(
+      service.execute('key', (attempt) => step(attempt, down), { process: 'default' }),
+    );
+    await failureOf(
+      service.execute('key', (attempt) => step(attempt, () => 'second').then(down), {
+        process: 'default',
+      }),
+    );
+    const value = await service.execute('key', (attempt) => step(attempt, () => 'third'), {
+      process: 'default',
+    });
     expect({ value, rows: await rows() }).toEqual({ value: 'second', rows: 1 });
   });
 
   it("that outlives completeIn's call logs nothing, and reports its commit", async () => {
     const { service, events, seen } = await serviceWith({ transactional: false });
     await inTransaction(pool(), async (tx) => {
-      await service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1));
+      await service.execute('key', (attempt) => attempt.completeIn(tx, 1).then(() => 1), {
+        process: 'default',
+      });
       await tx.query('SELECT pg_sleep(0.2)');
       expect(events.map(({ type }) => type)).toEqual(['miss']);
     });
@@ -141,7 +167,11 @@ describeWith(['postgres'], 'a transaction', () => {
     const { service } = await serviceWith({ store: await newStore(two) });
     const operation = (attempt) =>
       attempt.step('charge', () => 1, { transactional: false }).then(() => pay(attempt));
-    await Promise.all(Array.from({ length: 40 }, (_, key) => service.execute(key, operation)));
+    await Promise.all(
+      Array.from({ length: 40 }, (_, key) =>
+        service.execute(key, operation, { process: 'default' }),
+      ),
+    );
     expect(await rows()).toBe(40);
   });
 
@@ -151,7 +181,7 @@ describeWith(['postgres'], 'a transaction', () => {
     });
     const connections = async () =>
       (await pool().query(`SELECT FROM pg_stat_activity WHERE application_name = 'own'`)).rowCount;
-    await service.execute('key', pay);
+    await service.execute('key', pay, { process: 'default' });
     expect(await connections()).toBeGreaterThan(0);
     await app.close();
     await until('the pools to close', async () => (await connections()) === 0);

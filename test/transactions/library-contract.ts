@@ -24,14 +24,17 @@ export const describeFailure = async (call: Promise<unknown>) =>
 export async function expectRolledBack(rig: Rig, service) {
   expect({
     effects: await rig.server.effects(),
-    retry: await service.run('key', ({ tx }) => rig.pay(tx), transactional),
+    retry: await service.run('key', ({ tx }) => rig.pay(tx), {
+      process: 'default',
+      ...transactional,
+    }),
   }).toEqual({ effects: [], retry: RAN });
 }
 
 export async function expectOnce(rig: Rig, service, work) {
   expect({
-    first: await service.run('key', work, transactional),
-    retry: await service.run('key', work, transactional),
+    first: await service.run('key', work, { process: 'default', ...transactional }),
+    retry: await service.run('key', work, { process: 'default', ...transactional }),
     effects: await rig.server.effects(),
     errors: logged('error'),
   }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'], errors: [] });
@@ -64,7 +67,7 @@ function openedCases(rig: Rig) {
       state: (await service.inspect('key'))?.state,
       effects: await rig.server.effects(),
     });
-    const first = service.run('key', pay, transactional);
+    const first = service.run('key', pay, { process: 'default', ...transactional });
     await Promise.race([commit.reached, first]);
     expect(await seen()).toEqual({ state: 'running', effects: [] });
     commit.open();
@@ -79,7 +82,8 @@ function openedCases(rig: Rig) {
       return pay(attempt);
     };
     expect({
-      code: (await failureOf(service.run('key', late, transactional))).code,
+      code: (await failureOf(service.run('key', late, { process: 'default', ...transactional })))
+        .code,
       effects: await rig.server.effects(),
     }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', effects: [] });
   });
@@ -91,15 +95,14 @@ function openedCases(rig: Rig) {
       bytes: Buffer.from(Array.from({ length: 256 }, (_, byte) => byte)),
       text: `支払い 💳 \0 ? $1 $$ :name ' " \\`,
     };
-    await service.run(
-      key,
-      (attempt) => attempt.completeIn(attempt.tx!, value).then(() => value),
-      transactional,
-    );
-    await service.run('key', () => value, transactional);
+    await service.run(key, (attempt) => attempt.completeIn(attempt.tx!, value).then(() => value), {
+      process: 'default',
+      ...transactional,
+    });
+    await service.run('key', () => value, { process: 'default', ...transactional });
     expect({
-      completeIn: await service.execute(key, down),
-      returned: await service.execute('key', down),
+      completeIn: await service.execute(key, down, { process: 'default' }),
+      returned: await service.execute('key', down, { process: 'default' }),
     }).toEqual({ completeIn: value, returned: value });
   });
 
@@ -111,7 +114,10 @@ function openedCases(rig: Rig) {
       return attempt.step('book', (tx) => (runs.transactional++, rig.pay(tx)), transactional);
     };
     const error = await failureOf(
-      service.run('key', (each) => steps(each).then(down), transactional),
+      service.run('key', (each) => steps(each).then(down), {
+        process: 'default',
+        ...transactional,
+      }),
     );
     expect({ error: error.message, effects: await rig.server.effects() }).toEqual({
       error: 'down',
@@ -134,13 +140,17 @@ function completeInCases(rig: Rig, handOver: (tx) => Parameters<Attempt['complet
   it('is not done after a rollback, and is after a commit even if the operation then throws', async () => {
     const { service } = await rig.startApp();
     expect({
-      error: (await failureOf(service.run('key', payThen(down)))).message,
+      error: (await failureOf(service.run('key', payThen(down), { process: 'default' }))).message,
       entry: await service.inspect('key'),
       effects: await rig.server.effects(),
     }).toEqual({ error: 'down', entry: undefined, effects: [] });
     expect({
-      error: (await failureOf(service.run('key', (attempt) => pay(attempt).then(down)))).message,
-      retry: await service.run('key', pay),
+      error: (
+        await failureOf(
+          service.run('key', (attempt) => pay(attempt).then(down), { process: 'default' }),
+        )
+      ).message,
+      retry: await service.run('key', pay, { process: 'default' }),
       effects: await rig.server.effects(),
     }).toEqual({ error: 'down', retry: REPLAYED, effects: ['payment'] });
   });
@@ -148,17 +158,21 @@ function completeInCases(rig: Rig, handOver: (tx) => Parameters<Attempt['complet
   it('throws once the claim is lost, and nothing commits even if the app swallows that', async () => {
     const { service } = await rig.startApp();
     let swallowed;
-    const late = service.run('key', async (attempt) => {
-      await service.forget('key');
-      await service.run('key', () => 'heir');
-      await rig.client.transaction(async (tx) => {
-        swallowed = await failureOf(attempt.completeIn(handOver(tx), await rig.pay(tx)));
-      });
-    });
+    const late = service.run(
+      'key',
+      async (attempt) => {
+        await service.forget('key');
+        await service.run('key', () => 'heir', { process: 'default' });
+        await rig.client.transaction(async (tx) => {
+          swallowed = await failureOf(attempt.completeIn(handOver(tx), await rig.pay(tx)));
+        });
+      },
+      { process: 'default' },
+    );
     await failureOf(late);
     expect({
       code: swallowed.code,
-      stored: await service.execute('key', down),
+      stored: await service.execute('key', down, { process: 'default' }),
       effects: await rig.server.effects(),
     }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', stored: 'heir', effects: [] });
   });
@@ -167,7 +181,9 @@ function completeInCases(rig: Rig, handOver: (tx) => Parameters<Attempt['complet
     const { service } = await rig.startApp();
     const [root] = Object.values(rig.client.nonTransactions);
     const error = await failureOf(
-      service.run('key', (attempt) => attempt.completeIn(handOver(root), 1)),
+      service.run('key', (attempt) => attempt.completeIn(handOver(root), 1), {
+        process: 'default',
+      }),
     );
     expect({ error: error.message, entry: await service.inspect('key') }).toEqual({
       error: expect.stringContaining('needs an open transaction'),
@@ -179,7 +195,11 @@ function completeInCases(rig: Rig, handOver: (tx) => Parameters<Attempt['complet
     const { service } = await rig.startApp();
     let ended;
     await failureOf(rig.client.transaction((tx) => ((ended = tx), down())));
-    await failureOf(service.run('key', (attempt) => attempt.completeIn(handOver(ended), 1)));
+    await failureOf(
+      service.run('key', (attempt) => attempt.completeIn(handOver(ended), 1), {
+        process: 'default',
+      }),
+    );
     expect(await service.inspect('key')).toBeUndefined();
   });
 }
@@ -194,7 +214,9 @@ function refusalCases(rig: Rig) {
     for (const [name, object] of Object.entries(rig.client.nonTransactions)) {
       given = object;
       let runs = 0;
-      const error = await failureOf(service.run('key', () => ++runs, transactional));
+      const error = await failureOf(
+        service.run('key', () => ++runs, { process: 'default', ...transactional }),
+      );
       expect({ name, error: error.message, runs, entry: await service.inspect('key') }).toEqual({
         name,
         error: NO_TRANSACTION,
@@ -213,7 +235,9 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     const types = () => events.map(({ type }) => type);
     await rig.asCaller(async (callers) => {
       let given;
-      await service.run('key', (attempt) => ((given = attempt.tx), pay(attempt)));
+      await service.run('key', (attempt) => ((given = attempt.tx), pay(attempt)), {
+        process: 'default',
+      });
       expect({
         isCallers: given === callers,
         state: (await service.inspect('key'))?.state,
@@ -223,7 +247,7 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     await seen('complete');
     expect({
       events: types(),
-      retry: await service.run('key', pay, transactional),
+      retry: await service.run('key', pay, { process: 'default', ...transactional }),
       effects: await rig.server.effects(),
       errors: logged('error'),
     }).toEqual({ events: ['miss', 'complete'], retry: REPLAYED, effects: ['payment'], errors: [] });
@@ -234,7 +258,9 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     let swallowed;
     const late = (attempt: Attempt) => service.forget('key').then(() => pay(attempt));
     await Promise.allSettled([
-      rig.asCaller(async () => (swallowed = await failureOf(service.run('key', late)))),
+      rig.asCaller(
+        async () => (swallowed = await failureOf(service.run('key', late, { process: 'default' }))),
+      ),
     ]);
     expect({ code: swallowed.code, effects: await rig.server.effects() }).toEqual({
       code: 'IDEMPOTENCY_KEY_IN_USE',
@@ -249,10 +275,10 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
       await Promise.allSettled([
         rig.asCaller(async (tx) => {
           await rig.pay(tx, 'earlier');
-          await Promise.allSettled([service.run('key', pay)]);
+          await Promise.allSettled([service.run('key', pay, { process: 'default' })]);
         }, level),
       ]);
-      await service.run('key', pay, transactional);
+      await service.run('key', pay, { process: 'default', ...transactional });
       expect((await rig.server.effects()).filter((name) => name === 'payment')).toHaveLength(1);
     },
   );
@@ -262,13 +288,17 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
   it('rolls back with its savepoint, though the transaction commits', async () => {
     const { service } = await rig.startJoiningApp();
     await rig.asCaller(async (tx) => {
-      await failureOf(rig.asCallerInSavepoint(tx, () => service.run('key', pay).then(down)));
+      await failureOf(
+        rig.asCallerInSavepoint(tx, () =>
+          service.run('key', pay, { process: 'default' }).then(down),
+        ),
+      );
       await rig.pay(tx, 'outer');
     });
     await untilFree(service);
     expect({
       effects: await rig.server.effects(),
-      retry: await service.run('key', pay, transactional),
+      retry: await service.run('key', pay, { process: 'default', ...transactional }),
       errors: logged('error'),
     }).toEqual({ effects: ['outer'], retry: RAN, errors: [] });
   });
@@ -279,13 +309,16 @@ function postgresCases(rig: Rig) {
     (statement: string) =>
     async ({ tx }: Attempt) => {
       await rig.pay(tx);
-      await rig.client.execute(tx, statement);
+      await rig.client.execute(tx, statement, { process: 'default' });
       return 'receipt';
     };
 
   it('frees the key when a deferred constraint fails at COMMIT', async () => {
     const { service } = await rig.startApp();
-    const call = service.run('key', payAnd(BREAK_AT_COMMIT), transactional);
+    const call = service.run('key', payAnd(BREAK_AT_COMMIT), {
+      process: 'default',
+      ...transactional,
+    });
     expect(await describeFailure(call)).toContain('deferred_id_key');
     await expectRolledBack(rig, service);
   });
@@ -293,7 +326,7 @@ function postgresCases(rig: Rig) {
   it('fails if the work swallows an error that aborted the transaction', async () => {
     const { service } = await rig.startApp();
     const swallow = (attempt) => payAnd('SELECT 1 / 0')(attempt).catch(() => 'receipt');
-    await failureOf(service.run('key', swallow, transactional));
+    await failureOf(service.run('key', swallow, { process: 'default', ...transactional }));
     await expectRolledBack(rig, service);
   });
 

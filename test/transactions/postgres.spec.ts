@@ -21,9 +21,13 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
       const collide = async ({ tx }: Attempt) => {
         await rig.pay(tx);
         await server().pool.query(credit);
-        await rig.client.execute(tx, credit);
+        await rig.client.execute(tx, credit, { process: 'default' });
       };
-      expect(await describeFailure(service.run('key', collide, transactional))).toContain('40001');
+      expect(
+        await describeFailure(
+          service.run('key', collide, { process: 'default', ...transactional }),
+        ),
+      ).toContain('40001');
       await expectRolledBack(rig, service);
     });
 
@@ -48,9 +52,9 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
         'key',
         async ({ tx }: Attempt) => {
           await rig.pay(tx);
-          await rig.client.execute(tx, 'SELECT amount FROM balances');
+          await rig.client.execute(tx, 'SELECT amount FROM balances', { process: 'default' });
         },
-        transactional,
+        { process: 'default', ...transactional },
       );
       expect(await describeFailure(call)).toContain('40001');
       await expectRolledBack(rig, service);
@@ -60,7 +64,9 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
       const { service } = await rig.startApp();
       await expectOnce(rig, service, async (attempt: Attempt) => {
         await rig.pay(attempt.tx);
-        await rig.client.execute(attempt.tx, 'SET LOCAL search_path = tenant');
+        await rig.client.execute(attempt.tx, 'SET LOCAL search_path = tenant', {
+          process: 'default',
+        });
         return attempt.step('book', () => 'receipt', { transactional: true });
       });
     });

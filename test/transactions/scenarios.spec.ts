@@ -35,9 +35,9 @@ function openedCases(rig: Rig, library: Library) {
     const { service } = await rig.startApp({
       transactions: { run: (work) => rig.client.transaction(work).then(down) },
     });
-    await Promise.allSettled([service.run('key', pay, transactional)]);
+    await Promise.allSettled([service.run('key', pay, { process: 'default', ...transactional })]);
     expect({
-      retry: await service.run('key', pay, transactional),
+      retry: await service.run('key', pay, { process: 'default', ...transactional }),
       effects: await rig.server.effects(),
     }).toEqual({ retry: REPLAYED, effects: ['payment'] });
   });
@@ -45,15 +45,18 @@ function openedCases(rig: Rig, library: Library) {
   it('rolls back on an error, and frees the key', async () => {
     const { service } = await rig.startApp();
     const error = await failureOf(
-      service.run('key', (attempt) => pay(attempt).then(down), transactional),
+      service.run('key', (attempt) => pay(attempt).then(down), {
+        process: 'default',
+        ...transactional,
+      }),
     );
     expect({ error: error.message, effects: await rig.server.effects() }).toEqual({
       error: 'down',
       effects: [],
     });
     expect({
-      retry: await service.run('key', pay, transactional),
-      duplicate: await service.run('key', pay, transactional),
+      retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      duplicate: await service.run('key', pay, { process: 'default', ...transactional }),
       effects: await rig.server.effects(),
     }).toEqual({ retry: RAN, duplicate: REPLAYED, effects: ['payment'] });
   });
@@ -67,7 +70,11 @@ function openedCases(rig: Rig, library: Library) {
       await attempt.step('charge', () => ++charges);
       await small.insert(attempt.tx, attempt.key!);
     };
-    await Promise.all(keys(40).map((key) => service.run(key, chargeAndPay, transactional)));
+    await Promise.all(
+      keys(40).map((key) =>
+        service.run(key, chargeAndPay, { process: 'default', ...transactional }),
+      ),
+    );
     expect({ charges, effects: await rig.server.effects(), errors: logged('error') }).toEqual({
       charges: 40,
       effects: keys(40),
@@ -82,12 +89,16 @@ function joinedCases(rig: Rig) {
 
   it('frees its key within a second when that rolls back', async () => {
     const { service, events } = await rig.startJoiningApp();
-    await failureOf(rig.asCaller(() => service.run('key', pay, transactional).then(down)));
+    await failureOf(
+      rig.asCaller(() =>
+        service.run('key', pay, { process: 'default', ...transactional }).then(down),
+      ),
+    );
     await untilFree(service);
     expect({
       completions: events.filter(({ type }) => type === 'complete'),
       effects: await rig.server.effects(),
-      retry: await service.run('key', pay, transactional),
+      retry: await service.run('key', pay, { process: 'default', ...transactional }),
       errors: logged('error'),
     }).toEqual({ completions: [], effects: [], retry: RAN, errors: [] });
   });
@@ -100,9 +111,11 @@ function stepCases(rig: Rig) {
     const book = (attempt: Attempt) =>
       attempt.step('book', (tx) => (runs++, rig.pay(tx)), transactional);
     expect({
-      error: (await failureOf(service.run('key', (each) => book(each).then(down)))).message,
+      error: (
+        await failureOf(service.run('key', (each) => book(each).then(down), { process: 'default' }))
+      ).message,
       afterFailure: await rig.server.effects(),
-      retry: await service.run('key', book),
+      retry: await service.run('key', book, { process: 'default' }),
       runs,
       effects: await rig.server.effects(),
     }).toEqual({
@@ -125,8 +138,8 @@ function isolationCases(rig: Rig, { isolationLevels }: Database) {
         return attempt.step('book', (tx) => rig.pay(tx, 'step'), { transactional: true });
       };
       expect({
-        first: await service.run('key', pay, transactional),
-        retry: await service.run('key', pay, transactional),
+        first: await service.run('key', pay, { process: 'default', ...transactional }),
+        retry: await service.run('key', pay, { process: 'default', ...transactional }),
         effects: await rig.server.effects(),
         errors: logged('error'),
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['first', 'step'], errors: [] });
@@ -142,7 +155,9 @@ function isolationCases(rig: Rig, { isolationLevels }: Database) {
         await allOpen.pass();
       };
       const outcomes = await Promise.allSettled(
-        keys(4).map((key) => service.run(key, pay, transactional).finally(allOpen.open)),
+        keys(4).map((key) =>
+          service.run(key, pay, { process: 'default', ...transactional }).finally(allOpen.open),
+        ),
       );
       expect({
         failures: outcomes.filter(({ status }) => status === 'rejected'),
@@ -162,20 +177,21 @@ function savepointCases(rig: Rig) {
       return rig.client.savepoint(tx, (inner) => rig.pay(inner));
     };
     expect({
-      first: await service.run('key', tryTwo, transactional),
-      retry: await service.run('key', tryTwo, transactional),
+      first: await service.run('key', tryTwo, { process: 'default', ...transactional }),
+      retry: await service.run('key', tryTwo, { process: 'default', ...transactional }),
       effects: await rig.server.effects(),
     }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
   });
 
   it('that is released leaves a joined call to the outer transaction', async () => {
     const { service } = await rig.startJoiningApp();
-    const payInSavepoint = (tx) => rig.asCallerInSavepoint(tx, () => service.run('key', pay));
+    const payInSavepoint = (tx) =>
+      rig.asCallerInSavepoint(tx, () => service.run('key', pay, { process: 'default' }));
     await failureOf(rig.asCaller((tx) => payInSavepoint(tx).then(down)));
     await untilFree(service);
     expect({
       second: await rig.asCaller(payInSavepoint),
-      third: await service.run('key', pay, transactional),
+      third: await service.run('key', pay, { process: 'default', ...transactional }),
       effects: await rig.server.effects(),
       errors: logged('error'),
     }).toEqual({ second: RAN, third: REPLAYED, effects: ['payment'], errors: [] });

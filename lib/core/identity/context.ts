@@ -2,7 +2,7 @@
 import { isIP } from 'node:net';
 import type { Context } from '../engine/call.js';
 import { canonical, isPlainObject } from './fingerprint.js';
-import { idDigest, type Id } from './keys.js';
+import { idDigest, withoutRepeats, type Id } from './keys.js';
 import {
   CHANGING_COOKIE,
   CHANGING_HEADER,
@@ -153,6 +153,10 @@ function read(holder: unknown, name: string): unknown {
 function pickHeaders(headers: Headers, counts: (name: string) => boolean): unknown[][] {
   return Array.from(headers, ([name, value]): [string, unknown] => [name.toLowerCase(), value])
     .filter(([name]) => counts(name) && !CHANGING_HEADER.test(name))
+    .map(([name, value]): [string, unknown] => [
+      name,
+      typeof value === 'string' ? withoutRepeats(value) : value,
+    ])
     .sort(([a], [b]) => Number(a > b) - Number(a < b));
 }
 

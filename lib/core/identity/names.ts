@@ -49,7 +49,7 @@ export const CHANGING_HEADER = anyOf(
 export const TRANSPORT_HEADER = anyOf(
   // The connection, and negotiation.
   /^(?::|accept|content-|if-|upgrade|grpc-)/,
-  /^(?:host|connection|keep-alive|te|transfer-encoding|expect|cache-control|pragma|prefer|priority|referer|dnt)$/,
+  /^(?:host|connection|keep-alive|te|transfer-encoding|expect|cache-control|pragma|prefer|priority|origin|referer|dnt)$/,
   // Proxies and hosts.
   /forwarded|(?:real|client|connecting)-ip|^via$|^(?:cdn|cf|cloudfront|fastly|akamai|fly|amz|upstash)-/,
   /^x-(?:original|envoy|amzn?|azure|arr|fd|ms|goog|cloud\w*|appengine|varnish|timer|queue|scheme|kong|nginx|nf|railway)(?:-|$)/,

@@ -1,5 +1,7 @@
 import type { Attempt } from '../../core/engine/attempt.js';
 import { misuse } from '../../core/errors.js';
+import type { HandlerRules } from '../../core/identity/selectors.js';
+import type { IdempotentOptions } from '../../core/options/options.js';
 import { rawOf, type HttpRequest } from './request.js';
 
 const PROTECTION = Symbol('idempotency protection');
@@ -8,6 +10,8 @@ const PROTECTION = Symbol('idempotency protection');
 export interface Protection {
   attempt?: Attempt;
   isReplay: boolean;
+  /** The options that it was claimed under, if that was by middleware. */
+  readonly given?: IdempotentOptions;
 }
 
 type Carrier = { [PROTECTION]?: Protection };
@@ -21,9 +25,15 @@ export function setProtection(request: HttpRequest, protection: Protection): voi
   (rawOf(request) as Carrier)[PROTECTION] = protection;
 }
 
-export function claimedTwice(name: string): Error {
+/** A request is claimed once. This is the error for a later protection whose options would then be ignored. */
+export function conflictWith({ given }: Protection, later: HandlerRules): Error | undefined {
+  const [option] =
+    Object.entries(later.given).find(
+      ([name, value]) => given && Reflect.get(given, name) !== value,
+    ) ?? [];
+  if (option === undefined) return undefined;
   return misuse(
-    `A request to ${name} has been claimed by earlier idempotency middleware, so its own options would be ` +
+    `A request to ${later.name} has been claimed by earlier idempotency middleware, so its ${option} option would be ` +
       'ignored. Protect each route in one place.',
   );
 }

@@ -20,8 +20,8 @@ describeWith(['postgres'], 'on PostgreSQL', () => {
         return effect;
       };
       const options = { ...transactional, type: Effect };
-      const first = await service.execute('key', persist, options);
-      const retry = await service.execute('key', persist, options);
+      const first = await service.execute('key', persist, { process: 'default', ...options });
+      const retry = await service.execute('key', persist, { process: 'default', ...options });
       const { rows } = await server().pool.query('SELECT id, name FROM effects');
       expect({ first: [{ ...first }], retry: [{ ...retry }] }).toEqual({
         first: rows,
@@ -32,7 +32,7 @@ describeWith(['postgres'], 'on PostgreSQL', () => {
     it('frees the key if an entity that was only persisted cannot be written', async () => {
       const { service } = await rig.startApp();
       const persist = ({ tx }: Attempt<EntityManager>) => void tx.persist(new Effect('\0'));
-      await failureOf(service.run('key', persist, transactional));
+      await failureOf(service.run('key', persist, { process: 'default', ...transactional }));
       expect({ entry: await service.inspect('key'), effects: await server().effects() }).toEqual({
         entry: undefined,
         effects: [],

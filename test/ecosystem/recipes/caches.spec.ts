@@ -170,7 +170,10 @@ describeWith(['memcached'], 'the Memcached recipe', () => {
     const store = memcachedStore(`${LOOPBACK}:${port}`);
     const app = await startContext({ module: { store } });
     let runs = 0;
-    const pay = () => app.service.execute('key', () => `${++runs}`.repeat(MAX_RESPONSE_SIZE - 10));
+    const pay = () =>
+      app.service.execute('key', () => `${++runs}`.repeat(MAX_RESPONSE_SIZE - 10), {
+        process: 'default',
+      });
     await pay();
     const client = clientAt(port);
     const [, id] = String((await client.get(':default:key')).value).split(' ');

@@ -86,22 +86,25 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     const app = await startRoute(
       adapter,
       async () => {
-        await app.service.execute('done', () => 1);
-        await failureOf(app.service.execute('', () => 1));
+        await app.service.execute('done', () => 1, { process: 'default' });
+        await failureOf(app.service.execute('', () => 1, { process: 'default' }));
       },
       {
-        middleware: [(_req, _res, next) => app.service.execute('done', () => 1).then(() => next())],
+        middleware: [
+          (_req, _res, next) =>
+            app.service.execute('done', () => 1, { process: 'default' }).then(() => next()),
+        ],
       },
     );
     instrumentIdempotency(app.service);
-    await app.service.execute('done', () => 1);
+    await app.service.execute('done', () => 1, { process: 'default' });
     await app.send(named('keyed', 'secret-key'));
     await app.send(named('keyless', null));
     expect(await outcomes(2)).toEqual({ keyed: 'ran', keyless: 'replayed' });
   });
 
   it('still shows that a service call ran, after the same call has been replayed', async () => {
-    const call = () => app.service.execute('twice', () => 1);
+    const call = () => app.service.execute('twice', () => 1, { process: 'default' });
     const app = await startRoute(adapter, () => call().then(call));
     instrumentIdempotency(app.service);
     await app.send(named('keyless', null));
@@ -166,12 +169,12 @@ it('records the series that Prometheus gets, in a provider that is passed in', a
 it('finds a global provider that is registered later, and stops when unsubscribed', async () => {
   const [idempotency, { reader, meterProvider }] = [startIdempotency(), meters()];
   const subscription = instrumentIdempotency(idempotency);
-  await idempotency.execute('before', () => 1);
+  await idempotency.execute('before', () => 1, { process: 'default' });
   metrics.setGlobalMeterProvider(meterProvider);
   afterTest(() => metrics.disable());
-  await idempotency.execute('counted', () => 1);
+  await idempotency.execute('counted', () => 1, { process: 'default' });
   subscription.unsubscribe();
-  await idempotency.execute('after', () => 1);
+  await idempotency.execute('after', () => 1, { process: 'default' });
   const misses = (await reader.points()).filter(({ name }) => name === 'idempotency.misses');
   expect(misses).toMatchObject([{ value: 1 }]);
 });

@@ -103,9 +103,11 @@ export class World {
     };
     const onConflict = this.pick(['wait', 'reject']);
     const options = { fingerprint, onConflict, onAbandoned: key.split('-')[0] };
-    void outcomeOf(service.execute(key, work, options)).then((answer) => {
-      if (!connection.isDead) Object.assign(entry, { answer, answeredAt: ++this.events });
-    });
+    void outcomeOf(service.execute(key, work, { process: 'default', ...options })).then(
+      (answer) => {
+        if (!connection.isDead) Object.assign(entry, { answer, answeredAt: ++this.events });
+      },
+    );
     return entry;
   }
 

@@ -53,7 +53,7 @@ const TRANSACTIONAL = ['postgres', 'mysql', 'mongodb'];
 
 const replaceWithResponse: Scenario['meanwhile'] = async (service, ref) => {
   await service.forget(ref, { from: 'ref' });
-  await service.resolve(ref, { response: RESPONSE }, { from: 'ref' });
+  await service.resolve(ref, { response: RESPONSE }, { from: 'ref', route: 'POST /things' });
 };
 
 /** A key's `ref`, and what `list` says of it. */
@@ -205,6 +205,7 @@ export const SCENARIOS: Record<string, Scenario> = {
   'an imported response': {
     call: route(USER),
     first: isResolved('key-1', { response: RESPONSE }, { from: 'header', scope: 'user-1' }),
+    isReadOnly: true,
     ...HEADER.completed,
     retry: answers('202 /2 {"by":"operator"}'),
   },

@@ -11,7 +11,7 @@ it('has every member of the service, and runs an operation once', async () => {
   expect(expected.filter((name) => !(name in idempotency))).toEqual([]);
 
   let runs = 0;
-  const fulfil = () => idempotency.execute('order-1', () => ++runs);
+  const fulfil = () => idempotency.execute('order-1', () => ++runs, { process: 'default' });
   expect({ results: [await fulfil(), await fulfil()], runs }).toEqual({ results: [1, 1], runs: 1 });
 });
 

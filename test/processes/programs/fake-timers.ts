@@ -27,7 +27,7 @@ async function send() {
 }
 
 const statuses = [await send(), await send()];
-const call = idempotency.execute('two', () => 'ran');
+const call = idempotency.execute('two', () => 'ran', { process: 'default' });
 mock.timers.tick(5000);
 console.log(JSON.stringify({ statuses, runs, afterTick: await call }));
 server.close();

@@ -49,11 +49,16 @@ export class Rig<Tx = unknown> {
   }
 
   asCaller(work: Work<Tx>, isolation?: Isolation) {
-    return this.client.transaction((tx) => callers.run(tx, work, tx), isolation);
+    return this.client.transaction(
+      (tx) => callers.run(tx, work, { process: 'default', ...tx }),
+      isolation,
+    );
   }
 
   asCallerInSavepoint(outer: Tx, work: Work<Tx>) {
-    return this.client.savepoint(outer, (tx) => callers.run(tx, work, tx));
+    return this.client.savepoint(outer, (tx) =>
+      callers.run(tx, work, { process: 'default', ...tx }),
+    );
   }
 
   /** Writes one effect, and gives a receipt. */

@@ -1,10 +1,14 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Refusal } from '../core/errors.js';
 import { adapterOf } from '../http/platforms/index.js';
-import { spellRefusal } from '../messaging/transports/transport.js';
+import { describeMessage } from '../messaging/transports/index.js';
+import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import { toHttpException } from './http-exception.js';
-import { messageOf } from './message.js';
+import { wasEmitted } from './internals/rpc-servers.js';
+
+/** The refusal that a call got on its latest try, as it was thrown. */
+export const refusals = new WeakMap<ExecutionContext, Error>();
 
 /** Throws a refusal as the caller's transport expects it. */
 export async function throwRefusal(
@@ -22,4 +26,10 @@ export async function throwRefusal(
     default:
       throw refusal;
   }
+}
+
+export function messageOf(context: ExecutionContext, isEvent = false): RpcMessage {
+  const [payload, transportContext, call] = context.getArgs<unknown[]>();
+  const isAwaited = !isEvent && !wasEmitted(transportContext);
+  return describeMessage({ payload, context: transportContext, call, isAwaited });
 }
