@@ -13,7 +13,10 @@ class Money {
 }
 class Order {
   constructor(readonly total: unknown) {}
+  ship() {}
 }
+
+const PAY = { process: 'pay' };
 
 const { value: anyValue } = fc.letrec((tie) => ({
   value: fc.oneof(
@@ -45,8 +48,8 @@ const { value: anyValue } = fc.letrec((tie) => ({
 
 async function replayed(value, module = {}, options = {}) {
   const { service } = await startContext({ module });
-  expect(await service.execute('key', () => value, options)).toBe(value);
-  return service.execute<unknown>('key', () => 'ran again', options);
+  expect(await service.execute('key', () => value, { ...PAY, ...options })).toBe(value);
+  return service.execute<unknown>('key', () => 'ran again', { ...PAY, ...options });
 }
 
 describe.each([jsonCodec(), v8Codec()])('the $name codec', (codec) => {
@@ -56,8 +59,8 @@ describe.each([jsonCodec(), v8Codec()])('the $name codec', (codec) => {
     // As text, since V8 builds its objects outside Jest's realm.
     const shape = (value) => inspect(value, { depth: null, maxArrayLength: null });
     const property = fc.asyncProperty(anyValue, async (value) => {
-      await service.execute(++keys, () => value);
-      expect(shape(await service.execute(keys, () => 'ran again'))).toBe(shape(value));
+      await service.execute(++keys, () => value, PAY);
+      expect(shape(await service.execute(keys, () => 'ran again', PAY))).toBe(shape(value));
     });
     await fc.assert(property, { seed: 7, numRuns: 500 });
   });
@@ -70,26 +73,19 @@ describe.each([jsonCodec(), v8Codec()])('the $name codec', (codec) => {
     expect(logged('warn')).toEqual([]);
   });
 
-  it('replays a class that nothing names as plain data, and warns once with the fix', async () => {
-    const { service } = await startContext({ module: { codec } });
-    for (const key of ['a', 'b']) {
-      await service.execute(key, () => ({ deep: [new Order(1)] }), { process: 'fulfil' });
-    }
-    expect(inspect(await service.execute('a', () => 0, { process: 'fulfil' }))).toBe(
-      '{ deep: [ { total: 1 } ] }',
-    );
-    expect(logged('warn')).toEqual([
-      expect.stringMatching(
-        /fulfil holds an instance of Order.*type: Order.*jsonCodec\(\{ classes \}\)/,
-      ),
-    ]);
-  });
-
   it('lets a value that it cannot encode reach its caller, and keeps the key done', async () => {
     expect((await failureOf(replayed(() => 1, { codec }))).code).toBe(
       'IDEMPOTENCY_RESULT_UNAVAILABLE',
     );
-    expect(logged('error')).toEqual([expect.stringContaining('could not encode')]);
+    expect(logged('error')).toEqual([expect.stringContaining('a function at result')]);
+  });
+});
+
+it("reports a codec's failure without its message, which may quote the data", async () => {
+  const codec = { encode: () => JSON.parse('secret'), decode: String };
+  expect({ code: (await failureOf(replayed(1, { codec }))).code, log: logged('error') }).toEqual({
+    code: 'IDEMPOTENCY_RESULT_UNAVAILABLE',
+    log: [expect.stringContaining('could not encode a result of pay (SyntaxError)')],
   });
 });
 
@@ -127,11 +123,34 @@ describe('jsonCodec', () => {
     }
   });
 
+  it('opens the records of a renamed class, in both directions', () => {
+    class Purchase {}
+    const before = jsonCodec({ classes: [Order] });
+    const after = jsonCodec({ classes: { Order: Purchase, Sale: Purchase } });
+    const stored = (text) => Buffer.from(text);
+    expect(after.decode(stored(before.encode(new Order(1))))).toBeInstanceOf(Purchase);
+    expect(before.decode(stored(after.encode(new Purchase())))).toBeInstanceOf(Order);
+    expect(after.decode(stored('{"$":"class Sale","v":{}}'))).toBeInstanceOf(Purchase);
+  });
+
+  it.each([
+    [[Order, class Order {}]],
+    [[class {}]],
+    [[undefined]],
+    [{ Order: undefined }],
+    [{ Order: () => 1 }],
+    [new Map([['Order', Order]])],
+    [Order],
+    [null],
+  ])('refuses %p as classes', (classes) => {
+    expect(() => jsonCodec({ classes: classes as never })).toThrow('{ StoredName: Class }');
+  });
+
   it('takes a record whose class is no longer listed for an error, not for plain data', async () => {
     const store = new MemoryStore();
     await replayed(new Money(1n), { store, codec: jsonCodec({ classes: [Money] }) });
     const { service } = await startContext({ module: { store } });
-    expect((await failureOf(service.execute('key', () => 0))).code).toBe(
+    expect((await failureOf(service.execute('key', () => 0, PAY))).code).toBe(
       'IDEMPOTENCY_RECORD_UNREADABLE',
     );
   });

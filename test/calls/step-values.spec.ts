@@ -11,52 +11,53 @@ class Account {
   @Exclude() secret = 'hidden';
 }
 
-describe.each([jsonCodec(), v8Codec()])("a step's value under the $name codec", (codec) => {
-  describe.each(ADAPTERS)('on %s', (adapter) => {
-    async function resumed(stepOptions) {
-      const app = await startRoute(
-        adapter,
-        async ({ attempt, run }) => {
-          const account = await attempt.step('open', () => new Account(), stepOptions);
-          return run === 1 ? down() : account;
-        },
-        { module: { codec }, decorators: [UseInterceptors(ClassSerializerInterceptor)] },
-      );
-      await app.send();
-      return { body: (await app.send()).json, warnings: logged('warn') };
-    }
+class Money {
+  format() {}
+}
 
-    it("is warned of with the step's name and the step's type", async () => {
-      expect((await resumed({})).warnings).toEqual([
-        expect.stringMatching(
-          /step "open" .*Things\.create.*Account.*step\("open", fn, \{ type: Account \}\)/,
-        ),
-      ]);
-    });
+const PAY = { process: 'pay' };
 
-    it('hides its excluded fields once that advice is followed', async () => {
-      expect(await resumed({ type: Account })).toEqual({ body: { id: 1 }, warnings: [] });
-    });
-  });
-
-  it('is blamed on the step if it cannot be encoded, or is an Observable', async () => {
-    const { service } = await startContext({ module: { codec } });
-    await service.execute('a', (attempt) => attempt.step('sign', () => Symbol()).then(() => 1));
-    const { message } = await failureOf(
-      service.execute('b', (attempt) => attempt.step('call', () => of(1))),
+describe.each(ADAPTERS)("a step's value on %s", (adapter) => {
+  it.each([
+    ['by default', {}, {}],
+    ['under v8Codec, with its type', { codec: v8Codec() }, { type: Account }],
+  ])('hides its excluded fields after a retry %s', async (_name, module, stepOptions) => {
+    let opened = 0;
+    const app = await startRoute(
+      adapter,
+      async ({ attempt, run }) => {
+        const account = await attempt.step('open', () => (opened++, new Account()), stepOptions);
+        return run === 1 ? down() : account;
+      },
+      { module, decorators: [UseInterceptors(ClassSerializerInterceptor)] },
     );
-    expect({ errors: logged('error'), message }).toEqual({
-      errors: [expect.stringContaining('step "sign"')],
-      message: expect.stringContaining('step "call"'),
+    await app.send();
+    expect({ body: (await app.send()).json, opened }).toEqual({ body: { id: 1 }, opened: 1 });
+  });
+});
+
+describe.each([jsonCodec(), v8Codec()])("a step's value under the $name codec", (codec) => {
+  it('fails the first run if it cannot be kept, and the step does not run again', async () => {
+    const { service } = await startContext({ module: { codec } });
+    let runs = 0;
+    const charge = (attempt) => attempt.step('charge', () => (runs++, new Money())).then(() => 1);
+    const { code, message } = await failureOf(service.execute('key', charge, PAY));
+    await failureOf(service.execute('key', charge, PAY));
+    expect({ code, message, runs }).toEqual({
+      code: 'IDEMPOTENCY_MISUSE',
+      message: expect.stringMatching(
+        /step "charge" of pay.*Money at result.*step\("charge", fn, \{ type: Money \}\)/,
+      ),
+      runs: 1,
     });
   });
 
-  it('does not flood the log when steps are named after data', async () => {
+  it('is blamed on the step if it is an Observable', async () => {
     const { service } = await startContext({ module: { codec } });
-    await service.execute('key', async (attempt) => {
-      for (let line = 0; line < 50; line++) await attempt.step(`open-${line}`, () => new Account());
-    });
-    expect(logged('warn').length).toBeLessThan(10);
+    const { message } = await failureOf(
+      service.execute('key', (attempt) => attempt.step('call', () => of(1)), PAY),
+    );
+    expect(message).toContain('step "call"');
   });
 });
 
@@ -90,6 +91,7 @@ function releasedRecord(codec: Codec, value: unknown) {
 }
 
 describe('the index of steps', () => {
+  const DEFAULT = { process: 'default' };
   const SLOT = ':default:key:slot:0';
 
   async function start(codec: Codec) {
@@ -103,7 +105,7 @@ describe('the index of steps', () => {
         }
         throw new Error('resumed');
       };
-      const error = await failureOf(service.execute('key', operation, options));
+      const error = await failureOf(service.execute('key', operation, { ...DEFAULT, ...options }));
       return error.code ?? error.message;
     };
     const storeAsReleased = async () => {
@@ -120,7 +122,7 @@ describe('the index of steps', () => {
     it('lets a retry resume, refuses another request, and lets forget find every step', async () => {
       const { service, runs, attempt } = await start(codec);
       const outcomes = [await attempt(), await attempt(), await attempt({ fingerprint: 'other' })];
-      await service.forget('key');
+      await service.forget('key', DEFAULT);
       await attempt();
       expect({ outcomes, runs, errors: logged('error') }).toEqual({
         outcomes: ['resumed', 'resumed', 'IDEMPOTENCY_KEY_REUSED'],
@@ -133,7 +135,7 @@ describe('the index of steps', () => {
       const { service, runs, attempt, storeAsReleased } = await start(codec);
       await storeAsReleased();
       const outcome = await attempt();
-      await service.forget('key');
+      await service.forget('key', DEFAULT);
       await attempt();
       expect({ outcome, runs }).toEqual({
         outcome: 'resumed',

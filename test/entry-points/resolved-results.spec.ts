@@ -9,7 +9,13 @@ import { failureOf, logged } from '../support/tools.js';
 const HEADER = { from: 'header' } as const;
 const JSON_TYPE = 'application/json; charset=utf-8';
 
+const PAY = { process: 'pay' };
+
 class Base {}
+
+class Money {
+  format() {}
+}
 
 class Card extends Base {
   last4 = '4242';
@@ -121,24 +127,30 @@ it.each(CALLS)(
 
 it('does not replay plain data that was resolved with a type that the call lacks', async () => {
   const { service } = await startContext();
-  await service.resolve('key', { value: { ...new Card() } }, { type: Card });
+  await service.resolve('key', { value: { ...new Card() } }, { ...PAY, type: Card });
   expect({
-    without: (await failureOf(service.execute('key', () => 'ran'))).code,
-    withType: await service.execute('key', () => 'ran', { type: Card }),
+    without: (await failureOf(service.execute('key', () => 'ran', PAY))).code,
+    withType: await service.execute('key', () => 'ran', { ...PAY, type: Card }),
   }).toEqual({ without: 'IDEMPOTENCY_RESULT_UNAVAILABLE', withType: expect.any(Card) });
 });
 
 it('replays an instance of a class that the codec lists, whatever the types', async () => {
   const { service } = await startContext({ module: { codec: jsonCodec({ classes: [Card] }) } });
-  await service.resolve('key', { value: new Card() }, { type: Card });
-  expect(await service.execute('key', () => 'ran')).toBeInstanceOf(Card);
+  await service.resolve('key', { value: new Card() }, { ...PAY, type: Card });
+  expect(await service.execute('key', () => 'ran', PAY)).toBeInstanceOf(Card);
+});
+
+it('replays a resolved instance of a decorated class, with no type', async () => {
+  const { service } = await startContext();
+  await service.resolve('key', { value: new Card() }, PAY);
+  expect(await service.execute('key', () => 'ran', PAY)).toBeInstanceOf(Card);
 });
 
 it.each([
   ['the value itself', { id: 1 }, 'either { value } or { response }'],
   ['both', { value: 1, response: { status: 200 } }, 'either { value } or { response }'],
   ['nothing', undefined, 'either { value } or { response }'],
-  ['a class that nothing names', { value: new Card() }, 'Set type: Card'],
+  ['a class that nothing names', { value: new Money() }, 'Set type: Money'],
   ['a class in a body', { response: { status: 200, body: [new Card()] } }, 'instance of a class'],
   [
     'a value that a replay would change',
@@ -151,8 +163,8 @@ it.each([
   ['too much', { value: 'x'.repeat(2000) }, 'more than maxResponseSize'],
 ])('refuses %s as a result, and writes nothing', async (_, result, message) => {
   const { service } = await startContext({ module: { maxResponseSize: 1000 } });
-  const error = await failureOf(service.resolve('key', result as never));
-  expect({ message: error.message, found: await service.inspect('key') }).toEqual({
+  const error = await failureOf(service.resolve('key', result as never, PAY));
+  expect({ message: error.message, found: await service.inspect('key', PAY) }).toEqual({
     message: expect.stringContaining(message),
     found: undefined,
   });

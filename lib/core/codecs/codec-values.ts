@@ -6,17 +6,13 @@ import { isPlainObject } from '../identity/fingerprint.js';
 import { DONE, type IdempotencyRecord, type ValueRecord } from '../engine/record.js';
 import type { Class, Codec, Values } from '../engine/values.js';
 import { classNameOf, findInstance, isExactly } from './instances.js';
-import { describeLoss } from './loss-advice.js';
-import { findLosses, type Loss } from './losses.js';
+import { decodeWithoutClasses, MissingClassError } from './json.codec.js';
+import { describeLoss, findLoss, type Loss } from './losses.js';
 
 const NO_VALUE: ValueRecord = { kind: 'value', body: Buffer.alloc(0), empty: true };
-const MAX_WARNINGS_PER_TOPIC = 5;
-const MAX_TOPICS = 1000;
 
-/** Applies the app's codec and the `type` option, and warns of what a replay would lose. */
+/** Applies the app's codec and the `type` option, and refuses a value that would not replay as it was. */
 export class CodecValues implements Values {
-  private readonly warnings = new Map<string, Set<string>>();
-
   constructor(
     private readonly codec: Codec,
     private readonly reporter: Reporter,
@@ -34,34 +30,26 @@ export class CodecValues implements Values {
   encode(call: Call, value: unknown, type?: Class): ValueRecord {
     if (value === undefined) return NO_VALUE;
 
-    for (const loss of findLosses(value, this.codec, type)) {
-      // A route's value goes straight to the client, hidden fields and all.
-      const mayLeak = loss.isUnnamed && call.origin.source === 'http' && !call.isStep;
-      // Without a step's value, no retry could finish the work.
-      if (mayLeak || (call.policy.strict && !call.isStep)) {
-        throw misuse(describeLoss(call, loss, this.codec, type));
-      }
-      this.warn(call, loss, type);
-    }
-
+    let loss: Loss | undefined;
     try {
-      return { kind: 'value', body: Buffer.from(this.codec.encode(value, type)) };
+      const body = Buffer.from(this.codec.encode(value, type));
+      loss = findLoss(value, this.codec, type, () => this.open(body, type));
+      if (!loss) return { kind: 'value', body };
     } catch (error) {
-      throw misuse(
-        `The codec could not encode a result of ${ownerOf(call)} (${classNameOf(error)}). ` +
-          'Return plain data without cycles, or set a codec that can.',
-      );
+      loss = this.explainFailure(value, type);
+      if (!loss) {
+        throw misuse(
+          `The codec could not encode a result of ${ownerOf(call)} (${classNameOf(error)}). ` +
+            'Return plain data, or set a codec that can.',
+        );
+      }
     }
+    throw misuse(describeLoss(call, loss, this.codec, type));
   }
 
   encodeResolved(call: Call, value: unknown, type?: Class): ValueRecord {
-    // Strictly, since whatever a replay would lose may be what hides a field.
     const origin = { ...call.origin, process: 'resolve()' };
-    const record = this.encode(
-      { ...call, origin, policy: { ...call.policy, strict: true } },
-      value,
-      type,
-    );
+    const record = this.encode({ ...call, origin }, value, type);
     const isRevivedByCodec =
       this.codec.classes?.some((listed) => listed === type) &&
       findInstance(value, (instance) => isExactly(instance, type));
@@ -78,13 +66,21 @@ export class CodecValues implements Values {
       throw refuse.resultUnavailable();
     }
     try {
-      const value = this.codec.decode(body, type);
-      const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));
-      return isRevived ? value : revive(value, type);
+      return this.open(body, type);
     } catch (error) {
-      const refusal = refuse.unreadable(`the codec could not decode it (${classNameOf(error)})`);
-      this.reporter.error(call, 'decode', refusal);
-      throw refusal;
+      throw this.reportUnreadable(call, error);
+    }
+  }
+
+  inspect(call: Call, { body, empty }: ValueRecord, type?: Class): unknown {
+    if (empty) return undefined;
+    try {
+      return this.open(body, type);
+    } catch (error) {
+      if (error instanceof MissingClassError && this.codec.name === 'json') {
+        return decodeWithoutClasses(body);
+      }
+      throw this.reportUnreadable(call, error);
     }
   }
 
@@ -104,14 +100,34 @@ export class CodecValues implements Values {
     }
   }
 
-  /** The names of steps and fields may come from data, and must not crowd out other warnings. */
-  private warn(call: Call, loss: Loss, type?: Class): void {
-    const topic = `${call.origin.process} ${call.isStep ?? false} ${loss.kind} ${loss.className}`;
-    const said = this.warnings.get(topic) ?? new Set<string>();
-    const place = `${call.step ?? ''} ${loss.path}`;
-    if (said.has(place) || said.size >= MAX_WARNINGS_PER_TOPIC) return;
-    if (this.warnings.size < MAX_TOPICS) this.warnings.set(topic, said.add(place));
-    this.reporter.warnOnce(describeLoss(call, loss, this.codec, type));
+  private open(body: Buffer, type?: Class): unknown {
+    const value = this.codec.decode(body, type);
+    const isRevived = !type || findInstance(value, (instance) => isExactly(instance, type));
+    return isRevived ? value : revive(value, type);
+  }
+
+  private explainFailure(value: unknown, type?: Class): Loss | undefined {
+    try {
+      return findLoss(value, this.codec, type);
+    } catch {
+      // What stopped the codec, such as too deep a value, may stop the search too.
+      return undefined;
+    }
+  }
+
+  /** The caller is told less than the log, which may name a class of the app. */
+  private reportUnreadable(call: Call, error: unknown): Error {
+    const isMissingClass = error instanceof MissingClassError;
+    const cause = isMissingClass
+      ? 'its class was not found'
+      : `the codec could not decode it (${classNameOf(error)})`;
+    const refusal = refuse.unreadable(cause);
+    this.reporter.error(
+      call,
+      'decode',
+      isMissingClass ? misuse(`${refusal.message} ${error.message}`) : refusal,
+    );
+    return refusal;
   }
 }
 

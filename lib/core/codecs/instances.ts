@@ -12,13 +12,31 @@ export function findInstance(
   const values = new Set<object>([root]);
   for (const value of values) {
     if (types.isDate(value) || types.isUint8Array(value)) continue;
-    const isCollection = Array.isArray(value) || types.isMap(value) || types.isSet(value);
-    if (!isCollection && !isPlainObject(value) && matches(value)) return value;
-    for (const member of isCollection ? (value as Iterable<unknown>) : Object.values(value)) {
-      if (typeof member === 'object' && member !== null) values.add(member as object);
+    if (!isCollection(value) && !isPlainObject(value) && matches(value)) return value;
+    for (const member of isCollection(value)
+      ? value
+      : readFields(value).map(([, field]) => field)) {
+      if (typeof member === 'object' && member !== null) values.add(member);
     }
   }
   return undefined;
+}
+
+export function isCollection(value: unknown): value is Iterable<unknown> {
+  return Array.isArray(value) || types.isMap(value) || types.isSet(value);
+}
+
+/** As `Object.entries`, but skips a getter that throws, as an entity's may if a relation is not loaded. */
+export function readFields(value: object): [string, unknown][] {
+  const fields: [string, unknown][] = [];
+  for (const name of Object.keys(value)) {
+    try {
+      fields.push([name, (value as Record<string, unknown>)[name]]);
+    } catch {
+      // The first caller could not read it either.
+    }
+  }
+  return fields;
 }
 
 /** Not `instanceof`: a subclass may hide fields that its parent shows. */
