@@ -58,11 +58,7 @@ export class Lookup {
       case 'done':
         return { result: 'not-kept' };
       case 'value':
-        // An operator may see it under any type.
-        return {
-          result: 'value',
-          value: this.values.decode(call, { ...record, typeChecksum: 0 }, type),
-        };
+        return { result: 'value', value: this.values.inspect(call, record, type) };
       case 'response':
         return { result: 'response', response: { ...record.head, body: record.body } };
     }
