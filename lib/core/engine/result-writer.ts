@@ -30,7 +30,8 @@ export class ResultWriter {
   /** Absent if there is none, or once it has been given up. */
   private result?: KeptRecord;
   private hasRoom = false;
-  private readonly isOnlyDone: boolean;
+  /** Set if there never was a result. It may be provisional. */
+  private readonly mark?: IdempotencyRecord;
 
   constructor(
     private readonly gateway: StoreGateway,
@@ -40,7 +41,7 @@ export class ResultWriter {
     record: IdempotencyRecord,
   ) {
     if (record.kind !== 'done') this.result = record;
-    this.isOnlyDone = record.kind === 'done';
+    else this.mark = record;
   }
 
   write(): Promise<Write> {
@@ -55,7 +56,7 @@ export class ResultWriter {
   }
 
   private async tryOnce(): Promise<Write> {
-    if (this.isOnlyDone) return this.put(DONE);
+    if (this.mark) return this.put(this.mark);
     const { unwritten, health } = this.gateway;
     if (this.result && !this.hasRoom) {
       this.hasRoom =
