@@ -10,6 +10,7 @@ import { emissionsOf, withAttempt } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
+import { dropAnswer, withAnswer } from './mutation-answer.js';
 import { callOfMutation } from './mutation-call.js';
 import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
@@ -28,12 +29,15 @@ export async function handleMutation(
     const state = stateOf(context) ?? {};
     const run = withAttempt(start, state);
     const plainWork = emissionsWork(executor.values, emissionsOf(run), { ...settings, context });
-    const work = executor.withHooks(plainWork, EMISSIONS, settings, rules.name);
+    // What `onReplay` returns must reach the client, so no recorded answer may take its place.
+    const answered = call && !settings.onReplay ? withAnswer(plainWork, context, hub) : plainWork;
+    const work = executor.withHooks(answered, EMISSIONS, settings, rules.name);
     if (!call) return run(executor.unprotectedAttempt(work));
     const { value, replayed } = await executor.perform(call, work);
     state.isReplay = replayed;
     return value;
   } catch (error) {
+    dropAnswer(context);
     if (!isRefusal(error)) throw error;
     hub.refused(error, rules.origin, call);
     const exception = toGraphqlError(error);
