@@ -6,6 +6,7 @@ import { misuse } from '../../core/errors.js';
 import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
 import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
+import { watchMutations } from '../mutation-answer.js';
 import { bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
 import { HandlerRegistry } from '../discovery/registry.js';
 
@@ -42,6 +43,14 @@ export class WiringModule implements NestModule, OnModuleInit {
     for (const { instance } of providersOf(this.modules)) this.adopt(instance);
     for (const { host, instance, isScoped } of controllersOf(this.modules)) {
       this.registry.reportReplacedMethods(host, isScoped() ? undefined : instance);
+    }
+  }
+
+  /** GraphQLModule has built its schema by now. */
+  onApplicationBootstrap(): void {
+    if (!this.registry.handlers.some(({ origin }) => origin.source === 'graphql')) return;
+    for (const { host, instance } of providersOf(this.modules)) {
+      if (host?.name === 'GraphQLSchemaHost') watchMutations(instance);
     }
   }
 
