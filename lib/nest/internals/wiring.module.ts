@@ -7,6 +7,7 @@ import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-h
 import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
 import { bindMethod, bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
+import { watchMutations } from '../mutation-answer.js';
 import { HandlerRegistry } from '../discovery/registry.js';
 
 /** What cannot be wired until the HTTP adapter, the global interceptors or the providers' instances exist. */
@@ -42,6 +43,14 @@ export class WiringModule implements NestModule, OnModuleInit {
     for (const { instance } of providersOf(this.modules)) this.adopt(instance);
     for (const { host, instance, isScoped } of controllersOf(this.modules)) {
       this.registry.refuseReplacedMethods(host, isScoped() ? undefined : instance);
+    }
+  }
+
+  /** GraphQLModule has built its schema by now. */
+  onApplicationBootstrap(): void {
+    if (!this.registry.handlers.some(({ origin }) => origin.source === 'graphql')) return;
+    for (const { host, instance } of providersOf(this.modules)) {
+      if (host?.name === 'GraphQLSchemaHost') watchMutations(instance);
     }
   }
 
