@@ -89,7 +89,10 @@ export function aroundInterceptors(
           .then((isOurs) =>
             isOurs ? pass() : throwRefusal(refuse.claimLost(settings.retryAfter), context),
           )
-          .catch((error: unknown) => caller.error(error));
+          .catch((error: Error) => {
+            refusals.set(context, error);
+            caller.error(error);
+          });
       },
     });
     return () => void (latest().isAwaited || subscription.unsubscribe());

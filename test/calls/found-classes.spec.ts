@@ -142,10 +142,6 @@ describe('a stored instance is refused, and can still be inspected,', () => {
   });
 });
 
-it('stores a decorated type under a tag that no earlier release opens as plain data', () => {
-  expect(JSON.parse(jsonCodec().encode(new User(), User) as string).$).toBe('filtered type');
-});
-
 // These come last, since they empty Jest's module registry.
 it('finds the class on an instance that has never stored it', async () => {
   const store = new MemoryStore();

@@ -134,7 +134,7 @@ describe('IdempotencyService', () => {
     true,
     {},
     { id: 1 },
-    [1],
+    [[{}]],
     Symbol('key'),
     () => 1,
     'k'.repeat(256),

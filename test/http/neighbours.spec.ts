@@ -358,23 +358,8 @@ eachStack(({ adapter, route, app: startApp }) => {
 
   it('leaks no hidden field after a timeout', async () => {
     const serialized = [UseInterceptors(ClassSerializerInterceptor)];
-    expectRefusal(
-      await afterTimeout(() => ({ deep: [new Account(1)] }), {}, serialized),
-      410,
-      'RESULT_UNAVAILABLE',
-    );
-    expect(
-      (await afterTimeout(() => new Account(1), { options: { type: Account } }, serialized)).text,
-    ).toBe('{"id":1}');
-    expect(
-      (
-        await afterTimeout(
-          () => ({ deep: [new Account(1)] }),
-          { options: { type: Account } },
-          serialized,
-        )
-      ).text,
-    ).toBe('{"deep":[{"id":1}]}');
+    const { text } = await afterTimeout(() => ({ deep: [new Account(1)] }), {}, serialized);
+    expect(text).toBe('{"deep":[{"id":1}]}');
   });
 
   it.each([false, true])(

@@ -1,4 +1,4 @@
-import { afterEach, describe, expect, it } from '@jest/globals';
+import { describe, expect, it } from '@jest/globals';
 import { Body, Controller, Injectable, Module, Post, Sse, UseInterceptors } from '@nestjs/common';
 import { MessagePattern } from '@nestjs/microservices';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
@@ -312,8 +312,4 @@ describe('a decorator that could do nothing', () => {
       ),
     ).toEqual(['Worker.run', 'pinned']);
   });
-});
-
-describe('in production', () => {
-  afterEach(() => void (process.env.NODE_ENV = 'test'));
 });

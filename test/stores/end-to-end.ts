@@ -1,8 +1,10 @@
 // A few cases through the whole library, which every store must pass. All other behaviour is tested on memory.
 import { randomBytes } from 'node:crypto';
 import { describe, expect, it, jest } from '@jest/globals';
+import { UseInterceptors } from '@nestjs/common';
 import fc from 'fast-check';
 import type { IdempotencyStore } from 'nestjs-idempotency';
+import { concatMap } from 'rxjs';
 import {
   AT,
   codeOf,
@@ -24,6 +26,7 @@ import {
   startContext,
   startRoute,
 } from '../support/apps.js';
+import { until } from '../support/servers/process.js';
 import { down, failureOf, gate } from '../support/tools.js';
 
 /** Gives an empty store. */
@@ -39,6 +42,20 @@ export function endToEndCases(newStore: NewStore) {
 }
 
 function routeCases(newStore: NewStore) {
+  it('abandons its key at once if an interceptor fails after the handler', async () => {
+    const intercept = (_context, next) => next.handle().pipe(concatMap(down));
+    const app = await startRoute('Express', () => 'paid', {
+      module: { store: await newStore(), lease: '1h', onAbandoned: 'reject' },
+      decorators: [UseInterceptors({ intercept })],
+    });
+    expect((await app.send()).status).toBe(500);
+    const retry = await until('the key to be abandoned', async () => {
+      const answer = await app.send();
+      return answer.status !== 409 && answer;
+    });
+    expectRefusal(retry, 410, 'OUTCOME_UNKNOWN');
+  });
+
   it('frees its key after a failure, refuses a duplicate and another body, and replays every byte', async () => {
     const [work, bytes] = [gate(), randomBytes(200_000)];
     const app = await startRoute(

@@ -420,7 +420,9 @@ describeWith(['postgres'], 'PostgresStore', () => {
     });
 
     it('throws for an instance of a class that nothing names', async () => {
-      class Entity {}
+      class Entity {
+        describe() {}
+      }
       const app = await startRoute(adapter, ({ attempt }) => pay(attempt, [new Entity()]), {
         module: { store },
       });

@@ -64,15 +64,6 @@ export function standInsFor(instance: object): object[] {
   return standIns;
 }
 
-/** Whether class-transformer is known to decorate this class or one of its parents. */
-export function isTransformed(prototype: object): boolean {
-  if (isRoot(prototype)) return false;
-  return (
-    transformerDecorators().some((kind) => kind?.has(classOf(prototype))) ||
-    isTransformed(Object.getPrototypeOf(prototype) as object)
-  );
-}
-
 /** Not a comparison with `Object.prototype`, which differs between realms such as Jest's. */
 export function isRoot(prototype: object): boolean {
   return Object.getPrototypeOf(prototype) === null;

@@ -2,7 +2,7 @@ import { types } from 'node:util';
 import { IdempotencyConfigError } from '../options/config.error.js';
 import { isPlainObject } from '../identity/fingerprint.js';
 import type { Class, Codec } from '../engine/values.js';
-import { classOf, findDecorated, isTransformed, standInsFor } from './classes.js';
+import { classOf, findDecorated, standInsFor } from './classes.js';
 import { readFields } from './instances.js';
 import { LIBRARY_VALUES, saveLibraryValue } from './library-values.js';
 import { rescanModules } from './modules.js';
@@ -31,8 +31,6 @@ export class MissingClassError extends TypeError {}
 
 const CLASS = 'class ';
 const TYPE = 'type';
-/** An instance of an earlier release refuses this tag. If it has no `type`, it reads the other as plain data. */
-const FILTERED_TYPE = 'filtered type';
 const TYPED_ARRAYS = new Map<string, new (buffer: ArrayBuffer) => object>(
   Object.entries({
     ...{ Int8Array, Int16Array, Int32Array, BigInt64Array, Float32Array, Float64Array },
@@ -67,7 +65,7 @@ export function jsonCodec({ classes = [] }: JsonCodecOptions = {}): Codec {
       const find = memoize(findClass);
       const tagOf = (prototype: object): string | undefined => {
         if (listedTags.has(prototype)) return listedTags.get(prototype);
-        if (prototype === type?.prototype) return isTransformed(prototype) ? FILTERED_TYPE : TYPE;
+        if (prototype === type?.prototype) return TYPE;
         const name = classOf(prototype)?.name ?? '';
         return find(name) === prototype ? CLASS + name : undefined;
       };
@@ -76,7 +74,7 @@ export function jsonCodec({ classes = [] }: JsonCodecOptions = {}): Codec {
     decode(bytes, type): unknown {
       const find = memoize((name) => findClass(name) ?? (rescanModules(), findClass(name)));
       return unpack(JSON.parse(bytes.toString()), (tag, content) => {
-        if (tag === TYPE || tag === FILTERED_TYPE) {
+        if (tag === TYPE) {
           return reviveAs(type?.prototype, content) ?? throwMissingType();
         }
         if (!tag.startsWith(CLASS)) return restoreLibraryValue(tag, content);

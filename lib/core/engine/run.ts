@@ -107,12 +107,12 @@ export class Run {
     );
   }
 
-  /** running → abandoned. A store that cannot shorten a lease gets there when the lease ends. */
+  /** running → abandoned. If the store fails, the key gets there when its lease ends. */
   async abandon(): Promise<void> {
     if (this.markedDone) return this.end();
     this.ending = 'release';
     this.lease.stop();
-    await this.gateway.renew(this.call, { ...this.claim, lease: 1 }).catch(() => undefined);
+    await this.gateway.abandon(this.call, this.claim).catch(() => undefined);
     this.gateway.reporter.emit?.(this.call, { type: 'lease-lost' });
     this.end();
   }

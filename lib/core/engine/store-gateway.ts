@@ -110,6 +110,13 @@ export class StoreGateway {
     return this.ask(call, 'release', 'running', () => this.store.release(call.storeKey, claim));
   }
 
+  async abandon(call: Call, claim: Claim): Promise<void> {
+    const { store } = this;
+    const send = (): Promise<unknown> =>
+      store.abandon?.(call.storeKey, claim) ?? store.renew(call.storeKey, { ...claim, lease: 1 });
+    await this.ask(call, 'release', 'running', send);
+  }
+
   get(call: Call, lane = laneOf(call)): Promise<StoreEntry | undefined> {
     return this.ask(call, 'get', lane, () => this.store.get(call.storeKey));
   }

@@ -81,6 +81,8 @@ export interface IdempotencyStore {
 
   /** Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. */
   deleteIf?(key: string, state: KeyState, token?: string): Promise<boolean>;
+  /** @internal Ends this claim's lease now. For a store on which a renewal cannot shorten one. */
+  abandon?(key: string, claim: Claim): Promise<void>;
   /** Milliseconds until a key expires, or undefined if it is absent. */
   timeLeft?(key: string): Promise<number | undefined>;
   /**

@@ -134,6 +134,11 @@ export class MysqlStore implements TransactionalStore {
     await release((await this.locate()).rows, { key, claim });
   }
 
+  /** @internal */
+  async abandon(key: string, claim: Claim): Promise<void> {
+    await (await this.locate()).rows.release(key, claim, true);
+  }
+
   async get(key: string): Promise<StoreEntry | undefined> {
     return (await (await this.locate()).rows.readOne(key))?.entry;
   }

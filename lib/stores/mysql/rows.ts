@@ -149,10 +149,10 @@ export class Rows {
     );
   }
 
-  async release(key: string, { token, ttl }: Claim, takeover: boolean): Promise<void> {
+  async release(key: string, { token, ttl }: Claim, isAbandoned: boolean): Promise<void> {
     const ours = `WHERE id = ${text(key)} AND token = ${text(token)} AND record IS NULL`;
     await this.connection.write(
-      takeover
+      isAbandoned
         ? `UPDATE ${this.byKey} SET token = x'', lease_end = ${NOW}, expires_at = ${later(ttl)} ${ours}`
         : `DELETE FROM ${this.tables.records} ${ours}`,
     );

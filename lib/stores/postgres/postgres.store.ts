@@ -139,7 +139,12 @@ export class PostgresStore implements TransactionalStore {
   }
 
   async release(key: string, { token, ttl }: Claim): Promise<void> {
-    await this.connection.query(this.sql.release, [key, token, ttl]);
+    await this.connection.query(this.sql.release, [key, token, ttl, false]);
+  }
+
+  /** @internal */
+  async abandon(key: string, { token, ttl }: Claim): Promise<void> {
+    await this.connection.query(this.sql.release, [key, token, ttl, true]);
   }
 
   async get(key: string): Promise<StoreEntry | undefined> {

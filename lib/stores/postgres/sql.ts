@@ -209,12 +209,14 @@ CREATE TABLE IF NOT EXISTS ${leases} (
       SET token = $2, fingerprint = $3, expires_at = excluded.expires_at, record = excluded.record
       WHERE r.token = $2 OR (r.expires_at <= ${NOW} AND (SELECT expired FROM seen))`,
 
-    // key, token, ttl. NOWAIT fails while the attempt's own transaction is open, and is retried.
+    // key, token, ttl, whether to abandon it. NOWAIT fails while the attempt's own transaction is open, and is retried.
     release: `
-      WITH ours AS (SELECT key, takeover FROM ${records} WHERE key = $1 AND token = $2 AND record IS NULL FOR UPDATE NOWAIT),
-      removed AS (DELETE FROM ${records} r USING ours WHERE r.key = ours.key AND NOT ours.takeover)
+      WITH ours AS (
+        SELECT key, takeover OR $4::boolean AS stays FROM ${records}
+        WHERE key = $1 AND token = $2 AND record IS NULL FOR UPDATE NOWAIT),
+      removed AS (DELETE FROM ${records} r USING ours WHERE r.key = ours.key AND NOT ours.stays)
       UPDATE ${records} r SET token = '', lease_end = ${NOW}, expires_at = ${later('$3::float8')}
-      FROM ours WHERE r.key = ours.key AND ours.takeover`,
+      FROM ours WHERE r.key = ours.key AND ours.stays`,
 
     get: `
       SELECT ${STATE} AS state, fingerprint, encode(record, 'base64') AS record

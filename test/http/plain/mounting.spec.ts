@@ -86,8 +86,20 @@ it.each(CONNECT_SERVERS)(
   async (server) => {
     const { counts, connect, module } = counted();
     const idempotency = startIdempotency(module);
-    const chain = [idempotency.middleware(), idempotency.middleware({ ttl: '1h' }), connect];
+    const chain = [idempotency.middleware({ ttl: '1h' }), idempotency.middleware(), connect];
     await expectClaimedOnce(await startConnect(server, chain), counts);
+  },
+);
+
+it.each(ADAPTERS)(
+  'a later protection whose options would be ignored refuses the request (%s)',
+  async (adapter) => {
+    const app = await startRoute(adapter, () => 'ran', {
+      options: { scope: 'headers.x-account' },
+      middleware: [startIdempotency().middleware()],
+    });
+    expect({ status: (await app.send()).status, runs: app.runs }).toEqual({ status: 500, runs: 0 });
+    expect(logged('error')).toEqual([expect.stringContaining('its scope option would be ignored')]);
   },
 );
 
@@ -97,7 +109,7 @@ it('a request that passes the plugin of a parent and of a child is claimed once'
   const app = await startFastify(async (fastify) => {
     await fastify.register(idempotency.fastify());
     await fastify.register(async (child) => {
-      await child.register(idempotency.fastify({ ttl: '1h' }));
+      await child.register(idempotency.fastify());
       child.post('/things', handler);
     });
   });
