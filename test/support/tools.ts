@@ -72,6 +72,7 @@ export const TRANSACTION_METHODS = [
   'insertIn',
   'fateOf',
   'checkTransaction',
+  'canJoin',
   'abortTransaction',
   'transaction',
 ];

@@ -108,6 +108,11 @@ export interface TransactionalStore extends IdempotencyStore {
   fateOf(key: string, claim: Claim): Promise<Fate>;
   /** Rejects unless `tx` is an open transaction that the store can write in. */
   checkTransaction(tx: unknown): Promise<void>;
+  /**
+   * Whether a record could be written in `tx`, which may be of any database and must come to no harm. With
+   * `hasClaim`, it must also see the claims made so far. If in doubt, false. Without this method, it is tried.
+   */
+  canJoin?(tx: unknown, hasClaim: boolean): Promise<boolean>;
   /** Makes a transaction fail, and give up its locks, while its work still runs. */
   abortTransaction(tx: unknown): Promise<void>;
   /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */

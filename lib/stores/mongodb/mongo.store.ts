@@ -194,6 +194,13 @@ export class MongoStore implements TransactionalStore {
     await this.sessions.verify(session);
   }
 
+  canJoin(session: unknown): Promise<boolean> {
+    return this.sessions.verify(session).then(
+      () => true,
+      () => false,
+    );
+  }
+
   async abortTransaction(session: unknown): Promise<void> {
     await this.commits.abort(session as ClientSession);
   }

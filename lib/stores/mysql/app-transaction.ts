@@ -2,9 +2,9 @@ import type { Claim } from '../../core/engine/store.js';
 import { newToken } from '../../core/engine/token.js';
 import { misuse } from '../../core/errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
-import { executeIn } from '../../transactions/adapters/index.js';
+import { executeIn, findsRowIn } from '../../transactions/adapters/index.js';
 import { Statement } from '../../transactions/statement.js';
-import { AUTOCOMMIT, IN_TRANSACTION } from './connection.js';
+import { AUTOCOMMIT, IN_TRANSACTION, type Connection } from './connection.js';
 import { ERRNO, hasErrno, redact } from './errors.js';
 import { encode, microseconds, NOW } from './literals.js';
 import { spacerBefore } from './spacer.js';
@@ -16,6 +16,30 @@ export interface Recording {
   readonly record: Buffer;
   /** Whether the key must be the claim's. Otherwise it must not be completed. */
   readonly isClaimed: boolean;
+}
+
+/** Tells one server from every other. */
+const SERVER = `HEX(CONCAT_WS('/', @@hostname, @@port, @@datadir, @@server_id))`;
+
+/** Only MySQL and MariaDB run what is in the comments, so the first query does no harm in another database. */
+export async function canJoin(
+  connection: Connection,
+  table: string,
+  tx: unknown,
+  hasClaim: boolean,
+): Promise<boolean> {
+  const server = String((await connection.read(`SELECT ${SERVER}`))[0]?.[0]);
+  // With this setting an old snapshot may not write the claim's row, and nothing tells a snapshot's age.
+  const seesClaim = hasClaim ? '/*M!110402 AND NOT @@innodb_snapshot_isolation */' : '';
+  const query = sql`
+    SELECT 1 AS found FROM (SELECT 1 AS one) AS one
+    WHERE 1 = 0 /*! OR ${SERVER} = '${server}' AND @@autocommit */ ${seesClaim}`;
+  if (!(await findsRowIn(tx, query))) return false;
+  // Fails for a user who may not write there, or a read-only transaction. Here a failure leaves it open.
+  return executeIn(tx, sql`UPDATE ${table} SET witness = witness WHERE FALSE LIMIT 1`).then(
+    () => true,
+    () => false,
+  );
 }
 
 export async function requireTransaction(tx: unknown): Promise<void> {

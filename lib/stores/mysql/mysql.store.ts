@@ -15,7 +15,7 @@ import { Batcher } from '../batcher.js';
 import { listKeys, timeLeftIn } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
-import { abort, recordIn, requireTransaction } from './app-transaction.js';
+import { abort, canJoin, recordIn, requireTransaction } from './app-transaction.js';
 import { Connection } from './connection.js';
 import {
   claiming,
@@ -178,6 +178,10 @@ export class MysqlStore implements TransactionalStore {
 
   checkTransaction(tx: unknown): Promise<void> {
     return requireTransaction(tx);
+  }
+
+  async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
+    return canJoin(this.connection, (await this.locate()).records, tx, hasClaim);
   }
 
   /** Ends the transaction's connection, which is MySQL's only way to refuse its further statements. */

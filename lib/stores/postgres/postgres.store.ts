@@ -19,6 +19,7 @@ import { Batcher, type BatchOperation } from '../batcher.js';
 import { listKeys, timeLeftIn, type ListedRow } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';
 import { BatchPlans } from './batch-plans.js';
+import { canJoin } from './can-join.js';
 import { Connection } from './connection.js';
 import {
   askingFates,
@@ -191,6 +192,10 @@ export class PostgresStore implements TransactionalStore {
     } catch (error) {
       throw hasState(error, SQL_STATE.noTransaction) ? notATransaction() : error;
     }
+  }
+
+  async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
+    return canJoin(this.connection, (await this.sqlForTransactions()).table, tx, hasClaim);
   }
 
   async abortTransaction(tx: unknown): Promise<void> {

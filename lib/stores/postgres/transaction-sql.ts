@@ -4,7 +4,7 @@ import { Statement } from '../../transactions/statement.js';
 /** The statements that run inside the app's transactions. Libraries give back no rows, so each speaks by failing. */
 export class TransactionSql {
   /** `table` names its schema, since a tenant's transaction may have another `search_path`. */
-  constructor(private readonly table: string) {}
+  constructor(readonly table: string) {}
 
   /** Fails outside a transaction. It takes no snapshot, and only the lock that the write takes anyway. */
   requireTransaction(): Statement {

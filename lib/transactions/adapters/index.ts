@@ -32,3 +32,12 @@ export async function executeIn(tx: unknown, statement: Statement): Promise<unkn
   if (!adapter) throw notATransaction();
   return adapter.execute(tx as never, statement);
 }
+
+/** Whether a query gives a row, which must have a column `found`. An answer of an unknown shape counts as none. */
+export async function findsRowIn(tx: unknown, query: Statement): Promise<boolean> {
+  const answer = await executeIn(tx, query);
+  // Prisma gives a count, and the others the rows: bare, under `rows`, or first in a pair.
+  if (typeof answer === 'number') return answer > 0;
+  const [row] = [(answer as { rows?: unknown } | undefined)?.rows ?? answer].flat(2);
+  return 'found' in Object(row);
+}
