@@ -1,5 +1,6 @@
 import type { Call } from './call.js';
 import { isRefusal, refuse } from '../errors.js';
+import type { Enclosure } from './enclosure.js';
 import { claimFor } from './engine.js';
 import type { Run } from './run.js';
 import { below } from './step-call.js';
@@ -24,9 +25,18 @@ export class Steps {
     private readonly attempt: Pick<Run, 'call' | 'refuseIfCompletedElsewhere'>,
   ) {}
 
-  async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
+  async run<T>(
+    name: string,
+    fn: () => T | Promise<T>,
+    type?: Class,
+    enclosure?: Enclosure,
+  ): Promise<T> {
     await this.enter(name);
-    const work = valueWork(this.values, () => this.start(fn), { type });
+    const start: Work<T>['run'] = (attempt) => {
+      if (enclosure) attempt.encloseIn(enclosure);
+      return this.start(fn);
+    };
+    const work = valueWork(this.values, start, { type });
     return (await this.perform(below(this.attempt.call, 'step', name), work)).value;
   }
 
