@@ -61,6 +61,7 @@ function inTransaction(tx: unknown): Transacting {
     transactor: {
       current: () => tx,
       enclosing: () => undefined,
+      watched: () => undefined,
       transact: async (given, work) => work.run(given),
     },
     rules: { transactional: undefined, committedRecordOf: () => DONE, earlyRecordOf: () => DONE },

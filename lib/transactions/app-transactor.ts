@@ -8,15 +8,26 @@ import {
   type IdempotencyStore,
   type TransactionalStore,
 } from '../core/engine/store.js';
-import type { Recorder, TransactionalWork, Transactor } from '../core/engine/transactor.js';
+import { settlesWithin } from '../core/engine/timers.js';
+import type {
+  Recorder,
+  TransactionalWork,
+  Transactor,
+  WatchedTransaction,
+} from '../core/engine/transactor.js';
 import { misuse } from '../core/errors.js';
 import type { CallContext, TransactionOptions } from '../core/options/options.js';
 import { adapterFor } from './adapters/index.js';
+import { allOf, AmbientTransactions } from './ambient/index.js';
+import { scopeOf } from './ambient/watch.js';
 import { beginInTime, type Body } from './begin-in-time.js';
-import { Statement } from './statement.js';
+import { probe } from './commit-status.js';
 
 /** How long the caller waits to learn what became of a commit whose answer was lost. */
 const DOUBT_BACKOFF = { retries: 6, interval: 20, multiplier: 2 };
+
+/** How long a store gets to say whether it can join a transaction. Not to join is always safe. */
+const JOIN_LIMIT = 2000;
 
 /** Thrown through the app's `run`, to roll back work that returned a failure. */
 class Rollback extends Error {}
@@ -26,22 +37,56 @@ const runningByOwner = new AsyncLocalStorage<Map<AppTransactor, { tx: unknown }>
 
 /** Opens and joins the app's transactions, and has the record written in them. */
 export class AppTransactor implements Transactor {
+  private readonly ambient = new AmbientTransactions();
+
   constructor(
     private readonly store: IdempotencyStore,
     private readonly options: TransactionOptions = {},
   ) {}
 
+  get mayFindTransactions(): boolean {
+    return this.options.current !== undefined || this.ambient.isInUse;
+  }
+
+  findLibraries(providers: unknown[]): void {
+    this.ambient.findAmong(providers);
+  }
+
   current(context: unknown): unknown {
     // `isActive && tx` gives false.
-    return this.options.current?.(context as CallContext | undefined) || undefined;
+    return this.options.current?.(context as CallContext | undefined) || this.ambient.open()[0];
   }
 
   enclosing(): unknown {
     return runningByOwner.getStore()?.get(this)?.tx;
   }
 
+  watched(tx: unknown): WatchedTransaction | undefined {
+    const scope = scopeOf(tx);
+    if (!scope) return undefined;
+    // Unless the app has said which one counts, the work may write in any that is open.
+    const others = (this.options.current ? [] : this.ambient.open()).flatMap((other) =>
+      other === tx ? [] : (scopeOf(other)?.enclosure ?? []),
+    );
+    const isAlone = others.length === 0;
+    const isOpen = (): boolean => scope.stage === 'running';
+    return {
+      enclosure: isAlone ? scope.enclosure : allOf([scope.enclosure, ...others]),
+      isOpen,
+      canJoin: async (hasClaim) =>
+        isAlone && isOpen() && (await this.canJoin(tx, hasClaim)) && isOpen(),
+    };
+  }
+
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     return tx === undefined ? this.open(work) : this.join(tx, work);
+  }
+
+  private async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
+    const { store } = this;
+    if (!isTransactional(store)) return false;
+    const answer = store.canJoin?.(tx, hasClaim).catch(() => false);
+    return !answer || ((await settlesWithin(answer, JOIN_LIMIT)) && answer);
   }
 
   private async join<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
@@ -97,9 +142,18 @@ export class AppTransactor implements Transactor {
   private begin(body: Body, signal?: AbortSignal): PromiseLike<unknown> {
     const { options, store } = this;
     if (options.run) return options.run(body);
-    if (isTransactional(store)) return store.transaction(body, signal);
+    if (!isTransactional(store)) {
+      throw misuse(
+        `${storeNameOf(store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
+      );
+    }
+    // The app's writes go through its library, so a transaction of the store's own would not hold them.
+    const [connection, ...others] = this.ambient.connections();
+    if (!connection) return store.transaction(body, signal);
+    if (connection.run && others.length === 0) return connection.run(body);
     throw misuse(
-      `${storeNameOf(store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
+      "This work is transactional, and the app's transaction library has several connections or is bundled. " +
+        "Set transactions.run to open a transaction in the store's database.",
     );
   }
 
@@ -156,11 +210,6 @@ async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise
   // First, so that the result has the ids that the database generates.
   await adapterFor(tx)?.flush?.(tx as never);
   await recorder.write(tx, result);
-}
-
-/** After an error that the work has swallowed, PostgreSQL would turn the COMMIT into a rollback and say nothing. */
-async function probe(tx: unknown): Promise<void> {
-  await adapterFor(tx)?.execute(tx as never, new Statement(['SELECT 1'], [], String));
 }
 
 async function finalFate<T>(recorder: Recorder<T>): Promise<Fate> {

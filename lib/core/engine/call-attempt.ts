@@ -6,7 +6,7 @@ import type { Call } from './call.js';
 import type { Run } from './run.js';
 import type { Steps } from './steps.js';
 import type { TransactionLink } from './transaction-link.js';
-import type { Recorder, Transactor } from './transactor.js';
+import type { Recorder, Transactor, WatchedTransaction } from './transactor.js';
 import type { RunningAttempt, TransactionRules } from './work.js';
 
 /** What an attempt has when it holds a claim. */
@@ -18,7 +18,7 @@ export interface Protection {
 
 /** What an attempt needs to take part in transactions. */
 export interface Transacting {
-  readonly transactor: Transactor;
+  readonly transactor: Pick<Transactor, 'current' | 'enclosing' | 'watched' | 'transact'>;
   readonly rules: TransactionRules;
 }
 
@@ -33,6 +33,8 @@ export class CallAttempt implements RunningAttempt {
   #stepNames?: Set<string>;
   #tx: unknown;
   #isTransacting = false;
+  /** The transaction in which this attempt's own record will be written. */
+  #recordTx: unknown;
 
   constructor(call?: Call, transacting?: Transacting, protection?: Protection) {
     this.key = call?.key;
@@ -89,9 +91,13 @@ export class CallAttempt implements RunningAttempt {
     const { transactor } = this.#transacting;
     const transact = (recorder?: Recorder<T>): Promise<T> =>
       transactor.transact(tx, { run: (given) => fn(given as never), recorder });
-    return protection
-      ? this.#watch(protection.steps.runInTransaction(name, transact, this.signal, type))
-      : transact();
+    if (!protection) return transact();
+    const watched = tx === this.#recordTx ? undefined : transactor.watched(tx);
+    return this.#watch(
+      watched && !(await watched.canJoin(false))
+        ? protection.steps.run(name, transact, type, watched.enclosure)
+        : protection.steps.runInTransaction(name, transact, this.signal, type),
+    );
   }
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
@@ -120,15 +126,30 @@ export class CallAttempt implements RunningAttempt {
     return rules.transactional ?? false;
   }
 
-  transact<T>(operation: () => T | Promise<T>): Promise<T> {
+  async transact<T>(operation: () => T | Promise<T>): Promise<T> {
+    const { transactor, rules } = this.#transacting as Transacting;
+    const joined = this.#tx;
+    this.#isTransacting = true;
+    const watched = this.#protection && transactor.watched(joined);
+    if (watched) this.encloseIn(watched.enclosure);
+    // `transactional` promises one commit for the work and its record, so it must join or be refused.
+    if (!watched || rules.transactional) return this.#runAndRecord(operation);
+    if (await watched.canJoin(true)) return this.#runAndRecord(operation, watched);
+    return transactor.transact(joined, { run: () => operation() }).finally(() => {
+      this.#isTransacting = false;
+    });
+  }
+
+  /** If the work outlives `watched`, nothing is written in it, and its enclosure decides. */
+  #runAndRecord<T>(operation: () => T | Promise<T>, watched?: WatchedTransaction): Promise<T> {
     const { transactor, rules } = this.#transacting as Transacting;
     const protection = this.#protection;
     const joined = this.#tx;
-    this.#isTransacting = true;
+    const isOutlived = (): boolean => watched?.isOpen() === false;
     const work = transactor
       .transact(joined, {
         run: (tx) => {
-          this.#tx = tx;
+          this.#tx = this.#recordTx = tx;
           // The app's `run` may try again, as after a serialization failure.
           this.#stepNames = undefined;
           return operation();
@@ -137,16 +158,19 @@ export class CallAttempt implements RunningAttempt {
         recorder: protection && {
           signal: this.signal,
           retryAfter: protection.run.call.policy.retryAfter,
-          write: (tx, result) =>
-            protection.link.write(tx, rules.committedRecordOf(result, protection.run.call)),
+          write: async (tx, result) => {
+            if (isOutlived()) return;
+            await protection.link.write(tx, rules.committedRecordOf(result, protection.run.call));
+          },
           fate: () => protection.link.fate(),
         },
       })
       .finally(() => {
         this.#isTransacting = false;
         this.#tx = joined;
+        this.#recordTx = undefined;
       });
-    return protection?.link.follow(work, joined === undefined) ?? work;
+    return protection?.link.follow(work, joined === undefined, isOutlived) ?? work;
   }
 
   #watch<T>(pending: Promise<T>): Promise<T> {

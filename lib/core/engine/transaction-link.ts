@@ -41,11 +41,11 @@ export class TransactionLink implements ClaimControl {
   ) {}
 
   /** Follows work that runs inside a transaction, and gives what its caller is to wait for. */
-  follow<T>(work: Promise<T>, isOwn: boolean): Promise<T> {
+  follow<T>(work: Promise<T>, isOwn: boolean, isOutlived: () => boolean): Promise<T> {
     this.isOwn = isOwn;
     const noteEnd = (): void => {
       this.runningWork = undefined;
-      if (this.stage === 'none') this.stage = 'rolled back';
+      if (this.stage === 'none' && !isOutlived()) this.stage = 'rolled back';
       if (this.stage === 'by hand') this.stage = 'open';
     };
     this.runningWork = work.then(noteEnd, noteEnd);
@@ -167,12 +167,15 @@ export class TransactionLink implements ClaimControl {
     return true;
   }
 
-  /** The caller's transaction ends in its own time, and tells nobody. */
+  /** The caller's transaction ends in its own time. Unless an enclosure tells of that, the store is asked until it has. */
   private async watch(outcome: Outcome): Promise<boolean> {
+    let settling: Promise<boolean> | undefined;
+    const settle = (): Promise<boolean> => (settling ??= this.settle(outcome));
     const isDecided = async (): Promise<boolean> => (await this.fate()) !== 'open';
+    this.onVerdict = async (): Promise<boolean> => !(await isDecided()) || settle();
     await retry(this.gateway.pauses, this.run.call.policy.maxRunTime, isDecided, WATCH_BACKOFF);
     if (this.stage === 'open') this.run.end();
-    else await this.settle(outcome);
+    else await settle();
     return this.stage === 'committed';
   }
 

@@ -1,3 +1,4 @@
+import type { Enclosure } from './enclosure.js';
 import type { Fate } from './store.js';
 
 /** Writes the record of some work inside its transaction, and later says what became of that record. */
@@ -18,12 +19,26 @@ export interface TransactionalWork<T> {
   readonly recorder?: Recorder<T>;
 }
 
+/** A transaction of the app whose end the library will hear of. */
+export interface WatchedTransaction {
+  readonly enclosure: Enclosure;
+  /** False once its callback has ended, as it does if it has not waited for the call. */
+  isOpen(): boolean;
+  /** Whether a record can be written in it. `hasClaim` is false for a step's record, which needs none. */
+  canJoin(hasClaim: boolean): Promise<boolean>;
+}
+
 /** How the engine reaches the app's transactions. */
 export interface Transactor {
+  /** Whether `current` could ever find a transaction. */
+  readonly mayFindTransactions: boolean;
+  /** Looks among the app's providers for libraries that open transactions. */
+  findLibraries(providers: unknown[]): void;
   /** The transaction that the caller is already in, if any. */
   current(context: unknown): unknown;
   /** The transaction of the protected work from which this call is made, if any. */
   enclosing(): unknown;
+  watched(tx: unknown): WatchedTransaction | undefined;
   /** Runs work and records it in `tx`, which its caller commits. With no `tx`, it opens one and commits it. */
   transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T>;
 }

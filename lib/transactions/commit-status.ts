@@ -1,0 +1,36 @@
+// What a COMMIT has done, where its success or its failure does not say.
+import { layersOf } from '../stores/sql/error-layers.js';
+import { adapterFor } from './adapters/index.js';
+import { Statement } from './statement.js';
+
+/** SQLSTATEs for bad data, a constraint, a transaction's state, a conflict or a trigger, and Prisma's codes for them. */
+const REFUSALS = /^(2[235]...|40(?!003)...|P0...|P200[234]|P2034)$/;
+const IN_FAILED_TRANSACTION = '25P02';
+
+/** Whether the server has answered a COMMIT with a refusal. After any other error, it may have committed. */
+export function isRefusedCommit(error: unknown): boolean {
+  // An ORM's after-commit hook may fail in a statement of its own.
+  const isOtherStatement = layersOf(error).some(({ query, sql }) => {
+    const statement = query ?? sql;
+    return typeof statement === 'string' && !/^commit/i.test(statement);
+  });
+  return !isOtherStatement && codesOf(error).some((code) => REFUSALS.test(code));
+}
+
+/** Fails after an error that the work has swallowed, when PostgreSQL would turn the COMMIT into a rollback and say nothing. */
+export async function probe(tx: unknown): Promise<void> {
+  await adapterFor(tx)?.execute(tx as never, new Statement(['SELECT 1'], [], String));
+}
+
+export function isDoomed(tx: unknown): Promise<boolean> {
+  return probe(tx).then(
+    () => false,
+    (error: unknown) => codesOf(error).includes(IN_FAILED_TRANSACTION),
+  );
+}
+
+function codesOf(error: unknown): string[] {
+  return layersOf(error)
+    .flatMap(({ code, originalCode, sqlState }) => [code, originalCode, sqlState])
+    .filter((code) => typeof code === 'string');
+}
