@@ -53,7 +53,7 @@ export class Runtime {
   constructor(
     private readonly options: IdempotencyOptions,
     readonly store: IdempotencyStore,
-    transactor: Transactor,
+    readonly transactor: Transactor,
     logger: IdempotencyLogger,
   ) {
     this.log = new QuietLog(logger);

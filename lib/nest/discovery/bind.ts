@@ -12,8 +12,8 @@ const OURS: unknown[] = [CallInterceptor, claimInterceptor];
 
 /** Puts the app's own interceptors of each message handler and mutation between our two. */
 export function bindCalls(handlers: Handler[]): void {
-  for (const { name, member, usesTransactions } of handlers.filter(isCall)) {
-    if (usesTransactions) wrapOutermost(member.owner, member.name);
+  for (const { name, member } of handlers.filter(isCall)) {
+    wrapOutermost(member.owner, member.name);
     const method = methodOf(member);
     if (![method, member.host].flatMap(interceptorsOf).includes(CallInterceptor)) {
       throw misplaced(

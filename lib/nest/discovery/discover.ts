@@ -7,6 +7,7 @@ import {
   countModulesProviding,
   guardEarlierInterceptors,
   providersOf,
+  whenInstancesExist,
 } from '../internals/container.js';
 import { watchServers } from '../internals/rpc-servers.js';
 import { bindCalls } from './bind.js';
@@ -30,19 +31,11 @@ export async function discoverHandlers(
   for (const { host } of controllersOf(modules)) registry.add(host, true);
   for (const { host } of providersOf(modules)) if (host) registry.add(host, false);
 
-  const hasTransactionHost = providersOf(modules).some(
-    ({ host }) => host?.name === 'TransactionHost',
-  );
-  if (hasTransactionHost && !runtime.configuration.options.transactions) {
-    const strict = registry.handlers.find(({ settings }) => settings.strict && settings.enabled);
-    (strict?.warnOrStop ?? runtime.configuration.warnOrRefuse())(
-      "The app has nestjs-cls's TransactionHost, but the transactions option is not set. If a transaction " +
-        'rolls back after a protected call inside it, the key stays done and the work is lost. Set transactions.',
-    );
-  }
-
   bindCalls(registry.handlers);
   guardEarlierInterceptors(application, modules, HandlerRegistry, frontInterceptor);
+  whenInstancesExist(application, () =>
+    runtime.transactor.findLibraries(providersOf(modules).map(({ instance }) => instance)),
+  );
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchServers(modules);
   }

@@ -88,9 +88,10 @@ export function planHandler(
     ...rules,
     member,
     warnOrStop,
-    usesTransactions:
-      rules.settings.transactional === true ||
-      runtime.configuration.options.transactions?.current !== undefined,
+    // A getter, since a library's connection may be a provider that does not exist yet.
+    get usesTransactions() {
+      return rules.settings.transactional === true || runtime.transactor.mayFindTransactions;
+    },
     route: isRoute ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
     isHostBound: isHostBound(host, method),
     isEvent: role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false),

@@ -53,6 +53,18 @@ export function guardEarlierInterceptors(
   }
 }
 
+/**
+ * Calls back, perhaps more than once, when every provider exists and before any hook or message. Nest has no
+ * hook for that moment, but it then registers the `APP_INTERCEPTOR` providers, of which ours is one.
+ */
+export function whenInstancesExist(application: ApplicationConfig, callback: () => void): void {
+  const add = application.addGlobalInterceptor.bind(application);
+  application.addGlobalInterceptor = (interceptor): void => {
+    add(interceptor);
+    callback();
+  };
+}
+
 export function isFirstGlobal(application: ApplicationConfig, interceptor: object): boolean {
   return application.getGlobalInterceptors()[0] === interceptor;
 }
