@@ -1,5 +1,5 @@
 // What a COMMIT has done, where its success or its failure does not say.
-import { layersOf } from '../stores/sql/error-layers.js';
+import { layersOf } from './error-layers.js';
 import { adapterFor } from './adapters/index.js';
 import { Statement } from './statement.js';
 

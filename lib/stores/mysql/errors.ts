@@ -1,4 +1,4 @@
-import { layersOf } from '../sql/error-layers.js';
+import { layersOf } from '../../transactions/error-layers.js';
 
 export const ERRNO = {
   /** MariaDB's `innodb_snapshot_isolation`: the row is newer than the transaction. */

@@ -1,4 +1,4 @@
-import { layersOf } from '../sql/error-layers.js';
+import { layersOf } from '../../transactions/error-layers.js';
 
 export const SQL_STATE = {
   divisionByZero: '22012',
