@@ -4,7 +4,6 @@ import { APP_INTERCEPTOR } from '@nestjs/core';
 import { from, lastValueFrom } from 'rxjs';
 import type { DataSource, EntityManager } from 'typeorm';
 import { withInterceptor } from '../../../docs/snippets/ambient.js';
-import { startContext } from '../../support/apps.js';
 import type { CallSpec } from '../../support/calls.js';
 import { nestjsCls, typeOrmTransactional, type Ambient } from './ambient.js';
 import { MESSAGE, METHOD, ROUTES } from './entry-points.js';
@@ -110,10 +109,11 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
     const db = useDataSource();
     let ambient: Ambient;
     beforeAll(async () => void (ambient = await install(db())));
+    afterAll(() => ambient.uninstall());
 
     const appSpec = async (spec: CallSpec, storeOptions = {}): Promise<CallSpec> => ({
       imports: ambient.imports,
-      module: { ...ambient.options, store: await server().newStore(storeOptions) },
+      module: { store: await server().newStore(storeOptions) },
       ...spec,
     });
 
@@ -133,7 +133,10 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
               if (run === 1) await onFirstRun(ambient.manager());
               return receipt;
             };
-            const spec = { options: { transactional }, [list]: [ambient.Transactional()] };
+            const spec = {
+              options: { transactional, process: 'pay' },
+              [list]: [ambient.Transactional()],
+            };
             return entry.start(handle, await appSpec(spec, storeOptions));
           }
 
@@ -166,7 +169,7 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
           METHOD.start(
             () => pay(ambient.manager()),
             await appSpec({
-              options: { transactional },
+              options: { transactional, process: 'pay' },
               innerDecorators: [ambient.Transactional()],
             }),
           );
@@ -193,7 +196,7 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
           isAmbient: attempt.tx === ambient.manager(),
           isOpen: attempt.tx.queryRunner.isTransactionActive,
         }),
-        await appSpec({ options: { transactional: true } }),
+        await appSpec({ options: { transactional: true, process: 'pay' } }),
       );
       expect(await app.call()).toEqual({ isAmbient: true, isOpen: true });
     });
@@ -235,23 +238,6 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
           });
         });
       });
-    });
-  });
-
-  describe('the boot of an app with a TransactionHost', () => {
-    const db = useDataSource();
-    const warnings = () => logged('warn').filter((line) => line.includes('TransactionHost'));
-
-    it('warns if transactions is not set', async () => {
-      const { imports } = await nestjsCls(db());
-      await startContext({ imports, module: { store: await server().newStore() } });
-      expect(warnings()).toEqual([expect.stringContaining('transactions')]);
-    });
-
-    it('does not warn if it is set', async () => {
-      const { imports, options } = await nestjsCls(db());
-      await startContext({ imports, module: { ...options, store: await server().newStore() } });
-      expect(warnings()).toEqual([]);
     });
   });
 });
