@@ -1,23 +1,10 @@
 import type { TransactionHost } from '@nestjs-cls/transactional';
 import type { IdempotencyOptions } from 'nestjs-idempotency';
 import type { DataSource, EntityManager } from 'typeorm';
-import { runInTransaction } from 'typeorm-transactional';
 
-// #region nestjs-cls
-export const withNestjsCls = (host: TransactionHost): IdempotencyOptions => ({
-  transactions: {
-    run: (work) => host.withTransaction(() => work(host.tx)),
-    current: () => (host.isTransactionActive() ? host.tx : undefined),
-  },
-});
-// #endregion
-
-// #region typeorm-transactional
-export const withTypeOrmTransactional = (db: DataSource): IdempotencyOptions => ({
-  transactions: {
-    run: (work) => runInTransaction(() => work(db.manager)),
-    current: () => (db.manager.queryRunner ? db.manager : undefined),
-  },
+// #region named
+export const withNamedConnection = (orders: TransactionHost): IdempotencyOptions => ({
+  transactions: { run: (work) => orders.withTransaction(() => work(orders.tx)) },
 });
 // #endregion
 
