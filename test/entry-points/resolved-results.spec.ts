@@ -6,7 +6,7 @@ import { ADAPTERS, startContext, startRoute } from '../support/apps.js';
 import { CALLS } from '../support/calls.js';
 import { failureOf, logged } from '../support/tools.js';
 
-const HEADER = { from: 'header' } as const;
+const HEADER = { from: 'header', route: 'POST /things' } as const;
 const JSON_TYPE = 'application/json; charset=utf-8';
 
 const PAY = { process: 'pay' };

@@ -207,7 +207,7 @@ describe.each(PLAIN_SERVERS)('on plain %s', (name) => {
     };
     const handle = async ({ run, res }) => {
       if (run === 1)
-        await new Promise((resolve) => setTimeout(resolve, 1)).then(() => res.status(503));
+        await new Promise((resolve) => setTimeout(resolve, 1)).then(() => void res.status(503));
       else await slow.pass();
       return { run };
     };
@@ -227,9 +227,14 @@ describe('a decorator above @Idempotent()', () => {
   const wrapping =
     (around: (call: () => Promise<unknown>) => unknown): MethodDecorator =>
     (_target, _name, descriptor: PropertyDescriptor) => {
-      descriptor.value = new Proxy(descriptor.value, {
-        apply: (method, self, args) => around(() => method.apply(self, args)),
-      });
+      const method = descriptor.value;
+      descriptor.value = function (...args) {
+        return around(() => method.apply(this, args));
+      };
+      for (const key of Reflect.getMetadataKeys(method)) {
+        Reflect.defineMetadata(key, Reflect.getMetadata(key, method), descriptor.value);
+      }
+      Object.defineProperty(descriptor.value, 'name', { value: method.name });
     };
 
   it.each(HANDLERS.filter(({ kind }) => !/middleware|plugin/.test(kind)))(

@@ -45,7 +45,8 @@ export function describeGolden(scenarios: Record<string, Scenario>) {
         // A step's name has two forms, and every version reads both.
         const mayDiffer = isRandom || key.includes(':slot:');
         writes.push({
-          key,
+          // A route's default process was its handler's name, which is now only read.
+          key: key.replace('ALL%0020%002fthings', 'Things.create'),
           fingerprint: given.fingerprint,
           record: mayDiffer ? expect.any(String) : withoutContext(record).toString('base64'),
         });

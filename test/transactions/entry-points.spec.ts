@@ -136,7 +136,7 @@ describeWith(['postgres'], 'transactional', () => {
     expect(counted).toBe(1);
   });
 
-  it('joins the transaction of the protected call that it is in, or warns if it does not say', async () => {
+  it('joins the transaction of the protected call that it is in, or is refused if it does not say', async () => {
     const { service } = await startContext({ module: { store: await newStore() } });
     const book = (key, inner) =>
       service.execute(key, ({ tx }) => write(tx).then(() => 1), { ...inner, process: 'book' });
@@ -148,26 +148,22 @@ describeWith(['postgres'], 'transactional', () => {
     );
     await service.execute('outer', () => book('a', options), { process: 'default', ...options });
     expect({ rows: await rows(), warnings: logged('warn') }).toEqual({ rows: 1, warnings: [] });
-    await service.execute('other', () => service.execute('b', () => 1, { process: 'mail' }), {
-      process: 'default',
-      ...options,
-    });
-    expect(logged('warn')).toEqual([expect.stringMatching(/mail runs inside a transaction/)]);
+    const mail = () => service.execute('b', down, { process: 'mail' });
+    await expect(
+      service.execute('other', mail, { process: 'default', ...options }),
+    ).rejects.toThrow('mail runs inside a transaction');
   });
 
-  it('warns once of a step that does not say whether it is transactional', async () => {
+  it('refuses a step that does not say whether it is transactional, before it runs', async () => {
     const { service } = await startContext({ module: { store: await newStore(), ...options } });
-    await service.execute(
-      'a',
-      (attempt) => attempt.step('mail', () => 1, { transactional: false }),
-      { process: 'default' },
-    );
-    expect(logged('warn')).toEqual([]);
-    for (const key of 'bc')
-      await service.execute(key, (attempt) => attempt.step('mail', () => 1), {
-        process: 'default',
+    let mails = 0;
+    const mail = (key, said?) =>
+      service.execute(key, (attempt) => attempt.step('mail', () => ++mails, said), {
+        process: 'pay',
       });
-    expect(logged('warn')).toEqual([expect.stringContaining('would outlive a rollback')]);
+    await mail('a', { transactional: false });
+    await expect(mail('b')).rejects.toThrow('would outlive a rollback');
+    expect(mails).toBe(1);
   });
 
   it('stops the boot where the handler sends its own response', async () => {

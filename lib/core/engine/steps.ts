@@ -1,5 +1,6 @@
 import type { Call } from './call.js';
 import { isRefusal, refuse, saysTryAgain } from '../errors.js';
+import type { Enclosure } from './enclosure.js';
 import { claimFor } from './engine.js';
 import { DONE } from './record.js';
 import type { Run } from './run.js';
@@ -25,10 +26,19 @@ export class Steps {
     private readonly attempt: Pick<Run, 'call' | 'refuseIfCompletedElsewhere'>,
   ) {}
 
-  async run<T>(name: string, fn: () => T | Promise<T>, type?: Class): Promise<T> {
+  async run<T>(
+    name: string,
+    fn: () => T | Promise<T>,
+    type?: Class,
+    enclosure?: Enclosure,
+  ): Promise<T> {
     await this.enter(name);
+    const start: Work<T>['run'] = (attempt) => {
+      if (enclosure) attempt.encloseIn(enclosure);
+      return this.start(fn);
+    };
     const work: Work<T> = {
-      ...valueWork(this.values, () => this.start(fn), { type }),
+      ...valueWork(this.values, start, { type }),
       outcomeOf: (value, step) => this.outcomeOf(value, step, type),
     };
     return (await this.perform(below(this.attempt.call, 'step', name), work)).value;

@@ -11,6 +11,8 @@ import type { ClaimControl, Outcome } from './work.js';
 /** An open transaction is asked after this often, so that a rollback frees its key within a second. */
 const WATCH_BACKOFF = { retries: Infinity, interval: 10, multiplier: 2, maxInterval: 250 };
 
+const CLAIM_LOST = { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' } as const;
+
 /**
  * `none`: no transaction has a say. `by hand`: `completeIn` has written the record, and the work goes
  * on. `aborted`: that write was refused, which dooms the transaction.
@@ -41,11 +43,11 @@ export class TransactionLink implements ClaimControl {
   ) {}
 
   /** Follows work that runs inside a transaction, and gives what its caller is to wait for. */
-  follow<T>(work: Promise<T>, isOwn: boolean): Promise<T> {
+  follow<T>(work: Promise<T>, isOwn: boolean, isOutlived: () => boolean): Promise<T> {
     this.isOwn = isOwn;
     const noteEnd = (): void => {
       this.runningWork = undefined;
-      if (this.stage === 'none') this.stage = 'rolled back';
+      if (this.stage === 'none' && !isOutlived()) this.stage = 'rolled back';
       if (this.stage === 'by hand') this.stage = 'open';
     };
     this.runningWork = work.then(noteEnd, noteEnd);
@@ -126,8 +128,13 @@ export class TransactionLink implements ClaimControl {
     const isWaiting = outcome.record && this.stage === 'none' && this.isEnclosed && !this.verdict;
     if (!isWaiting) return this.settle(outcome);
     this.pendingCommit = new Promise((resolve) => {
-      this.onVerdict = (): Promise<boolean> =>
-        this.settle(outcome).finally(() => resolve(this.verdict === 'stands'));
+      this.onVerdict = async (): Promise<boolean> => {
+        const isOurs = await this.settle(outcome);
+        // The entry point has ended by now, and cannot report this refusal.
+        if (!isOurs) this.gateway.reporter.emit?.(this.run.call, CLAIM_LOST);
+        resolve(this.verdict === 'stands');
+        return isOurs;
+      };
     });
     return Promise.resolve(true);
   }
@@ -163,12 +170,15 @@ export class TransactionLink implements ClaimControl {
     return true;
   }
 
-  /** The caller's transaction ends in its own time, and tells nobody. */
+  /** The caller's transaction ends in its own time. Unless an enclosure tells of that, the store is asked until it has. */
   private async watch(outcome: Outcome): Promise<boolean> {
+    let settling: Promise<boolean> | undefined;
+    const settle = (): Promise<boolean> => (settling ??= this.settle(outcome));
     const isDecided = async (): Promise<boolean> => (await this.fate()) !== 'open';
+    this.onVerdict = async (): Promise<boolean> => !(await isDecided()) || settle();
     await retry(this.gateway.pauses, this.run.call.policy.maxRunTime, isDecided, WATCH_BACKOFF);
     if (this.stage === 'open') this.run.end();
-    else await this.settle(outcome);
+    else await settle();
     return this.stage === 'committed';
   }
 

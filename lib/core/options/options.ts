@@ -315,13 +315,13 @@ export interface CallContext {
 export interface TransactionOptions {
   /**
    * Opens a transaction, calls `work` with it, and commits if `work` resolves. Return its promise.
-   * @default a transaction of the store's own driver
+   * @default a transaction of @nestjs-cls/transactional or typeorm-transactional, or else of the store's own driver
    */
   run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
   /**
    * Gives the transaction that the caller is already in, or `undefined`. A protected call joins
    * that transaction. Provider methods and service calls have no `context`.
-   * @default the app's own transactions are not joined
+   * @default only those of @nestjs-cls/transactional and typeorm-transactional are found
    */
   current?(context?: CallContext): unknown;
 }
@@ -335,7 +335,7 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
   store?: IdempotencyStore;
   /**
    * Set this to use an ORM's transactions, or to join those that the app opens itself.
-   * @default `transactional` work uses the store's own driver
+   * @default the app's transaction library if it is known, or else the store's own driver
    */
   transactions?: TransactionOptions;
   /**

@@ -9,6 +9,7 @@ import {
   countModulesProviding,
   guardEarlierInterceptors,
   providersOf,
+  whenInstancesExist,
 } from '../internals/container.js';
 import { watchServers } from '../internals/rpc-servers.js';
 import { bindCalls } from './bind.js';
@@ -39,6 +40,9 @@ export async function discoverHandlers(
   if (registry.handlers.some(({ route, origin }) => route || origin.source === 'graphql')) {
     keepJsonBodies(runtime);
   }
+  whenInstancesExist(application, () =>
+    runtime.transactor.findLibraries(providersOf(modules).map(({ instance }) => instance)),
+  );
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchServers(modules);
   }

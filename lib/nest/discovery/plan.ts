@@ -127,9 +127,10 @@ export function planHandler(
   const handler: Handler = {
     ...rules,
     member,
-    usesTransactions:
-      rules.settings.transactional === true ||
-      runtime.configuration.options.transactions?.current !== undefined,
+    // A getter, since a library's connection may be a provider that does not exist yet.
+    get usesTransactions() {
+      return rules.settings.transactional === true || runtime.transactor.mayFindTransactions;
+    },
     route: route ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
     isHostBound: Boolean(hostOf(host, method)),
     hasManyPatterns: areManyPatterns(patternsOf(method)),
