@@ -119,7 +119,7 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
     });
   });
 
-  it('replays an imported key to its owner for any request, and to nobody else', async () => {
+  it('replays an imported key to its owner for any request to its route, and to nobody else', async () => {
     await (await startInstance('old')).order('key');
     await startScript().run();
     const { order } = await startInstance('new');
@@ -128,7 +128,7 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
       otherPath: (await order('key', { path: '/things/1' })).replayed,
       otherUser: (await order('key', { user: 'bob' })).replayed,
       otherTenant: (await order('key', { tenant: 'globex' })).replayed,
-    }).toEqual({ otherBody: true, otherPath: true, otherUser: false, otherTenant: false });
+    }).toEqual({ otherBody: true, otherPath: false, otherUser: false, otherTenant: false });
   });
 
   it('keeps the time that each key had left', async () => {

@@ -122,6 +122,7 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
 
   it('warns of one node of a Cluster that evicts', async () => {
     await ask(nodes[2].port, 'config', 'set', 'maxmemory-policy', 'allkeys-lru');
+    await ask(nodes[2].port, 'config', 'set', 'maxmemory', '1gb');
     const store = storeOn(await connected(createCluster({ rootNodes: rootNodes() })));
     expect(await warningsOf(store)).toEqual([expect.stringContaining('allkeys-lru')]);
   });

@@ -160,7 +160,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
         async (attempt) => {
           await heir.execute('key', (other) => pay(other, 'heir'), { process: 'default' });
           return transact((tx) =>
-            attempt.completeIn(tx, 'late').catch((thrown) => (error = thrown)),
+            attempt.completeIn(tx, 'late').catch((thrown) => void (error = thrown)),
           );
         },
         { process: 'default' },
@@ -319,7 +319,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
     it('works in a decorated consumer', async () => {
       @Injectable()
       class Consumer {
-        @Idempotent({ key: 'id' })
+        @Idempotent({ key: 'id', process: 'consume' })
         async consume(_message, @CurrentAttempt() attempt?) {
           return pay(attempt).then(down);
         }

@@ -32,7 +32,10 @@ async function runsOn(store) {
 describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with two shards', () => {
   let shards: Server[], proxy: Server;
   beforeAll(async () => {
-    shards = await Promise.all([startRedis(), startRedis(['--maxmemory-policy', 'allkeys-lru'])]);
+    shards = await Promise.all([
+      startRedis(),
+      startRedis(['--maxmemory-policy', 'allkeys-lru', '--maxmemory', '1gb']),
+    ]);
     proxy = await startTwemproxy(shards);
   });
 
@@ -142,7 +145,10 @@ describeWith(['redis-server'], 'RedisStore on one server', () => {
     const user = { username: 'app', password: 'secret', enableReadyCheck: false };
     const store = storeOn(new Redis({ ...at(server), ...user }));
     expect({ advice: await warningsOf(store), calls: await scriptCallsFor40(store) }).toEqual({
-      advice: [expect.stringContaining('Allow INFO')],
+      advice: [
+        expect.stringContaining('does not tell its eviction policy'),
+        expect.stringContaining('Allow INFO'),
+      ],
       calls: 40,
     });
   });

@@ -150,27 +150,28 @@ describeWith(['redis-server'], 'RedisStore', () => {
     await seen('complete');
   });
 
+  const EVICTS = ['--maxmemory-policy', 'volatile-lru', '--maxmemory', '1gb'];
+
   it.each([{}, { replyMapping: 'resp3' } as const])(
-    'warns at boot if Redis may evict (%j)',
+    'stops the boot if Redis evicts, unless that is allowed (%j)',
     async (options) => {
-      await appOn(
-        new Redis({ ...at(await startRedis(['--maxmemory-policy', 'volatile-lru'])), ...options }),
+      const evicting = { ...at(await startRedis(EVICTS)), ...options };
+      await expect(appOn(new Redis(evicting))).rejects.toThrow(
+        /volatile-lru.*noeviction.*allowEviction/,
       );
-      expect(await until('the warning', () => logged('warn')[0])).toMatch(
-        /volatile-lru.*noeviction/,
-      );
+      const { call } = await appOn(new Redis(evicting), { allowEviction: true });
+      expect({ value: await call(), warnings: logged('warn') }).toEqual({ value: 1, warnings: [] });
     },
   );
 
-  it('stops a strict boot if Redis may evict', async () => {
-    const client = new Redis(at(await startRedis(['--maxmemory-policy', 'volatile-lru'])));
-    await expect(appOn(client, {}, { strict: true })).rejects.toThrow('noeviction');
+  it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
+    const managed = await startRedis([...EVICTS, '--rename-command', 'CONFIG', '']);
+    await expect(appOn(new Redis(at(managed)))).rejects.toThrow('volatile-lru');
   });
 
-  it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
-    const flags = ['--maxmemory-policy', 'allkeys-lru', '--rename-command', 'CONFIG', ''];
-    const { store } = await appOn(new Redis(at(await startRedis(flags))));
-    expect(await warningsOf(store)).toEqual([expect.stringContaining('allkeys-lru')]);
+  it('boots under any policy if there is no memory limit', async () => {
+    const { store } = await appOn(new Redis(at(await startRedis(EVICTS.slice(0, 2)))));
+    expect(await warningsOf(store)).toEqual([]);
   });
 
   it('stays quiet about a server that evicts nothing', async () => {

@@ -84,7 +84,10 @@ describeWith(['postgres'], 'transactional', () => {
   );
 
   it.each(CALLS)('gives a transaction to $kind that has no key', async ({ start }) => {
-    const app = await start(thirdTimeLucky, { options, module: { store: await newStore() } });
+    const app = await start(thirdTimeLucky, {
+      options: { ...options, required: false },
+      module: { store: await newStore() },
+    });
     for (const _failure of [1, 2]) await failureOf(app.call({}));
     expect({ value: await app.call({}), rows: await rows() }).toEqual({
       value: { run: 3 },

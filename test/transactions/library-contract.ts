@@ -110,7 +110,7 @@ function openedCases(rig: Rig) {
     const { service } = await rig.startApp();
     const runs = { plain: 0, transactional: 0 };
     const steps = async (attempt: Attempt) => {
-      await attempt.step('charge', () => ++runs.plain);
+      await attempt.step('charge', () => ++runs.plain, { transactional: false });
       return attempt.step('book', (tx) => (runs.transactional++, rig.pay(tx)), transactional);
     };
     const error = await failureOf(
@@ -309,7 +309,7 @@ function postgresCases(rig: Rig) {
     (statement: string) =>
     async ({ tx }: Attempt) => {
       await rig.pay(tx);
-      await rig.client.execute(tx, statement, { process: 'default' });
+      await rig.client.execute(tx, statement);
       return 'receipt';
     };
 

@@ -21,7 +21,7 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
       const collide = async ({ tx }: Attempt) => {
         await rig.pay(tx);
         await server().pool.query(credit);
-        await rig.client.execute(tx, credit, { process: 'default' });
+        await rig.client.execute(tx, credit);
       };
       expect(
         await describeFailure(
@@ -52,7 +52,7 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
         'key',
         async ({ tx }: Attempt) => {
           await rig.pay(tx);
-          await rig.client.execute(tx, 'SELECT amount FROM balances', { process: 'default' });
+          await rig.client.execute(tx, 'SELECT amount FROM balances');
         },
         { process: 'default', ...transactional },
       );
@@ -64,9 +64,7 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
       const { service } = await rig.startApp();
       await expectOnce(rig, service, async (attempt: Attempt) => {
         await rig.pay(attempt.tx);
-        await rig.client.execute(attempt.tx, 'SET LOCAL search_path = tenant', {
-          process: 'default',
-        });
+        await rig.client.execute(attempt.tx, 'SET LOCAL search_path = tenant');
         return attempt.step('book', () => 'receipt', { transactional: true });
       });
     });

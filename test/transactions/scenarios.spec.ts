@@ -67,7 +67,7 @@ function openedCases(rig: Rig, library: Library) {
     const { service } = await rig.startApp(small.options);
     let charges = 0;
     const chargeAndPay = async (attempt: Attempt) => {
-      await attempt.step('charge', () => ++charges);
+      await attempt.step('charge', () => ++charges, { transactional: false });
       await small.insert(attempt.tx, attempt.key!);
     };
     await Promise.all(
@@ -134,7 +134,7 @@ function isolationCases(rig: Rig, { isolationLevels }: Database) {
       const { service } = await rig.startAppAt(level);
       const pay = async (attempt: Attempt) => {
         await rig.pay(attempt.tx, 'first');
-        await attempt.step('charge', () => 'charged');
+        await attempt.step('charge', () => 'charged', { transactional: false });
         return attempt.step('book', (tx) => rig.pay(tx, 'step'), { transactional: true });
       };
       expect({

@@ -1,19 +1,67 @@
-import { expect, it } from '@jest/globals';
+import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
+import { beforeAll, describe, expect, it } from '@jest/globals';
+import { Queue } from 'bullmq';
+import { Idempotent } from 'nestjs-idempotency';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
 import { startContext } from '../../support/apps.js';
-import { down, logged } from '../../support/tools.js';
+import { LOOPBACK, until } from '../../support/servers/process.js';
+import { startRedis } from '../../support/servers/redis.js';
+import { afterTest, describeWith } from '../../support/tools.js';
 
-const FailingCommit: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
-  descriptor.value = new Proxy(descriptor.value, {
-    apply: (method, self, args) => method.apply(self, args).then(down),
+describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
+  let connection: { host: string; port: number };
+  beforeAll(async () => void (connection = { host: LOOPBACK, port: (await startRedis()).port }));
+
+  describe.each([
+    ['@IdempotentJob', IdempotentJob],
+    ['@Idempotent', Idempotent],
+  ])('under %s', (_name, Protect) => {
+    async function start(options = {}) {
+      const [name, runs] = [crypto.randomUUID(), new Array<string>()];
+      @Processor(name)
+      class Orders extends WorkerHost {
+        @Protect({ key: 'data.orderId', process: 'orders', ...options }) async process(job) {
+          runs.push(job.data.label);
+        }
+      }
+      const imports = [BullModule.forRoot({ connection }), BullModule.registerQueue({ name })];
+      const { service } = await startContext({ imports, providers: [Orders] });
+      const queue = new Queue(name, { connection });
+      afterTest(() => queue.close());
+      async function run(...jobs: [name: string, label: string, data?: object][]) {
+        for (const [job, label, data] of jobs) await queue.add(job, { orderId: 1, label, ...data });
+        await until('the jobs', async () => (await queue.getCompletedCount()) === jobs.length);
+        return runs;
+      }
+      return { service, run };
+    }
+
+    it("runs each job's name once, and once for each tenant", async () => {
+      const { run } = await start();
+      expect(
+        await run(
+          ['ship', 'ship'],
+          ['refund', 'refund'],
+          ['ship', 'again'],
+          ['ship', "a tenant's", { tenantId: 'a' }],
+        ),
+      ).toEqual(['ship', 'refund', "a tenant's"]);
+    });
+
+    it('skips a job whose key is stored with no name', async () => {
+      const { run, service } = await start();
+      await service.execute(1, () => 'shipped', { process: 'orders' });
+      expect(await run(['ship', 'old'], ['ship', 'new', { orderId: 2 }])).toEqual(['new']);
+    });
+
+    it('runs a job that has no key', async () => {
+      const { run } = await start();
+      expect(await run(['ship', 'keyless', { orderId: null }])).toEqual(['keyless']);
+    });
+
+    it("compares a job's data under fingerprint: true", async () => {
+      const { run } = await start({ fingerprint: true });
+      expect(await run(['ship', 'same'], ['ship', 'same'])).toEqual(['same']);
+    });
   });
-};
-
-it('a decorator whose commit may fail is warned of above @IdempotentJob(), whose own wrapper is not', async () => {
-  class Worker {
-    @IdempotentJob({ key: 'id' }) async alone() {}
-    @FailingCommit @IdempotentJob({ key: 'id' }) async wrapped() {}
-  }
-  await startContext({ providers: [Worker] });
-  expect(logged('warn')).toEqual([expect.stringMatching(/wraps Worker\.wrapped/)]);
 });

@@ -56,7 +56,22 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     },
   );
 
-  must('rejects a message with no key, and handles the next', async (stage, adapter) => {
+  const isLastCopy = ({ adapter }) => adapter.redelivery === 'nobody';
+
+  mustOn(
+    SUBJECTS.filter(isLastCopy),
+    'runs a message with no key that nobody would keep',
+    async (stage) => {
+      await stage.send('keyless', { hasKey: false });
+      await stage.seen('effect', 'keyless');
+      expect(await stage.finish()).toEqual(handled(['keyless']));
+      expect(stage.log()).toMatch(/could not deduplicate.*key is required/);
+    },
+  );
+
+  const KEPT = SUBJECTS.filter((each) => !isLastCopy(each));
+
+  mustOn(KEPT, 'rejects a message with no key, and handles the next', async (stage, adapter) => {
     const { triesBeforeDead = 1, redelivery } = adapter;
     await stage.send('keyless', { hasKey: false });
     await stage.seen('rejected', '');

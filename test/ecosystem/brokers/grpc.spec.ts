@@ -13,7 +13,7 @@ import {
   type RefusalCode,
 } from 'nestjs-idempotency';
 import { concatAll, count, map, tap } from 'rxjs';
-import { decorateMethod, observe, rootModule } from '../../support/apps.js';
+import { decorateMethod, observe, rootModule, startContext } from '../../support/apps.js';
 import { useLedger } from '../../support/ledger.js';
 import { freePort, LOOPBACK, until } from '../../support/servers/process.js';
 import { startProxy } from '../../support/servers/proxy.js';
@@ -30,8 +30,9 @@ import {
 
 const protoPath = 'test/ecosystem/brokers/payments.proto';
 
-function metadataWith(key) {
+function metadataWith(key, headers = {}) {
   const metadata = new Metadata();
+  for (const [name, value] of Object.entries(headers)) metadata.set(name, String(value));
   if (key) metadata.set('idempotency-key', key);
   return metadata;
 }
@@ -63,23 +64,10 @@ async function serve(Payments, { loader = {}, module = {} } = {}) {
     ...observe(app.get(IdempotencyService)),
     client,
     proxy,
-    pay: (key, payment = {}) => ask((done) => client.pay(payment, metadataWith(key), done)),
+    pay: (key, payment = {}, headers = {}) =>
+      ask((done) => client.pay(payment, metadataWith(key, headers), done)),
     payMany: (key) => ask((done) => client.payMany(metadataWith(key), done).end({})),
   };
-}
-
-async function start(streamOptions = {}) {
-  const counter = { runs: 0 };
-  @Controller()
-  class Payments {
-    @GrpcMethod() @Idempotent() pay() {
-      return { run: ++counter.runs };
-    }
-    @GrpcStreamCall() @Idempotent(streamOptions) payMany(call, callback) {
-      call.on('end', () => callback(null, { run: ++counter.runs })).resume();
-    }
-  }
-  return serve(Payments);
 }
 
 function startUnary({ options = {}, work = (): unknown => undefined, ...spec }) {
@@ -95,19 +83,46 @@ function startUnary({ options = {}, work = (): unknown => undefined, ...spec }) 
 }
 
 it('takes a key that a proxy has repeated in the metadata for the same key', async () => {
-  const app = await start();
+  const app = await startUnary({});
   for (const key of ['k1', 'k1,k1', 'k1, k1']) expect(await app.pay(key)).toEqual({ run: 1 });
 });
 
-it('warns at boot of a @GrpcStreamCall() handler, which still answers', async () => {
-  const app = await start();
-  expect(logged('warn')).toEqual([expect.stringMatching(/Payments\.payMany is not protected/)]);
-  expect(await app.payMany('k1')).toEqual({ run: 1 });
+it('stops the boot for a @GrpcStreamCall() handler', async () => {
+  @Controller()
+  class Payments {
+    @GrpcStreamCall() @Idempotent() payMany() {}
+  }
+  await expect(startContext({ controllers: [Payments] })).rejects.toThrow('@GrpcStreamCall()');
 });
 
-it('claims no key for one that has a key option, since its failure would be recorded as done', async () => {
-  const app = await start({ key: (call) => call.metadata.get('idempotency-key')[0] });
-  for (const run of [1, 2]) expect(await app.payMany('k1')).toEqual({ run });
+describe('a second caller with the same key', () => {
+  const as = (token, more = {}) => ({ authorization: token, traceparent: Math.random(), ...more });
+
+  it.each([
+    ['another payload', { amount: 2 }, as('ann')],
+    ['other credentials', { amount: 1 }, as('bob')],
+    ['another tenant', { amount: 1 }, as('ann', { 'x-tenant-id': 'b' })],
+  ])("does not get the first one's reply with %s", async (difference, payment, headers) => {
+    const app = await startUnary({});
+    const first = () => app.pay('order-1', { amount: 1 }, as('ann', { 'x-tenant-id': 'a' }));
+    await first();
+    const { details } = await failureOf(
+      app.pay('order-1', payment, { 'x-tenant-id': 'a', ...headers }),
+    );
+    expect({ details, retry: await first() }).toEqual({
+      details: expect.stringContaining(difference),
+      retry: { run: 1 },
+    });
+  });
+
+  it.each([
+    ['a random key', crypto.randomUUID(), {}],
+    ['a scope', 'order-1', { scope: () => 'ann' }],
+  ])('is a retry with a refreshed token under %s', async (_name, key, options) => {
+    const app = await startUnary({ options });
+    await app.pay(key, {}, as('old'));
+    expect(await app.pay(key, {}, as('new'))).toEqual({ run: 1 });
+  });
 });
 
 describe('a refusal', () => {

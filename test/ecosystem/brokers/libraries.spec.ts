@@ -1,6 +1,9 @@
 // What is particular to @golevelup/nestjs-rabbitmq and @ssut/nestjs-sqs.
-import { expect } from '@jest/globals';
+import { expect, it } from '@jest/globals';
+import { Idempotent } from 'nestjs-idempotency';
+import { startContext } from '../../support/apps.js';
 import { describeWith } from '../../support/tools.js';
+import { loadNestjsSqs } from './adapters/sqs.js';
 import type { Stage } from './stage.js';
 import { handled, programsFor, subject, useBrokers } from './suite.js';
 
@@ -14,7 +17,6 @@ const subjects = {
   deadLetters: await rabbit('deadLetters'),
   dropsErrors: await rabbit('dropsErrors'),
   timesOut: await rabbit('timesOut'),
-  batch: await rabbit('batch'),
   batchInModule: await rabbit('batchInModule'),
   optionalKey: await sqs('optionalKey'),
   returnsEntity: await sqs('returnsEntity'),
@@ -27,6 +29,14 @@ async function sendTwice(stage: Stage) {
   await stage.seen('complete', 'a');
   await stage.send('a');
 }
+
+it('a handler of batches stops the boot', async () => {
+  const { SqsMessageHandler } = loadNestjsSqs();
+  class Batches {
+    @SqsMessageHandler('orders', true) @Idempotent({ key: '0.MessageId' }) async handle() {}
+  }
+  await expect(startContext({ providers: [Batches] })).rejects.toThrow('cannot protect a batch');
+});
 
 describeWith(programsFor(BROKERS), 'a consumer', () => {
   const must = useBrokers(BROKERS);
@@ -93,10 +103,6 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
   must([subjects.batchInModule], "takes no message's key for its whole batch", async (stage) => {
     for (const id of 'ab') await stage.send(id);
     await stage.waitFor('the dead letters', async () => (await stage.queue.countDead!()) === 2);
-    expect(stage.log()).toContain('Plain.handle cannot protect a batch');
-  });
-
-  must([subjects.batch], 'is warned of one key for a batch', async (stage) => {
     expect(stage.log()).toContain('Plain.handle cannot protect a batch');
   });
 

@@ -54,7 +54,8 @@ const app = await adapter.consume({
   url,
   queue,
   port,
-  options: { required: true, process: 'contract' },
+  // By default a request is refused after a crash, or if it comes again with another plan.
+  options: { required: true, process: 'contract', onAbandoned: 'retry', fingerprint: false },
   root: root as never,
   work,
   noteRejoin: () => report({ type: 'rejoin' }),

@@ -3,13 +3,13 @@ import { ApolloDriver } from '@nestjs/apollo';
 import { UseGuards } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
 import { GqlExecutionContext, GraphQLModule, Mutation, Query, Resolver } from '@nestjs/graphql';
-import { CurrentAttempt, Idempotent, MemoryStore } from 'nestjs-idempotency';
+import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
 import { catchError, of } from 'rxjs';
 import { AT, collect } from '../../on-call/support.js';
 import { ADAPTERS, startApp, startContext } from '../../support/apps.js';
 import { typed } from '../../support/client.js';
 import { numbered } from '../../support/entry-points.js';
-import { failureOf, gate, logged, pretendProduction } from '../../support/tools.js';
+import { failureOf, gate, logged } from '../../support/tools.js';
 import { MUTATION, startMutation } from './mutation.js';
 
 const typeDefs = `
@@ -78,8 +78,41 @@ describe.each(ADAPTERS)('a mutation on %s', (adapter) => {
     for (const _again of [1, 2]) {
       expect(await ask(twice)).toEqual({ data: { a: { run: 1 }, b: { run: 2 } } });
     }
-    await service.forget('key-1', { process: 'Payments.pay', field: 'b' });
+    await service.forget('key-1', { process: 'pay', field: 'b' });
     expect(await ask(twice)).toEqual({ data: { a: { run: 1 }, b: { run: 3 } } });
+  });
+
+  it('takes the argument as its whole key, under any alias', async () => {
+    const { ask, service } = await start();
+    const pay = (alias) => `${alias}: pay(idempotencyKey: "arg") { run }`;
+    expect([
+      await ask(`mutation { ${pay('a')} }`),
+      await ask(`mutation { ${pay('b')} ${pay('c')} }`),
+    ]).toEqual([{ data: { a: { run: 1 } } }, { data: { b: { run: 1 }, c: { run: 1 } } }]);
+    expect(await collect(service.list())).toMatchObject([{ process: 'pay', field: 'pay' }]);
+  });
+
+  it('stays under the name of its method and its alias, if its key is stored there', async () => {
+    const { ask, service } = await start({ fingerprint: false });
+    const lookup = { process: 'Payments.pay', field: 'a' };
+    await service.resolve('arg', { value: { run: 0 } }, lookup);
+    expect(await ask('mutation { a: pay(idempotencyKey: "arg") { run } }')).toEqual({
+      data: { a: { run: 0 } },
+    });
+  });
+
+  it.each([
+    ['x-channel-id', { 'x-user': 'ann' }],
+    ['vendure-token', {}],
+  ])('keeps apart the callers of two channels: %s', async (name, signedIn) => {
+    const { ask } = await start();
+    const pay = (channel) =>
+      ask('mutation { pay { run } }', { headers: { ...signedIn, [name]: channel } });
+    expect([await pay('a'), await pay('b'), await pay('a')]).toMatchObject([
+      { data: { pay: { run: 1 } } },
+      { errors: [{ extensions: { code: 'IDEMPOTENCY_KEY_REUSED' } }] },
+      { data: { pay: { run: 1 } } },
+    ]);
   });
 
   it('keeps users apart, and credentials where there is no user', async () => {
@@ -172,19 +205,6 @@ it("lists a mutation's key with its field", async () => {
     field: 'create',
     found: 'completed',
   });
-});
-
-it('warns in production of callers who share a namespace', async () => {
-  pretendProduction();
-  await (await startMutation(numbered, { module: { store: new MemoryStore() } })).call();
-  expect(logged('warn')).toEqual([
-    expect.stringMatching(/Things\.create.*share one namespace.*Set scope/),
-  ]);
-});
-
-it('warns that wait has no effect by default', async () => {
-  await startMutation(numbered, { options: { wait: { retries: 1 } } });
-  expect(logged('warn')).toEqual([expect.stringContaining('The wait option has no effect')]);
 });
 
 it('takes a GqlExecutionContext in willReplay, and replays though the record then goes', async () => {

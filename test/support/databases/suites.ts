@@ -49,16 +49,11 @@ export class Rig<Tx = unknown> {
   }
 
   asCaller(work: Work<Tx>, isolation?: Isolation) {
-    return this.client.transaction(
-      (tx) => callers.run(tx, work, { process: 'default', ...tx }),
-      isolation,
-    );
+    return this.client.transaction((tx) => callers.run(tx, work, tx), isolation);
   }
 
   asCallerInSavepoint(outer: Tx, work: Work<Tx>) {
-    return this.client.savepoint(outer, (tx) =>
-      callers.run(tx, work, { process: 'default', ...tx }),
-    );
+    return this.client.savepoint(outer, (tx) => callers.run(tx, work, tx));
   }
 
   /** Writes one effect, and gives a receipt. */

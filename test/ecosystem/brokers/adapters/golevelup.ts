@@ -78,4 +78,3 @@ export const dropsErrors = handling({
   config: { errorBehavior: 'ACK' },
   options: { onConflict: 'reject', retryAfter: '2s' },
 });
-export const batch = handling({ config: { batchOptions: { size: 2 } }, options: { key: '0.id' } });
