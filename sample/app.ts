@@ -30,7 +30,7 @@ const idempotency = IdempotencyModule.forRootAsync({
   useFactory: ({ store, database }: Connections) => ({
     store,
     transactions: database && { run: (work) => database.transaction(work) },
-    strict: true, // refuse what may give a wrong result, such as a call with no tenant
+    strict: true, // refuse a call that has no shop
     tenant: shopOf, // two shops may use the same key
     scope: false, // a key belongs to the whole shop, and not to one of its users
     lease: config.lease,

@@ -61,7 +61,7 @@ export class AdminController {
     const charged = await findCharge(this.provider.url, providerKey);
     if (!charged) {
       // The provider has no charge, so let the retry run. Keys of orders and webhooks also reach
-      // this branch. That is safe here, because they use onAbandoned: 'retry'.
+      // this branch. That is safe here, because an order writes nothing and a webhook is transactional.
       const options = { ...at, ifState: 'abandoned', keepSteps: true } as const;
       if (!(await this.idempotency.forget(ref, options))) throw refusal;
       return { outcome: 'forgotten' };

@@ -14,6 +14,7 @@ export async function importKeys(
   redis: Redis,
   idempotency: Pick<Idempotency, 'resolve'>,
   prefix: string,
+  route: string,
   parse: (name: string, text: string) => OldKey,
 ) {
   const report = { imported: 0, unfinished: [] as string[] };
@@ -28,7 +29,7 @@ export async function importKeys(
         continue;
       }
       const ttl = timeLeft === -1 ? '24h' : `${timeLeft + 1}ms`; // -1: it never expires
-      const lookup = { from: 'header', tenant, scope, ttl } as const;
+      const lookup = { from: 'header', route, tenant, scope, ttl } as const;
       if (await idempotency.resolve(key, { response }, lookup)) report.imported++;
     }
   }

@@ -21,8 +21,7 @@ class OrdersController {
       useFactory: async () => {
         const store = new PostgresStore(process.env.DATABASE_URL);
         await store.migrate(); // creates the library's own tables
-        // `scope` says whose key it is. Leave it out if your guard sets request.user.id.
-        return { store, strict: true, scope: 'headers.x-api-key' };
+        return { store };
       },
     }),
   ],

@@ -5,6 +5,6 @@ import { importKeys, parseOwnKey } from './migrate.js';
 
 const redis = new Redis(process.env.REDIS_URL!);
 const idempotency = createIdempotency({ store: new RedisStore(redis, { prefix: 'orders:' }) });
-console.log(await importKeys(redis, idempotency, 'idempotency:', parseOwnKey));
+console.log(await importKeys(redis, idempotency, 'idempotency:', 'POST /orders', parseOwnKey));
 await idempotency.close();
 redis.disconnect();

@@ -8,7 +8,7 @@ import { PostgresStore } from 'nestjs-idempotency/postgres';
       useFactory: async () => {
         const store = new PostgresStore(process.env.DATABASE_URL);
         await store.migrate(); // creates the library's own tables
-        return { store, strict: true };
+        return { store };
       },
     }),
   ],

@@ -7,6 +7,6 @@ export const idempotencyModule = IdempotencyModule.forRootAsync({
   useFactory: async (db: DataSource) => {
     const store = new PostgresStore(process.env.DATABASE_URL);
     await store.migrate(); // creates the library's own tables
-    return { store, strict: true, transactions: { run: (work) => db.transaction(work) } };
+    return { store, transactions: { run: (work) => db.transaction(work) } };
   },
 });

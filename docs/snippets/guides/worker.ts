@@ -5,7 +5,7 @@ import type { PoolClient } from 'pg';
 
 const store = new PostgresStore(process.env.DATABASE_URL);
 await store.migrate(); // creates the library's own tables
-export const idempotency = createIdempotency({ store, strict: true });
+export const idempotency = createIdempotency({ store });
 // #endregion
 
 // #region execute

@@ -15,7 +15,7 @@ function tenantOf(context?: CallContext) {
       useFactory: async () => {
         const store = new PostgresStore(process.env.DATABASE_URL);
         await store.migrate(); // creates the library's own tables
-        return { store, strict: true, tenant: tenantOf };
+        return { store, tenant: tenantOf };
       },
     }),
   ],
