@@ -2,10 +2,9 @@ import { Controller, Injectable } from '@nestjs/common';
 import { Args, Mutation, Resolver } from '@nestjs/graphql';
 import { EventPattern, Payload } from '@nestjs/microservices';
 import { Cron } from '@nestjs/schedule';
-import { IdempotencyModule, IdempotencyService, Idempotent, jsonCodec } from 'nestjs-idempotency';
+import { IdempotencyService, Idempotent } from 'nestjs-idempotency';
 
 declare class Order {}
-declare class Money {}
 declare function ship(orderId: string): Promise<Order>;
 declare function sendInvoices(): Promise<void>;
 
@@ -47,13 +46,9 @@ export class Shipping {
 export class OrdersResolver {
   // #region mutation
   @Mutation(() => Order)
-  @Idempotent({ process: 'ship-order', type: Order })
+  @Idempotent()
   shipOrder(@Args('orderId') orderId: string, @Args('idempotencyKey') _key: string) {
     return ship(orderId);
   }
   // #endregion
 }
-
-// #region codec
-IdempotencyModule.forRoot({ codec: jsonCodec({ classes: [Order, Money] }) });
-// #endregion
