@@ -207,7 +207,7 @@ export class IdempotencyService {
   ): Promise<boolean> {
     const settings = this.settings.resolve('resolve', options);
     refuseStrayLookup(key, options);
-    const call = await this.callOf(key, settings, options);
+    const call = await this.find(key, settings, options);
     const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
     return settings.enabled && this.runtime.repair.resolve(call, record, options);
   }

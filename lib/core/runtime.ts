@@ -68,7 +68,7 @@ export class Runtime {
     const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
     const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
     this.shutdown = new Shutdown(gateway);
-    this.storeCheck = new StoreCheck(store, this.log);
+    this.storeCheck = new StoreCheck(store, this.log, this.pauses);
     const engine = new Engine(gateway, this.shutdown, this.storeCheck);
     this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
     const index = new StepIndex(gateway, values);

@@ -26,7 +26,7 @@ export function callOfMessage(
   );
 }
 
-/** An event that cannot be deduplicated runs, unless the app has asked for a refusal and a broker will keep it. */
+/** An event that cannot be deduplicated runs if no broker would keep it. So does one with no usable key, unless that is required. */
 async function callOfEvent(
   declared: HandlerRules,
   message: KeySource,
@@ -41,14 +41,14 @@ async function callOfEvent(
   try {
     let sent = sentWith(rules, message, consumed);
     if (isPromise(sent)) sent = await sent;
-    mayRefuse ||= settings.strict;
+    mayRefuse = true;
     if (sent) return await consumerCall(rules, sent, consumed);
     if (given.required === false) return undefined;
     if (settings.key !== undefined) log.error(ran, `${ran} Its key option yielded nothing.`);
     else log.warnOnce(`${ran} It had no key. Set key, or required: false if that is intended.`);
   } catch (error) {
     const isOurs = error instanceof IdempotencyError && !isFailedLookup(error);
-    if (!isOurs || (mayRefuse && !message.redelivery?.isLastCopy)) throw error;
+    if (!isOurs || (mayRefuse && !message.redelivery?.dropsRejected)) throw error;
     log.error(ran, `${ran} ${error.message}`);
   }
   return undefined;

@@ -28,6 +28,8 @@ export interface Redelivery {
   readonly holdsThrough: readonly Setback[];
   /** Whether giving the message back loses it. */
   readonly isLastCopy?: boolean;
+  /** Whether a message that is rejected for good is gone, and in no dead-letter queue. */
+  readonly dropsRejected?: boolean;
 }
 
 /** The sender hears the refusal, or the transport has its own way to try again. */
@@ -37,6 +39,7 @@ export const BY_BROKER: Redelivery = { holdsThrough: ['outage'] };
 export const BY_NOBODY: Redelivery = {
   holdsThrough: ['outage', 'refusal', 'interrupted'],
   isLastCopy: true,
+  dropsRejected: true,
 };
 
 /** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */

@@ -27,7 +27,10 @@ const COUNTERS = {
   contention: ['contention', 'Duplicates of a call that was still running.'],
   mismatch: ['mismatches', 'Keys that were reused for a different request.'],
   takeover: ['takeovers', 'Claims on a key whose earlier attempt died.'],
-  'lease-lost': ['lost_leases', 'Attempts that lost their lease while they ran.'],
+  'lease-lost': [
+    'lost_leases',
+    'Attempts that lost their lease while they ran, or whose outcome an interceptor left unknown.',
+  ],
   error: [
     'store_errors',
     'Store calls that failed, and records that could not be written or read.',

@@ -81,6 +81,7 @@ it('lets whoever is on call find an event by its key, or by its ref if the key h
   const options = { process: 'orders' };
   await emit(paid('first'));
   expect((await service.inspect(1, options))?.state).toBe('completed');
+  expect(await service.resolve(1, { value: undefined }, options)).toBe(false);
   expect(await service.forget(1, options)).toBe(true);
   expect(await emit(paid('rerun'), ['refunded', { name: 'refund', orderId: 1 }])).toHaveLength(3);
   await expect(service.forget(1, options)).rejects.toThrow('several events');
@@ -98,7 +99,6 @@ it.each([
   ['a rounded key', {}, 2 ** 60, 'not an exact number'],
   ['a key that cannot be read', { key: ({ order }) => order.id }, 1, 'threw'],
   ['no key, though one is required', { required: true }, undefined, 'is required'],
-  ['a fingerprint that finds nothing', { fingerprint: 'misspelt' }, 1, 'lacks the data'],
   ['no scope', { scope: 'misspelt' }, 1, 'yielded nothing'],
 ])(
   'runs an event with %s, which nobody would send again, and logs why',
@@ -113,6 +113,12 @@ it.each([
     ]);
   },
 );
+
+it('tells an event by its key alone if its fingerprint finds nothing', async () => {
+  const { emit } = await start({ fingerprint: 'misspelt' });
+  expect(await emit(paid('one'), paid('again'))).toEqual(['one']);
+  expect(logged('error')).toEqual([expect.stringContaining('told by its key alone')]);
+});
 
 it('hashes a key that is too long', async () => {
   const { emit } = await start();

@@ -5,10 +5,11 @@ import { EventPattern, MessagePattern } from '@nestjs/microservices';
 import { compareAndSetStore, Idempotent, MemoryStore, SkipIdempotency } from 'nestjs-idempotency';
 import { ADAPTERS, startApp, startContext, startRoute } from '../support/apps.js';
 import { CALLS, MUTATIONS, startMessage, startMethod } from '../support/calls.js';
+import { pass, useFakeClock } from '../support/clock.js';
 import { numbered } from '../support/entry-points.js';
 import { startIdempotency } from '../support/plain.js';
 import { until } from '../support/servers/process.js';
-import { failureOf, gate, logged, pretendProduction, tampered } from '../support/tools.js';
+import { down, failureOf, gate, logged, pretendProduction, tampered } from '../support/tools.js';
 
 /** A store that says nothing of itself counts as one that outlives the process. */
 const lasting = () => ({ store: tampered(new MemoryStore(), {}) });
@@ -49,6 +50,19 @@ describe('the store', () => {
     answer.open();
     await until('the error', () => logged('error').some((line) => line.includes('It evicts.')));
     expect({ status: (await app.send()).status, runs: app.runs }).toEqual({ status: 503, runs: 0 });
+  });
+});
+
+describe('a store that was down at the boot', () => {
+  useFakeClock();
+
+  it('is checked when it is back', async () => {
+    const answers = [down, async () => [{ message: 'It evicts.', mayRunTwice: true }]];
+    await startContext({
+      module: { store: tampered(new MemoryStore(), { check: () => answers.shift()!() }) },
+    });
+    await pass(10_000);
+    expect(logged('error')).toEqual([expect.stringContaining('It evicts.')]);
   });
 });
 
@@ -199,7 +213,7 @@ describe('an option that has no effect', () => {
   );
 
   it('on a route, and on middleware', async () => {
-    const idle = { process: 'pay', wait: { retries: 1 }, recordIf: () => true };
+    const idle = { wait: { retries: 1 }, recordIf: () => true };
     await expectEachRefused(idle, (options) => startRoute('Express', numbered, { options }));
     await expectEachRefused(idle, async (options) => startIdempotency().middleware(options));
   });

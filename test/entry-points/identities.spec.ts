@@ -233,9 +233,14 @@ it.each(ROUTES)('tells two such integers apart with no option, on $kind', async 
   expectReplay(first, await send(ODD));
 });
 
-it('warns of such an integer in a compressed body, whose digits it does not see', async () => {
-  const app = await startRoute('Express', numbered);
-  await app.send(typed('application/json', gzipSync(`[${ODD}]`), { 'content-encoding': 'gzip' }));
+it('tells them apart in a compressed body, and warns where it does not see the digits', async () => {
+  const app = await startRoute('Express', numbered, { module: { maxRequestSize: 100 } });
+  const zipped = (text) =>
+    typed('application/json', gzipSync(text), { 'content-encoding': 'gzip' });
+  await app.send(zipped(`[${ODD}]`));
+  expectRefusal(await app.send(zipped(`[${EVEN}]`)), 422, 'KEY_REUSED');
+  expect(logged('warn')).toEqual([]);
+  await app.send({ key: 'large', ...json(`[${ODD}]`.padEnd(101)) });
   expect(logged('warn')).toEqual([expect.stringContaining('rawBody: true')]);
 });
 

@@ -4,7 +4,7 @@ import { Controller, Module, Post, Version, VersioningType } from '@nestjs/commo
 import { RouterModule } from '@nestjs/core';
 import { Idempotent, MemoryStore } from 'nestjs-idempotency';
 import { ADAPTERS, expectRefusal, startApp, startRoute } from '../support/apps.js';
-import { startMessage } from '../support/calls.js';
+import { startMessage, startMethod } from '../support/calls.js';
 import { ENTRY_POINTS, HANDLERS, numbered, ROUTES } from '../support/entry-points.js';
 import { startIdempotency } from '../support/plain.js';
 import { failureOf } from '../support/tools.js';
@@ -93,6 +93,13 @@ it('a service call has those rules for its scope and its fingerprint', async () 
 it.each(ADAPTERS)('a header that says "undefined" gets a 400 on %s', async (adapter) => {
   const app = await startRoute(adapter, numbered);
   expectRefusal(await app.send({ key: 'undefined' }), 400, 'KEY_INVALID');
+});
+
+it("a method does not give one tenant's result to another", async () => {
+  const app = await startMethod(numbered);
+  await app.call({ id: 1, tenantId: 'a' });
+  await expect(app.call({ id: 1, tenantId: 'b' })).rejects.toThrow('another tenant');
+  expect(await app.call({ id: 1, tenantId: 'a', sentAt: 2 })).toEqual({ run: 1 });
 });
 
 describe('a request message', () => {

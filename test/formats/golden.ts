@@ -45,8 +45,10 @@ export function describeGolden(scenarios: Record<string, Scenario>) {
         // A step's name has two forms, and every version reads both.
         const mayDiffer = isRandom || key.includes(':slot:');
         writes.push({
-          // A route's default process was its handler's name, which is now only read.
-          key: key.replace('ALL%0020%002fthings', 'Things.create'),
+          // The default process of a route or a mutation was its handler's name, which is now only read.
+          key: key
+            .replace('ALL%0020%002fthings', 'Things.create')
+            .replace(/^:pay:(?=.*:field:)/, ':Payments.pay:'),
           fingerprint: given.fingerprint,
           record: mayDiffer ? expect.any(String) : withoutContext(record).toString('base64'),
         });

@@ -122,6 +122,17 @@ eachServer(({ route }) => {
       expect(seen).toEqual([1, 1]);
     });
 
+    it("does not get what resolve() has recorded for the other tenant's steps", async () => {
+      const { app, send } = await start({}, ({ attempt }) =>
+        attempt.step('charge', () => 1).then(down),
+      );
+      await send(inTenant('a'));
+      const lookup = { from: 'header', scope: 1, route: 'POST /things' };
+      await app.service['resolve']('key-1', { response: { status: 201 } }, lookup);
+      expectRefusal(await send(inTenant('b')), 422, 'KEY_REUSED');
+      expect((await send(inTenant('a'))).status).toBe(201);
+    });
+
     it('is one caller under tenant: false', async () => {
       const { send } = await start({ options: { tenant: false } });
       expectReplay(await send(inTenant('a')), await send(inTenant('b')));

@@ -245,7 +245,7 @@ eachServer(({ route }) => {
     );
     const strict = await route(numbered, { module: { store, onAbandoned: 'reject' } });
     const heir = await route(({ attempt }) => ({ takeover: attempt.takeover }), {
-      module: { store },
+      module: { store, onAbandoned: 'retry' },
     });
 
     const late = stalled.send();

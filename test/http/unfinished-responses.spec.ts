@@ -164,7 +164,7 @@ eachServer(({ route }) => {
     const hung = gate();
     const app = await route(({ res, run }) => void (run > 1 ? res.send('second') : hung.pass()), {
       ...own,
-      options: shortRun,
+      options: { ...shortRun, onAbandoned: 'retry' },
     });
     app.send().catch(() => undefined);
     await hung.reached;
@@ -181,7 +181,7 @@ eachServer(({ route }) => {
         const raw = hijacked(given).writeHead(500);
         raw[given.run > 1 ? 'end' : 'write']('half of an error');
       },
-      { ...own, options: shortRun },
+      { ...own, options: { ...shortRun, onAbandoned: 'retry' } },
     );
     act(await app.open());
     const { statusCode: status } = await retryUntilDecided(app);

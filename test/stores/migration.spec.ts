@@ -82,7 +82,7 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
     const idempotency = createIdempotency({ store: newStore(), strict: true, logger });
     afterTest(() => idempotency.close());
     const run = (prefix = 'idempotency:', parse = parseOwnKey) =>
-      importKeys(redis, idempotency, prefix, parse);
+      importKeys(redis, idempotency, prefix, 'POST /things', parse);
     return { idempotency, run };
   }
 
@@ -161,7 +161,11 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
     await running;
     expect((await unfinished()).sort()).toEqual(['died', 'failed']);
 
-    await idempotency.resolve('died', { response: { status: 201, body: { found: true } } }, ADA);
+    await idempotency.resolve(
+      'died',
+      { response: { status: 201, body: { found: true } } },
+      { ...ADA, route: 'POST /things' },
+    );
     const { order } = await startInstance('new');
     expect({
       running: (await order('running')).json,

@@ -1,12 +1,14 @@
 import { QuietLog } from '../events/quiet-log.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
 import type { IdempotencyStore, StoreWarning } from './store.js';
-import { settlesWithin } from './timers.js';
+import { Pauses, settlesWithin } from './timers.js';
 
 /** A store that is down must not hold up the boot, or the first calls, for longer than this. */
 const LONGEST_WAIT = 2000;
+/** How long after a check that found the store down it is tried again. */
+const AFTER_OUTAGE = 10_000;
 
-/** What a store says of its own set-up, which is asked once. */
+/** What a store says of its own set-up, which is asked until it answers. */
 export class StoreCheck {
   /** Set while calls should wait for the answer. */
   pending?: Promise<void>;
@@ -16,17 +18,23 @@ export class StoreCheck {
   constructor(
     private readonly store: IdempotencyStore,
     private readonly log: QuietLog,
+    private readonly pauses: Pauses,
   ) {}
 
   start(storeTimeout: number): void {
-    const answer = this.store.check?.().then(
-      (warnings) => warnings.forEach((warning) => this.note(warning)),
-      () => undefined,
-    );
-    if (!answer) return;
-    this.pending = settlesWithin(answer, Math.min(storeTimeout, LONGEST_WAIT)).then(
+    if (!this.store.check) return;
+    this.pending = settlesWithin(this.ask(), Math.min(storeTimeout, LONGEST_WAIT)).then(
       () => (this.pending = undefined),
     );
+  }
+
+  private async ask(): Promise<void> {
+    try {
+      for (const warning of (await this.store.check?.()) ?? []) this.note(warning);
+    } catch {
+      const pause = this.pauses.take(AFTER_OUTAGE, { holdProcess: false });
+      void pause.then((isDue) => (isDue ? this.ask() : undefined));
+    }
   }
 
   private note({ message, mayRunTwice }: StoreWarning): void {

@@ -1,3 +1,4 @@
+import { subKeyOf } from '../identity/keys.js';
 import type { Call } from './call.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';
@@ -9,7 +10,6 @@ import {
   type IdempotencyRecord,
   type StoredRecord,
 } from './record.js';
-import { below } from './step-call.js';
 import {
   requireTransactional,
   storeNameOf,
@@ -173,13 +173,11 @@ export class StoreGateway {
 
   /** Moves a call to its former key, if that holds a record or the first of its steps. */
   async locate(call: Call): Promise<void> {
-    if (call.formerKey === undefined) return;
-    const former = { ...call, storeKey: call.formerKey };
-    const found = await Promise.all([
-      this.get(former),
-      this.get(below(former, 'slot', '0'), 'new'),
-    ]);
-    if (found.some(Boolean)) call.storeKey = former.storeKey;
+    const { formerKey } = call;
+    if (formerKey === undefined) return;
+    const keys = [formerKey, subKeyOf(formerKey, 'slot', '0')];
+    const read = (): Promise<unknown[]> => Promise.all(keys.map((key) => this.store.get(key)));
+    if ((await this.ask(call, 'get', 'new', read)).some(Boolean)) call.storeKey = formerKey;
     call.formerKey = undefined;
   }
 
@@ -190,7 +188,7 @@ export class StoreGateway {
     return record.kind !== 'done' && record.anyRequest === true;
   }
 
-  private open(call: Call, entry: Completed): StoredRecord {
+  open(call: Call, entry: Completed): StoredRecord {
     try {
       const boundTo = binding(call.storeKey, entry.fingerprint);
       return decodeRecord(this.envelope?.open(entry.record, boundTo) ?? entry.record);

@@ -7,6 +7,7 @@ import {
   credentialFact,
   shapeFacts,
   tenantFacts,
+  tenantHeadersIn,
   tenantIdsIn,
   type Fact,
   type Headers,
@@ -22,6 +23,7 @@ import {
   type Owner,
 } from './keys.js';
 import {
+  isNothing,
   looksForTenant,
   pickFingerprint,
   pickTenant,
@@ -63,8 +65,9 @@ export function consumerCall(
       andThen(fingerprintOfCall(rules, consumed), (fingerprint) => {
         const owner = { tenant, scope };
         const storeKey = storeKeyOf(owner, origin.process, sent.key.text);
-        const facts = consumed.kind === 'request' ? requestFacts(rules, sent, consumed, owner) : [];
-        const work = consumed.kind === 'event' ? workOfEvent(rules, sent, consumed, owner) : [];
+        const isEvent = consumed.kind === 'event';
+        const facts = isEvent ? [] : callerFacts(rules, sent, consumed, owner);
+        const work = isEvent ? workOfEvent(rules, sent, consumed, owner) : [];
         return {
           key: sent.key.text,
           storeKey:
@@ -81,13 +84,15 @@ export function consumerCall(
   );
 }
 
-function requestFacts(
+function callerFacts(
   rules: HandlerRules,
   { key, headers }: Sent,
-  { whole, pattern }: Consumed,
+  { kind, whole, pattern }: Consumed,
   { tenant, scope }: Owner,
 ): Fact[] {
-  const facts = looksForTenant(rules, tenant) ? tenantFacts(headers()) : [];
+  const args = kind === 'direct' ? (whole as unknown[]) : [];
+  const facts = looksForTenant(rules, tenant) ? tenantFacts(headers(), ...args) : [];
+  if (kind === 'direct') return facts;
   if (pattern !== undefined) facts.push({ kind: 'm', value: pattern });
   // A stream's messages have not arrived yet.
   if (rules.given.fingerprint === undefined && !isObservable(whole)) {
@@ -102,21 +107,31 @@ function requestFacts(
 /** Nobody would hear an event's refusal, so another context is other work, under a key of its own. */
 function workOfEvent(
   rules: HandlerRules,
-  { isBrokersId }: Sent,
+  { isBrokersId, headers }: Sent,
   { whole, payload, pattern }: Consumed,
   { tenant }: Owner,
 ): unknown[] {
   if (isBrokersId) return [whole];
   if (rules.settings.key === undefined) return [];
-  const ids = looksForTenant(rules, tenant) ? tenantIdsIn(payload) : [];
+  const ids = looksForTenant(rules, tenant)
+    ? [...tenantIdsIn(payload), ...tenantHeadersIn(headers())]
+    : [];
   return pattern === undefined ? ids : [[pattern], ...ids];
 }
 
-function fingerprintOfCall(rules: HandlerRules, { inputs, whole }: Consumed): MaybeAsync<string> {
+function fingerprintOfCall(
+  rules: HandlerRules,
+  { kind, inputs, whole }: Consumed,
+): MaybeAsync<string> {
   const hash = (compared: unknown): string => fingerprintOf([compared]);
   const { fingerprint } = rules.settings;
   if (typeof fingerprint === 'boolean') return fingerprint ? hash(whole) : '';
-  return andThen(pickFingerprint(rules, inputs), hash);
+  if (kind !== 'event') return andThen(pickFingerprint(rules, inputs), hash);
+  return andThen(select(rules, 'fingerprint', inputs), (picked) => {
+    const fault = `The fingerprint option of ${rules.name} yielded nothing, so an event was told by its key alone.`;
+    if (isNothing(picked)) rules.log.error(fault, fault);
+    return hash(picked);
+  });
 }
 
 /** A consumer may have no credentials to fall back on, so a scope of its own must resolve. */

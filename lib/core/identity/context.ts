@@ -62,10 +62,14 @@ export function contextOf(facts: readonly Fact[]): Context | undefined {
  * the user's organization. It cannot have added a header, so those are one fact.
  */
 export function tenantFacts(headers: Headers, ...holders: unknown[]): Fact[] {
-  const sent = pickHeaders(headers, (name) => TENANT_HEADER.test(name));
+  const sent = tenantHeadersIn(headers);
   const ids = tenantIdsIn(...holders);
   const isKept = (): boolean => sent.length + ids.length > 0;
   return [sent, ...ids].map((value) => ({ kind: 't', value, isKept }));
+}
+
+export function tenantHeadersIn(headers: Headers): unknown[][] {
+  return pickHeaders(headers, (name) => TENANT_HEADER.test(name));
 }
 
 export function hostFacts(host: string | undefined, isKept: Fact['isKept']): Fact[] {
@@ -114,7 +118,8 @@ export function hasChangingCookie(header = ''): boolean {
 export function tenantIdsIn(...holders: unknown[]): string[] {
   const ids = new Set<string>();
   const search = (fields: unknown, depth: number): void => {
-    if (typeof fields !== 'object' || fields === null || ArrayBuffer.isView(fields)) return;
+    const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
+    if (typeof fields !== 'object' || fields === null || isList) return;
     for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
       if (TENANT_FIELD.test(name) || (depth > 0 && TENANT_CLAIM.test(name))) {
         const id = idIn(read(fields, name));

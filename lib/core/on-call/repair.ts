@@ -36,7 +36,12 @@ export class Repair {
       );
     }
     // What cannot read the attempt's records would write one that the app cannot read.
-    await this.index.checkReadable(call);
+    const kept = (await this.index.readContext(call)) ?? '';
+    // A record has one field for its type's checksum and its head, so one that has a checksum has no room for a context.
+    const hasRoom = record.kind === 'response' || !record.typeChecksum;
+    const context = hasRoom
+      ? { digests: [], kept: () => kept, differenceFrom: () => undefined }
+      : undefined;
     if (!(await gateway.get(call))) {
       const isFromHeader = from === 'header' || partsOf(call.storeKey)?.process === HEADER_PROCESS;
       if (route === undefined && isFromHeader) {
@@ -48,14 +53,14 @@ export class Repair {
       const absent = {
         ...call,
         fingerprint: route ? fingerprintOfRoute(route) : '',
-        context: undefined,
+        context,
       };
       return gateway.complete(absent, claimFor(absent), { ...record, anyRequest: !route });
     }
     return this.takeOver(call, await this.awaitDeath(call), (held, claim) => {
       // The handler's own ttl is not known here, and may be longer than the module's.
       const ttl = Math.max(claim.ttl, call.policy.ttl);
-      return gateway.complete(held, { ...claim, ttl }, record);
+      return gateway.complete({ ...held, context }, { ...claim, ttl }, record);
     });
   }
 
@@ -119,7 +124,7 @@ export class Repair {
     if (entry?.state !== 'abandoned') return false;
     // No longer than it had left, or after a failure the key would outlive its steps.
     const ttl = Math.ceil((await this.gateway.timeLeft(call)) || call.policy.ttl);
-    const held = { ...call, fingerprint: entry.fingerprint, context: undefined };
+    const held = { ...call, fingerprint: entry.fingerprint };
     return this.whileHolding(held, { ...claimFor(held), ttl, mayTakeOver: true }, act);
   }
 

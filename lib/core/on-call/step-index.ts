@@ -41,11 +41,11 @@ export class StepIndex {
     return [...steps.values()];
   }
 
-  /** Throws if this instance cannot read what the attempt wrote, as when it lacks the encryption keys. */
-  async checkReadable(parent: Call): Promise<void> {
+  /** The context that the first step has kept. Throws if this instance cannot read that, as when it lacks the encryption keys. */
+  async readContext(parent: Call): Promise<string | undefined> {
     const slot = below(parent, 'slot', '0');
     const entry = await this.gateway.get(slot);
-    if (entry?.state === 'completed') this.gateway.read(slot, entry);
+    return entry?.state === 'completed' ? this.gateway.open(slot, entry).context : undefined;
   }
 
   /** Removes the steps and the index. False if there were none. */

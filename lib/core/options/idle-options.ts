@@ -29,10 +29,6 @@ const REASONS: { [Name in keyof IdempotentOptions]?: (target: Target) => string 
   },
   required: ({ source, settings }) =>
     source === 'service' && !settings.required && 'a service call always needs a key',
-  process: ({ source, settings }) =>
-    source === 'http' &&
-    settings.key === undefined &&
-    'keys from the header share one namespace, and there is no key option',
   wait: ({ settings }) =>
     settings.onConflict === 'reject' && "duplicates wait only under onConflict: 'wait'",
   onReplay: ({ isEvent = false }) => isEvent && "an event's result is not kept",

@@ -240,7 +240,12 @@ export interface ExecuteOptions extends PolicyOptions, OperationOptions {
 }
 
 /** Says which key `inspect`, `resolve`, `forget` and `deriveKey` mean. */
-export interface LookupOptions extends Partial<ExecuteOptions> {
+export interface LookupOptions extends Omit<ExecuteOptions, 'process'> {
+  /**
+   * The operation's name, as the handler or the service call has it.
+   * @default 'default'
+   */
+  process?: string;
   /**
    * Where the key came from: `'header'` if a route took it from its header, and `'ref'` if it is a
    * `ref` from `list` or an event.

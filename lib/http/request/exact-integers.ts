@@ -1,5 +1,6 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import type { IncomingMessage } from 'node:http';
+import { brotliDecompressSync, unzipSync } from 'node:zlib';
 import type { Fact } from '../../core/identity/context.js';
 import type { HandlerRules } from '../../core/identity/selectors.js';
 import type { Runtime } from '../../core/runtime.js';
@@ -23,8 +24,7 @@ export function keepJsonBodies(runtime: Runtime): void {
   keeping.add(runtime);
   const onRequest = (message: unknown): void => {
     const { request } = message as { request: IncomingMessage };
-    const { 'content-type': type = '', 'content-encoding': encoding } = request.headers;
-    if (!type.includes('json') || encoding || bodies.has(request)) return;
+    if (!request.headers['content-type']?.includes('json') || bodies.has(request)) return;
     const push = request.push.bind(request);
     let room = runtime.configuration.snapshot.maxRequestSize;
     bodies.set(request, []);
@@ -43,7 +43,7 @@ export function keepJsonBodies(runtime: Runtime): void {
  * the digits that were sent count as well: in the fingerprint if the request has a `rawBody`, and otherwise as a fact.
  */
 export function fingerprintExactly(
-  { name, log }: HandlerRules,
+  { name, log, settings }: HandlerRules,
   parts: readonly unknown[],
   request: HttpRequest | undefined,
 ): { fingerprint: string; facts: Fact[] } {
@@ -56,14 +56,25 @@ export function fingerprintExactly(
     const digits = digitsIn(request.rawBody);
     return { fingerprint: digits ? fingerprintOf([fingerprint, digits]) : fingerprint, facts: [] };
   }
-  const chunks = bodies.get(rawOf(request));
-  if (chunks)
-    return { fingerprint, facts: [{ kind: 'n', value: digitsIn(Buffer.concat(chunks)) }] };
+  const sent = sentBody(request, settings.maxRequestSize);
+  if (sent) return { fingerprint, facts: [{ kind: 'n', value: digitsIn(sent) }] };
   log.warnOnce(
     `A request to ${name} has an integer past 2^53, and its text could not be read, so two ids may look alike. ` +
       'Send such ids as text, or set rawBody: true.',
   );
   return { fingerprint, facts: [] };
+}
+
+function sentBody(request: HttpRequest, maxOutputLength: number): Buffer | undefined {
+  const chunks = bodies.get(rawOf(request));
+  const encoding = request.headers['content-encoding']?.toLowerCase() ?? 'identity';
+  if (!chunks || encoding === 'identity') return chunks && Buffer.concat(chunks);
+  try {
+    const decode = encoding === 'br' ? brotliDecompressSync : unzipSync;
+    return decode(Buffer.concat(chunks), { maxOutputLength });
+  } catch {
+    return undefined;
+  }
 }
 
 /** Each rounded integer with its path, sorted so that the order of properties does not count. */

@@ -26,7 +26,7 @@ interface WatchedEvent {
 }
 
 /** The partition waits either way, and kafkajs leaves its group after five errors. */
-const IN_ORDER: Redelivery = { holdsThrough: ['outage', 'refusal'] };
+const IN_ORDER: Redelivery = { holdsThrough: ['outage', 'refusal'], dropsRejected: true };
 
 const undecoded = new WeakMap<KafkaRecord, KafkaRecord>();
 const watchedEvents = new WeakMap<object, WatchedEvent>();

@@ -56,10 +56,11 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     },
   );
 
-  const isLastCopy = ({ adapter }) => adapter.redelivery === 'nobody';
+  const keepsNothing = ({ adapter }) =>
+    adapter.redelivery === 'nobody' || adapter.broker === 'kafka';
 
   mustOn(
-    SUBJECTS.filter(isLastCopy),
+    SUBJECTS.filter(keepsNothing),
     'runs a message with no key that nobody would keep',
     async (stage) => {
       await stage.send('keyless', { hasKey: false });
@@ -69,7 +70,7 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     },
   );
 
-  const KEPT = SUBJECTS.filter((each) => !isLastCopy(each));
+  const KEPT = SUBJECTS.filter((each) => !keepsNothing(each));
 
   mustOn(KEPT, 'rejects a message with no key, and handles the next', async (stage, adapter) => {
     const { triesBeforeDead = 1, redelivery } = adapter;

@@ -74,7 +74,7 @@ function startUnary({ options = {}, work = (): unknown => undefined, ...spec }) 
   let runs = 0;
   @Controller()
   class Payments {
-    @GrpcMethod() @Idempotent(options) async pay() {
+    @GrpcMethod() @Idempotent({ process: 'pay', ...options }) async pay() {
       await work();
       return { run: ++runs };
     }
@@ -204,7 +204,7 @@ describe.each(['above', 'below'])('a stream with @Idempotent() %s its decorator'
       }
     }
     for (const name of ['converse', 'payMany']) {
-      const decorators = [Idempotent(options), GrpcStreamMethod()];
+      const decorators = [Idempotent({ process: 'pay', ...options }), GrpcStreamMethod()];
       decorateMethod(Payments, name, place === 'above' ? decorators : decorators.reverse());
     }
     return { received, work, ...(await serve(Payments, { module })) };

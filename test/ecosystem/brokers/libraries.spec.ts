@@ -3,7 +3,7 @@ import { expect, it } from '@jest/globals';
 import { Idempotent } from 'nestjs-idempotency';
 import { startContext } from '../../support/apps.js';
 import { describeWith } from '../../support/tools.js';
-import { loadNestjsSqs } from './adapters/sqs.js';
+import { letCommonJsRequireNest } from '../common-js.js';
 import type { Stage } from './stage.js';
 import { handled, programsFor, subject, useBrokers } from './suite.js';
 
@@ -31,7 +31,8 @@ async function sendTwice(stage: Stage) {
 }
 
 it('a handler of batches stops the boot', async () => {
-  const { SqsMessageHandler } = loadNestjsSqs();
+  await letCommonJsRequireNest();
+  const { SqsMessageHandler } = await import('@ssut/nestjs-sqs');
   class Batches {
     @SqsMessageHandler('orders', true) @Idempotent({ key: '0.MessageId' }) async handle() {}
   }

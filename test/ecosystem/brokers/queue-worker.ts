@@ -28,7 +28,7 @@ async function work(id: string) {
 
 @Processor(QUEUE, { concurrency: 20, lockDuration: 1000, stalledInterval: 300, maxStalledCount: 5 })
 class Jobs extends WorkerHost {
-  @IdempotentJob({ key: 'data.id' })
+  @IdempotentJob({ key: 'data.id', process: 'jobs' })
   async process(job) {
     await work(job.data.id);
   }
@@ -37,7 +37,7 @@ class Jobs extends WorkerHost {
 @Controller()
 class Events {
   @EventPattern('paid')
-  @Idempotent({ key: 'id' })
+  @Idempotent({ key: 'id', process: 'events' })
   async onPaid(@Payload() { id }, @Ctx() context) {
     const channel = context.getChannelRef();
     await work(id).then(

@@ -177,7 +177,7 @@ describeWith(['redis-server'], 'queue consumers', () => {
         failed: (await queue.getFailed()).map(({ data }) => data),
       }).toEqual({
         effects: ['Shipped', 'Refunded'],
-        keys: ['orders::fulfil:refund.o1', 'orders::fulfil:ship.o1'],
+        keys: Array(2).fill(expect.stringMatching(/^orders::fulfil:.*o1:for:/)),
         failed: [{}],
       });
     });

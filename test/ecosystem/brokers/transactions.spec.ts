@@ -23,7 +23,7 @@ describeWith(['postgres'], 'transactional', () => {
       let runs = 0;
       @Processor('payments')
       class Payments extends WorkerHost {
-        @IdempotentJob({ key: 'data.id', ...options })
+        @IdempotentJob({ key: 'data.id', process: 'pay', ...options })
         process(_job, _token?, @CurrentAttempt() attempt?): Promise<unknown> {
           return thirdTimeLucky({ attempt, run: ++runs });
         }
@@ -50,7 +50,7 @@ describeWith(['postgres'], 'transactional', () => {
       @Controller()
       class Events {
         @EventPattern<string>('paid')
-        @Idempotent({ ...options, retryAfter: 10 })
+        @Idempotent({ ...options, process: 'pay', retryAfter: 10 })
         async onPaid(@Ctx() context, @CurrentAttempt() { tx }) {
           await (++runs === 1 ? writeTwice : write)(tx);
           context.getChannelRef()[runs === 2 ? 'nack' : 'ack'](context.getMessage());

@@ -107,7 +107,6 @@ describeWith(['redis-server'], 'the Keyv recipe', () => {
   describe.each([
     ['as documented', keyvStore],
     ['with throwOnErrors on Keyv alone', withQuietAdapter({ throwOnErrors: true })],
-    ['with no throwOnErrors, and no error events', withQuietAdapter({ emitErrors: false })],
   ])('%s', (_, storeAt) => {
     it.each([
       { command: 'get', key: 'key-1' },
@@ -125,19 +124,14 @@ describeWith(['redis-server'], 'the Keyv recipe', () => {
   });
 });
 
-it.each([
-  { store: { get: down, set: down, delete: down, clear: down }, throwOnErrors: false, warnings: 1 },
-  { store: { get: down, set: down, delete: down, clear: down }, throwOnErrors: true, warnings: 0 },
-  { store: new Map(), throwOnErrors: false, warnings: 0 },
-])(
-  'warns at boot only of a Keyv that can hide a failure (%#)',
-  async ({ warnings, ...options }) => {
-    await startContext({ module: { store: keyValueStore(new Keyv(options)) } });
-    expect(logged('warn')).toEqual(
-      Array(warnings).fill(expect.stringContaining('throwOnErrors: true')),
-    );
-  },
-);
+it('stops the boot only for a Keyv that can hide a failure', async () => {
+  const server = { get: down, set: down, delete: down, clear: down };
+  const boot = (store, throwOnErrors) =>
+    startContext({ module: { store: keyValueStore(new Keyv({ store, throwOnErrors })) } });
+  await expect(boot(server, false)).rejects.toThrow('throwOnErrors: true');
+  await boot(server, true);
+  await boot(new Map(), false);
+});
 
 describeWith(['memcached'], 'the Memcached recipe', () => {
   survivesFaults(startMemcached, (port) => memcachedStore(`${LOOPBACK}:${port}`));

@@ -80,7 +80,7 @@ it("keeps tenants' commands apart, with nestjs-cls and @nestjs/cqrs", async () =
     'id-1',
     'id-2',
   ]);
-  await expect(shipAs(undefined)).rejects.toThrow('The tenant option yielded nothing');
+  await expect(shipAs(undefined)).rejects.toThrow('has no tenant');
 });
 
 it('frees the key of a charge that returns a failure', async () => {
