@@ -26,7 +26,10 @@ export function callOfMessage(
   );
 }
 
-/** An event that cannot be deduplicated runs if no broker would keep it. So does one with no usable key, unless that is required. */
+/**
+ * An event with no usable key runs, and so does one that cannot be deduplicated and that no broker would keep.
+ * `required: true` says that the app keeps what is rejected, which it cannot if nothing redelivers.
+ */
 async function callOfEvent(
   declared: HandlerRules,
   message: KeySource,
@@ -41,14 +44,14 @@ async function callOfEvent(
   try {
     let sent = sentWith(rules, message, consumed);
     if (isPromise(sent)) sent = await sent;
-    mayRefuse = true;
+    mayRefuse ||= !message.redelivery?.dropsRejected;
     if (sent) return await consumerCall(rules, sent, consumed);
     if (given.required === false) return undefined;
     if (settings.key !== undefined) log.error(ran, `${ran} Its key option yielded nothing.`);
     else log.warnOnce(`${ran} It had no key. Set key, or required: false if that is intended.`);
   } catch (error) {
     const isOurs = error instanceof IdempotencyError && !isFailedLookup(error);
-    if (!isOurs || (mayRefuse && !message.redelivery?.dropsRejected)) throw error;
+    if (!isOurs || (mayRefuse && !message.redelivery?.isLastCopy)) throw error;
     log.error(ran, `${ran} ${error.message}`);
   }
   return undefined;

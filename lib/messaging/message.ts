@@ -28,7 +28,7 @@ export interface Redelivery {
   readonly holdsThrough: readonly Setback[];
   /** Whether giving the message back loses it. */
   readonly isLastCopy?: boolean;
-  /** Whether a message that is rejected for good is gone, and in no dead-letter queue. */
+  /** Whether the broker has no dead-letter queue for a message that is rejected. */
   readonly dropsRejected?: boolean;
 }
 
@@ -39,7 +39,6 @@ export const BY_BROKER: Redelivery = { holdsThrough: ['outage'] };
 export const BY_NOBODY: Redelivery = {
   holdsThrough: ['outage', 'refusal', 'interrupted'],
   isLastCopy: true,
-  dropsRejected: true,
 };
 
 /** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */

@@ -3,7 +3,7 @@ import { Controller, HttpException, Post, UseInterceptors, VersioningType } from
 import { ClientProxyFactory, MessagePattern, Transport } from '@nestjs/microservices';
 import { FileInterceptor } from '@nestjs/platform-express';
 import { Idempotent, jsonCodec, v8Codec } from 'nestjs-idempotency';
-import { from, lastValueFrom, mergeAll, map, toArray } from 'rxjs';
+import { concatMap, NEVER, from, lastValueFrom, mergeAll, toArray, timeout } from 'rxjs';
 import { startApp, startContext, startRoute } from '../support/apps.js';
 import { freePort, LOOPBACK } from '../support/servers/process.js';
 import { afterTest, failureOf } from '../support/tools.js';
@@ -56,9 +56,9 @@ const RICH = {
   $: 'tag',
 };
 let failures = 0;
-const failsOnce = UseInterceptors({
+const timesOutOnce = UseInterceptors({
   intercept: (_, next) =>
-    next.handle().pipe(map((value) => (failures++ === 0 ? JSON.parse('{') : value))),
+    next.handle().pipe(concatMap((value) => (failures++ === 0 ? NEVER.pipe(timeout(1)) : [value]))),
 });
 
 export const SCENARIOS: Record<string, Scenario> = {
@@ -144,7 +144,7 @@ export const SCENARIOS: Record<string, Scenario> = {
         'Express',
         ({ res }) => (res.status(202), { id: 1 }),
         {},
-        { decorators: [failsOnce] },
+        { decorators: [timesOutOnce] },
         2,
       )(store, once)
     ),

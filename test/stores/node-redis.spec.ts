@@ -123,6 +123,7 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
   it('warns of one node of a Cluster that evicts', async () => {
     await ask(nodes[2].port, 'config', 'set', 'maxmemory-policy', 'allkeys-lru');
     await ask(nodes[2].port, 'config', 'set', 'maxmemory', '1gb');
+    afterTest(() => ask(nodes[2].port, 'config', 'set', 'maxmemory', '0'));
     const store = storeOn(await connected(createCluster({ rootNodes: rootNodes() })));
     expect(await warningsOf(store)).toEqual([expect.stringContaining('allkeys-lru')]);
   });

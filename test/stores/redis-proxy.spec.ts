@@ -56,7 +56,10 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
     });
 
     it('runs once the calls that come before the boot check has answered, and after', async () => {
-      const idempotency = createIdempotency({ store: storeOn(await connect(proxy)), logger });
+      const idempotency = createIdempotency({
+        store: storeOn(await connect(proxy), { allowEviction: true }),
+        logger,
+      });
       afterTest(() => idempotency.close());
       let runs = 0;
       const call = (key) => idempotency.execute(key, () => ++runs, { process: 'default' });

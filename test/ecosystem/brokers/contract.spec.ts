@@ -56,8 +56,7 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     },
   );
 
-  const keepsNothing = ({ adapter }) =>
-    adapter.redelivery === 'nobody' || adapter.broker === 'kafka';
+  const keepsNothing = ({ adapter }) => adapter.redelivery === 'nobody';
 
   mustOn(
     SUBJECTS.filter(keepsNothing),

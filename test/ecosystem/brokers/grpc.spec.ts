@@ -166,7 +166,7 @@ describe.each([{}, { defaults: true }, { keepCase: true }, { defaults: true, kee
   'with the loader options %j',
   (loader) => {
     it('reads the key from the field or the metadata, and takes an unset field for none', async () => {
-      const { pay } = await startUnary({ loader });
+      const { pay } = await startUnary({ loader, options: { fingerprint: false } });
       const field = () => pay(undefined, { idempotencyKey: 'a' });
       const sends = [field, field, () => pay('a'), () => pay(undefined), () => pay(undefined)];
       const runs: unknown[] = [];
@@ -175,7 +175,7 @@ describe.each([{}, { defaults: true }, { keepCase: true }, { defaults: true, kee
     });
 
     it.each(['id', 'amount'])('does not let calls share the key %s if it is unset', async (key) => {
-      const { pay } = await startUnary({ loader, options: { key } });
+      const { pay } = await startUnary({ loader, options: { key, required: false } });
       for (const run of [1, 2]) expect(await pay(undefined)).toEqual({ run });
     });
   },

@@ -32,7 +32,8 @@ async function sendTwice(stage: Stage) {
 
 it('a handler of batches stops the boot', async () => {
   await letCommonJsRequireNest();
-  const { SqsMessageHandler } = await import('@ssut/nestjs-sqs');
+  // The package's index loads more of Nest than Jest can give it.
+  const { SqsMessageHandler } = await import('@ssut/nestjs-sqs/dist/sqs.decorators.js');
   class Batches {
     @SqsMessageHandler('orders', true) @Idempotent({ key: '0.MessageId' }) async handle() {}
   }
