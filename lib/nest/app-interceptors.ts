@@ -37,7 +37,7 @@ export function resultsOf(
 }
 
 export function awaitPromises(): OperatorFunction<unknown, unknown> {
-  return concatMap((value) => (isPromise(value) ? (value as Promise<unknown>) : [value]));
+  return concatMap((value) => (isPromise(value) ? value : [value]));
 }
 
 /** For a route: notes for `isOpen` that its interceptors have yet to end. */

@@ -108,7 +108,11 @@ export async function callMethod(
 
 /** A job of BullMQ or Bull is an event, whichever of our decorators its processor has. */
 function jobIn([first]: unknown[]): Partial<Consumed> | undefined {
-  const { name, data, moveToFailed } = Object(first) as Record<string, unknown>;
+  const { name, data, moveToFailed, attemptsMade, attemptsStarted } = Object(first) as Record<
+    string,
+    unknown
+  >;
   if (typeof moveToFailed !== 'function' || typeof name !== 'string') return undefined;
-  return { kind: 'event', pattern: name, payload: data, whole: [data] };
+  const isRetriedJob = Number(attemptsMade) > 0 || Number(attemptsStarted) > 1;
+  return { kind: 'event', pattern: name, payload: data, whole: [data], isRetriedJob };
 }

@@ -60,21 +60,17 @@ export async function callOfMutation(
   const { fingerprint: picker } = settings;
   const picked =
     typeof picker === 'boolean' ? picker && otherArgs : await pickFingerprint(rules, inputs);
-  const { storeKey, formerKey = storeKey } = storeKeysOf(
-    rules,
-    { tenant, scope: caller.scope },
-    key,
-  );
+  const { storeKey, formerKeys } = storeKeysOf(rules, { tenant, scope: caller.scope }, key);
   // One header serves every field of a request, so only the alias tells two of them apart.
   const field = argumentKey === undefined || argumentKey === null ? pathText(path) : fieldName;
   const [own, former] = [
     subKeyOf(storeKey, 'field', field),
-    subKeyOf(formerKey, 'field', pathText(path)),
+    subKeyOf(formerKeys?.[0] ?? storeKey, 'field', pathText(path)),
   ];
   return {
     key: key.text,
     storeKey: own,
-    formerKey: former === own ? undefined : former,
+    formerKeys: former === own ? undefined : [former],
     ...comparisonOf(rules, {
       key,
       tenant,

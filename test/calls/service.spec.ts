@@ -168,8 +168,9 @@ describe('IdempotencyService', () => {
       new Date(1),
     ];
     const results: number[] = [];
-    for (const key of keys)
+    for (const key of keys) {
       results.push(await service.execute(key, () => ++runs, { process: 'default' }));
+    }
     expect(results).toEqual([1, 1, 2, 3, 4, 5, 6]);
     for (const key of [{}, { id: undefined }, [undefined], Promise.resolve(1), /a/]) {
       await failureOf(service.execute(key, () => ++runs, { process: 'default' }));

@@ -56,13 +56,20 @@ describe('the store', () => {
 describe('a store that was down at the boot', () => {
   useFakeClock();
 
-  it('is checked when it is back', async () => {
-    const answers = [down, async () => [{ message: 'It evicts.', mayRunTwice: true }]];
-    await startContext({
+  it('is checked when it is back, and until it is safe', async () => {
+    const answers = [
+      down,
+      async () => [{ message: 'It evicts.', mayRunTwice: true }],
+      async () => [],
+    ];
+    const { service } = await startContext({
       module: { store: tampered(new MemoryStore(), { check: () => answers.shift()!() }) },
     });
     await pass(10_000);
-    expect(logged('error')).toEqual([expect.stringContaining('It evicts.')]);
+    const pay = () => service.execute('key', () => 'paid', { process: 'pay' });
+    expect((await failureOf(pay())).cause.message).toContain('It evicts.');
+    await pass(10_000);
+    expect(await pay()).toBe('paid');
   });
 });
 
@@ -84,6 +91,14 @@ describe('process', () => {
     // @ts-expect-error Its type needs one too.
     const call = startIdempotency().execute('key', () => 1);
     await expect(call).rejects.toThrow("keep them with process: 'default'");
+  });
+
+  it('must not reach two subclasses from the method that they inherit', async () => {
+    class Carrier {
+      @Idempotent({ key: 'id', process: 'ship' }) async ship() {}
+    }
+    const providers = [class Dhl extends Carrier {}, class Ups extends Carrier {}];
+    await expect(startContext({ providers })).rejects.toThrow(/Ups\.ship.*Dhl\.ship has the same/);
   });
 
   it('may stand on a class only if that has one handler, such as one that it inherits', async () => {

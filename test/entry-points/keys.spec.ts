@@ -29,8 +29,9 @@ const codeOf = async (call) => {
 describe.each(ENTRY_POINTS)('on $kind', ({ start }) => {
   it.each([false, true])('a key that lacks its id is refused (hashKey: %s)', async (hashKey) => {
     const app = await start(numbered, { options: { hashKey } });
-    for (const id of MISSING)
+    for (const id of MISSING) {
       expect(await codeOf(app.call({ id }))).toBe('IDEMPOTENCY_KEY_INVALID');
+    }
     expect(app.runs).toBe(0);
   });
 
@@ -57,8 +58,9 @@ describe.each(HANDLERS)('on $kind', ({ start }) => {
 
   it('under required: false, calls with no id all run', async () => {
     const app = await start(numbered, { module, options: { required: false } });
-    for (const id of [undefined, undefined, 'stop:undefined', 'stop:undefined'])
+    for (const id of [undefined, undefined, 'stop:undefined', 'stop:undefined']) {
       await app.call({ id });
+    }
     expect(app.runs).toBe(4);
   });
 
@@ -109,6 +111,13 @@ describe('a request message', () => {
     await app.call(order('ann'));
     expect((await failureOf(app.call(order('bob')))).message).toContain('another payload');
     expect(await app.call(order('ann'))).toEqual({ run: 1 });
+  });
+
+  it("may have a new trace, and a guard's fresh copy of its user", async () => {
+    const app = await startMessage(numbered);
+    const sent = (n, id = 'ann') => ({ id: 1, traceparent: n, user: { id, balance: n } });
+    expect([await app.call(sent(1)), await app.call(sent(2))]).toEqual([{ run: 1 }, { run: 1 }]);
+    expect((await failureOf(app.call(sent(1, 'bob')))).message).toContain('another payload');
   });
 
   it('may change its payload under fingerprint: false', async () => {
@@ -167,7 +176,10 @@ describe.each(ADAPTERS)("a route's default process on %s", (adapter) => {
       texts.push((await app.send(sent(path))).text);
     }
     expect(texts).toEqual(['shop 1', 'shop 2', 'admin 1']);
-    expect(app.service.handlers[0].process).toBe('POST /shop/orders v1');
+    expect(app.service.handlers[0]).toMatchObject({
+      process: 'POST /shop/orders v1',
+      route: 'POST /shop/orders',
+    });
   });
 });
 

@@ -47,8 +47,9 @@ it.each(ENTRY_POINTS)('$kind reports each refusal once', async (entryPoint) => {
     async ({ attempt }) => {
       if (attempt.key === 'slow') await work.pass();
       if (attempt.key === 'step') await attempt.step('dead', () => 1);
-      if (attempt.key === 'outer')
+      if (attempt.key === 'outer') {
         await app.service.execute('inner-dead', () => 1, { process: 'default' });
+      }
       return { text: 'x'.repeat(attempt.key === 'large' ? 2000 : 1) };
     },
     {

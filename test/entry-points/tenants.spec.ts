@@ -88,8 +88,9 @@ it('gives no two addresses one record or one derived key', async () => {
       const idempotency = startIdempotency();
       const derived = new Set<string>();
       const derive = (attempt: Attempt) => void derived.add(attempt.deriveKey('charge'));
-      for (const { key, ...options } of list)
+      for (const { key, ...options } of list) {
         await idempotency.execute(key, derive, { process: 'default', ...options });
+      }
       expect(derived.size).toBe(list.length);
     }),
     { seed: 1, numRuns: 60 },

@@ -206,9 +206,9 @@ describe.each(PLAIN_SERVERS)('on plain %s', (name) => {
       next();
     };
     const handle = async ({ run, res }) => {
-      if (run === 1)
+      if (run === 1) {
         await new Promise((resolve) => setTimeout(resolve, 1)).then(() => void res.status(503));
-      else await slow.pass();
+      } else await slow.pass();
       return { run };
     };
     const app = await startPlainRoute(name, handle, { middleware: [timesOut] });

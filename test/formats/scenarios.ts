@@ -196,7 +196,7 @@ export const SCENARIOS: Record<string, Scenario> = {
     async run(store, once) {
       @Controller()
       class Payments {
-        @MessagePattern('pay') @Idempotent({ fingerprint: true }) pay() {
+        @MessagePattern('pay') @Idempotent({ fingerprint: true, process: 'Payments.pay' }) pay() {
           return from(Promise.resolve(once(() => [1, 2])) as Promise<number[]>).pipe(mergeAll());
         }
       }

@@ -25,6 +25,15 @@ const TENANTS: [string, (id: string) => { fields?: object; headers?: object }][]
   ["the token's issuer", (id) => ({ fields: { user: { sub: 1, iss: `https://${id}.test/` } } })],
   ['a custom claim', (id) => ({ fields: { user: { sub: 1, 'https://app.test/org_id': id } } })],
   ['request.tenant', (id) => ({ fields: { user: { id: 1 }, tenant: { id, name: 'Shop' } } })],
+  [
+    "request.tenantId beside the user's own",
+    (tenantId) => ({ fields: { user: { id: 1, tenantId: 'a' }, tenantId } }),
+  ],
+  [
+    'request.tenant.name',
+    (name) => ({ fields: { user: { id: 1 }, tenant: { name, schema: name } } }),
+  ],
+  ['the session', (tenantId) => ({ fields: { user: { id: 1 }, session: { tenantId } } })],
   ['X-Tenant-Id', (id) => ({ fields: { user: { id: 1 } }, headers: { 'x-tenant-id': id } })],
   ['Stripe-Account', (id) => ({ fields: { user: { id: 1 } }, headers: { 'stripe-account': id } })],
 ];
@@ -45,6 +54,9 @@ const changing = (n: number) => ({
   'amz-sdk-request': `attempt=${n}`,
   'x-forwarded-for': `10.0.0.${n}`,
   'x-real-ip': `10.0.0.${n}`,
+  'x-appengine-user-ip': `10.0.0.${n}`,
+  'function-execution-id': `${n}`,
+  'x-aws-waf-token': `${n}`,
   'cf-ray': `${n}`,
   via: `1.1 edge-${n}`,
   'x-envoy-attempt-count': `${n}`,
@@ -64,7 +76,7 @@ const changing = (n: number) => ({
   'x-recaptcha-token': `${n}`,
   'sec-fetch-user': `?${n}`,
   host: `10.0.0.${n}:300${n}`,
-  cookie: `AWSALB=${n}; cart=7; _ga_X1=${n}; __cf_bm=${n}`,
+  cookie: `AWSALB=${n}; cart=7; _ga_X1=${n}; __cf_bm=${n}; XSRF-TOKEN=${n}; mp_1a_mixpanel=${n}`,
 });
 
 eachServer(({ route }) => {
@@ -146,6 +158,8 @@ eachServer(({ route }) => {
       'x-session',
       'x-user-id',
       'x-forwarded-user',
+      'x-ms-client-principal-id',
+      'x-client-secret',
       'vendure-token',
     ])("are told apart by %s, even behind one gateway's token and under a random key", (name) => {
       const as = (who) => ({ key: RANDOM, headers: { authorization: 'gateway', [name]: who } });
@@ -157,6 +171,22 @@ eachServer(({ route }) => {
         headers: { authorization: 'Basic c3RhZ2luZw==', [name]: `id=${who}` },
       });
       return expectKeptApart(as('ann'), as('bob'), 'other headers or cookies');
+    });
+
+    it.each(['mp_session', 'amp_token', 'NSC_AAAC'])('are told apart by the cookie %s', (name) => {
+      const as = (who) => ({ key: RANDOM, headers: { cookie: `_ga=1; ${name}=${who}` } });
+      return expectKeptApart(as('ann'), as('bob'), 'another caller');
+    });
+
+    it('include those whose scope lacks its id', () => {
+      const as = (authorization) => ({ headers: { authorization } });
+      const options = { scope: ({ user }) => `acme:${user?.id}` };
+      return expectKeptApart(as('ann'), as('bob'), 'other credentials', { options });
+    });
+
+    it("include those for whom a gateway calls, although that is the request's user", () => {
+      const as = (who) => ({ fields: { user: { sub: 'gateway' } }, headers: { 'x-user-id': who } });
+      return expectKeptApart(as('ann'), as('bob'), 'another user');
     });
 
     it('do not get the response of one who sent a header by leaving it out', () =>
@@ -222,6 +252,18 @@ eachServer(({ route }) => {
         },
       });
       expectReplay(await send(as(1)), await send(as(2, { orgId: 'new' })));
+    });
+
+    it('of a user with a random key may have switched tenants, or have come from a cache', async () => {
+      const { send } = await start();
+      const as = (user) => ({
+        key: RANDOM,
+        fields: { user: { id: 1, organizationId: 7, ...user } },
+      });
+      expectReplay(
+        await send(as({ currentOrgId: 7, organization: { id: 7 } })),
+        await send(as({ currentOrgId: 8 })),
+      );
     });
 
     it('of a webhook may differ in anything but its id', async () => {

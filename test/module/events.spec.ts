@@ -144,8 +144,9 @@ it('does not flood the log in an outage', async () => {
   });
   jest.useFakeTimers({ doNotFake: ['nextTick', 'setImmediate'] });
   afterTest(() => jest.useRealTimers());
-  for (let key = 0; key < 500; key++)
+  for (let key = 0; key < 500; key++) {
     await failureOf(service.execute(key, () => 1, { process: 'default' }));
+  }
   jest.advanceTimersByTime(10_000);
   await failureOf(service.execute('later', () => 1, { process: 'default' }));
   expect(events).toHaveLength(501);

@@ -355,8 +355,9 @@ describeWith([MONGOD], 'MongoStore', () => {
       const session = begin();
       const { service } = await startApp({ transactions: { current: () => session } });
       await db().collection('effects').insertOne({ name: 'earlier' }, { session });
-      for (const key of ['a', 'b'])
+      for (const key of ['a', 'b']) {
         await service.run(key, (attempt) => pay(attempt, key), { process: 'default' });
+      }
       await session.commitTransaction();
       expect({
         retry: await service.run('a', down, { process: 'default' }),

@@ -34,15 +34,15 @@ export interface Context {
 }
 
 /**
- * What every entry point reduces its work to. If it continues a call that is stored under its former key or
+ * What every entry point reduces its work to. If it continues a call that is stored under a former key or
  * with a fingerprint that it accepts, the engine changes it in place, so that all who hold it report that key.
  */
 export interface Call {
   /** The caller's key, or its hash under `hashKey`. */
   readonly key: string;
   storeKey: string;
-  /** Where stored records may have this call. It is read first, and used only if it holds something. */
-  formerKey?: string;
+  /** Where the store may have this call already. These are read first, and the first that holds something is used. */
+  formerKeys?: readonly string[];
   fingerprint: string;
   /** Whether a stored fingerprint that is not its own also stands for this call. */
   readonly accepts?: (fingerprint: string) => boolean;

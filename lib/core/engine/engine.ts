@@ -58,8 +58,10 @@ export class Engine {
       const askedAt = performance.now();
       let found: Bid;
       try {
-        if (call.formerKey) await this.gateway.locate(call);
-        found = await this.bid(call, askedAt);
+        const isLocated = !call.formerKeys || (await this.gateway.locate(call));
+        found = isLocated
+          ? await this.bid(call, askedAt)
+          : { state: 'running', fingerprint: call.fingerprint };
       } catch (error) {
         // A waiter knows that it is a duplicate, so it never proceeds.
         if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error)) {

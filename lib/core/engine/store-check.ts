@@ -5,10 +5,10 @@ import { Pauses, settlesWithin } from './timers.js';
 
 /** A store that is down must not hold up the boot, or the first calls, for longer than this. */
 const LONGEST_WAIT = 2000;
-/** How long after a check that found the store down it is tried again. */
-const AFTER_OUTAGE = 10_000;
+/** For a store that was down, or not safe. */
+const ASK_AGAIN_AFTER = 10_000;
 
-/** What a store says of its own set-up, which is asked until it answers. */
+/** What a store says of its own set-up, which is asked until it answers that it is safe. */
 export class StoreCheck {
   /** Set while calls should wait for the answer. */
   pending?: Promise<void>;
@@ -29,12 +29,12 @@ export class StoreCheck {
   }
 
   private async ask(): Promise<void> {
-    try {
-      for (const warning of (await this.store.check?.()) ?? []) this.note(warning);
-    } catch {
-      const pause = this.pauses.take(AFTER_OUTAGE, { holdProcess: false });
-      void pause.then((isDue) => (isDue ? this.ask() : undefined));
-    }
+    const warnings = await this.store.check?.().catch(() => undefined);
+    if (warnings) this.fault = undefined;
+    warnings?.forEach((warning) => this.note(warning));
+    if (warnings && !this.fault) return;
+    const pause = this.pauses.take(ASK_AGAIN_AFTER, { holdProcess: false });
+    void pause.then((isDue) => (isDue ? this.ask() : undefined));
   }
 
   private note({ message, mayRunTwice }: StoreWarning): void {

@@ -171,14 +171,25 @@ export class StoreGateway {
     return record;
   }
 
-  /** Moves a call to its former key, if that holds a record or the first of its steps. */
-  async locate(call: Call): Promise<void> {
-    const { formerKey } = call;
-    if (formerKey === undefined) return;
-    const keys = [formerKey, subKeyOf(formerKey, 'slot', '0')];
-    const read = (): Promise<unknown[]> => Promise.all(keys.map((key) => this.store.get(key)));
-    if ((await this.ask(call, 'get', 'new', read)).some(Boolean)) call.storeKey = formerKey;
-    call.formerKey = undefined;
+  /**
+   * Moves a call to the first of its former keys that holds its record or its first step. Resolves to false,
+   * and leaves it undecided, while one is running: only its record will say whose that key is.
+   */
+  async locate(call: Call): Promise<boolean> {
+    const { formerKeys = [] } = call;
+    const keys = formerKeys.flatMap((key) => [key, subKeyOf(key, 'slot', '0')]);
+    const read = (): Promise<(StoreEntry | undefined)[]> =>
+      Promise.all(keys.map((key) => this.store.get(key)));
+    const entries = keys.length > 0 ? await this.ask(call, 'get', 'new', read) : [];
+    const index = entries.findIndex((entry, at) => {
+      if (entry?.state !== 'completed') return entry !== undefined;
+      const { context } = this.open({ ...call, storeKey: keys[at] as string }, entry);
+      return call.context?.differenceFrom(context) === undefined;
+    });
+    if (entries[index]?.state === 'running' && index % 2 === 0) return false;
+    call.storeKey = formerKeys[Math.floor(index / 2)] ?? call.storeKey;
+    call.formerKeys = undefined;
+    return true;
   }
 
   isSameRequest(call: Call, entry: StoreEntry): boolean {

@@ -5,6 +5,7 @@ import { andThen, type MaybeAsync } from '../maybe-async.js';
 import {
   contextOf,
   credentialFact,
+  payloadFact,
   shapeFacts,
   tenantFacts,
   tenantHeadersIn,
@@ -15,6 +16,7 @@ import {
 import { canonical, fingerprintOf } from './fingerprint.js';
 import {
   idDigest,
+  namesNobody,
   readScope,
   storeKeyOf,
   subKeyOf,
@@ -32,6 +34,9 @@ import {
   type HandlerRules,
 } from './selectors.js';
 
+/** Each more doubles the keys that the retry of a job reads. */
+const MAX_ADDED_IDS = 5;
+
 /** A message or a method call. */
 export interface Consumed {
   /** A `request` is a message whose sender waits for a reply. A job is an `event`. */
@@ -43,6 +48,8 @@ export interface Consumed {
   readonly payload?: unknown;
   /** Its pattern if the handler has several, or its job's name. */
   readonly pattern?: string;
+  /** A job that has run before, and may have added to its data then. */
+  readonly isRetriedJob?: boolean;
   /** What `tenant` is given. */
   readonly context?: unknown;
 }
@@ -65,14 +72,13 @@ export function consumerCall(
       andThen(fingerprintOfCall(rules, consumed), (fingerprint) => {
         const owner = { tenant, scope };
         const storeKey = storeKeyOf(owner, origin.process, sent.key.text);
-        const isEvent = consumed.kind === 'event';
-        const facts = isEvent ? [] : callerFacts(rules, sent, consumed, owner);
-        const work = isEvent ? workOfEvent(rules, sent, consumed, owner) : [];
+        const { facts, ...keys } =
+          consumed.kind === 'event'
+            ? placeEvent(storeKey, rules, sent, consumed, owner)
+            : { storeKey, facts: callerFacts(rules, sent, consumed, owner) };
         return {
           key: sent.key.text,
-          storeKey:
-            work.length > 0 ? subKeyOf(storeKey, 'for', idDigest(canonical(work))) : storeKey,
-          formerKey: work.length > 0 ? storeKey : undefined,
+          ...keys,
           fingerprint,
           context: contextOf([...facts, ...shapeFacts(tenant, scope)]),
           policy: settings,
@@ -91,32 +97,46 @@ function callerFacts(
   { tenant, scope }: Owner,
 ): Fact[] {
   const args = kind === 'direct' ? (whole as unknown[]) : [];
-  const facts = looksForTenant(rules, tenant) ? tenantFacts(headers(), ...args) : [];
+  const facts = looksForTenant(rules, tenant) ? tenantFacts(key, headers(), ...args) : [];
   if (kind === 'direct') return facts;
   if (pattern !== undefined) facts.push({ kind: 'm', value: pattern });
   // A stream's messages have not arrived yet.
   if (rules.given.fingerprint === undefined && !isObservable(whole)) {
-    facts.push({ kind: 'p', value: whole });
+    facts.push(payloadFact(whole));
   }
-  if (!key.isRandom && !scope && rules.settings.scope !== false) {
+  if (!key.isRandom && namesNobody(scope) && rules.settings.scope !== false) {
     facts.push(credentialFact(headers()));
   }
   return facts;
 }
 
 /** Nobody would hear an event's refusal, so another context is other work, under a key of its own. */
-function workOfEvent(
+function placeEvent(
+  bareKey: string,
   rules: HandlerRules,
   { isBrokersId, headers }: Sent,
-  { whole, payload, pattern }: Consumed,
+  { whole, payload, pattern, isRetriedJob }: Consumed,
   { tenant }: Owner,
-): unknown[] {
-  if (isBrokersId) return [whole];
-  if (rules.settings.key === undefined) return [];
-  const ids = looksForTenant(rules, tenant)
-    ? [...tenantIdsIn(payload), ...tenantHeadersIn(headers())]
+): Pick<Call, 'storeKey' | 'formerKeys'> & { facts: Fact[] } {
+  if (!isBrokersId && rules.settings.key === undefined) return { storeKey: bareKey, facts: [] };
+  const looksForIds = !isBrokersId && looksForTenant(rules, tenant);
+  const ids = looksForIds
+    ? [...tenantIdsIn(payload, () => true), ...tenantHeadersIn(headers())]
     : [];
-  return pattern === undefined ? ids : [[pattern], ...ids];
+  const work = isBrokersId ? [whole] : pattern === undefined ? [] : [[pattern]];
+  const keyWith = (some: unknown[]): string =>
+    subKeyOf(bareKey, 'for', idDigest(canonical([...work, ...some])));
+  const hasContext = work.length + ids.length > 0;
+  // It tells the bare key of an event that has no context from one that was stored with no regard to it.
+  const facts: Fact[] = [{ kind: 'e', value: hasContext }];
+  if (!hasContext) return { storeKey: bareKey, facts };
+  const earlier = isRetriedJob && ids.length <= MAX_ADDED_IDS ? subsetsOf(ids).map(keyWith) : [];
+  return { storeKey: keyWith(ids), formerKeys: [...earlier, bareKey], facts };
+}
+
+/** The whole first, and the empty one last. */
+function subsetsOf(ids: unknown[]): unknown[][] {
+  return ids.reduce<unknown[][]>((all, id) => all.flatMap((some) => [[...some, id], some]), [[]]);
 }
 
 function fingerprintOfCall(

@@ -2,18 +2,21 @@
 import { isIP } from 'node:net';
 import type { Context } from '../engine/call.js';
 import { canonical, isPlainObject } from './fingerprint.js';
-import { idDigest, withoutRepeats, type Id } from './keys.js';
+import { idDigest, withoutRepeats, type Id, type Key } from './keys.js';
 import {
   CHANGING_COOKIE,
   CHANGING_HEADER,
-  CSRF,
   IDENTITY_HEADER,
   NESTED_FIELDS,
+  SWITCHED_TENANT,
   TENANT_CLAIM,
   TENANT_FIELD,
   TENANT_GETTERS,
   TENANT_HEADER,
+  TOKEN_FIELD,
+  TRACING_FIELD,
   TRANSPORT_HEADER,
+  USER_ID_HEADER,
 } from './names.js';
 
 /** By the letter under which each is stored, with the words that a refusal has for it. */
@@ -26,10 +29,13 @@ const KINDS = {
   m: 'another pattern',
   n: 'other digits in a long number',
   s: 'another scope',
+  u: 'another user',
+  e: 'another event',
 };
 
 const MAX_NESTING = 3;
-const ID_FIELDS = ['id', '_id', 'uuid', 'slug', 'code'];
+const WRAPPERS = ['raw', '_doc', 'dataValues'];
+const ID_FIELDS = ['id', '_id', 'uuid', 'tenantId', 'organizationId', 'slug', 'code', 'name'];
 
 /** One thing that is compared. If it is not `kept`, it is there only to compare with what an earlier call kept. */
 export interface Fact {
@@ -61,11 +67,13 @@ export function contextOf(facts: readonly Fact[]): Context | undefined {
  * Each id is a fact of its own, so that a retry may have one more: the first request may have created
  * the user's organization. It cannot have added a header, so those are one fact.
  */
-export function tenantFacts(headers: Headers, ...holders: unknown[]): Fact[] {
+export function tenantFacts({ isRandom }: Key, headers: Headers, ...holders: unknown[]): Fact[] {
   const sent = tenantHeadersIn(headers);
-  const ids = tenantIdsIn(...holders);
+  const ids = holders
+    .flatMap((holder) => tenantIdsIn(holder, (name) => NESTED_FIELDS.test(name)))
+    .filter((id) => !(isRandom && SWITCHED_TENANT.test(id)));
   const isKept = (): boolean => sent.length + ids.length > 0;
-  return [sent, ...ids].map((value) => ({ kind: 't', value, isKept }));
+  return [sent, ...new Set(ids)].map((value) => ({ kind: 't', value, isKept }));
 }
 
 export function tenantHeadersIn(headers: Headers): unknown[][] {
@@ -77,8 +85,21 @@ export function hostFacts(host: string | undefined, isKept: Fact['isKept']): Fac
   return name && !isIP(name) ? [{ kind: 'h', value: name, isKept }] : [];
 }
 
-export function credentialFact(headers: Headers, isKept?: Fact['isKept']): Fact {
-  return { kind: 'c', value: pickHeaders(headers, (name) => IDENTITY_HEADER.test(name)), isKept };
+export function credentialFact(headers: Headers): Fact {
+  return { kind: 'c', value: pickHeaders(headers, (name) => IDENTITY_HEADER.test(name)) };
+}
+
+export function userIdFacts(headers: Headers): Fact[] {
+  const value = pickHeaders(headers, (name) => USER_ID_HEADER.test(name));
+  return [{ kind: 'u', value, isKept: () => value.length > 0 }];
+}
+
+/** Without what the sender's tracer has added, and with only the id of a user whom a guard has added. */
+export function payloadFact(payload: unknown): Fact {
+  if (!isPlainObject(payload)) return { kind: 'p', value: payload };
+  const fields = Object.entries(payload).filter(([name]) => !TRACING_FIELD.test(name));
+  const user = [read(payload.user, 'sub'), read(payload.user, 'id')].map(scalarId).find(Boolean);
+  return { kind: 'p', value: { ...Object.fromEntries(fields), ...(user && { user }) } };
 }
 
 /** `keyHeader` may be quoted in one try and bare in the next. */
@@ -88,10 +109,9 @@ export function otherHeadersFact(
   isKept: Fact['isKept'],
 ): Fact {
   const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
-  const cookies = lastingCookies(cookie).filter((pair) => !CSRF.test(nameOfCookie(pair)));
   return {
     kind: 'o',
-    value: [pickHeaders(Object.entries(headers), counts), cookies.sort()],
+    value: [pickHeaders(Object.entries(headers), counts), lastingCookies(cookie).sort()],
     isKept,
   };
 }
@@ -114,22 +134,26 @@ export function hasChangingCookie(header = ''): boolean {
   return header.split(';').some((pair) => CHANGING_COOKIE.test(nameOfCookie(pair.trim())));
 }
 
-/** The ids that name a tenant, as sorted `name=id` texts. */
-export function tenantIdsIn(...holders: unknown[]): string[] {
+/** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `isNested` picks. */
+export function tenantIdsIn(holder: unknown, isNested: (name: string) => boolean): string[] {
   const ids = new Set<string>();
-  const search = (fields: unknown, depth: number): void => {
+  const search = (fields: unknown, path: string[]): void => {
     const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
     if (typeof fields !== 'object' || fields === null || isList) return;
+    const isToken = path.some((name) => TOKEN_FIELD.test(name));
     for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
-      if (TENANT_FIELD.test(name) || (depth > 0 && TENANT_CLAIM.test(name))) {
+      if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) {
         const id = idIn(read(fields, name));
-        if (id) ids.add(`${name.toLowerCase().replace(/[-_]/g, '')}=${id}`);
-      } else if (depth < MAX_NESTING && NESTED_FIELDS.test(name)) {
-        search(read(fields, name), depth + 1);
+        // `org_id` and `org.id` are one name, and so is a field wherever a framework or an ORM has wrapped it.
+        const owners = path.filter((each) => !WRAPPERS.includes(each));
+        if (id)
+          ids.add(`${[...owners, name.toLowerCase().replace(/[-_]|id$/g, '')].join('.')}=${id}`);
+      } else if (path.length < MAX_NESTING && isNested(name)) {
+        search(read(fields, name), [...path, name]);
       }
     }
   };
-  for (const holder of holders) search(holder, 0);
+  search(holder, []);
   return [...ids].sort();
 }
 

@@ -27,8 +27,9 @@ const MISSING_ID =
 
 /** Whether this stands where a key should be, but names nothing, as `stop:undefined` and `['stop', null]` do. */
 export function isMissingKey(key: unknown): boolean {
-  if (Array.isArray(key))
+  if (Array.isArray(key)) {
     return [...(key as unknown[])].some((part) => part === '' || isMissingKey(part));
+  }
   if (typeof key === 'string') return MISSING_ID.test(key);
   return key === undefined || key === null || Number.isNaN(key);
 }
@@ -119,6 +120,11 @@ export function readScope(scope: unknown): Id | undefined {
   if (typeof json === 'string') return { text: json, isText: true };
   const text = Object.values(scope).some(isAbsent) ? undefined : objectText(scope, inexactId);
   return text === undefined ? undefined : { text, isText: false };
+}
+
+/** Also true of `acme:undefined`, which many callers may have. Its keys stay where they are stored. */
+export function namesNobody(scope: Id | undefined): boolean {
+  return isMissingKey(scope?.text);
 }
 
 /** Like `readScope`, but undefined too for what cannot be an id, such as `true` or a function. */

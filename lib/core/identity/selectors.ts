@@ -149,9 +149,9 @@ export function storeKeysOf(
   { origin, formerProcess }: HandlerRules,
   owner: Owner,
   key: Key,
-): Pick<Call, 'storeKey' | 'formerKey'> {
+): Pick<Call, 'storeKey' | 'formerKeys'> {
   return {
     storeKey: storeKeyOf(owner, origin.process, key.text),
-    formerKey: formerProcess && storeKeyOf(owner, formerProcess, key.text),
+    formerKeys: formerProcess ? [storeKeyOf(owner, formerProcess, key.text)] : undefined,
   };
 }

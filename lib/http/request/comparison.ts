@@ -6,9 +6,10 @@ import {
   otherHeadersFact,
   shapeFacts,
   tenantFacts,
+  userIdFacts,
   type Fact,
 } from '../../core/identity/context.js';
-import type { Id, Key } from '../../core/identity/keys.js';
+import { namesNobody, type Id, type Key } from '../../core/identity/keys.js';
 import { fingerprintOfRoute } from '../../core/identity/route-name.js';
 import { looksForTenant, type HandlerRules } from '../../core/identity/selectors.js';
 import { withoutPreview } from './body-preview.js';
@@ -56,18 +57,21 @@ export function comparisonOf(
 
 function callerFacts(rules: HandlerRules, { key, tenant, caller, request, holder }: Known): Fact[] {
   if (rules.isWebhook) return [];
-  if (!request) return looksForTenant(rules, tenant) ? tenantFacts([], holder) : [];
+  if (!request) return looksForTenant(rules, tenant) ? tenantFacts(key, [], holder) : [];
+  const { scope } = rules.settings;
   const headers = Object.entries(request.headers);
   const user = userOf(request);
-  const isNameless = !caller.scope && rules.settings.scope !== false;
+  const isNameless = scope !== false && namesNobody(caller.scope);
   // A sign-in that runs after the claim is skipped on a replay, and any header may be what it read.
-  const isSignedInLate = (): boolean => isNameless && !user && Boolean(userOf(request));
+  const signedIn = (): unknown => userOf(request) ?? request.auth;
+  const wasSignedIn = Boolean(signedIn());
+  const isSignedInLate = (): boolean => isNameless && !wasSignedIn && Boolean(signedIn());
   const comparesAll = (): boolean => !key.isRandom || isSignedInLate();
   const facts: Fact[] = [];
   if (looksForTenant(rules, tenant)) {
     const host = request.hostname ?? request.headers.host ?? request.headers[':authority'];
     facts.push(
-      ...tenantFacts(headers, withoutPreview(request), { user }, holder),
+      ...tenantFacts(key, headers, withoutPreview(request), { user }, holder),
       ...hostFacts(host?.toString(), comparesAll),
     );
   }
@@ -76,6 +80,8 @@ function callerFacts(rules: HandlerRules, { key, tenant, caller, request, holder
       credentialFact(headers),
       otherHeadersFact(request.headers, rules.header, comparesAll),
     );
+  } else if (scope === undefined) {
+    facts.push(...userIdFacts(headers));
   }
   return facts;
 }

@@ -13,6 +13,8 @@ export interface HttpRequest {
   readonly body?: unknown;
   readonly rawBody?: unknown;
   readonly user?: unknown;
+  /** Where express-jwt and others put the token. */
+  readonly auth?: unknown;
   readonly file?: unknown;
   readonly files?: unknown;
 }

@@ -32,7 +32,7 @@ export interface Consumer {
 /** Recognises a library's decorator in one entry of a method's metadata. */
 export type ConsumerAdapter = (key: unknown, value: never) => Consumer | undefined;
 
-export const BATCH_WARNING =
+export const CANNOT_PROTECT_BATCH =
   'cannot protect a batch, since its messages may come again in other batches. ' +
   'Call IdempotencyService.execute() for each of its messages instead.';
 

@@ -17,7 +17,7 @@ import {
 } from '../transports/amqp-channel.js';
 import { replyOf } from '../transports/transport.js';
 import type { Ending } from '../try.js';
-import { BATCH_WARNING, passOn, type ConsumerAdapter } from './consumer.js';
+import { CANNOT_PROTECT_BATCH, passOn, type ConsumerAdapter } from './consumer.js';
 
 interface HandlerConfig {
   readonly type: 'subscribe' | 'rpc';
@@ -49,7 +49,7 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
       if (messages.length === 0) return undefined;
       // The module's `handlers` option can make any subscriber a batch's.
       const isBatch = Array.isArray(delivered);
-      if (isBatch) warn(BATCH_WARNING);
+      if (isBatch) warn(CANNOT_PROTECT_BATCH);
       managers ??= providers(isConnectionManager) as ConnectionManager[];
       const channels = managers
         .flatMap((manager) => manager.getConnections())

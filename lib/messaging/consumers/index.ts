@@ -1,5 +1,6 @@
 import type { Consumer, ConsumerAdapter } from './consumer.js';
 import { golevelup } from './golevelup.js';
+import { listeners } from './listeners.js';
 import { sqs } from './sqs.js';
 
 /** The metadata key of a consumer that comes with a decorator of our own. */
@@ -8,7 +9,7 @@ export const OWN_CONSUMER = Symbol('idempotency consumer');
 const own: ConsumerAdapter = (key, consumer: Consumer) =>
   key === OWN_CONSUMER ? consumer : undefined;
 
-const ADAPTERS = [own, golevelup, sqs];
+const ADAPTERS = [own, golevelup, sqs, listeners];
 
 export function consumerOf(metadata: [key: unknown, value: unknown][]): Consumer | undefined {
   return ADAPTERS.flatMap((adapt) =>

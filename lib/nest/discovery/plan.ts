@@ -6,7 +6,7 @@ import { refuseIdleOptions, type Target } from '../../core/options/idle-options.
 import { checkOptions } from '../../core/options/options.schema.js';
 import { merge } from '../../core/options/settings.js';
 import { routeOf } from '../../http/route.js';
-import { BATCH_WARNING } from '../../messaging/consumers/consumer.js';
+import { CANNOT_PROTECT_BATCH } from '../../messaging/consumers/consumer.js';
 import { consumerOf } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../core/runtime.js';
 import { areManyPatterns } from '../../messaging/message.js';
@@ -56,7 +56,7 @@ export function planHandler(
   runtime: Runtime,
   member: Member,
   role: Role,
-  { className = member.host.name, modulePath = '', process }: Placing = {},
+  { className = member.host.name, modulePath, process }: Placing = {},
 ): Handler | undefined {
   const { host, owner, name: methodName } = member;
   const name = `${className}.${methodName}`;
@@ -107,15 +107,14 @@ export function planHandler(
     );
   }
 
-  const route = role === 'http' ? routePatternOf(host, method) : undefined;
-  const consumer = role === 'method' ? consumerOf(allMetadataOf(owner, methodName)) : undefined;
+  const route = role === 'http' ? routePatternOf(host, method, modulePath) : undefined;
+  const consumer =
+    role === 'method' ? consumerOf(allMetadataOf(host, owner, methodName)) : undefined;
   const isEvent = role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false);
   const subject: Subject & { name: string } = {
     name,
     defaultProcess: route
-      ? [routeName(route.replace(' ', ` /${modulePath}`)), ...routeVariantOf(host, method)].join(
-          ' ',
-        )
+      ? [routeName(route), ...routeVariantOf(host, method)].join(' ')
       : role === 'graphql'
         ? (fieldNameOf(method) ?? methodName)
         : undefined,
@@ -172,14 +171,14 @@ function requireProcess({ name, member, settings, snapshot }: Handler): void {
     "Its store outlives this build, so its keys need a name that does too. Write one that no other handler or service uses, such as process: 'billing.refund'. " +
     `If it has live keys, keep them with process: '${name}'.` +
     (isInherited
-      ? ' Since the method is inherited, write that in @Idempotent() on the subclass.'
+      ? ' Since the method is inherited, write that in @Idempotent() on the subclass, or on an override if it has several.'
       : '');
   const fault = { option: 'process', value: undefined, handler: name, fix };
   throw new IdempotencyConfigError('INVALID_OPTION', fault);
 }
 
 function checkMethod({ name, member, settings, consumer }: Handler): void {
-  if (consumer?.isBatch) throw misplaced(name, `It ${BATCH_WARNING}`);
+  if (consumer?.isBatch) throw misplaced(name, `It ${CANNOT_PROTECT_BATCH}`);
   if (settings.key === undefined && !consumer?.hasHeaders) {
     throw missingKey(
       name,

@@ -37,7 +37,8 @@ export class HandlerRegistry {
   /** For each class with handlers. Every request asks, and reading metadata is slow. */
   private readonly byCallback = new Map<Class, WeakMap<Callback, Handler | undefined>>();
   private readonly overridden: Handler[] = [];
-  private readonly defaultProcesses = new Set<string>();
+  /** By each process that the app has not written for that very handler. */
+  private readonly unnamed = new Map<string, Handler>();
 
   constructor(
     readonly runtime: Runtime,
@@ -135,17 +136,20 @@ export class HandlerRegistry {
   }
 
   private reserveProcess(handler: Handler): void {
-    if (!hasDefaultProcess(handler)) return;
-    const { name, origin } = handler;
-    if (this.defaultProcesses.has(origin.process)) {
-      throw new IdempotencyConfigError('INVALID_OPTION', {
-        option: 'process',
-        value: undefined,
-        handler: name,
-        fix: `Another handler is also named ${origin.process}, so they would share their keys. Give this one a name of its own. If it has live keys, keep them with process: '${name}'.`,
-      });
+    const { name, origin, member, settings } = handler;
+    const isInherited = member.owner !== member.host.prototype && settings.process !== undefined;
+    if (!settings.enabled || !(isInherited || hasDefaultProcess(handler))) return;
+    const other = this.unnamed.get(origin.process);
+    if (other) {
+      const fix =
+        `${other.name} has the same one, ${origin.process}, so they would get each other's results. Give this handler a name of its own` +
+        (isInherited
+          ? ', in an override.'
+          : `. If it has live keys, keep them with process: '${name}'.`);
+      const fault = { option: 'process', value: settings.process, handler: name, fix };
+      throw new IdempotencyConfigError('INVALID_OPTION', fault);
     }
-    this.defaultProcesses.add(origin.process);
+    this.unnamed.set(origin.process, handler);
   }
 
   private refuseIdleDecorator(host: Class, isController: boolean): void {

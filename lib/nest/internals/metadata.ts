@@ -38,14 +38,19 @@ export function metadata(key: string | symbol, target: object, property?: string
     : Reflect.getMetadata(key, target, property);
 }
 
-/** What decorators have put on a method's function, and under its name. */
-export function allMetadataOf(owner: object, name: string): [key: unknown, value: unknown][] {
+/** What decorators have put on a method's function, and under its name. Those of its class count for `handle`, which CQRS calls. */
+export function allMetadataOf(
+  host: object,
+  owner: object,
+  name: string,
+): [key: unknown, value: unknown][] {
   const method = Reflect.get(owner, name) as Method;
   const entries = (keys: unknown[], target: object, property?: string): [unknown, unknown][] =>
     keys.map((key) => [key, metadata(key as symbol, target, property)]);
   return [
     ...entries(Reflect.getMetadataKeys(method), method),
     ...entries(Reflect.getOwnMetadataKeys(owner, name), owner, name),
+    ...(name === 'handle' ? entries(Reflect.getMetadataKeys(host), host) : []),
   ];
 }
 
@@ -78,11 +83,11 @@ export function httpMethodOf(method: Method): string {
 }
 
 /** `POST /orders/:id`, without the global prefix and the version. */
-export function routePatternOf(controller: object, method: Method): string {
+export function routePatternOf(controller: object, method: Method, modulePath = ''): string {
   const parts = [controller, method].map(
     (target) => [metadata(NEST.path, target)].flat()[0] as string | undefined,
   );
-  const segments = parts.flatMap((part = '') => part.split('/')).filter(Boolean);
+  const segments = [modulePath, ...parts].flatMap((part = '') => part.split('/')).filter(Boolean);
   return `${httpMethodOf(method)} /${segments.join('/')}`;
 }
 

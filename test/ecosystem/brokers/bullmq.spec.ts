@@ -1,12 +1,12 @@
 import { BullModule, Processor, WorkerHost } from '@nestjs/bullmq';
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import { Queue } from 'bullmq';
-import { Idempotent } from 'nestjs-idempotency';
+import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
 import { startContext } from '../../support/apps.js';
 import { LOOPBACK, until } from '../../support/servers/process.js';
 import { startRedis } from '../../support/servers/redis.js';
-import { afterTest, describeWith } from '../../support/tools.js';
+import { afterTest, describeWith, down } from '../../support/tools.js';
 
 describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
   let connection: { host: string; port: number };
@@ -16,12 +16,17 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
     ['@IdempotentJob', IdempotentJob],
     ['@Idempotent', Idempotent],
   ])('under %s', (_name, Protect) => {
-    async function start(options = {}) {
+    async function start(options = {}, work?) {
       const [name, runs] = [crypto.randomUUID(), new Array<string>()];
       @Processor(name)
       class Orders extends WorkerHost {
-        @Protect({ key: 'data.orderId', process: 'orders', ...options }) async process(job) {
-          runs.push(job.data.label);
+        @Protect({ key: 'data.orderId', process: 'orders', ...options }) async process(
+          job,
+          _token?,
+          @CurrentAttempt() attempt?,
+        ) {
+          await attempt.step('note', () => runs.push(job.data.label));
+          await work?.(job);
         }
       }
       const imports = [BullModule.forRoot({ connection }), BullModule.registerQueue({ name })];
@@ -29,7 +34,8 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
       const queue = new Queue(name, { connection });
       afterTest(() => queue.close());
       async function run(...jobs: [name: string, label: string, data?: object][]) {
-        for (const [job, label, data] of jobs) await queue.add(job, { orderId: 1, label, ...data });
+        for (const [job, label, data] of jobs)
+          await queue.add(job, { orderId: 1, label, ...data }, { attempts: 2 });
         await until('the jobs', async () => (await queue.getCompletedCount()) === jobs.length);
         return runs;
       }
@@ -52,6 +58,15 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
       const { run, service } = await start();
       await service.execute(1, () => 'shipped', { process: 'orders' });
       expect(await run(['ship', 'old'], ['ship', 'new', { orderId: 2 }])).toEqual(['new']);
+    });
+
+    it('resumes a job that has added an id to its data', async () => {
+      const { run } = await start({}, async (job) => {
+        if (job.data.accountId) return;
+        await job.updateData({ ...job.data, accountId: 'new' });
+        await down();
+      });
+      expect(await run(['open', 'once', { tenantId: 'a' }])).toEqual(['once']);
     });
 
     it('runs a job that has no key', async () => {
