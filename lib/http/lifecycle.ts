@@ -69,7 +69,7 @@ export type Event =
   /** The interceptors above the handler have given a result, failed or unsubscribed. */
   | { readonly type: 'caller-stopped-waiting'; readonly failure?: Failure }
   /** An interceptor runs the handler again. */
-  | { readonly type: 'retried' }
+  | { readonly type: 'retried'; readonly isUndone?: boolean }
   | {
       readonly type: 'response-began';
       readonly status: number;
@@ -161,8 +161,8 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
         isInDoubt: event.failure === 'error' && ending?.kind === 'returned' && style !== 'owns',
       });
     case 'retried':
-      // A try that failed frees the key for the next. One that succeeded keeps it.
-      if (author || ending?.kind === 'returned') return state;
+      // A try that failed, or was rolled back, frees the key for the next. One that succeeded keeps it.
+      if (author || (ending?.kind === 'returned' && !event.isUndone)) return state;
       return change(START, { stage: 'recording', ending: { kind: 'withdrawn' } });
     default:
       return state;

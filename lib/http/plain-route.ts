@@ -144,8 +144,13 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
 
   mayBeTimeout(status: number): boolean {
     if (status >= 400 && this.exchange.hasTimedOut()) return true;
+    if (!isTimeoutStatus(status)) return false;
     // A timeout of the app's own sets no flag, but it answers from a timer's callback.
-    return isTimeoutStatus(status) && executionAsyncResource().constructor?.name === 'Timeout';
+    const isFromTimer = executionAsyncResource().constructor?.name === 'Timeout';
+    // Express's own error page comes a turn later, when nothing shows whose error it was.
+    const isErrorPage =
+      this.response.raw.getHeader('content-security-policy') === "default-src 'none'";
+    return isFromTimer || isErrorPage;
   }
 
   private watchForLateUser(): void {

@@ -50,7 +50,7 @@ interface Holding {
 
 /** Takes one request through the stages in lifecycle.ts, and does what each stage calls for. */
 export class ProtectedRequest implements Work<Outcome>, RecordingListener {
-  readonly transactional: boolean;
+  readonly transactional: boolean | undefined;
   readonly context: unknown;
   private state: State = START;
   private call!: Call;
@@ -95,7 +95,9 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   /** Resolves when another try may ask for the key. */
   async beforeRetry(): Promise<void> {
-    this.on({ type: 'retried' });
+    const isUndone =
+      this.state.ending?.kind === 'returned' && (await this.holding.claim.isUndone());
+    this.on({ type: 'retried', isUndone });
     if (this.state.stage === 'recording') await this.finished;
   }
 

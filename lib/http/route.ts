@@ -17,7 +17,7 @@ export interface Route extends Pick<
   readonly executor: Executor;
   readonly hub: EventHub;
   readonly style: HandlerStyle;
-  readonly transactional: boolean;
+  readonly transactional: boolean | undefined;
   readonly type: HandlerRules['settings']['type'];
   readonly onReplay: HandlerRules['settings']['onReplay'];
   /** The `cacheable` option. It never throws. */
@@ -58,7 +58,7 @@ export function routeOf(
     executor,
     hub,
     style,
-    transactional: settings.transactional ?? false,
+    transactional: settings.transactional,
     type: settings.type,
     onReplay: settings.onReplay,
     cacheable,

@@ -22,7 +22,8 @@ import { refusals, throwRefusal } from './refusals.js';
 
 /** Of each message and mutation under way, the enclosure of its latest try. */
 const enclosures = new WeakMap<ExecutionContext, Enclosure>();
-const open = new WeakSet<ExecutionContext>();
+/** The requests whose interceptors have yet to end. */
+const intercepted = new WeakSet<ExecutionContext>();
 
 /** What the interceptors give. One may emit a promise and end at once, as `of(promise)` does, which hides its failure. */
 export function resultsOf(
@@ -40,18 +41,17 @@ export function awaitPromises(): OperatorFunction<unknown, unknown> {
   return concatMap((value) => (isPromise(value) ? value : [value]));
 }
 
-/** For a route: notes for `isOpen` that its interceptors have yet to end. */
-export function whileOpen(
+export function whileIntercepted(
   context: ExecutionContext,
   chain: Observable<unknown>,
 ): Observable<unknown> {
-  if (open.has(context)) return chain;
-  open.add(context);
-  return chain.pipe(finalize(() => open.delete(context)));
+  if (intercepted.has(context)) return chain;
+  intercepted.add(context);
+  return chain.pipe(finalize(() => intercepted.delete(context)));
 }
 
-export function isOpen(context: ExecutionContext): boolean {
-  return open.has(context);
+export function isIntercepted(context: ExecutionContext): boolean {
+  return intercepted.has(context);
 }
 
 /** A timeout only stops waiting. After any other failure, the work may have been rolled back. */

@@ -1,6 +1,6 @@
 import type { NestInterceptor } from '@nestjs/common';
 import { catchError, Observable } from 'rxjs';
-import { aroundInterceptors, failureOf, resultsOf, whileOpen } from './app-interceptors.js';
+import { aroundInterceptors, failureOf, resultsOf, whileIntercepted } from './app-interceptors.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { RouteDriver } from './route-driver.js';
 
@@ -11,7 +11,7 @@ export function frontInterceptor(registry: HandlerRegistry): NestInterceptor {
       const handler = registry.find(context);
       if (!handler || handler.origin.source === 'method') return next.handle();
       if (!handler.route) return aroundInterceptors(handler, context, next);
-      return whileOpen(context, resultsOf(context, next.handle())).pipe(
+      return whileIntercepted(context, resultsOf(context, next.handle())).pipe(
         catchError((error: unknown) => {
           const driver = RouteDriver.of(context.getArgByIndex(0));
           // The client has its answer, and a filter would write a second.

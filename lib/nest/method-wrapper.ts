@@ -2,13 +2,14 @@ import { Inject } from '@nestjs/common';
 import { CallAttempt } from '../core/engine/call-attempt.js';
 import type { Class } from '../core/engine/values.js';
 import { misuse } from '../core/errors.js';
+import { callDecorators } from './app-decorators.js';
 import { withDelivered } from './delivered.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
 import { attemptIndexOf, wrappers } from './discovery/declarations.js';
 import { enterHandler } from './handler-entry.js';
 import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
 import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
-import { callDecorators, callMethod } from './method.js';
+import { callMethod } from './method.js';
 import { RouteDriver } from './route-driver.js';
 
 /** Nest prints this description if it cannot inject the property. */
@@ -43,7 +44,7 @@ export function wrapMethod(owner: object, name: string, method: Method, isAdded 
     if (registry && isMock(registry)) return method.apply(this, withAnAttempt(args, owner, name));
     const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
     if (registry && handler?.origin.source === 'method') {
-      if (isAdded) return callDecorators(handler, method.bind(this, ...args));
+      if (isAdded) return callDecorators(handler, method.bind(this), args);
       return withDelivered(handler, (delivered) =>
         callMethod(registry, handler, method.bind(this), args, delivered),
       );

@@ -1,37 +1,15 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
-import { Enclosure } from '../core/engine/enclosure.js';
 import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
-import { refuse } from '../core/errors.js';
 import type { Consumed } from '../core/identity/consumer-call.js';
 import { isPromise } from '../core/maybe-async.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage } from '../messaging/message-key.js';
 import type { Ending } from '../messaging/try.js';
+import { enterDecorated } from './app-decorators.js';
 import { attemptIndexOf } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import type { HandlerRegistry } from './discovery/registry.js';
-
-/** Started only for a method that has other decorators above `@Idempotent()`. */
-const decorators = new AsyncLocalStorage<{ handler: Handler; enclosure: Enclosure }>();
-
-/**
- * Calls those decorators. They are part of the work, so the key waits for them. The claim is still made
- * below them, since one may check the caller's rights, or set the tenant.
- */
-export async function callDecorators(handler: Handler, call: () => unknown): Promise<unknown> {
-  const enclosure = new Enclosure();
-  let value: unknown;
-  try {
-    value = await decorators.run({ handler, enclosure }, call);
-  } catch (error) {
-    await enclosure.end('undone');
-    throw error;
-  }
-  if (await enclosure.end('stands')) return value;
-  throw refuse.claimLost(handler.settings.retryAfter);
-}
 
 /** Calls a provider's method once per key. If a queue library has called it, the answer settles the message. */
 export async function callMethod(
@@ -43,7 +21,8 @@ export async function callMethod(
 ): Promise<unknown> {
   const { name, settings, member, consumer } = handler;
   const attemptIndex = attemptIndexOf(member);
-  const around = decorators.getStore();
+  const entering = enterDecorated(handler, args);
+  const enclosure = isPromise(entering) ? await entering : entering;
   const operation = async (attempt: Attempt): Promise<unknown> => {
     const value: unknown = await method(
       ...(attemptIndex === undefined
@@ -51,7 +30,7 @@ export async function callMethod(
         : Object.assign([...args], { [attemptIndex]: attempt })),
     );
     // Only now, since a decorator that has timed out has not undone the work.
-    if (around?.handler === handler) (attempt as RunningAttempt).encloseIn(around.enclosure);
+    if (enclosure) (attempt as RunningAttempt).encloseIn(enclosure);
     return value;
   };
   const whole = args.filter((_, index) => index !== attemptIndex);

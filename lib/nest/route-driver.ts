@@ -14,7 +14,7 @@ import { withdrawRefusal } from '../http/response/problem.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
-import { awaitPromises, failureOf, whileOpen } from './app-interceptors.js';
+import { awaitPromises, failureOf, whileIntercepted } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 import { starterOf } from './handler-entry.js';
 import { IdempotencyHttpException, toHttpException } from './http-exception.js';
@@ -51,7 +51,6 @@ export class RouteDriver implements Protection, Tries {
   /** Set if there are interceptors between the global one and the innermost. */
   private replayPast?: ReplayPast;
   private hasRefusalHead = false;
-  private isInsideTransaction = false;
 
   constructor(
     readonly context: ExecutionContext,
@@ -89,13 +88,11 @@ export class RouteDriver implements Protection, Tries {
         this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
         // The interceptors in between get no result, but must still end. One that has opened a
-        // transaction rolls it back on an error only, and one that awaits a promise needs an end.
-        if (this.isInsideTransaction) return inner.error(replayedError());
-        subscription.unsubscribe();
-        inner.complete();
+        // transaction closes it only on a result or an error.
+        inner.error(replayedError());
       };
       this.replayPast = replayPast;
-      const results = whileOpen(this.context, later.handle().pipe(awaitPromises()));
+      const results = whileIntercepted(this.context, later.handle().pipe(awaitPromises()));
       const subscription = results.subscribe(this.relayTo(outside));
       return () => void (this.hasSentReplay || subscription.unsubscribe());
     });
@@ -104,8 +101,6 @@ export class RouteDriver implements Protection, Tries {
   /** For the innermost interceptor. Another route that the request reaches by `next()` runs under this claim. */
   inside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     if (!this.replayPast || context !== this.context) return next.handle();
-    this.isInsideTransaction =
-      this.handler.usesTransactions && this.route.executor.isInTransaction(context);
     return this.claim(next);
   }
 

@@ -11,7 +11,7 @@ import { isGone } from '../http/response/connection.js';
 import { isFailing } from '../http/response/detach.js';
 import type { Replay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
-import { isOpen } from './app-interceptors.js';
+import { isIntercepted } from './app-interceptors.js';
 import type { StartHandler } from './handler-entry.js';
 import { endingOf } from './http-exception.js';
 
@@ -100,7 +100,7 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
   }
 
   hasOpenInterceptors(): boolean {
-    return isOpen(this.context);
+    return isIntercepted(this.context);
   }
 
   hasHandlerStarted(): boolean {

@@ -52,9 +52,10 @@ export class AppTransactor implements Transactor {
     this.ambient.findAmong(providers);
   }
 
-  current(context: unknown): unknown {
+  current(context: unknown, isDeclaredOnly = false): unknown {
     // `isActive && tx` gives false.
-    return this.options.current?.(context as CallContext | undefined) || this.ambient.open()[0];
+    const declared = this.options.current?.(context as CallContext | undefined) || undefined;
+    return isDeclaredOnly ? declared : (declared ?? this.ambient.open()[0]);
   }
 
   enclosing(): unknown {

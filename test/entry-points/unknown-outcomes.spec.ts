@@ -9,12 +9,23 @@ import {
   UseInterceptors,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
+import express from 'express';
 import { Idempotent, IdempotentWebhook, MemoryStore } from 'nestjs-idempotency';
-import { concatMap, firstValueFrom, from, lastValueFrom, of, retry, timeout } from 'rxjs';
+import {
+  concatMap,
+  firstValueFrom,
+  from,
+  lastValueFrom,
+  of,
+  retry,
+  tap,
+  timeout,
+  TimeoutError,
+} from 'rxjs';
 import { ADAPTERS, expectRefusal, expectReplay, startApp, startRoute } from '../support/apps.js';
 import { MUTATIONS, startMessage, startMethod, type CallSpec } from '../support/calls.js';
 import { HANDLERS, numbered, ROUTES } from '../support/entry-points.js';
-import { PLAIN_SERVERS, startPlainRoute } from '../support/plain.js';
+import { listen, PLAIN_SERVERS, startIdempotency, startPlainRoute } from '../support/plain.js';
 import { until } from '../support/servers/process.js';
 import { down, failureOf, gate, logged, tampered } from '../support/tools.js';
 
@@ -110,13 +121,12 @@ it("a message's interceptor that tries again after its commit has failed does no
 });
 
 describe.each(ADAPTERS)('on %s', (adapter) => {
-  /** A global interceptor of a module that is imported before ours comes before ours. */
   const PLACES: [string, (interceptor) => object][] = [
     ['on the route', (interceptor) => ({ decorators: [UseInterceptors(interceptor)] })],
     ['for the app', (useValue) => ({ providers: [{ provide: APP_INTERCEPTOR, useValue }] })],
   ];
 
-  describe.each(PLACES)('an interceptor %s', (_place, bind) => {
+  describe.each(PLACES)('an interceptor %s', (place, bind) => {
     it('whose commit fails long after the client has hung up leaves the outcome unknown', async () => {
       const [committing, client] = [gate(), new AbortController()];
       const intercept = (_context, next) =>
@@ -132,6 +142,21 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
       committing.open();
       await app.seen('lease-lost');
       expect(app.events.map(({ type }) => type)).not.toContain('complete');
+    });
+
+    it('closes its transaction on a replay', async () => {
+      const seen: string[] = [];
+      const intercept = (_context, next) => {
+        seen.push('begin');
+        return next
+          .handle()
+          .pipe(tap({ next: () => seen.push('commit'), error: () => seen.push('rollback') }));
+      };
+      const app = await startRoute(adapter, numbered, bind({ intercept }));
+      expectReplay(await app.send(), await app.send());
+      // One that comes before ours is given the replay as a result.
+      const ending = place === 'for the app' ? 'commit' : 'rollback';
+      expect(seen).toEqual(['begin', 'commit', 'begin', ending]);
     });
 
     it.each([201, 402])('ends on the replay of a %i, and no filter runs', async (status) => {
@@ -223,6 +248,18 @@ describe.each(PLAIN_SERVERS)('on plain %s', (name) => {
   });
 });
 
+it("a timeout's error that reaches Express's own error page keeps the key too", async () => {
+  const slow = gate();
+  const timesOut = (_request, _response, next) => {
+    void slow.reached.then(() => setTimeout(next, 1, { status: 503 }));
+    next();
+  };
+  const app = await listen(
+    express().use(timesOut, startIdempotency().middleware(), () => void slow.pass()),
+  );
+  expect([(await app.send()).status, (await app.send()).status]).toEqual([503, 409]);
+});
+
 describe('a decorator above @Idempotent()', () => {
   const wrapping =
     (around: (call: () => Promise<unknown>) => unknown): MethodDecorator =>
@@ -259,6 +296,41 @@ describe('a decorator above @Idempotent()', () => {
     await app.call();
     isAllowed = false;
     await expect(app.call()).rejects.toThrow('down');
+  });
+
+  it('on a method does not free the key by timing out during a commit', async () => {
+    const timesOut = (call) =>
+      app.runs ? call() : call().then(() => Promise.reject(new TimeoutError()));
+    const app = await startMethod(numbered, { decorators: [wrapping(timesOut)] });
+    await failureOf(app.call());
+    expect(await app.call()).toEqual({ run: 1 });
+  });
+
+  it('on a method may try again after a failed commit', async () => {
+    const commit = failingOnce();
+    const app = await startMethod(numbered, {
+      decorators: [wrapping((call) => call().catch(call)), wrapping((call) => call().then(commit))],
+    });
+    expect([await app.call(), await app.call()]).toEqual([{ run: 2 }, { run: 2 }]);
+  });
+
+  it('on a method may queue calls, and start each from the one before', async () => {
+    const waiting: (() => void)[] = [];
+    let isBusy = false;
+    const queued = (call) =>
+      new Promise((resolve) => {
+        const start = () => resolve(call().finally(() => waiting.shift()?.()));
+        if (isBusy) waiting.push(start);
+        else start();
+        isBusy = true;
+      });
+    const commit = (result) => (result.run === 2 ? down() : result);
+    const app = await startMethod(numbered, {
+      decorators: [wrapping((call) => (app.runs > 1 ? call() : queued(() => call().then(commit))))],
+    });
+    const [a, b] = [{ id: 'a' }, { id: 'b' }];
+    await Promise.allSettled([app.call(a), app.call(a), app.call(b)]);
+    expect([await app.call(a), await app.call(b)]).toEqual([{ run: 1 }, { run: 3 }]);
   });
 
   it('on a method does not free the key by giving up on work that goes on', async () => {

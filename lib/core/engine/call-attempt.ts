@@ -117,7 +117,9 @@ export class CallAttempt implements RunningAttempt {
     const protection = this.#protection;
     // A call with a context is a request or a message of its own.
     const enclosing = rules.context === undefined ? transactor.enclosing() : undefined;
-    this.#tx = this.#current() ?? (rules.transactional ? enclosing : undefined);
+    // `transactional: false` says that the effect is elsewhere, so a rollback must not free its key.
+    const current = transactor.current(rules.context, rules.transactional === false);
+    this.#tx = current ?? (rules.transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
     if (this.#tx !== undefined) return protection !== undefined;
     if (enclosing !== undefined && rules.transactional === undefined && protection) {

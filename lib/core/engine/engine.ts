@@ -39,8 +39,11 @@ export class Engine {
     this.holdBack = new HoldBack(gateway.health);
   }
 
-  /** Decides what becomes of a call, or throws its refusal. */
-  async admit(call: Call): Promise<Admission> {
+  /** Decides what becomes of a call, or throws its refusal. `uncommitted` may know the record of a key that is in use. */
+  async admit(
+    call: Call,
+    uncommitted: () => Promise<IdempotencyRecord | undefined>,
+  ): Promise<Admission> {
     const { policy } = call;
     const { reporter } = this.gateway;
     if (call.found) {
@@ -74,7 +77,9 @@ export class Engine {
       if (found === 'too late') throw shuttingDown(call);
 
       const storeTime = performance.now() - askedAt;
-      const record = this.compare(call, found, storeTime);
+      const record =
+        this.compare(call, found, storeTime) ??
+        (found.state === 'running' ? await uncommitted() : undefined);
       if (record) {
         if (
           record === DONE_FOR_NOW &&

@@ -5,6 +5,7 @@ import type { Call } from './call.js';
 import { CallAttempt } from './call-attempt.js';
 import type { Engine } from './engine.js';
 import { ONE_VALUE, withHooks, type Hooks, type Results } from './hooks.js';
+import type { IdempotencyRecord } from './record.js';
 import type { Shutdown } from './shutdown.js';
 import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
@@ -21,8 +22,19 @@ import {
   type WorkOptions,
 } from './work.js';
 
+/** Work that has ended inside a transaction that is still open. */
+interface Uncommitted {
+  readonly tx: unknown;
+  readonly call: Call;
+  readonly record: IdempotencyRecord;
+  readonly link: TransactionLink;
+}
+
 /** The one path of every entry point: admit the call, run its work, and record the outcome. */
 export class Executor {
+  /** By store key. */
+  private readonly uncommitted = new Map<string, Uncommitted>();
+
   constructor(
     private readonly engine: Engine,
     private readonly gateway: StoreGateway,
@@ -33,7 +45,9 @@ export class Executor {
 
   /** With no `call`, as when there is no key, the work just runs. */
   readonly perform = async <T>(call: Call | undefined, work: Work<T>): Promise<RunResult<T>> => {
-    const admission = call?.policy.enabled ? await this.engine.admit(call) : undefined;
+    const admission = call?.policy.enabled
+      ? await this.engine.admit(call, () => this.findUncommitted(call, work))
+      : undefined;
     if (!call || !admission) {
       return { value: await work.run(this.unprotectedAttempt(work, call)), replayed: false };
     }
@@ -47,8 +61,8 @@ export class Executor {
     const protection = { run: admission, link, steps };
     let value: T;
     let outcome: Outcome;
+    const attempt = new CallAttempt(call, { transactor, rules: work }, protection);
     try {
-      const attempt = new CallAttempt(call, { transactor, rules: work }, protection);
       value = await this.shutdown.trace(admission, () => work.run(attempt, link));
       const pending = work.outcomeOf(value, call);
       outcome = isPromise(pending) ? await pending : pending;
@@ -57,6 +71,13 @@ export class Executor {
       throw error;
     }
     if (!(await link.end(outcome))) throw refuse.claimLost(call.policy.retryAfter);
+    if (outcome.record && link.pendingCommit && transactor.watched(attempt.tx)) {
+      const entry = { tx: attempt.tx, call, record: gateway.fit(call, outcome.record), link };
+      this.uncommitted.set(call.storeKey, entry);
+      void link.pendingCommit.then(() => {
+        if (this.uncommitted.get(call.storeKey) === entry) this.uncommitted.delete(call.storeKey);
+      });
+    }
     if (outcome.error) throw outcome.error;
     return { value, replayed: false };
   };
@@ -78,12 +99,20 @@ export class Executor {
     return withHooks(work, results, hooks, owner, this.gateway.reporter.warnOnce);
   }
 
-  isInTransaction(context: unknown): boolean {
-    return this.transactor.current(context) !== undefined;
-  }
-
   /** An attempt that keeps nothing, but still gets its transaction. */
   unprotectedAttempt(rules: TransactionRules, call?: Call): RunningAttempt {
     return new CallAttempt(call, { transactor: this.transactor, rules });
+  }
+
+  /** A duplicate inside the same transaction, as in a batch, would wait for a commit that waits for it. */
+  private async findUncommitted(
+    call: Call,
+    { context }: TransactionRules,
+  ): Promise<IdempotencyRecord | undefined> {
+    const first = this.uncommitted.get(call.storeKey);
+    if (!first || first.tx !== this.transactor.current(context)) return undefined;
+    const difference = call.context?.differenceFrom(first.call.context?.kept());
+    if (difference) throw refuse.reused(difference);
+    return (await first.link.isUndone()) ? undefined : first.record;
   }
 }

@@ -92,6 +92,10 @@ export class TransactionLink implements ClaimControl {
     return stage === 'none' || stage === 'by hand' || stage === 'aborted' ? 'rolled back' : stage;
   }
 
+  async isUndone(): Promise<boolean> {
+    return this.written ? (await this.fate()) === 'rolled back' : this.verdict === 'undone';
+  }
+
   noteWorkEnded({ isHeard = true } = {}): Promise<void> | undefined {
     if (this.stage !== 'by hand') return this.checkingByHand;
     this.stage = 'open';

@@ -34,8 +34,8 @@ export interface Transactor {
   readonly mayFindTransactions: boolean;
   /** Looks among the app's providers for libraries that open transactions. */
   findLibraries(providers: unknown[]): void;
-  /** The transaction that the caller is already in, if any. */
-  current(context: unknown): unknown;
+  /** The transaction that the caller is already in, if any. With `isDeclaredOnly`, only by the `current` option. */
+  current(context: unknown, isDeclaredOnly?: boolean): unknown;
   /** The transaction of the protected work from which this call is made, if any. */
   enclosing(): unknown;
   watched(tx: unknown): WatchedTransaction | undefined;

@@ -33,6 +33,8 @@ export interface ClaimControl {
    * must not get the result before this resolves. `isHeard` is false if it has stopped waiting.
    */
   noteWorkEnded(options?: { isHeard?: boolean }): Promise<void> | undefined;
+  /** Whether a transaction that the library follows has rolled the work back. */
+  isUndone(): Promise<boolean>;
   /** Writes a better record over the work's own, once that is stored. It never rejects. */
   replaceResult(record: IdempotencyRecord): Promise<void>;
   /** Set if the work has ended inside a transaction or an enclosure that is still open. Resolves to whether the work stands. */

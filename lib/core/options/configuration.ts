@@ -63,7 +63,12 @@ export class Configuration {
   resolve(source: Origin['source'], layers: IdempotentOptions[], subject: Subject = {}): Resolved {
     // What it picks from a request, it would not find elsewhere, and all calls would look the same.
     const picksFromRequest = source !== 'http' && typeof this.options.fingerprint !== 'boolean';
-    const base = picksFromRequest ? { ...this.options, fingerprint: undefined } : this.options;
+    const base = {
+      ...this.options,
+      ...(picksFromRequest && { fingerprint: undefined }),
+      // On a call, `false` says that its effect is outside the database. A module cannot know that of all calls.
+      transactional: this.options.transactional || undefined,
+    };
     const settings = resolveSettings(source, [base, ...layers], subject);
     if (settings.transactional) this.checkTransactional(settings, subject.name);
     if (settings.enabled) this.checkDefaultStore();

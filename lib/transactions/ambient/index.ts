@@ -3,7 +3,7 @@ import { Enclosure, type Verdict } from '../../core/engine/enclosure.js';
 import type { AmbientConnection } from './connection.js';
 import { nestjsCls } from './nestjs-cls.js';
 import { findTypeOrmTransactional, typeOrmTransactional } from './typeorm-transactional.js';
-import { scopeOf } from './watch.js';
+import { hasEnded, scopeOf } from './watch.js';
 
 const LIBRARIES = [nestjsCls, typeOrmTransactional];
 
@@ -38,7 +38,9 @@ export class AmbientTransactions {
   open(): unknown[] {
     const orderOf = (tx: unknown): number => scopeOf(tx)?.order ?? 0;
     const found = this.connections().map((connection) => connection.current());
-    return [...new Set(found)].filter(Boolean).sort((a, b) => orderOf(b) - orderOf(a));
+    return [...new Set(found)]
+      .filter((tx) => tx && !hasEnded(tx))
+      .sort((a, b) => orderOf(b) - orderOf(a));
   }
 
   private adopt(provider: object): AmbientConnection | undefined {

@@ -24,12 +24,18 @@ export interface Scope {
 }
 
 const scopes = new WeakMap<object, Scope>();
+const ended = new WeakSet<object>();
 const wrappers = new WeakSet<Method>();
 let count = 0;
 
 /** The innermost scope of a transaction, if it was opened by a watched method and has not ended. */
 export function scopeOf(tx: unknown): Scope | undefined {
   return scopes.get(tx as object);
+}
+
+/** Work that a transaction has not waited for may still have it in its context. A pool may open another on the same object. */
+export function hasEnded(tx: unknown): boolean {
+  return ended.has(tx as object) && !scopeOf(tx);
 }
 
 /** Does nothing if there is no such method, or if it is watched already. */
@@ -119,7 +125,7 @@ async function leave(scope: Scope, verdict: Verdict, outer?: Scope): Promise<voi
   const { tx, enclosure } = scope;
   if (scopes.get(tx) === scope) {
     if (outer?.tx === tx) scopes.set(tx, outer);
-    else scopes.delete(tx);
+    else if (scopes.delete(tx)) ended.add(tx);
   }
   // What a savepoint has kept, the transaction around it can still undo.
   const isPassedOn =

@@ -5,7 +5,7 @@ import { Redis } from 'ioredis';
 import { randomUUID } from 'node:crypto';
 import { IdempotencyService, MemoryStore } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
-import { from, lastValueFrom } from 'rxjs';
+import { defer, from, lastValueFrom, retry } from 'rxjs';
 import type { DataSource } from 'typeorm';
 import {
   addTransactionalDataSource,
@@ -109,6 +109,44 @@ describeWith(['postgres', 'redis-server'], 'a transaction that is found with no 
       imports: ambient.imports,
       module: { store: await newStore(), ...module },
       options: PAY,
+    });
+
+    describe.each(STORES)('on $on', ({ newStore }) => {
+      const start = async (handle, options = {}) =>
+        callerOf((await startContext(await specOn(newStore))).service, handle, options);
+
+      it('replays to a duplicate inside the same transaction', async () => {
+        const app = await start(pay);
+        const batch = () => Promise.all([app.call(), app.call()]).then(app.call);
+        await ambient.transaction(batch);
+        expect(await retryOf(app)).toEqual({ ...PAID_ONCE, runs: 1 });
+      });
+
+      it('keeps the key of a call with transactional: false after a rollback', async () => {
+        const app = await start(() => 'charged', { transactional: false });
+        await failureOf(ambient.transaction(() => app.call().then(down)));
+        expect({ retry: await app.call(), runs: app.runs }).toEqual({ retry: 'charged', runs: 1 });
+      });
+
+      it('runs a call that starts after the transaction has ended', async () => {
+        const [app, committed] = [await start(() => 'mailed'), gate()];
+        let later!: Promise<unknown>;
+        const schedule = async () => void (later = committed.pass().then(app.call));
+        await ambient.transaction(() => ambient.transaction(schedule));
+        committed.open();
+        expect(await later).toBe('mailed');
+      });
+
+      it("lets a route's interceptor try again after a rollback", async () => {
+        let tries = 0;
+        const work = (next) =>
+          lastValueFrom(next.handle()).then((value) => (++tries > 1 ? value : down()));
+        const intercept = (_context, next) =>
+          defer(() => ambient.transaction(() => work(next))).pipe(retry(1));
+        const decorators = [UseInterceptors({ intercept })];
+        const app = await ROUTES[0].start(pay, { ...(await specOn(newStore)), decorators });
+        expect(await retryOf(app)).toEqual({ ...PAID_ONCE, runs: 2 });
+      });
     });
     const start = async (newStore, handle: (given) => unknown = pay, options = {}) =>
       callerOf((await startContext(await specOn(newStore))).service, handle, options);

@@ -120,9 +120,9 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
     describe.each([METHOD, MESSAGE, ...ROUTES])('on $kind', (entry) => {
       describe.each([
         { place: 'above', transactional: true },
-        { place: 'above', transactional: false },
+        { place: 'above', transactional: undefined },
         { place: 'below', transactional: true },
-        { place: 'below', transactional: false },
+        { place: 'below', transactional: undefined },
       ])(
         '@Transactional() $place @Idempotent({ transactional: $transactional })',
         ({ place, transactional }) => {
@@ -162,7 +162,7 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
       );
     });
 
-    describe.each([true, false])(
+    describe.each([true, undefined])(
       "a method with transactional: %s, in its caller's transaction",
       (transactional) => {
         const start = async () =>
