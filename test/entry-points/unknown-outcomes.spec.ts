@@ -251,7 +251,7 @@ describe.each(PLAIN_SERVERS)('on plain %s', (name) => {
 it("a timeout's error that reaches Express's own error page keeps the key too", async () => {
   const slow = gate();
   const timesOut = (_request, _response, next) => {
-    void slow.reached.then(() => setTimeout(next, 1, { status: 503 }));
+    void slow.reached.then(() => setTimeout(() => next({ status: 503 }), 1));
     next();
   };
   const app = await listen(

@@ -146,8 +146,9 @@ export function tenantIdsIn(holder: unknown, isNested: (name: string) => boolean
         const id = idIn(read(fields, name));
         // `org_id` and `org.id` are one name, and so is a field wherever a framework or an ORM has wrapped it.
         const owners = path.filter((each) => !WRAPPERS.includes(each));
-        if (id)
+        if (id) {
           ids.add(`${[...owners, name.toLowerCase().replace(/[-_]|id$/g, '')].join('.')}=${id}`);
+        }
       } else if (path.length < MAX_NESTING && isNested(name)) {
         search(read(fields, name), [...path, name]);
       }

@@ -34,8 +34,9 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
       const queue = new Queue(name, { connection });
       afterTest(() => queue.close());
       async function run(...jobs: [name: string, label: string, data?: object][]) {
-        for (const [job, label, data] of jobs)
+        for (const [job, label, data] of jobs) {
           await queue.add(job, { orderId: 1, label, ...data }, { attempts: 2 });
+        }
         await until('the jobs', async () => (await queue.getCompletedCount()) === jobs.length);
         return runs;
       }
