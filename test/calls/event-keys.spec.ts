@@ -60,13 +60,13 @@ it.each([
   (id) => ({ order: { tenant: { tenantId: id } } }),
   (id) => ({ account: { id, balance: Math.random() } }),
 ])('runs one key once for each tenant (%#)', async (of) => {
-  const { emit } = await start({}, { listen: EventPattern('paid') });
+  const { emit } = await start({}, { listen: EventPattern('paid') as MethodDecorator });
   const events = [paid('a', of('a')), paid('b', of('b')), paid('again', of('a'))];
   expect(await emit(...events)).toEqual(['a', 'b']);
 });
 
 it('does not let an event with no tenant stand for those that have one', async () => {
-  const { emit } = await start({}, { listen: EventPattern('paid') });
+  const { emit } = await start({}, { listen: EventPattern('paid') as MethodDecorator });
   const events = [paid('none'), paid('b', { tenantId: 'b' }), paid('again', { meta: { tid: 1 } })];
   expect(await emit(...events)).toEqual(['none', 'b']);
 });

@@ -89,7 +89,7 @@ it('gives no two addresses one record or one derived key', async () => {
       const derived = new Set<string>();
       const derive = (attempt: Attempt) => void derived.add(attempt.deriveKey('charge'));
       for (const { key, ...options } of list) {
-        await idempotency.execute(key, derive, { process: 'default', ...options });
+        await idempotency.execute(key, derive, options);
       }
       expect(derived.size).toBe(list.length);
     }),

@@ -173,6 +173,13 @@ eachServer(({ route }) => {
       return expectKeptApart(as('ann'), as('bob'), 'other headers or cookies');
     });
 
+    it('are told apart by the browser if they have no session yet, but not by its version', async () => {
+      const using = (browser) => ({ headers: { 'user-agent': `Mozilla/5.0 ${browser}` } });
+      await expectKeptApart(using('Firefox/140.0'), using('Safari/605.1'), 'other headers');
+      const { send } = await start();
+      expectReplay(await send(using('Firefox/140.0')), await send(using('Firefox/141.0.2')));
+    });
+
     it.each(['mp_session', 'amp_token', 'NSC_AAAC'])('are told apart by the cookie %s', (name) => {
       const as = (who) => ({ key: RANDOM, headers: { cookie: `_ga=1; ${name}=${who}` } });
       return expectKeptApart(as('ann'), as('bob'), 'another caller');

@@ -239,7 +239,7 @@ eachStack(({ route }) => {
     await held.reached;
     const retry = await until('the lease to lapse', async () => {
       const answer = await app.send();
-      return answer.status !== 409 && answer;
+      return answer.status === 409 ? undefined : answer;
     });
     expectRefusal(retry, 410, 'OUTCOME_UNKNOWN');
     held.open();

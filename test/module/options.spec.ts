@@ -276,11 +276,7 @@ describe('validators', () => {
       ).toBe('VALIDATOR_FAILED');
     }
     expect(
-      (
-        await failureOf(
-          service.execute('b', () => 'ran', { process: 'default', ...({ proces: 'x' } as never) }),
-        )
-      ).fix,
+      (await failureOf(service.execute('b', () => 'ran', { proces: 'x' } as never))).fix,
     ).toContain('"process"');
   });
 });

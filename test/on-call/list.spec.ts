@@ -85,10 +85,7 @@ describe('a ref', () => {
 
   it('is all that is listed of a key that was shortened, which a filter leaves out with a warning', async () => {
     const { service } = await startContext();
-    await service.execute('k'.repeat(250), (attempt) => attempt.step('charge', () => 1), {
-      process: 'default',
-      ...PAY,
-    });
+    await service.execute('k'.repeat(250), (attempt) => attempt.step('charge', () => 1), PAY);
     expect({
       all: await collect(service.list()),
       filtered: await collect(service.list({ process: 'pay' })),
@@ -127,7 +124,7 @@ it("lists a route's header keys under no process, and warns whoever asks by its 
     options: { process: 'pay', key: 'body.id' },
   });
   await send({ key: 'from-header' });
-  await service.execute('from-code', () => 1, { process: 'default', ...PAY });
+  await service.execute('from-code', () => 1, PAY);
   expect({
     header: await collect(service.list({ from: 'header' })),
     process: await keysOf(service.list({ process: 'pay' })),
@@ -142,7 +139,7 @@ it("lists a route's header keys under no process, and warns whoever asks by its 
 it("takes the empty process of a header's key as a condition on a ref", async () => {
   const { service, send } = await startRoute('Express', () => 1);
   await send();
-  await service.execute('key', () => 1, { process: 'default', ...PAY });
+  await service.execute('key', () => 1, PAY);
   const outcomes = {};
   for await (const { ref, process } of service.list()) {
     outcomes[process!] = await service.inspect(ref, { ...AT, process: '' }).then(

@@ -15,7 +15,6 @@ it.each([
   const [hang, payout] = [gate(), jest.fn()];
   const work = (attempt) => hang.pass().then(() => attempt.step('payout', payout));
   const hung = service.execute('key', work, {
-    process: 'default',
     ...PAY,
     lease: LEASE,
     maxRunTime: 1,
@@ -33,9 +32,7 @@ it.each(['get', 'renew'] as const)(
     const { service, store } = await onCall();
     const [hang, payout] = [gate(), jest.fn()];
     const work = (attempt) => hang.pass().then(() => attempt.step('payout', payout));
-    const hung = failureOf(
-      service.execute('key', work, { process: 'default', ...PAY, lease: LEASE, maxRunTime: 1 }),
-    );
+    const hung = failureOf(service.execute('key', work, { ...PAY, lease: LEASE, maxRunTime: 1 }));
     await until(
       'the lapse',
       async () => (await service.inspect('key', PAY))?.state === 'abandoned',
@@ -52,9 +49,7 @@ it('starts no step after resolve in a branch of a handler that has thrown', asyn
   const { service } = await onCall();
   const payout = jest.fn();
   let kept;
-  await failureOf(
-    service.execute('key', (attempt) => ((kept = attempt), down()), { process: 'default', ...PAY }),
-  );
+  await failureOf(service.execute('key', (attempt) => ((kept = attempt), down()), PAY));
   await service.resolve('key', { value: 'by hand' }, PAY);
   expect({
     code: await codeOf(kept.step('payout', payout)),
@@ -125,7 +120,7 @@ it('does not forget an abandoned key while one of its steps is still alive', asy
     attempt.signal.addEventListener('abort', lapse.pass);
     return attempt.step('charge', charge.pass).then(end.pass);
   };
-  hung.execute('key', work, { process: 'default', ...PAY, lease: LEASE }).catch(() => undefined);
+  hung.execute('key', work, { ...PAY, lease: LEASE }).catch(() => undefined);
   await lapse.reached;
   while ((await service.inspect('key', PAY))?.state !== 'abandoned') {
     await new Promise(setImmediate);

@@ -64,11 +64,11 @@ describe('an operator who has read the key', () => {
     const pause = pauseAt(store, 'complete');
     const resolving = service.resolve('key', { value: 'guess' }, PAY);
     await pause.reached;
-    await service.execute('key', () => 'real', { process: 'default', ...PAY });
+    await service.execute('key', () => 'real', PAY);
     pause.open();
     expect({
       isResolved: await resolving,
-      retry: await service.execute('key', never, { process: 'default', ...PAY }),
+      retry: await service.execute('key', never, PAY),
     }).toEqual({ isResolved: false, retry: 'real' });
   });
 
@@ -78,9 +78,7 @@ describe('an operator who has read the key', () => {
     const pause = pauseAt(store, 'delete');
     const forgetting = service.forget('key', { ...PAY, ifState: 'abandoned' });
     await pause.reached;
-    const during = await codeOf(
-      service.execute('key', never, { process: 'default', ...PAY, onAbandoned: 'retry' }),
-    );
+    const during = await codeOf(service.execute('key', never, { ...PAY, onAbandoned: 'retry' }));
     pause.open();
     expect({ during, isForgotten: await forgetting, ran: await rerun(service) }).toEqual({
       during: 'IDEMPOTENCY_KEY_IN_USE',
@@ -93,7 +91,7 @@ describe('an operator who has read the key', () => {
   async function startRerun(service) {
     const end = gate();
     const work = (attempt) => attempt.step('charge', () => 1).then(end.pass);
-    service.execute('key', work, { process: 'default', ...PAY }).catch(() => undefined);
+    service.execute('key', work, PAY).catch(() => undefined);
     await end.reached;
   }
   const RERUNNING = { state: 'running', steps: [{ name: 'charge', state: 'completed' }] };

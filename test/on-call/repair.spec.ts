@@ -58,7 +58,7 @@ it('takes a key that has the shape of a ref, if its scope is given', async () =>
   const { service } = await onCall();
   const key = 'cus_0123456789ab:pay:42';
   await service.resolve(key, { value: 'imported' }, { ...PAY, scope: false });
-  expect(await service.execute(key, never, { process: 'default', ...PAY })).toBe('imported');
+  expect(await service.execute(key, never, PAY)).toBe('imported');
 });
 
 it('finishes a forget of many steps that the store cut short', async () => {
@@ -67,14 +67,14 @@ it('finishes a forget of many steps that the store cut short', async () => {
   const work = async (attempt) => {
     for (let step = 0; step < 20; step++) await attempt.step(`s${step}`, () => ++runs);
   };
-  await service.execute('key', work, { process: 'default', ...PAY });
+  await service.execute('key', work, PAY);
   const remove = store.delete.bind(store);
   const flaky = jest.spyOn(store, 'delete');
   flaky.mockImplementation((key) => (key.endsWith(':s18') ? down() : remove(key)));
   await failureOf(service.forget('key', PAY));
   flaky.mockRestore();
   await service.forget('key', PAY);
-  await service.execute('key', work, { process: 'default', ...PAY });
+  await service.execute('key', work, PAY);
   expect(runs).toBe(40);
 });
 
@@ -82,10 +82,7 @@ it('refuses to resolve from a script that lacks the encryption keys', async () =
   const { service: app, store, abandon } = await onCall(new MemoryStore(), SEALED);
   await abandon('key', halfway);
   await failureOf(
-    app.execute('freed', (attempt) => attempt.step('charge', () => 1).then(down), {
-      process: 'default',
-      ...PAY,
-    }),
+    app.execute('freed', (attempt) => attempt.step('charge', () => 1).then(down), PAY),
   );
   const { service } = await startContext({ module: { store } });
   for (const [key, state] of [
@@ -110,7 +107,7 @@ it.each([
   ],
 ])('refuses a lookup for %s that can address no key', async (_, call, message) => {
   const { service, events } = await onCall();
-  await service.execute('key', () => 1, { process: 'default', ...PAY });
+  await service.execute('key', () => 1, PAY);
   expect((await failureOf(call(service, events[0].ref))).message).toContain(message);
 });
 
@@ -131,7 +128,7 @@ it('forgets a running key and its steps on request', async () => {
   const { service } = await onCall();
   const work = gate();
   const hung = (attempt) => attempt.step('charge', () => 1).then(work.pass);
-  service.execute('key', hung, { process: 'default', ...PAY }).catch(() => undefined);
+  service.execute('key', hung, PAY).catch(() => undefined);
   await work.reached;
   expect({
     isForgotten: await service.forget('key', { ...PAY, ifState: 'running' }),
@@ -141,10 +138,8 @@ it('forgets a running key and its steps on request', async () => {
 
 it('still refuses another request for a key that ran with no fingerprint', async () => {
   const { service } = await onCall();
-  await service.execute('key', () => 1, { process: 'default', ...PAY });
-  expect(await codeOf(service.execute('key', never, { process: 'default', ...ORDER }))).toBe(
-    'IDEMPOTENCY_KEY_REUSED',
-  );
+  await service.execute('key', () => 1, PAY);
+  expect(await codeOf(service.execute('key', never, ORDER))).toBe('IDEMPOTENCY_KEY_REUSED');
 });
 
 it('touches no store when the module is disabled', async () => {

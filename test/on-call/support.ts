@@ -41,9 +41,9 @@ export async function onCall(
     const hang = () => (victim.die(), end.pass());
     const given = { ...PAY, ...options };
     const dying = { lease: LEASE, maxRunTime: 1, ...given };
-    void failureOf(
-      service.execute(key, (attempt) => work({ attempt, hang }), { process: 'default', ...dying }),
-    ).catch(() => undefined);
+    void failureOf(service.execute(key, (attempt) => work({ attempt, hang }), dying)).catch(
+      () => undefined,
+    );
     await end.reached;
     await until(
       'the lease to lapse',

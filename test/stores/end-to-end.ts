@@ -51,7 +51,7 @@ function routeCases(newStore: NewStore) {
     expect((await app.send()).status).toBe(500);
     const retry = await until('the key to be abandoned', async () => {
       const answer = await app.send();
-      return answer.status !== 409 && answer;
+      return answer.status === 409 ? undefined : answer;
     });
     expectRefusal(retry, 410, 'OUTCOME_UNKNOWN');
   });
@@ -204,10 +204,7 @@ function serviceCases(newStore: NewStore) {
 function onCallCases(newStore: NewStore) {
   it('lists keys in each state, without their steps, and shows the steps of one', async () => {
     const { service, abandon } = await onCall(await newStore());
-    await service.execute('done', (attempt) => attempt.step('charge', () => 1), {
-      process: 'default',
-      ...PAY,
-    });
+    await service.execute('done', (attempt) => attempt.step('charge', () => 1), PAY);
     await abandon(
       'dead',
       async ({ attempt, hang }) => {
@@ -245,16 +242,14 @@ function onCallCases(newStore: NewStore) {
   it('resolves an abandoned key for its own request, for as long as its handler meant', async () => {
     const { service, abandon } = await onCall(await newStore(), SEALED);
     await abandon('key', undefined, { ...ORDER, ttl: '7d' });
-    const before = await codeOf(service.execute('key', never, { process: 'default', ...ORDER }));
+    const before = await codeOf(service.execute('key', never, ORDER));
     const [{ ref }] = await collect(service.list({ state: 'abandoned' }));
     expect({
       before,
       first: await service.resolve(ref, { value: { charge: 'ch_1' } }, AT),
       second: await service.resolve(ref, { value: 'other' }, AT),
-      retry: await service.run('key', never, { process: 'default', ...ORDER }),
-      otherRequest: await codeOf(
-        service.execute('key', never, { process: 'default', ...OTHER_ORDER }),
-      ),
+      retry: await service.run('key', never, ORDER),
+      otherRequest: await codeOf(service.execute('key', never, OTHER_ORDER)),
       days: await daysLeft(service),
     }).toEqual({
       before: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
@@ -271,10 +266,9 @@ function onCallCases(newStore: NewStore) {
     const ann = { scope: 'ann' };
     expect({
       isResolved: await service.resolve('key', { value: 'imported' }, { ...PAY, ...ann }),
-      one: await service.execute('key', never, { process: 'default', ...ORDER, ...ann }),
-      other: await service.execute('key', never, { process: 'default', ...OTHER_ORDER, ...ann }),
+      one: await service.execute('key', never, { ...ORDER, ...ann }),
+      other: await service.execute('key', never, { ...OTHER_ORDER, ...ann }),
       bob: await service.execute('key', () => 'ran', {
-        process: 'default',
         ...ORDER,
         scope: 'bob',
       }),
@@ -287,7 +281,7 @@ function onCallCases(newStore: NewStore) {
     const running = service.execute(
       'key',
       (attempt) => attempt.step('charge', () => 'real').finally(work.pass),
-      { process: 'default', ...PAY },
+      PAY,
     );
     await work.reached;
     const acted = [

@@ -191,9 +191,7 @@ describeWith(['redis-server'], 'moving from other idempotency code', () => {
       await redis.set(prefix + key, JSON.stringify(record), 'PX', HOUR);
     }
 
-    const { imported, unfinished } = await startScript().run(prefix, parseNodeIdempotency, {
-      process: 'default',
-    });
+    const { imported, unfinished } = await startScript().run(prefix, parseNodeIdempotency);
     const fresh = await startInstance('new', { hasTenants: false });
     const { status, json } = await fresh.order('done');
     expect({ imported, unfinished: unfinished.sort(), status, json, runs: fresh.runs }).toEqual({

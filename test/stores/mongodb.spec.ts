@@ -26,7 +26,7 @@ import { connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.
 const RAN = { value: 'receipt', replayed: false };
 const REPLAYED = { value: 'receipt', replayed: true };
 const TRANSIENT = { errorCode: 112, errorLabels: ['TransientTransactionError'] };
-const transactional = { transactional: true };
+const transactional = { process: 'default', transactional: true };
 
 describe('MongoStore refuses', () => {
   const db = new MongoClient('mongodb://127.0.0.1').db('app');
@@ -75,15 +75,10 @@ describeWith([MONGOD], 'MongoStore', () => {
       });
       afterTest(() => app.close());
       const service = app.get(IdempotencyService);
-      await failureOf(
-        service.run('key', (attempt) => pay(attempt).then(down), {
-          process: 'default',
-          ...transactional,
-        }),
-      );
+      await failureOf(service.run('key', (attempt) => pay(attempt).then(down), transactional));
       expect({
-        first: await service.run('key', payOnce, { process: 'default', ...transactional }),
-        retry: await service.run('key', payOnce, { process: 'default', ...transactional }),
+        first: await service.run('key', payOnce, transactional),
+        retry: await service.run('key', payOnce, transactional),
         effects: await server().effects(),
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
     });
@@ -295,11 +290,11 @@ describeWith([MONGOD], 'MongoStore', () => {
       const work = async (attempt: Attempt) => {
         runs.work++;
         await attempt.step('charge', () => ++runs.charge, { transactional: false });
-        return attempt.step('book', () => pay(attempt), transactional);
+        return attempt.step('book', () => pay(attempt), { transactional: true });
       };
       expect({
-        first: await service.run('key', work, { process: 'default', ...transactional }),
-        retry: await service.run('key', work, { process: 'default', ...transactional }),
+        first: await service.run('key', work, transactional),
+        retry: await service.run('key', work, transactional),
         runs,
         effects: await server().effects(),
       }).toEqual({
@@ -317,10 +312,10 @@ describeWith([MONGOD], 'MongoStore', () => {
       let runs = 0;
       const work = ({ tx }: Attempt) =>
         taken.insertOne({ _id: 'id' }, { session: tx as ClientSession }).catch(() => ++runs);
-      await failureOf(service.run('key', work, { process: 'default', ...transactional }));
+      await failureOf(service.run('key', work, transactional));
       expect({
         runs,
-        retry: await service.run('key', pay, { process: 'default', ...transactional }),
+        retry: await service.run('key', pay, transactional),
       }).toEqual({
         runs: 1,
         retry: RAN,
@@ -385,9 +380,7 @@ describeWith([MONGOD], 'MongoStore', () => {
           seen.open = await server().openTransactions();
           await pay(attempt, 'late').catch((error) => (seen.lateWrite = error.codeName));
         };
-        const { code } = await failureOf(
-          service.run('key', work, { process: 'default', ...transactional }),
-        );
+        const { code } = await failureOf(service.run('key', work, transactional));
         expect({ code, ...seen, effects: await server().effects() }).toEqual({
           code: 'IDEMPOTENCY_KEY_IN_USE',
           runs: 1,
@@ -445,9 +438,7 @@ describeWith([MONGOD], 'MongoStore', () => {
         transactions: transactions(),
       });
       let runs = 0;
-      const { message } = await failureOf(
-        service.run('key', () => ++runs, { process: 'default', ...transactional }),
-      );
+      const { message } = await failureOf(service.run('key', () => ++runs, transactional));
       expect({ message, runs, entry: await service.inspect('key') }).toEqual({
         message: expect.stringContaining('replica set'),
         runs: 0,

@@ -20,7 +20,7 @@ import { afterTest, describeWith, down, failureOf, gate, warningsOf } from '../s
 const RECORD = Buffer.from('secret');
 const ACQUIRED = { state: 'acquired', takeover: false };
 const RUNNING = { state: 'running', fingerprint: 'same' };
-const transactional = { transactional: true };
+const transactional = { process: 'default', transactional: true };
 
 const newTable = () => `t${randomUUID()}`;
 const keys = (count: number) => Array.from({ length: count }, (_, index) => `key-${index}`);
@@ -415,12 +415,13 @@ for (const database of MYSQL_DATABASES) {
       it('work that a swallowed deadlock has rolled back is not recorded', async () => {
         const service = await startApp();
         const unlucky = ({ tx }: Attempt<PoolConnection>) => pay(tx).then(() => loseDeadlock(tx));
-        await failureOf(service.run('key', unlucky, { process: 'default', ...transactional }));
+        await failureOf(service.run('key', unlucky, transactional));
         expect({
-          retry: await service.run('key', ({ tx }: Attempt<PoolConnection>) => pay(tx), {
-            process: 'default',
-            ...transactional,
-          }),
+          retry: await service.run(
+            'key',
+            ({ tx }: Attempt<PoolConnection>) => pay(tx),
+            transactional,
+          ),
           effects: await server().effects(),
         }).toEqual({ retry: { value: 'receipt', replayed: false }, effects: ['payment'] });
       });
@@ -471,9 +472,7 @@ for (const database of MYSQL_DATABASES) {
           pay(tx)
             .then(stuck.pass)
             .then(() => pay(tx, 'late'));
-        const failure = failureOf(
-          service.run('key', slow, { process: 'default', ...transactional }),
-        );
+        const failure = failureOf(service.run('key', slow, transactional));
         await stuck.reached;
         await service.forget('key');
         await until('the transaction to end', async () => !(await server().openTransactions()));

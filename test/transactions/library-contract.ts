@@ -9,7 +9,7 @@ import type { Rig } from '../support/databases/suites.js';
 import { until } from '../support/servers/process.js';
 import { down, failureOf, gate, logged } from '../support/tools.js';
 
-export const transactional = { transactional: true };
+export const transactional = { process: 'default', transactional: true };
 export const RAN = { value: 'receipt', replayed: false };
 export const REPLAYED = { value: 'receipt', replayed: true };
 const NO_TRANSACTION = expect.stringContaining('open transaction');
@@ -24,17 +24,14 @@ export const describeFailure = async (call: Promise<unknown>) =>
 export async function expectRolledBack(rig: Rig, service) {
   expect({
     effects: await rig.server.effects(),
-    retry: await service.run('key', ({ tx }) => rig.pay(tx), {
-      process: 'default',
-      ...transactional,
-    }),
+    retry: await service.run('key', ({ tx }) => rig.pay(tx), transactional),
   }).toEqual({ effects: [], retry: RAN });
 }
 
 export async function expectOnce(rig: Rig, service, work) {
   expect({
-    first: await service.run('key', work, { process: 'default', ...transactional }),
-    retry: await service.run('key', work, { process: 'default', ...transactional }),
+    first: await service.run('key', work, transactional),
+    retry: await service.run('key', work, transactional),
     effects: await rig.server.effects(),
     errors: logged('error'),
   }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'], errors: [] });
@@ -67,7 +64,7 @@ function openedCases(rig: Rig) {
       state: (await service.inspect('key'))?.state,
       effects: await rig.server.effects(),
     });
-    const first = service.run('key', pay, { process: 'default', ...transactional });
+    const first = service.run('key', pay, transactional);
     await Promise.race([commit.reached, first]);
     expect(await seen()).toEqual({ state: 'running', effects: [] });
     commit.open();
@@ -82,8 +79,7 @@ function openedCases(rig: Rig) {
       return pay(attempt);
     };
     expect({
-      code: (await failureOf(service.run('key', late, { process: 'default', ...transactional })))
-        .code,
+      code: (await failureOf(service.run('key', late, transactional))).code,
       effects: await rig.server.effects(),
     }).toEqual({ code: 'IDEMPOTENCY_KEY_IN_USE', effects: [] });
   });
@@ -95,11 +91,12 @@ function openedCases(rig: Rig) {
       bytes: Buffer.from(Array.from({ length: 256 }, (_, byte) => byte)),
       text: `支払い 💳 \0 ? $1 $$ :name ' " \\`,
     };
-    await service.run(key, (attempt) => attempt.completeIn(attempt.tx!, value).then(() => value), {
-      process: 'default',
-      ...transactional,
-    });
-    await service.run('key', () => value, { process: 'default', ...transactional });
+    await service.run(
+      key,
+      (attempt) => attempt.completeIn(attempt.tx!, value).then(() => value),
+      transactional,
+    );
+    await service.run('key', () => value, transactional);
     expect({
       completeIn: await service.execute(key, down, { process: 'default' }),
       returned: await service.execute('key', down, { process: 'default' }),
@@ -111,13 +108,12 @@ function openedCases(rig: Rig) {
     const runs = { plain: 0, transactional: 0 };
     const steps = async (attempt: Attempt) => {
       await attempt.step('charge', () => ++runs.plain, { transactional: false });
-      return attempt.step('book', (tx) => (runs.transactional++, rig.pay(tx)), transactional);
+      return attempt.step('book', (tx) => (runs.transactional++, rig.pay(tx)), {
+        transactional: true,
+      });
     };
     const error = await failureOf(
-      service.run('key', (each) => steps(each).then(down), {
-        process: 'default',
-        ...transactional,
-      }),
+      service.run('key', (each) => steps(each).then(down), transactional),
     );
     expect({ error: error.message, effects: await rig.server.effects() }).toEqual({
       error: 'down',
@@ -214,9 +210,7 @@ function refusalCases(rig: Rig) {
     for (const [name, object] of Object.entries(rig.client.nonTransactions)) {
       given = object;
       let runs = 0;
-      const error = await failureOf(
-        service.run('key', () => ++runs, { process: 'default', ...transactional }),
-      );
+      const error = await failureOf(service.run('key', () => ++runs, transactional));
       expect({ name, error: error.message, runs, entry: await service.inspect('key') }).toEqual({
         name,
         error: NO_TRANSACTION,
@@ -247,7 +241,7 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     await seen('complete');
     expect({
       events: types(),
-      retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      retry: await service.run('key', pay, transactional),
       effects: await rig.server.effects(),
       errors: logged('error'),
     }).toEqual({ events: ['miss', 'complete'], retry: REPLAYED, effects: ['payment'], errors: [] });
@@ -278,7 +272,7 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
           await Promise.allSettled([service.run('key', pay, { process: 'default' })]);
         }, level),
       ]);
-      await service.run('key', pay, { process: 'default', ...transactional });
+      await service.run('key', pay, transactional);
       expect((await rig.server.effects()).filter((name) => name === 'payment')).toHaveLength(1);
     },
   );
@@ -298,7 +292,7 @@ function joinedCases(rig: Rig, { hasSavepoints }: Library, { isolationLevels }: 
     await untilFree(service);
     expect({
       effects: await rig.server.effects(),
-      retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      retry: await service.run('key', pay, transactional),
       errors: logged('error'),
     }).toEqual({ effects: ['outer'], retry: RAN, errors: [] });
   });
@@ -315,10 +309,7 @@ function postgresCases(rig: Rig) {
 
   it('frees the key when a deferred constraint fails at COMMIT', async () => {
     const { service } = await rig.startApp();
-    const call = service.run('key', payAnd(BREAK_AT_COMMIT), {
-      process: 'default',
-      ...transactional,
-    });
+    const call = service.run('key', payAnd(BREAK_AT_COMMIT), transactional);
     expect(await describeFailure(call)).toContain('deferred_id_key');
     await expectRolledBack(rig, service);
   });
@@ -326,7 +317,7 @@ function postgresCases(rig: Rig) {
   it('fails if the work swallows an error that aborted the transaction', async () => {
     const { service } = await rig.startApp();
     const swallow = (attempt) => payAnd('SELECT 1 / 0')(attempt).catch(() => 'receipt');
-    await failureOf(service.run('key', swallow, { process: 'default', ...transactional }));
+    await failureOf(service.run('key', swallow, transactional));
     await expectRolledBack(rig, service);
   });
 

@@ -23,11 +23,7 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
         await server().pool.query(credit);
         await rig.client.execute(tx, credit);
       };
-      expect(
-        await describeFailure(
-          service.run('key', collide, { process: 'default', ...transactional }),
-        ),
-      ).toContain('40001');
+      expect(await describeFailure(service.run('key', collide, transactional))).toContain('40001');
       await expectRolledBack(rig, service);
     });
 
@@ -54,7 +50,7 @@ describeWith(POSTGRES.programs, 'what only PostgreSQL does to a transaction', ()
           await rig.pay(tx);
           await rig.client.execute(tx, 'SELECT amount FROM balances');
         },
-        { process: 'default', ...transactional },
+        transactional,
       );
       expect(await describeFailure(call)).toContain('40001');
       await expectRolledBack(rig, service);

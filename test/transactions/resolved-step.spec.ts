@@ -22,10 +22,10 @@ describeWith(['postgres'], 'a transactional step', () => {
       afterTest(() => clock.mockRestore());
     };
     const work = (attempt) => attempt.step('book', book, { transactional: true });
-    await failureOf(service.execute('key', work, { process: 'default', ...PAY }));
+    await failureOf(service.execute('key', work, PAY));
     expect({
       rows: (await pool.query('SELECT FROM ledger')).rowCount,
-      retry: await service.execute('key', never, { process: 'default', ...PAY }),
+      retry: await service.execute('key', never, PAY),
     }).toEqual({ rows: 0, retry: 'by hand' });
   });
 });

@@ -35,9 +35,9 @@ function openedCases(rig: Rig, library: Library) {
     const { service } = await rig.startApp({
       transactions: { run: (work) => rig.client.transaction(work).then(down) },
     });
-    await Promise.allSettled([service.run('key', pay, { process: 'default', ...transactional })]);
+    await Promise.allSettled([service.run('key', pay, transactional)]);
     expect({
-      retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      retry: await service.run('key', pay, transactional),
       effects: await rig.server.effects(),
     }).toEqual({ retry: REPLAYED, effects: ['payment'] });
   });
@@ -45,18 +45,15 @@ function openedCases(rig: Rig, library: Library) {
   it('rolls back on an error, and frees the key', async () => {
     const { service } = await rig.startApp();
     const error = await failureOf(
-      service.run('key', (attempt) => pay(attempt).then(down), {
-        process: 'default',
-        ...transactional,
-      }),
+      service.run('key', (attempt) => pay(attempt).then(down), transactional),
     );
     expect({ error: error.message, effects: await rig.server.effects() }).toEqual({
       error: 'down',
       effects: [],
     });
     expect({
-      retry: await service.run('key', pay, { process: 'default', ...transactional }),
-      duplicate: await service.run('key', pay, { process: 'default', ...transactional }),
+      retry: await service.run('key', pay, transactional),
+      duplicate: await service.run('key', pay, transactional),
       effects: await rig.server.effects(),
     }).toEqual({ retry: RAN, duplicate: REPLAYED, effects: ['payment'] });
   });
@@ -70,11 +67,7 @@ function openedCases(rig: Rig, library: Library) {
       await attempt.step('charge', () => ++charges, { transactional: false });
       await small.insert(attempt.tx, attempt.key!);
     };
-    await Promise.all(
-      keys(40).map((key) =>
-        service.run(key, chargeAndPay, { process: 'default', ...transactional }),
-      ),
-    );
+    await Promise.all(keys(40).map((key) => service.run(key, chargeAndPay, transactional)));
     expect({ charges, effects: await rig.server.effects(), errors: logged('error') }).toEqual({
       charges: 40,
       effects: keys(40),
@@ -89,16 +82,12 @@ function joinedCases(rig: Rig) {
 
   it('frees its key within a second when that rolls back', async () => {
     const { service, events } = await rig.startJoiningApp();
-    await failureOf(
-      rig.asCaller(() =>
-        service.run('key', pay, { process: 'default', ...transactional }).then(down),
-      ),
-    );
+    await failureOf(rig.asCaller(() => service.run('key', pay, transactional).then(down)));
     await untilFree(service);
     expect({
       completions: events.filter(({ type }) => type === 'complete'),
       effects: await rig.server.effects(),
-      retry: await service.run('key', pay, { process: 'default', ...transactional }),
+      retry: await service.run('key', pay, transactional),
       errors: logged('error'),
     }).toEqual({ completions: [], effects: [], retry: RAN, errors: [] });
   });
@@ -109,7 +98,7 @@ function stepCases(rig: Rig) {
     const { service } = await rig.startApp();
     let runs = 0;
     const book = (attempt: Attempt) =>
-      attempt.step('book', (tx) => (runs++, rig.pay(tx)), transactional);
+      attempt.step('book', (tx) => (runs++, rig.pay(tx)), { transactional: true });
     expect({
       error: (
         await failureOf(service.run('key', (each) => book(each).then(down), { process: 'default' }))
@@ -138,8 +127,8 @@ function isolationCases(rig: Rig, { isolationLevels }: Database) {
         return attempt.step('book', (tx) => rig.pay(tx, 'step'), { transactional: true });
       };
       expect({
-        first: await service.run('key', pay, { process: 'default', ...transactional }),
-        retry: await service.run('key', pay, { process: 'default', ...transactional }),
+        first: await service.run('key', pay, transactional),
+        retry: await service.run('key', pay, transactional),
         effects: await rig.server.effects(),
         errors: logged('error'),
       }).toEqual({ first: RAN, retry: REPLAYED, effects: ['first', 'step'], errors: [] });
@@ -155,9 +144,7 @@ function isolationCases(rig: Rig, { isolationLevels }: Database) {
         await allOpen.pass();
       };
       const outcomes = await Promise.allSettled(
-        keys(4).map((key) =>
-          service.run(key, pay, { process: 'default', ...transactional }).finally(allOpen.open),
-        ),
+        keys(4).map((key) => service.run(key, pay, transactional).finally(allOpen.open)),
       );
       expect({
         failures: outcomes.filter(({ status }) => status === 'rejected'),
@@ -177,8 +164,8 @@ function savepointCases(rig: Rig) {
       return rig.client.savepoint(tx, (inner) => rig.pay(inner));
     };
     expect({
-      first: await service.run('key', tryTwo, { process: 'default', ...transactional }),
-      retry: await service.run('key', tryTwo, { process: 'default', ...transactional }),
+      first: await service.run('key', tryTwo, transactional),
+      retry: await service.run('key', tryTwo, transactional),
       effects: await rig.server.effects(),
     }).toEqual({ first: RAN, retry: REPLAYED, effects: ['payment'] });
   });
@@ -191,7 +178,7 @@ function savepointCases(rig: Rig) {
     await untilFree(service);
     expect({
       second: await rig.asCaller(payInSavepoint),
-      third: await service.run('key', pay, { process: 'default', ...transactional }),
+      third: await service.run('key', pay, transactional),
       effects: await rig.server.effects(),
       errors: logged('error'),
     }).toEqual({ second: RAN, third: REPLAYED, effects: ['payment'], errors: [] });

@@ -109,11 +109,11 @@ export function otherHeadersFact(
   isKept: Fact['isKept'],
 ): Fact {
   const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
-  return {
-    kind: 'o',
-    value: [pickHeaders(Object.entries(headers), counts), lastingCookies(cookie).sort()],
-    isKept,
-  };
+  const [others, cookies] = [pickHeaders(Object.entries(headers), counts), lastingCookies(cookie)];
+  // Only its browser says anything of a guest with no session yet. An update changes the numbers.
+  const isNew = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
+  const browser = isNew && String(headers['user-agent']).replace(/[\d._]/g, '');
+  return { kind: 'o', value: [others, cookies.sort(), browser], isKept };
 }
 
 /** The list `['a', 'b']` and the text `'["a","b"]'` have one store key. */
@@ -180,7 +180,7 @@ function read(holder: unknown, name: string): unknown {
   }
 }
 
-function pickHeaders(headers: Headers, counts: (name: string) => boolean): unknown[][] {
+function pickHeaders(headers: Headers, counts: (name: string) => boolean): [string, unknown][] {
   return Array.from(headers, ([name, value]): [string, unknown] => [name.toLowerCase(), value])
     .filter(([name]) => counts(name) && !CHANGING_HEADER.test(name))
     .map(([name, value]): [string, unknown] => [

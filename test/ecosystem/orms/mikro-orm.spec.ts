@@ -6,7 +6,7 @@ import { startPostgresServer } from '../../support/databases/postgres/server.js'
 import { describeLibrary, useServer } from '../../support/databases/suites.js';
 import { describeWith, failureOf } from '../../support/tools.js';
 
-const transactional = { transactional: true };
+const transactional = { process: 'default', transactional: true };
 
 describeWith(['postgres'], 'on PostgreSQL', () => {
   const server = useServer(startPostgresServer);
@@ -32,7 +32,7 @@ describeWith(['postgres'], 'on PostgreSQL', () => {
     it('frees the key if an entity that was only persisted cannot be written', async () => {
       const { service } = await rig.startApp();
       const persist = ({ tx }: Attempt<EntityManager>) => void tx.persist(new Effect('\0'));
-      await failureOf(service.run('key', persist, { process: 'default', ...transactional }));
+      await failureOf(service.run('key', persist, transactional));
       expect({ entry: await service.inspect('key'), effects: await server().effects() }).toEqual({
         entry: undefined,
         effects: [],

@@ -48,7 +48,7 @@ async function outcomes(count: number) {
 const named = (name: string, key: string | null, card = 'secret-body') => ({
   key,
   body: { card },
-  headers: { 'user-agent': name },
+  headers: { 'user-agent': name, authorization: 'Bearer secret' },
 });
 
 describeWith(['redis-server'], 'on Redis', () => {
