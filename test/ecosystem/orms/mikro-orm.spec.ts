@@ -20,8 +20,8 @@ describeWith(['postgres'], 'on PostgreSQL', () => {
         return effect;
       };
       const options = { ...transactional, type: Effect };
-      const first = await service.execute('key', persist, { process: 'default', ...options });
-      const retry = await service.execute('key', persist, { process: 'default', ...options });
+      const first = await service.execute('key', persist, options);
+      const retry = await service.execute('key', persist, options);
       const { rows } = await server().pool.query('SELECT id, name FROM effects');
       expect({ first: [{ ...first }], retry: [{ ...retry }] }).toEqual({
         first: rows,
