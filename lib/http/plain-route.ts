@@ -148,8 +148,8 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     // A timeout of the app's own sets no flag, but it answers from a timer's callback.
     const isFromTimer = executionAsyncResource().constructor?.name === 'Timeout';
     // Express's own error page comes a turn later, when nothing shows whose error it was.
-    const isErrorPage =
-      this.response.raw.getHeader('content-security-policy') === "default-src 'none'";
+    const { 'content-security-policy': policy, 'content-type': type } = this.response.headers();
+    const isErrorPage = policy === "default-src 'none'" && String(type).startsWith('text/html');
     return isFromTimer || isErrorPage;
   }
 

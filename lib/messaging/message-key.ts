@@ -10,7 +10,7 @@ import type { Message } from './message.js';
 /** What a decoder puts in the place of bytes that are not UTF-8. */
 export const LOST_BYTES = '\uFFFD';
 
-type KeySource = Omit<Message, 'redelivery'> & Partial<Pick<Message, 'redelivery'>>;
+export type KeySource = Omit<Message, 'redelivery'> & Partial<Pick<Message, 'redelivery'>>;
 
 /** Reduces a message to a call, or to nothing if it is to run unprotected. */
 export function callOfMessage(

@@ -1,17 +1,17 @@
 // The decorators above `@Idempotent()` on a provider's method are part of its work, so its key waits for them.
 // The claim is still made below them, since one may check the caller's rights, or set the tenant.
 import { AsyncLocalStorage } from 'node:async_hooks';
+import type { Call } from '../core/engine/call.js';
 import { Enclosure, type Verdict } from '../core/engine/enclosure.js';
 import { refuse } from '../core/errors.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
 import { failureOf } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 
-/** One call of those decorators. It has an enclosure once they have called the method. */
+/** One call of those decorators. Once they have called the method, it has an enclosure for each store key. */
 interface Decorated {
   readonly handler: Handler;
   readonly args: unknown[];
-  enclosure?: Enclosure;
+  enclosures?: Map<string, Enclosure>;
 }
 
 /** Started only for a method that has such decorators. */
@@ -26,36 +26,46 @@ export async function callDecorators(
   const call: Decorated = { handler, args };
   const end = async (verdict: Verdict): Promise<boolean> => {
     running.delete(call);
-    return (await call.enclosure?.end(verdict)) ?? true;
+    const endings = Array.from(call.enclosures?.values() ?? [], (each) => each.end(verdict));
+    return (await Promise.all(endings)).every(Boolean);
   };
   running.add(call);
   let value: unknown;
   try {
     value = await current.run(call, method, ...args);
   } catch (error) {
-    await end(failureOf(error) === 'timeout' ? 'stands' : 'undone');
+    // A timeout may have rolled the work back, or only stopped waiting for its commit.
+    await end(failureOf(error) === 'timeout' ? 'unknown' : 'undone');
     throw error;
   }
   if (await end('stands')) return value;
   throw refuse.claimLost(handler.settings.retryAfter);
 }
 
-/** Gives the enclosure of the decorators that are calling the method now, if there are any. */
+/** If decorators are calling the method now, gives the function that makes their enclosure for a key. */
 export function enterDecorated(
   handler: Handler,
   args: unknown[],
-): MaybeAsync<Enclosure | undefined> {
-  const own = current.getStore();
-  const isOpen = own?.handler === handler && running.has(own);
-  const isThis = (call: Decorated): boolean =>
-    call.handler === handler && call.args.every((arg, index) => arg === args[index]);
-  // A decorator that queues calls may start one in the context of another.
-  const fresh =
-    isOpen && !own.enclosure ? own : [...running].find((call) => !call.enclosure && isThis(call));
-  if (fresh) return (fresh.enclosure = new Enclosure());
-  if (!isOpen || !isThis(own)) return undefined;
-  // A decorator tries again. If the last try had succeeded, something above it has failed.
-  const earlier = own.enclosure;
-  const enclosure = (own.enclosure = new Enclosure());
-  return earlier?.end('undone').then(() => enclosure);
+): ((call: Call) => Promise<Enclosure>) | undefined {
+  // `transactional: false` says that the effect is elsewhere, where they cannot undo it.
+  const decorated = handler.settings.transactional !== false && callerOf(handler, args);
+  if (!decorated) return undefined;
+  const enclosures = (decorated.enclosures ??= new Map<string, Enclosure>());
+  return async ({ storeKey }) => {
+    const [earlier, enclosure] = [enclosures.get(storeKey), new Enclosure()];
+    enclosures.set(storeKey, enclosure);
+    if (!running.has(decorated)) void enclosure.end('stands');
+    // The same key again is another try. If the last had succeeded, something above it has failed.
+    await earlier?.end('undone');
+    return enclosure;
+  };
+}
+
+/** A decorator that queues calls may start one in the context of another, so then the arguments decide. */
+function callerOf(handler: Handler, args: unknown[]): Decorated | undefined {
+  const found = current.getStore();
+  const own = found?.handler === handler && running.has(found) ? found : undefined;
+  const isQueued = (call: Decorated): boolean =>
+    call.handler === handler && !call.enclosures && call.args.every((arg, at) => arg === args[at]);
+  return own && !own.enclosures ? own : ([...running].find(isQueued) ?? own);
 }

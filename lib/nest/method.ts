@@ -1,10 +1,11 @@
 import type { Attempt } from '../core/engine/attempt.js';
 import type { Call } from '../core/engine/call.js';
+import type { Enclosure } from '../core/engine/enclosure.js';
 import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
 import type { Consumed } from '../core/identity/consumer-call.js';
-import { isPromise } from '../core/maybe-async.js';
+import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
 import { deliver } from '../messaging/delivery.js';
-import { callOfMessage } from '../messaging/message-key.js';
+import { callOfMessage, type KeySource } from '../messaging/message-key.js';
 import type { Ending } from '../messaging/try.js';
 import { enterDecorated } from './app-decorators.js';
 import { attemptIndexOf } from './discovery/declarations.js';
@@ -21,8 +22,12 @@ export async function callMethod(
 ): Promise<unknown> {
   const { name, settings, member, consumer } = handler;
   const attemptIndex = attemptIndexOf(member);
-  const entering = enterDecorated(handler, args);
-  const enclosure = isPromise(entering) ? await entering : entering;
+  const enclose = enterDecorated(handler, args);
+  let enclosure: Enclosure | undefined;
+  const callOf = (source: KeySource, consumed: Consumed): MaybeAsync<Call | undefined> =>
+    andThen(callOfMessage(handler, source, { ...consumed, ...jobIn(args) }), (call) =>
+      call && enclose ? enclose(call).then((given) => ((enclosure = given), call)) : call,
+    );
   const operation = async (attempt: Attempt): Promise<unknown> => {
     const value: unknown = await method(
       ...(attemptIndex === undefined
@@ -40,11 +45,7 @@ export async function callMethod(
   if (!consumer || !message) {
     let call: Call | undefined;
     try {
-      const pending = callOfMessage(
-        handler,
-        { payload: args[0] },
-        { kind: 'direct', inputs: args, whole, ...jobIn(args) },
-      );
+      const pending = callOf({ payload: args[0] }, { kind: 'direct', inputs: args, whole });
       call = isPromise(pending) ? await pending : pending;
       return (await runtime.executor.execute(call, operation, settings, name)).value;
     } catch (error) {
@@ -65,13 +66,12 @@ export async function callMethod(
   const ending = await deliver(runtime, handler, message, {
     isEvent: consumer.isEvent,
     call: () =>
-      callOfMessage(handler, message, {
+      callOf(message, {
         kind: consumer.isRequest ? 'request' : 'event',
         inputs: args,
         whole: compared,
         payload: message.payload,
         pattern: message.pattern,
-        ...jobIn(args),
       }),
     handle,
   });
@@ -87,11 +87,11 @@ export async function callMethod(
 
 /** A job of BullMQ or Bull is an event, whichever of our decorators its processor has. */
 function jobIn([first]: unknown[]): Partial<Consumed> | undefined {
-  const { name, data, moveToFailed, attemptsMade, attemptsStarted } = Object(first) as Record<
+  const { id, name, data, moveToFailed, attemptsMade, attemptsStarted } = Object(first) as Record<
     string,
     unknown
   >;
   if (typeof moveToFailed !== 'function' || typeof name !== 'string') return undefined;
-  const isRetriedJob = Number(attemptsMade) > 0 || Number(attemptsStarted) > 1;
-  return { kind: 'event', pattern: name, payload: data, whole: [data], isRetriedJob };
+  const isRetried = Number(attemptsMade) > 0 || Number(attemptsStarted) > 1;
+  return { kind: 'event', pattern: name, payload: data, whole: [data], job: { id, isRetried } };
 }

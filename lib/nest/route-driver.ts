@@ -23,6 +23,9 @@ import { refusals } from './refusals.js';
 import { replayResponse } from './replay-response.js';
 import { RouteTry, type Tries } from './route-try.js';
 
+/** An interceptor may try again after each, without end. */
+const MAX_REPLAY_ERRORS = 20;
+
 type ReplayPast = (record: ResponseRecord, inner: Subscriber<unknown>) => void;
 
 /**
@@ -51,6 +54,7 @@ export class RouteDriver implements Protection, Tries {
   /** Set if there are interceptors between the global one and the innermost. */
   private replayPast?: ReplayPast;
   private hasRefusalHead = false;
+  private replayErrors = 0;
 
   constructor(
     readonly context: ExecutionContext,
@@ -87,9 +91,8 @@ export class RouteDriver implements Protection, Tries {
       const replayPast: ReplayPast = (record, inner) => {
         this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
-        // The interceptors in between get no result, but must still end. One that has opened a
-        // transaction closes it only on a result or an error.
-        inner.error(replayedError());
+        // Only once the response is out, so that the interceptors in between cannot change it.
+        outside.add(() => this.endReplayed(inner));
       };
       this.replayPast = replayPast;
       const results = whileIntercepted(this.context, later.handle().pipe(awaitPromises()));
@@ -109,10 +112,17 @@ export class RouteDriver implements Protection, Tries {
     const start = starterOf(this.handler, next);
     return new Observable((chain) => {
       // An interceptor in between has tried again after the error that ended it.
-      if (this.hasSentReplay || this.wasAnsweredEarly) return chain.complete();
+      if (this.hasSentReplay) return this.endReplayed(chain);
+      if (this.wasAnsweredEarly) return chain.complete();
       const { route, response, earlierHeaders } = this;
       new ProtectedRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
     });
+  }
+
+  /** An interceptor that has opened a transaction closes it only on a result or an error, and it gets no result. */
+  private endReplayed(chain: Subscriber<unknown>): void {
+    if (++this.replayErrors > MAX_REPLAY_ERRORS) return chain.complete();
+    chain.error(new Error('The request was answered from its record, so its handler has not run.'));
   }
 
   beginTry(): MaybeAsync<Call | undefined> {
@@ -189,8 +199,4 @@ export class RouteDriver implements Protection, Tries {
     }
     return exception;
   }
-}
-
-function replayedError(): Error {
-  return new Error('The request was answered from its record, so its handler has not run.');
 }

@@ -58,6 +58,8 @@ it.each([
   (id) => ({ tenantId: id }),
   (id) => ({ data: { shop_id: id } }),
   (id) => ({ order: { tenant: { tenantId: id } } }),
+  (id) => ({ channel: 'web', order: { tenantId: id } }),
+  (id) => ({ tenantId: id, order: { customer: { accountId: crypto.randomUUID() } } }),
   (id) => ({ account: { id, balance: Math.random() } }),
 ])('runs one key once for each tenant (%#)', async (of) => {
   const { emit } = await start({}, { listen: EventPattern('paid') as MethodDecorator });

@@ -97,11 +97,15 @@ it.each(ADAPTERS)('a header that says "undefined" gets a 400 on %s', async (adap
   expectRefusal(await app.send({ key: 'undefined' }), 400, 'KEY_INVALID');
 });
 
-it("a method does not give one tenant's result to another", async () => {
+it.each([
+  (tenantId) => ({ id: 1, tenantId }),
+  (tenantId) => ({ id: 1, meta: { tenantId } }),
+  (tenantId) => ({ id: 1, detail: { tenantId } }),
+])("a method does not give one tenant's result to another (%#)", async (of) => {
   const app = await startMethod(numbered);
-  await app.call({ id: 1, tenantId: 'a' });
-  await expect(app.call({ id: 1, tenantId: 'b' })).rejects.toThrow('another tenant');
-  expect(await app.call({ id: 1, tenantId: 'a', sentAt: 2 })).toEqual({ run: 1 });
+  await app.call(of('a'));
+  await expect(app.call(of('b'))).rejects.toThrow('another tenant');
+  expect(await app.call({ ...of('a'), sentAt: 2 })).toEqual({ run: 1 });
 });
 
 describe('a request message', () => {

@@ -12,7 +12,9 @@ import { APP_INTERCEPTOR } from '@nestjs/core';
 import express from 'express';
 import { Idempotent, IdempotentWebhook, MemoryStore } from 'nestjs-idempotency';
 import {
+  catchError,
   concatMap,
+  defer,
   firstValueFrom,
   from,
   lastValueFrom,
@@ -188,6 +190,37 @@ describe.each(ADAPTERS)('on %s', (adapter) => {
     });
   });
 
+  it('an interceptor that answers errors itself cannot change a replay', async () => {
+    const intercept = (context, next) =>
+      next
+        .handle()
+        .pipe(catchError(() => of(void context.switchToHttp().getResponse().status(500))));
+    const app = await startRoute(adapter, numbered, {
+      decorators: [UseInterceptors({ intercept })],
+      onFastify: (fastify) =>
+        fastify.addHook('onSend', () => new Promise((done) => setTimeout(done, 5))),
+    });
+    expectReplay(await app.send(), await app.send());
+  });
+
+  it.each([2, Infinity])('an interceptor that tries a replay %d more times ends', async (count) => {
+    const seen = { open: 0, ended: 0 };
+    const close = () => seen.open--;
+    const intercept = (_context, next) =>
+      defer(() => (seen.open++, next.handle())).pipe(
+        tap({ next: close, error: close }),
+        retry(count),
+        tap({ finalize: () => seen.ended++ }),
+      );
+    const app = await startRoute(adapter, numbered, {
+      decorators: [UseInterceptors({ intercept })],
+    });
+    expectReplay(await app.send(), await app.send());
+    await until('the interceptor to end', () => seen.ended === 2);
+    // Only a try that gets no error ends an endless retry.
+    expect(seen.open).toBe(count === Infinity ? 1 : 0);
+  });
+
   it('after a crash, a retry repeats only a webhook', async () => {
     const runs: string[] = [];
     @Controller()
@@ -260,13 +293,23 @@ it("a timeout's error that reaches Express's own error page keeps the key too", 
   expect([(await app.send()).status, (await app.send()).status]).toEqual([503, 409]);
 });
 
+it("a handler's own 503 is not taken for that page because of its security policy", async () => {
+  const app = await listen(
+    express().use(startIdempotency().middleware(), (_request, response) => {
+      response.set('content-security-policy', "default-src 'none'").status(503).json({});
+    }),
+  );
+  expect([(await app.send()).status, (await app.send()).status]).toEqual([503, 503]);
+});
+
 describe('a decorator above @Idempotent()', () => {
   const wrapping =
-    (around: (call: () => Promise<unknown>) => unknown): MethodDecorator =>
+    (around: (call: (input?) => Promise<unknown>, input) => unknown): MethodDecorator =>
     (_target, _name, descriptor: PropertyDescriptor) => {
       const method = descriptor.value;
       descriptor.value = function (...args) {
-        return around(() => method.apply(this, args));
+        const [first, ...rest] = args;
+        return around((input = first) => method.call(this, input, ...rest), first);
       };
       for (const key of Reflect.getMetadataKeys(method)) {
         Reflect.defineMetadata(key, Reflect.getMetadata(key, method), descriptor.value);
@@ -298,18 +341,50 @@ describe('a decorator above @Idempotent()', () => {
     await expect(app.call()).rejects.toThrow('down');
   });
 
-  it('on a method does not free the key by timing out during a commit', async () => {
+  it('on a method abandons the key by timing out during a commit', async () => {
     const timesOut = (call) =>
       app.runs ? call() : call().then(() => Promise.reject(new TimeoutError()));
-    const app = await startMethod(numbered, { decorators: [wrapping(timesOut)] });
+    const app = await startMethod(withTakeover, { decorators: [wrapping(timesOut)] });
+    await failureOf(app.call());
+    expect(await app.call()).toEqual({ run: 2, takeover: true });
+  });
+
+  it('on a method leaves the key done under transactional: false', async () => {
+    const commit = failingOnce();
+    const app = await startMethod(numbered, {
+      options: { transactional: false },
+      decorators: [wrapping((call) => call().then(commit))],
+    });
     await failureOf(app.call());
     expect(await app.call()).toEqual({ run: 1 });
+  });
+
+  it('on a method may call it with several keys', async () => {
+    const forEach = async (call) => [await call({ id: 'a' }), await call({ id: 'b' })];
+    const app = await startMethod(numbered, { decorators: [wrapping(forEach)] });
+    const callAll = () => app.app.get<{ create() }>(app.Things).create();
+    expect([await callAll(), await callAll()]).toEqual(Array(2).fill([{ run: 1 }, { run: 2 }]));
+  });
+
+  it('on a method may try again with a copy of its input', async () => {
+    const commit = failingOnce();
+    const tryOnce = (call, input) => call({ ...input }).then(commit);
+    const app = await startMethod((given) => (given.run === 1 ? down() : numbered(given)), {
+      decorators: [
+        wrapping((call, input) => tryOnce(call, input).catch(() => tryOnce(call, input))),
+      ],
+    });
+    await failureOf(app.call());
+    expect(await app.call()).toEqual({ run: 3 });
   });
 
   it('on a method may try again after a failed commit', async () => {
     const commit = failingOnce();
     const app = await startMethod(numbered, {
-      decorators: [wrapping((call) => call().catch(call)), wrapping((call) => call().then(commit))],
+      decorators: [
+        wrapping((call) => call().catch(() => call())),
+        wrapping((call) => call().then(commit)),
+      ],
     });
     expect([await app.call(), await app.call()]).toEqual([{ run: 2 }, { run: 2 }]);
   });

@@ -56,6 +56,8 @@ const changing = (n: number) => ({
   'x-real-ip': `10.0.0.${n}`,
   'x-appengine-user-ip': `10.0.0.${n}`,
   'function-execution-id': `${n}`,
+  'x-unique-id': `${n}`,
+  'x-forwarded-client-cert': `By=spiffe://api;Hash=a${n};Subject="";URI=spiffe://gateway`,
   'x-aws-waf-token': `${n}`,
   'cf-ray': `${n}`,
   via: `1.1 edge-${n}`,
@@ -157,6 +159,8 @@ eachServer(({ route }) => {
       'x-auth-token',
       'x-session',
       'x-user-id',
+      'x-user-unique-id',
+      'x-forwarded-client-cert',
       'x-forwarded-user',
       'x-ms-client-principal-id',
       'x-client-secret',
@@ -166,12 +170,15 @@ eachServer(({ route }) => {
       return expectKeptApart(as('ann'), as('bob'), 'other credentials');
     });
 
-    it.each(['x-customer', 'cookie'])('are told apart by any other header: %s', (name) => {
-      const as = (who) => ({
-        headers: { authorization: 'Basic c3RhZ2luZw==', [name]: `id=${who}` },
-      });
-      return expectKeptApart(as('ann'), as('bob'), 'other headers or cookies');
-    });
+    it.each(['x-customer', 'x-instance-id', 'cookie'])(
+      'are told apart by any other header: %s',
+      (name) => {
+        const as = (who) => ({
+          headers: { authorization: 'Basic c3RhZ2luZw==', [name]: `id=${who}` },
+        });
+        return expectKeptApart(as('ann'), as('bob'), 'other headers or cookies');
+      },
+    );
 
     it('are told apart by the browser if they have no session yet, but not by its version', async () => {
       const using = (browser) => ({ headers: { 'user-agent': `Mozilla/5.0 ${browser}` } });

@@ -13,7 +13,7 @@ export async function startMethod(handle: (given) => unknown, spec: CallSpec = {
   const { counter, Things } = things(handle, spec, []);
   const started = await startContext({ ...spec, providers: [Things, ...(spec.providers ?? [])] });
   const call = (input: object = { id: 'key-1' }) => started.app.get(Things).create(input);
-  return Object.assign(counter, started, { call });
+  return Object.assign(counter, started, { call, Things });
 }
 
 /** Over TCP, in a hybrid app that does not share its global interceptors. */

@@ -31,6 +31,8 @@ export interface Context {
   kept(): string;
   /** In words, what the recorded call had instead. Undefined if this call may have its result. */
   differenceFrom(kept: string | undefined): string | undefined;
+  /** Whether a record under a former key is this call's own. */
+  matches(kept: string | undefined): boolean;
 }
 
 /**

@@ -181,13 +181,18 @@ export class StoreGateway {
     const read = (): Promise<(StoreEntry | undefined)[]> =>
       Promise.all(keys.map((key) => this.store.get(key)));
     const entries = keys.length > 0 ? await this.ask(call, 'get', 'new', read) : [];
-    const index = entries.findIndex((entry, at) => {
-      if (entry?.state !== 'completed') return entry !== undefined;
-      const { context } = this.open({ ...call, storeKey: keys[at] as string }, entry);
-      return call.context?.differenceFrom(context) === undefined;
+    const index = formerKeys.findIndex((_, at) => {
+      const pair = [2 * at, 2 * at + 1];
+      for (const each of pair) {
+        const entry = entries[each];
+        if (entry?.state !== 'completed') continue;
+        const { context } = this.open({ ...call, storeKey: keys[each] as string }, entry);
+        return call.context?.matches(context) ?? true;
+      }
+      return pair.some((each) => entries[each]);
     });
-    if (entries[index]?.state === 'running' && index % 2 === 0) return false;
-    call.storeKey = formerKeys[Math.floor(index / 2)] ?? call.storeKey;
+    if (entries[2 * index]?.state === 'running') return false;
+    call.storeKey = formerKeys[index] ?? call.storeKey;
     call.formerKeys = undefined;
     return true;
   }

@@ -9,7 +9,7 @@ import {
   shapeFacts,
   tenantFacts,
   tenantHeadersIn,
-  tenantIdsIn,
+  tenantIdsOfEvent,
   type Fact,
   type Headers,
 } from './context.js';
@@ -48,8 +48,8 @@ export interface Consumed {
   readonly payload?: unknown;
   /** Its pattern if the handler has several, or its job's name. */
   readonly pattern?: string;
-  /** A job that has run before, and may have added to its data then. */
-  readonly isRetriedJob?: boolean;
+  /** A job that has run before may have added to its data then. */
+  readonly job?: { readonly id: unknown; readonly isRetried: boolean };
   /** What `tenant` is given. */
   readonly context?: unknown;
 }
@@ -115,14 +115,12 @@ function placeEvent(
   bareKey: string,
   rules: HandlerRules,
   { isBrokersId, headers }: Sent,
-  { whole, payload, pattern, isRetriedJob }: Consumed,
+  { whole, payload, pattern, job }: Consumed,
   { tenant }: Owner,
 ): Pick<Call, 'storeKey' | 'formerKeys'> & { facts: Fact[] } {
   if (!isBrokersId && rules.settings.key === undefined) return { storeKey: bareKey, facts: [] };
   const looksForIds = !isBrokersId && looksForTenant(rules, tenant);
-  const ids = looksForIds
-    ? [...tenantIdsIn(payload, () => true), ...tenantHeadersIn(headers())]
-    : [];
+  const ids = looksForIds ? [...tenantIdsOfEvent(payload), ...tenantHeadersIn(headers())] : [];
   const work = isBrokersId ? [whole] : pattern === undefined ? [] : [[pattern]];
   const keyWith = (some: unknown[]): string =>
     subKeyOf(bareKey, 'for', idDigest(canonical([...work, ...some])));
@@ -130,7 +128,8 @@ function placeEvent(
   // It tells the bare key of an event that has no context from one that was stored with no regard to it.
   const facts: Fact[] = [{ kind: 'e', value: hasContext }];
   if (!hasContext) return { storeKey: bareKey, facts };
-  const earlier = isRetriedJob && ids.length <= MAX_ADDED_IDS ? subsetsOf(ids).map(keyWith) : [];
+  if (job) facts.push({ kind: 'j', value: job.id });
+  const earlier = job?.isRetried && ids.length <= MAX_ADDED_IDS ? subsetsOf(ids).map(keyWith) : [];
   return { storeKey: keyWith(ids), formerKeys: [...earlier, bareKey], facts };
 }
 

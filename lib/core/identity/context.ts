@@ -4,6 +4,7 @@ import type { Context } from '../engine/call.js';
 import { canonical, isPlainObject } from './fingerprint.js';
 import { idDigest, withoutRepeats, type Id, type Key } from './keys.js';
 import {
+  CERTIFICATE_HASH,
   CHANGING_COOKIE,
   CHANGING_HEADER,
   IDENTITY_HEADER,
@@ -30,7 +31,9 @@ const KINDS = {
   n: 'other digits in a long number',
   s: 'another scope',
   u: 'another user',
-  e: 'another event',
+  // These refuse nothing, and only say whose a former key is: whether an event had a context, and a job's id.
+  e: undefined,
+  j: undefined,
 };
 
 const MAX_NESTING = 3;
@@ -50,16 +53,19 @@ export type Headers = Iterable<readonly [string, unknown]>;
 export function contextOf(facts: readonly Fact[]): Context | undefined {
   if (facts.length === 0) return undefined;
   const digests = facts.map(({ kind, value }) => kind + idDigest(canonical(value)));
+  // A kind that this call cannot know, such as the host behind an IP address, is passed over.
+  const differs = (earlier: string): boolean =>
+    !digests.includes(earlier) && digests.some((own) => own[0] === earlier[0]);
+  const differences = (kept = ''): (string | undefined)[] =>
+    kept
+      .split('.')
+      .filter(differs)
+      .map(([kind]) => KINDS[kind as Fact['kind']]);
   return {
     digests,
     kept: () => digests.filter((_, index) => facts[index]?.isKept?.() ?? true).join('.'),
-    differenceFrom(kept = ''): string | undefined {
-      // A kind that this call cannot know, such as the host behind an IP address, is passed over.
-      const differs = (earlier: string): boolean =>
-        !digests.includes(earlier) && digests.some((own) => own[0] === earlier[0]);
-      const kind = kept.split('.').find(differs)?.[0] as Fact['kind'] | undefined;
-      return kind && KINDS[kind];
-    },
+    differenceFrom: (kept) => differences(kept).find(Boolean),
+    matches: (kept) => differences(kept).length === 0,
   };
 }
 
@@ -70,7 +76,7 @@ export function contextOf(facts: readonly Fact[]): Context | undefined {
 export function tenantFacts({ isRandom }: Key, headers: Headers, ...holders: unknown[]): Fact[] {
   const sent = tenantHeadersIn(headers);
   const ids = holders
-    .flatMap((holder) => tenantIdsIn(holder, (name) => NESTED_FIELDS.test(name)))
+    .flatMap((holder) => tenantIdsIn(holder))
     .filter((id) => !(isRandom && SWITCHED_TENANT.test(id)));
   const isKept = (): boolean => sent.length + ids.length > 0;
   return [sent, ...new Set(ids)].map((value) => ({ kind: 't', value, isKept }));
@@ -134,8 +140,14 @@ export function hasChangingCookie(header = ''): boolean {
   return header.split(';').some((pair) => CHANGING_COOKIE.test(nameOfCookie(pair.trim())));
 }
 
-/** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `isNested` picks. */
-export function tenantIdsIn(holder: unknown, isNested: (name: string) => boolean): string[] {
+/** An event may have them anywhere. But beside a `tenantId`, deeper ones belong to whatever relations were loaded. */
+export function tenantIdsOfEvent(payload: unknown): string[] {
+  const usual = tenantIdsIn(payload);
+  return usual.some((id) => /^[^=]*tenant/.test(id)) ? usual : tenantIdsIn(payload, /^/);
+}
+
+/** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `nested` matches. */
+function tenantIdsIn(holder: unknown, nested = NESTED_FIELDS): string[] {
   const ids = new Set<string>();
   const search = (fields: unknown, path: string[]): void => {
     const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
@@ -149,7 +161,7 @@ export function tenantIdsIn(holder: unknown, isNested: (name: string) => boolean
         if (id) {
           ids.add(`${[...owners, name.toLowerCase().replace(/[-_]|id$/g, '')].join('.')}=${id}`);
         }
-      } else if (path.length < MAX_NESTING && isNested(name)) {
+      } else if (path.length < MAX_NESTING && nested.test(name)) {
         search(read(fields, name), [...path, name]);
       }
     }
@@ -185,7 +197,7 @@ function pickHeaders(headers: Headers, counts: (name: string) => boolean): [stri
     .filter(([name]) => counts(name) && !CHANGING_HEADER.test(name))
     .map(([name, value]): [string, unknown] => [
       name,
-      typeof value === 'string' ? withoutRepeats(value) : value,
+      typeof value === 'string' ? withoutRepeats(value).replace(CERTIFICATE_HASH, '') : value,
     ])
     .sort(([a], [b]) => Number(a > b) - Number(a < b));
 }

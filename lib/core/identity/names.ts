@@ -24,10 +24,13 @@ export const TOKEN_FIELD = /^(?:user|auth|claims)$/;
 export const TENANT_GETTERS = TENANTS.flatMap((name) => [`${name}Id`, `${name}_id`]);
 /** Where requests, sign-in libraries and ORMs nest such fields. */
 export const NESTED_FIELDS =
-  /^(?:raw|user|auth|session|claims|payload|firebase|data|(?:app_?)?metadata|_doc|dataValues)$/i;
+  /^(?:raw|user|auth|session|claims|payload|firebase|data|detail|meta|(?:app_?)?metadata|_doc|dataValues)$/i;
 /** What a sender's tracer adds to a payload, where the transport has no headers. */
 export const TRACING_FIELD =
   /^(?:trace(?:parent|state|_?context)|(?:trace|span|correlation)_?id|baggage)$/i;
+
+/** A mesh renews the certificates that X-Forwarded-Client-Cert lists. Their URI says whose they are. */
+export const CERTIFICATE_HASH = /\bHash=\w+;(?=[^,]*\bURI=)/g;
 
 export const TENANT_HEADER = new RegExp(`(?:^|[-_])${TENANT_ID}$`);
 export const IDENTITY_HEADER =
@@ -43,7 +46,7 @@ export const CHANGING_HEADER = anyOf(
   // Tracing and telemetry, such as X-Request-Id and X-App-Version.
   /trac(?:e|ing)|(?:^|-)(?:span|b3|sw8)|baggage|correlation|req(?:uest)?[-_]?(?:id|context|start)/,
   /sentry|newrelic|datadog|instana|x-dtpc|posthog|faro|postman|stainless|telemetry|user-agent|version$/,
-  /(?:execution|unique|rndr|instance)-?id|singularity/,
+  /^(?:x-unique-id|rndr-id|function-execution-id|singularityheader)$/,
   // Retries, dates, and the signatures over them, such as X-Shopify-Triggered-At and PayPal-Transmission-Sig.
   /idempoten|retr(?:y|ie)|attempt|invocation|timeout|deadline|-at$/,
   /(?:^|[-_])(?:date|time|timestamp|ts|nonce|sig|signature|hmac)(?:[-_]|$)/,

@@ -40,7 +40,7 @@ export class Repair {
     // A record has one field for its type's checksum and its head, so one that has a checksum has no room for a context.
     const hasRoom = record.kind === 'response' || !record.typeChecksum;
     const context = hasRoom
-      ? { digests: [], kept: () => kept, differenceFrom: () => undefined }
+      ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
       : undefined;
     if (!(await gateway.get(call))) {
       const isFromHeader = from === 'header' || partsOf(call.storeKey)?.process === HEADER_PROCESS;

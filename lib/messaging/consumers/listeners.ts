@@ -16,8 +16,8 @@ export const listeners: ConsumerAdapter = (key, declared: unknown[]) => {
   return {
     isEvent: false,
     hasHeaders: false,
-    describe: ([payload]) => ({
-      payload,
+    describe: ([payload, ...others]) => ({
+      payload: others.length > 0 ? { payload, ...Object.fromEntries(others.entries()) } : payload,
       pattern: hasManyPatterns && !isPlainObject(payload) ? classNameOf(payload) : undefined,
       redelivery: BY_NOBODY,
       answer: (ending) =>

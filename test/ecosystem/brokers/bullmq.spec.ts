@@ -25,6 +25,7 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
           _token?,
           @CurrentAttempt() attempt?,
         ) {
+          if (job.data.failsAtFirst && job.attemptsMade === 0) await down();
           await attempt.step('note', () => runs.push(job.data.label));
           await work?.(job);
         }
@@ -68,6 +69,16 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
         await down();
       });
       expect(await run(['open', 'once', { tenantId: 'a' }])).toEqual(['once']);
+    });
+
+    it('does not take a retried job for another that has fewer ids', async () => {
+      const { run } = await start();
+      expect(
+        await run(
+          ['bill', 'org', { orgId: 1 }],
+          ['bill', 'workspace', { orgId: 1, workspaceId: 2, failsAtFirst: true }],
+        ),
+      ).toEqual(['org', 'workspace']);
     });
 
     it('runs a job that has no key', async () => {

@@ -49,6 +49,19 @@ it('@OnEvent', async () => {
   );
 });
 
+it('@OnEvent finds the tenant in a later argument', async () => {
+  const runs: string[] = [];
+  class Listener {
+    @OnEvent('paid') @Idempotent({ key: (id) => id }) async handle(_id, { tenantId }) {
+      runs.push(tenantId);
+    }
+  }
+  const imports = [EventEmitterModule.forRoot()];
+  const emitter = (await startContext({ imports, providers: [Listener] })).app.get(EventEmitter2);
+  for (const tenantId of 'aba') await emitter.emitAsync('paid', 1, { tenantId });
+  expect(runs).toEqual(['a', 'b']);
+});
+
 it('@EventsHandler', async () => {
   const runs: string[] = [];
   @EventsHandler(Paid, Refunded)
