@@ -65,7 +65,9 @@ export function enterDecorated(
 function callerOf(handler: Handler, args: unknown[]): Decorated | undefined {
   const found = current.getStore();
   const own = found?.handler === handler && running.has(found) ? found : undefined;
-  const isQueued = (call: Decorated): boolean =>
-    call.handler === handler && !call.enclosures && call.args.every((arg, at) => arg === args[at]);
-  return own && !own.enclosures ? own : ([...running].find(isQueued) ?? own);
+  if (own && !own.enclosures) return own;
+  const waiting = [...running].filter((call) => call.handler === handler && !call.enclosures);
+  const candidates = own ? [...waiting, own] : waiting;
+  const same = candidates.find((call) => call.args.every((arg, at) => arg === args[at]));
+  return same ?? (waiting.length === 0 ? own : undefined);
 }

@@ -90,7 +90,7 @@ export function callOfRpc(
     kind: message.isAwaited ? 'request' : 'event',
     inputs: [payload, context],
     whole: payload,
-    payload,
+    payloads: [payload],
     pattern: handler.hasManyPatterns ? message.pattern : undefined,
     context,
   });

@@ -70,7 +70,7 @@ export async function callMethod(
         kind: consumer.isRequest ? 'request' : 'event',
         inputs: args,
         whole: compared,
-        payload: message.payload,
+        payloads: message.payloads ?? [message.payload],
         pattern: message.pattern,
       }),
     handle,
@@ -93,5 +93,5 @@ function jobIn([first]: unknown[]): Partial<Consumed> | undefined {
   >;
   if (typeof moveToFailed !== 'function' || typeof name !== 'string') return undefined;
   const isRetried = Number(attemptsMade) > 0 || Number(attemptsStarted) > 1;
-  return { kind: 'event', pattern: name, payload: data, whole: [data], job: { id, isRetried } };
+  return { kind: 'event', pattern: name, payloads: [data], whole: [data], job: { id, isRetried } };
 }

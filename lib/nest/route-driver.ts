@@ -91,8 +91,12 @@ export class RouteDriver implements Protection, Tries {
       const replayPast: ReplayPast = (record, inner) => {
         this.hasSentReplay = true;
         replayResponse(this.response, record, outside, isWatched);
-        // Only once the response is out, so that the interceptors in between cannot change it.
-        outside.add(() => this.endReplayed(inner));
+        // Not while Fastify's hooks hold the head, which the interceptors in between could still change.
+        const end = (): unknown =>
+          this.response.raw.headersSent || outside.closed
+            ? this.endReplayed(inner)
+            : setTimeout(end, 1);
+        end();
       };
       this.replayPast = replayPast;
       const results = whileIntercepted(this.context, later.handle().pipe(awaitPromises()));

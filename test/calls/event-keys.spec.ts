@@ -59,7 +59,7 @@ it.each([
   (id) => ({ data: { shop_id: id } }),
   (id) => ({ order: { tenant: { tenantId: id } } }),
   (id) => ({ channel: 'web', order: { tenantId: id } }),
-  (id) => ({ tenantId: id, order: { customer: { accountId: crypto.randomUUID() } } }),
+  (id) => ({ tenantId: 'platform', order: { shopId: id } }),
   (id) => ({ account: { id, balance: Math.random() } }),
 ])('runs one key once for each tenant (%#)', async (of) => {
   const { emit } = await start({}, { listen: EventPattern('paid') as MethodDecorator });

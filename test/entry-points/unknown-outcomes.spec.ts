@@ -111,6 +111,28 @@ describe.each(INTERCEPTED)('an interceptor on $kind', ({ start }) => {
   });
 });
 
+it("a replay closes an interceptor's transaction without waiting for a slow client", async () => {
+  const [client, closed] = [gate(), gate()];
+  const slowly = (request, response, next) => {
+    const end = response.end.bind(response);
+    if (request.headers['x-request-id']) {
+      response.end = (body) => (response.flushHeaders(), client.pass().then(() => end(body)));
+    }
+    next();
+  };
+  const intercept = (_context, next) =>
+    next.handle().pipe(tap({ error: () => void closed.pass() }));
+  const app = await startRoute('Express', numbered, {
+    middleware: [slowly],
+    decorators: [UseInterceptors({ intercept })],
+  });
+  const first = await app.send();
+  const replay = app.send({ headers: { 'x-request-id': 'slow' } });
+  await closed.reached;
+  client.open();
+  expectReplay(first, await replay);
+});
+
 it("a message's interceptor that tries again after its commit has failed does not wait for itself", async () => {
   const commit = failingOnce();
   const intercept = (_context, next) =>
@@ -288,9 +310,12 @@ it("a timeout's error that reaches Express's own error page keeps the key too", 
     next();
   };
   const app = await listen(
-    express().use(timesOut, startIdempotency().middleware(), () => void slow.pass()),
+    express().use(timesOut, startIdempotency().middleware(), (_request, response) => {
+      void slow.pass().then(() => response.send('late'));
+    }),
   );
   expect([(await app.send()).status, (await app.send()).status]).toEqual([503, 409]);
+  slow.open();
 });
 
 it("a handler's own 503 is not taken for that page because of its security policy", async () => {
@@ -389,16 +414,29 @@ describe('a decorator above @Idempotent()', () => {
     expect([await app.call(), await app.call()]).toEqual([{ run: 2 }, { run: 2 }]);
   });
 
-  it('on a method may queue calls, and start each from the one before', async () => {
+  function queue() {
     const waiting: (() => void)[] = [];
     let isBusy = false;
-    const queued = (call) =>
+    return (call) =>
       new Promise((resolve) => {
         const start = () => resolve(call().finally(() => waiting.shift()?.()));
         if (isBusy) waiting.push(start);
         else start();
         isBusy = true;
       });
+  }
+
+  it('on a method may queue duplicates, and copy their input', async () => {
+    const queued = queue();
+    const audited = (call, input) => queued(() => call({ ...input })).then((result) => result);
+    const app = await startMethod(numbered, { decorators: [wrapping(audited)] });
+    expect(await Promise.all([app.call(), app.call(), app.call()])).toEqual(
+      Array(3).fill({ run: 1 }),
+    );
+  });
+
+  it('on a method may queue calls, and start each from the one before', async () => {
+    const queued = queue();
     const commit = (result) => (result.run === 2 ? down() : result);
     const app = await startMethod(numbered, {
       decorators: [wrapping((call) => (app.runs > 1 ? call() : queued(() => call().then(commit))))],

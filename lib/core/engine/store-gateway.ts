@@ -181,15 +181,15 @@ export class StoreGateway {
     const read = (): Promise<(StoreEntry | undefined)[]> =>
       Promise.all(keys.map((key) => this.store.get(key)));
     const entries = keys.length > 0 ? await this.ask(call, 'get', 'new', read) : [];
+    const owns = entries.map((entry, at) => {
+      if (entry?.state !== 'completed') return undefined;
+      const { context } = this.open({ ...call, storeKey: keys[at] as string }, entry);
+      return call.context?.matches(context) ?? true;
+    });
+    // A claim has no context, so it counts unless a record says that the key is another's.
     const index = formerKeys.findIndex((_, at) => {
-      const pair = [2 * at, 2 * at + 1];
-      for (const each of pair) {
-        const entry = entries[each];
-        if (entry?.state !== 'completed') continue;
-        const { context } = this.open({ ...call, storeKey: keys[each] as string }, entry);
-        return call.context?.matches(context) ?? true;
-      }
-      return pair.some((each) => entries[each]);
+      const [result, step] = owns.slice(2 * at);
+      return step === true || (result ?? step ?? Boolean(entries[2 * at] ?? entries[2 * at + 1]));
     });
     if (entries[2 * index]?.state === 'running') return false;
     call.storeKey = formerKeys[index] ?? call.storeKey;

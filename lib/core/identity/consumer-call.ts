@@ -45,7 +45,8 @@ export interface Consumed {
   readonly inputs: readonly unknown[];
   /** What `fingerprint: true` compares. */
   readonly whole: unknown;
-  readonly payload?: unknown;
+  /** Where an event's tenant ids are. */
+  readonly payloads?: readonly unknown[];
   /** Its pattern if the handler has several, or its job's name. */
   readonly pattern?: string;
   /** A job that has run before may have added to its data then. */
@@ -115,12 +116,12 @@ function placeEvent(
   bareKey: string,
   rules: HandlerRules,
   { isBrokersId, headers }: Sent,
-  { whole, payload, pattern, job }: Consumed,
+  { whole, payloads = [], pattern, job }: Consumed,
   { tenant }: Owner,
 ): Pick<Call, 'storeKey' | 'formerKeys'> & { facts: Fact[] } {
   if (!isBrokersId && rules.settings.key === undefined) return { storeKey: bareKey, facts: [] };
   const looksForIds = !isBrokersId && looksForTenant(rules, tenant);
-  const ids = looksForIds ? [...tenantIdsOfEvent(payload), ...tenantHeadersIn(headers())] : [];
+  const ids = looksForIds ? [...tenantIdsOfEvent(payloads), ...tenantHeadersIn(headers())] : [];
   const work = isBrokersId ? [whole] : pattern === undefined ? [] : [[pattern]];
   const keyWith = (some: unknown[]): string =>
     subKeyOf(bareKey, 'for', idDigest(canonical([...work, ...some])));

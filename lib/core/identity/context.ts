@@ -140,10 +140,9 @@ export function hasChangingCookie(header = ''): boolean {
   return header.split(';').some((pair) => CHANGING_COOKIE.test(nameOfCookie(pair.trim())));
 }
 
-/** An event may have them anywhere. But beside a `tenantId`, deeper ones belong to whatever relations were loaded. */
-export function tenantIdsOfEvent(payload: unknown): string[] {
-  const usual = tenantIdsIn(payload);
-  return usual.some((id) => /^[^=]*tenant/.test(id)) ? usual : tenantIdsIn(payload, /^/);
+/** An event may have them in any field. */
+export function tenantIdsOfEvent(payloads: readonly unknown[]): string[] {
+  return [...new Set(payloads.flatMap((payload) => tenantIdsIn(payload, /^/)))].sort();
 }
 
 /** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `nested` matches. */

@@ -12,6 +12,8 @@ export interface ConsumerHost {
 export interface MethodMessage extends Message {
   /** What `fingerprint: true` compares, without what changes with each delivery. */
   readonly content?: unknown[];
+  /** If it was sent with several arguments. */
+  readonly payloads?: unknown[];
   /** Returns or throws what has the library settle the message. `pause` waits for `retryAfter`. */
   answer(ending: Ending, pause: () => Promise<unknown>): unknown;
 }

@@ -17,7 +17,8 @@ export const listeners: ConsumerAdapter = (key, declared: unknown[]) => {
     isEvent: false,
     hasHeaders: false,
     describe: ([payload, ...others]) => ({
-      payload: others.length > 0 ? { payload, ...Object.fromEntries(others.entries()) } : payload,
+      payload,
+      payloads: [payload, ...others],
       pattern: hasManyPatterns && !isPlainObject(payload) ? classNameOf(payload) : undefined,
       redelivery: BY_NOBODY,
       answer: (ending) =>

@@ -36,7 +36,7 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
       afterTest(() => queue.close());
       async function run(...jobs: [name: string, label: string, data?: object][]) {
         for (const [job, label, data] of jobs) {
-          await queue.add(job, { orderId: 1, label, ...data }, { attempts: 2 });
+          await queue.add(job, { orderId: 1, label, ...data }, { attempts: 2, backoff: 100 });
         }
         await until('the jobs', async () => (await queue.getCompletedCount()) === jobs.length);
         return runs;
@@ -69,6 +69,15 @@ describeWith(['redis-server'], 'a processor that is keyed by the order', () => {
         await down();
       });
       expect(await run(['open', 'once', { tenantId: 'a' }])).toEqual(['once']);
+    });
+
+    it('skips such a job if its duplicate has finished the work', async () => {
+      const { run } = await start({}, async (job) => {
+        if (job.data.label === 'duplicate' || job.data.accountId) return;
+        await job.updateData({ ...job.data, accountId: 'new' });
+        await down();
+      });
+      expect(await run(['open', 'once'], ['open', 'duplicate'])).toEqual(['once']);
     });
 
     it('does not take a retried job for another that has fewer ids', async () => {

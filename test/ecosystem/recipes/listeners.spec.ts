@@ -62,6 +62,20 @@ it('@OnEvent finds the tenant in a later argument', async () => {
   expect(runs).toEqual(['a', 'b']);
 });
 
+it('@OnEvent takes an event for the same one, whatever else is emitted with it', async () => {
+  let runs = 0;
+  class Listener {
+    @OnEvent('paid') @Idempotent({ key: 'orderId' }) async handle() {
+      runs++;
+    }
+  }
+  const imports = [EventEmitterModule.forRoot()];
+  const emitter = (await startContext({ imports, providers: [Listener] })).app.get(EventEmitter2);
+  await emitter.emitAsync('paid', EVENTS[0]);
+  await emitter.emitAsync('paid', EVENTS[0], { source: 'sweep' });
+  expect(runs).toBe(1);
+});
+
 it('@EventsHandler', async () => {
   const runs: string[] = [];
   @EventsHandler(Paid, Refunded)
