@@ -52,10 +52,12 @@ export function enterDecorated(
   if (!decorated) return undefined;
   const enclosures = (decorated.enclosures ??= new Map<string, Enclosure>());
   return async ({ storeKey }) => {
-    const [earlier, enclosure] = [enclosures.get(storeKey), new Enclosure()];
+    const earlier = enclosures.get(storeKey);
+    if (earlier && !earlier.isAwaited) return earlier;
+    const enclosure = new Enclosure();
     enclosures.set(storeKey, enclosure);
     if (!running.has(decorated)) void enclosure.end('stands');
-    // The same key again is another try. If the last had succeeded, something above it has failed.
+    // They try again although the last try succeeded, so something above it has failed.
     await earlier?.end('undone');
     return enclosure;
   };

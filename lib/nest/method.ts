@@ -26,7 +26,9 @@ export async function callMethod(
   let enclosure: Enclosure | undefined;
   const callOf = (source: KeySource, consumed: Consumed): MaybeAsync<Call | undefined> =>
     andThen(callOfMessage(handler, source, { ...consumed, ...jobIn(args) }), (call) =>
-      call && enclose ? enclose(call).then((given) => ((enclosure = given), call)) : call,
+      call && enclose
+        ? enclose(call).then((given) => ({ ...call, enclosure: (enclosure = given) }))
+        : call,
     );
   const operation = async (attempt: Attempt): Promise<unknown> => {
     const value: unknown = await method(

@@ -391,6 +391,14 @@ describe('a decorator above @Idempotent()', () => {
     expect([await callAll(), await callAll()]).toEqual(Array(2).fill([{ run: 1 }, { run: 2 }]));
   });
 
+  it('on a method decides for a key that it calls twice at once', async () => {
+    const commit = failingOnce();
+    const twice = (call, input) => Promise.all([call(input), call(input)]).then(commit);
+    const app = await startMethod(numbered, { decorators: [wrapping(twice)] });
+    await expect(app.call()).rejects.toThrow('down');
+    expect([await app.call(), await app.call()].flat()).toEqual(Array(4).fill({ run: 2 }));
+  });
+
   it('on a method may try again with a copy of its input', async () => {
     const commit = failingOnce();
     const tryOnce = (call, input) => call({ ...input }).then(commit);

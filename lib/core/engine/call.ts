@@ -1,4 +1,5 @@
 import type { Backoff } from './backoff.js';
+import type { Enclosure } from './enclosure.js';
 import type { KeptRecord } from './record.js';
 
 /** The options that the engine acts on, with durations in milliseconds. */
@@ -61,6 +62,8 @@ export interface Call {
   readonly step?: string;
   /** A message that nobody would deliver again. */
   readonly isLastCopy?: boolean;
+  /** The decorators that have made this call, and may undo it. */
+  readonly enclosure?: Enclosure;
   /** What `willReplay` has read for this call, which then goes to the store no more. */
   readonly found?: { readonly record: KeptRecord; readonly storeTime: number };
 }

@@ -22,9 +22,9 @@ import {
   type WorkOptions,
 } from './work.js';
 
-/** Work that has ended inside a transaction that is still open. */
+/** Work that has ended inside a transaction that is still open, or inside decorators that may be one. */
 interface Uncommitted {
-  readonly tx: unknown;
+  readonly within: unknown;
   readonly call: Call;
   readonly record: IdempotencyRecord;
   readonly link: TransactionLink;
@@ -71,10 +71,12 @@ export class Executor {
       throw error;
     }
     if (!(await link.end(outcome))) throw refuse.claimLost(call.policy.retryAfter);
-    if (outcome.record && link.pendingCommit && transactor.watched(attempt.tx)) {
-      const entry = { tx: attempt.tx, call, record: gateway.fit(call, outcome.record), link };
+    const within =
+      link.pendingCommit && (transactor.watched(attempt.tx) ? attempt.tx : call.enclosure);
+    if (outcome.record && within) {
+      const entry = { within, call, record: gateway.fit(call, outcome.record), link };
       this.uncommitted.set(call.storeKey, entry);
-      void link.pendingCommit.then(() => {
+      void link.pendingCommit?.then(() => {
         if (this.uncommitted.get(call.storeKey) === entry) this.uncommitted.delete(call.storeKey);
       });
     }
@@ -110,7 +112,10 @@ export class Executor {
     { context }: TransactionRules,
   ): Promise<IdempotencyRecord | undefined> {
     const first = this.uncommitted.get(call.storeKey);
-    if (!first || first.tx !== this.transactor.current(context)) return undefined;
+    if (!first) return undefined;
+    if (![call.enclosure, this.transactor.current(context)].includes(first.within)) {
+      return undefined;
+    }
     const difference = call.context?.differenceFrom(first.call.context?.kept());
     if (difference) throw refuse.reused(difference);
     return (await first.link.isUndone()) ? undefined : first.record;

@@ -19,6 +19,7 @@ export function below(parent: Call, kind: 'step' | 'slot', name: string): Call {
       ...(kind === 'slot' && { onAbandoned: 'retry', maxResponseSize: Infinity }),
     },
     isStep: true,
+    enclosure: undefined,
     parentKey: parent.storeKey,
     step: kind === 'step' ? name : undefined,
   };
