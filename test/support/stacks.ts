@@ -10,7 +10,7 @@ import {
   type RouteSpec,
 } from './apps.js';
 import { PLAIN_SERVERS, startPlainRoute } from './plain.js';
-import { IS_ECOSYSTEM_TIER } from './tier.js';
+import { IS_ECOSYSTEM_TIER, IS_LONG_RUN } from './tier.js';
 
 type Route = Awaited<ReturnType<typeof startRoute>>;
 
@@ -33,10 +33,10 @@ export interface Server {
   ) => Promise<Omit<Route, 'app' | 'service'> & { service: Pick<Route['service'], 'inspect'> }>;
 }
 
-/** Runs a suite on both adapters: with no `@Res()`, or in the ecosystem tier with a passthrough one. */
+/** Runs a suite on both adapters: with no `@Res()`, or in the ecosystem tier's long run with a passthrough one. */
 export function eachStack(suite: (stack: Stack) => void) {
   const passthrough = IS_ECOSYSTEM_TIER;
-  describe.each(ADAPTERS)(
+  (passthrough && !IS_LONG_RUN ? describe.skip : describe).each(ADAPTERS)(
     `with Nest on %s${passthrough ? ', under a passthrough @Res()' : ''}`,
     (adapter) =>
       suite({

@@ -3,3 +3,6 @@
  * the other tiers have no time or no packages for.
  */
 export const IS_ECOSYSTEM_TIER = 'ECOSYSTEM_TIER' in globalThis;
+
+/** `npm run test:release` sets LONG, for what CI has no time for. */
+export const IS_LONG_RUN = Boolean(process.env.LONG);

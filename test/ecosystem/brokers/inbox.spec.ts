@@ -6,10 +6,10 @@ import { startPostgres } from '../../support/servers/postgres.js';
 import { LOOPBACK, Program, until } from '../../support/servers/process.js';
 import { startRedis } from '../../support/servers/redis.js';
 import { poolFor } from '../../support/stores.js';
+import { IS_LONG_RUN } from '../../support/tier.js';
 import { afterTest, describeWith } from '../../support/tools.js';
 
-/** `npm run test:release` sets LONG. */
-const [EVENTS, KILLS] = process.env.LONG ? [10_000, 6] : [3000, 2];
+const [EVENTS, KILLS] = IS_LONG_RUN ? [10_000, 6] : [3000, 2];
 const QUEUE = 'receipts';
 
 describeWith(['rabbitmq-server', 'postgres', 'redis-server'], "the sample's inbox", () => {
