@@ -7,4 +7,5 @@ export default {
   testRegex:
     '/test/(ecosystem/.+|entry-points/.+|transactions/entry-points|http/[^/]+)\\.spec\\.ts$',
   globals: { ECOSYSTEM_TIER: true },
+  testSequencer: '<rootDir>/test/ecosystem/sequencer.js',
 };
