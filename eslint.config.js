@@ -3,26 +3,20 @@ import { defineConfig, globalIgnores } from 'eslint/config';
 import ts from 'typescript-eslint';
 import { noImportCycle } from './scripts/no-import-cycle.js';
 
-/** What each part of lib/ may import from the others. */
+/** These know no framework and no database, and every other folder may import them. */
+const CORE = '{engine,transactions,identity,options,codecs,events,admin}/**';
+
+/** What each part of lib/ may import from the folders outside the core. */
 const MAY_IMPORT = {
-  'core/**': [],
-  'transactions/**': ['core'],
-  'stores/**': ['core', 'transactions'],
-  'http/**': ['core'],
-  'messaging/**': ['core'],
-  'testing/**': ['core'],
-  '{core,create-idempotency,idempotency.service}.ts': ['core', 'transactions', 'stores', 'http'],
+  [CORE]: [],
+  '{runtime,errors,callbacks,time}.ts': [],
+  'stores/**': [],
+  'http/**': [],
+  'messaging/**': [],
+  'testing/**': ['stores'],
+  '{core,create-idempotency,idempotency.service}.ts': ['stores', 'http'],
 };
-const FOLDERS = [
-  'core',
-  'transactions',
-  'stores',
-  'http',
-  'messaging',
-  'nest',
-  'observability',
-  'testing',
-];
+const FOLDERS = ['stores', 'http', 'messaging', 'nest', 'observability', 'testing'];
 const DRIVERS = [
   'ioredis',
   'pg',

@@ -1,8 +1,8 @@
 // nestjs-idempotency/core: all that works without Nest.
-export { jsonCodec, type JsonCodecOptions } from './core/codecs/json.codec.js';
-export { v8Codec } from './core/codecs/v8.codec.js';
-export type { Attempt, StepOptions } from './core/engine/attempt.js';
-export type { Origin } from './core/engine/call.js';
+export { jsonCodec, type JsonCodecOptions } from './codecs/json.codec.js';
+export { v8Codec } from './codecs/v8.codec.js';
+export type { Attempt, StepOptions } from './engine/attempt.js';
+export type { Origin } from './engine/call.js';
 export type {
   Claim,
   ClaimResult,
@@ -13,23 +13,23 @@ export type {
   StoreEntry,
   StoreInfo,
   StoreWarning,
-} from './core/engine/store.js';
-export type { Class, Codec } from './core/engine/values.js';
-export type { RunResult } from './core/engine/work.js';
+} from './engine/store.js';
+export type { Class, Codec } from './codecs/codec.js';
+export type { RunResult } from './engine/work.js';
 export {
   IdempotencyError,
   type ConfigErrorCode,
   type IdempotencyErrorCode,
   type RefusalCode,
-} from './core/errors.js';
-export type { EventDetail, FailedOperation, IdempotencyEvent } from './core/events/events.js';
-export type { IdempotencyLogger } from './core/events/quiet-log.js';
-export type { ListedKey } from './core/on-call/key-list.js';
-export type { Inspection } from './core/on-call/lookup.js';
-export type { StepInspection } from './core/on-call/step-index.js';
-export { IdempotencyConfigError } from './core/options/config.error.js';
-export type { Duration } from './core/options/duration.js';
-export type { ForgetOptions, ListOptions, ResolveOptions } from './core/options/on-call.options.js';
+} from './errors.js';
+export type { EventDetail, FailedOperation, IdempotencyEvent } from './events/events.js';
+export type { IdempotencyLogger } from './events/quiet-log.js';
+export type { ListedKey } from './admin/key-list.js';
+export type { Inspection } from './admin/lookup.js';
+export type { StepInspection } from './admin/step-index.js';
+export { IdempotencyConfigError } from './options/config.error.js';
+export type { Duration } from './options/duration.js';
+export type { ForgetOptions, ListOptions, ResolveOptions } from './options/on-call.options.js';
 export type {
   CallContext,
   EncryptionOptions,
@@ -46,14 +46,14 @@ export type {
   TenantSelector,
   TransactionOptions,
   WaitOptions,
-} from './core/options/options.js';
+} from './options/options.js';
 export {
   diffConfig,
   type ConfigChange,
   type ConfigData,
   type ConfigDiff,
   type ConfigSnapshot,
-} from './core/options/snapshot.js';
+} from './options/snapshot.js';
 export {
   all,
   allowedKeyHeaders,
@@ -64,10 +64,10 @@ export {
   ttlRange,
   type ConfigValidator,
   type PresetValidator,
-} from './core/options/validators.js';
-export type { WebhookSender } from './core/identity/senders.js';
-export { webhook, type WebhookOptions } from './core/options/webhook.js';
-export type { ProtectedHandler } from './core/runtime.js';
+} from './options/validators.js';
+export type { WebhookSender } from './identity/senders.js';
+export { webhook, type WebhookOptions } from './options/webhook.js';
+export type { ProtectedHandler } from './runtime.js';
 export {
   createIdempotency,
   type CreateIdempotencyOptions,

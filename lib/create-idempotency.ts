@@ -1,9 +1,9 @@
-import type { IdempotencyStore } from './core/engine/store.js';
-import type { IdempotencyLogger } from './core/events/quiet-log.js';
-import { IdempotencyConfigError } from './core/options/config.error.js';
-import type { IdempotencyOptions } from './core/options/options.js';
-import { checkOptions } from './core/options/options.schema.js';
-import { Runtime } from './core/runtime.js';
+import type { IdempotencyStore } from './engine/store.js';
+import type { IdempotencyLogger } from './events/quiet-log.js';
+import { IdempotencyConfigError } from './options/config.error.js';
+import type { IdempotencyOptions } from './options/options.js';
+import { checkOptions } from './options/options.schema.js';
+import { Runtime } from './runtime.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { MemoryStore } from './stores/memory.store.js';
 import { AppTransactor } from './transactions/app-transactor.js';

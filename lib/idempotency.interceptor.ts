@@ -7,7 +7,7 @@ import {
 } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
-import { isRefusal } from './core/errors.js';
+import { isRefusal } from './errors.js';
 import { afterArrivals } from './http/arrivals.js';
 import { adapterOf } from './http/platforms/index.js';
 import { conflictWith, protectionOf } from './http/request/protection.js';

@@ -13,11 +13,11 @@ import {
   type OnApplicationShutdown,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, ApplicationConfig, ModulesContainer } from '@nestjs/core';
-import type { IdempotencyStore } from './core/engine/store.js';
-import { IdempotencyConfigError } from './core/options/config.error.js';
-import type { IdempotencyOptions } from './core/options/options.js';
-import { checkOptions } from './core/options/options.schema.js';
-import { Runtime } from './core/runtime.js';
+import type { IdempotencyStore } from './engine/store.js';
+import { IdempotencyConfigError } from './options/config.error.js';
+import type { IdempotencyOptions } from './options/options.js';
+import { checkOptions } from './options/options.schema.js';
+import { Runtime } from './runtime.js';
 import { createRuntime, storeOf } from './create-idempotency.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';

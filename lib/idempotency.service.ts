@@ -1,30 +1,30 @@
 // No Nest here, since createIdempotency() is this same service. The module makes it injectable.
 import type { Observable } from 'rxjs';
-import type { Attempt } from './core/engine/attempt.js';
-import type { Call } from './core/engine/call.js';
-import { CallAttempt } from './core/engine/call-attempt.js';
-import type { RunResult } from './core/engine/work.js';
-import { misuse } from './core/errors.js';
-import type { IdempotencyEvent } from './core/events/events.js';
-import { refuseStrayLookup } from './core/identity/refs.js';
-import { isNothing } from './core/identity/selectors.js';
-import { serviceCall, serviceOrigin } from './core/identity/service-call.js';
-import { findEventKey, listKeys, type ListedKey } from './core/on-call/key-list.js';
-import type { Inspection } from './core/on-call/lookup.js';
-import { ping } from './core/on-call/ping.js';
-import { CallSettings } from './core/options/call-settings.js';
-import { isPromise, type MaybeAsync } from './core/maybe-async.js';
+import type { Attempt } from './engine/attempt.js';
+import type { Call } from './engine/call.js';
+import { CallAttempt } from './engine/call-attempt.js';
+import type { RunResult } from './engine/work.js';
+import { misuse } from './errors.js';
+import type { IdempotencyEvent } from './events/events.js';
+import { refuseStrayLookup } from './identity/refs.js';
+import { isNothing } from './identity/selectors.js';
+import { serviceCall, serviceOrigin } from './identity/service-call.js';
+import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
+import type { Inspection } from './admin/lookup.js';
+import { ping } from './admin/ping.js';
+import { CallSettings } from './options/call-settings.js';
+import { isPromise, type MaybeAsync } from './maybe-async.js';
 import type {
   CallContext,
   ExecuteOptions,
   IdempotentOptions,
   LookupOptions,
-} from './core/options/options.js';
-import type { ForgetOptions, ListOptions, ResolveOptions } from './core/options/on-call.options.js';
-import { checkOptions } from './core/options/options.schema.js';
-import type { Settings } from './core/options/settings.js';
-import type { ConfigSnapshot } from './core/options/snapshot.js';
-import type { ProtectedHandler, Runtime } from './core/runtime.js';
+} from './options/options.js';
+import type { ForgetOptions, ListOptions, ResolveOptions } from './options/on-call.options.js';
+import { checkOptions } from './options/options.schema.js';
+import type { Settings } from './options/settings.js';
+import type { ConfigSnapshot } from './options/snapshot.js';
+import type { ProtectedHandler, Runtime } from './runtime.js';
 import { mount } from './http/mount.js';
 import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
 import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';

@@ -1,8 +1,8 @@
 import { UseInterceptors } from '@nestjs/common';
 import { injectRegistry, wrapMethod } from './nest/method-wrapper.js';
-import type { IdempotentOptions } from './core/options/options.js';
-import { webhook, type WebhookOptions } from './core/options/webhook.js';
-import { misuse } from './core/errors.js';
+import type { IdempotentOptions } from './options/options.js';
+import { webhook, type WebhookOptions } from './options/webhook.js';
+import { misuse } from './errors.js';
 import { declare, SKIP } from './nest/discovery/declarations.js';
 import type { Method } from './nest/internals/metadata.js';
 import { CallInterceptor } from './nest/claim.interceptor.js';

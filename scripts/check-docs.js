@@ -68,9 +68,7 @@ const source = readdirSync('lib', { recursive: true, encoding: 'utf8' })
   .filter((name) => name.endsWith('.ts'))
   .map((name) => readFileSync(`lib/${name}`, 'utf8').replace(/['"`] \+\s+['"`]/g, ''))
   .join('');
-for (const code of new Set(
-  readFileSync('lib/core/errors.ts', 'utf8').match(/(?<=\| ')[A-Z_]+(?=')/g),
-)) {
+for (const code of new Set(readFileSync('lib/errors.ts', 'utf8').match(/(?<=\| ')[A-Z_]+(?=')/g))) {
   if (!troubleshooting.includes(`\`${code}\``)) fail(`Troubleshooting lacks the code ${code}.`);
 }
 for (const table of troubleshooting.match(/^\| Message .*\n(\|.*\n)+/gm) ?? []) {

@@ -1,6 +1,6 @@
 // Reads what was captured of a request: first the facts for `decideOutcome`, then the record that it chose.
-import type { Call } from '../core/engine/call.js';
-import { DONE, type IdempotencyRecord } from '../core/engine/record.js';
+import type { Call } from '../engine/call.js';
+import { DONE, type IdempotencyRecord } from '../engine/record.js';
 import type { State } from './lifecycle.js';
 import type { Decision, Facts } from './outcome.js';
 import type { ResponseCapture } from './response/response-capture.js';

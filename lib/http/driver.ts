@@ -1,6 +1,6 @@
-import type { Call, Origin } from '../core/engine/call.js';
-import type { RunningAttempt } from '../core/engine/work.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Call, Origin } from '../engine/call.js';
+import type { RunningAttempt } from '../engine/work.js';
+import type { MaybeAsync } from '../maybe-async.js';
 import type { Replay } from './response/replay.js';
 
 /** What Nest, the middleware and the Fastify plugin each do in their own way. */

@@ -1,9 +1,9 @@
-import { IdempotencyConfigError } from '../core/options/config.error.js';
-import { refuseIdleOptions } from '../core/options/idle-options.js';
-import type { IdempotentOptions } from '../core/options/options.js';
-import { checkOptions } from '../core/options/options.schema.js';
-import type { Settings } from '../core/options/settings.js';
-import type { Runtime } from '../core/runtime.js';
+import { IdempotencyConfigError } from '../options/config.error.js';
+import { refuseIdleOptions } from '../options/idle-options.js';
+import type { IdempotentOptions } from '../options/options.js';
+import { checkOptions } from '../options/options.schema.js';
+import type { Settings } from '../options/settings.js';
+import type { Runtime } from '../runtime.js';
 import { plainRoute, type Protect } from './plain-route.js';
 import { keepJsonBodies } from './request/exact-integers.js';
 import { routeOf } from './route.js';

@@ -1,4 +1,4 @@
-import type { CallContext } from '../core/options/options.js';
+import type { CallContext } from '../options/options.js';
 
 /** Stands in for Nest's `ExecutionContext`, so that one set of options serves routes with Nest and without. */
 export class PlainContext implements CallContext {

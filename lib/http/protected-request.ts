@@ -1,11 +1,11 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { scheduler } from 'node:timers/promises';
-import type { Call } from '../core/engine/call.js';
-import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
-import { after } from '../core/engine/timers.js';
-import type { ClaimControl, Outcome, RunningAttempt, Work } from '../core/engine/work.js';
-import { isRefusal, refuse, saysTryAgain, type Refusal } from '../core/errors.js';
-import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import type { Call } from '../engine/call.js';
+import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
+import { startTimer } from '../time.js';
+import type { ClaimControl, Outcome, RunningAttempt, Work } from '../engine/work.js';
+import { isRefusal, refuse, saysTryAgain, type Refusal } from '../errors.js';
+import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
 import {
@@ -290,7 +290,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     if (state.stage === 'lingering') {
       const { lease, style } = this.route;
       const wait = answersFromCallback(state, style) ? lease : Math.min(lease, FRAMEWORK_GRACE);
-      this.lingerTimer = after(wait, () => this.endLingering()).unref();
+      this.lingerTimer = startTimer(wait, () => this.endLingering()).unref();
     } else if (state.stage === 'overdue') {
       this.giveUpWaiting();
     } else if (state.stage === 'recording') {

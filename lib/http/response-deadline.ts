@@ -1,4 +1,4 @@
-import { after } from '../core/engine/timers.js';
+import { startTimer } from '../time.js';
 
 /**
  * Says when a response has been unfinished for too long. Its key must then be marked as done, since a
@@ -37,7 +37,7 @@ export class ResponseDeadline {
 
   private setTimer(): void {
     this.stop();
-    this.timer = after(Math.max(0, Math.ceil(this.dueAt - performance.now())), () => {
+    this.timer = startTimer(Math.max(0, Math.ceil(this.dueAt - performance.now())), () => {
       this.timer = undefined;
       if (performance.now() < this.dueAt) this.setTimer();
       else this.onDue();

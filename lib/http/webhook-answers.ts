@@ -1,9 +1,9 @@
 // A sender reads only a status: a 2xx ends its retries, and a 410 may make it disable the endpoint.
-import type { Call } from '../core/engine/call.js';
-import type { ResponseRecord } from '../core/engine/record.js';
-import type { StoreGateway } from '../core/engine/store-gateway.js';
-import { codeOf } from '../core/errors.js';
-import type { Webhook } from '../core/options/webhook.js';
+import type { Call } from '../engine/call.js';
+import type { ResponseRecord } from '../engine/record.js';
+import type { StoreGateway } from '../engine/store-gateway.js';
+import { codeOf } from '../errors.js';
+import type { Webhook } from '../options/webhook.js';
 import { REFUSAL_STATUS, type RefusalStatuses } from './response/problem.js';
 
 export function refusalStatusesOf({ sender }: Webhook): RefusalStatuses {

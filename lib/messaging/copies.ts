@@ -1,4 +1,4 @@
-import type { Call } from '../core/engine/call.js';
+import type { Call } from '../engine/call.js';
 
 const byApp = new WeakMap<object, Map<string, Copies>>();
 

@@ -1,10 +1,10 @@
-import { pauses as backoffOf } from '../core/engine/backoff.js';
-import type { Call } from '../core/engine/call.js';
-import { codeOf, isRefusal, refuse } from '../core/errors.js';
-import { idDigest, subKeyOf } from '../core/identity/keys.js';
-import type { HandlerRules } from '../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../core/maybe-async.js';
-import type { Runtime } from '../core/runtime.js';
+import { backoffDelays } from '../time.js';
+import type { Call } from '../engine/call.js';
+import { codeOf, isRefusal, refuse } from '../errors.js';
+import { idDigest, subKeyOf } from '../identity/keys.js';
+import type { HandlerRules } from '../identity/selectors.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
+import type { Runtime } from '../runtime.js';
 import { Copies } from './copies.js';
 import { reportUnprotected } from './message-key.js';
 import type { Caller, Custody, Message, Redelivery } from './message.js';
@@ -90,7 +90,7 @@ class Courier {
 
     const interval = rules.settings.retryAfter;
     const maxInterval = interval * MAX_BACKOFF;
-    const backoff = backoffOf({ retries: Infinity, interval, multiplier: 2, maxInterval });
+    const backoff = backoffDelays({ retries: Infinity, interval, multiplier: 2, maxInterval });
     await holds.hold(message.redelivery === 'never', async (isOver) => {
       const { setback, call } = this.last;
       const isDue = await (setback === 'outage' && call

@@ -1,10 +1,10 @@
 import { isUtf8 } from 'node:buffer';
-import { isFailedLookup } from '../core/callbacks.js';
-import type { Call } from '../core/engine/call.js';
-import { IdempotencyError, isRefusal, refuse } from '../core/errors.js';
-import { consumerCall, type Consumed, type Sent } from '../core/identity/consumer-call.js';
-import { acceptKey, select, type HandlerRules } from '../core/identity/selectors.js';
-import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import { isFailedLookup } from '../callbacks.js';
+import type { Call } from '../engine/call.js';
+import { IdempotencyError, isRefusal, refuse } from '../errors.js';
+import { consumerCall, type Consumed, type Sent } from '../identity/consumer-call.js';
+import { acceptKey, select, type HandlerRules } from '../identity/selectors.js';
+import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import type { Message } from './message.js';
 
 /** What a decoder puts in the place of bytes that are not UTF-8. */

@@ -1,8 +1,8 @@
 import { types } from 'node:util';
-import type { Holds } from '../core/engine/holds.js';
-import { Pauses } from '../core/engine/timers.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
-import type { Settings } from '../core/options/settings.js';
+import type { Holds } from '../engine/holds.js';
+import { Sleeper } from '../time.js';
+import type { MaybeAsync } from '../maybe-async.js';
+import type { Settings } from '../options/settings.js';
 
 /** What became of a message in one protected handler. */
 export type DeliveryOutcome =
@@ -92,9 +92,9 @@ export function whileWaiting(
   act: () => MaybeAsync<number | void>,
   onEnd?: () => void,
 ): Custody {
-  const wait = new Pauses();
+  const wait = new Sleeper();
   const repeat = async (): Promise<void> => {
-    for (let next: number | void = delay; next && (await wait.take(next));) next = await act();
+    for (let next: number | void = delay; next && (await wait.sleep(next));) next = await act();
   };
   // The connection has closed, so the broker has taken the message back anyway.
   repeat().catch(() => undefined);

@@ -1,16 +1,16 @@
-import { isFailedLookup } from '../core/callbacks.js';
-import type { Call } from '../core/engine/call.js';
-import type { Executor } from '../core/engine/executor.js';
-import { EMISSIONS } from '../core/engine/hooks.js';
+import { isFailedLookup } from '../callbacks.js';
+import type { Call } from '../engine/call.js';
+import type { Executor } from '../engine/executor.js';
+import { EMISSIONS } from '../engine/hooks.js';
 import {
   emissionsWork,
   type ClaimControl,
   type RunningAttempt,
   type Work,
-} from '../core/engine/work.js';
-import { codeOf, IdempotencyError, isRefusal } from '../core/errors.js';
-import type { HandlerRules } from '../core/identity/selectors.js';
-import { isPromise, type MaybeAsync } from '../core/maybe-async.js';
+} from '../engine/work.js';
+import { codeOf, IdempotencyError, isRefusal } from '../errors.js';
+import type { HandlerRules } from '../identity/selectors.js';
+import { isPromise, type MaybeAsync } from '../maybe-async.js';
 import type { Custody, DeliveryOutcome } from './message.js';
 
 /** One message on its way to one handler. */

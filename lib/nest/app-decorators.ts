@@ -1,9 +1,9 @@
 // The decorators above `@Idempotent()` on a provider's method are part of its work, so its key waits for them.
 // The claim is still made below them, since one may check the caller's rights, or set the tenant.
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { Call } from '../core/engine/call.js';
-import { Enclosure, type Verdict } from '../core/engine/enclosure.js';
-import { refuse } from '../core/errors.js';
+import type { Call } from '../engine/call.js';
+import { Enclosure, type Verdict } from '../engine/enclosure.js';
+import { refuse } from '../errors.js';
 import { failureOf } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 

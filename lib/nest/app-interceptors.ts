@@ -12,10 +12,10 @@ import {
   tap,
   type OperatorFunction,
 } from 'rxjs';
-import { Enclosure } from '../core/engine/enclosure.js';
-import { refuse } from '../core/errors.js';
-import type { HandlerRules } from '../core/identity/selectors.js';
-import { isPromise } from '../core/maybe-async.js';
+import { Enclosure } from '../engine/enclosure.js';
+import { refuse } from '../errors.js';
+import type { HandlerRules } from '../identity/selectors.js';
+import { isPromise } from '../maybe-async.js';
 import type { Failure } from '../http/lifecycle.js';
 import type { StartHandler } from './handler-entry.js';
 import { refusals, throwRefusal } from './refusals.js';

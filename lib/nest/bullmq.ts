@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { DelayedError, type Job } from 'bullmq';
-import { isRefusal } from '../core/errors.js';
-import type { IdempotentOptions, Selector } from '../core/options/options.js';
+import { isRefusal } from '../errors.js';
+import type { IdempotentOptions, Selector } from '../options/options.js';
 import { Idempotent } from '../idempotent.decorator.js';
 import { countsStarts, describeJob, postpone } from '../messaging/consumers/bullmq.js';
 import type { Consumer } from '../messaging/consumers/consumer.js';

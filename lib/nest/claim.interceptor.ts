@@ -7,7 +7,7 @@ import {
   type NestInterceptor,
 } from '@nestjs/common';
 import { from, mergeAll, type Observable } from 'rxjs';
-import { misuse } from '../core/errors.js';
+import { misuse } from '../errors.js';
 import { aroundInterceptors, insideInterceptors } from './app-interceptors.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
 import { passDelivered } from './delivered.js';

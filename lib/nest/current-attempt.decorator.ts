@@ -1,8 +1,8 @@
 import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
 import { stateOf, type CallState } from './internals/call-state.js';
-import type { Attempt } from '../core/engine/attempt.js';
-import { CallAttempt } from '../core/engine/call-attempt.js';
-import { misuse } from '../core/errors.js';
+import type { Attempt } from '../engine/attempt.js';
+import { CallAttempt } from '../engine/call-attempt.js';
+import { misuse } from '../errors.js';
 import { declareAttemptIndex } from './discovery/declarations.js';
 import { protectionOf } from '../http/request/protection.js';
 

@@ -1,5 +1,5 @@
 import * as nest from '@nestjs/common';
-import { retryAfterSeconds, type Refusal } from '../core/errors.js';
+import { retryAfterSeconds, type Refusal } from '../errors.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 
 /** Nest 11 and later log no error of this kind. It is not an HttpException, whose code Apollo's driver replaces. */

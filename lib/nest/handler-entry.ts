@@ -3,7 +3,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { CallHandler } from '@nestjs/common';
 import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxjs';
-import type { RunningAttempt } from '../core/engine/work.js';
+import type { RunningAttempt } from '../engine/work.js';
 import type { Member } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import { HandleLater } from './internals/handle-later.js';

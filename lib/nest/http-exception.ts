@@ -5,7 +5,7 @@ import {
   saysTryAgain,
   type IdempotencyError,
   type RefusalCode,
-} from '../core/errors.js';
+} from '../errors.js';
 import type { Ending } from '../http/outcome.js';
 import { protectionOf } from '../http/request/protection.js';
 import { BodyCutShort } from '../http/request/unread-body.js';

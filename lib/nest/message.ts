@@ -1,9 +1,9 @@
 import type { ExecutionContext } from '@nestjs/common';
 import { defer, finalize, from, mergeAll, Observable, tap, type ObservableInput } from 'rxjs';
-import type { Call } from '../core/engine/call.js';
-import { isRefusal, misuse } from '../core/errors.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
-import type { Runtime } from '../core/runtime.js';
+import type { Call } from '../engine/call.js';
+import { isRefusal, misuse } from '../errors.js';
+import type { MaybeAsync } from '../maybe-async.js';
+import type { Runtime } from '../runtime.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage } from '../messaging/message-key.js';
 import type { Caller } from '../messaging/message.js';

@@ -1,7 +1,7 @@
 import { Inject } from '@nestjs/common';
-import { CallAttempt } from '../core/engine/call-attempt.js';
-import type { Class } from '../core/engine/values.js';
-import { misuse } from '../core/errors.js';
+import { CallAttempt } from '../engine/call-attempt.js';
+import type { Class } from '../codecs/codec.js';
+import { misuse } from '../errors.js';
 import { callDecorators } from './app-decorators.js';
 import { withDelivered } from './delivered.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';

@@ -1,9 +1,9 @@
-import type { Attempt } from '../core/engine/attempt.js';
-import type { Call } from '../core/engine/call.js';
-import type { Enclosure } from '../core/engine/enclosure.js';
-import { refuseObservable, type RunningAttempt } from '../core/engine/work.js';
-import type { Consumed } from '../core/identity/consumer-call.js';
-import { andThen, isPromise, type MaybeAsync } from '../core/maybe-async.js';
+import type { Attempt } from '../engine/attempt.js';
+import type { Call } from '../engine/call.js';
+import type { Enclosure } from '../engine/enclosure.js';
+import { refuseObservable, type RunningAttempt } from '../engine/work.js';
+import type { Consumed } from '../identity/consumer-call.js';
+import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import { jobIn } from '../messaging/consumers/bullmq.js';
 import { deliver } from '../messaging/delivery.js';
 import { callOfMessage, type KeySource } from '../messaging/message-key.js';
@@ -81,7 +81,7 @@ export async function callMethod(
     handle,
   });
   const answer = (given: Ending): unknown =>
-    message.answer(given, () => runtime.pauses.take(settings.retryAfter));
+    message.answer(given, () => runtime.pauses.sleep(settings.retryAfter));
   if (!('attempt' in ending)) return answer(ending);
   try {
     return await operation(ending.attempt);

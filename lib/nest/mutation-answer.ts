@@ -2,13 +2,13 @@
 // So the schema's resolvers are wrapped. On a first run they note what each selected field gave, and on a
 // replay they give that again, without calling the app. Checked against graphql 16 and Apollo Server 5.
 import type { ExecutionContext } from '@nestjs/common';
-import type { Call } from '../core/engine/call.js';
-import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../core/engine/record.js';
-import { settlesWithin } from '../core/engine/timers.js';
-import type { ClaimControl, Outcome, Work } from '../core/engine/work.js';
-import { refuse } from '../core/errors.js';
-import type { Reporter } from '../core/events/events.js';
-import { digest, isPlainObject } from '../core/identity/fingerprint.js';
+import type { Call } from '../engine/call.js';
+import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
+import { settlesWithin } from '../time.js';
+import type { ClaimControl, Outcome, Work } from '../engine/work.js';
+import { refuse } from '../errors.js';
+import type { Reporter } from '../events/events.js';
+import { digest, isPlainObject } from '../identity/fingerprint.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import { refusals } from './refusals.js';
 

@@ -1,7 +1,7 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { Call } from '../core/engine/call.js';
-import { misuse } from '../core/errors.js';
-import { readScope, subKeyOf } from '../core/identity/keys.js';
+import type { Call } from '../engine/call.js';
+import { misuse } from '../errors.js';
+import { readScope, subKeyOf } from '../identity/keys.js';
 import {
   acceptKey,
   pickFingerprint,
@@ -9,7 +9,7 @@ import {
   select,
   storeKeysOf,
   type HandlerRules,
-} from '../core/identity/selectors.js';
+} from '../identity/selectors.js';
 import { identifyCaller, type Caller } from '../http/request/caller.js';
 import { comparisonOf } from '../http/request/comparison.js';
 import { parseHeaderKey } from '../http/request/header-key.js';

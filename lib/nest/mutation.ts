@@ -1,11 +1,11 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ObservableInput } from 'rxjs';
-import type { Call } from '../core/engine/call.js';
-import { EMISSIONS } from '../core/engine/hooks.js';
-import { emissionsWork } from '../core/engine/work.js';
-import { isRefusal } from '../core/errors.js';
-import type { HandlerRules } from '../core/identity/selectors.js';
-import type { Runtime } from '../core/runtime.js';
+import type { Call } from '../engine/call.js';
+import { EMISSIONS } from '../engine/hooks.js';
+import { emissionsWork } from '../engine/work.js';
+import { isRefusal } from '../errors.js';
+import type { HandlerRules } from '../identity/selectors.js';
+import type { Runtime } from '../runtime.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import type { StartHandler } from './handler-entry.js';

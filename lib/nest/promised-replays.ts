@@ -1,10 +1,10 @@
 // After `willReplay` has said true, a guard may have let the call pass unchecked. So the record that it read
 // stays with the call, and the call gets that record or a refusal. It never reaches the store or the handler.
 import type { ExecutionContext } from '@nestjs/common';
-import type { Call } from '../core/engine/call.js';
-import { refuse } from '../core/errors.js';
-import type { HandlerRules } from '../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../core/maybe-async.js';
+import type { Call } from '../engine/call.js';
+import { refuse } from '../errors.js';
+import type { HandlerRules } from '../identity/selectors.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
 import { invocationOf } from './internals/invocation.js';
 
 /** What `willReplay` took the call to be. It has `found` if the answer was true. */

@@ -1,5 +1,5 @@
 import type { ExecutionContext } from '@nestjs/common';
-import type { Refusal } from '../core/errors.js';
+import type { Refusal } from '../errors.js';
 import { adapterOf } from '../http/platforms/index.js';
 import { describeMessage } from '../messaging/transports/index.js';
 import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';

@@ -1,9 +1,9 @@
 import { Inject, Injectable, type ExecutionContext } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
-import type { Call } from '../core/engine/call.js';
-import { misuse } from '../core/errors.js';
-import type { CallContext } from '../core/options/options.js';
-import type { Runtime } from '../core/runtime.js';
+import type { Call } from '../engine/call.js';
+import { misuse } from '../errors.js';
+import type { CallContext } from '../options/options.js';
+import type { Runtime } from '../runtime.js';
 import { protectionOf } from '../http/request/protection.js';
 import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
 import { headerKeyOf, needsProtection } from '../http/request/request-call.js';

@@ -1,6 +1,6 @@
 import { HttpException } from '@nestjs/common';
 import type { Subscriber } from 'rxjs';
-import type { ResponseRecord } from '../core/engine/record.js';
+import type { ResponseRecord } from '../engine/record.js';
 import { isGone, onceClosed } from '../http/response/connection.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 

@@ -1,6 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
-import type { Call } from '../core/engine/call.js';
+import type { Call } from '../engine/call.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { callOfRequest, type CallSpec } from '../http/request/request-call.js';
 import type { Routing } from '../http/request/target.js';

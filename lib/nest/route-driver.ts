@@ -1,11 +1,11 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
-import type { Attempt } from '../core/engine/attempt.js';
-import type { Call, Origin } from '../core/engine/call.js';
-import type { ResponseRecord } from '../core/engine/record.js';
-import { isRefusal } from '../core/errors.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Attempt } from '../engine/attempt.js';
+import type { Call, Origin } from '../engine/call.js';
+import type { ResponseRecord } from '../engine/record.js';
+import { isRefusal } from '../errors.js';
+import type { MaybeAsync } from '../maybe-async.js';
 import { ProtectedRequest } from '../http/protected-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';

@@ -1,9 +1,9 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Observer, Subscriber } from 'rxjs';
-import type { Attempt } from '../core/engine/attempt.js';
-import type { Call, Origin } from '../core/engine/call.js';
-import type { RunningAttempt } from '../core/engine/work.js';
-import type { MaybeAsync } from '../core/maybe-async.js';
+import type { Attempt } from '../engine/attempt.js';
+import type { Call, Origin } from '../engine/call.js';
+import type { RunningAttempt } from '../engine/work.js';
+import type { MaybeAsync } from '../maybe-async.js';
 import type { Driver } from '../http/driver.js';
 import { isTimeoutStatus } from '../http/outcome.js';
 import type { ProtectedRequest } from '../http/protected-request.js';

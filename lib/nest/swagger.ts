@@ -1,9 +1,9 @@
 import type { INestApplication } from '@nestjs/common';
 import { type OpenAPIObject } from '@nestjs/swagger';
 import { Matches } from 'class-validator';
-import { isPlainObject } from '../core/identity/fingerprint.js';
-import { check, Rule } from '../core/options/check.js';
-import { durationInWords } from '../core/options/duration.js';
+import { isPlainObject } from '../identity/fingerprint.js';
+import { check, Rule } from '../options/check.js';
+import { durationInWords } from '../options/duration.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';

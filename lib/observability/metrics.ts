@@ -1,7 +1,7 @@
 // Which metrics there are and what each event adds to them, for Prometheus and OpenTelemetry alike.
 import { METHODS } from 'node:http';
-import type { Origin } from '../core/engine/call.js';
-import type { IdempotencyEvent } from '../core/events/events.js';
+import type { Origin } from '../engine/call.js';
+import type { IdempotencyEvent } from '../events/events.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 
 export type Labels = Readonly<Record<string, string>>;

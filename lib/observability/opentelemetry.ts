@@ -1,6 +1,6 @@
 import { metrics, trace, type MeterProvider, type Span } from '@opentelemetry/api';
 import type { Subscription } from 'rxjs';
-import type { IdempotencyEvent } from '../core/events/events.js';
+import type { IdempotencyEvent } from '../events/events.js';
 import type { IdempotencyService } from '../idempotency.service.js';
 import { createMetrics, type Instruments } from './metrics.js';
 

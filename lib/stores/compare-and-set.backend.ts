@@ -1,4 +1,4 @@
-import { IdempotencyConfigError } from '../core/options/config.error.js';
+import { IdempotencyConfigError } from '../options/config.error.js';
 
 /** What a database holds under a key. */
 export interface VersionedValue<Version = unknown> {

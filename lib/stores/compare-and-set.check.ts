@@ -1,5 +1,4 @@
-import type { StoreWarning } from '../core/engine/store.js';
-import { newToken } from '../core/engine/token.js';
+import { newToken, type StoreWarning } from '../engine/store.js';
 import type { CompareAndSetBackend } from './compare-and-set.backend.js';
 
 const PROBE_TTL = 60_000;

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { refuse } from '../core/errors.js';
-import { pauses } from '../core/engine/backoff.js';
-import type { IdempotencyStore, KeyState, StoredKey } from '../core/engine/store.js';
+import { refuse } from '../errors.js';
+import { backoffDelays } from '../time.js';
+import type { IdempotencyStore, KeyState, StoredKey } from '../engine/store.js';
 import {
   strictBackend,
   type CompareAndSetBackend,
@@ -58,7 +58,7 @@ export function storeOver<Version>(
     key: string,
     decide: (found: Found, now: number) => Change<T>,
   ): Promise<T> {
-    const backoff = pauses(BACKOFF);
+    const backoff = backoffDelays(BACKOFF);
     const first = await backend.read(key);
     for (let found = first; ;) {
       const now = clock();

@@ -1,4 +1,4 @@
-import { deadline } from '../core/engine/timers.js';
+import { deadline } from '../time.js';
 
 /** A turn that takes longer is given up, so that a call which never ends does not block its key. */
 const TURN_LIMIT = 5000;

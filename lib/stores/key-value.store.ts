@@ -1,7 +1,7 @@
 import { types } from 'node:util';
-import { IdempotencyConfigError } from '../core/options/config.error.js';
-import { isRefusal } from '../core/errors.js';
-import type { IdempotencyStore, StoreWarning } from '../core/engine/store.js';
+import { IdempotencyConfigError } from '../options/config.error.js';
+import { isRefusal } from '../errors.js';
+import type { IdempotencyStore, StoreWarning } from '../engine/store.js';
 import { KeyTurns, type InTurn } from './key-turns.js';
 import { LateWrites } from './late-writes.js';
 import { OwnLeases } from './own-leases.js';

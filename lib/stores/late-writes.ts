@@ -1,4 +1,4 @@
-import { after } from '../core/engine/timers.js';
+import { startTimer } from '../time.js';
 import type { Slot } from './slot.js';
 
 /** How long a write that has been given up is looked out for. */
@@ -25,7 +25,7 @@ export class LateWrites {
       watched.late.delete(timer);
       if (watched.late.size === 0 && this.keys.get(key) === watched) this.keys.delete(key);
     };
-    const timer = after(WATCH, stop).unref();
+    const timer = startTimer(WATCH, stop).unref();
     watched.late.set(timer, markOf(slot));
     this.keys.set(key, watched);
     return stop;

@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { check, IsCount, IsDuration } from '../core/options/check.js';
-import { toMilliseconds, type Duration } from '../core/options/duration.js';
+import { check, IsCount, IsDuration } from '../options/check.js';
+import { toMilliseconds, type Duration } from '../options/duration.js';
 import type {
   Claim,
   ClaimResult,
@@ -9,8 +9,8 @@ import type {
   StoredKey,
   StoreEntry,
   StoreInfo,
-} from '../core/engine/store.js';
-import { after } from '../core/engine/timers.js';
+} from '../engine/store.js';
+import { startTimer } from '../time.js';
 import {
   claimSlot,
   completeSlot,
@@ -75,7 +75,7 @@ export class MemoryStore implements IdempotencyStore {
   }
 
   claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.sweeper ??= after(this.cleanupInterval, () => this.sweep()).unref();
+    this.sweeper ??= startTimer(this.cleanupInterval, () => this.sweep()).unref();
     return this.change(key, (slot, now) => {
       if (slot || this.hasRoomFor(key, now)) return claimSlot(slot, claim, now, ENCODING);
       throw new Error(
@@ -175,8 +175,8 @@ export class MemoryStore implements IdempotencyStore {
 
   private sweep(shardsLeft = SHARDS): void {
     const left = this.sweepSlice(shardsLeft);
-    if (left > 0) this.sweeper = after(0, () => this.sweep(left)).unref();
-    else this.sweeper = after(this.cleanupInterval, () => this.sweep()).unref();
+    if (left > 0) this.sweeper = startTimer(0, () => this.sweep(left)).unref();
+    else this.sweeper = startTimer(this.cleanupInterval, () => this.sweep()).unref();
   }
 
   /** Sweeps shards in turn until its time is up, and returns how many of `count` are left. */

@@ -1,4 +1,4 @@
-import { after } from '../core/engine/timers.js';
+import { startTimer } from '../time.js';
 import type { Slot } from './slot.js';
 
 /**
@@ -12,7 +12,7 @@ export class OwnLeases {
     clearTimeout(this.live.get(key)?.timer);
     this.live.delete(key);
     if (!slot || slot.leaseEnd <= now) return;
-    const timer = after(slot.leaseEnd - now, () => this.live.delete(key)).unref();
+    const timer = startTimer(slot.leaseEnd - now, () => this.live.delete(key)).unref();
     this.live.set(key, { token: slot.token, timer });
   }
 

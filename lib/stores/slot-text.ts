@@ -1,5 +1,5 @@
-import { refuse } from '../core/errors.js';
-import type { IdempotencyStore } from '../core/engine/store.js';
+import { refuse } from '../errors.js';
+import type { IdempotencyStore } from '../engine/store.js';
 import { claimSlot, completeSlot, releaseSlot, renewSlot, type Change, type Slot } from './slot.js';
 
 export type Decide<T> = (slot: Slot | undefined, now: number) => Change<T>;

@@ -1,4 +1,4 @@
-import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../core/engine/store.js';
+import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../engine/store.js';
 
 /**
  * A key in a store that has no logic of its own. The functions here are the store contract:

@@ -1,5 +1,5 @@
 import { deepStrictEqual, equal, ok } from 'node:assert/strict';
-import type { Claim, ClaimResult, IdempotencyStore } from '../core/engine/store.js';
+import type { Claim, ClaimResult, IdempotencyStore } from '../engine/store.js';
 
 /** What a case is given. Its key is its own, so cases may run at once on a store that has other data. */
 export interface Bench {

@@ -1,7 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { IdempotencyStore } from '../core/engine/store.js';
-import { newToken } from '../core/engine/token.js';
+import { newToken, type IdempotencyStore } from '../engine/store.js';
 import { CASES } from './cases.js';
 import { ON_CALL_CASES } from './on-call-cases.js';
 

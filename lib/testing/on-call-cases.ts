@@ -1,5 +1,5 @@
 import { deepStrictEqual, equal, ok } from 'node:assert/strict';
-import type { StoredKey } from '../core/engine/store.js';
+import type { StoredKey } from '../engine/store.js';
 import { abandon, hold, is, type Bench } from './cases.js';
 
 const RECORD = Buffer.from('first');

@@ -1,11 +1,11 @@
-import type { Attempt } from '../core/engine/attempt.js';
-import type { Call } from '../core/engine/call.js';
-import { CallAttempt, type Protection, type Transacting } from '../core/engine/call-attempt.js';
-import { DONE } from '../core/engine/record.js';
-import { refuseObservable } from '../core/engine/work.js';
-import { QuietLog } from '../core/events/quiet-log.js';
-import { serviceCall } from '../core/identity/service-call.js';
-import { resolveSettings } from '../core/options/settings.js';
+import type { Attempt } from '../engine/attempt.js';
+import type { Call } from '../engine/call.js';
+import { CallAttempt, type Protection, type Transacting } from '../engine/call-attempt.js';
+import { DONE } from '../engine/record.js';
+import { refuseObservable } from '../engine/work.js';
+import { QuietLog } from '../events/quiet-log.js';
+import { serviceCall } from '../identity/service-call.js';
+import { resolveSettings } from '../options/settings.js';
 
 /** Options of `createTestAttempt`. */
 export interface TestAttemptOptions<Tx = unknown> {

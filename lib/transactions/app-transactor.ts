@@ -1,22 +1,21 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { pauses } from '../core/engine/backoff.js';
+import { backoffDelays, settlesWithin } from '../time.js';
 import {
   isTransactional,
   storeNameOf,
   type Fate,
   type IdempotencyStore,
   type TransactionalStore,
-} from '../core/engine/store.js';
-import { settlesWithin } from '../core/engine/timers.js';
+} from '../engine/store.js';
 import type {
   Recorder,
   TransactionalWork,
   Transactor,
   WatchedTransaction,
-} from '../core/engine/transactor.js';
-import { misuse } from '../core/errors.js';
-import type { CallContext, TransactionOptions } from '../core/options/options.js';
+} from '../engine/transactor.js';
+import { misuse } from '../errors.js';
+import type { CallContext, TransactionOptions } from '../options/options.js';
 import { adapterFor } from './adapters/index.js';
 import { allOf, AmbientTransactions } from './ambient/index.js';
 import { scopeOf } from './ambient/watch.js';
@@ -215,7 +214,7 @@ async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise
 
 async function finalFate<T>(recorder: Recorder<T>): Promise<Fate> {
   let fate = await recorder.fate();
-  for (const pause of pauses(DOUBT_BACKOFF)) {
+  for (const pause of backoffDelays(DOUBT_BACKOFF)) {
     if (fate !== 'open') break;
     await sleep(pause);
     fate = await recorder.fate();

@@ -1,5 +1,5 @@
-import { deadline } from '../core/engine/timers.js';
-import { refuse } from '../core/errors.js';
+import { deadline } from '../time.js';
+import { refuse } from '../errors.js';
 
 /** Claims are cheaper than transactions, so without a limit the queue for a connection could grow for ever. */
 const BEGIN_LIMIT = 10_000;

@@ -1,7 +1,7 @@
 import { afterEach, describe, expect, it, jest } from '@jest/globals';
-import { HoldBack } from '../../lib/core/engine/hold-back.js';
-import { Lease } from '../../lib/core/engine/lease.js';
-import { Strays } from '../../lib/core/engine/strays.js';
+import { HoldBack } from '../../lib/engine/hold-back.js';
+import { Lease } from '../../lib/engine/lease.js';
+import { Strays } from '../../lib/engine/strays.js';
 import { useFakeClock } from '../support/clock.js';
 import { tampered } from '../support/tools.js';
 import { brokenPromises } from './simulation/promises.js';

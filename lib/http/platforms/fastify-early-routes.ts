@@ -1,5 +1,5 @@
 // `onRoute` misses the routes that were declared before a plugin, and Fastify tells of them only in `printRoutes`.
-import { misuse } from '../../core/errors.js';
+import { misuse } from '../../errors.js';
 
 type Done = (error?: Error) => void;
 

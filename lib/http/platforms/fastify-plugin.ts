@@ -1,4 +1,4 @@
-import { isPromise } from '../../core/maybe-async.js';
+import { isPromise } from '../../maybe-async.js';
 import type { Mount } from '../mount.js';
 import { protectionOf } from '../request/protection.js';
 import type { HttpRequest } from '../request/request.js';

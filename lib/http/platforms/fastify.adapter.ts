@@ -1,6 +1,6 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { Readable } from 'node:stream';
-import type { ResponseRecord } from '../../core/engine/record.js';
+import type { ResponseRecord } from '../../engine/record.js';
 import { detach, mute, returnThis, statusOf } from '../response/detach.js';
 import { watchReply, type FastifyReply } from './fastify-hook.js';
 import { frozenHeaders, type LiveHead } from '../response/head.js';

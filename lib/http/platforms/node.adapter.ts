@@ -1,5 +1,5 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import { JSON_TYPE, type ResponseRecord } from '../../core/engine/record.js';
+import { JSON_TYPE, type ResponseRecord } from '../../engine/record.js';
 import { detach, mute } from '../response/detach.js';
 import { frozenHeaders, isBodiless, type LiveHead } from '../response/head.js';
 import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';

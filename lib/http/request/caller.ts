@@ -1,9 +1,9 @@
-import { misuse } from '../../core/errors.js';
-import { hasChangingCookie, lastingCookies } from '../../core/identity/context.js';
-import { canonical } from '../../core/identity/fingerprint.js';
-import { readScope, type Id } from '../../core/identity/keys.js';
-import { refuseIfStrict, select, type HandlerRules } from '../../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
+import { misuse } from '../../errors.js';
+import { hasChangingCookie, lastingCookies } from '../../identity/context.js';
+import { canonical } from '../../identity/fingerprint.js';
+import { readScope, type Id } from '../../identity/keys.js';
+import { refuseIfStrict, select, type HandlerRules } from '../../identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../maybe-async.js';
 import type { HttpRequest } from './request.js';
 
 const USER_ID_FIELDS = ['id', 'sub', 'userId', '_id'];

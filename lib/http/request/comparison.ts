@@ -1,4 +1,4 @@
-import type { Call } from '../../core/engine/call.js';
+import type { Call } from '../../engine/call.js';
 import {
   contextOf,
   credentialFact,
@@ -8,10 +8,10 @@ import {
   tenantFacts,
   userIdFacts,
   type Fact,
-} from '../../core/identity/context.js';
-import { namesNobody, type Id, type Key } from '../../core/identity/keys.js';
-import { fingerprintOfRoute } from '../../core/identity/route-name.js';
-import { looksForTenant, type HandlerRules } from '../../core/identity/selectors.js';
+} from '../../identity/context.js';
+import { namesNobody, type Id, type Key } from '../../identity/keys.js';
+import { fingerprintOfRoute } from '../../identity/route-name.js';
+import { looksForTenant, type HandlerRules } from '../../identity/selectors.js';
 import { withoutPreview } from './body-preview.js';
 import type { Caller } from './caller.js';
 import { fingerprintExactly } from './exact-integers.js';

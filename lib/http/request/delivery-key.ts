@@ -1,9 +1,9 @@
 import { parse as parseForm } from 'node:querystring';
-import { refuse } from '../../core/errors.js';
-import type { Key } from '../../core/identity/keys.js';
-import { acceptKey, select, type HandlerRules } from '../../core/identity/selectors.js';
-import { fieldsOf, NO_ID, parseJson, type Delivery } from '../../core/identity/senders.js';
-import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
+import { refuse } from '../../errors.js';
+import type { Key } from '../../identity/keys.js';
+import { acceptKey, select, type HandlerRules } from '../../identity/selectors.js';
+import { fieldsOf, NO_ID, parseJson, type Delivery } from '../../identity/senders.js';
+import { andThen, type MaybeAsync } from '../../maybe-async.js';
 import { FORM_TYPE, mediaTypeOf, withBodyPreview } from './body-preview.js';
 import type { HttpRequest } from './request.js';
 

@@ -1,10 +1,10 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import type { IncomingMessage } from 'node:http';
 import { brotliDecompressSync, unzipSync } from 'node:zlib';
-import type { Fact } from '../../core/identity/context.js';
-import type { HandlerRules } from '../../core/identity/selectors.js';
-import type { Runtime } from '../../core/runtime.js';
-import { digest, fingerprintOf } from '../../core/identity/fingerprint.js';
+import type { Fact } from '../../identity/context.js';
+import type { HandlerRules } from '../../identity/selectors.js';
+import type { Runtime } from '../../runtime.js';
+import { digest, fingerprintOf } from '../../identity/fingerprint.js';
 import { rawOf, type HttpRequest } from './request.js';
 
 /** A string may lack its closing quote, or the search would start again at each quote inside it. */

@@ -1,8 +1,8 @@
 import { Readable } from 'node:stream';
-import { misuse } from '../../core/errors.js';
-import { isPlainObject } from '../../core/identity/fingerprint.js';
-import { pickFingerprint, type HandlerRules } from '../../core/identity/selectors.js';
-import { andThen, type MaybeAsync } from '../../core/maybe-async.js';
+import { misuse } from '../../errors.js';
+import { isPlainObject } from '../../identity/fingerprint.js';
+import { pickFingerprint, type HandlerRules } from '../../identity/selectors.js';
+import { andThen, type MaybeAsync } from '../../maybe-async.js';
 import { isPreview } from './body-preview.js';
 import { describeFields, describeParts } from './form.js';
 import { hasBody, rawOf, type HttpRequest } from './request.js';

@@ -1,7 +1,7 @@
 // What a multipart form is compared by.
-import { refuse } from '../../core/errors.js';
-import { checkDepth, digest } from '../../core/identity/fingerprint.js';
-import { membersOf, SparseArray } from '../../core/identity/sparse-array.js';
+import { refuse } from '../../errors.js';
+import { checkDepth, digest } from '../../identity/fingerprint.js';
+import { membersOf, SparseArray } from '../../identity/sparse-array.js';
 
 /** Each file or raw part costs a hash, however small it is. Parsed text fields do not, and do not count. */
 const MAX_PARTS = 5000;

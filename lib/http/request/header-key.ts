@@ -1,6 +1,6 @@
 import { parseItem } from 'structured-headers';
-import { refuse } from '../../core/errors.js';
-import { withoutRepeats } from '../../core/identity/keys.js';
+import { refuse } from '../../errors.js';
+import { withoutRepeats } from '../../identity/keys.js';
 
 /** How Node, fetch and proxies join a header that was sent twice. */
 const JOINT = ', ';

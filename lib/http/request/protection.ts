@@ -1,7 +1,7 @@
-import type { Attempt } from '../../core/engine/attempt.js';
-import { misuse } from '../../core/errors.js';
-import type { HandlerRules } from '../../core/identity/selectors.js';
-import type { IdempotentOptions } from '../../core/options/options.js';
+import type { Attempt } from '../../engine/attempt.js';
+import { misuse } from '../../errors.js';
+import type { HandlerRules } from '../../identity/selectors.js';
+import type { IdempotentOptions } from '../../options/options.js';
 import type { Route } from '../route.js';
 import { rawOf, type HttpRequest } from './request.js';
 

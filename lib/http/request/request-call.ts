@@ -1,19 +1,19 @@
-import type { Call } from '../../core/engine/call.js';
+import type { Call } from '../../engine/call.js';
 import {
   HEADER_PROCESS,
   readKey,
   storeKeyOf,
   withoutRepeats,
   type Key,
-} from '../../core/identity/keys.js';
+} from '../../identity/keys.js';
 import {
   acceptKey,
   pickTenant,
   select,
   storeKeysOf,
   type HandlerRules,
-} from '../../core/identity/selectors.js';
-import { andThen, isPromise, type MaybeAsync } from '../../core/maybe-async.js';
+} from '../../identity/selectors.js';
+import { andThen, isPromise, type MaybeAsync } from '../../maybe-async.js';
 import { identifyCaller } from './caller.js';
 import { comparisonOf } from './comparison.js';
 import { keyOfDelivery } from './delivery-key.js';

@@ -1,7 +1,7 @@
 import type { IncomingHttpHeaders } from 'node:http';
 import type { Readable } from 'node:stream';
 import { scheduler } from 'node:timers/promises';
-import { refuse } from '../../core/errors.js';
+import { refuse } from '../../errors.js';
 
 /** The client hung up while its body was being read. Express and Fastify answer with `statusCode`. */
 export class BodyCutShort extends Error {

@@ -4,9 +4,9 @@ import { rm, stat } from 'node:fs/promises';
 import { basename } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { misuse } from '../../core/errors.js';
-import { digest } from '../../core/identity/fingerprint.js';
-import { Turns } from '../../core/turns.js';
+import { misuse } from '../../errors.js';
+import { digest } from '../../identity/fingerprint.js';
+import { Semaphore } from 'async-mutex';
 import { checkPartCount } from './form.js';
 import type { HttpRequest } from './request.js';
 import { peek } from './unread-body.js';
@@ -21,7 +21,7 @@ interface Upload {
 }
 
 /** Every request shares these, so that uploads cannot use up the process's file descriptors. */
-const openFiles = new Turns(16);
+const openFiles = new Semaphore(16);
 
 /** Fewer, so that one large request does not make all others wait. */
 const OPEN_FILES_PER_REQUEST = 4;
@@ -35,7 +35,7 @@ export function uploadsOf({ file, files }: HttpRequest): Upload[] {
 
 export function describeUploads(uploads: Upload[], limit: number): Promise<string[][]> {
   checkPartCount(uploads.length);
-  const turns = new Turns(OPEN_FILES_PER_REQUEST);
+  const turns = new Semaphore(OPEN_FILES_PER_REQUEST);
   // The sort is stable, so files of one field keep their order.
   const sorted = uploads.toSorted(
     (a, b) => Number(a.fieldname > b.fieldname) - Number(a.fieldname < b.fieldname),
@@ -52,10 +52,10 @@ export function describeUploads(uploads: Upload[], limit: number): Promise<strin
 async function contentOf(
   { buffer, path, stream }: Upload,
   limit: number,
-  turns: Turns,
+  turns: Semaphore,
 ): Promise<string> {
   if (buffer) return digest(buffer);
-  if (path) return turns.take(() => openFiles.take(() => digestFile(path)));
+  if (path) return turns.runExclusive(() => openFiles.runExclusive(() => digestFile(path)));
   if (stream && !stream.readableDidRead) return digest(await peek(stream, limit));
   throw misuse(
     "An upload's content is neither in memory nor on disk, so it cannot be compared. Set fingerprint on this route.",

@@ -1,8 +1,8 @@
-import { findInstance } from '../../core/codecs/instances.js';
-import { changeReplay } from '../../core/engine/hooks.js';
-import type { Head } from '../../core/engine/record.js';
-import { misuse, refuse } from '../../core/errors.js';
-import type { ReplayedResponse } from '../../core/options/options.js';
+import { findInstance } from '../../codecs/instances.js';
+import { changeReplay } from '../../engine/hooks.js';
+import type { Head } from '../../engine/record.js';
+import { misuse, refuse } from '../../errors.js';
+import type { ReplayedResponse } from '../../options/options.js';
 import type { Route } from '../route.js';
 import { isSendable } from './head.js';
 import type { Replay, ValueReplay } from './replay.js';

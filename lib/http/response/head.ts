@@ -4,7 +4,7 @@ import {
   type OutgoingHttpHeaders,
   type ServerResponse,
 } from 'node:http';
-import type { Head } from '../../core/engine/record.js';
+import type { Head } from '../../engine/record.js';
 
 /** A response's status and all its headers at one moment, with names in lower case. */
 export interface LiveHead {

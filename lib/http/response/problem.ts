@@ -1,5 +1,5 @@
 import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
-import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../core/errors.js';
+import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../errors.js';
 import type { ResponseAdapter } from './response-adapter.js';
 
 export const PROBLEM_TYPE = 'application/problem+json; charset=utf-8';

@@ -1,4 +1,4 @@
-import type { ResponseRecord } from '../../core/engine/record.js';
+import type { ResponseRecord } from '../../engine/record.js';
 import { isBodiless, type LiveHead } from './head.js';
 
 /** Where and in what form a response was captured, which is how it is replayed. */

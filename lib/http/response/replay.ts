@@ -1,7 +1,7 @@
-import { findInstance } from '../../core/codecs/instances.js';
-import type { Call } from '../../core/engine/call.js';
-import type { Head, KeptRecord, ResponseRecord } from '../../core/engine/record.js';
-import { refuse } from '../../core/errors.js';
+import { findInstance } from '../../codecs/instances.js';
+import type { Call } from '../../engine/call.js';
+import type { Head, KeptRecord, ResponseRecord } from '../../engine/record.js';
+import { refuse } from '../../errors.js';
 import type { Route } from '../route.js';
 import { applyHead, type ResponseAdapter } from './response-adapter.js';
 

@@ -1,9 +1,9 @@
 import { types } from 'node:util';
-import { findInstance } from '../../core/codecs/instances.js';
-import type { Call } from '../../core/engine/call.js';
-import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../core/engine/record.js';
-import type { Class, Values } from '../../core/engine/values.js';
-import { misuse } from '../../core/errors.js';
+import { findInstance } from '../../codecs/instances.js';
+import type { Call } from '../../engine/call.js';
+import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../engine/record.js';
+import type { Class, Values } from '../../codecs/codec.js';
+import { misuse } from '../../errors.js';
 import { headSince, isSendable } from './head.js';
 
 /** What `resolve` records: what the handler would have returned, or for a route the response itself. */

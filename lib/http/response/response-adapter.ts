@@ -1,5 +1,5 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import type { Head, ResponseRecord } from '../../core/engine/record.js';
+import type { Head, ResponseRecord } from '../../engine/record.js';
 import type { LiveHead } from './head.js';
 import type { ResponseRecorder } from './response-recorder.js';
 import type { Recording } from './recording.js';

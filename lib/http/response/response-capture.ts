@@ -1,6 +1,6 @@
 import type { OutgoingHttpHeaders } from 'node:http';
-import type { IdempotencyRecord, ResponseRecord } from '../../core/engine/record.js';
-import { mentionsTryAgain } from '../../core/errors.js';
+import type { IdempotencyRecord, ResponseRecord } from '../../engine/record.js';
+import { mentionsTryAgain } from '../../errors.js';
 import { statusOf } from './detach.js';
 import { headSince, type LiveHead } from './head.js';
 import { Recording, type RecordingListener } from './recording.js';

@@ -1,6 +1,6 @@
 // Checked against BullMQ 6.9 and @nestjs/bullmq 12. Neither is imported, since an app may lack them.
-import { IdempotencyError, isRefusal } from '../../core/errors.js';
-import type { Consumed } from '../../core/identity/consumer-call.js';
+import { IdempotencyError, isRefusal } from '../../errors.js';
+import type { Consumed } from '../../identity/consumer-call.js';
 import type { Ending } from '../try.js';
 import { passOn, type ConsumerAdapter, type MethodMessage } from './consumer.js';
 

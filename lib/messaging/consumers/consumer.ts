@@ -1,4 +1,4 @@
-import type { Consumed } from '../../core/identity/consumer-call.js';
+import type { Consumed } from '../../identity/consumer-call.js';
 import type { Message } from '../message.js';
 import type { Ending } from '../try.js';
 

@@ -1,5 +1,5 @@
 // Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
-import { isRefusal } from '../../core/errors.js';
+import { isRefusal } from '../../errors.js';
 import { areManyPatterns, type Custody, type DeliveryOutcome, type Terms } from '../message.js';
 import {
   hasDeadLetterExchange,

@@ -1,6 +1,6 @@
 // Checked against @nestjs/event-emitter 12 and @nestjs/cqrs 12. Their senders never hear of a refusal.
-import { classNameOf } from '../../core/codecs/instances.js';
-import { isPlainObject } from '../../core/identity/fingerprint.js';
+import { classNameOf } from '../../codecs/instances.js';
+import { isPlainObject } from '../../identity/fingerprint.js';
 import { areManyPatterns } from '../message.js';
 import { passOn, type ConsumerAdapter } from './consumer.js';
 

@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
-import type { Refusal, RefusalCode } from '../../core/errors.js';
-import { withoutRepeats } from '../../core/identity/keys.js';
+import type { Refusal, RefusalCode } from '../../errors.js';
+import { withoutRepeats } from '../../identity/keys.js';
 import type { Custody, Terms } from '../message.js';
 import { replyOf, rpcException, TRAILER, type Transport } from './transport.js';
 

@@ -1,8 +1,8 @@
 // The server runs a subject's events one at a time, and may then acknowledge them. But it does not wait for the
 // stream that an interceptor makes of a handler. So they line up here, where they can be kept from timing out too.
-import type { Holds } from '../../core/engine/holds.js';
-import { SHUTDOWN_GRACE } from '../../core/engine/shutdown.js';
-import { settlesWithin } from '../../core/engine/timers.js';
+import type { Holds } from '../../engine/holds.js';
+import { SHUTDOWN_GRACE } from '../../engine/shutdown.js';
+import { settlesWithin } from '../../time.js';
 
 export interface Turn {
   /** The server may never send this event again. */

@@ -1,5 +1,5 @@
 import { isUtf8 } from 'node:buffer';
-import type { Refusal } from '../../core/errors.js';
+import type { Refusal } from '../../errors.js';
 import { LOST_BYTES, textOf } from '../message-key.js';
 import { whileWaiting, type Custody, type Terms } from '../message.js';
 import { setAside } from './kafka-partitions.js';

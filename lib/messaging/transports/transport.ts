@@ -1,4 +1,4 @@
-import { isRefusal, refuse, retryAfterSeconds, type Refusal } from '../../core/errors.js';
+import { isRefusal, refuse, retryAfterSeconds, type Refusal } from '../../errors.js';
 import type { DeliveryOutcome, Message } from '../message.js';
 
 /** What Nest passes to a message handler. */

@@ -1,5 +1,5 @@
 // All that the library changes on the app's classes after they are decorated.
-import type { Class } from '../../core/engine/values.js';
+import type { Class } from '../../codecs/codec.js';
 import { CallInterceptor, claimInterceptor } from '../claim.interceptor.js';
 import { addEntryParameter, hasEntryParameter } from '../internals/entry-parameter.js';
 import { arrangeInterceptors, interceptorsOf } from '../internals/interceptor-lists.js';

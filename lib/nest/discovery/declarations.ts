@@ -1,5 +1,5 @@
-import type { IdempotentOptions } from '../../core/options/options.js';
-import type { Class } from '../../core/engine/values.js';
+import type { IdempotentOptions } from '../../options/options.js';
+import type { Class } from '../../codecs/codec.js';
 import type { Method } from '../internals/metadata.js';
 
 /** What a decorator said of a class or a method. */

@@ -1,7 +1,7 @@
 import { scheduler } from 'node:timers/promises';
 import { RouterModule, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
-import { misuse } from '../../core/errors.js';
-import type { Runtime } from '../../core/runtime.js';
+import { misuse } from '../../errors.js';
+import type { Runtime } from '../../runtime.js';
 import { keepJsonBodies } from '../../http/request/exact-integers.js';
 import { frontInterceptor } from '../front.interceptor.js';
 import {

@@ -1,5 +1,5 @@
-import type { HandlerRules } from '../../core/identity/selectors.js';
-import type { ConfigSnapshot } from '../../core/options/snapshot.js';
+import type { HandlerRules } from '../../identity/selectors.js';
+import type { ConfigSnapshot } from '../../options/snapshot.js';
 import type { Route } from '../../http/route.js';
 import type { Consumer } from '../../messaging/consumers/consumer.js';
 import type { Member } from './declarations.js';

@@ -1,14 +1,14 @@
-import type { Class } from '../../core/engine/values.js';
-import { routeName } from '../../core/identity/route-name.js';
-import { IdempotencyConfigError } from '../../core/options/config.error.js';
-import type { Subject } from '../../core/options/configuration.js';
-import { refuseIdleOptions, type Target } from '../../core/options/idle-options.js';
-import { checkOptions } from '../../core/options/options.schema.js';
-import { merge } from '../../core/options/settings.js';
+import type { Class } from '../../codecs/codec.js';
+import { routeName } from '../../identity/route-name.js';
+import { IdempotencyConfigError } from '../../options/config.error.js';
+import type { Subject } from '../../options/configuration.js';
+import { refuseIdleOptions, type Target } from '../../options/idle-options.js';
+import { checkOptions } from '../../options/options.schema.js';
+import { merge } from '../../options/settings.js';
 import { routeOf } from '../../http/route.js';
 import { CANNOT_PROTECT_BATCH } from '../../messaging/consumers/consumer.js';
 import { consumerOf } from '../../messaging/consumers/index.js';
-import type { Runtime } from '../../core/runtime.js';
+import type { Runtime } from '../../runtime.js';
 import { areManyPatterns } from '../../messaging/message.js';
 import {
   attemptIndexOf,

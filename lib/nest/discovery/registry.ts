@@ -1,8 +1,8 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { IdempotencyConfigError } from '../../core/options/config.error.js';
-import type { Class } from '../../core/engine/values.js';
-import { merge } from '../../core/options/settings.js';
-import type { Runtime } from '../../core/runtime.js';
+import { IdempotencyConfigError } from '../../options/config.error.js';
+import type { Class } from '../../codecs/codec.js';
+import { merge } from '../../options/settings.js';
+import type { Runtime } from '../../runtime.js';
 import type { ConsumerHost } from '../../messaging/consumers/consumer.js';
 import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
 import { hasDefaultProcess, type Handler } from './handler.js';

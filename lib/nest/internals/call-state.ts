@@ -1,6 +1,6 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7.
 import type { ExecutionContext } from '@nestjs/common';
-import type { Attempt } from '../../core/engine/attempt.js';
+import type { Attempt } from '../../engine/attempt.js';
 
 /** What `@CurrentAttempt()` and `isReplay` need to know of a message or a mutation. */
 export interface CallState {

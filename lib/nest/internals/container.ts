@@ -1,7 +1,7 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7.
 import { VersioningType, type NestInterceptor } from '@nestjs/common';
 import { APP_INTERCEPTOR, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
-import type { Class } from '../../core/engine/values.js';
+import type { Class } from '../../codecs/codec.js';
 import { rawOf, type HttpRequest } from '../../http/request/request.js';
 import { metadata, NEST } from './metadata.js';
 

@@ -1,7 +1,7 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.6. A handler's context says less of a message than its server knows.
 import type { ModulesContainer } from '@nestjs/core';
-import { reviveByName } from '../../core/codecs/classes.js';
-import type { Holds } from '../../core/engine/holds.js';
+import { reviveByName } from '../../codecs/classes.js';
+import type { Holds } from '../../engine/holds.js';
 import type { Channel, QueueOptions } from '../../messaging/transports/amqp.js';
 import type { EventLine } from '../../messaging/transports/jetstream-line.js';
 import {

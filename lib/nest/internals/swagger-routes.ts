@@ -2,7 +2,7 @@
 import type { INestApplication } from '@nestjs/common';
 import { ModulesContainer } from '@nestjs/core';
 import { SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
-import type { Class } from '../../core/engine/values.js';
+import type { Class } from '../../codecs/codec.js';
 import { membersOf, methodOf, type Member } from '../discovery/declarations.js';
 import { metadata, NEST, roleOf } from './metadata.js';
 

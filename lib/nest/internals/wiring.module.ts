@@ -1,8 +1,8 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7, for when each hook runs and when the adapter exists.
 import { Inject, Module, type NestModule, type OnModuleInit } from '@nestjs/common';
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
-import type { Class } from '../../core/engine/values.js';
-import { misuse } from '../../core/errors.js';
+import type { Class } from '../../codecs/codec.js';
+import { misuse } from '../../errors.js';
 import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
 import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';

@@ -1,4 +1,4 @@
-import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
 
 /** What the store uses of the AWS SDK v3's `DynamoDBClient` or `DynamoDBDocumentClient`. */
 export interface DynamoDbClient {

@@ -1,4 +1,4 @@
-import { check, Rule } from '../../core/options/check.js';
+import { check, Rule } from '../../options/check.js';
 import type {
   Claim,
   ClaimResult,
@@ -8,7 +8,7 @@ import type {
   StoreEntry,
   StoreInfo,
   StoreWarning,
-} from '../../core/engine/store.js';
+} from '../../engine/store.js';
 import { storeOver, type FullStore } from '../compare-and-set.store.js';
 import { checkClient, type DynamoDbClient } from './client.js';
 import { Items } from './items.js';

@@ -1,5 +1,5 @@
-import { misuse } from '../../core/errors.js';
-import { newToken } from '../../core/engine/token.js';
+import { misuse } from '../../errors.js';
+import { newToken } from '../../engine/store.js';
 import type {
   CompareAndSetBackend,
   ListedValue,

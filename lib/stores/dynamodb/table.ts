@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { pauses } from '../../core/engine/backoff.js';
-import type { StoreWarning } from '../../core/engine/store.js';
+import { backoffDelays } from '../../time.js';
+import type { StoreWarning } from '../../engine/store.js';
 import { ignoring, isNamed } from './client.js';
 import { loadSdk, type SdkClient } from './sdk.js';
 
@@ -97,7 +97,7 @@ export class Table {
 
   /** A table that has just been created may be described as missing for a while. */
   private async whenActive(found: Description | undefined): Promise<Description> {
-    for (const pause of pauses(UNTIL_ACTIVE)) {
+    for (const pause of backoffDelays(UNTIL_ACTIVE)) {
       if (found?.TableStatus === 'ACTIVE' || found?.TableStatus === 'UPDATING') return found;
       await sleep(pause);
       found = await this.describe();
@@ -128,7 +128,7 @@ export class Table {
       return EXPIRY;
     } catch (error) {
       // DynamoDB refuses the second of two instances, and may not show the first one's change at once.
-      for (const pause of pauses(UNTIL_TTL_SHOWS)) {
+      for (const pause of backoffDelays(UNTIL_TTL_SHOWS)) {
         await sleep(pause);
         const attribute = await this.ttlAttribute();
         if (attribute !== undefined) return attribute;

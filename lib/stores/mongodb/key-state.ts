@@ -1,4 +1,4 @@
-import type { Claim, ClaimResult, StoreEntry } from '../../core/engine/store.js';
+import type { Claim, ClaimResult, StoreEntry } from '../../engine/store.js';
 import { commitId, type Commit } from './commits.js';
 import type { KeyDocument } from './keys.js';
 

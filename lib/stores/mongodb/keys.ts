@@ -1,5 +1,4 @@
-import type { Claim } from '../../core/engine/store.js';
-import { newToken } from '../../core/engine/token.js';
+import { newToken, type Claim } from '../../engine/store.js';
 import { Batcher } from '../batcher.js';
 import {
   CODE,

@@ -1,4 +1,4 @@
-import type { StoredKey } from '../../core/engine/store.js';
+import type { StoredKey } from '../../engine/store.js';
 import { commitId, type Commits } from './commits.js';
 import type { Document } from './driver.js';
 import { unfinishedStateOf } from './key-state.js';

@@ -7,9 +7,9 @@ import type {
   StoreInfo,
   StoreWarning,
   TransactionalStore,
-} from '../../core/engine/store.js';
-import { check, Rule } from '../../core/options/check.js';
-import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
+} from '../../engine/store.js';
+import { check, Rule } from '../../options/check.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
 import { Batcher } from '../batcher.js';
 import { commitId, Commits, TRANSACTION_OPTIONS } from './commits.js';
 import { CODE, hasCode, isGeneral, openCollection, type ClientSession, type Db } from './driver.js';

@@ -1,4 +1,4 @@
-import { misuse } from '../../core/errors.js';
+import { misuse } from '../../errors.js';
 import type { Commits } from './commits.js';
 import type { ClientSession, Db } from './driver.js';
 import { notMigrated } from './schema.js';

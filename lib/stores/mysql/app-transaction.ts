@@ -1,6 +1,5 @@
-import type { Claim } from '../../core/engine/store.js';
-import { newToken } from '../../core/engine/token.js';
-import { misuse } from '../../core/errors.js';
+import { newToken, type Claim } from '../../engine/store.js';
+import { misuse } from '../../errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn, findsRowIn } from '../../transactions/adapters/index.js';
 import { Statement } from '../../transactions/statement.js';

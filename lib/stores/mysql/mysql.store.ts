@@ -8,9 +8,9 @@ import type {
   StoreInfo,
   StoreWarning,
   TransactionalStore,
-} from '../../core/engine/store.js';
-import { check, IsDuration, Rule } from '../../core/options/check.js';
-import { toMilliseconds, type Duration } from '../../core/options/duration.js';
+} from '../../engine/store.js';
+import { check, IsDuration, Rule } from '../../options/check.js';
+import { toMilliseconds, type Duration } from '../../options/duration.js';
 import { Batcher } from '../batcher.js';
 import { listKeys, timeLeftIn } from '../sql/listing.js';
 import { Pruner } from '../sql/pruner.js';

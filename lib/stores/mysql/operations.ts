@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { pauses } from '../../core/engine/backoff.js';
-import type { Claim, ClaimResult, KeyState } from '../../core/engine/store.js';
+import { backoffDelays } from '../../time.js';
+import type { Claim, ClaimResult, KeyState } from '../../engine/store.js';
 import type { BatchOperation } from '../batcher.js';
 import { ERRNO, hasErrno, isGeneral } from './errors.js';
 import type { Row, Rows } from './rows.js';
@@ -142,7 +142,7 @@ function onePerKey<T extends Bid>(bids: T[]): T[] {
 
 /** Each call pauses, with no connection held, and says whether to try again. */
 function lockWaiter(retries: number): () => Promise<boolean> {
-  const remaining = pauses({ ...LOCK_BACKOFF, retries });
+  const remaining = backoffDelays({ ...LOCK_BACKOFF, retries });
   return async () => {
     const { value: pause } = remaining.next();
     return pause !== undefined && sleep(pause, true);

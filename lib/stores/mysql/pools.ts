@@ -1,4 +1,4 @@
-import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
 import { openPools, sharePool, type SqlPools } from '../sql/pools.js';
 
 /** A connection of a `mysql2/promise` pool. These are the members that are used. */

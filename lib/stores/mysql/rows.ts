@@ -1,4 +1,4 @@
-import type { Claim, StoreEntry } from '../../core/engine/store.js';
+import type { Claim, StoreEntry } from '../../engine/store.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
 import type { Connection } from './connection.js';
 import { ERRNO, hasErrno } from './errors.js';

@@ -2,7 +2,7 @@
 // it would then hold up claims of other keys until the transaction ends. So the transaction first inserts
 // a spacer: an expired row that is so close before the key that no other key fits between the two.
 // Its own lock stays implicit, and so cannot spread, as long as no locking read passes over it.
-import { newToken } from '../../core/engine/token.js';
+import { newToken } from '../../engine/store.js';
 import { encode, text } from './literals.js';
 
 /** It sorts after every character that a key may have. */

@@ -1,4 +1,4 @@
-import type { Claim, ClaimResult, Fate, StoreEntry } from '../../core/engine/store.js';
+import type { Claim, ClaimResult, Fate, StoreEntry } from '../../engine/store.js';
 import type { BatchOperation } from '../batcher.js';
 import type { BatchPlans } from './batch-plans.js';
 import type { Connection } from './connection.js';

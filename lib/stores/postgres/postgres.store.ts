@@ -1,6 +1,6 @@
-import { check, IsDuration, Rule } from '../../core/options/check.js';
-import { HIDDEN, IdempotencyConfigError } from '../../core/options/config.error.js';
-import { toMilliseconds, type Duration } from '../../core/options/duration.js';
+import { check, IsDuration, Rule } from '../../options/check.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
+import { toMilliseconds, type Duration } from '../../options/duration.js';
 import type {
   Claim,
   ClaimResult,
@@ -11,7 +11,7 @@ import type {
   StoreInfo,
   StoreWarning,
   TransactionalStore,
-} from '../../core/engine/store.js';
+} from '../../engine/store.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';

@@ -1,4 +1,4 @@
-import { misuse } from '../../core/errors.js';
+import { misuse } from '../../errors.js';
 import type { Connection } from './connection.js';
 import { SCHEMA_VERSION, type Statements } from './sql.js';
 import { hasState, SQL_STATE } from './sql-state.js';

@@ -1,4 +1,4 @@
-import type { Claim } from '../../core/engine/store.js';
+import type { Claim } from '../../engine/store.js';
 import { Statement } from '../../transactions/statement.js';
 
 /** The statements that run inside the app's transactions. Libraries give back no rows, so each speaks by failing. */

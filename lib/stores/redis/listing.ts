@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { misuse } from '../../core/errors.js';
-import type { KeyState, StoredKey } from '../../core/engine/store.js';
+import { misuse } from '../../errors.js';
+import type { KeyState, StoredKey } from '../../engine/store.js';
 import { layoutOf, type Layout } from './cluster-layout.js';
 import type { ClusterNode, Driver } from './driver.js';
 import { FULL_NAME, PAGE } from './on-call-scripts.js';

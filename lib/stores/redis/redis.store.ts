@@ -1,6 +1,6 @@
-import { check, IsCount, IsDuration, Rule } from '../../core/options/check.js';
-import { IdempotencyConfigError } from '../../core/options/config.error.js';
-import { toMilliseconds, type Duration } from '../../core/options/duration.js';
+import { check, IsCount, IsDuration, Rule } from '../../options/check.js';
+import { IdempotencyConfigError } from '../../options/config.error.js';
+import { toMilliseconds, type Duration } from '../../options/duration.js';
 import type {
   Claim,
   ClaimResult,
@@ -10,7 +10,7 @@ import type {
   StoreEntry,
   StoreInfo,
   StoreWarning,
-} from '../../core/engine/store.js';
+} from '../../engine/store.js';
 import { BatchPermit } from './batch-permit.js';
 import { Batcher } from './batcher.js';
 import type { NodeRedisClient, RedisClient } from './client.js';

@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
-import { refuse } from '../../core/errors.js';
-import type { Claim, ClaimResult, StoreEntry } from '../../core/engine/store.js';
+import { refuse } from '../../errors.js';
+import type { Claim, ClaimResult, StoreEntry } from '../../engine/store.js';
 
 const NO = 0;
 const YES = 1;

@@ -1,4 +1,4 @@
-import type { KeyState, StoredKey } from '../../core/engine/store.js';
+import type { KeyState, StoredKey } from '../../engine/store.js';
 
 /** How many rows one statement of a listing reads. */
 export const PAGE_ROWS = 500;

@@ -1,5 +1,5 @@
-import { settlesWithin } from '../../core/engine/timers.js';
-import { Turns } from '../../core/turns.js';
+import { settlesWithin } from '../../time.js';
+import { Semaphore } from 'async-mutex';
 
 /** Where connections come from. Transactions must never take those that claims and renewals need. */
 export interface SqlPools<Pool> {
@@ -14,10 +14,10 @@ const CLOSE_WAIT = 1000;
 
 /** The app's pool stays open, and transactions leave one of its connections free. */
 export function sharePool<Pool>(pool: Pool, size: number): SqlPools<Pool> {
-  const turns = new Turns(Math.max(1, size - 1));
+  const turns = new Semaphore(Math.max(1, size - 1));
   return {
     forStore: () => pool,
-    forTransaction: (use) => turns.take(() => use(pool)),
+    forTransaction: (use) => turns.runExclusive(() => use(pool)),
     close: () => undefined,
   };
 }

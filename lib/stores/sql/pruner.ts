@@ -1,4 +1,4 @@
-import { after } from '../../core/engine/timers.js';
+import { startTimer } from '../../time.js';
 
 /** Prunes at an interval, one round at a time, and keeps no process alive. */
 export class Pruner {
@@ -20,7 +20,7 @@ export class Pruner {
   }
 
   private schedule(): NodeJS.Timeout {
-    const timer = after(this.interval, () => {
+    const timer = startTimer(this.interval, () => {
       // An outage is reported by the claims, and the next round catches up.
       void this.prune()
         .catch(() => undefined)

@@ -1,4 +1,4 @@
-import { misuse } from '../../core/errors.js';
+import { misuse } from '../../errors.js';
 import type { Statement } from '../statement.js';
 
 /** One database library's transaction object. It is told by its members, so nothing is imported. */

@@ -1,5 +1,5 @@
-import type { SqlFunction } from '../../core/engine/store.js';
-import { misuse } from '../../core/errors.js';
+import type { SqlFunction } from '../../engine/store.js';
+import { misuse } from '../../errors.js';
 import type { Adapter } from './adapter.js';
 
 /** The app's own bridge to a library that has no adapter. */

@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import { Enclosure, type Verdict } from '../../core/engine/enclosure.js';
+import { Enclosure, type Verdict } from '../../engine/enclosure.js';
 import type { AmbientConnection } from './connection.js';
 import { nestjsCls } from './nestjs-cls.js';
 import { findTypeOrmTransactional, typeOrmTransactional } from './typeorm-transactional.js';

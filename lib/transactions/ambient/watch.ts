@@ -1,6 +1,6 @@
 // Neither library says in time how a transaction has ended, so the methods that open one are wrapped.
-import { Enclosure, type Verdict } from '../../core/engine/enclosure.js';
-import { isPromise } from '../../core/maybe-async.js';
+import { Enclosure, type Verdict } from '../../engine/enclosure.js';
+import { isPromise } from '../../maybe-async.js';
 import { isDoomed, isRefusedCommit } from '../commit-status.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;

@@ -1,0 +1,68 @@
+import type { Call } from '../engine/call.js';
+import type { KeyState, StoreEntry } from '../engine/store.js';
+import type { StoreGateway } from '../engine/store-gateway.js';
+import type { Class, Values } from '../codecs/codec.js';
+import type { StepIndex, StepInspection } from './step-index.js';
+
+/** What the store knows of a key. */
+export interface Inspection {
+  readonly state: KeyState;
+  /** When the store forgets the key. Missing if the store has no `timeLeft`. */
+  readonly expiresAt?: Date;
+  /** In the order in which they began. */
+  readonly steps: readonly StepInspection[];
+  /** Once completed: an HTTP response, a value, or "done, result not kept". */
+  readonly result?: 'response' | 'value' | 'not-kept';
+  readonly value?: unknown;
+  readonly response?: {
+    readonly status: number;
+    readonly headers: Readonly<Record<string, string | string[]>>;
+    readonly body: Buffer;
+  };
+}
+
+type Result = Pick<Inspection, 'result' | 'value' | 'response'>;
+
+/** Reads keys, without claiming them. */
+export class Lookup {
+  constructor(
+    private readonly gateway: StoreGateway,
+    private readonly values: Values,
+    private readonly index: StepIndex,
+  ) {}
+
+  async inspect(call: Call, type?: Class): Promise<Inspection | undefined> {
+    const entry = await this.gateway.get(call);
+    if (!entry) return undefined;
+    const result = this.resultIn(call, entry, type);
+    const timeLeft = await this.gateway.timeLeft(call);
+    const expiry = timeLeft !== undefined && { expiresAt: new Date(Date.now() + timeLeft) };
+    return { state: entry.state, ...expiry, steps: await this.index.stepsOf(call), ...result };
+  }
+
+  /** The call with its record, if it would be a replay. */
+  async findReplay(call: Call): Promise<Call | undefined> {
+    const { gateway } = this;
+    const askedAt = performance.now();
+    const located = { ...call };
+    await gateway.locate(located);
+    const entry = await gateway.get(located);
+    if (entry?.state !== 'completed' || !gateway.isSameRequest(located, entry)) return undefined;
+    const record = gateway.readAsRetry(located, entry);
+    if (record.kind === 'done') return undefined;
+    return { ...call, found: { record, storeTime: performance.now() - askedAt } };
+  }
+
+  private resultIn(call: Call, entry: StoreEntry, type?: Class): Result {
+    if (entry.state !== 'completed') return {};
+    const record = this.gateway.read(call, entry);
+    switch (record.kind) {
+      case 'done':
+        return { result: 'not-kept' };
+      case 'value':
+        return { result: 'value', value: this.values.inspect(call, record, type) };
+      case 'response':
+        return { result: 'response', response: { ...record.head, body: record.body } };
+    }
+  }
+}

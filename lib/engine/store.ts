@@ -1,0 +1,155 @@
+import { randomBytes } from 'node:crypto';
+import { misuse } from '../errors.js';
+
+/** One attempt's bid for a key. Every store call of that attempt is given the same claim. */
+export interface Claim {
+  /** Random, and the proof of ownership. Letters, digits, `-` and `_`. */
+  readonly token: string;
+  /** What a retry must repeat. Letters, digits, `-` and `_`; may be empty. */
+  readonly fingerprint: string;
+  /** Milliseconds for which the claim holds without a renewal. */
+  readonly lease: number;
+  /** Milliseconds for which the key is kept after it completes, or after its lease lapses. */
+  readonly ttl: number;
+  /** Whether an abandoned key with the same fingerprint may be acquired. */
+  readonly mayTakeOver: boolean;
+}
+
+/** Short, since Redis keeps one for each key, and MySQL's column has room for 32 bytes. */
+export function newToken(): string {
+  return randomBytes(9).toString('base64url');
+}
+
+/** What a store holds under a key. */
+export type StoreEntry =
+  | { readonly state: 'running' | 'abandoned'; readonly fingerprint: string }
+  | { readonly state: 'completed'; readonly fingerprint: string; readonly record: Buffer };
+
+/** `abandoned` is a key whose lease has lapsed, so its attempt has died or hangs. */
+export type KeyState = StoreEntry['state'];
+
+/** One key of a store's listing. */
+export interface StoredKey {
+  /** As the store's methods take it, with no prefix of the store's or the client's own. */
+  readonly key: string;
+  readonly state: KeyState;
+  /** Milliseconds until it expires. */
+  readonly timeLeft: number;
+}
+
+/** The key, or the entry that stood in the way. */
+export type ClaimResult = { readonly state: 'acquired'; readonly takeover: boolean } | StoreEntry;
+
+/** What a store says of itself in the boot log and the configuration snapshot. */
+export interface StoreInfo {
+  readonly type: string;
+  /** Whether other processes see the same records. */
+  readonly shared: boolean;
+  /** Whether races are settled among all the processes that see them. */
+  readonly atomic: boolean;
+  /** The key prefix or table. */
+  readonly prefix?: string;
+}
+
+/** What a store's check at boot has found. */
+export interface StoreWarning {
+  readonly message: string;
+  /** Whether it lets work run twice. That stops the boot. */
+  readonly mayRunTwice?: boolean;
+}
+
+/** Runs one statement with `$1`-style parameters, and returns the driver's promise. */
+export type SqlFunction = (sql: string, parameters: unknown[]) => PromiseLike<unknown>;
+
+/**
+ * What became of a record that was written in a transaction. It is `lost` if the key is no longer
+ * that claim's, so that nothing can tell.
+ */
+export type Fate = 'open' | 'committed' | 'rolled back' | 'lost';
+
+/**
+ * Where keys live. Each method is one atomic step, and is safe to repeat with the same claim.
+ * Keys are printable ASCII without spaces, at most 200 characters long.
+ */
+export interface IdempotencyStore {
+  /** Acquires a key that is absent, already this claim's, or abandoned and open to takeover. */
+  claim(key: string, claim: Claim): Promise<ClaimResult>;
+  /** Whether the key is still this claim's. If it is, and is unfinished, the lease starts afresh. */
+  renew(key: string, claim: Claim): Promise<boolean>;
+  /** Stores the record if the key is this claim's, completed or not, or is absent. */
+  complete(key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Gives up this claim's unfinished key: absent again, or abandoned again after a takeover. */
+  release(key: string, claim: Claim): Promise<void>;
+  /** Reads a key and changes nothing. */
+  get(key: string): Promise<StoreEntry | undefined>;
+  /** Removes a key in any state. False if there was none. */
+  delete(key: string): Promise<boolean>;
+
+  /** Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. */
+  deleteIf?(key: string, state: KeyState, token?: string): Promise<boolean>;
+  /** @internal Ends this claim's lease now. For a store on which a renewal cannot shorten one. */
+  abandon?(key: string, claim: Claim): Promise<void>;
+  /** Milliseconds until a key expires, or undefined if it is absent. */
+  timeLeft?(key: string): Promise<number | undefined>;
+  /**
+   * The keys that start with `prefix`, in any order and without their records. Each page is a small,
+   * fixed amount of work however many keys there are, so it may be empty.
+   */
+  list?(prefix: string): AsyncIterable<readonly StoredKey[]>;
+
+  /** Looks for unsafe server settings at boot. */
+  check?(): Promise<StoreWarning[]>;
+  /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
+  onShutdown?(): void | Promise<void>;
+  readonly info?: StoreInfo;
+  /** Bytes. In the place of a larger record, the store is given "done, result not kept". */
+  readonly maxRecordSize?: number;
+}
+
+/** A store in the app's own database. `tx` is the transaction object of its driver, or of an ORM. */
+export interface TransactionalStore extends IdempotencyStore {
+  /** Stores the record inside the app's transaction. False unless the key is this claim's. */
+  completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
+  insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
+  fateOf(key: string, claim: Claim): Promise<Fate>;
+  /** Rejects unless `tx` is an open transaction that the store can write in. */
+  checkTransaction(tx: unknown): Promise<void>;
+  /**
+   * Whether a record could be written in `tx`, which may be of any database and must come to no harm. With
+   * `hasClaim`, it must also see the claims made so far. If in doubt, false. Without this method, it is tried.
+   */
+  canJoin?(tx: unknown, hasClaim: boolean): Promise<boolean>;
+  /** Makes a transaction fail, and give up its locks, while its work still runs. */
+  abortTransaction(tx: unknown): Promise<void>;
+  /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */
+  transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T>;
+}
+
+const TRANSACTION_METHODS: (keyof TransactionalStore)[] = [
+  'completeIn',
+  'insertIn',
+  'fateOf',
+  'checkTransaction',
+  'abortTransaction',
+  'transaction',
+];
+
+/** With only some of the methods, a store could report work as done that was rolled back. */
+export function isTransactional(store: IdempotencyStore): store is TransactionalStore {
+  return TRANSACTION_METHODS.every((name) => typeof Reflect.get(store, name) === 'function');
+}
+
+/** `what` is the thing that needs it, such as "A transactional step". */
+export function requireTransactional(store: IdempotencyStore, what: string): TransactionalStore {
+  if (isTransactional(store)) return store;
+  throw misuse(
+    `${what} needs a store in the same database as the transaction, such as PostgresStore. ` +
+      `${storeNameOf(store)} cannot join a transaction.`,
+  );
+}
+
+export function storeNameOf({ info, constructor }: IdempotencyStore): string {
+  return info?.type ?? (constructor.name === 'Object' ? 'custom store' : constructor.name);
+}

@@ -1,0 +1,404 @@
+import type { IdempotencyEvent } from '../events/events.js';
+import type { IdempotencyStore } from '../engine/store.js';
+import type { Class, Codec } from '../codecs/codec.js';
+import type { Duration } from './duration.js';
+import type { ConfigValidator } from './validators.js';
+
+/**
+ * A function that picks a value out of a call. It may be async. It is given the request on a route,
+ * the payload on a message handler and the arguments object on a mutation, each followed by the
+ * `ExecutionContext`. On any other method it is given the method's arguments. Annotate the
+ * parameters that you use, since TypeScript cannot infer them.
+ */
+export type Selector = (...args: never[]) => unknown;
+
+/** How often a duplicate checks for the first call's result, under `onConflict: 'wait'`. */
+export interface WaitOptions {
+  /**
+   * How many more times the duplicate checks before it is refused.
+   * @default 5
+   */
+  retries?: number;
+  /**
+   * The first pause between checks.
+   * @default '100ms'
+   */
+  interval?: Duration;
+  /**
+   * Each pause is this many times as long as the one before.
+   * @default 2
+   */
+  multiplier?: number;
+}
+
+/** Options that can be set on the module, on a handler or on a service call. */
+export interface PolicyOptions {
+  /**
+   * With `false`, every call runs and the store is not used.
+   * @default true
+   */
+  enabled?: boolean;
+  /**
+   * Refuses a caller who has no scope, or no tenant where `tenant` is set.
+   * @default false
+   */
+  strict?: boolean;
+  /**
+   * Runs the work in a database transaction and writes its result in the same transaction, so that
+   * both commit or neither does. The store must be in that database.
+   * @default false
+   */
+  transactional?: boolean;
+  /**
+   * The header that carries the key, or `false` to ignore headers.
+   * @default 'Idempotency-Key'
+   */
+  header?: string | false;
+  /**
+   * The HTTP methods that are protected. Requests with other methods pass through.
+   * @default ['POST', 'PUT', 'PATCH', 'DELETE']
+   */
+  methods?: readonly string[];
+  /**
+   * With `true`, a call with no key is refused. With `false`, it runs unprotected.
+   * @default true if `key` is set, except for events and jobs; otherwise false
+   */
+  required?: boolean;
+  /**
+   * The most characters that a key may have, or 0 for no limit.
+   * @default 255
+   */
+  keyMaxLength?: number;
+  /**
+   * Keeps only the key's SHA-256, in the store and in events. A key may then be an object.
+   * @default false
+   */
+  hashKey?: boolean;
+  /**
+   * How long a result is replayed, counted from when the work finished. A number is milliseconds, and
+   * must be at least a million.
+   * @default '24h'
+   */
+  ttl?: Duration;
+  /**
+   * How long a key stays blocked after its process has died. A live process renews the lease, so
+   * the work may take longer than this.
+   * @default '30s'
+   */
+  lease?: Duration;
+  /**
+   * After this long the work counts as hung, and its lease is no longer renewed.
+   * @default '1h'
+   */
+  maxRunTime?: Duration;
+  /**
+   * Says which HTTP statuses are recorded and replayed. Any other status frees the key, so that a
+   * retry runs the handler again.
+   * @default statuses below 500, except 408, 412, 425, 428 and 429
+   */
+  cacheable?: (status: number) => boolean;
+  /**
+   * What a duplicate does while the first call still runs: `'reject'` refuses it at once, and
+   * `'wait'` waits for the first call's result.
+   * @default 'reject' for HTTP and GraphQL, otherwise 'wait'
+   */
+  onConflict?: 'reject' | 'wait';
+  /**
+   * How long a duplicate waits under `onConflict: 'wait'`. If this is not set, a decorated message
+   * handler or method waits for one `lease`.
+   * @default `{ retries: 5, interval: '100ms', multiplier: 2 }`
+   */
+  wait?: WaitOptions;
+  /**
+   * How long a refused caller is told to wait before it retries, as in the `Retry-After` header.
+   * @default '1s'
+   */
+  retryAfter?: Duration;
+  /**
+   * What a retry does if the earlier attempt died, perhaps after its effect: `'retry'` runs the
+   * work again, and `'reject'` refuses with `IDEMPOTENCY_OUTCOME_UNKNOWN`.
+   * @default 'reject' for a route, a mutation or a request message that is not `transactional` and does not take its attempt; otherwise 'retry'
+   */
+  onAbandoned?: 'retry' | 'reject';
+  /**
+   * What happens if the store fails before the work starts: `'reject'` refuses the call, and
+   * `'proceed'` runs it unprotected.
+   * @default 'reject'
+   */
+  onStoreError?: 'reject' | 'proceed';
+  /**
+   * The largest result that is kept, in bytes. A larger one still reaches its caller, and retries
+   * get `IDEMPOTENCY_RESULT_UNAVAILABLE`.
+   * @default 1048576 (1 MiB)
+   */
+  maxResponseSize?: number;
+  /**
+   * The largest request body, in bytes, that is buffered for the fingerprint when no parser has
+   * read it. A larger one gets a 413.
+   * @default 10485760 (10 MiB)
+   */
+  maxRequestSize?: number;
+  /**
+   * Changes a result before it is replayed: return the changed copy. On a route it is given a
+   * `ReplayedResponse`. The stored record does not change. It may be async. Annotate the parameters
+   * that you use.
+   * @default results are replayed unchanged
+   */
+  onReplay?(result: unknown, context?: CallContext): unknown;
+}
+
+/** What `onReplay` is given on a route. The names of the headers are in lower case. */
+export interface ReplayedResponse {
+  status: number;
+  headers: Record<string, string | string[]>;
+  body: Buffer;
+}
+
+/** Gives the tenant's id. It may be async. Provider methods and service calls have no `context`. */
+export type TenantSelector = {
+  // As a method, so that an app may annotate the parameter as Nest's ExecutionContext.
+  select(context?: CallContext): unknown;
+}['select'];
+
+/** Options of one operation, for handlers and service calls. */
+export interface OperationOptions {
+  /**
+   * The class of the result, so that a replayed value is an instance of it too.
+   * @default the class, where the library can find it
+   */
+  type?: Class;
+  /**
+   * For work that returns its failures: return `true` to record a result. Anything falsy frees the key, so that a retry runs again.
+   * The caller still gets the result. It may be async. Annotate its parameter. Routes use
+   * `cacheable` instead.
+   * @default every result is recorded
+   */
+  recordIf?(result: unknown): boolean | PromiseLike<boolean>;
+}
+
+/** Options that pick values out of a call, for the module and for handlers. */
+export interface SelectorOptions {
+  /**
+   * Gives the tenant's id, so that two tenants never share a key, whatever their `scope`. On a
+   * handler, `false` turns off the module's function.
+   * @default no tenants
+   */
+  tenant?: TenantSelector | false;
+  /**
+   * Who a key belongs to, as a dotted path or a function. With `false`, all callers share their
+   * keys.
+   * @default the `id`, `sub`, `userId` or `_id` of `request.user` for HTTP and GraphQL, otherwise none
+   */
+  scope?: string | Selector | false;
+  /**
+   * The data that a retry must repeat, or be refused with `IDEMPOTENCY_KEY_REUSED`. Give a dotted
+   * path, a function, `true` for the whole request or payload, or `false` for none of it.
+   * @default true for HTTP and GraphQL, otherwise false
+   */
+  fingerprint?: string | Selector | boolean;
+}
+
+/** Options of `@Idempotent()`. */
+export interface IdempotentOptions extends PolicyOptions, SelectorOptions, OperationOptions {
+  /**
+   * Where the key is, as a dotted path such as `'body.id'` or a function. If a request to a route
+   * also has the header, the header is used.
+   * @default the key is read from the header
+   */
+  key?: string | Selector;
+  /**
+   * The operation's name, under which its keys are stored. A consumer or a provider's method needs
+   * one, unless its store is in memory.
+   * @default a route's method and path, or a mutation's field
+   */
+  process?: string;
+}
+
+/** Options of `IdempotencyService.execute` and `run`. */
+export interface ExecuteOptions extends PolicyOptions, OperationOptions {
+  /**
+   * Required. The operation's name. Two operations that use the same key need different names, or
+   * one replays the other's result.
+   */
+  process: string;
+  /**
+   * Who the key belongs to, such as a user id. If it is given as `undefined` or empty, the call
+   * throws, so that a missing id cannot put two users in one namespace.
+   * @default false: all callers share their keys
+   */
+  scope?: unknown;
+  /**
+   * The data that a retry must repeat, or be refused with `IDEMPOTENCY_KEY_REUSED`.
+   * @default nothing is compared
+   */
+  fingerprint?: unknown;
+  /**
+   * The tenant's id, or `false` for no tenant.
+   * @default what the module's `tenant` function gives
+   */
+  tenant?: unknown;
+}
+
+/** Says which key `inspect`, `resolve`, `forget` and `deriveKey` mean. */
+export interface LookupOptions extends Omit<ExecuteOptions, 'process'> {
+  /**
+   * The operation's name, as the handler or the service call has it.
+   * @default 'default'
+   */
+  process?: string;
+  /**
+   * Where the key came from: `'header'` if a route took it from its header, and `'ref'` if it is a
+   * `ref` from `list` or an event.
+   * @default a key that is stored under `process`
+   */
+  from?: 'header' | 'ref';
+  /**
+   * For a GraphQL mutation's key: the field's name. For a key from the header, its alias if it has one.
+   * @default none: the key is not a mutation's
+   */
+  field?: string;
+}
+
+/** Options of record encryption. */
+export interface EncryptionOptions {
+  /**
+   * Required. Keys of 32 bytes each, as bytes, base64 or hex. The first encrypts new records, and
+   * all are tried to decrypt.
+   */
+  keys: readonly (string | Uint8Array)[];
+  /**
+   * What to do about unencrypted records. `'write'` still writes them, `'read'` only reads them,
+   * and `'refuse'` does neither. To turn encryption on in a live system, deploy the three in that
+   * order.
+   * @default 'refuse'
+   */
+  plaintext?: 'write' | 'read' | 'refuse';
+}
+
+/**
+ * Callbacks for events. If one throws or rejects, the error is logged and no request is affected.
+ */
+export interface MetricsHooks {
+  /**
+   * Called when a result is replayed.
+   * @default none
+   */
+  onCacheHit?(event: IdempotencyEvent<'hit'>): unknown;
+  /**
+   * Called when a call claims its key, so that the work runs.
+   * @default none
+   */
+  onCacheMiss?(event: IdempotencyEvent<'miss'>): unknown;
+  /**
+   * Called when a response is not recorded, because its status is not `cacheable`.
+   * @default none
+   */
+  onCacheSkip?(event: IdempotencyEvent<'skip'>): unknown;
+  /**
+   * Called when a duplicate arrives while the first call still runs.
+   * @default none
+   */
+  onLockContention?(event: IdempotencyEvent<'contention'>): unknown;
+  /**
+   * Called when a store call fails, or a record cannot be written or read.
+   * @default none
+   */
+  onError?(event: IdempotencyEvent<'error'>): unknown;
+}
+
+/** The part of Nest's `ExecutionContext` that the middleware has too. In Nest, annotate the parameter to use the rest. */
+export interface CallContext {
+  getType(): string;
+  getArgByIndex<T = unknown>(index: number): T;
+  switchToHttp(): {
+    getRequest<T = Record<string, unknown>>(): T;
+    getResponse<T = Record<string, unknown>>(): T;
+  };
+}
+
+/** How the library reaches the app's database transactions. */
+export interface TransactionOptions {
+  /**
+   * Opens a transaction, calls `work` with it, and commits if `work` resolves. Return its promise.
+   * @default a transaction of @nestjs-cls/transactional or typeorm-transactional, or else of the store's own driver
+   */
+  run?(work: (tx: unknown) => Promise<unknown>): PromiseLike<unknown>;
+  /**
+   * Gives the transaction that the caller is already in, or `undefined`. A protected call joins
+   * that transaction. Provider methods and service calls have no `context`.
+   * @default only those of @nestjs-cls/transactional and typeorm-transactional are found
+   */
+  current?(context?: CallContext): unknown;
+}
+
+/** Options of `IdempotencyModule.forRoot()`. */
+export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
+  /**
+   * Where keys and results are kept.
+   * @default a new `MemoryStore`, which protects one process only, and is refused in production
+   */
+  store?: IdempotencyStore;
+  /**
+   * Set this to use an ORM's transactions, or to join those that the app opens itself.
+   * @default the app's transaction library if it is known, or else the store's own driver
+   */
+  transactions?: TransactionOptions;
+  /**
+   * Which HTTP routes are protected: those with `@Idempotent()`, or with `'all'` every route that
+   * has no `@SkipIdempotency()`.
+   * @default 'decorated'
+   */
+  routes?: 'decorated' | 'all';
+  /**
+   * The response header that is set to `true` on a replay.
+   * @default 'Idempotency-Replayed'
+   */
+  replayHeader?: string;
+  /**
+   * The URL of your API's page on idempotency. Refusals give it as their `type`, and in a `Link`
+   * header.
+   * @default none: `type` is 'about:blank'
+   */
+  documentationUrl?: string;
+  /**
+   * How long one store call may take before it counts as failed.
+   * @default '2s'
+   */
+  storeTimeout?: Duration;
+  /**
+   * How long a message may wait in this process to be tried again, as when the store is down.
+   * @default '10m'
+   */
+  maxHoldTime?: Duration;
+  /**
+   * How many events that no broker would redeliver may wait in this process at once. Any more run unprotected.
+   * @default 10000
+   */
+  maxHeldMessages?: number;
+  /**
+   * Turns returned values into bytes for the store, and back.
+   * @default jsonCodec()
+   */
+  codec?: Codec;
+  /**
+   * Encrypts stored results with AES-256-GCM.
+   * @default results are not encrypted
+   */
+  encryption?: EncryptionOptions;
+  /**
+   * Your own rules for options. They check the module, each handler and each service call.
+   * @default []
+   */
+  validators?: readonly ConfigValidator[];
+  /**
+   * Callbacks for counting replays, first runs, duplicates and errors.
+   * @default none
+   */
+  metrics?: MetricsHooks;
+  /**
+   * Called when a store call fails, or a record cannot be written or read. The error is logged
+   * either way.
+   * @default none
+   */
+  onError?: (error: Error, event: IdempotencyEvent<'error'>) => unknown;
+}

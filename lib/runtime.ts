@@ -1,0 +1,149 @@
+import { CodecValues } from './codecs/codec-values.js';
+import { Encryption } from './codecs/encryption.js';
+import { jsonCodec } from './codecs/json.codec.js';
+import type { Origin } from './engine/call.js';
+import { Engine } from './engine/engine.js';
+import { Executor } from './engine/executor.js';
+import { Holds } from './engine/holds.js';
+import { Shutdown } from './engine/shutdown.js';
+import { StoreCheck } from './engine/store-check.js';
+import type { IdempotencyStore } from './engine/store.js';
+import { StoreGateway } from './engine/store-gateway.js';
+import { Sleeper } from './time.js';
+import type { Transactor } from './engine/transactor.js';
+import { EventHub } from './events/event-hub.js';
+import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
+import type { HandlerRules } from './identity/selectors.js';
+import { Lookup } from './admin/lookup.js';
+import { Repair } from './admin/repair.js';
+import { StepIndex } from './admin/step-index.js';
+import { IdempotencyConfigError } from './options/config.error.js';
+import { Configuration, type Subject } from './options/configuration.js';
+import { durationInWords } from './options/duration.js';
+import { encryptionKey } from './options/encryption-key.js';
+import type {
+  EncryptionOptions,
+  IdempotencyOptions,
+  IdempotentOptions,
+} from './options/options.js';
+import type { ConfigSnapshot } from './options/snapshot.js';
+import { findWebhook, withWebhookTtl } from './options/webhook.js';
+
+/** A protected handler and the options in effect on it. */
+export interface ProtectedHandler extends Origin {
+  /** `Class.method` */
+  readonly name: string;
+  readonly config: ConfigSnapshot;
+}
+
+/** One app's engine, put together from its checked options. */
+export class Runtime {
+  readonly log: QuietLog;
+  readonly configuration: Configuration;
+  readonly hub: EventHub;
+  readonly executor: Executor;
+  readonly gateway: StoreGateway;
+  readonly lookup: Lookup;
+  readonly repair: Repair;
+  readonly holds: Holds;
+  readonly pauses = new Sleeper();
+  readonly handlers: ProtectedHandler[] = [];
+  /** The processes of events, whose store keys may have a context in them. */
+  readonly eventProcesses = new Set<string>();
+  /** Run at shutdown. */
+  readonly cleanUps = new Set<() => void>();
+  private readonly shutdown: Shutdown;
+  private readonly storeCheck: StoreCheck;
+
+  constructor(
+    private readonly options: IdempotencyOptions,
+    readonly store: IdempotencyStore,
+    readonly transactor: Transactor,
+    logger: IdempotencyLogger,
+  ) {
+    this.log = new QuietLog(logger);
+    this.configuration = new Configuration(options, store);
+    this.hub = new EventHub(this.log, options);
+    const { storeTimeout } = this.configuration;
+    const envelope = options.encryption && encryptionOf(options.encryption);
+    const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
+    const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
+    this.shutdown = new Shutdown(gateway);
+    this.storeCheck = new StoreCheck(store, this.log, this.pauses);
+    const engine = new Engine(gateway, this.shutdown, this.storeCheck);
+    this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
+    const index = new StepIndex(gateway, values);
+    this.gateway = gateway;
+    this.lookup = new Lookup(gateway, values, index);
+    this.repair = new Repair(gateway, index);
+    this.holds = new Holds(gateway, this.configuration.holdLimits);
+  }
+
+  /** Lays a handler's checked options over the module's. */
+  rulesFor(
+    subject: Subject & { readonly name: string },
+    { source, route }: Omit<Origin, 'process'>,
+    layers: IdempotentOptions[],
+  ): HandlerRules & { snapshot: ConfigSnapshot } {
+    const { name, defaultProcess = name } = subject;
+    const webhook = findWebhook(layers);
+    if (webhook?.sender && source !== 'http') {
+      const fix = 'It is for HTTP routes. Write where the key is instead.';
+      const fault = { option: 'sender', value: webhook.name, handler: name, fix };
+      throw new IdempotencyConfigError('INVALID_OPTION', fault);
+    }
+    const resolved = this.configuration.resolve(source, withWebhookTtl(this.options, layers), {
+      ...subject,
+      defaultProcess,
+      hasWaitingSender: subject.hasWaitingSender && !webhook,
+    });
+    const { settings } = resolved;
+    return {
+      ...resolved,
+      name,
+      origin: { source, process: settings.process ?? defaultProcess, ...(route && { route }) },
+      header: settings.header === false ? undefined : settings.header.toLowerCase(),
+      formerProcess: settings.process === undefined && defaultProcess !== name ? name : undefined,
+      hasModuleScope: settings.scope === this.options.scope,
+      webhook,
+      log: this.log,
+    };
+  }
+
+  /** Says in the log what is in effect, and checks the store. Gives the fault that was found in time, if any. */
+  async start(): Promise<Error | undefined> {
+    const { snapshot } = this.configuration;
+    this.announce();
+    if (!snapshot.enabled && !this.handlers.some(({ config }) => config.enabled)) return undefined;
+    this.storeCheck.start(snapshot.storeTimeout);
+    await this.storeCheck.pending;
+    return this.storeCheck.fault;
+  }
+
+  /** Waits for the running attempts to store their results, while the app's clients are still open. */
+  drain(): Promise<void> {
+    return this.shutdown.drain(this.holds.end());
+  }
+
+  async close(): Promise<void> {
+    await this.shutdown.close(this.holds.end());
+    this.cleanUps.forEach((cleanUp) => cleanUp());
+    await this.store.onShutdown?.();
+    this.hub.events.complete();
+  }
+
+  private announce(): void {
+    const { enabled, store, ttl } = this.configuration.snapshot;
+    if (!enabled) return this.log.info('Disabled: everything runs, and the store is not used.');
+
+    const prefix = store.prefix === undefined ? '' : ` under ${JSON.stringify(store.prefix)}`;
+    const reach = store.shared && store.atomic ? '' : ' It is safe within one process only.';
+    this.log.info(
+      `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
+    );
+  }
+}
+
+function encryptionOf({ keys, plaintext = 'refuse' }: EncryptionOptions): Encryption {
+  return new Encryption(keys.map(encryptionKey) as [Buffer, ...Buffer[]], plaintext);
+}

@@ -1,0 +1,113 @@
+/** Node fires a longer timer at once. */
+const LONGEST_TIMER = 2 ** 31 - 1;
+
+export function startTimer(milliseconds: number, callback: () => void): NodeJS.Timeout {
+  return setTimeout(callback, Math.min(milliseconds, LONGEST_TIMER));
+}
+
+/** Sleeper that shutdown can cut short, so that it leaves no timer behind. */
+export class Sleeper {
+  private readonly pending = new Set<(elapsed: boolean) => void>();
+  isEnded = false;
+
+  /** Resolves to false if the pause was cut short. */
+  sleep(milliseconds: number, { holdProcess = true } = {}): Promise<boolean> {
+    if (this.isEnded) return Promise.resolve(false);
+    return new Promise((resolve) => {
+      const wake = (elapsed: boolean): void => {
+        clearTimeout(timer);
+        this.pending.delete(wake);
+        resolve(elapsed);
+      };
+      const timer = startTimer(milliseconds, () => wake(true));
+      if (!holdProcess) timer.unref();
+      this.pending.add(wake);
+    });
+  }
+
+  end(): void {
+    this.isEnded = true;
+    for (const wake of this.pending) wake(false);
+  }
+}
+
+/** A timer later than this shows that the process stood still, not that the store was slow. */
+const STALL = 100;
+
+/** Calls `expire` after `timeout`, unless the function that it returns is called first. */
+export function deadline(timeout: number, expire: () => void): () => void {
+  const due = performance.now() + timeout;
+  let timer = startTimer(timeout, () => {
+    // After a stall the answer may be waiting, unread, in the socket.
+    if (performance.now() - due > STALL) timer = startTimer(timeout, expire);
+    else expire();
+  });
+  return () => clearTimeout(timer);
+}
+
+/** Waits for a promise, but no longer than `limit`. Resolves to whether it settled in time. */
+export function settlesWithin(promise: Promise<unknown>, limit: number): Promise<boolean> {
+  return new Promise((resolve) => {
+    const timer = startTimer(limit, () => resolve(false));
+    const settled = (): void => {
+      clearTimeout(timer);
+      resolve(true);
+    };
+    promise.then(settled, settled);
+  });
+}
+
+/** Rejects with `timedOut()` if the promise has not settled by its `deadline`. */
+export function withTimeout<T>(
+  promise: PromiseLike<T>,
+  timeout: number,
+  timedOut: () => Error,
+): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const cancel = deadline(timeout, () => reject(timedOut()));
+    void promise.then(resolve, reject).then(cancel);
+  });
+}
+
+export interface Backoff {
+  readonly retries: number;
+  readonly interval: number;
+  readonly multiplier: number;
+  readonly maxInterval?: number;
+  /** Ends the backoff once its pauses add up to more than this. */
+  readonly maxTotal?: number;
+}
+
+/** The pauses between tries, in milliseconds. */
+export function* backoffDelays(backoff: Backoff): Generator<number, undefined> {
+  const { retries, interval, multiplier, maxInterval = Infinity, maxTotal = Infinity } = backoff;
+  let total = 0;
+  for (let retry = 0; retry < retries && total <= maxTotal; retry++) {
+    const pause = Math.min(interval * multiplier ** retry, maxInterval);
+    total += pause;
+    yield pause;
+  }
+}
+
+/** For waiting until another attempt ends or its lease lapses, for `maxTotal` milliseconds at most. */
+export function untilLapse(maxTotal: number): Backoff {
+  return { retries: Infinity, interval: 25, multiplier: 2, maxInterval: 500, maxTotal };
+}
+
+const BACKGROUND_BACKOFF = { retries: Infinity, interval: 50, multiplier: 2, maxInterval: 1000 };
+
+/** Repeats a write until it resolves to true. False if `limit` milliseconds pass first, or the app shuts down. */
+export async function retry(
+  timers: Sleeper,
+  limit: number,
+  settle: () => Promise<boolean>,
+  backoff: Backoff = BACKGROUND_BACKOFF,
+): Promise<boolean> {
+  const end = performance.now() + limit;
+  for (const pause of backoffDelays(backoff)) {
+    if (!(await timers.sleep(pause, { holdProcess: false }))) break;
+    if (await settle().catch(() => false)) return true;
+    if (performance.now() > end) break;
+  }
+  return false;
+}
