@@ -15,7 +15,7 @@ import {
   storeNameOf,
   type Claim,
   type ClaimResult,
-  type Fate,
+  type CommitStatus,
   type IdempotencyStore,
   type KeyState,
   type StoreEntry,
@@ -101,9 +101,9 @@ export class StoreGateway {
     return (tx, record) => store.insertIn(tx, call.storeKey, claim, this.write(call, record));
   }
 
-  fateOf(call: Call, claim: Claim): Promise<Fate> {
+  commitStatus(call: Call, claim: Claim): Promise<CommitStatus> {
     const store = requireTransactional(this.store, 'completeIn()');
-    return this.ask(call, 'get', 'running', () => store.fateOf(call.storeKey, claim));
+    return this.ask(call, 'get', 'running', () => store.commitStatus(call.storeKey, claim));
   }
 
   release(call: Call, claim: Claim): Promise<void> {

@@ -65,7 +65,7 @@ export type SqlFunction = (sql: string, parameters: unknown[]) => PromiseLike<un
  * What became of a record that was written in a transaction. It is `lost` if the key is no longer
  * that claim's, so that nothing can tell.
  */
-export type Fate = 'open' | 'committed' | 'rolled back' | 'lost';
+export type CommitStatus = 'open' | 'committed' | 'rolled back' | 'lost';
 
 /**
  * Where keys live. Each method is one atomic step, and is safe to repeat with the same claim.
@@ -113,7 +113,7 @@ export interface TransactionalStore extends IdempotencyStore {
   /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
   insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
   /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
-  fateOf(key: string, claim: Claim): Promise<Fate>;
+  commitStatus(key: string, claim: Claim): Promise<CommitStatus>;
   /** Rejects unless `tx` is an open transaction that the store can write in. */
   checkTransaction(tx: unknown): Promise<void>;
   /**
@@ -130,7 +130,7 @@ export interface TransactionalStore extends IdempotencyStore {
 const TRANSACTION_METHODS: (keyof TransactionalStore)[] = [
   'completeIn',
   'insertIn',
-  'fateOf',
+  'commitStatus',
   'checkTransaction',
   'abortTransaction',
   'transaction',

@@ -3,7 +3,7 @@ import { misuse, refuse } from '../errors.js';
 import { retry, settlesWithin } from '../time.js';
 import { encodeRecord, type IdempotencyRecord } from './record.js';
 import type { Run } from './run.js';
-import type { Fate } from './store.js';
+import type { CommitStatus } from './store.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { ClaimControl, Outcome } from './work.js';
 
@@ -16,7 +16,7 @@ const CLAIM_LOST = { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' } as const
  * `none`: no transaction has a say. `by hand`: `completeIn` has written the record, and the work goes
  * on. `aborted`: that write was refused, which dooms the transaction.
  */
-type Stage = 'none' | 'by hand' | 'aborted' | Fate;
+type Stage = 'none' | 'by hand' | 'aborted' | CommitStatus;
 
 interface Written {
   readonly record: IdempotencyRecord;
@@ -82,7 +82,7 @@ export class TransactionLink implements ClaimControl {
   }
 
   /** What has become of the record that was written. If the store cannot say, it is still `open`. */
-  async fate(): Promise<Fate> {
+  async fate(): Promise<CommitStatus> {
     if (this.stage === 'open') {
       const fate = await this.askStore();
       if (this.stage === 'open') this.stage = fate;
@@ -203,8 +203,8 @@ export class TransactionLink implements ClaimControl {
     return !record || !(stage === 'aborted' || (stage === 'rolled back' && this.isOwn));
   }
 
-  private askStore(): Promise<Fate> {
-    return this.gateway.fateOf(this.run.call, this.run.claim).catch(() => 'open');
+  private askStore(): Promise<CommitStatus> {
+    return this.gateway.commitStatus(this.run.call, this.run.claim).catch(() => 'open');
   }
 }
 

@@ -1,5 +1,5 @@
 import type { Enclosure } from './enclosure.js';
-import type { Fate } from './store.js';
+import type { CommitStatus } from './store.js';
 
 /** Writes the record of some work inside its transaction, and later says what became of that record. */
 export interface Recorder<T> {
@@ -8,7 +8,7 @@ export interface Recorder<T> {
   /** For a refusal, in milliseconds. */
   readonly retryAfter: number;
   write(tx: unknown, result: T): Promise<void>;
-  fate(): Promise<Fate>;
+  fate(): Promise<CommitStatus>;
 }
 
 export interface TransactionalWork<T> {

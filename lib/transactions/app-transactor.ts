@@ -4,7 +4,7 @@ import { backoffDelays, settlesWithin } from '../time.js';
 import {
   isTransactional,
   storeNameOf,
-  type Fate,
+  type CommitStatus,
   type IdempotencyStore,
   type TransactionalStore,
 } from '../engine/store.js';
@@ -212,7 +212,7 @@ async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise
   await recorder.write(tx, result);
 }
 
-async function finalFate<T>(recorder: Recorder<T>): Promise<Fate> {
+async function finalFate<T>(recorder: Recorder<T>): Promise<CommitStatus> {
   let fate = await recorder.fate();
   for (const pause of backoffDelays(DOUBT_BACKOFF)) {
     if (fate !== 'open') break;

@@ -186,7 +186,7 @@ describeWith([MONGOD], 'MongoStore', () => {
         duplicate: duplicate.state,
         neighbour: neighbour.state,
         renewed: await store.renew('key', claim),
-        fate: await store.fateOf('key', claim),
+        fate: await store.commitStatus('key', claim),
         release: (await failureOf(store.release('key', claim))).message,
       }).toEqual({
         duplicate: 'running',
@@ -197,7 +197,10 @@ describeWith([MONGOD], 'MongoStore', () => {
       });
       await session.commitTransaction();
       await store.release('key', claim);
-      expect({ fate: await store.fateOf('key', claim), entry: await store.get('key') }).toEqual({
+      expect({
+        fate: await store.commitStatus('key', claim),
+        entry: await store.get('key'),
+      }).toEqual({
         fate: 'committed',
         entry: { state: 'completed', fingerprint: '', record: RECORD },
       });
@@ -213,9 +216,9 @@ describeWith([MONGOD], 'MongoStore', () => {
       await session.abortTransaction();
       expect({
         whileOpen: whileOpen.state,
-        fate: await store.fateOf('key', claim),
+        fate: await store.commitStatus('key', claim),
         after: await store.claim('key', claimOf('heir')),
-        fateAfter: await store.fateOf('key', claim),
+        fateAfter: await store.commitStatus('key', claim),
       }).toEqual({
         whileOpen: 'running',
         fate: 'rolled back',

@@ -321,14 +321,14 @@ for (const database of MYSQL_DATABASES) {
     });
 
     describe('while a transaction holds a key', () => {
-      it('a duplicate, a renewal and fateOf do not wait, and a lapsed lease is not taken over', async () => {
+      it('a duplicate, a renewal and commitStatus do not wait, and a lapsed lease is not taken over', async () => {
         const [store, tx, claim] = [await newStore(), await begin(), newClaim({ lease: 0 })];
         await store.claim('key', claim);
         await store.completeIn(tx, 'key', claim, RECORD);
         expect({
           duplicate: await store.claim('key', newClaim()),
           renewed: await store.renew('key', claim),
-          fate: await store.fateOf('key', claim),
+          fate: await store.commitStatus('key', claim),
           complete: (await failureOf(store.complete('key', claim, RECORD))).message,
         }).toEqual({
           duplicate: RUNNING,
@@ -337,7 +337,7 @@ for (const database of MYSQL_DATABASES) {
           complete: expect.stringContaining('locked'),
         });
         await tx.rollback();
-        expect(await store.fateOf('key', claim)).toBe('rolled back');
+        expect(await store.commitStatus('key', claim)).toBe('rolled back');
       });
 
       it('deleteIf does not wait, and leaves the key', async () => {
@@ -399,7 +399,10 @@ for (const database of MYSQL_DATABASES) {
             // The records fill many pages.
             await store.insertIn(tx, `${key}:step`, claim, Buffer.alloc(1000, 'x'));
             await store.completeIn(tx, key, claim, Buffer.alloc(1000, 'x'));
-            expect({ key, fate: await store.fateOf(key, claim) }).toEqual({ key, fate: 'open' });
+            expect({ key, fate: await store.commitStatus(key, claim) }).toEqual({
+              key,
+              fate: 'open',
+            });
           }
           for (let done = 0; done < 148; done += width) {
             await Promise.all(Array.from({ length: width }, (_, index) => record(done + index)));

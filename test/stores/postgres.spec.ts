@@ -194,7 +194,7 @@ describeWith(['postgres'], 'PostgresStore', () => {
     });
 
     it('is refused, and nothing commits, on a wrapper that passes on only some transaction methods', async () => {
-      const { fateOf: _, ...partial } = tampered(store, {});
+      const { commitStatus: _, ...partial } = tampered(store, {});
       const { message } = await failureOf(
         (await serviceOn(partial)).execute('key', pay, { process: 'default' }),
       );

@@ -70,7 +70,7 @@ export const STORE_METHODS = ['claim', 'renew', 'complete', 'release', 'get', 'd
 export const TRANSACTION_METHODS = [
   'completeIn',
   'insertIn',
-  'fateOf',
+  'commitStatus',
   'checkTransaction',
   'canJoin',
   'abortTransaction',

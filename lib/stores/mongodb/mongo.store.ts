@@ -1,7 +1,7 @@
 import type {
   Claim,
   ClaimResult,
-  Fate,
+  CommitStatus,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -183,7 +183,7 @@ export class MongoStore implements TransactionalStore {
     });
   }
 
-  async fateOf(key: string, claim: Claim): Promise<Fate> {
+  async commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
     const id = commitId(key, claim.token);
     if ((await this.commits.read([id])).has(id)) return 'committed';
     if (!(await this.commits.isRolledBack(id))) return 'open';

@@ -1,7 +1,7 @@
 import type {
   Claim,
   ClaimResult,
-  Fate,
+  CommitStatus,
   KeyState,
   StoredKey,
   StoreEntry,
@@ -171,7 +171,7 @@ export class MysqlStore implements TransactionalStore {
     return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: false });
   }
 
-  async fateOf(key: string, { token }: Claim): Promise<Fate> {
+  async commitStatus(key: string, { token }: Claim): Promise<CommitStatus> {
     const { rows } = await this.locate();
     const unlocked = (await rows.unlocked([key])).get(key);
     if (unlocked?.token === token) return unlocked.isDone ? 'committed' : 'rolled back';

@@ -1,4 +1,4 @@
-import type { Claim, ClaimResult, Fate, StoreEntry } from '../../engine/store.js';
+import type { Claim, ClaimResult, CommitStatus, StoreEntry } from '../../engine/store.js';
 import type { BatchOperation } from '../batcher.js';
 import type { BatchPlans } from './batch-plans.js';
 import type { Connection } from './connection.js';
@@ -108,15 +108,19 @@ export function completing(
 export function askingFates(
   connection: Connection,
   sql: Statements,
-): BatchOperation<KeyClaim, Fate> {
-  const together = async (items: KeyClaim[]): Promise<Fate[]> => {
+): BatchOperation<KeyClaim, CommitStatus> {
+  const together = async (items: KeyClaim[]): Promise<CommitStatus[]> => {
     const { rows } = await connection.query(
       sql.fates,
       columnsOf(items.map(({ key, claim }) => [key, claim.token])),
     );
-    return (rows as { fate: Fate }[]).map(({ fate }) => fate);
+    return (rows as { fate: CommitStatus }[]).map(({ fate }) => fate);
   };
-  return { isGeneral, together, alone: async (item) => (await together([item]))[0] as Fate };
+  return {
+    isGeneral,
+    together,
+    alone: async (item) => (await together([item]))[0] as CommitStatus,
+  };
 }
 
 export function entryOf({ state, fingerprint, record }: Row): StoreEntry {

@@ -4,7 +4,7 @@ import { toMilliseconds, type Duration } from '../../options/duration.js';
 import type {
   Claim,
   ClaimResult,
-  Fate,
+  CommitStatus,
   KeyState,
   StoredKey,
   StoreEntry,
@@ -93,7 +93,7 @@ export class PostgresStore implements TransactionalStore {
   private readonly claims: Batcher<KeyClaim, ClaimResult>;
   private readonly completing: BatchOperation<Completion, boolean>;
   private readonly completions: Batcher<Completion, boolean>;
-  private readonly fates: Batcher<KeyClaim, Fate>;
+  private readonly fates: Batcher<KeyClaim, CommitStatus>;
   private readonly pruner: Pruner;
   private readonly inTransaction = new WeakSet<Claim>();
   private transactionSql?: Promise<TransactionSql>;
@@ -187,7 +187,7 @@ export class PostgresStore implements TransactionalStore {
     return this.writeIn(tx, (await this.sqlForTransactions()).insert(key, claim, record));
   }
 
-  fateOf(key: string, claim: Claim): Promise<Fate> {
+  commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
     return this.fates.add({ key, claim });
   }
 
