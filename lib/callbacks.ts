@@ -1,5 +1,4 @@
 import { IdempotencyError } from './errors.js';
-import { isPromise } from './maybe-async.js';
 
 const BUILT_IN_ERRORS = ['Error', 'TypeError', 'RangeError', 'ReferenceError', 'SyntaxError'];
 
@@ -13,7 +12,7 @@ export function callOption(option: string, owner: string, callback: () => unknow
   } catch (thrown) {
     throw blame(option, owner, thrown);
   }
-  if (!isPromise(result)) return result;
+  if (!isThenable(result)) return result;
   return Promise.resolve(result).catch((thrown: unknown) => {
     const error = blame(option, owner, thrown);
     if (!isSlip(thrown)) failedLookups.add(error);
@@ -41,4 +40,9 @@ function blame(option: string, owner: string, thrown: unknown): Error {
   if (!isBare) return thrown as Error;
   const message = `The ${option} option of ${owner} threw: ${String(thrown)}`;
   return new IdempotencyError('IDEMPOTENCY_MISUSE', message, { cause: thrown });
+}
+
+/** Not `instanceof`, since zone.js and Bluebird replace the global class, and an ORM's query is no promise at all. */
+export function isThenable(value: unknown): value is PromiseLike<unknown> {
+  return typeof (value as Partial<PromiseLike<unknown>> | undefined)?.then === 'function';
 }
