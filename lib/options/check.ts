@@ -1,5 +1,8 @@
 import {
   getMetadataStorage,
+  isBoolean,
+  isIn,
+  matches,
   ValidateBy,
   validateSync,
   type ValidationArguments,
@@ -9,18 +12,114 @@ import type { ConfigErrorCode } from '../errors.js';
 import { HIDDEN, IdempotencyConfigError } from './config.error.js';
 import { durationAdvice, toMilliseconds } from './duration.js';
 
-/** A class whose properties carry class-validator's decorators. Each message is the fix. */
-export type Schema = new () => object;
-
-export interface Place {
+/** Where an object of options was written, for the error's message. */
+export interface OptionPlace {
   /** `Class.method`, for a handler's options. */
   readonly handler?: string;
-  /** The option that holds these ones, such as `wait`. */
+  /** What holds the options, such as `wait` or `RedisStore`. */
   readonly parent?: string;
   /** What to say of a name that belongs somewhere else. */
   readonly elsewhere?: (name: string) => string | undefined;
+  /** Keeps the values out of the message. */
   readonly isSecret?: boolean;
 }
+
+/** Throws an `IdempotencyConfigError` if the option `name` cannot have this value. */
+export type Rule = (value: unknown, name: string, place: OptionPlace) => void;
+
+/** A rule for each option in `Options`. */
+export type Rules<Options> = { readonly [Name in keyof Options]-?: Rule };
+
+/**
+ * Throws for the first option that is unknown or breaks its rule. One that is `undefined` counts as left out.
+ *
+ * @example
+ * ```ts
+ * const RULES: Rules<MyStoreOptions> = {
+ *   table: is.matching(/^\w+$/, "Write a name, such as 'records'."),
+ *   cleanupInterval: is.duration,
+ * };
+ * checkFields(RULES, options, { parent: 'MyStore' });
+ * ```
+ */
+export function checkFields(
+  rules: Readonly<Record<string, Rule>>,
+  options: unknown,
+  place: OptionPlace = {},
+): void {
+  if (typeof options !== 'object' || options === null || Array.isArray(options)) {
+    const fix = `Write an object. It takes ${Object.keys(rules).join(', ')}.`;
+    throw optionError(undefined, options, fix, place);
+  }
+  for (const [name, value] of Object.entries(options) as [string, unknown][]) {
+    if (!Object.hasOwn(rules, name)) {
+      // A misspelt option may be a secret one.
+      const mayBeSecret = Array.isArray(value) || (typeof value === 'string' && value.length > 24);
+      const fix = place.elsewhere?.(name) ?? unknownNameAdvice(name, Object.keys(rules));
+      throw optionError(name, mayBeSecret ? HIDDEN : value, fix, place);
+    }
+    if (value !== undefined) rules[name]?.(value, name, place);
+  }
+}
+
+/** Makes a rule from a test. `fix` tells the user what to write instead. */
+export function rule(
+  isValid: (value: unknown) => boolean,
+  fix: string | ((value: unknown) => string),
+  code?: ConfigErrorCode,
+): Rule {
+  return (value, name, place) => {
+    if (isValid(value)) return;
+    throw optionError(name, value, typeof fix === 'string' ? fix : fix(value), place, code);
+  };
+}
+
+/** The rules that many options share. */
+export const is = {
+  anything: (): void => undefined,
+  boolean: rule(isBoolean, 'Write true or false, without quotes.'),
+  duration: rule((value) => !Number.isNaN(toMilliseconds(value)), durationAdvice),
+  count: (least: number, fix: string): Rule =>
+    rule((value) => Number.isSafeInteger(value) && (value as number) >= least, fix),
+  matching: (pattern: RegExp, fix: string, code?: ConfigErrorCode): Rule =>
+    rule((value) => matches(value as string, pattern), fix, code),
+  oneOf: (...choices: string[]): Rule =>
+    rule(
+      (value) => isIn(value, choices),
+      `Write ${choices.map((choice) => `'${choice}'`).join(' or ')}.`,
+    ),
+  function: (example: string): Rule =>
+    rule((value) => typeof value === 'function', `Write a function, such as ${example}.`),
+};
+
+function optionError(
+  name: string | undefined,
+  value: unknown,
+  fix: string,
+  { parent, handler, isSecret }: OptionPlace,
+  code: ConfigErrorCode = 'INVALID_OPTION',
+): IdempotencyConfigError {
+  const option = [parent, name].filter(Boolean).join('.') || 'options';
+  return new IdempotencyConfigError(code, {
+    option,
+    value: isSecret ? HIDDEN : value,
+    handler,
+    fix,
+  });
+}
+
+function unknownNameAdvice(name: string, names: string[]): string {
+  const nearest =
+    names.find((known) => known.toLowerCase() === name.toLowerCase()) ?? closest(name, names);
+  return distance(name.toLowerCase(), nearest.toLowerCase()) <= Math.max(2, name.length / 3)
+    ? `There is no such option. Write "${nearest}".`
+    : `There is no such option. Write one of: ${names.join(', ')}.`;
+}
+
+// Deprecated: the same check, with decorators. Use `checkFields`.
+
+/** A class whose properties carry class-validator's decorators. Each message is the fix. */
+export type Schema = new () => object;
 
 /** A constraint whose `advise` returns the fix for a wrong value, and nothing for a right one. */
 export function Rule(
@@ -52,7 +151,7 @@ export function namesOf(schema: Schema): string[] {
 }
 
 /** Throws the first fault in `options` as an `IdempotencyConfigError`. */
-export function check(schema: Schema, options: unknown, place: Place = {}): void {
+export function check(schema: Schema, options: unknown, place: OptionPlace = {}): void {
   const fail = (
     name: string | undefined,
     value: unknown,
@@ -87,12 +186,4 @@ export function check(schema: Schema, options: unknown, place: Place = {}): void
     const context = fault.contexts?.[constraint] as { code: ConfigErrorCode } | undefined;
     fail(fault.property, fault.value, fix, context?.code);
   }
-}
-
-function unknownNameAdvice(name: string, names: string[]): string {
-  const nearest =
-    names.find((known) => known.toLowerCase() === name.toLowerCase()) ?? closest(name, names);
-  return distance(name.toLowerCase(), nearest.toLowerCase()) <= Math.max(2, name.length / 3)
-    ? `There is no such option. Write "${nearest}".`
-    : `There is no such option. Write one of: ${names.join(', ')}.`;
 }
