@@ -12,7 +12,7 @@ import { afterArrivals } from './http/arrivals.js';
 import { adapterOf } from './http/platforms/index.js';
 import { conflictWith, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
-import { headerKeyOf, needsProtection } from './http/request/request-call.js';
+import { readHeaderKey, needsProtection } from './http/request/request-key.js';
 import { refusalIn } from './messaging/transports/transport.js';
 import { aroundInterceptors } from './nest/app-interceptors.js';
 import type { Handler } from './nest/discovery/handler.js';
@@ -21,7 +21,7 @@ import { toHttpException } from './nest/http-exception.js';
 import { isFirstGlobal } from './nest/internals/container.js';
 import { keepPromise, promisedReplay } from './nest/promised-replays.js';
 import { refusals, throwRefusal } from './nest/refusals.js';
-import { callOfRoute } from './nest/route-call.js';
+import { buildRouteCall } from './nest/route-call.js';
 import { RouteDriver } from './nest/route-driver.js';
 
 /**
@@ -88,13 +88,13 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const response = adapterOf(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
-      const headerKey = mayHaveKey ? headerKeyOf(handler, request) : undefined;
+      const headerKey = mayHaveKey ? readHeaderKey(handler, request) : undefined;
       const spec = { headerKey, pause: afterArrivals };
       return new RouteDriver(context, handler, handler.route, response, () =>
         keepPromise(
           context,
           handler,
-          mayHaveKey ? callOfRoute(handler, context, this.application, spec) : undefined,
+          mayHaveKey ? buildRouteCall(handler, context, this.application, spec) : undefined,
         ),
       );
     } catch (error) {

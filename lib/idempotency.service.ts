@@ -6,9 +6,8 @@ import { CallAttempt } from './engine/call-attempt.js';
 import type { RunResult } from './engine/work.js';
 import { misuse } from './errors.js';
 import type { IdempotencyEvent } from './events/events.js';
-import { refuseStrayLookup } from './identity/refs.js';
+import { buildServiceCall, checkLookupAddress, serviceOrigin } from './service-call.js';
 import { isNothing } from './identity/selectors.js';
-import { serviceCall, serviceOrigin } from './identity/service-call.js';
 import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
 import type { Inspection } from './admin/lookup.js';
 import { ping } from './admin/ping.js';
@@ -206,7 +205,7 @@ export class IdempotencyService {
     options: ResolveOptions = {},
   ): Promise<boolean> {
     const settings = this.settings.resolve('resolve', options);
-    refuseStrayLookup(key, options);
+    checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
     return settings.enabled && this.runtime.repair.resolve(call, record, options);
@@ -223,7 +222,7 @@ export class IdempotencyService {
    */
   async forget(key: IdempotencyKey, options: ForgetOptions = {}): Promise<boolean> {
     const settings = this.settings.resolve('forget', options);
-    if (options.ifState) refuseStrayLookup(key, options);
+    if (options.ifState) checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     return settings.enabled && this.runtime.repair.forget(call, options);
   }
@@ -238,7 +237,7 @@ export class IdempotencyService {
    */
   async deriveKey(key: IdempotencyKey, name: string, options: LookupOptions = {}): Promise<string> {
     const settings = this.settings.resolve('lookup', options);
-    refuseStrayLookup(key, options);
+    checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     return new CallAttempt(call).deriveKey(name);
   }
@@ -289,7 +288,7 @@ export class IdempotencyService {
     settings: Settings,
     options: LookupOptions,
   ): MaybeAsync<Call> {
-    return serviceCall(key, settings, options, this.runtime.log);
+    return buildServiceCall(key, settings, options, this.runtime.log);
   }
 
   private async find(

@@ -3,9 +3,7 @@ import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
 import { deadline } from '../time.js';
 import { StoreTimeout } from '../engine/valve.js';
 import { IdempotencyError, misuse, refuse } from '../errors.js';
-import { keyFilterOf } from '../identity/key-filter.js';
-import { partsOf } from '../identity/keys.js';
-import { refOf } from '../identity/refs.js';
+import { createKeyFilter, parseStoreKey, refOf } from '../identity/store-key.js';
 import type { ConfigSnapshot } from '../options/snapshot.js';
 import type { ListOptions } from '../options/on-call.options.js';
 import type { ProtectedHandler, Runtime } from '../runtime.js';
@@ -33,14 +31,14 @@ export async function* listKeys(
   { store, configuration, handlers, log }: Runtime,
   options: ListOptions,
 ): AsyncGenerator<ListedKey> {
-  const filter = keyFilterOf(options);
+  const filter = createKeyFilter(options);
   if (!options.from) warningsOfHeaderKeys(handlers, options.process).forEach(log.warnOnce);
   if (!store.list) throw misuse(`${storeNameOf(store)} cannot list its keys: it has no list().`);
 
   for await (const page of inTime(store.list(filter.prefix), configuration.snapshot)) {
     const readAt = Date.now();
     for (const { key: storeKey, state, timeLeft } of page) {
-      const parts = (options.state ?? state) === state && partsOf(storeKey);
+      const parts = (options.state ?? state) === state && parseStoreKey(storeKey);
       if (!parts) continue;
       const { key, process, field } = parts;
       if (!filter.matches(parts)) {

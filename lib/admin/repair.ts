@@ -7,8 +7,7 @@ import { below } from '../engine/step-call.js';
 import type { Claim, StoreEntry } from '../engine/store.js';
 import type { StoreGateway } from '../engine/store-gateway.js';
 import { misuse } from '../errors.js';
-import { HEADER_PROCESS, partsOf } from '../identity/keys.js';
-import { fingerprintOfRoute } from '../identity/route-name.js';
+import { fingerprintOfRoute, HEADER_PROCESS, parseStoreKey } from '../identity/store-key.js';
 import type { ForgetOptions, ResolveOptions } from '../options/on-call.options.js';
 import type { StepIndex } from './step-index.js';
 
@@ -43,7 +42,8 @@ export class Repair {
       ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
       : undefined;
     if (!(await gateway.get(call))) {
-      const isFromHeader = from === 'header' || partsOf(call.storeKey)?.process === HEADER_PROCESS;
+      const isFromHeader =
+        from === 'header' || parseStoreKey(call.storeKey)?.process === HEADER_PROCESS;
       if (route === undefined && isFromHeader) {
         throw misuse(
           "The store does not have this key, and a header's key could be sent to any route. Say which, such as route: 'POST /orders'.",

@@ -1,4 +1,4 @@
-import { subKeyOf } from '../identity/keys.js';
+import { subKeyOf } from '../identity/store-key.js';
 import { untilLapse } from '../time.js';
 import type { Call } from './call.js';
 

@@ -1,4 +1,4 @@
-import { subKeyOf } from '../identity/keys.js';
+import { subKeyOf } from '../identity/store-key.js';
 import type { Call } from './call.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { FailedOperation, Reporter } from '../events/events.js';

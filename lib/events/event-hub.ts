@@ -4,7 +4,7 @@ import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
 import { codeOf, isRefusal, type Refusal } from '../errors.js';
-import { refOf } from '../identity/refs.js';
+import { refOf } from '../identity/store-key.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
 

@@ -4,7 +4,7 @@ import type { Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
 import { CallAttempt } from '../engine/call-attempt.js';
 import { isRefusal } from '../errors.js';
-import { routeName } from '../identity/route-name.js';
+import { routeName } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import type { IdempotentOptions } from '../options/options.js';
 import { afterArrivals } from './arrivals.js';
@@ -13,16 +13,16 @@ import { isTimeoutStatus } from './outcome.js';
 import { PlainContext } from './plain-context.js';
 import { adapterOf } from './platforms/index.js';
 import { ProtectedRequest } from './protected-request.js';
-import { withBodyPreview } from './request/body-preview.js';
+import { withBodyPreview } from './request/unread-body.js';
 import {
   conflictWith,
   protectionOf,
   setProtection,
   type Protection,
 } from './request/protection.js';
-import { hasBody, rawOf, userOf, type HttpRequest } from './request/request.js';
-import { callOfRequest, headerKeyOf, needsProtection } from './request/request-call.js';
-import { splitUrl } from './request/target.js';
+import { hasBody, rawOf, splitUrl, userOf, type HttpRequest } from './request/request.js';
+import { buildRequestCall } from './request/request-call.js';
+import { readHeaderKey, needsProtection } from './request/request-key.js';
 import { isGone } from './response/connection.js';
 import { isFailing } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
@@ -93,13 +93,13 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
   async call(): Promise<Call | undefined> {
     const { request, response } = this.exchange;
     const { key, tenant, scope, fingerprint, maxRequestSize } = this.rules.settings;
-    const headerKey = headerKeyOf(this.rules, request);
+    const headerKey = readHeaderKey(this.rules, request);
     // A sender's key reads the body itself, if it needs to.
     const selectsKey = headerKey === undefined && !this.rules.webhook?.sender;
     const mayReadBody = selectsKey ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
     const inputs = [readable, new PlainContext(readable, response)] as const;
-    return callOfRequest(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
+    return buildRequestCall(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
   }
 
   /** Not the path, which here is any text that a client with no valid key has sent. */

@@ -2,7 +2,8 @@
 import { isIP } from 'node:net';
 import type { Context } from '../engine/call.js';
 import { canonical, isPlainObject } from './fingerprint.js';
-import { idDigest, withoutRepeats, type Id, type Key } from './keys.js';
+import { idDigest } from './store-key.js';
+import { withoutRepeats, type Id, type Key } from './keys.js';
 import {
   CERTIFICATE_HASH,
   CHANGING_COOKIE,

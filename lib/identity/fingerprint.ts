@@ -1,8 +1,6 @@
 import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { misuse, refuse } from '../errors.js';
-import { hasHiddenState } from './hidden-state.js';
-import { membersOf, SparseArray, SparseWriter } from './sparse-array.js';
 
 const MAX_DEPTH = 200;
 
@@ -116,4 +114,103 @@ function incomparable(kind: string): Error {
     `A ${kind} cannot be part of a key, a scope or a fingerprint. ` +
       'Give that option a function that returns plain data, with every promise in it awaited.',
   );
+}
+
+// A form field as short as `qty[30000000]` parses into an array of that length. Nothing here walks its holes.
+
+type Member = readonly [index: number, value: unknown];
+
+/** A whole number as JavaScript writes it. */
+const INDEX = /^(?:0|[1-9]\d*|\d(?:\.\d+)?e\+\d+|Infinity)$/;
+
+/** An array as its length and the members that it has. */
+export class SparseArray {
+  constructor(
+    readonly length: number,
+    readonly members: readonly Member[],
+    /** What is written for a hole. Stored fingerprints have `undefined` in a form, and nothing elsewhere. */
+    readonly hole: '' | 'undefined',
+  ) {}
+}
+
+/** In order. An index that is too large for an array counts too, although the length ignores it. */
+export function membersOf(array: readonly unknown[]): Member[] {
+  return Object.entries(array)
+    .filter(([name]) => INDEX.test(name))
+    .map(([name, value]): Member => [Number(name), value])
+    .sort(([a], [b]) => a - b);
+}
+
+/** Stored fingerprints depend on this number. */
+const SPELT_OUT_HOLES = 100_000;
+
+/**
+ * Writes the sparse arrays of one value. Holes are spelt out, as stored fingerprints have them, up to a
+ * fixed number and one more for each member. A gap that would pass that is written as `<its length>`.
+ */
+export class SparseWriter {
+  private holesLeft = SPELT_OUT_HOLES;
+
+  write({ length, members, hole }: SparseArray, textOf: (member: unknown) => string): string {
+    this.holesLeft += members.length;
+    const pieces: string[] = [];
+    let next = 0;
+    const skipTo = (index: number): void => {
+      if (index > next) pieces.push(this.gap(index - next, hole));
+      next = index + 1;
+    };
+    for (const [index, value] of members) {
+      skipTo(Math.min(index, length));
+      pieces.push(index < length ? textOf(value) : `${index}:${textOf(value)}`);
+    }
+    skipTo(length);
+    // `join` would copy a long gap again at each level of nesting.
+    return `[${pieces.reduce((text, piece, at) => (at === 0 ? piece : `${text},${piece}`), '')}]`;
+  }
+
+  private gap(holes: number, hole: string): string {
+    if (holes > this.holesLeft) return `<${holes}>`;
+    this.holesLeft -= holes;
+    return hole + `,${hole}`.repeat(holes - 1);
+  }
+}
+
+/** A read of a `#private` field, as written or as TypeScript, SWC, Babel and esbuild compile it. */
+const PRIVATE_READ =
+  /\.#[\p{ID_Continue}$]+(?![\p{ID_Continue}$(])|class_?private_?field_?get|__privateGet/iu;
+
+interface Traits {
+  readonly hasPrivateFields: boolean;
+  /** Methods or getters, which may read a closure or a WeakMap. */
+  readonly hasMembers: boolean;
+}
+
+const NO_TRAITS: Traits = { hasPrivateFields: false, hasMembers: false };
+const traitsByPrototype = new WeakMap<object, Traits>();
+
+/** Whether two such objects may differ although their fields are the same. */
+export function hasHiddenState(value: object): boolean {
+  const { hasPrivateFields, hasMembers } = traitsOf(Object.getPrototypeOf(value) as object | null);
+  const shown = Object.keys(value).length;
+  return hasPrivateFields || Reflect.ownKeys(value).length > shown || (shown === 0 && hasMembers);
+}
+
+function traitsOf(prototype: object | null): Traits {
+  const base = prototype && (Object.getPrototypeOf(prototype) as object | null);
+  if (!prototype || !base) return NO_TRAITS;
+  let traits = traitsByPrototype.get(prototype);
+  if (!traits) {
+    const inherited = traitsOf(base);
+    traits = {
+      // No reflection shows a private field, but the class's source does.
+      hasPrivateFields:
+        inherited.hasPrivateFields ||
+        (typeof prototype.constructor === 'function' &&
+          PRIVATE_READ.test(Function.prototype.toString.call(prototype.constructor))),
+      hasMembers:
+        inherited.hasMembers || Reflect.ownKeys(prototype).some((name) => name !== 'constructor'),
+    };
+    traitsByPrototype.set(prototype, traits);
+  }
+  return traits;
 }

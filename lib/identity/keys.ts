@@ -1,12 +1,6 @@
 import { hash } from 'node:crypto';
 import { misuse, refuse } from '../errors.js';
-import { canonical, digest } from './fingerprint.js';
-
-/** The process of keys that come from an HTTP header. No app can name it. */
-export const HEADER_PROCESS = '';
-
-export const MAX_STORE_KEY_LENGTH = 200;
-const ID_DIGEST_LENGTH = 16;
+import { canonical } from './fingerprint.js';
 
 export interface KeyRules {
   readonly keyMaxLength: number;
@@ -135,69 +129,4 @@ export function readId(id: unknown): Id | undefined {
 
 function isAbsent(value: unknown): value is undefined | null | false | '' {
   return value === undefined || value === null || value === false || value === '';
-}
-
-/** Whose key it is. */
-export interface Owner {
-  readonly tenant?: Id;
-  readonly scope?: Id;
-}
-
-/**
- * `scope:process:key` or `tenant.scope:process:key`, then any further parts. The tenant and the scope are
- * hashed, because apps scope by API key. The other parts are escaped, so no two lists of parts meet and no
- * client picks a Cluster slot.
- */
-export function storeKeyOf({ tenant, scope }: Owner, process: string, key: string): string {
-  const owner = (tenant ? `${idDigest(tenant.text)}.` : '') + idDigest(scope?.text);
-  return bounded(`${owner}:${escape(process)}:${escape(key)}`);
-}
-
-export function idDigest(id: string | undefined): string {
-  return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
-}
-
-/** A key below another: a mutation's field, an event's context or a step. */
-export function subKeyOf(storeKey: string, kind: string, name: string): string {
-  return bounded(`${storeKey}:${kind}:${escape(name)}`);
-}
-
-function escape(part: string): string {
-  if (/^[\w.-]*$/.test(part)) return part;
-  return part.replace(/[^\w.-]/g, (unit) => `%${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
-}
-
-function unescape(part: string): string {
-  return part.replace(/%(.{4})/g, (_, unit: string) => String.fromCharCode(parseInt(unit, 16)));
-}
-
-/** What a store key says of itself. One that was shortened to a hash says nothing. */
-export interface KeyParts {
-  /** The tenant and the scope as `idDigest` gives them. */
-  readonly tenant?: string;
-  readonly scope?: string;
-  readonly process?: string;
-  readonly key?: string;
-  readonly field?: string;
-}
-
-const ID = String.raw`[\w-]{${ID_DIGEST_LENGTH}}`;
-const PART = String.raw`(?:[\w.-]|%[\da-f]{4})`;
-const WHOLE_KEY = new RegExp(
-  String.raw`^(?:(${ID})\.)?(${ID})?:(${PART}*):(${PART}+)(?::field:(${PART}+)|(?::for:${ID})+)?$`,
-);
-const SHORTENED_KEY = new RegExp(String.raw`^#[\w-]{43}(?::field:(${PART}+)|(?::for:${ID})+)?$`);
-
-/** Undefined for a step's key, and for text that is no store key. */
-export function partsOf(storeKey: string): KeyParts | undefined {
-  const fieldOf = (field?: string): KeyParts => (field ? { field: unescape(field) } : {});
-  const shortened = SHORTENED_KEY.exec(storeKey);
-  if (shortened) return fieldOf(shortened[1]);
-  const [, tenant = '', scope = '', process = '', key, field] = WHOLE_KEY.exec(storeKey) ?? [];
-  if (key === undefined) return undefined;
-  return { tenant, scope, process: unescape(process), key: unescape(key), ...fieldOf(field) };
-}
-
-function bounded(storeKey: string): string {
-  return storeKey.length > MAX_STORE_KEY_LENGTH ? `#${digest(storeKey)}` : storeKey;
 }

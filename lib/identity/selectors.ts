@@ -7,15 +7,8 @@ import type { CallContext, IdempotentOptions, Selector } from '../options/option
 import type { Settings } from '../options/settings.js';
 import type { Webhook } from '../options/webhook.js';
 import { isPlainObject } from './fingerprint.js';
-import {
-  isMissingKey,
-  readId,
-  readKey,
-  storeKeyOf,
-  type Id,
-  type Key,
-  type Owner,
-} from './keys.js';
+import { isMissingKey, readId, readKey, type Id, type Key } from './keys.js';
+import { storeKeyOf, type Owner } from './store-key.js';
 
 /** What it takes to turn a handler's inputs into a key, a scope and a fingerprint. */
 export interface HandlerRules {

@@ -1,7 +1,7 @@
 import { backoffDelays } from '../time.js';
 import type { Call } from '../engine/call.js';
 import { codeOf, isRefusal, refuse } from '../errors.js';
-import { idDigest, subKeyOf } from '../identity/keys.js';
+import { idDigest, subKeyOf } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { Runtime } from '../runtime.js';

@@ -2,7 +2,7 @@ import { isUtf8 } from 'node:buffer';
 import { isFailedLookup } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { IdempotencyError, isRefusal, refuse } from '../errors.js';
-import { consumerCall, type Consumed, type Sent } from '../identity/consumer-call.js';
+import { consumerCall, type ConsumerInput, type Sent } from './message-call.js';
 import { acceptKey, select, type HandlerRules } from '../identity/selectors.js';
 import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import type { Message } from './message.js';
@@ -15,10 +15,10 @@ const RAN = 'ran a message that it could not deduplicate.';
 export type KeySource = Omit<Message, 'redelivery'>;
 
 /** Reduces a message to a call, or to nothing if it is to run unprotected. */
-export function callOfMessage(
+export function buildMessageCall(
   rules: HandlerRules,
   message: KeySource,
-  consumed: Consumed,
+  consumed: ConsumerInput,
 ): MaybeAsync<Call | undefined> {
   if (!rules.settings.enabled) return undefined;
   if (consumed.kind === 'event') return callOfEvent(rules, message, consumed);
@@ -32,7 +32,7 @@ export function callOfMessage(
 async function callOfEvent(
   declared: HandlerRules,
   message: KeySource,
-  consumed: Consumed,
+  consumed: ConsumerInput,
 ): Promise<Call | undefined> {
   const { name, log, given, settings } = declared;
   const { required = false, onAbandoned = 'retry' } = given;
@@ -66,7 +66,7 @@ export function reportUnprotected({ name, log }: HandlerRules, cause: string): v
 function sentWith(
   rules: HandlerRules,
   message: KeySource,
-  { kind, inputs, pathStart }: Consumed,
+  { kind, inputs, pathStart }: ConsumerInput,
 ): MaybeAsync<Sent | undefined> {
   const { settings, header } = rules;
   const headers = (): Iterable<[string, unknown]> => message.headers?.() ?? [];

@@ -5,7 +5,7 @@ import { isRefusal, misuse } from '../errors.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { Runtime } from '../runtime.js';
 import { deliver } from '../messaging/delivery.js';
-import { callOfMessage } from '../messaging/message-key.js';
+import { buildMessageCall } from '../messaging/message-key.js';
 import type { Caller } from '../messaging/message.js';
 import { spellRefusal } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
@@ -90,7 +90,7 @@ export function callOfRpc(
   message = messageOf(context, handler.isEvent),
 ): MaybeAsync<Call | undefined> {
   const { payload } = message;
-  return callOfMessage(handler, message, {
+  return buildMessageCall(handler, message, {
     kind: message.isAwaited ? 'request' : 'event',
     inputs: [payload, context],
     whole: payload,

@@ -2,11 +2,11 @@ import type { Attempt } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
 import type { Enclosure } from '../engine/enclosure.js';
 import { refuseObservable, type RunningAttempt } from '../engine/work.js';
-import type { Consumed } from '../identity/consumer-call.js';
+import type { ConsumerInput } from '../messaging/message-call.js';
 import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import { jobIn } from '../messaging/consumers/bullmq.js';
 import { deliver } from '../messaging/delivery.js';
-import { callOfMessage, type KeySource } from '../messaging/message-key.js';
+import { buildMessageCall, type KeySource } from '../messaging/message-key.js';
 import type { Ending } from '../messaging/try.js';
 import { enterDecorated } from './app-decorators.js';
 import { attemptIndexOf } from './discovery/declarations.js';
@@ -25,8 +25,8 @@ export async function callMethod(
   const attemptIndex = attemptIndexOf(member);
   const enclose = enterDecorated(handler, args);
   let enclosure: Enclosure | undefined;
-  const callOf = (source: KeySource, consumed: Consumed): MaybeAsync<Call | undefined> =>
-    andThen(callOfMessage(handler, source, { ...consumed, ...jobIn(args) }), (call) =>
+  const callOf = (source: KeySource, consumed: ConsumerInput): MaybeAsync<Call | undefined> =>
+    andThen(buildMessageCall(handler, source, { ...consumed, ...jobIn(args) }), (call) =>
       call && enclose
         ? enclose(call).then((given) => ({ ...call, enclosure: (enclosure = given) }))
         : call,

@@ -1,7 +1,8 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
-import { readScope, subKeyOf } from '../identity/keys.js';
+import { readScope } from '../identity/keys.js';
+import { subKeyOf } from '../identity/store-key.js';
 import {
   acceptKey,
   pickFingerprint,
@@ -10,9 +11,8 @@ import {
   storeKeysOf,
   type HandlerRules,
 } from '../identity/selectors.js';
-import { identifyCaller, type Caller } from '../http/request/caller.js';
-import { comparisonOf } from '../http/request/comparison.js';
-import { parseHeaderKey } from '../http/request/header-key.js';
+import { comparisonOf, identifyCaller, type Caller } from '../http/request/caller.js';
+import { parseHeaderKey } from '../http/request/request-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
 
 interface Path {
@@ -29,7 +29,7 @@ interface GraphqlContext {
 }
 
 /** Reduces a mutation's field to a call, or to nothing if it has no key. */
-export async function callOfMutation(
+export async function buildMutationCall(
   rules: HandlerRules,
   context: ExecutionContext,
 ): Promise<Call | undefined> {

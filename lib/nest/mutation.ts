@@ -11,7 +11,7 @@ import { toGraphqlError } from './graphql-refusal.js';
 import type { StartHandler } from './handler-entry.js';
 import { stateOf } from './internals/call-state.js';
 import { dropAnswer, withAnswer } from './mutation-answer.js';
-import { callOfMutation } from './mutation-call.js';
+import { buildMutationCall } from './mutation-call.js';
 import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
 
@@ -24,7 +24,7 @@ export async function handleMutation(
   let call: Call | undefined;
   try {
     const { settings } = rules;
-    const pending = settings.enabled ? callOfMutation(rules, context) : undefined;
+    const pending = settings.enabled ? buildMutationCall(rules, context) : undefined;
     call = await keepPromise(context, rules, pending);
     const state = stateOf(context) ?? {};
     const run = withAttempt(start, state);

@@ -6,14 +6,14 @@ import type { CallContext } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
 import { protectionOf } from '../http/request/protection.js';
 import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
-import { headerKeyOf, needsProtection } from '../http/request/request-call.js';
+import { readHeaderKey, needsProtection } from '../http/request/request-key.js';
 import { isRead } from '../http/request/unread-body.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';
 import { callOfRpc } from './message.js';
-import { callOfMutation } from './mutation-call.js';
+import { buildMutationCall } from './mutation-call.js';
 import { isSameCall, noteForecast, promisedReplay } from './promised-replays.js';
-import { callOfRoute } from './route-call.js';
+import { buildRouteCall } from './route-call.js';
 
 const CONTEXT_TYPES: Partial<Record<Handler['origin']['source'], string>> = {
   http: 'http',
@@ -73,11 +73,11 @@ export class ReplayForecaster {
   private async callOf(handler: Handler, context: ExecutionContext): Promise<Call | undefined> {
     switch (handler.origin.source) {
       case 'http': {
-        const headerKey = headerKeyOf(handler, context.getArgByIndex(0));
-        return callOfRoute(handler, context, this.application, { headerKey });
+        const headerKey = readHeaderKey(handler, context.getArgByIndex(0));
+        return buildRouteCall(handler, context, this.application, { headerKey });
       }
       case 'graphql':
-        return callOfMutation(handler, context);
+        return buildMutationCall(handler, context);
       default:
         return callOfRpc(handler, context);
     }

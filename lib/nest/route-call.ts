@@ -1,14 +1,13 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Call } from '../engine/call.js';
-import type { HttpRequest } from '../http/request/request.js';
-import { callOfRequest, type CallSpec } from '../http/request/request-call.js';
-import type { Routing } from '../http/request/target.js';
+import type { HttpRequest, Routing } from '../http/request/request.js';
+import { buildRequestCall, type CallSpec } from '../http/request/request-call.js';
 import type { Handler } from './discovery/handler.js';
 import { versionOf } from './internals/container.js';
 
 /** Reduces a request to a call, with what Nest's router knows of it. */
-export function callOfRoute(
+export function buildRouteCall(
   handler: Handler,
   context: ExecutionContext,
   application: ApplicationConfig,
@@ -19,5 +18,5 @@ export function callOfRoute(
     host: handler.isHostBound ? request.hostname : undefined,
     version: versionOf(application, request),
   });
-  return callOfRequest(handler, [request, context], { headerKey, routing, pause });
+  return buildRequestCall(handler, [request, context], { headerKey, routing, pause });
 }

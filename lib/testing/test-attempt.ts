@@ -4,7 +4,7 @@ import { CallAttempt, type Protection, type Transacting } from '../engine/call-a
 import { DONE } from '../engine/record.js';
 import { refuseObservable } from '../engine/work.js';
 import { QuietLog } from '../events/quiet-log.js';
-import { serviceCall } from '../identity/service-call.js';
+import { buildTestCall } from '../service-call.js';
 import { resolveSettings } from '../options/settings.js';
 
 /** Options of `createTestAttempt`. */
@@ -54,7 +54,7 @@ export function createTestAttempt<Tx = unknown>({
 }
 
 function callOf(key: string): Call {
-  return serviceCall(
+  return buildTestCall(
     key,
     resolveSettings('service', [{ keyMaxLength: 0 }]),
     {},

@@ -3,12 +3,9 @@ import { misuse } from '../../errors.js';
 import { isPlainObject } from '../../identity/fingerprint.js';
 import { pickFingerprint, type HandlerRules } from '../../identity/selectors.js';
 import { andThen, type MaybeAsync } from '../../maybe-async.js';
-import { isPreview } from './body-preview.js';
-import { describeFields, describeParts } from './form.js';
-import { hasBody, rawOf, type HttpRequest } from './request.js';
-import { splitUrl } from './target.js';
-import { isRead, peekBody } from './unread-body.js';
-import { describeUploads, uploadsOf } from './uploads.js';
+import { isPreview, isRead, peekBody } from './unread-body.js';
+import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
+import { hasBody, rawOf, splitUrl, type HttpRequest } from './request.js';
 
 /** What is compared of a request, besides its caller. A promise only where a body has to be read first, or the selector is async. */
 export function comparedParts(

@@ -1,11 +1,6 @@
 import type { Call } from '../../engine/call.js';
-import {
-  HEADER_PROCESS,
-  readKey,
-  storeKeyOf,
-  withoutRepeats,
-  type Key,
-} from '../../identity/keys.js';
+import { HEADER_PROCESS, storeKeyOf } from '../../identity/store-key.js';
+import { withoutRepeats, type Key } from '../../identity/keys.js';
 import {
   acceptKey,
   pickTenant,
@@ -14,26 +9,10 @@ import {
   type HandlerRules,
 } from '../../identity/selectors.js';
 import { andThen, isPromise, type MaybeAsync } from '../../maybe-async.js';
-import { identifyCaller } from './caller.js';
-import { comparisonOf } from './comparison.js';
-import { keyOfDelivery } from './delivery-key.js';
+import { comparisonOf, identifyCaller } from './caller.js';
+import { keyOfDelivery } from './request-key.js';
 import { comparedParts } from './fingerprint.js';
-import { parseHeaderKey } from './header-key.js';
-import { userOf, type HttpRequest } from './request.js';
-import { splitUrl, targetOf, type Routing } from './target.js';
-
-/** Whether a request may have a key, or must. Any other passes through untouched. */
-export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
-  if (!settings.enabled || !settings.methods.includes(request.method)) return false;
-  const hasHeader = header !== undefined && request.headers[header] !== undefined;
-  return hasHeader || settings.key !== undefined || settings.required;
-}
-
-/** The checked key from the header. It throws for one that is not usable. */
-export function headerKeyOf(rules: HandlerRules, request: HttpRequest): Key | undefined {
-  const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
-  return sent === undefined ? undefined : readKey(sent, rules.settings);
-}
+import { splitUrl, targetOf, userOf, type HttpRequest, type Routing } from './request.js';
 
 /** What selectors are given. */
 type Inputs = readonly [request: HttpRequest, context: unknown];
@@ -46,7 +25,7 @@ export interface CallSpec {
 }
 
 /** Reduces a request to a call, or to nothing if it has no key. */
-export async function callOfRequest(
+export async function buildRequestCall(
   rules: HandlerRules,
   inputs: Inputs,
   { headerKey, routing, pause }: CallSpec,

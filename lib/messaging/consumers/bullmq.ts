@@ -1,6 +1,6 @@
 // Checked against BullMQ 6.9 and @nestjs/bullmq 12. Neither is imported, since an app may lack them.
 import { IdempotencyError, isRefusal } from '../../errors.js';
-import type { Consumed } from '../../identity/consumer-call.js';
+import type { ConsumerInput } from '../message-call.js';
 import type { Ending } from '../try.js';
 import { passOn, type ConsumerAdapter, type MethodMessage } from './consumer.js';
 
@@ -77,7 +77,7 @@ export function countsStarts(job: unknown): boolean {
 }
 
 /** A job of BullMQ or Bull is an event, whichever method is given it. */
-export function jobIn([first]: unknown[]): Partial<Consumed> | undefined {
+export function jobIn([first]: unknown[]): Partial<ConsumerInput> | undefined {
   const job = Object(first) as Job;
   const { id, name, data, attemptsMade = 0, attemptsStarted = 0 } = job;
   if (typeof job.moveToFailed !== 'function' || typeof name !== 'string') return undefined;

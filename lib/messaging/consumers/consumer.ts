@@ -1,4 +1,4 @@
-import type { Consumed } from '../../identity/consumer-call.js';
+import type { ConsumerInput } from '../message-call.js';
 import type { Message } from '../message.js';
 import type { Ending } from '../try.js';
 
@@ -10,7 +10,7 @@ export interface ConsumerHost {
 }
 
 /** A message of a library that calls a provider's method, and settles by what that returns or throws. */
-export interface MethodMessage extends Message, Pick<Consumed, 'pathStart' | 'former'> {
+export interface MethodMessage extends Message, Pick<ConsumerInput, 'pathStart' | 'former'> {
   /** What `fingerprint: true` compares, without what changes with each delivery. */
   readonly content?: unknown[];
   /** If it was sent with several arguments. */

@@ -1,5 +1,5 @@
 import type { Class } from '../../codecs/codec.js';
-import { routeName } from '../../identity/route-name.js';
+import { routeName } from '../../identity/store-key.js';
 import { IdempotencyConfigError } from '../../options/config.error.js';
 import type { Subject } from '../../options/configuration.js';
 import { refuseIdleOptions, type Target } from '../../options/idle-options.js';

@@ -12,18 +12,10 @@ import {
   tenantIdsOfEvent,
   type Fact,
   type Headers,
-} from './context.js';
-import { canonical, fingerprintOf } from './fingerprint.js';
-import {
-  idDigest,
-  namesNobody,
-  readScope,
-  storeKeyOf,
-  subKeyOf,
-  type Id,
-  type Key,
-  type Owner,
-} from './keys.js';
+} from '../identity/context.js';
+import { canonical, fingerprintOf } from '../identity/fingerprint.js';
+import { idDigest, storeKeyOf, subKeyOf, type Owner } from '../identity/store-key.js';
+import { namesNobody, readScope, type Id, type Key } from '../identity/keys.js';
 import {
   isNothing,
   looksForTenant,
@@ -32,13 +24,13 @@ import {
   refuseIfStrict,
   select,
   type HandlerRules,
-} from './selectors.js';
+} from '../identity/selectors.js';
 
 /** Each more doubles the keys that the retry of a job reads. */
 const MAX_ADDED_IDS = 5;
 
 /** A message or a method call. */
-export interface Consumed {
+export interface ConsumerInput {
   /** A `request` is a message whose sender waits for a reply. A job is an `event`. */
   readonly kind: 'request' | 'event' | 'direct';
   /** What selectors are given. */
@@ -71,7 +63,7 @@ export interface Sent {
 export function consumerCall(
   rules: HandlerRules,
   sent: Sent,
-  consumed: Consumed,
+  consumed: ConsumerInput,
 ): MaybeAsync<Call> {
   const { settings, origin } = rules;
   const envelope = consumed.former?.envelope;
@@ -106,7 +98,7 @@ export function consumerCall(
 function callerFacts(
   rules: HandlerRules,
   { key, headers }: Sent,
-  { kind, whole, pattern }: Consumed,
+  { kind, whole, pattern }: ConsumerInput,
   { tenant, scope }: Owner,
 ): Fact[] {
   const args = kind === 'direct' ? (whole as unknown[]) : [];
@@ -128,7 +120,7 @@ function placeEvent(
   bareKey: string,
   rules: HandlerRules,
   { isBrokersId, headers }: Sent,
-  { payloads = [], pattern, variant, job, former }: Consumed,
+  { payloads = [], pattern, variant, job, former }: ConsumerInput,
   owner: Owner,
 ): Pick<Call, 'storeKey' | 'formerKeys'> & { facts: Fact[] } {
   const byFormerId = former && [storeKeyOf(owner, rules.origin.process, former.id)];
@@ -165,7 +157,7 @@ function subsetsOf(ids: unknown[]): unknown[][] {
 
 function fingerprintOfCall(
   rules: HandlerRules,
-  { kind, inputs, pathStart, whole }: Consumed,
+  { kind, inputs, pathStart, whole }: ConsumerInput,
 ): MaybeAsync<string> {
   const hash = (compared: unknown): string => fingerprintOf([compared]);
   const { fingerprint } = rules.settings;
@@ -179,7 +171,10 @@ function fingerprintOfCall(
 }
 
 /** A consumer may have no credentials to fall back on, so a scope of its own must resolve. */
-function scopeOf(rules: HandlerRules, { inputs, pathStart }: Consumed): MaybeAsync<Id | undefined> {
+function scopeOf(
+  rules: HandlerRules,
+  { inputs, pathStart }: ConsumerInput,
+): MaybeAsync<Id | undefined> {
   const { settings, name, log } = rules;
   if (!settings.scope) return undefined;
   const pick = (): unknown => select(rules, 'scope', inputs, pathStart);

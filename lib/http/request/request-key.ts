@@ -1,11 +1,54 @@
-import { parse as parseForm } from 'node:querystring';
-import { refuse } from '../../errors.js';
-import type { Key } from '../../identity/keys.js';
+import { readKey, withoutRepeats, type Key } from '../../identity/keys.js';
 import { acceptKey, select, type HandlerRules } from '../../identity/selectors.js';
+import type { HttpRequest } from './request.js';
+import { parseItem } from 'structured-headers';
+import { refuse } from '../../errors.js';
+import { parse as parseForm } from 'node:querystring';
 import { fieldsOf, NO_ID, parseJson, type Delivery } from '../../identity/senders.js';
 import { andThen, type MaybeAsync } from '../../maybe-async.js';
-import { FORM_TYPE, mediaTypeOf, withBodyPreview } from './body-preview.js';
-import type { HttpRequest } from './request.js';
+import { FORM_TYPE, mediaTypeOf, withBodyPreview } from './unread-body.js';
+
+/** How Node, fetch and proxies join a header that was sent twice. */
+const JOINT = ', ';
+const QUOTED = /^"(?:\\.|[^"\\])*"$/;
+
+/** The key in a header's value. The IETF draft's `"abc"` and a bare `abc` are one key. */
+export function parseHeaderKey(header: string | string[] | undefined): string | undefined {
+  if (header === undefined) return undefined;
+  const value = withoutRepeats(Array.isArray(header) ? header.join(JOINT) : header);
+  if (!/^[\x20-\x7e]*$/.test(value)) {
+    throw refuse.keyInvalid('has characters that are not printable ASCII');
+  }
+  if (!value.includes(JOINT) || QUOTED.test(value)) return unquote(value);
+
+  const [key = '', ...repeats] = value.split(JOINT).map(withoutRepeats).map(unquote);
+  if (repeats.every((repeat) => repeat === key)) return key;
+  throw refuse.keyInvalid(
+    'was sent twice with different values. A key with a comma and a space needs quotes',
+  );
+}
+
+function unquote(value: string): string {
+  if (!value.startsWith('"')) return value;
+  try {
+    return parseItem(value)[0] as string;
+  } catch {
+    throw refuse.keyInvalid('starts with a quote, but is not a well-formed quoted string');
+  }
+}
+
+/** Whether a request may have a key, or must. Any other passes through untouched. */
+export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
+  if (!settings.enabled || !settings.methods.includes(request.method)) return false;
+  const hasHeader = header !== undefined && request.headers[header] !== undefined;
+  return hasHeader || settings.key !== undefined || settings.required;
+}
+
+/** The checked key from the header. It throws for one that is not usable. */
+export function readHeaderKey(rules: HandlerRules, request: HttpRequest): Key | undefined {
+  const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
+  return sent === undefined ? undefined : readKey(sent, rules.settings);
+}
 
 /** A stream can be previewed only once, and `willReplay` asks before the claim does. */
 const previews = new WeakMap<HttpRequest, MaybeAsync<HttpRequest>>();
