@@ -241,6 +241,21 @@ export const CASES: Record<string, (bench: Bench) => Promise<void>> = {
     is(await race(bench), 'acquired');
   },
 
+  async 'one of many racing completions writes an absent key, and its record is kept'(bench) {
+    const { store, peer, claim } = bench;
+    for (let round = 0; round < 5; round++) {
+      const key = bench.key + round;
+      const stored = await Promise.all(
+        Array.from({ length: RACERS }, (_, index) =>
+          (index % 2 ? store : peer).complete(key, claim(), Buffer.from(`${index}`)),
+        ),
+      );
+      const winners = stored.filter(Boolean).length;
+      equal(winners, 1, `${winners} of ${RACERS} racing completions returned true`);
+      is(await peer.get(key), `completed same ${stored.indexOf(true)}`);
+    }
+  },
+
   async 'a late completion and a takeover never both win'(bench) {
     const rounds = Array.from({ length: 8 }, async (_, round) => {
       const key = bench.key + round;

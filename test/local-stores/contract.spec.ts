@@ -11,7 +11,7 @@ describe('the contract catches', () => {
   const failing = async (connect) =>
     (await contractFailures(connect, 300)).map((text) => text.split(': ')[0]);
 
-  it('a claim that reads and then writes', async () => {
+  it('a claim or a completion that reads and then writes', async () => {
     const cache = new Map();
     const get = (key) => sleep(1, cache.get(key));
     const unlocked = () =>
@@ -20,7 +20,12 @@ describe('the contract catches', () => {
         set: (key, value) => cache.set(key, value),
         delete: (key) => cache.delete(key),
       });
-    expect(await failing(unlocked)).toContain('one of many racing claims acquires an absent key');
+    expect(await failing(unlocked)).toEqual(
+      expect.arrayContaining([
+        'one of many racing claims acquires an absent key',
+        'one of many racing completions writes an absent key, and its record is kept',
+      ]),
+    );
   });
 
   it.each(['renew', 'complete', 'release'])('a %s with no token check', async (method) => {
