@@ -1,11 +1,22 @@
 import { createCipheriv, createDecipheriv, randomBytes } from 'node:crypto';
+import { types } from 'node:util';
 import { refuse } from '../errors.js';
 import { FORMAT_VERSION, KIND, type Envelope } from '../engine/record.js';
 
 const CIPHER = 'aes-256-gcm';
 const MARK = Buffer.of(FORMAT_VERSION, KIND.sealed);
+const KEY_LENGTH = 32;
 const NONCE_LENGTH = 12;
 const TAG_LENGTH = 16;
+
+/** The key's bytes, or undefined if it is not 32 of them. A passphrase is never stretched into one. */
+export function encryptionKey(key: unknown): Buffer | undefined {
+  if (types.isUint8Array(key)) return key.length === KEY_LENGTH ? Buffer.from(key) : undefined;
+  // A secret read from a file ends in a newline.
+  const text = typeof key === 'string' ? key.trim() : '';
+  if (/^[\da-f]{64}$/i.test(text)) return Buffer.from(text, 'hex');
+  return /^[\w+/-]{43}=?$/.test(text) ? Buffer.from(text, 'base64') : undefined;
+}
 
 /** A sealed record is the mark, a nonce, the tag and the ciphertext of an ordinary record. */
 export class Encryption implements Envelope {

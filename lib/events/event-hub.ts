@@ -1,12 +1,19 @@
 import { types } from 'node:util';
 import { Subject } from 'rxjs';
-import { METRICS_HOOKS } from '../options/configuration.js';
 import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
 import { codeOf, isRefusal, type Refusal } from '../errors.js';
 import { refOf } from '../identity/store-key.js';
 import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
 import type { QuietLog } from './quiet-log.js';
+
+const METRICS_HOOKS = {
+  hit: 'onCacheHit',
+  miss: 'onCacheMiss',
+  skip: 'onCacheSkip',
+  contention: 'onLockContention',
+  error: 'onError',
+} as const;
 
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 

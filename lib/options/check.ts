@@ -74,6 +74,11 @@ export function rule(
   };
 }
 
+/** Applies several rules to one option. */
+export function inOrder(...rules: Rule[]): Rule {
+  return (value, name, place) => rules.forEach((each) => each(value, name, place));
+}
+
 /** The rules that many options share. */
 export const is = {
   anything: (): void => undefined,
@@ -90,7 +95,25 @@ export const is = {
     ),
   function: (example: string): Rule =>
     rule((value) => typeof value === 'function', `Write a function, such as ${example}.`),
+  listOf: (isItem: (item: unknown) => boolean, least: number, fix: string): Rule =>
+    rule((value) => Array.isArray(value) && value.length >= least && value.every(isItem), fix),
+  objectOf:
+    (rules: Readonly<Record<string, Rule>>): Rule =>
+    (value, name, { handler }) =>
+      checkFields(rules, value, { handler, parent: name }),
+  withMethods: (methods: string[], fix: string): Rule =>
+    rule(
+      (value) => missingMethods(value, methods) === '',
+      (value) => `It lacks ${missingMethods(value, methods)}. ${fix}`,
+    ),
 };
+
+function missingMethods(value: unknown, methods: string[]): string {
+  return methods
+    .filter((name) => typeof Reflect.get(Object(value), name) !== 'function')
+    .map((name) => `${name}()`)
+    .join(', ');
+}
 
 function optionError(
   name: string | undefined,
@@ -109,10 +132,10 @@ function optionError(
 }
 
 function unknownNameAdvice(name: string, names: string[]): string {
-  const nearest =
-    names.find((known) => known.toLowerCase() === name.toLowerCase()) ?? closest(name, names);
-  return distance(name.toLowerCase(), nearest.toLowerCase()) <= Math.max(2, name.length / 3)
-    ? `There is no such option. Write "${nearest}".`
+  const lowerCase = names.map((known) => known.toLowerCase());
+  const nearest = closest(name.toLowerCase(), lowerCase);
+  return distance(name.toLowerCase(), nearest) <= Math.max(2, name.length / 3)
+    ? `There is no such option. Write "${names[lowerCase.indexOf(nearest)]}".`
     : `There is no such option. Write one of: ${names.join(', ')}.`;
 }
 

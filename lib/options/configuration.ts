@@ -1,40 +1,29 @@
 import type { Origin } from '../engine/call.js';
-import type { HoldLimits } from '../engine/holds.js';
-import {
-  isTransactional,
-  storeNameOf,
-  type IdempotencyStore,
-  type StoreInfo,
-} from '../engine/store.js';
+import { isTransactional, storeNameOf, type IdempotencyStore } from '../engine/store.js';
 import { IdempotencyConfigError } from './config.error.js';
-import { toMilliseconds } from './duration.js';
-import type { IdempotencyOptions, IdempotentOptions, Selector } from './options.js';
+import type { OptionTarget } from './option-table.js';
+import type { IdempotencyOptions, IdempotentOptions, LookupOptions } from './options.js';
 import {
-  isCacheableByDefault,
+  checkOptions,
   merge,
+  refuseIdleOptions,
+  resolveModuleSettings,
   resolveSettings,
+  type ModuleSettings,
   type Settings,
-  type Traits,
 } from './settings.js';
-import { snapshotOf, type ConfigSnapshot } from './snapshot.js';
+import { takeSnapshot, type ConfigSnapshot } from './snapshot.js';
 import { enforce } from './validators.js';
-
-export const METRICS_HOOKS = {
-  hit: 'onCacheHit',
-  miss: 'onCacheMiss',
-  skip: 'onCacheSkip',
-  contention: 'onLockContention',
-  error: 'onError',
-} as const;
 
 export interface Resolved {
   readonly settings: Settings;
+  /** The options that the app wrote, merged, and with no defaults. */
   readonly given: IdempotentOptions;
   readonly snapshot: ConfigSnapshot;
 }
 
 /** The handler that options are resolved for. */
-export interface Subject extends Traits {
+export interface Subject extends Omit<OptionTarget, 'source'> {
   readonly name?: string;
   readonly defaultProcess?: string;
 }
@@ -43,111 +32,97 @@ export interface Subject extends Traits {
 export class Configuration {
   readonly replayHeader: string;
   readonly storeTimeout: number;
-  readonly holdLimits: HoldLimits;
+  readonly holdLimits: { readonly time: number; readonly messages: number };
   readonly snapshot: ConfigSnapshot;
+  private readonly module: ModuleSettings;
+  private readonly inherited: InheritedOptions;
 
   constructor(
     readonly options: IdempotencyOptions,
     private readonly store: IdempotencyStore,
   ) {
-    this.replayHeader = options.replayHeader ?? 'Idempotency-Replayed';
-    this.storeTimeout = toMilliseconds(options.storeTimeout ?? '2s');
-    this.holdLimits = {
-      time: toMilliseconds(options.maxHoldTime ?? '10m'),
-      messages: options.maxHeldMessages ?? 10_000,
-    };
+    this.module = resolveModuleSettings(options);
+    this.inherited = inheritedOptions(options);
+    this.replayHeader = this.module.replayHeader;
+    this.storeTimeout = this.module.storeTimeout;
+    this.holdLimits = { time: this.module.maxHoldTime, messages: this.module.maxHeldMessages };
     this.snapshot = this.resolve('http', [], { hasWaitingSender: true }).snapshot;
   }
 
-  /** Lays checked options over the module's, and runs the app's validators on the result. */
+  /** Lays a handler's checked options over the module's, and runs the app's validators on the result. */
   resolve(source: Origin['source'], layers: IdempotentOptions[], subject: Subject = {}): Resolved {
-    // What it picks from a request, it would not find elsewhere, and all calls would look the same.
-    const picksFromRequest = source !== 'http' && typeof this.options.fingerprint !== 'boolean';
-    const base = {
-      ...this.options,
-      ...(picksFromRequest && { fingerprint: undefined }),
-      // On a call, `false` says that its effect is outside the database. A module cannot know that of all calls.
-      transactional: this.options.transactional || undefined,
-    };
-    const settings = resolveSettings(source, [base, ...layers], subject);
-    if (settings.transactional) this.checkTransactional(settings, subject.name);
-    if (settings.enabled) this.checkDefaultStore();
-    const snapshot = this.describe(settings, subject);
-    enforce(this.options.validators ?? [], snapshot);
-    return { settings, given: merge([base, ...layers]), snapshot };
+    const all = [source === 'http' ? this.inherited.onRoutes : this.inherited.elsewhere, ...layers];
+    const settings = resolveSettings(source, all, subject);
+    this.checkStore(settings, subject.name);
+    const snapshot = takeSnapshot(this.store, this.module, settings, subject);
+    enforce(this.module.validators, snapshot);
+    return { settings, given: merge(all), snapshot };
   }
 
-  private checkDefaultStore(): void {
-    const isDefault = !this.options.store && storeNameOf(this.store) === 'MemoryStore';
-    if (!isDefault || process.env.NODE_ENV !== 'production') return;
-    const fix =
-      'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
-      'In production, write a RedisStore or a PostgresStore, or store: new MemoryStore() if this is intended.';
-    throw new IdempotencyConfigError('INVALID_OPTION', { option: 'store', value: undefined, fix });
+  /** The same for a call of a service method, whose options have not been checked yet. */
+  resolveCall(
+    level: 'execute' | 'lookup' | 'resolve' | 'forget',
+    options: LookupOptions,
+  ): Settings {
+    checkOptions(level, options);
+    // The hooks are read by name, since they may be methods of a class.
+    const { process = 'default', recordIf, onReplay } = options;
+    const own = merge([options, { process, recordIf, onReplay }]) as IdempotentOptions;
+    // The call's tenant, scope and fingerprint are values, so they must not be taken for selectors.
+    Object.assign(own, { tenant: undefined, scope: false, fingerprint: false });
+    const settings = resolveSettings('service', [this.inherited.elsewhere, own]);
+    this.checkStore(settings);
+    const { validators } = this.module;
+    if (validators.length > 0) enforce(validators, takeSnapshot(this.store, this.module, settings));
+
+    // A lookup is often given the options of the call that it looks for, so they may be idle there.
+    if (level === 'execute') {
+      if (options.process === undefined) throw missingProcess();
+      refuseIdleOptions(options, `a service call of ${process}`, [{ source: 'service', settings }]);
+    }
+    return settings;
   }
 
-  private checkTransactional({ enabled }: Settings, handler?: string): void {
-    const { store } = this;
+  /** Throws if the store cannot do what the settings ask for. */
+  private checkStore({ enabled, transactional }: Settings, handler?: string): void {
+    const { store, options } = this;
     // A disabled handler writes no record, so it needs only a way to open the transaction.
-    if (isTransactional(store) || (!enabled && this.options.transactions?.run)) return;
-    const fix = `${storeNameOf(store)} cannot join a transaction. Use a store in your database, such as PostgresStore.`;
-    throw new IdempotencyConfigError('INVALID_OPTION', {
-      option: 'transactional',
-      value: true,
-      handler,
-      fix,
-    });
-  }
-
-  private describe(settings: Settings, { name: handler, defaultProcess }: Subject): ConfigSnapshot {
-    const { routes = 'decorated', codec, encryption, metrics, onError, validators } = this.options;
-    const { transactions } = this.options;
-    const { wait } = settings;
-    return snapshotOf({
-      handler,
-      store: infoOf(this.store),
-      routes,
-      ...settings,
-      transactional: settings.transactional ?? false,
-      transactions: (['run', 'current'] as const).filter(
-        (name) => transactions?.[name] !== undefined,
-      ),
-      key: label(settings.key),
-      process: settings.process ?? defaultProcess,
-      tenant: settings.tenant && 'function',
-      scope: label(settings.scope ?? 'default'),
-      fingerprint: label(settings.fingerprint),
-      cacheable: settings.cacheable === isCacheableByDefault ? 'default' : 'function',
-      recordIf: settings.recordIf && 'function',
-      onReplay: settings.onReplay && 'function',
-      wait: { ...wait, retries: Number.isFinite(wait.retries) ? wait.retries : undefined },
-      type: settings.type?.name,
-      replayHeader: this.replayHeader,
-      documentationUrl: this.options.documentationUrl,
-      storeTimeout: this.storeTimeout,
-      maxHoldTime: this.holdLimits.time,
-      maxHeldMessages: this.holdLimits.messages,
-      codec: codec ? (codec.name ?? 'custom') : 'json',
-      encryption: encryption
-        ? { keys: encryption.keys.length, plaintext: encryption.plaintext ?? 'refuse' }
-        : false,
-      hooks: [
-        ...Object.values(METRICS_HOOKS)
-          .filter((name) => metrics?.[name] !== undefined)
-          .map((name) => `metrics.${name}`),
-        ...(onError ? ['onError'] : []),
-      ],
-      validators: validators?.length ?? 0,
-    });
+    if (transactional && !isTransactional(store) && (enabled || !options.transactions?.run)) {
+      const fix = `${storeNameOf(store)} cannot join a transaction. Use a store in your database, such as PostgresStore.`;
+      const fault = { option: 'transactional', value: true, handler, fix };
+      throw new IdempotencyConfigError('INVALID_OPTION', fault);
+    }
+    const isDefault = !options.store && storeNameOf(store) === 'MemoryStore';
+    if (enabled && isDefault && process.env.NODE_ENV === 'production') {
+      const fix =
+        'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
+        'In production, write a RedisStore or a PostgresStore, or store: new MemoryStore() if this is intended.';
+      throw new IdempotencyConfigError('INVALID_OPTION', {
+        option: 'store',
+        value: undefined,
+        fix,
+      });
+    }
   }
 }
 
-function label<T>(option: T | Selector): T | 'function' {
-  return typeof option === 'function' ? 'function' : option;
+/** The module's options, without those that would be wrong on a handler or a call. */
+interface InheritedOptions {
+  readonly onRoutes: IdempotentOptions;
+  readonly elsewhere: IdempotentOptions;
 }
 
-/** A store that says nothing of itself is taken to keep the contract across processes. */
-function infoOf(store: IdempotencyStore): StoreInfo {
-  const { shared = true, atomic = true, prefix } = store.info ?? {};
-  return { type: storeNameOf(store), shared, atomic, prefix };
+function inheritedOptions(options: IdempotencyOptions): InheritedOptions {
+  // On a call, `false` says that its effect is outside the database. A module cannot know that of all calls.
+  const onRoutes = { ...options, transactional: options.transactional || undefined };
+  // The module's selector reads a request. In a message it would find nothing, so all would look the same.
+  const fingerprint = typeof options.fingerprint === 'boolean' ? options.fingerprint : undefined;
+  return { onRoutes, elsewhere: { ...onRoutes, fingerprint } };
+}
+
+function missingProcess(): IdempotencyConfigError {
+  const fix =
+    "Two operations with no name would replay each other's results. Write one, such as process: 'refund'. " +
+    "If this call has live keys, keep them with process: 'default'.";
+  return new IdempotencyConfigError('INVALID_OPTION', { option: 'process', value: undefined, fix });
 }

@@ -1,111 +1,118 @@
-import type { Backoff } from '../time.js';
-import type { Origin, Policy } from '../engine/call.js';
-import type { KeyRules } from '../identity/keys.js';
-import type { Class } from '../codecs/codec.js';
-import type { Hooks } from '../engine/hooks.js';
-import { toMilliseconds } from './duration.js';
-import type { IdempotentOptions, Selector, TenantSelector, WaitOptions } from './options.js';
+// The loops over the table of options: checking, defaults, and options that have no effect.
+import type { Origin } from '../engine/call.js';
+import { checkFields, type Rule } from './check.js';
+import { IdempotencyConfigError } from './config.error.js';
+import {
+  HANDLER,
+  HANDLER_ROWS,
+  LEVELS,
+  MODULE_ONLY,
+  MODULE_ROWS,
+  type OptionRow,
+  type OptionTarget,
+} from './option-table.js';
+import type { IdempotencyOptions, IdempotentOptions } from './options.js';
 
-/** The options in effect for one handler or service call, with every default filled in. */
-export interface Settings extends Policy, KeyRules, Hooks {
-  readonly strict: boolean;
-  readonly transactional?: boolean;
-  readonly header: string | false;
-  readonly methods: readonly string[];
-  readonly required: boolean;
-  readonly key?: string | Selector;
-  readonly process?: string;
-  readonly tenant?: TenantSelector | false;
-  /** Undefined for the default. */
-  readonly scope?: string | Selector | false;
-  readonly fingerprint: string | Selector | boolean;
-  readonly cacheable: (status: number) => boolean;
-  readonly maxRequestSize: number;
-  readonly type?: Class;
+export { isCacheableByDefault } from './option-table.js';
+
+/** A setting has the type that its row parses to, or else its option's. With no default, it may be undefined. */
+type SettingsFor<Rows, Options> = {
+  readonly [Name in keyof Rows & keyof Options]: Rows[Name] extends {
+    parse: (value: never) => infer Parsed;
+  }
+    ? Parsed
+    : Rows[Name] extends { default: unknown } | { defaultFor: unknown }
+      ? NonNullable<Options[Name]>
+      : Options[Name];
+};
+
+/** The options in effect for one handler or service call, with defaults filled in and durations in milliseconds. */
+export type Settings = SettingsFor<typeof HANDLER, IdempotentOptions>;
+
+/** The same for the options that only the module takes. */
+export type ModuleSettings = SettingsFor<typeof MODULE_ONLY, IdempotencyOptions>;
+
+/** Where options were written, such as on a handler or on a call of `forget`. */
+export type Level = keyof typeof LEVELS;
+
+const HANDLER_DEFAULTS = Object.fromEntries(HANDLER_ROWS.map(([name, row]) => [name, row.default]));
+
+const RULES = Object.fromEntries(
+  Object.entries(LEVELS).map(([level, table]) => [
+    level,
+    Object.fromEntries(Object.entries<OptionRow>(table).map(([name, row]) => [name, row.check])),
+  ]),
+) as Record<Level, Record<string, Rule>>;
+
+/** Throws an `IdempotencyConfigError` for the first option that is wrong, or that this level does not take. */
+export function checkOptions(level: Level, options: unknown, handler?: string): void {
+  // `list` takes filters, which no other place would take in its stead.
+  const elsewhere = level === 'list' ? undefined : whereItBelongs;
+  checkFields(RULES[level], options, { handler, elsewhere });
 }
 
-/** What a handler's place says of its defaults. */
-export interface Traits {
-  /** A sender waits for its answer, and can act on a refusal. Not so for an event, a job or a webhook. */
-  readonly hasWaitingSender?: boolean;
-  /** A queue calls it, so a refusal may lose its message. */
-  readonly takesEvents?: boolean;
-  /** It is given its attempt, and so has the means to run again safely. */
-  readonly takesAttempt?: boolean;
+function whereItBelongs(name: string): string | undefined {
+  if (Object.hasOwn(LEVELS.module, name)) return 'Write it in IdempotencyModule.forRoot() instead.';
+  if (Object.hasOwn(LEVELS.handler, name)) return 'Write it in @Idempotent() instead.';
+  return undefined;
 }
 
-const TRY_AGAIN = new Set([408, 412, 425, 428, 429]);
-const MEBIBYTE = 1024 * 1024;
-const DEFAULT_WAIT = { retries: 5, interval: 100, multiplier: 2 };
-
-export function isCacheableByDefault(status: number): boolean {
-  return status < 500 && !TRY_AGAIN.has(status);
-}
-
-/** Later layers win, field by field. The layers have been checked. */
+/** Merges checked options, of which later ones win, and fills in the defaults. */
 export function resolveSettings(
   source: Origin['source'],
   layers: readonly IdempotentOptions[],
-  { hasWaitingSender, takesEvents, takesAttempt }: Traits = {},
+  traits: Omit<OptionTarget, 'source'> = {},
 ): Settings {
-  const options = merge(layers);
-  const hasClientWaiting = source === 'http' || source === 'graphql';
-  const lease = toMilliseconds(options.lease ?? '30s');
-  const waits = layers.flatMap((layer) => layer.wait ?? []);
-  const isConsumer = source === 'message' || source === 'method';
-
-  const refusesRerun = hasWaitingSender && !takesAttempt && !options.transactional;
-  return {
-    enabled: options.enabled ?? true,
-    strict: options.strict ?? false,
-    transactional: options.transactional,
-    header: options.header ?? 'Idempotency-Key',
-    methods: (options.methods ?? ['POST', 'PUT', 'PATCH', 'DELETE']).map((method) =>
-      method.trim().toUpperCase(),
-    ),
-    required: options.required ?? (options.key !== undefined && !takesEvents),
-    key: options.key,
-    process: options.process,
-    keyMaxLength: options.keyMaxLength ?? 255,
-    hashKey: options.hashKey ?? false,
-    tenant: options.tenant,
-    scope: options.scope,
-    fingerprint: options.fingerprint ?? hasClientWaiting,
-    ttl: toMilliseconds(options.ttl ?? '24h'),
-    lease,
-    maxRunTime: toMilliseconds(options.maxRunTime ?? '1h'),
-    cacheable: options.cacheable ?? isCacheableByDefault,
-    onConflict: options.onConflict ?? (hasClientWaiting ? 'reject' : 'wait'),
-    wait: isConsumer && waits.length === 0 ? outlast(lease) : backoff(merge(waits)),
-    retryAfter: toMilliseconds(options.retryAfter ?? '1s'),
-    onAbandoned: options.onAbandoned ?? (refusesRerun ? 'reject' : 'retry'),
-    onStoreError: options.onStoreError ?? 'reject',
-    maxResponseSize: options.maxResponseSize ?? MEBIBYTE,
-    maxRequestSize: options.maxRequestSize ?? 10 * MEBIBYTE,
-    type: options.type,
-    ...hooksOf(options),
-  };
+  const given = merge(layers);
+  // A handler may set `wait.retries`, and keep the module's `wait.interval`.
+  given.wait &&= merge(layers.map(({ wait = {} }) => wait));
+  const target = { source, ...traits };
+  const settings: Record<string, unknown> = { ...HANDLER_DEFAULTS };
+  for (const [name, row] of HANDLER_ROWS) {
+    const value = given[name as keyof IdempotentOptions];
+    if (value !== undefined) settings[name] = parse(row, value);
+    else if (row.defaultFor) settings[name] = row.defaultFor(target, given);
+  }
+  return settings as Settings;
 }
 
-export function hooksOf({ recordIf, onReplay }: Hooks): Hooks {
-  return { recordIf, onReplay };
+export function resolveModuleSettings(options: IdempotencyOptions): ModuleSettings {
+  const settings = MODULE_ROWS.map(([name, row]) => {
+    const value: unknown = Reflect.get(options, name);
+    return [name, value === undefined ? row.default : parse(row, value)];
+  });
+  return Object.fromEntries(settings) as ModuleSettings;
 }
 
-function backoff(wait: WaitOptions): Backoff {
-  return {
-    retries: wait.retries ?? DEFAULT_WAIT.retries,
-    interval: toMilliseconds(wait.interval ?? DEFAULT_WAIT.interval),
-    multiplier: wait.multiplier ?? DEFAULT_WAIT.multiplier,
-  };
+function parse(row: OptionRow, value: unknown): unknown {
+  return row.parse ? row.parse(value as never) : value;
 }
 
-/** A redelivery must outlast the claim of the dead worker that caused it. */
-function outlast(lease: number): Backoff {
-  return { ...DEFAULT_WAIT, retries: Infinity, maxInterval: 2000, maxTotal: lease };
-}
-
-/** Unlike a spread, `undefined` erases nothing. */
+/** Later layers win, field by field. Unlike in a spread, `undefined` erases nothing. */
 export function merge<T extends object>(layers: readonly T[]): T {
-  const entries = layers.flatMap((layer) => Object.entries(layer));
-  return Object.fromEntries(entries.filter(([, value]) => value !== undefined)) as T;
+  const merged = {} as T;
+  for (const layer of layers) {
+    for (const name of Object.keys(layer) as (keyof T)[]) {
+      if (layer[name] !== undefined) merged[name] = layer[name];
+    }
+  }
+  return merged;
+}
+
+/** A handler or a service call, with the settings in effect on it. */
+export interface Target extends OptionTarget {
+  readonly settings: Settings;
+}
+
+/** Throws for an option that has no effect on any of the targets, since its author counts on it. */
+export function refuseIdleOptions(options: object, handler: string, targets: Target[]): void {
+  const rows: Partial<Record<string, OptionRow>> = HANDLER;
+  for (const [option, value] of Object.entries(options) as [string, unknown][]) {
+    const whyIdle = rows[option]?.whyIdle;
+    if (!whyIdle || value === undefined) continue;
+    const reasons = targets.map((target) => whyIdle(target, target.settings));
+    if (!reasons[0] || !reasons.every(Boolean)) continue;
+    const fix = `It has no effect here, since ${reasons[0]}. Remove it.`;
+    throw new IdempotencyConfigError('INVALID_OPTION', { option, value, handler, fix });
+  }
 }

@@ -1,38 +1,35 @@
-import type { StoreInfo } from '../engine/store.js';
-import { formatDuration } from './duration.js';
+import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
+import { formatDuration, toMilliseconds, type Duration } from './duration.js';
+import { HANDLER_ROWS, METRICS, MODULE_ROWS, type OptionRow } from './option-table.js';
+import type { IdempotencyOptions, MetricsHooks } from './options.js';
+import type { ModuleSettings, Settings } from './settings.js';
 
 /** Every option in effect, as data. Durations are milliseconds, and a function is `'function'`. */
-export interface ConfigData {
+export type ConfigData = {
+  // An option of the module that is plain data, and has a default, needs no line of its own below.
+  readonly [
+    Name in keyof Omit<IdempotencyOptions, 'documentationUrl'> as IdempotencyOptions[Name] extends
+      string | number | boolean | readonly string[] | undefined
+      ? Name
+      : never
+  ]-?: Duration extends IdempotencyOptions[Name] ? number : IdempotencyOptions[Name];
+} & {
   /** `Class.method`, in a handler's snapshot. */
   readonly handler?: string;
   readonly store: StoreInfo;
-  readonly routes: 'decorated' | 'all';
-  readonly enabled: boolean;
-  readonly strict: boolean;
-  readonly transactional: boolean;
   /** Which of `run` and `current` are set. */
   readonly transactions: readonly string[];
-  readonly header: string | false;
-  readonly replayHeader: string;
   readonly documentationUrl?: string;
-  readonly methods: readonly string[];
   readonly key?: string;
   readonly process?: string;
-  readonly required: boolean;
-  readonly keyMaxLength: number;
-  readonly hashKey: boolean;
   /** `false` where the module's is turned off. */
   readonly tenant?: 'function' | false;
   /** `'default'`, a path, `'function'` or `false`. */
   readonly scope: string | false;
   readonly fingerprint: string | boolean;
-  readonly ttl: number;
-  readonly lease: number;
-  readonly maxRunTime: number;
   readonly cacheable: 'default' | 'function';
   readonly recordIf?: 'function';
   readonly onReplay?: 'function';
-  readonly onConflict: 'reject' | 'wait';
   /** A consumer's default has no `retries`, and ends after `maxTotal` instead. */
   readonly wait: {
     readonly retries?: number;
@@ -41,14 +38,6 @@ export interface ConfigData {
     readonly maxInterval?: number;
     readonly maxTotal?: number;
   };
-  readonly retryAfter: number;
-  readonly onAbandoned: 'retry' | 'reject';
-  readonly onStoreError: 'reject' | 'proceed';
-  readonly storeTimeout: number;
-  readonly maxHoldTime: number;
-  readonly maxHeldMessages: number;
-  readonly maxResponseSize: number;
-  readonly maxRequestSize: number;
   /** The class's name. */
   readonly type?: string;
   readonly codec: string;
@@ -58,7 +47,7 @@ export interface ConfigData {
   readonly hooks: readonly string[];
   /** How many validators there are. */
   readonly validators: number;
-}
+};
 
 /**
  * A frozen `ConfigData` that can be printed. `toJSON()` and `toString()` write durations as text,
@@ -86,32 +75,63 @@ export interface ConfigDiff {
   toString(): string;
 }
 
+/** The settings that are milliseconds: each option that is parsed as a duration, and those inside `wait`. */
 const DURATIONS = new Set([
-  'ttl',
-  'lease',
-  'maxRunTime',
-  'retryAfter',
-  'storeTimeout',
-  'maxHoldTime',
+  ...[...MODULE_ROWS, ...HANDLER_ROWS].flatMap(([name, { parse }]) =>
+    parse === toMilliseconds ? name : [],
+  ),
   'interval',
   'maxInterval',
   'maxTotal',
 ]);
 
-export function snapshotOf(data: ConfigData): ConfigSnapshot {
-  const text = JSON.stringify(data, (name, value: unknown) =>
-    DURATIONS.has(name) && typeof value === 'number' ? formatDuration(value) : value,
-  );
-  const toJSON = (): Record<string, unknown> => JSON.parse(text) as Record<string, unknown>;
+/** Shows each setting as its row in the table says, and leaves out those that are not set. */
+export function takeSnapshot(
+  store: IdempotencyStore,
+  module: ModuleSettings,
+  settings: Settings,
+  handler: { readonly name?: string; readonly defaultProcess?: string } = {},
+): ConfigSnapshot {
+  const snapshot: Record<string, unknown> = {};
+  const add = (name: string, value: unknown): void => {
+    if (value === undefined) return;
+    snapshot[name] = typeof value === 'function' ? 'function' : Object.freeze(value);
+  };
+  const addRows = (rows: [string, OptionRow][], values: Record<string, unknown>): void => {
+    for (const [name, { show }] of rows)
+      add(name, show ? show(values[name] as never) : values[name]);
+  };
+  add('handler', handler.name);
+  add('store', describeStore(store));
+  addRows(HANDLER_ROWS, settings);
+  add('process', settings.process ?? handler.defaultProcess);
+  addRows(MODULE_ROWS, module);
+  add('hooks', listHooks(module));
+
+  const toJSON = (): Record<string, unknown> => {
+    const text = JSON.stringify({ ...snapshot }, (name, value: unknown) =>
+      DURATIONS.has(name) && typeof value === 'number' ? formatDuration(value) : value,
+    );
+    return JSON.parse(text) as Record<string, unknown>;
+  };
   const toString = (): string =>
     Array.from(flatten(toJSON()), ([option, value]) => `${option}: ${show(value)}`).join('\n');
-  // A deep copy without the options that are unset, frozen at each level.
-  const copy = JSON.parse(JSON.stringify(data), (name, value: unknown) =>
-    name === '' ? value : Object.freeze(value),
-  ) as ConfigSnapshot;
-  return Object.freeze(
-    Object.defineProperties(copy, { toJSON: { value: toJSON }, toString: { value: toString } }),
-  );
+  Object.defineProperties(snapshot, { toJSON: { value: toJSON }, toString: { value: toString } });
+  return Object.freeze(snapshot) as unknown as ConfigSnapshot;
+}
+
+/** A store that says nothing of itself is taken to keep the contract across processes. */
+function describeStore(store: IdempotencyStore): StoreInfo {
+  const { shared = true, atomic = true, prefix } = store.info ?? {};
+  const info = { type: storeNameOf(store), shared, atomic };
+  return prefix === undefined ? info : { ...info, prefix };
+}
+
+function listHooks({ metrics, onError }: ModuleSettings): string[] {
+  const hooks = (Object.keys(METRICS) as (keyof MetricsHooks)[])
+    .filter((hook) => metrics?.[hook] !== undefined)
+    .map((hook) => `metrics.${hook}`);
+  return onError ? [...hooks, 'onError'] : hooks;
 }
 
 /**
@@ -130,7 +150,7 @@ export function diffConfig(
 ): ConfigDiff {
   const [before, after] = [a, b].map((config) =>
     flatten(JSON.parse(JSON.stringify(config)) as object),
-  ) as [Options, Options];
+  ) as [FlatConfig, FlatConfig];
   const changes = [...new Set([...before.keys(), ...after.keys()])]
     .map((option) => ({ option, from: before.get(option), to: after.get(option) }))
     .filter(({ from, to }) => JSON.stringify(from) !== JSON.stringify(to));
@@ -142,9 +162,10 @@ export function diffConfig(
   };
 }
 
-type Options = Map<string, unknown>;
+/** The values by their dotted paths. */
+type FlatConfig = Map<string, unknown>;
 
-function flatten(config: object, prefix = ''): Options {
+function flatten(config: object, prefix = ''): FlatConfig {
   return new Map(
     Object.entries(config).flatMap(([name, value]: [string, unknown]) =>
       typeof value === 'object' && value !== null && !Array.isArray(value)
