@@ -1,101 +1,95 @@
-import type { Call, Origin, Policy } from './engine/call.js';
+// The call of a method of IdempotencyService. Its tenant, scope and fingerprint are values, and not selectors.
+import type { Call, Origin } from './engine/call.js';
 import { misuse, refuse } from './errors.js';
-import { andThen, type MaybeAsync } from './maybe-async.js';
-import type { LookupOptions } from './options/options.js';
-import type { Settings } from './options/settings.js';
-import { contextOf, shapeFacts } from './identity/context.js';
+import { buildCall, type Part } from './identity/build-call.js';
 import { fingerprintOf } from './identity/fingerprint.js';
+import { readKey, readScope, type Id } from './identity/keys.js';
+import { acceptTenant, tenantPart, type CallRules } from './identity/selectors.js';
 import {
+  buildStoreKey,
   createKeyFilter,
   HEADER_PROCESS,
   parseStoreKey,
   refOf,
-  storeKeyIn,
-  storeKeyOf,
+  storeKeyOfRef,
   subKeyOf,
 } from './identity/store-key.js';
-import { readKey, readScope, type Id } from './identity/keys.js';
-import {
-  acceptTenant,
-  pickTenant,
-  type CallerRules,
-  type HandlerRules,
-} from './identity/selectors.js';
+import type { LookupOptions } from './options/options.js';
+import type { Settings } from './options/settings.js';
 
-/** Reduces the arguments of a service method to a call. Its tenant, scope and fingerprint are values. */
-export function buildServiceCall(
-  given: unknown,
+export async function buildServiceCall(
+  givenKey: unknown,
   settings: Settings,
   options: LookupOptions,
-  log: HandlerRules['log'],
-): MaybeAsync<Call> {
-  const { from, field, fingerprint: compared = false } = options;
-  if (from === 'ref') return refCall(given, settings, options);
+  log: CallRules['log'],
+): Promise<Call> {
+  const { from, field } = options;
+  if (from === 'ref') return buildRefCall(givenKey, settings, options);
   const origin = serviceOrigin(options);
   const rules = { name: origin.process, origin, settings, log };
-  const key = readKey(given, settings).text;
-  const scope = scopeOf(options);
-  if (compared === true) {
-    throw misuse(
-      'fingerprint: true compares nothing in a service call. Give the data itself, such as the order.',
-    );
-  }
-  const fingerprint = compared === false ? '' : fingerprintOf([compared]);
-  const process = from === 'header' ? HEADER_PROCESS : origin.process;
-  return andThen(tenantOf(options, rules), (tenant) => {
-    const storeKey = storeKeyOf({ tenant, scope }, process, key);
-    return {
-      key,
-      storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field),
-      fingerprint,
-      context: contextOf(shapeFacts(tenant, scope)),
-      policy: settings,
-      origin,
-    };
+  const key = readKey(givenKey, settings);
+  const scope = readGivenScope(options);
+  const fingerprint = hashGivenData(options);
+  return await buildCall(rules, {
+    key,
+    tenant: givenTenantPart(rules, options),
+    caller: { read: () => ({ scope }) },
+    content: { read: () => fingerprint },
+    locate: (identity) => {
+      const storeKey = buildStoreKey(identity, from === 'header' ? HEADER_PROCESS : origin.process);
+      return { storeKey: field === undefined ? storeKey : subKeyOf(storeKey, 'field', field) };
+    },
+    compare: () => ({ fingerprint }),
   });
+}
+
+/** The call of `createTestAttempt`, which cannot wait for a promise. It has no tenant, scope or fingerprint. */
+export function buildTestCall(
+  givenKey: string,
+  settings: Settings,
+  options: LookupOptions = {},
+  _log?: CallRules['log'],
+): Call {
+  const key = readKey(givenKey, settings);
+  const origin = serviceOrigin(options);
+  const storeKey = buildStoreKey({ key }, origin.process);
+  return { key: key.text, storeKey, fingerprint: '', policy: settings, origin };
 }
 
 export function serviceOrigin({ process = 'default' }: Pick<LookupOptions, 'process'>): Origin {
   return { source: 'service', process };
 }
 
-function tenantOf(options: LookupOptions, rules: CallerRules): MaybeAsync<Id | undefined> {
+/** The tenant that the call names, or else the one that the module's selector gives. */
+function givenTenantPart(rules: CallRules, options: LookupOptions): Part<Id | undefined> {
   const { tenant } = options;
-  if (tenant === false) return undefined;
+  if (tenant === false) return { read: () => undefined };
   const isGiven = tenant !== undefined || ('tenant' in options && !rules.settings.tenant);
-  return isGiven ? acceptTenant(rules, tenant) : pickTenant(rules);
+  return isGiven ? { read: () => acceptTenant(rules, tenant) } : tenantPart(rules);
 }
 
-function scopeOf(options: LookupOptions): Id | undefined {
-  // `scope: user.id` for a user with no id must not fall into the shared namespace.
+function readGivenScope(options: LookupOptions): Id | undefined {
   if (!('scope' in options) || options.scope === false) return undefined;
   const scope = readScope(options.scope);
   if (scope) return scope;
+  // `scope: user.id` for a user with no id must not fall into the shared namespace.
   throw misuse(
     'The scope names nobody: it is undefined or empty. Give an id, or false for the shared namespace.',
   );
 }
 
-/** These would address a key that nothing uses, and give a wrong answer that looks like a right one. */
-export function checkLookupAddress(
-  key: unknown,
-  { from, process, field, scope }: LookupOptions,
-): void {
-  if (from === 'header' && field !== undefined) {
+function hashGivenData({ fingerprint: data = false }: LookupOptions): string {
+  if (data === true) {
     throw misuse(
-      "A mutation's key is stored under its process. Name that in place of from: 'header'.",
+      'fingerprint: true compares nothing in a service call. Give the data itself, such as the order.',
     );
   }
-  const asRef = from === undefined && scope === undefined && parseStoreKey(storeKeyIn(key));
-  if (!asRef || (process !== undefined && asRef.process && asRef.process !== process)) return;
-  throw misuse(
-    "This key looks like a ref. Add from: 'ref'. If it really is a key, give its scope, or scope: false.",
-  );
+  return data === false ? '' : fingerprintOf([data]);
 }
 
-/** A ref is a whole address, so a tenant, a scope or a process that comes with it is a condition. */
-export function refCall(ref: unknown, policy: Policy, options: LookupOptions): Call {
-  const storeKey = storeKeyIn(ref);
+/** A ref is a whole store key already, so a tenant, a scope or a process that comes with it is only checked. */
+function buildRefCall(ref: unknown, settings: Settings, options: LookupOptions): Call {
+  const storeKey = storeKeyOfRef(ref);
   const parts = parseStoreKey(storeKey);
   if (!parts) {
     throw refuse.keyInvalid("is not a ref. Take one from list() or an event, or drop from: 'ref'");
@@ -109,9 +103,24 @@ export function refCall(ref: unknown, policy: Policy, options: LookupOptions): C
     key: parts.key ?? refOf(storeKey),
     storeKey,
     fingerprint: '',
-    policy,
+    policy: settings,
     origin: { source: 'service', process: parts.process || 'default' },
   };
 }
 
-export const buildTestCall = buildServiceCall;
+/** Refuses two mistakes that would address a key which nothing uses, and so give a wrong answer that looks right. */
+export function checkLookupAddress(
+  key: unknown,
+  { from, process, field, scope }: LookupOptions,
+): void {
+  if (from === 'header' && field !== undefined) {
+    throw misuse(
+      "A mutation's key is stored under its process. Name that in place of from: 'header'.",
+    );
+  }
+  const asRef = from === undefined && scope === undefined && parseStoreKey(storeKeyOfRef(key));
+  if (!asRef || (process !== undefined && asRef.process && asRef.process !== process)) return;
+  throw misuse(
+    "This key looks like a ref. Add from: 'ref'. If it really is a key, give its scope, or scope: false.",
+  );
+}

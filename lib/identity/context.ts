@@ -1,8 +1,8 @@
-// What tells two calls apart besides their store key and fingerprint, which stored records have fixed.
+// A call's context is what else must match before it gets a stored result, besides its store key and its fingerprint.
+// It is a list of entries, each of which is a letter for its kind and a short hash.
 import { isIP } from 'node:net';
 import type { Context } from '../engine/call.js';
 import { canonical, isPlainObject } from './fingerprint.js';
-import { idDigest } from './store-key.js';
 import { withoutRepeats, type Id, type Key } from './keys.js';
 import {
   CERTIFICATE_HASH,
@@ -20,179 +20,151 @@ import {
   TRANSPORT_HEADER,
   USER_ID_HEADER,
 } from './names.js';
+import { idDigest } from './store-key.js';
 
-/** By the letter under which each is stored, with the words that a refusal has for it. */
+/** The letter under which each kind is stored, and how a refusal says that it differs. */
 const KINDS = {
-  t: 'another tenant',
-  h: 'another host',
-  c: 'other credentials',
-  o: 'other headers or cookies',
-  p: 'another payload',
-  m: 'another pattern',
-  n: 'other digits in a long number',
-  s: 'another scope',
-  u: 'another user',
-  // These refuse nothing, and only say whose a former key is: whether an event had a context, and a job's id.
-  e: undefined,
-  j: undefined,
+  tenant: { letter: 't', difference: 'another tenant' },
+  host: { letter: 'h', difference: 'another host' },
+  credentials: { letter: 'c', difference: 'other credentials' },
+  otherHeaders: { letter: 'o', difference: 'other headers or cookies' },
+  payload: { letter: 'p', difference: 'another payload' },
+  pattern: { letter: 'm', difference: 'another pattern' },
+  digits: { letter: 'n', difference: 'other digits in a long number' },
+  idShape: { letter: 's', difference: 'another scope' },
+  userId: { letter: 'u', difference: 'another user' },
+  // These two refuse nothing. They only tell whether a record under a former key is this event's.
+  eventHasContext: { letter: 'e', difference: undefined },
+  jobId: { letter: 'j', difference: undefined },
 };
 
-const MAX_NESTING = 3;
-const WRAPPERS = ['raw', '_doc', 'dataValues'];
-const ID_FIELDS = ['id', '_id', 'uuid', 'tenantId', 'organizationId', 'slug', 'code', 'name'];
-
-/** One thing that is compared. If it is not `kept`, it is there only to compare with what an earlier call kept. */
-export interface Fact {
-  readonly kind: keyof typeof KINDS;
-  readonly value: unknown;
-  readonly isKept?: () => boolean;
+export interface ContextEntry {
+  readonly digest: string;
+  readonly difference: string | undefined;
+  /** Whether to store it with the result. If not, it is only compared with what an earlier call stored. */
+  readonly isKept: () => boolean;
 }
 
-export type Headers = Iterable<readonly [string, unknown]>;
+export type HeaderList = Iterable<readonly [name: string, value: unknown]>;
 
-/** The facts as digests, taken now, since the handler may change what they were read from. */
-export function contextOf(facts: readonly Fact[]): Context | undefined {
-  if (facts.length === 0) return undefined;
-  const digests = facts.map(({ kind, value }) => kind + idDigest(canonical(value)));
-  // A kind that this call cannot know, such as the host behind an IP address, is passed over.
-  const differs = (earlier: string): boolean =>
-    !digests.includes(earlier) && digests.some((own) => own[0] === earlier[0]);
-  const differences = (kept = ''): (string | undefined)[] =>
+/** Hashes the value at once, since the app may change it later. */
+export function createEntry(
+  kind: keyof typeof KINDS,
+  value: unknown,
+  isKept = (): boolean => true,
+): ContextEntry {
+  const { letter, difference } = KINDS[kind];
+  return { digest: letter + idDigest(canonical(value)), difference, isKept };
+}
+
+export function createContext(entries: readonly ContextEntry[]): Context | undefined {
+  if (entries.length === 0) return undefined;
+  const digests = entries.map(({ digest }) => digest);
+  // A stored entry conflicts if this call lacks it, and has another of its kind. So a kind that this
+  // call cannot know, such as the host behind an IP address, is passed over.
+  const conflicts = (kept = ''): ContextEntry[] =>
     kept
       .split('.')
-      .filter(differs)
-      .map(([kind]) => KINDS[kind as Fact['kind']]);
+      .filter((stored) => !digests.includes(stored))
+      .flatMap((stored) => entries.find(({ digest }) => digest[0] === stored[0]) ?? []);
   return {
     digests,
-    kept: () => digests.filter((_, index) => facts[index]?.isKept?.() ?? true).join('.'),
-    differenceFrom: (kept) => differences(kept).find(Boolean),
-    matches: (kept) => differences(kept).length === 0,
+    kept: () => digests.filter((_, index) => entries[index]?.isKept()).join('.'),
+    differenceFrom: (kept) => conflicts(kept).find(({ difference }) => difference)?.difference,
+    matches: (kept) => conflicts(kept).length === 0,
   };
 }
 
 /**
- * Each id is a fact of its own, so that a retry may have one more: the first request may have created
- * the user's organization. It cannot have added a header, so those are one fact.
+ * The tenant headers, and the tenant ids in `holders` such as the request and its user. Each id is an entry of
+ * its own, so that a retry may have one more: the first request may have created the user's organization.
  */
-export function tenantFacts({ isRandom }: Key, headers: Headers, ...holders: unknown[]): Fact[] {
+export function tenantEntries(key: Key, headers: HeaderList, holders: unknown[]): ContextEntry[] {
   const sent = tenantHeadersIn(headers);
   const ids = holders
-    .flatMap((holder) => tenantIdsIn(holder))
-    .filter((id) => !(isRandom && SWITCHED_TENANT.test(id)));
+    .flatMap((holder) => findTenantIds(holder, NESTED_FIELDS))
+    .filter((id) => !(key.isRandom && SWITCHED_TENANT.test(id)));
   const isKept = (): boolean => sent.length + ids.length > 0;
-  return [sent, ...new Set(ids)].map((value) => ({ kind: 't', value, isKept }));
+  return [sent, ...new Set(ids)].map((value) => createEntry('tenant', value, isKept));
 }
 
-export function tenantHeadersIn(headers: Headers): unknown[][] {
-  return pickHeaders(headers, (name) => TENANT_HEADER.test(name));
+/** The tenant ids in any field of an event's payloads, and its tenant headers. They go into its store key. */
+export function findEventTenants(payloads: readonly unknown[], headers: HeaderList): unknown[] {
+  const anyField = /^/;
+  const ids = new Set(payloads.flatMap((payload) => findTenantIds(payload, anyField)));
+  return [...[...ids].sort(), ...tenantHeadersIn(headers)];
 }
 
-export function hostFacts(host: string | undefined, isKept: Fact['isKept']): Fact[] {
+/** The host's name without its port. An IP address says nothing about the tenant, so it gives no entry. */
+export function hostEntries(host: string | undefined, isKept: () => boolean): ContextEntry[] {
   const name = host?.replace(/^\[(.*)\].*$|\.?(?::\d*)?$/, '$1').toLowerCase();
-  return name && !isIP(name) ? [{ kind: 'h', value: name, isKept }] : [];
+  return name && !isIP(name) ? [createEntry('host', name, isKept)] : [];
 }
 
-export function credentialFact(headers: Headers): Fact {
-  return { kind: 'c', value: pickHeaders(headers, (name) => IDENTITY_HEADER.test(name)) };
+export function credentialsEntry(headers: HeaderList): ContextEntry {
+  const credentials = pickHeaders(headers, (name) => IDENTITY_HEADER.test(name));
+  return createEntry('credentials', credentials);
 }
 
-export function userIdFacts(headers: Headers): Fact[] {
-  const value = pickHeaders(headers, (name) => USER_ID_HEADER.test(name));
-  return [{ kind: 'u', value, isKept: () => value.length > 0 }];
+export function userIdEntry(headers: HeaderList): ContextEntry {
+  const userIds = pickHeaders(headers, (name) => USER_ID_HEADER.test(name));
+  return createEntry('userId', userIds, () => userIds.length > 0);
 }
 
-/** Without what the sender's tracer has added, and with only the id of a user whom a guard has added. */
-export function payloadFact(payload: unknown): Fact {
-  if (!isPlainObject(payload)) return { kind: 'p', value: payload };
-  const fields = Object.entries(payload).filter(([name]) => !TRACING_FIELD.test(name));
-  const user = [read(payload.user, 'sub'), read(payload.user, 'id')].map(scalarId).find(Boolean);
-  return { kind: 'p', value: { ...Object.fromEntries(fields), ...(user && { user }) } };
-}
-
-/** `keyHeader` may be quoted in one try and bare in the next. */
-export function otherHeadersFact(
+/** All headers and cookies that a retry would repeat. Not `keyHeader`, which may be quoted in one try and bare in the next. */
+export function otherHeadersEntry(
   { cookie, ...headers }: Readonly<Record<string, unknown>> & { cookie?: string },
   keyHeader: string | undefined,
-  isKept: Fact['isKept'],
-): Fact {
+  isKept: () => boolean,
+): ContextEntry {
   const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
-  const [others, cookies] = [pickHeaders(Object.entries(headers), counts), lastingCookies(cookie)];
-  // Only its browser says anything of a guest with no session yet. An update changes the numbers.
-  const isNew = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
-  const browser = isNew && String(headers['user-agent']).replace(/[\d._]/g, '');
-  return { kind: 'o', value: [others, cookies.sort(), browser], isKept };
+  const others = pickHeaders(Object.entries(headers), counts);
+  const cookies = lastingCookies(cookie).sort();
+  // A guest with no session yet differs from another only by its browser. An update changes the version numbers.
+  const isGuest = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
+  const browser = isGuest && String(headers['user-agent']).replace(/[\d._]/g, '');
+  return createEntry('otherHeaders', [others, cookies, browser], isKept);
 }
 
-/** The list `['a', 'b']` and the text `'["a","b"]'` have one store key. */
-export function shapeFacts(...ids: (Id | undefined)[]): Fact[] {
-  const mayBeConfused = ids.some((id) => id && /^[[{]/.test(id.text));
-  return mayBeConfused ? [{ kind: 's', value: ids.map((id) => id?.isText) }] : [];
+/** The payload without what the sender's tracer has added. Of a user whom a guard has added, only the id counts. */
+export function payloadEntry(payload: unknown): ContextEntry {
+  if (!isPlainObject(payload)) return createEntry('payload', payload);
+  const fields = Object.entries(payload).filter(([name]) => !TRACING_FIELD.test(name));
+  const user = ['sub', 'id'].map((name) => idText(tryRead(payload.user, name))).find(Boolean);
+  return createEntry('payload', { ...Object.fromEntries(fields), ...(user && { user }) });
+}
+
+/** The scopes `['a', 'b']` and `'["a","b"]'` have one store key, so this tells them apart. */
+export function idShapeEntries(...ids: (Id | undefined)[]): ContextEntry[] {
+  if (!ids.some((id) => id && /^[[{]/.test(id.text))) return [];
+  const shapes = ids.map((id) => id?.isText);
+  return [createEntry('idShape', shapes)];
 }
 
 /** The `name=value` pairs of a Cookie header, without those of load balancers and analytics. */
 export function lastingCookies(header = ''): string[] {
-  return header
-    .split(';')
-    .map((pair) => pair.trim())
-    .filter((pair) => pair !== '' && !CHANGING_COOKIE.test(nameOfCookie(pair)));
+  return splitCookies(header).filter((pair) => pair !== '' && !isChangingCookie(pair));
 }
 
 export function hasChangingCookie(header = ''): boolean {
-  return header.split(';').some((pair) => CHANGING_COOKIE.test(nameOfCookie(pair.trim())));
+  return splitCookies(header).some(isChangingCookie);
 }
 
-/** An event may have them in any field. */
-export function tenantIdsOfEvent(payloads: readonly unknown[]): string[] {
-  return [...new Set(payloads.flatMap((payload) => tenantIdsIn(payload, /^/)))].sort();
+function splitCookies(header: string): string[] {
+  return header.split(';').map((pair) => pair.trim());
 }
 
-/** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `nested` matches. */
-function tenantIdsIn(holder: unknown, nested = NESTED_FIELDS): string[] {
-  const ids = new Set<string>();
-  const search = (fields: unknown, path: string[]): void => {
-    const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
-    if (typeof fields !== 'object' || fields === null || isList) return;
-    const isToken = path.some((name) => TOKEN_FIELD.test(name));
-    for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
-      if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) {
-        const id = idIn(read(fields, name));
-        // `org_id` and `org.id` are one name, and so is a field wherever a framework or an ORM has wrapped it.
-        const owners = path.filter((each) => !WRAPPERS.includes(each));
-        if (id) {
-          ids.add(`${[...owners, name.toLowerCase().replace(/[-_]|id$/g, '')].join('.')}=${id}`);
-        }
-      } else if (path.length < MAX_NESTING && nested.test(name)) {
-        search(read(fields, name), [...path, name]);
-      }
-    }
-  };
-  search(holder, []);
-  return [...ids].sort();
+function isChangingCookie(pair: string): boolean {
+  const [name = ''] = pair.split('=', 1);
+  return CHANGING_COOKIE.test(name);
 }
 
-/** Of a whole account only its id, since the first request may have changed its balance. */
-function idIn(value: unknown): string | undefined {
-  const candidates = [value, ...ID_FIELDS.map((name) => read(value, name))];
-  return candidates.map(scalarId).find(Boolean);
+function tenantHeadersIn(headers: HeaderList): unknown[] {
+  return pickHeaders(headers, (name) => TENANT_HEADER.test(name));
 }
 
-function scalarId(value: unknown): string | undefined {
-  if (typeof value === 'string') return value;
-  if (typeof value === 'bigint' || Number.isInteger(value)) return String(value);
-  if (Buffer.isBuffer(value)) return value.toString('hex');
-  return (value as { toHexString?(): string } | undefined)?.toHexString?.();
-}
-
-/** A getter may throw, as for a relation that is not loaded. */
-function read(holder: unknown, name: string): unknown {
-  try {
-    return (holder as Record<string, unknown> | undefined)?.[name];
-  } catch {
-    return undefined;
-  }
-}
-
-function pickHeaders(headers: Headers, counts: (name: string) => boolean): [string, unknown][] {
+/** The headers that count and that a retry would not change, sorted by their names in lower case. */
+function pickHeaders(headers: HeaderList, counts: (name: string) => boolean): [string, unknown][] {
   return Array.from(headers, ([name, value]): [string, unknown] => [name.toLowerCase(), value])
     .filter(([name]) => counts(name) && !CHANGING_HEADER.test(name))
     .map(([name, value]): [string, unknown] => [
@@ -202,6 +174,52 @@ function pickHeaders(headers: Headers, counts: (name: string) => boolean): [stri
     .sort(([a], [b]) => Number(a > b) - Number(a < b));
 }
 
-function nameOfCookie(pair: string): string {
-  return pair.split('=', 1).join();
+const MAX_NESTING = 3;
+/** Where Fastify, Mongoose and Sequelize keep the real fields. These are left out of an id's path. */
+const WRAPPERS = ['raw', '_doc', 'dataValues'];
+const ID_FIELDS = ['id', '_id', 'uuid', 'tenantId', 'organizationId', 'slug', 'code', 'name'];
+
+/** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `nested` matches. */
+function findTenantIds(holder: unknown, nested: RegExp): string[] {
+  const ids = new Set<string>();
+  const search = (fields: unknown, path: string[]): void => {
+    const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
+    if (typeof fields !== 'object' || fields === null || isList) return;
+    const isToken = path.some((name) => TOKEN_FIELD.test(name));
+    for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
+      if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) {
+        const id = idOfEntity(tryRead(fields, name));
+        // `org_id`, `orgId` and `org.id` all become `org`.
+        const field = name.toLowerCase().replace(/[-_]|id$/g, '');
+        const parents = path.filter((each) => !WRAPPERS.includes(each));
+        if (id) ids.add(`${[...parents, field].join('.')}=${id}`);
+      } else if (path.length < MAX_NESTING && nested.test(name)) {
+        search(tryRead(fields, name), [...path, name]);
+      }
+    }
+  };
+  search(holder, []);
+  return [...ids].sort();
+}
+
+/** Of a whole account only the id counts, since the first request may have changed its balance. */
+function idOfEntity(value: unknown): string | undefined {
+  return [value, ...ID_FIELDS.map((name) => tryRead(value, name))].map(idText).find(Boolean);
+}
+
+function idText(value: unknown): string | undefined {
+  if (typeof value === 'string') return value;
+  if (typeof value === 'bigint' || Number.isInteger(value)) return String(value);
+  if (Buffer.isBuffer(value)) return value.toString('hex');
+  // MongoDB's ObjectId.
+  return (value as { toHexString?(): string } | undefined)?.toHexString?.();
+}
+
+/** A getter may throw, as for a relation that is not loaded. */
+function tryRead(holder: unknown, name: string): unknown {
+  try {
+    return (holder as Record<string, unknown> | undefined)?.[name];
+  } catch {
+    return undefined;
+  }
 }

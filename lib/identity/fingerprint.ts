@@ -1,8 +1,10 @@
+// Writes any value as canonical JSON, and hashes it. Stored fingerprints depend on every byte.
 import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { misuse, refuse } from '../errors.js';
 
 const MAX_DEPTH = 200;
+const MAX_WRITTEN_HOLES = 100_000;
 
 /** Is told of a number so large that a parser may have rounded it. */
 type OnUnsafeInteger = (value: number) => void;
@@ -11,32 +13,28 @@ export function digest(data: string | Uint8Array): string {
   return hash('sha256', data, 'base64url');
 }
 
-/** SHA-256 over the parts. Stored records depend on every byte of this. */
-export function fingerprintOf(
-  parts: readonly unknown[],
-  onUnsafeInteger?: OnUnsafeInteger,
-): string {
-  let text = '';
-  for (const part of parts) text += `${text && '\n'}${canonical(part, onUnsafeInteger)}`;
-  return digest(text);
+/** A hash of the parts, each as canonical JSON on a line of its own. */
+export function fingerprintOf(parts: readonly unknown[]): string {
+  return digest(parts.map((part) => canonical(part)).join('\n'));
 }
 
 /** JSON with sorted properties, extended so that values which JSON would confuse stay apart. */
 export function canonical(value: unknown, onUnsafeInteger?: OnUnsafeInteger): string {
-  return textOf(value, { onUnsafeInteger }, 0);
+  return valueText(value, { onUnsafeInteger, holesLeft: MAX_WRITTEN_HOLES }, 0);
 }
 
 export function checkDepth(depth: number): void {
   if (depth > MAX_DEPTH) throw refuse.tooLarge(`is nested deeper than ${MAX_DEPTH} levels`);
 }
 
-/** What all that is inside one value shares. */
+/** The state of one call of `canonical`. */
 interface Walk {
   readonly onUnsafeInteger?: OnUnsafeInteger;
-  sparse?: SparseWriter;
+  /** How many more holes of sparse arrays may be written one by one. */
+  holesLeft: number;
 }
 
-function textOf(value: unknown, walk: Walk, depth: number): string {
+function valueText(value: unknown, walk: Walk, depth: number): string {
   switch (typeof value) {
     case 'string':
       return JSON.stringify(value);
@@ -61,7 +59,7 @@ function objectText(value: object, walk: Walk, depth: number): string {
     // `includes` stops at the first hole, and `map` would visit them all.
     return value.includes(undefined)
       ? sparseText(new SparseArray(value.length, membersOf(value), ''), walk, depth)
-      : `[${value.map((item) => textOf(item, walk, depth)).join()}]`;
+      : `[${value.map((item) => valueText(item, walk, depth)).join()}]`;
   }
   if (value instanceof SparseArray) return sparseText(value, walk, depth);
   if (ArrayBuffer.isView(value)) {
@@ -70,7 +68,7 @@ function objectText(value: object, walk: Walk, depth: number): string {
 
   const fields = value as Record<string, unknown>;
   if (typeof fields.toJSON === 'function') {
-    return textOf((value as { toJSON(): unknown }).toJSON(), walk, depth);
+    return valueText((value as { toJSON(): unknown }).toJSON(), walk, depth);
   }
   if (typeof fields.then === 'function') throw incomparable('promise');
 
@@ -78,12 +76,14 @@ function objectText(value: object, walk: Walk, depth: number): string {
   const names = Object.keys(fields).sort();
   for (const name of names) {
     if (fields[name] === undefined) continue;
-    text += `${text && ','}${JSON.stringify(name)}:${textOf(fields[name], walk, depth)}`;
+    text += `${text && ','}${JSON.stringify(name)}:${valueText(fields[name], walk, depth)}`;
   }
   if (text && isPlainObject(value)) return `{${text}}`;
 
   if (types.isMap(value) || types.isSet(value)) {
-    const members = Array.from(value as Iterable<unknown>, (member) => textOf(member, walk, depth));
+    const members = Array.from(value as Iterable<unknown>, (member) =>
+      valueText(member, walk, depth),
+    );
     return `${types.isMap(value) ? 'Map' : 'Set'}(${members.sort().join()})${text && `{${text}}`}`;
   }
   // A RegExp, a Blob and their like show no fields, so that any two would compare equal.
@@ -96,10 +96,6 @@ function objectText(value: object, walk: Walk, depth: number): string {
     );
   }
   return `{${text}}`;
-}
-
-function sparseText(array: SparseArray, walk: Walk, depth: number): string {
-  return (walk.sparse ??= new SparseWriter()).write(array, (item) => textOf(item, walk, depth));
 }
 
 export function isPlainObject(value: unknown): value is Record<string, unknown> {
@@ -116,14 +112,12 @@ function incomparable(kind: string): Error {
   );
 }
 
-// A form field as short as `qty[30000000]` parses into an array of that length. Nothing here walks its holes.
-
 type Member = readonly [index: number, value: unknown];
 
 /** A whole number as JavaScript writes it. */
 const INDEX = /^(?:0|[1-9]\d*|\d(?:\.\d+)?e\+\d+|Infinity)$/;
 
-/** An array as its length and the members that it has. */
+/** An array as its length and its members. A form field as short as `qty[30000000]` gives one whose holes are too many to visit. */
 export class SparseArray {
   constructor(
     readonly length: number,
@@ -133,7 +127,7 @@ export class SparseArray {
   ) {}
 }
 
-/** In order. An index that is too large for an array counts too, although the length ignores it. */
+/** The members in order. An index that is too large for an array counts too, although the length ignores it. */
 export function membersOf(array: readonly unknown[]): Member[] {
   return Object.entries(array)
     .filter(([name]) => INDEX.test(name))
@@ -141,61 +135,55 @@ export function membersOf(array: readonly unknown[]): Member[] {
     .sort(([a], [b]) => a - b);
 }
 
-/** Stored fingerprints depend on this number. */
-const SPELT_OUT_HOLES = 100_000;
-
 /**
- * Writes the sparse arrays of one value. Holes are spelt out, as stored fingerprints have them, up to a
- * fixed number and one more for each member. A gap that would pass that is written as `<its length>`.
+ * Holes are written one by one, up to `MAX_WRITTEN_HOLES` in the whole value and one more for each member.
+ * A gap that would pass that is written as `<its length>`.
  */
-export class SparseWriter {
-  private holesLeft = SPELT_OUT_HOLES;
-
-  write({ length, members, hole }: SparseArray, textOf: (member: unknown) => string): string {
-    this.holesLeft += members.length;
-    const pieces: string[] = [];
-    let next = 0;
-    const skipTo = (index: number): void => {
-      if (index > next) pieces.push(this.gap(index - next, hole));
-      next = index + 1;
-    };
-    for (const [index, value] of members) {
-      skipTo(Math.min(index, length));
-      pieces.push(index < length ? textOf(value) : `${index}:${textOf(value)}`);
-    }
-    skipTo(length);
-    // `join` would copy a long gap again at each level of nesting.
-    return `[${pieces.reduce((text, piece, at) => (at === 0 ? piece : `${text},${piece}`), '')}]`;
+function sparseText({ length, members, hole }: SparseArray, walk: Walk, depth: number): string {
+  walk.holesLeft += members.length;
+  const pieces: string[] = [];
+  let next = 0;
+  const skipTo = (index: number): void => {
+    if (index > next) pieces.push(gapText(index - next, hole, walk));
+    next = index + 1;
+  };
+  for (const [index, value] of members) {
+    skipTo(Math.min(index, length));
+    const text = valueText(value, walk, depth);
+    pieces.push(index < length ? text : `${index}:${text}`);
   }
+  skipTo(length);
+  // `join` would copy a long gap again at each level of nesting.
+  return `[${pieces.reduce((text, piece, at) => (at === 0 ? piece : `${text},${piece}`), '')}]`;
+}
 
-  private gap(holes: number, hole: string): string {
-    if (holes > this.holesLeft) return `<${holes}>`;
-    this.holesLeft -= holes;
-    return hole + `,${hole}`.repeat(holes - 1);
-  }
+function gapText(holes: number, hole: string, walk: Walk): string {
+  if (holes > walk.holesLeft) return `<${holes}>`;
+  walk.holesLeft -= holes;
+  return hole + `,${hole}`.repeat(holes - 1);
 }
 
 /** A read of a `#private` field, as written or as TypeScript, SWC, Babel and esbuild compile it. */
 const PRIVATE_READ =
   /\.#[\p{ID_Continue}$]+(?![\p{ID_Continue}$(])|class_?private_?field_?get|__privateGet/iu;
 
-interface Traits {
+interface ClassTraits {
   readonly hasPrivateFields: boolean;
   /** Methods or getters, which may read a closure or a WeakMap. */
   readonly hasMembers: boolean;
 }
 
-const NO_TRAITS: Traits = { hasPrivateFields: false, hasMembers: false };
-const traitsByPrototype = new WeakMap<object, Traits>();
+const NO_TRAITS: ClassTraits = { hasPrivateFields: false, hasMembers: false };
+const traitsByPrototype = new WeakMap<object, ClassTraits>();
 
-/** Whether two such objects may differ although their fields are the same. */
-export function hasHiddenState(value: object): boolean {
+/** Whether this object may differ from another that shows the same fields. */
+function hasHiddenState(value: object): boolean {
   const { hasPrivateFields, hasMembers } = traitsOf(Object.getPrototypeOf(value) as object | null);
   const shown = Object.keys(value).length;
   return hasPrivateFields || Reflect.ownKeys(value).length > shown || (shown === 0 && hasMembers);
 }
 
-function traitsOf(prototype: object | null): Traits {
+function traitsOf(prototype: object | null): ClassTraits {
   const base = prototype && (Object.getPrototypeOf(prototype) as object | null);
   if (!prototype || !base) return NO_TRAITS;
   let traits = traitsByPrototype.get(prototype);

@@ -1,3 +1,4 @@
+// Checks the keys, scopes and tenants that clients and apps give, and turns them into text.
 import { hash } from 'node:crypto';
 import { misuse, refuse } from '../errors.js';
 import { canonical } from './fingerprint.js';
@@ -28,14 +29,14 @@ export function isMissingKey(key: unknown): boolean {
   return key === undefined || key === null || Number.isNaN(key);
 }
 
-/** What is not clearly a key is refused. One that is too long is too, unless it `mayBeShortened` to its hash. */
+/** Refuses what is not clearly a key. A key that is too long is refused too, or hashed if it `mayBeShortened`. */
 export function readKey(key: unknown, rules: KeyRules, mayBeShortened = false): Key {
   const { keyMaxLength, hashKey } = rules;
   if (isMissingKey(key)) {
     throw refuse.keyInvalid('lacks its id, and has undefined, null or the like in its place');
   }
   const isHashedObject = hashKey && typeof key === 'object';
-  const text = isHashedObject ? objectText(key as object, inexactKey) : plainText(key);
+  const text = isHashedObject ? objectText(key as object, refuseInexactKey) : plainText(key);
   if (!text) throw refuse.keyInvalid('is empty');
   const isTooLong = !isHashedObject && keyMaxLength > 0 && text.length > keyMaxLength;
   if (isTooLong && !mayBeShortened) {
@@ -43,7 +44,7 @@ export function readKey(key: unknown, rules: KeyRules, mayBeShortened = false): 
   }
   const isRandom = RANDOM_UUID.test(text);
   if (!hashKey && !isTooLong) return { text, isRandom };
-  // As UTF-8, all lone surrogates are one character.
+  // UTF-8 writes every lone surrogate alike, so different keys would get one hash.
   if (/\p{Surrogate}/u.test(text)) throw refuse.keyInvalid('is not well-formed text');
   return { text: hash('sha256', text, 'hex'), isRandom };
 }
@@ -62,15 +63,15 @@ function scalarText(key: unknown): string {
     throw refuse.keyInvalid(`must be text or a number, not ${typeof key}`);
   }
   // Past this limit, different ids have already been rounded to the same number.
-  if (typeof key === 'number' && Math.abs(key) > Number.MAX_SAFE_INTEGER) inexactKey();
+  if (typeof key === 'number' && Math.abs(key) > Number.MAX_SAFE_INTEGER) refuseInexactKey();
   return String(key);
 }
 
-function inexactKey(): never {
+function refuseInexactKey(): never {
   throw refuse.keyInvalid('is not an exact number. Send it as text');
 }
 
-function inexactId(): never {
+function refuseInexactId(): never {
   throw misuse(
     'A scope or a tenant holds an integer past 2^53, which may have been rounded to the id of another. Keep such ids as text.',
   );
@@ -84,12 +85,11 @@ function objectText(value: object, onUnsafeInteger: () => never): string | undef
 
 /** `k1` for `k1,k1` and `k1, k1`, which is how proxies and Node join a header that was sent twice. */
 export function withoutRepeats(header: string): string {
-  if (!header.includes(',')) return header;
-  return [', ', ','].reduce((value, joint) => {
-    const text = value + joint;
-    // A text turns up in its own double at the length of its shortest repeating part.
+  return [', ', ','].reduce((value, separator) => {
+    const text = value + separator;
+    // 'abab' is next found in 'abababab' at 2, which is the length of its shortest repeating part.
     const period = (text + text).indexOf(text, 1);
-    return period > joint.length ? text.slice(0, period - joint.length) : value;
+    return period > separator.length ? text.slice(0, period - separator.length) : value;
   }, header);
 }
 
@@ -103,7 +103,7 @@ export interface Id {
 /** Undefined if it names nobody, as `[tenant, undefined]` does. */
 export function readScope(scope: unknown): Id | undefined {
   if (isAbsent(scope) || Number.isNaN(scope)) return undefined;
-  if (typeof scope === 'number') return { text: canonical(scope, inexactId), isText: true };
+  if (typeof scope === 'number') return { text: canonical(scope, refuseInexactId), isText: true };
   if (typeof scope === 'string' || typeof scope === 'bigint') {
     return { text: String(scope), isText: true };
   }
@@ -112,11 +112,11 @@ export function readScope(scope: unknown): Id | undefined {
   const { toJSON } = scope as { toJSON?: unknown };
   const json: unknown = typeof toJSON === 'function' ? toJSON.call(scope) : undefined;
   if (typeof json === 'string') return { text: json, isText: true };
-  const text = Object.values(scope).some(isAbsent) ? undefined : objectText(scope, inexactId);
+  const text = Object.values(scope).some(isAbsent) ? undefined : objectText(scope, refuseInexactId);
   return text === undefined ? undefined : { text, isText: false };
 }
 
-/** Also true of `acme:undefined`, which many callers may have. Its keys stay where they are stored. */
+/** Whether there is no scope, or one such as `acme:undefined` that many callers may share. Then more of the context is compared. */
 export function namesNobody(scope: Id | undefined): boolean {
   return isMissingKey(scope?.text);
 }

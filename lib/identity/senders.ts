@@ -20,7 +20,7 @@ export type WebhookSender =
 type Fields = Readonly<Record<string, unknown>>;
 
 /** A request with its body parsed. A body that is neither JSON nor a form has no fields. */
-export interface Delivery {
+export interface WebhookRequest {
   readonly method: string;
   readonly headers: IncomingHttpHeaders;
   readonly body: Fields;
@@ -31,8 +31,8 @@ export const NO_ID = Symbol('no id');
 
 export interface Sender {
   /** The key, or `NO_ID`. Undefined if the delivery should have an id, and has none. */
-  readonly id: (delivery: Delivery) => unknown;
-  readonly isHandshake?: (delivery: Delivery) => boolean;
+  readonly id: (delivery: WebhookRequest) => unknown;
+  readonly isHandshake?: (delivery: WebhookRequest) => boolean;
   /** Nothing is read from its body, which may be large. */
   readonly hasIdInHeader?: boolean;
   /** The body that it needs with a 2xx. */
@@ -76,7 +76,7 @@ export const SENDERS: Readonly<Record<WebhookSender, Sender>> = {
   cloudevents: { id: cloudEventId, isHandshake: ({ method }) => method === 'OPTIONS' },
 };
 
-function adyenId({ body }: Delivery): unknown {
+function adyenId({ body }: WebhookRequest): unknown {
   const { notificationItems: items } = body;
   if (!Array.isArray(items)) return Object.keys(body).length > 0 ? adyenItemId(body) : undefined;
   return items.flatMap((item) => adyenItemId(fieldsOf(item).NotificationRequestItem));
@@ -95,7 +95,7 @@ function adyenItemId(item: unknown): unknown[] {
 }
 
 /** Two steps of a call or a conversation may have the same fields, so only the token tells them apart. */
-function twilioId(delivery: Delivery): unknown {
+function twilioId(delivery: WebhookRequest): unknown {
   const { body } = delivery;
   // Event Streams posts a batch of CloudEvents.
   if (Array.isArray(body)) return cloudEventId(delivery);
@@ -110,19 +110,19 @@ function twilioId(delivery: Delivery): unknown {
 }
 
 /** An event, a slash command, or an interaction, whose JSON is in a form's field. */
-function slackId({ body }: Delivery): unknown {
+function slackId({ body }: WebhookRequest): unknown {
   if (typeof body.payload === 'string') return parseJson(body.payload).trigger_id || NO_ID;
   return body.type === 'app_rate_limited' ? NO_ID : (body.event_id ?? body.trigger_id);
 }
 
 /** The envelope comes first, since it is signed. Under raw message delivery there are only the headers. */
-function snsField(delivery: Delivery, field: string, name: string): unknown {
+function snsField(delivery: WebhookRequest, field: string, name: string): unknown {
   const { body } = delivery;
   return pick(body, 'TopicArn', 'Signature') ? body[field] : header(delivery, name);
 }
 
 /** In binary, batch or structured mode. */
-function cloudEventId(delivery: Delivery): unknown {
+function cloudEventId(delivery: WebhookRequest): unknown {
   const { body } = delivery;
   const [source, id] = [header(delivery, 'ce-source'), header(delivery, 'ce-id')];
   if (source && id) return [unescape(source), unescape(id)];
@@ -134,7 +134,7 @@ function cloudEventId(delivery: Delivery): unknown {
 }
 
 /** A header under any of its names. Undefined if they disagree, since the signature covers only one. */
-function header({ headers }: Delivery, ...names: string[]): string | undefined {
+function header({ headers }: WebhookRequest, ...names: string[]): string | undefined {
   const values = new Set(names.flatMap((name) => headers[name] ?? []).map(withoutRepeats));
   return values.size === 1 ? [...values][0] : undefined;
 }

@@ -1,40 +1,41 @@
+// The key under which a call is stored: how it is written, and how it is read back. Stored records depend on every byte.
+import { misuse } from '../errors.js';
 import { digest } from './fingerprint.js';
 import { readId, type Id } from './keys.js';
-import { misuse } from '../errors.js';
 
 /** The process of keys that come from an HTTP header. No app can name it. */
 export const HEADER_PROCESS = '';
 
-export const MAX_STORE_KEY_LENGTH = 200;
+const MAX_STORE_KEY_LENGTH = 200;
 const ID_DIGEST_LENGTH = 16;
 
-/** Whose key it is. */
-export interface Owner {
-  readonly tenant?: Id;
-  readonly scope?: Id;
-}
-
 /**
- * `scope:process:key` or `tenant.scope:process:key`, then any further parts. The tenant and the scope are
- * hashed, because apps scope by API key. The other parts are escaped, so no two lists of parts meet and no
- * client picks a Cluster slot.
+ * `scope:process:key` or `tenant.scope:process:key`. The tenant and the scope are hashed, because apps scope
+ * by API key. The rest is escaped, so that no two calls get one store key, and no client picks a Redis Cluster slot.
  */
-export function storeKeyOf({ tenant, scope }: Owner, process: string, key: string): string {
+export function buildStoreKey(
+  { tenant, scope, key }: { tenant?: Id; scope?: Id; key: { readonly text: string } },
+  process: string,
+): string {
   const owner = (tenant ? `${idDigest(tenant.text)}.` : '') + idDigest(scope?.text);
-  return bounded(`${owner}:${escape(process)}:${escape(key)}`);
-}
-
-export function idDigest(id: string | undefined): string {
-  return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
+  return shorten(`${owner}:${escape(process)}:${escape(key.text)}`);
 }
 
 /** A key below another: a mutation's field, an event's context or a step. */
 export function subKeyOf(storeKey: string, kind: string, name: string): string {
-  return bounded(`${storeKey}:${kind}:${escape(name)}`);
+  return shorten(`${storeKey}:${kind}:${escape(name)}`);
+}
+
+/** A short hash, or empty text for no id. */
+export function idDigest(id: string | undefined): string {
+  return id === undefined ? '' : digest(JSON.stringify(id)).slice(0, ID_DIGEST_LENGTH);
+}
+
+function shorten(storeKey: string): string {
+  return storeKey.length > MAX_STORE_KEY_LENGTH ? `#${digest(storeKey)}` : storeKey;
 }
 
 function escape(part: string): string {
-  if (/^[\w.-]*$/.test(part)) return part;
   return part.replace(/[^\w.-]/g, (unit) => `%${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
 }
 
@@ -42,7 +43,19 @@ function unescape(part: string): string {
   return part.replace(/%(.{4})/g, (_, unit: string) => String.fromCharCode(parseInt(unit, 16)));
 }
 
-/** What a store key says of itself. One that was shortened to a hash says nothing. */
+/** A route's default process: `POST /orders/:` for `post /orders/:id/`, so that renaming a parameter moves no keys. */
+export function routeName(route: string): string {
+  const [method = '', ...path] = route.trim().split(/\s+/);
+  const segments = path.join(' ').split('/').filter(Boolean);
+  return `${method.toUpperCase()} /${segments.join('/').replace(/(?<![\\:])([:*])[\w$]+/g, '$1')}`;
+}
+
+/** A header's key has no route in its store key. So `resolve`, which has no request, stores this as the fingerprint. */
+export function fingerprintOfRoute(route: string): string {
+  return digest(`imported for ${routeName(route)}`);
+}
+
+/** What can be read from a store key. One that was shortened to a hash has at most a `field`. */
 export interface KeyParts {
   /** The tenant and the scope as `idDigest` gives them. */
   readonly tenant?: string;
@@ -53,11 +66,10 @@ export interface KeyParts {
 }
 
 const ID = String.raw`[\w-]{${ID_DIGEST_LENGTH}}`;
-const PART = String.raw`(?:[\w.-]|%[\da-f]{4})`;
-const WHOLE_KEY = new RegExp(
-  String.raw`^(?:(${ID})\.)?(${ID})?:(${PART}*):(${PART}+)(?::field:(${PART}+)|(?::for:${ID})+)?$`,
-);
-const SHORTENED_KEY = new RegExp(String.raw`^#[\w-]{43}(?::field:(${PART}+)|(?::for:${ID})+)?$`);
+const CHARACTER = String.raw`(?:[\w.-]|%[\da-f]{4})`;
+const SUFFIX = `(?::field:(${CHARACTER}+)|(?::for:${ID})+)?`;
+const WHOLE_KEY = new RegExp(`^(?:(${ID})\\.)?(${ID})?:(${CHARACTER}*):(${CHARACTER}+)${SUFFIX}$`);
+const SHORTENED_KEY = new RegExp(`^#[\\w-]{43}${SUFFIX}$`);
 
 /** Undefined for a step's key, and for text that is no store key. */
 export function parseStoreKey(storeKey: string): KeyParts | undefined {
@@ -69,21 +81,19 @@ export function parseStoreKey(storeKey: string): KeyParts | undefined {
   return { tenant, scope, process: unescape(process), key: unescape(key), ...fieldOf(field) };
 }
 
-function bounded(storeKey: string): string {
-  return storeKey.length > MAX_STORE_KEY_LENGTH ? `#${digest(storeKey)}` : storeKey;
-}
-
-/** The store key, with `~` for the two characters that a URL would need escaped. */
+/** A ref is the store key, with `~` for the two characters that a URL would need escaped. */
 export function refOf(storeKey: string): string {
   return storeKey.replace(/[%#]/g, '~');
 }
 
-export function storeKeyIn(ref: unknown): string {
+/** The reverse of `refOf`. Empty if this cannot be a ref. */
+export function storeKeyOfRef(ref: unknown): string {
   const isShort = typeof ref === 'string' && ref.length <= MAX_STORE_KEY_LENGTH;
   return isShort ? ref.replace(/^~/, '#').replaceAll('~', '%') : '';
 }
 
-interface Wanted {
+/** An option that is left out matches every key. */
+interface FilterOptions {
   readonly tenant?: unknown;
   readonly scope?: unknown;
   readonly process?: string;
@@ -93,15 +103,14 @@ interface Wanted {
 export interface KeyFilter {
   /** How each matching store key begins. */
   readonly prefix: string;
-  /** A shortened key shows no parts, so it matches only where nothing is asked of it. */
+  /** A shortened key shows no parts, so it matches only a filter that asks for none. */
   matches(parts: KeyParts): boolean;
 }
 
-/** What is left out of `wanted` matches everything. */
-export function createKeyFilter(wanted: Wanted): KeyFilter {
-  const tenant = digestOf(wanted, 'tenant');
-  const scope = digestOf(wanted, 'scope');
-  const process = wanted.from === 'header' ? HEADER_PROCESS : wanted.process;
+export function createKeyFilter(options: FilterOptions): KeyFilter {
+  const tenant = readWantedId(options, 'tenant');
+  const scope = readWantedId(options, 'scope');
+  const process = options.from === 'header' ? HEADER_PROCESS : options.process;
   return {
     prefix: tenant ? `${tenant}.` : '',
     matches: (parts) =>
@@ -111,26 +120,14 @@ export function createKeyFilter(wanted: Wanted): KeyFilter {
   };
 }
 
-function digestOf(wanted: Wanted, option: 'tenant' | 'scope'): string | undefined {
-  if (!(option in wanted)) return undefined;
-  const id = wanted[option];
+function readWantedId(options: FilterOptions, option: 'tenant' | 'scope'): string | undefined {
+  if (!(option in options)) return undefined;
+  const id = options[option];
   if (id === false) return idDigest(undefined);
   const text = readId(id)?.text;
-  // A missing id must not open everybody's keys.
   if (text !== undefined) return idDigest(text);
+  // `scope: user.id` for a user with no id must not match everybody's keys.
   throw misuse(
     `The ${option} is undefined or empty, or is no id. Give an id, or false for the keys that have no ${option}, or leave it out.`,
   );
-}
-
-/** `POST /orders/:` for `post /orders/:id/`, so that renaming a parameter changes nothing. */
-export function routeName(route: string): string {
-  const [method = '', ...path] = route.trim().split(/\s+/);
-  const segments = path.join(' ').split('/').filter(Boolean);
-  return `${method.toUpperCase()} /${segments.join('/').replace(/(?<![\\:])([:*])[\w$]+/g, '$1')}`;
-}
-
-/** What an imported key has in the place of a request's fingerprint. */
-export function fingerprintOfRoute(route: string): string {
-  return digest(`imported for ${routeName(route)}`);
 }

@@ -1,37 +1,42 @@
+// The call of a message, a job or a provider's method.
 import { isObservable } from 'rxjs';
-import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
-import { andThen, type MaybeAsync } from '../maybe-async.js';
+import type { Call } from '../engine/call.js';
 import {
-  contextOf,
-  credentialFact,
-  payloadFact,
-  shapeFacts,
-  tenantFacts,
-  tenantHeadersIn,
-  tenantIdsOfEvent,
-  type Fact,
-  type Headers,
+  buildCall,
+  type Address,
+  type CallerId,
+  type Identity,
+  type Part,
+} from '../identity/build-call.js';
+import {
+  createEntry,
+  credentialsEntry,
+  findEventTenants,
+  payloadEntry,
+  tenantEntries,
+  type ContextEntry,
+  type HeaderList,
 } from '../identity/context.js';
 import { canonical, fingerprintOf } from '../identity/fingerprint.js';
-import { idDigest, storeKeyOf, subKeyOf, type Owner } from '../identity/store-key.js';
-import { namesNobody, readScope, type Id, type Key } from '../identity/keys.js';
+import { namesNobody, readScope, type Key } from '../identity/keys.js';
 import {
+  detectsTenant,
   isNothing,
-  looksForTenant,
-  pickFingerprint,
-  pickTenant,
+  refuseIfNothing,
   refuseIfStrict,
   select,
+  tenantPart,
   type HandlerRules,
 } from '../identity/selectors.js';
+import { buildStoreKey, idDigest, subKeyOf } from '../identity/store-key.js';
 
-/** Each more doubles the keys that the retry of a job reads. */
-const MAX_ADDED_IDS = 5;
+/** The retry of a job reads one former key for each subset of its tenant ids, so each more doubles them. */
+const MAX_IDS_OF_RETRIED_JOB = 5;
 
-/** A message or a method call. */
+/** What a message handler or a method was called with. */
 export interface ConsumerInput {
-  /** A `request` is a message whose sender waits for a reply. A job is an `event`. */
+  /** A `request` is a message whose sender waits for a reply. A job is an `event`. A `direct` call has no broker. */
   readonly kind: 'request' | 'event' | 'direct';
   /** What selectors are given. */
   readonly inputs: readonly unknown[];
@@ -47,160 +52,155 @@ export interface ConsumerInput {
   readonly variant?: string;
   /** What a stored record may know an SQS message by: its own id, and the body of its `envelope` if it has one. */
   readonly former?: { readonly id: string; readonly envelope?: string };
-  /** A job that has run before may have added to its data then. */
   readonly job?: { readonly id: unknown; readonly isRetried: boolean };
   /** What `tenant` is given. */
   readonly context?: unknown;
 }
 
-/** The key, and what else the message says of where it comes from. */
-export interface Sent {
+/** The input, once its key has been found. */
+interface KeyedInput extends ConsumerInput {
   readonly key: Key;
+  /** The key is the broker's id for the message, and not one that the sender or the app chose. */
   readonly isBrokersId: boolean;
-  readonly headers: () => Headers;
+  readonly headers: () => HeaderList;
 }
 
-export function consumerCall(
-  rules: HandlerRules,
-  sent: Sent,
-  consumed: ConsumerInput,
-): MaybeAsync<Call> {
-  const { settings, origin } = rules;
-  const envelope = consumed.former?.envelope;
-  return andThen(pickTenant(rules, consumed.context), (tenant) =>
-    andThen(scopeOf(rules, consumed), (scope) =>
-      andThen(fingerprintOfCall(rules, consumed), (fingerprint) => {
-        const owner = { tenant, scope };
-        const storeKey = storeKeyOf(owner, origin.process, sent.key.text);
-        const isEvent = consumed.kind === 'event';
-        const { facts, ...keys } =
-          isEvent || sent.isBrokersId
-            ? placeEvent(storeKey, rules, sent, consumed, owner)
-            : { storeKey, facts: [] };
-        if (!isEvent) facts.push(...callerFacts(rules, sent, consumed, owner));
-        return {
-          key: sent.key.text,
-          ...keys,
-          fingerprint,
-          accepts: envelope
-            ? (stored): boolean => stored === fingerprintOf([[envelope]])
-            : undefined,
-          context: contextOf([...facts, ...shapeFacts(tenant, scope)]),
-          policy: settings,
-          origin,
-          hasScope: scope !== undefined,
-        };
-      }),
-    ),
-  );
+export function buildConsumerCall(rules: HandlerRules, input: KeyedInput): Promise<Call> {
+  const isEvent = input.kind === 'event';
+  const envelope = input.former?.envelope;
+  return buildCall(rules, {
+    key: input.key,
+    tenant: tenantPart(rules, input.context),
+    caller: scopePart(rules, input),
+    content: fingerprintPart(rules, input),
+    locate: (identity) =>
+      isEvent || input.isBrokersId
+        ? locateEvent(rules, input, identity)
+        : { storeKey: buildStoreKey(identity, rules.origin.process) },
+    compare: (identity, fingerprint) => ({
+      fingerprint,
+      accepts: envelope ? (stored): boolean => stored === fingerprintOf([[envelope]]) : undefined,
+      entries: isEvent ? [] : waitingCallerEntries(rules, input, identity),
+    }),
+  });
 }
 
-function callerFacts(
+function scopePart(rules: HandlerRules, { inputs, pathStart }: ConsumerInput): Part<CallerId> {
+  const { settings, name, log, hasModuleScope } = rules;
+  if (!settings.scope) return { read: () => ({}) };
+  return {
+    select: () => {
+      try {
+        return select(rules, 'scope', inputs, pathStart);
+      } catch (error) {
+        // The module's scope may be written for requests only, and throw on anything else. A rejection is not
+        // passed over: it may be a failed lookup, whose retry would land in another namespace and run again.
+        if (hasModuleScope) return undefined;
+        throw error;
+      }
+    },
+    read: (selected) => {
+      const scope = readScope(selected);
+      if (scope) return { scope };
+      // A consumer may have no credentials to fall back on, so a scope of its own must yield an id.
+      const fault = `The scope option yielded nothing on ${name}.`;
+      if (!hasModuleScope) {
+        throw misuse(`${fault} Have it return the caller's id, or set scope: false.`);
+      }
+      refuseIfStrict(rules, 'scope');
+      log.warnOnce(
+        `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
+      );
+      return {};
+    },
+  };
+}
+
+function fingerprintPart(
   rules: HandlerRules,
-  { key, headers }: Sent,
-  { kind, whole, pattern }: ConsumerInput,
-  { tenant, scope }: Owner,
-): Fact[] {
+  { kind, inputs, pathStart, whole }: ConsumerInput,
+): Part<string> {
+  const { fingerprint } = rules.settings;
+  if (typeof fingerprint === 'boolean') {
+    return { read: () => (fingerprint ? fingerprintOf([whole]) : '') };
+  }
+  const isEvent = kind === 'event';
+  return {
+    select: () => select(rules, 'fingerprint', inputs, isEvent ? pathStart : undefined),
+    read: (selected) => {
+      if (!isEvent) refuseIfNothing(rules, selected);
+      else if (isNothing(selected)) {
+        const fault = `The fingerprint option of ${rules.name} yielded nothing, so an event was told by its key alone.`;
+        rules.log.error(fault, fault);
+      }
+      return fingerprintOf([selected]);
+    },
+  };
+}
+
+/** The context of a caller who waits for the result, and so can be refused if that context differs. */
+function waitingCallerEntries(
+  rules: HandlerRules,
+  { kind, whole, pattern, headers }: KeyedInput,
+  { key, tenant, scope }: Identity,
+): ContextEntry[] {
   const args = kind === 'direct' ? (whole as unknown[]) : [];
-  const facts = looksForTenant(rules, tenant) ? tenantFacts(key, headers(), ...args) : [];
-  if (kind === 'direct') return facts;
-  if (pattern !== undefined) facts.push({ kind: 'm', value: pattern });
-  // A stream's messages have not arrived yet.
+  const entries = detectsTenant(rules, tenant) ? tenantEntries(key, headers(), args) : [];
+  if (kind === 'direct') return entries;
+  if (pattern !== undefined) entries.push(createEntry('pattern', pattern));
+  // The messages of a stream have not arrived yet, so they cannot be compared.
   if (rules.given.fingerprint === undefined && !isObservable(whole)) {
-    facts.push(payloadFact(whole));
+    entries.push(payloadEntry(whole));
   }
   if (!key.isRandom && namesNobody(scope) && rules.settings.scope !== false) {
-    facts.push(credentialFact(headers()));
+    entries.push(credentialsEntry(headers()));
   }
-  return facts;
+  return entries;
 }
 
-/** Nobody would hear an event's refusal, so another context is other work, under a key of its own. The same goes for a request under a broker's id. */
-function placeEvent(
-  bareKey: string,
-  rules: HandlerRules,
-  { isBrokersId, headers }: Sent,
-  { payloads = [], pattern, variant, job, former }: ConsumerInput,
-  owner: Owner,
-): Pick<Call, 'storeKey' | 'formerKeys'> & { facts: Fact[] } {
-  const byFormerId = former && [storeKeyOf(owner, rules.origin.process, former.id)];
+/**
+ * Nobody would see an event's refusal. So an event with a known key and another context is other work,
+ * and its context goes into its store key. The same goes for a request that has only the broker's id.
+ */
+function locateEvent(rules: HandlerRules, input: KeyedInput, identity: Identity): Address {
+  const { isBrokersId, payloads = [], pattern, variant, job, former } = input;
+  const { process } = rules.origin;
+  const bareKey = buildStoreKey(identity, process);
+  const formerIdKeys = former && [
+    buildStoreKey({ ...identity, key: { text: former.id } }, process),
+  ];
+  // A key that the sender made for this purpose names one event by itself.
   if (!isBrokersId && rules.settings.key === undefined) {
-    return { storeKey: bareKey, formerKeys: former?.envelope ? byFormerId : undefined, facts: [] };
+    return { storeKey: bareKey, formerKeys: former?.envelope ? formerIdKeys : undefined };
   }
-  const ids = looksForTenant(rules, owner.tenant)
-    ? [...tenantIdsOfEvent(payloads), ...tenantHeadersIn(headers())]
+
+  const tenants = detectsTenant(rules, identity.tenant)
+    ? findEventTenants(payloads, input.headers())
     : [];
   const work = [
     ...(pattern === undefined ? [] : [[pattern]]),
     ...(variant === undefined ? [] : [{ variant }]),
     ...(isBrokersId ? [{ payloads }] : []),
   ];
-  const keyWith = (some: unknown[]): string =>
-    subKeyOf(bareKey, 'for', idDigest(canonical([...work, ...some])));
-  const hasContext = work.length + ids.length > 0;
-  // It tells the bare key of an event that has no context from one that was stored with no regard to it.
-  const facts: Fact[] = [{ kind: 'e', value: hasContext }];
-  if (!hasContext) return { storeKey: bareKey, facts };
-  if (job) facts.push({ kind: 'j', value: job.id });
-  const earlier = job?.isRetried && ids.length <= MAX_ADDED_IDS ? subsetsOf(ids).map(keyWith) : [];
+  const hasContext = work.length + tenants.length > 0;
+  // This marks a record under the bare key as that of an event with no context, so that one with a context passes it by.
+  const entries = [createEntry('eventHasContext', hasContext)];
+  if (!hasContext) return { storeKey: bareKey, entries };
+  if (job) entries.push(createEntry('jobId', job.id));
+
+  const keyFor = (ids: unknown[]): string =>
+    subKeyOf(bareKey, 'for', idDigest(canonical([...work, ...ids])));
+  // An earlier run of a job may have added ids to its data, so that run may be stored under any subset of them.
+  const mayHaveGrown = job?.isRetried && tenants.length <= MAX_IDS_OF_RETRIED_JOB;
+  const earlierKeys = mayHaveGrown ? subsetsOf(tenants).map(keyFor) : [];
   return {
-    storeKey: keyWith(ids),
-    formerKeys: isBrokersId ? byFormerId : [...earlier, bareKey],
-    facts,
+    storeKey: keyFor(tenants),
+    formerKeys: isBrokersId ? formerIdKeys : [...earlierKeys, bareKey],
+    entries,
   };
 }
 
-/** The whole first, and the empty one last. */
+/** The whole list first, and the empty one last. */
 function subsetsOf(ids: unknown[]): unknown[][] {
   return ids.reduce<unknown[][]>((all, id) => all.flatMap((some) => [[...some, id], some]), [[]]);
-}
-
-function fingerprintOfCall(
-  rules: HandlerRules,
-  { kind, inputs, pathStart, whole }: ConsumerInput,
-): MaybeAsync<string> {
-  const hash = (compared: unknown): string => fingerprintOf([compared]);
-  const { fingerprint } = rules.settings;
-  if (typeof fingerprint === 'boolean') return fingerprint ? hash(whole) : '';
-  if (kind !== 'event') return andThen(pickFingerprint(rules, inputs), hash);
-  return andThen(select(rules, 'fingerprint', inputs, pathStart), (picked) => {
-    const fault = `The fingerprint option of ${rules.name} yielded nothing, so an event was told by its key alone.`;
-    if (isNothing(picked)) rules.log.error(fault, fault);
-    return hash(picked);
-  });
-}
-
-/** A consumer may have no credentials to fall back on, so a scope of its own must resolve. */
-function scopeOf(
-  rules: HandlerRules,
-  { inputs, pathStart }: ConsumerInput,
-): MaybeAsync<Id | undefined> {
-  const { settings, name, log } = rules;
-  if (!settings.scope) return undefined;
-  const pick = (): unknown => select(rules, 'scope', inputs, pathStart);
-  return andThen(rules.hasModuleScope ? leniently(pick) : pick(), (picked) => {
-    const scope = readScope(picked);
-    if (scope) return scope;
-    const fault = `The scope option yielded nothing on ${name}.`;
-    if (!rules.hasModuleScope) {
-      throw misuse(`${fault} Have it return the caller's id, or set scope: false.`);
-    }
-    refuseIfStrict(rules, 'scope');
-    log.warnOnce(
-      `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
-    );
-    return undefined;
-  });
-}
-
-/**
- * The module's scope may be written for requests only, and throw on anything else. A rejection is not
- * passed over: it may be a failed lookup, whose retry would land in another namespace and run again.
- */
-function leniently(pick: () => unknown): unknown {
-  try {
-    return pick();
-  } catch {
-    return undefined;
-  }
 }

@@ -1,111 +1,95 @@
+// Finds the key of a message, and decides what happens to one that has no usable key.
 import { isUtf8 } from 'node:buffer';
-import { isFailedLookup } from '../callbacks.js';
+import { isFailedLookup, isThenable } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { IdempotencyError, isRefusal, refuse } from '../errors.js';
-import { consumerCall, type ConsumerInput, type Sent } from './message-call.js';
+import type { HeaderList } from '../identity/context.js';
+import type { Key } from '../identity/keys.js';
 import { acceptKey, select, type HandlerRules } from '../identity/selectors.js';
-import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
+import { buildConsumerCall, type ConsumerInput } from './message-call.js';
 import type { Message } from './message.js';
 
 /** What a decoder puts in the place of bytes that are not UTF-8. */
 export const LOST_BYTES = '\uFFFD';
 
-const RAN = 'ran a message that it could not deduplicate.';
+const RAN_UNPROTECTED = 'ran a message that it could not deduplicate.';
+
+type KeyPlace = 'selector' | 'sender' | 'broker';
 
 export type KeySource = Omit<Message, 'redelivery'>;
 
-/** Reduces a message to a call, or to nothing if it is to run unprotected. */
-export function buildMessageCall(
-  rules: HandlerRules,
-  message: KeySource,
-  consumed: ConsumerInput,
-): MaybeAsync<Call | undefined> {
-  if (!rules.settings.enabled) return undefined;
-  if (consumed.kind === 'event') return callOfEvent(rules, message, consumed);
-  return andThen(
-    sentWith(rules, message, consumed),
-    (sent) => sent && consumerCall(rules, sent, consumed),
-  );
-}
-
-/** An event with no usable key runs, unless `required` says otherwise. */
-async function callOfEvent(
+/**
+ * Reduces a message to a call, or to nothing if it is to run unprotected. Its key is what the `key` option
+ * selects. Without that option, it is the key that the sender gave, or else the broker's id.
+ *
+ * A refusal would lose an event. So unless `required` is set, an event passes over a key that it cannot
+ * use, and runs unprotected if no other is left.
+ */
+export async function buildMessageCall(
   declared: HandlerRules,
   message: KeySource,
-  consumed: ConsumerInput,
+  input: ConsumerInput,
 ): Promise<Call | undefined> {
-  const { name, log, given, settings } = declared;
-  const { required = false, onAbandoned = 'retry' } = given;
-  // A handler of requests may be sent an event.
-  const rules = { ...declared, settings: { ...settings, required, onAbandoned } };
-  let mayRefuse = required;
-  try {
-    let sent = sentWith(rules, message, consumed);
-    if (isPromise(sent)) sent = await sent;
-    // A broker's id is no sign that the sender or the app counts on a key.
-    mayRefuse ||= !sent?.isBrokersId;
-    if (sent) return await consumerCall(rules, sent, consumed);
-    if (given.required === false) return undefined;
-    if (settings.key !== undefined) reportUnprotected(rules, 'Its key option yielded nothing.');
-    else {
-      log.warnOnce(
-        `${name} ${RAN} It had no key. Set key, or required: false if that is intended.`,
-      );
+  if (!declared.settings.enabled) return undefined;
+  const isEvent = input.kind === 'event';
+  const rules = isEvent ? withEventDefaults(declared) : declared;
+  const { key: selector, required } = rules.settings;
+  const headers = (): HeaderList => message.headers?.() ?? [];
+  const places: KeyPlace[] = selector === undefined ? ['sender', 'broker'] : ['selector'];
+  let fault: IdempotencyError | undefined;
+
+  for (const place of places) {
+    const isBrokersId = place === 'broker';
+    let key: Key | undefined;
+    try {
+      let found: unknown;
+      if (place === 'selector') {
+        const selected = select(rules, 'key', input.inputs, input.pathStart);
+        found = decodeKey(rules, message, isThenable(selected) ? await selected : selected);
+      } else if (place === 'sender') {
+        found = findSendersKey(rules, message);
+        if (found === undefined || found === null) continue;
+      } else {
+        found = message.messageId?.(required);
+      }
+      key = acceptMessageKey(rules, found, isEvent);
+      if (!key) continue;
+      if (fault) reportFallback(rules, fault);
+      return await buildConsumerCall(rules, { ...input, key, isBrokersId, headers });
+    } catch (error) {
+      // If the sender or the app gave a good key, they count on it, and a fault of another option is not passed over.
+      const hasChosenKey = key !== undefined && !isBrokersId;
+      if (!isEvent || required || hasChosenKey || !isLastingFault(error)) throw error;
+      fault = error;
+      // A key that cannot be hashed is part of the payload, which would have to be hashed with the broker's id.
+      if (!isRefusal(error)) break;
     }
-  } catch (error) {
-    if (!(error instanceof IdempotencyError) || isFailedLookup(error) || mayRefuse) throw error;
-    reportUnprotected(rules, error.message);
   }
+  if (isEvent) reportNoKey(rules, fault);
   return undefined;
 }
 
-export function reportUnprotected({ name, log }: HandlerRules, cause: string): void {
-  log.error(`${name} ${RAN}`, `${name} ${RAN} ${cause}`);
+/** A handler of requests may be sent an event, which then gets the defaults of events. */
+function withEventDefaults(rules: HandlerRules): HandlerRules {
+  const { required = false, onAbandoned = 'retry' } = rules.given;
+  return { ...rules, settings: { ...rules.settings, required, onAbandoned } };
 }
 
-function sentWith(
-  rules: HandlerRules,
-  message: KeySource,
-  { kind, inputs, pathStart }: ConsumerInput,
-): MaybeAsync<Sent | undefined> {
-  const { settings, header } = rules;
-  const headers = (): Iterable<[string, unknown]> => message.headers?.() ?? [];
-  const read = (value: unknown): unknown => {
-    const key = message.readKey ? message.readKey(value) : value;
-    // `hashKey` takes an object as it is.
-    if (key !== undefined && settings.hashKey && typeof value === 'object') return value;
-    return Array.isArray(key) ? key.map(bytesAsText) : bytesAsText(key);
-  };
-  const accept = (given: unknown, isBrokersId = false): Sent | undefined => {
-    if (typeof given === 'string' && given.includes(LOST_BYTES)) {
-      throw refuse.keyInvalid(
-        'holds bytes that were lost when they were read as text. Send it as text, such as hex',
-      );
-    }
-    const key = acceptKey(rules, given, kind === 'event');
-    return key && { key, isBrokersId, headers };
-  };
-  if (settings.key !== undefined) {
-    return andThen(select(rules, 'key', inputs, pathStart), (picked) => accept(read(picked)));
-  }
-  const byBrokersId = (): Sent | undefined => accept(message.messageId?.(settings.required), true);
-  try {
-    const own =
-      read((message.payload as { idempotencyKey?: unknown } | undefined)?.idempotencyKey) ??
-      (header && headerValue(headers(), header)) ??
-      read(message.spareKey);
-    return (own !== undefined && own !== null && accept(own)) || byBrokersId();
-  } catch (error) {
-    // The event would run unprotected, and the broker's id at least tells a redelivery.
-    const sent = kind === 'event' && !settings.required && isRefusal(error) && byBrokersId();
-    if (!sent) throw error;
-    const line = `${rules.name} knew a message only by its broker's id.`;
-    rules.log.error(line, `${line} ${error.message}`);
-    return sent;
-  }
+/** Not a failed lookup, which may succeed on a redelivery, nor an error that the app threw to reject the message. */
+function isLastingFault(error: unknown): error is IdempotencyError {
+  return error instanceof IdempotencyError && !isFailedLookup(error);
 }
 
-function headerValue(headers: Iterable<[string, unknown]>, header: string): unknown {
+function findSendersKey(rules: HandlerRules, message: KeySource): unknown {
+  const payload = message.payload as { idempotencyKey?: unknown } | undefined;
+  return (
+    decodeKey(rules, message, payload?.idempotencyKey) ??
+    (rules.header && readHeader(message.headers?.() ?? [], rules.header)) ??
+    decodeKey(rules, message, message.spareKey)
+  );
+}
+
+function readHeader(headers: HeaderList, header: string): unknown {
   const values = [...headers]
     .filter(([name]) => name.toLowerCase() === header)
     .flatMap(([, value]) => value)
@@ -114,11 +98,48 @@ function headerValue(headers: Iterable<[string, unknown]>, header: string): unkn
   return values[0];
 }
 
+/** Undoes the transport's decoding, and turns bytes into text. */
+function decodeKey({ settings }: HandlerRules, message: KeySource, value: unknown): unknown {
+  const key = message.readKey ? message.readKey(value) : value;
+  // `hashKey` takes an object as it is.
+  if (key !== undefined && settings.hashKey && typeof value === 'object') return value;
+  return Array.isArray(key) ? key.map(bytesAsText) : bytesAsText(key);
+}
+
+function acceptMessageKey(rules: HandlerRules, found: unknown, isEvent: boolean): Key | undefined {
+  if (typeof found === 'string' && found.includes(LOST_BYTES)) {
+    throw refuse.keyInvalid(
+      'holds bytes that were lost when they were read as text. Send it as text, such as hex',
+    );
+  }
+  return acceptKey(rules, found, isEvent);
+}
+
 function bytesAsText(value: unknown): unknown {
   return Buffer.isBuffer(value) ? textOf(value) : value;
 }
 
-/** Binary ids, decoded as text, would all become the same run of replacement characters. */
+/** Hex unless the bytes are UTF-8. Binary ids, decoded as text, would all become the same run of `LOST_BYTES`. */
 export function textOf(bytes: Buffer): string {
   return bytes.toString(isUtf8(bytes) ? 'utf8' : 'hex');
+}
+
+function reportFallback({ name, log }: HandlerRules, fault: Error): void {
+  const line = `${name} knew a message only by its broker's id.`;
+  log.error(line, `${line} ${fault.message}`);
+}
+
+function reportNoKey(rules: HandlerRules, fault: Error | undefined): void {
+  const { name, given, settings, log } = rules;
+  if (fault) return reportUnprotected(rules, fault.message);
+  if (given.required === false) return;
+  if (settings.key !== undefined)
+    return reportUnprotected(rules, 'Its key option yielded nothing.');
+  log.warnOnce(
+    `${name} ${RAN_UNPROTECTED} It had no key. Set key, or required: false if that is intended.`,
+  );
+}
+
+export function reportUnprotected({ name, log }: HandlerRules, cause: string): void {
+  log.error(`${name} ${RAN_UNPROTECTED}`, `${name} ${RAN_UNPROTECTED} ${cause}`);
 }

@@ -1,22 +1,36 @@
+// The call of one field of a GraphQL mutation.
 import type { ExecutionContext } from '@nestjs/common';
+import { isThenable } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
-import { readScope } from '../identity/keys.js';
-import { subKeyOf } from '../identity/store-key.js';
+import { callerEntries, callerPart } from '../http/request/caller.js';
 import {
-  acceptKey,
-  pickFingerprint,
-  pickTenant,
-  select,
-  storeKeysOf,
-  type HandlerRules,
-} from '../identity/selectors.js';
-import { comparisonOf, identifyCaller, type Caller } from '../http/request/caller.js';
+  fingerprintRequest,
+  writeContent,
+  type RequestContent,
+} from '../http/request/exact-integers.js';
 import { parseHeaderKey } from '../http/request/request-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
+import {
+  buildCall,
+  type Address,
+  type CallerId,
+  type Identity,
+  type Part,
+} from '../identity/build-call.js';
+import { readScope } from '../identity/keys.js';
+import {
+  acceptKey,
+  refuseIfNothing,
+  select,
+  tenantPart,
+  type HandlerRules,
+} from '../identity/selectors.js';
+import { buildStoreKey, subKeyOf } from '../identity/store-key.js';
 
-interface Path {
-  readonly prev?: Path;
+/** Where a field is in the answer. Its `key` is the alias, if it has one. */
+interface FieldPath {
+  readonly prev?: FieldPath;
   readonly key: string | number;
 }
 
@@ -33,67 +47,91 @@ export async function buildMutationCall(
   rules: HandlerRules,
   context: ExecutionContext,
 ): Promise<Call | undefined> {
-  const { settings, origin, header } = rules;
+  const { settings, header } = rules;
   // Not `getArgs()`, which means something else on the GqlExecutionContext that a guard may have.
   const args = context.getArgByIndex<Record<string, unknown>>(1);
   const graphqlContext = context.getArgByIndex<GraphqlContext>(2);
-  const { path, fieldName } = context.getArgByIndex<{ path: Path; fieldName: string }>(3);
+  const { path, fieldName } = context.getArgByIndex<{ path: FieldPath; fieldName: string }>(3);
   const { req, request: ownRequest, reply } = graphqlContext;
   // Over a WebSocket, `req` is something else.
   const request = [req, ownRequest, reply?.request].find((candidate) => candidate?.headers);
   const inputs = [args, context];
   const { idempotencyKey, ...otherArgs } = args;
 
-  const argumentKey =
-    settings.key === undefined ? idempotencyKey : await select(rules, 'key', inputs);
+  let argumentKey = idempotencyKey;
+  if (settings.key !== undefined) {
+    const selected = select(rules, 'key', inputs);
+    argumentKey = isThenable(selected) ? await selected : selected;
+  }
   const key = acceptKey(rules, argumentKey ?? (header && parseHeaderKey(request?.headers[header])));
-  if (key === undefined) return undefined;
+  if (!key) return undefined;
 
-  const tenant = await pickTenant(rules, context);
   const user = (request && userOf(request)) ?? graphqlContext.user;
-  // The module's scope is the routes' too, so it is written for a request.
-  const scopeInputs = request && rules.hasModuleScope ? [request, context] : inputs;
-  const caller = await (request
-    ? identifyCaller(rules, { headers: request.headers, user }, scopeInputs)
-    : callerWithoutRequest(rules, inputs));
-
-  const { fingerprint: picker } = settings;
-  const picked =
-    typeof picker === 'boolean' ? picker && otherArgs : await pickFingerprint(rules, inputs);
-  const { storeKey, formerKeys } = storeKeysOf(rules, { tenant, scope: caller.scope }, key);
+  const alias = pathText(path);
   // One header serves every field of a request, so only the alias tells two of them apart.
-  const field = argumentKey === undefined || argumentKey === null ? pathText(path) : fieldName;
-  const [own, former] = [
-    subKeyOf(storeKey, 'field', field),
-    subKeyOf(formerKeys?.[0] ?? storeKey, 'field', pathText(path)),
-  ];
+  const field = argumentKey === undefined || argumentKey === null ? alias : fieldName;
+  return await buildCall(rules, {
+    key,
+    tenant: tenantPart(rules, context),
+    // The module's scope is the routes' too, so it is written for a request.
+    caller: request
+      ? callerPart(rules, request.headers, user, rules.hasModuleScope ? [request, context] : inputs)
+      : callerPartWithoutRequest(rules, inputs),
+    content: argumentsPart(rules, inputs, otherArgs),
+    locate: (identity) => locateField(rules, identity, field, alias),
+    compare: (identity, content) => {
+      const { fingerprint, accepts, entries } = fingerprintRequest(
+        rules,
+        identity,
+        content,
+        request,
+      );
+      const ofCaller = callerEntries(rules, identity, request, graphqlContext);
+      return { fingerprint, accepts, entries: [...ofCaller, ...entries] };
+    },
+  });
+}
+
+/** With no request there are no credentials to fall back on, so the scope must yield an id. */
+function callerPartWithoutRequest(rules: HandlerRules, inputs: unknown[]): Part<CallerId> {
+  const { settings, name } = rules;
+  if (settings.scope === false) return { read: () => ({}) };
   return {
-    key: key.text,
-    storeKey: own,
-    formerKeys: former === own ? undefined : [former],
-    ...comparisonOf(rules, {
-      key,
-      tenant,
-      caller,
-      parts: [picked],
-      request,
-      holder: graphqlContext,
-    }),
-    policy: settings,
-    origin,
+    select: () => settings.scope && select(rules, 'scope', inputs),
+    read: (selected) => {
+      const scope = readScope(selected);
+      if (scope) return { scope };
+      throw misuse(
+        `The GraphQL context of ${name} has no request to tell callers apart. Put req in the context, or set scope.`,
+      );
+    },
   };
 }
 
-async function callerWithoutRequest(rules: HandlerRules, inputs: unknown[]): Promise<Caller> {
-  const { settings, name } = rules;
-  if (settings.scope === false) return {};
-  const scope = settings.scope && readScope(await select(rules, 'scope', inputs));
-  if (scope) return { scope };
-  throw misuse(
-    `The GraphQL context of ${name} has no request to tell callers apart. Put req in the context, or set scope.`,
-  );
+function argumentsPart(rules: HandlerRules, inputs: unknown[], args: object): Part<RequestContent> {
+  const { fingerprint } = rules.settings;
+  if (typeof fingerprint === 'boolean') return { read: () => writeContent([fingerprint && args]) };
+  return {
+    select: () => select(rules, 'fingerprint', inputs),
+    read: (selected) => {
+      refuseIfNothing(rules, selected);
+      return writeContent([selected]);
+    },
+  };
 }
 
-function pathText({ prev, key }: Path): string {
+/** A stored record may have the handler's former process, and the alias where this call has the field's name. */
+function locateField(
+  { origin, formerProcess }: HandlerRules,
+  identity: Identity,
+  field: string,
+  alias: string,
+): Address {
+  const storeKey = subKeyOf(buildStoreKey(identity, origin.process), 'field', field);
+  const former = subKeyOf(buildStoreKey(identity, formerProcess || origin.process), 'field', alias);
+  return { storeKey, formerKeys: former === storeKey ? undefined : [former] };
+}
+
+function pathText({ prev, key }: FieldPath): string {
   return prev ? `${pathText(prev)}.${key}` : String(key);
 }

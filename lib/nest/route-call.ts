@@ -1,8 +1,12 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ApplicationConfig } from '@nestjs/core';
 import type { Call } from '../engine/call.js';
-import type { HttpRequest, Routing } from '../http/request/request.js';
-import { buildRequestCall, type CallSpec } from '../http/request/request-call.js';
+import {
+  buildRequestCall,
+  type RequestCallOptions,
+  type Routing,
+} from '../http/request/request-call.js';
+import type { HttpRequest } from '../http/request/request.js';
 import type { Handler } from './discovery/handler.js';
 import { versionOf } from './internals/container.js';
 
@@ -11,7 +15,7 @@ export function buildRouteCall(
   handler: Handler,
   context: ExecutionContext,
   application: ApplicationConfig,
-  { headerKey, pause }: Omit<CallSpec, 'routing'>,
+  { headerKey, pause }: Omit<RequestCallOptions, 'routing'>,
 ): Promise<Call | undefined> {
   const request = context.getArgByIndex<HttpRequest & { hostname: string }>(0);
   const routing = (): Routing => ({

@@ -1,27 +1,76 @@
+// The fingerprint of a request or a mutation. `JSON.parse` rounds an integer past 2^53, so that two ids may become
+// one. Where the content has such a number, the digits that were sent are found again, and compared too.
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import type { IncomingMessage } from 'node:http';
 import { brotliDecompressSync, unzipSync } from 'node:zlib';
-import type { Fact } from '../../identity/context.js';
+import type { CallerId, Comparison } from '../../identity/build-call.js';
+import { createEntry, type ContextEntry } from '../../identity/context.js';
+import { canonical, digest, fingerprintOf } from '../../identity/fingerprint.js';
 import type { HandlerRules } from '../../identity/selectors.js';
 import type { Runtime } from '../../runtime.js';
-import { digest, fingerprintOf } from '../../identity/fingerprint.js';
 import { rawOf, type HttpRequest } from './request.js';
 
-/** A string may lack its closing quote, or the search would start again at each quote inside it. */
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
-const LONG_INTEGER = /^(-?\d{16,})(?:\.0+)?$/;
+/** What is compared of a request or a mutation, besides its caller. */
+export interface RequestContent {
+  /** As canonical JSON, one line for each part. */
+  readonly text: string;
+  /** Its numbers past 2^53. */
+  readonly unsafeIntegers: ReadonlySet<number>;
+}
+
+export function writeContent(parts: readonly unknown[]): RequestContent {
+  const unsafeIntegers = new Set<number>();
+  const lines = parts.map((part) => canonical(part, (number) => unsafeIntegers.add(number)));
+  return { text: lines.join('\n'), unsafeIntegers };
+}
+
+/** A hash of the content and of the credentials, which only a caller with no scope has. */
+export function fingerprintRequest(
+  rules: HandlerRules,
+  { credentials, formerCredentials }: CallerId,
+  { text, unsafeIntegers }: RequestContent,
+  request: HttpRequest | undefined,
+): Required<Comparison> {
+  const { digits, entries = [] } =
+    request && unsafeIntegers.size > 0 ? compareDigits(rules, request, unsafeIntegers) : {};
+  const hash = (caller: unknown): string => {
+    const rounded = digest(`${text}\n${canonical(caller)}`);
+    return digits ? fingerprintOf([rounded, digits]) : rounded;
+  };
+  const fingerprint = hash(credentials);
+  const former = formerCredentials && hash(formerCredentials);
+  return { fingerprint, accepts: (stored) => stored === fingerprint || stored === former, entries };
+}
+
+/** The digits that were sent go into the fingerprint if the request has a `rawBody`, and otherwise into the context. */
+function compareDigits(
+  { name, log, settings }: HandlerRules,
+  request: HttpRequest,
+  unsafeIntegers: ReadonlySet<number>,
+): { digits?: string[]; entries?: ContextEntry[] } {
+  if (Buffer.isBuffer(request.rawBody)) {
+    return { digits: findLostDigits(request.rawBody, unsafeIntegers) };
+  }
+  const sent = keptBodyOf(request, settings.maxRequestSize);
+  if (sent) return { entries: [createEntry('digits', findLostDigits(sent, unsafeIntegers))] };
+  log.warnOnce(
+    `A request to ${name} has an integer past 2^53, and its text could not be read, so two ids may look alike. ` +
+      'Send such ids as text, or set rawBody: true.',
+  );
+  return {};
+}
 
 /** Node tells this channel of each request, before any of its body. */
 const REQUEST_START = 'http.server.request.start';
 
 /** The chunks of each JSON body, unless it is too large. */
 const bodies = new WeakMap<object, Buffer[] | undefined>();
-const keeping = new WeakSet<Runtime>();
+const subscribed = new WeakSet<Runtime>();
 
-/** A parser drops the text that it has read, and with it the digits that it rounded. So this refers to the chunks. */
+/** Keeps each JSON body's chunks for as long as its request lives, since a parser drops the text that it has read. */
 export function keepJsonBodies(runtime: Runtime): void {
-  if (keeping.has(runtime)) return;
-  keeping.add(runtime);
+  if (subscribed.has(runtime)) return;
+  subscribed.add(runtime);
   const onRequest = (message: unknown): void => {
     const { request } = message as { request: IncomingMessage };
     if (!request.headers['content-type']?.includes('json') || bodies.has(request)) return;
@@ -38,34 +87,7 @@ export function keepJsonBodies(runtime: Runtime): void {
   runtime.cleanUps.add(() => unsubscribe(REQUEST_START, onRequest));
 }
 
-/**
- * `JSON.parse` rounds an integer past 2^53, so that two ids may become one. Where `parts` hold such a number,
- * the digits that were sent count as well: in the fingerprint if the request has a `rawBody`, and otherwise as a fact.
- */
-export function fingerprintExactly(
-  { name, log, settings }: HandlerRules,
-  parts: readonly unknown[],
-  request: HttpRequest | undefined,
-): { fingerprint: string; facts: Fact[] } {
-  const suspects = new Set<number>();
-  const fingerprint = fingerprintOf(parts, (number) => suspects.add(number));
-  if (suspects.size === 0 || !request) return { fingerprint, facts: [] };
-  const digitsIn = (bytes: Buffer): string[] | undefined =>
-    lostDigits(new TextDecoder().decode(bytes), suspects);
-  if (Buffer.isBuffer(request.rawBody)) {
-    const digits = digitsIn(request.rawBody);
-    return { fingerprint: digits ? fingerprintOf([fingerprint, digits]) : fingerprint, facts: [] };
-  }
-  const sent = sentBody(request, settings.maxRequestSize);
-  if (sent) return { fingerprint, facts: [{ kind: 'n', value: digitsIn(sent) }] };
-  log.warnOnce(
-    `A request to ${name} has an integer past 2^53, and its text could not be read, so two ids may look alike. ` +
-      'Send such ids as text, or set rawBody: true.',
-  );
-  return { fingerprint, facts: [] };
-}
-
-function sentBody(request: HttpRequest, maxOutputLength: number): Buffer | undefined {
+function keptBodyOf(request: HttpRequest, maxOutputLength: number): Buffer | undefined {
   const chunks = bodies.get(rawOf(request));
   const encoding = request.headers['content-encoding']?.toLowerCase() ?? 'identity';
   if (!chunks || encoding === 'identity') return chunks && Buffer.concat(chunks);
@@ -77,16 +99,23 @@ function sentBody(request: HttpRequest, maxOutputLength: number): Buffer | undef
   }
 }
 
+/** A string may lack its closing quote, or the search would start again at each quote inside it. */
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?\d[\d.eE+-]*/g;
+const LONG_INTEGER = /^(-?\d{16,})(?:\.0+)?$/;
+
 /** Each rounded integer with its path, sorted so that the order of properties does not count. */
-function lostDigits(json: string, suspects: Set<number>): string[] | undefined {
+function findLostDigits(body: Buffer, unsafeIntegers: ReadonlySet<number>): string[] | undefined {
+  const json = new TextDecoder().decode(body);
   // Every other string and number becomes null, so that only those integers are left as strings.
   const skeleton = json.replace(STRING_OR_NUMBER, (token, at: number) => {
-    if (isName(json, at + token.length)) return token;
+    if (isPropertyName(json, at + token.length)) return token;
     const digits = LONG_INTEGER.exec(token)?.[1];
-    return digits && suspects.has(Number(digits)) && !isExact(digits) ? `"${digits}"` : 'null';
+    return digits && unsafeIntegers.has(Number(digits)) && !isExact(digits)
+      ? `"${digits}"`
+      : 'null';
   });
   try {
-    const found = stringsIn(JSON.parse(skeleton), '', []);
+    const found = collectStrings(JSON.parse(skeleton), '', []);
     return found.length > 0 ? found.sort() : undefined;
   } catch {
     // The app's own parser read it, and it is not JSON.
@@ -94,7 +123,7 @@ function lostDigits(json: string, suspects: Set<number>): string[] | undefined {
   }
 }
 
-function isName(json: string, end: number): boolean {
+function isPropertyName(json: string, end: number): boolean {
   const colon = /\s*:/y;
   colon.lastIndex = end;
   return colon.test(json);
@@ -106,11 +135,11 @@ function isExact(digits: string): boolean {
 }
 
 /** The path is a digest, or one long name would be copied for every integer below it. */
-function stringsIn(value: unknown, path: string, found: string[]): string[] {
+function collectStrings(value: unknown, path: string, found: string[]): string[] {
   if (typeof value === 'string') found.push(`${path} ${value}`);
   if (typeof value !== 'object' || value === null) return found;
   for (const [name, field] of Object.entries(value)) {
-    if (field !== null) stringsIn(field, digest(JSON.stringify([path, name])), found);
+    if (field !== null) collectStrings(field, digest(JSON.stringify([path, name])), found);
   }
   return found;
 }

@@ -1,27 +1,40 @@
-import { readKey, withoutRepeats, type Key } from '../../identity/keys.js';
-import { acceptKey, select, type HandlerRules } from '../../identity/selectors.js';
-import type { HttpRequest } from './request.js';
+// Where a request's key is: in its header, where the `key` option says, or where a webhook's sender puts its event's id.
+import { parse as parseForm } from 'node:querystring';
 import { parseItem } from 'structured-headers';
 import { refuse } from '../../errors.js';
-import { parse as parseForm } from 'node:querystring';
-import { fieldsOf, NO_ID, parseJson, type Delivery } from '../../identity/senders.js';
-import { andThen, type MaybeAsync } from '../../maybe-async.js';
-import { FORM_TYPE, mediaTypeOf, withBodyPreview } from './unread-body.js';
+import { readKey, withoutRepeats, type Key } from '../../identity/keys.js';
+import { acceptKey, select, type HandlerRules } from '../../identity/selectors.js';
+import { fieldsOf, NO_ID, parseJson, type WebhookRequest } from '../../identity/senders.js';
+import { mediaTypeOf, type HttpRequest } from './request.js';
+import { FORM_TYPE, previewBody } from './unread-body.js';
+
+/** Whether a request may have a key, or must. Any other passes through untouched. */
+export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
+  if (!settings.enabled || !settings.methods.includes(request.method)) return false;
+  const hasHeader = header !== undefined && request.headers[header] !== undefined;
+  return hasHeader || settings.key !== undefined || settings.required;
+}
+
+/** The checked key from the header. It throws for one that is not usable. */
+export function readHeaderKey(rules: HandlerRules, request: HttpRequest): Key | undefined {
+  const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
+  return sent === undefined ? undefined : readKey(sent, rules.settings);
+}
 
 /** How Node, fetch and proxies join a header that was sent twice. */
-const JOINT = ', ';
+const SEPARATOR = ', ';
 const QUOTED = /^"(?:\\.|[^"\\])*"$/;
 
 /** The key in a header's value. The IETF draft's `"abc"` and a bare `abc` are one key. */
 export function parseHeaderKey(header: string | string[] | undefined): string | undefined {
   if (header === undefined) return undefined;
-  const value = withoutRepeats(Array.isArray(header) ? header.join(JOINT) : header);
+  const value = withoutRepeats(Array.isArray(header) ? header.join(SEPARATOR) : header);
   if (!/^[\x20-\x7e]*$/.test(value)) {
     throw refuse.keyInvalid('has characters that are not printable ASCII');
   }
-  if (!value.includes(JOINT) || QUOTED.test(value)) return unquote(value);
+  if (!value.includes(SEPARATOR) || QUOTED.test(value)) return unquote(value);
 
-  const [key = '', ...repeats] = value.split(JOINT).map(withoutRepeats).map(unquote);
+  const [key = '', ...repeats] = value.split(SEPARATOR).map(withoutRepeats).map(unquote);
   if (repeats.every((repeat) => repeat === key)) return key;
   throw refuse.keyInvalid(
     'was sent twice with different values. A key with a comma and a space needs quotes',
@@ -37,61 +50,31 @@ function unquote(value: string): string {
   }
 }
 
-/** Whether a request may have a key, or must. Any other passes through untouched. */
-export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
-  if (!settings.enabled || !settings.methods.includes(request.method)) return false;
-  const hasHeader = header !== undefined && request.headers[header] !== undefined;
-  return hasHeader || settings.key !== undefined || settings.required;
+/** What `selectKey` gives for a sender's handshake, which runs each time. */
+const HANDSHAKE = Symbol('handshake');
+
+/** Calls the `key` option, if it is set. An async one gives a promise. */
+export function selectKey(rules: HandlerRules, request: HttpRequest, context: unknown): unknown {
+  const sender = rules.webhook?.sender;
+  if (!sender) return rules.settings.key && select(rules, 'key', [request, context]);
+  const delivery = keyNeedsWebhookBody(rules) ? withParsedBody(request) : request;
+  if (sender.isHandshake?.(delivery as WebhookRequest)) return HANDSHAKE;
+  return select(rules, 'key', [delivery, context]);
 }
 
-/** The checked key from the header. It throws for one that is not usable. */
-export function readHeaderKey(rules: HandlerRules, request: HttpRequest): Key | undefined {
-  const sent = rules.header && parseHeaderKey(request.headers[rules.header]);
-  return sent === undefined ? undefined : readKey(sent, rules.settings);
+/** The checked key from `selectKey`, or undefined if the request runs with none. */
+export function acceptSelectedKey(rules: HandlerRules, selected: unknown): Key | undefined {
+  if (rules.webhook?.sender) return acceptEventId(rules, selected);
+  const selector = rules.settings.key;
+  // A proxy may repeat any header that carries a key.
+  const isHeader = typeof selector === 'string' && selector.startsWith('headers.');
+  const key = isHeader && typeof selected === 'string' ? withoutRepeats(selected) : selected;
+  return acceptKey(rules, key);
 }
 
-/** A stream can be previewed only once, and `willReplay` asks before the claim does. */
-const previews = new WeakMap<HttpRequest, MaybeAsync<HttpRequest>>();
-
-/** The key of a webhook that has a `sender`, or undefined if this delivery runs with none. */
-export function keyOfDelivery(
-  rules: HandlerRules,
-  request: HttpRequest,
-  context: unknown,
-): MaybeAsync<Key | undefined> {
-  const { settings, webhook } = rules;
-  const needsBody = !webhook?.sender?.hasIdInHeader || settings.key !== webhook.sender.id;
-  return andThen(needsBody ? withBody(request, settings.maxRequestSize) : request, (view) => {
-    const delivery = view as Delivery;
-    if (webhook?.sender?.isHandshake?.(delivery)) return undefined;
-    return andThen(select(rules, 'key', [delivery, context]), (id) => acceptId(rules, id));
-  });
-}
-
-function withBody(request: HttpRequest, limit: number): MaybeAsync<HttpRequest> {
-  // No parser takes the text/plain of SNS, or the +json of CloudEvents, unless the app adds one.
-  const readable =
-    previews.get(request) ?? withBodyPreview(request, limit, /^text\/plain$|\+json$/);
-  previews.set(request, readable);
-  return andThen(
-    readable,
-    (view) => Object.create(view, { body: { value: parsedBody(view) } }) as HttpRequest,
-  );
-}
-
-/** To check a signature, an app often keeps the body as text or bytes. */
-function parsedBody(request: HttpRequest): Delivery['body'] {
-  const { body, rawBody } = request;
-  const isText = (value: unknown): value is string | Buffer =>
-    typeof value === 'string' || Buffer.isBuffer(value);
-  // Express 4 sets the body to `{}` when no parser has taken it.
-  const sent = isText(body) || Object.keys(fieldsOf(body)).length > 0 ? body : (rawBody ?? body);
-  if (!isText(sent)) return fieldsOf(sent);
-  return mediaTypeOf(request) === FORM_TYPE ? parseForm(String(sent)) : parseJson(String(sent));
-}
-
-function acceptId(rules: HandlerRules, id: unknown): Key | undefined {
+function acceptEventId(rules: HandlerRules, id: unknown): Key | undefined {
   const { name, settings, webhook, log } = rules;
+  if (id === HANDSHAKE) return undefined;
   if (id === NO_ID) {
     log.warnOnce(
       `The sender '${webhook?.name}' gives some deliveries to ${name} no id, so those run each time that they come.`,
@@ -105,6 +88,43 @@ function acceptId(rules: HandlerRules, id: unknown): Key | undefined {
     );
     throw refuse.keyRequired(", and this delivery lacks its event's id");
   }
-  // Nobody could shorten the ids of a batch, so a long key is hashed, as an event's is.
+  // The joined ids of a batch may be long, so this is checked as an event's key is.
   return acceptKey(rules, id, true);
+}
+
+/** A stream can be previewed only once, and `willReplay` asks for the key before the claim does. */
+const previews = new WeakMap<HttpRequest, Promise<HttpRequest>>();
+
+/** A view of a webhook with its body, if its key needs that and no parser has read it. */
+export function previewWebhook(
+  rules: HandlerRules,
+  request: HttpRequest,
+): Promise<HttpRequest> | undefined {
+  if (!keyNeedsWebhookBody(rules)) return undefined;
+  // No parser takes the text/plain of SNS, or the +json of CloudEvents, unless the app adds one.
+  const preview =
+    previews.get(request) ??
+    previewBody(request, rules.settings.maxRequestSize, /^text\/plain$|\+json$/);
+  if (preview) previews.set(request, preview);
+  return preview;
+}
+
+function keyNeedsWebhookBody({ settings, webhook }: HandlerRules): boolean {
+  const sender = webhook?.sender;
+  return sender !== undefined && !(sender.hasIdInHeader && settings.key === sender.id);
+}
+
+/** To check a signature, an app often keeps the body as text or bytes. This view has its fields. */
+function withParsedBody(request: HttpRequest): HttpRequest {
+  return Object.create(request, { body: { value: parseBody(request) } }) as HttpRequest;
+}
+
+function parseBody(request: HttpRequest): WebhookRequest['body'] {
+  const { body, rawBody } = request;
+  const isText = (value: unknown): value is string | Buffer =>
+    typeof value === 'string' || Buffer.isBuffer(value);
+  // Express 4 sets the body to `{}` when no parser has taken it.
+  const sent = isText(body) || Object.keys(fieldsOf(body)).length > 0 ? body : (rawBody ?? body);
+  if (!isText(sent)) return fieldsOf(sent);
+  return mediaTypeOf(request) === FORM_TYPE ? parseForm(String(sent)) : parseJson(String(sent));
 }

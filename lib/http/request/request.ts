@@ -32,16 +32,10 @@ export function hasBody({ headers }: HttpRequest): boolean {
   return Number(headers['content-length']) > 0 || 'transfer-encoding' in headers;
 }
 
-/** What routes a request besides its method and path, where the app uses these. */
-export interface Routing {
-  readonly host?: string;
-  readonly version?: string | string[];
-}
-
-/** What a request is routed by, as it goes into the fingerprint. */
-export function targetOf(request: HttpRequest, { host = '', version }: Routing = {}): string {
-  const target = `${request.method} ${host.toLowerCase()}${splitUrl(request).path}`;
-  return version ? `${target} ${String(version)}` : target;
+/** The content type in lower case, without its parameters. */
+export function mediaTypeOf({ headers }: HttpRequest): string {
+  const [type = ''] = (headers['content-type'] ?? '').split(';', 1);
+  return type.trim().toLowerCase();
 }
 
 export function splitUrl(request: HttpRequest): { path: string; search: string } {

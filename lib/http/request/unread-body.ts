@@ -1,11 +1,12 @@
+// Reads a body that nothing has read yet, and leaves it in its stream for the app's parser or handler.
 import type { IncomingHttpHeaders } from 'node:http';
+import { parse as parseForm } from 'node:querystring';
 import type { Readable } from 'node:stream';
 import { scheduler } from 'node:timers/promises';
-import { refuse } from '../../errors.js';
-import { parse as parseForm } from 'node:querystring';
 import { promisify } from 'node:util';
 import { brotliDecompress, unzip } from 'node:zlib';
-import { rawOf, type HttpRequest } from './request.js';
+import { refuse } from '../../errors.js';
+import { mediaTypeOf, rawOf, type HttpRequest } from './request.js';
 
 /** The client hung up while its body was being read. Express and Fastify answer with `statusCode`. */
 export class BodyCutShort extends Error {
@@ -94,24 +95,23 @@ const DECODERS = new Map([
 ]);
 
 /**
- * Middleware may run before the body parser. So that the key and the fingerprint do not depend on
- * that order, this gives a view of the request with a JSON or form body parsed. The request itself
- * stays unread. A type that matches `alsoJson` is read as JSON too.
+ * Middleware may run before the body parser. So that the key and the fingerprint do not depend on that
+ * order, this gives a view of the request with a JSON or form body parsed. The request itself stays unread.
  */
-export function withBodyPreview(
+export async function withBodyPreview(request: HttpRequest, limit: number): Promise<HttpRequest> {
+  return (await previewBody(request, limit)) ?? request;
+}
+
+/** That view, or undefined if the body has been read or has another type. A type that matches `alsoJson` is read as JSON. */
+export function previewBody(
   request: HttpRequest,
   limit: number,
   alsoJson?: RegExp,
-): HttpRequest | Promise<HttpRequest> {
-  if (isRead(rawOf(request))) return request;
+): Promise<HttpRequest> | undefined {
+  if (isRead(rawOf(request))) return undefined;
   const type = mediaTypeOf(request);
   const parse = alsoJson?.test(type) ? JSON.parse : PARSERS.get(type);
-  return parse ? preview(request, parse, limit) : request;
-}
-
-export function mediaTypeOf({ headers }: HttpRequest): string {
-  const [type = ''] = (headers['content-type'] ?? '').split(';', 1);
-  return type.trim().toLowerCase();
+  return parse && peekAndParse(request, parse, limit);
 }
 
 export function isPreview(request: HttpRequest): boolean {
@@ -122,7 +122,7 @@ export function withoutPreview(request: HttpRequest): HttpRequest {
   return isPreview(request) ? (Object.getPrototypeOf(request) as HttpRequest) : request;
 }
 
-async function preview(
+async function peekAndParse(
   request: HttpRequest,
   parse: (text: string) => unknown,
   limit: number,
@@ -132,16 +132,16 @@ async function preview(
   try {
     const rawBody = decode ? await decode(sent, { maxOutputLength: limit }) : sent;
     const text = new TextDecoder('utf-8', { fatal: true }).decode(rawBody);
-    // The form parser would make one character of all escapes that are not UTF-8.
+    // This throws for escapes that are not UTF-8, which the form parser would all turn into one character.
     if (parse !== JSON.parse) decodeURIComponent(text);
-    return viewOf(request, parse(text), rawBody);
+    return createView(request, parse(text), rawBody);
   } catch {
-    // It counts by its bytes, and the app's parser decides whether to refuse it.
-    return viewOf(request, sent, sent);
+    // A malformed body is compared by its bytes, and the app's parser decides whether to refuse it.
+    return createView(request, sent, sent);
   }
 }
 
-function viewOf(request: HttpRequest, body: unknown, rawBody: Buffer): HttpRequest {
+function createView(request: HttpRequest, body: unknown, rawBody: Buffer): HttpRequest {
   return Object.create(request, {
     [PREVIEW]: { value: true },
     body: { value: body },

@@ -1,12 +1,13 @@
+// What a multipart form is compared by: its files, its parsed fields, or its raw parts if nothing has parsed it.
 import { createHash } from 'node:crypto';
 import { createReadStream } from 'node:fs';
 import { rm, stat } from 'node:fs/promises';
 import { basename } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
+import { Semaphore } from 'async-mutex';
 import { misuse, refuse } from '../../errors.js';
 import { checkDepth, digest, membersOf, SparseArray } from '../../identity/fingerprint.js';
-import { Semaphore } from 'async-mutex';
 import type { HttpRequest } from './request.js';
 import { peek } from './unread-body.js';
 // What a multipart form is compared by.
@@ -33,9 +34,10 @@ export function uploadsOf({ file, files }: HttpRequest): Upload[] {
   return (typeof file === 'object' && file !== null ? [file, ...many] : many) as Upload[];
 }
 
+/** Each file as its field, its name and a hash of its content. */
 export function describeUploads(uploads: Upload[], limit: number): Promise<string[][]> {
   checkPartCount(uploads.length);
-  const turns = new Semaphore(OPEN_FILES_PER_REQUEST);
+  const ownFiles = new Semaphore(OPEN_FILES_PER_REQUEST);
   // The sort is stable, so files of one field keep their order.
   const sorted = uploads.toSorted(
     (a, b) => Number(a.fieldname > b.fieldname) - Number(a.fieldname < b.fieldname),
@@ -44,18 +46,18 @@ export function describeUploads(uploads: Upload[], limit: number): Promise<strin
     sorted.map(async (file) => [
       file.fieldname,
       file.originalname,
-      await contentOf(file, limit, turns),
+      await digestUpload(file, limit, ownFiles),
     ]),
   );
 }
 
-async function contentOf(
+async function digestUpload(
   { buffer, path, stream }: Upload,
   limit: number,
-  turns: Semaphore,
+  ownFiles: Semaphore,
 ): Promise<string> {
   if (buffer) return digest(buffer);
-  if (path) return turns.runExclusive(() => openFiles.runExclusive(() => digestFile(path)));
+  if (path) return ownFiles.runExclusive(() => openFiles.runExclusive(() => digestFile(path)));
   if (stream && !stream.readableDidRead) return digest(await peek(stream, limit));
   throw misuse(
     "An upload's content is neither in memory nor on disk, so it cannot be compared. Set fingerprint on this route.",
@@ -66,22 +68,6 @@ async function digestFile(path: string): Promise<string> {
   const hash = createHash('sha256');
   await pipeline(createReadStream(path), hash);
   return (hash.read() as Buffer).toString('base64url');
-}
-
-/** The kernel stamps files from a clock that lags by up to this many milliseconds. */
-const FILE_CLOCK_LAG = 10;
-
-/**
- * Deletes the files of a request whose handler will not run, if they are new and have Multer's
- * random names. Any other may have replaced the first request's file, and be the only copy.
- */
-export function discardUploads(request: HttpRequest, startedAt: number): void {
-  for (const { path } of uploadsOf(request)) {
-    if (!path || !/^[\da-f]{32}$/.test(basename(path))) continue;
-    stat(path)
-      .then(({ birthtimeMs }) => (birthtimeMs >= startedAt - FILE_CLOCK_LAG ? rm(path) : undefined))
-      .catch(() => undefined);
-  }
 }
 
 /** Each file or raw part costs a hash, however small it is. Parsed text fields do not, and do not count. */
@@ -95,7 +81,7 @@ interface AttachedPart {
   toBuffer?(): Promise<Buffer>;
 }
 
-export function checkPartCount(count: number): void {
+function checkPartCount(count: number): void {
   if (count > MAX_PARTS) throw refuse.tooLarge(`has a form with more than ${MAX_PARTS} parts`);
 }
 
@@ -146,4 +132,20 @@ export function describeParts(bytes: Buffer, contentType: string): string[] | un
   const pieces = `\r\n${bytes.toString('latin1')}`.split(`\r\n--${boundary}`, MAX_PARTS + 3);
   checkPartCount(pieces.length - 2);
   return pieces.map((piece) => digest(piece));
+}
+
+/** The kernel stamps files from a clock that lags by up to this many milliseconds. */
+const FILE_CLOCK_LAG = 10;
+
+/**
+ * Deletes the files of a request whose handler will not run, if they are new and have Multer's
+ * random names. Any other may have replaced the first request's file, and be the only copy.
+ */
+export function discardUploads(request: HttpRequest, startedAt: number): void {
+  for (const { path } of uploadsOf(request)) {
+    if (!path || !/^[\da-f]{32}$/.test(basename(path))) continue;
+    stat(path)
+      .then(({ birthtimeMs }) => (birthtimeMs >= startedAt - FILE_CLOCK_LAG ? rm(path) : undefined))
+      .catch(() => undefined);
+  }
 }

@@ -1,32 +1,15 @@
+// What `fingerprint: true` compares: a request's query and body, in a form that does not depend on the app's parser.
 import { Readable } from 'node:stream';
 import { misuse } from '../../errors.js';
 import { isPlainObject } from '../../identity/fingerprint.js';
-import { pickFingerprint, type HandlerRules } from '../../identity/selectors.js';
-import { andThen, type MaybeAsync } from '../../maybe-async.js';
+import { rawOf, splitUrl, type HttpRequest } from './request.js';
 import { isPreview, isRead, peekBody } from './unread-body.js';
 import { describeFields, describeParts, describeUploads, uploadsOf } from './uploads.js';
-import { hasBody, rawOf, splitUrl, type HttpRequest } from './request.js';
 
-/** What is compared of a request, besides its caller. A promise only where a body has to be read first, or the selector is async. */
-export function comparedParts(
-  rules: HandlerRules,
-  inputs: readonly [request: HttpRequest, context?: unknown],
-  target: string,
-  isHeaderKey: boolean,
-): MaybeAsync<unknown[]> {
-  const [request] = inputs;
-  const { fingerprint, maxRequestSize } = rules.settings;
-  const { search } = splitUrl(request);
-  if (fingerprint !== true) {
-    const hasContent = hasBody(request) || search.length > 1;
-    const picking = fingerprint === false ? undefined : pickFingerprint(rules, inputs, hasContent);
-    // Header keys share one namespace, so the route always counts for them.
-    return andThen(picking, (picked) => ['picked', isHeaderKey ? target : undefined, picked]);
-  }
-  const finish = (content: unknown): unknown[] => [target, sortedQuery(search), content];
-  return isParsed(request)
-    ? finish(contentOf(request.body))
-    : readContent(request, maxRequestSize).then(finish);
+export async function readQueryAndBody(request: HttpRequest, limit: number): Promise<unknown[]> {
+  const query = sortedQuery(splitUrl(request).search);
+  const body = isParsed(request) ? unlessEmpty(request.body) : await readBody(request, limit);
+  return [query, body];
 }
 
 /** Decoded byte by byte, since `URLSearchParams` turns all ill-formed UTF-8 into one character. */
@@ -40,6 +23,7 @@ function sortedQuery(search: string): string[][] | undefined {
   return [...parameters];
 }
 
+/** Whether `request.body` has all that there is to compare. */
 function isParsed(request: HttpRequest): boolean {
   if (request.headers['content-length'] === '0' || isPreview(request)) return true;
   const body = bodyOf(request);
@@ -63,8 +47,8 @@ function bodyOf(request: HttpRequest): unknown {
   return isDefault ? undefined : body;
 }
 
-/** Parsers disagree on what an empty body is. */
-function contentOf(body: unknown): unknown {
+/** Parsers disagree on what an empty body is, so each of their forms becomes undefined. */
+function unlessEmpty(body: unknown): unknown {
   const isEmpty =
     body === '' ||
     body instanceof Readable ||
@@ -74,7 +58,8 @@ function contentOf(body: unknown): unknown {
   return isEmpty ? undefined : body;
 }
 
-async function readContent(request: HttpRequest, limit: number): Promise<unknown> {
+/** A body that nothing has read yet, a multipart form, or a body that the app has kept as bytes. */
+async function readBody(request: HttpRequest, limit: number): Promise<unknown> {
   const { rawBody, headers } = request;
   const body = bodyOf(request);
   const stream = body instanceof Readable ? body : rawOf(request);
@@ -87,11 +72,15 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
     !Buffer.isBuffer(parsed) &&
     (uploads.length > 0 || parsed !== undefined)
   ) {
-    return ['form', contentOf(await describeFields(parsed)), await describeUploads(uploads, limit)];
+    return [
+      'form',
+      unlessEmpty(await describeFields(parsed)),
+      await describeUploads(uploads, limit),
+    ];
   }
   const bytes = parsed ?? rawBody;
   if (bytes !== undefined) {
-    return Buffer.isBuffer(bytes) ? describeBytes(request, bytes) : contentOf(bytes);
+    return Buffer.isBuffer(bytes) ? describeBytes(request, bytes) : unlessEmpty(bytes);
   }
   const declaresBody = 'content-length' in headers || 'transfer-encoding' in headers;
   if (!stream.readableDidRead && (stream.readableEnded || !declaresBody)) return undefined;
@@ -103,7 +92,7 @@ async function readContent(request: HttpRequest, limit: number): Promise<unknown
 
 function describeBytes(request: HttpRequest, bytes: Buffer): unknown {
   const parts = isMultipart(request) && describeParts(bytes, request.headers['content-type'] ?? '');
-  return parts ? ['parts', parts] : contentOf(bytes);
+  return parts ? ['parts', parts] : unlessEmpty(bytes);
 }
 
 function isMultipart({ headers }: HttpRequest): boolean {
