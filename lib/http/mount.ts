@@ -5,7 +5,7 @@ import { checkOptions } from '../options/options.schema.js';
 import type { Settings } from '../options/settings.js';
 import type { Runtime } from '../runtime.js';
 import { plainRoute, type Protect } from './plain-route.js';
-import { keepJsonBodies } from './request/exact-integers.js';
+import { keepJsonBodies } from './request/fingerprint.js';
 import { routeOf } from './route.js';
 
 export interface Mount {

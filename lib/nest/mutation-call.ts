@@ -8,7 +8,7 @@ import {
   fingerprintRequest,
   writeContent,
   type RequestContent,
-} from '../http/request/exact-integers.js';
+} from '../http/request/fingerprint.js';
 import { parseHeaderKey } from '../http/request/request-key.js';
 import { userOf, type HttpRequest } from '../http/request/request.js';
 import {

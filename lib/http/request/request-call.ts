@@ -12,7 +12,7 @@ import {
 import { buildStoreKey, fingerprintOfRoute, HEADER_PROCESS } from '../../identity/store-key.js';
 import { callerEntries, callerPart } from './caller.js';
 import { readQueryAndBody } from './content.js';
-import { fingerprintRequest, writeContent, type RequestContent } from './exact-integers.js';
+import { fingerprintRequest, writeContent, type RequestContent } from './fingerprint.js';
 import { acceptSelectedKey, previewWebhook, selectKey } from './request-key.js';
 import { hasBody, splitUrl, userOf, type HttpRequest } from './request.js';
 

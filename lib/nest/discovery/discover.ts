@@ -2,7 +2,7 @@ import { scheduler } from 'node:timers/promises';
 import { RouterModule, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
 import { misuse } from '../../errors.js';
 import type { Runtime } from '../../runtime.js';
-import { keepJsonBodies } from '../../http/request/exact-integers.js';
+import { keepJsonBodies } from '../../http/request/fingerprint.js';
 import { frontInterceptor } from '../front.interceptor.js';
 import {
   controllersOf,
