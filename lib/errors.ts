@@ -57,6 +57,7 @@ export class IdempotencyError extends Error {
   }
 }
 
+/** An error that turns a call away, as opposed to a wrong option or a misuse. */
 export type Refusal = IdempotencyError & { readonly code: RefusalCode };
 
 export function isRefusal(error: unknown): error is Refusal {
@@ -72,22 +73,23 @@ const RETRYABLE_CODE = /IDEMPOTENCY_(?:KEY_IN_USE|WAIT_EXHAUSTED|STORE_UNAVAILAB
 /** Whether this is a retryable refusal, or the body of one that another service has sent. */
 export function saysTryAgain(value: unknown): boolean {
   if (typeof value !== 'object' || value === null) return false;
-  // No getter of the app's is called.
+  // Read from the descriptor, since the app's getter could throw or load data.
   const code: unknown = Object.getOwnPropertyDescriptor(value, 'code')?.value;
   return typeof code === 'string' && RETRYABLE_CODE.test(code);
 }
 
-/** The same for the text of a failure, which an app may have wrapped in an error of its own. */
+/** Whether this text quotes a retryable refusal, as when the app wraps one in an error of its own. */
 export function mentionsTryAgain(text: string): boolean {
   const refusals = [refuse.inUse, refuse.claimLost, refuse.waitExhausted];
   return RETRYABLE_CODE.test(text) || refusals.some((make) => text.includes(make(0).message));
 }
 
-/** Any other error comes from the app's own code, such as a selector. */
+/** An error that is not ours came from the app's own code, such as a selector, so it counts as misuse. */
 export function codeOf(error: unknown): IdempotencyErrorCode {
   return error instanceof IdempotencyError ? error.code : 'IDEMPOTENCY_MISUSE';
 }
 
+/** An error for a mistake in the app's own code. Its message should name the fix. */
 export function misuse(message: string): IdempotencyError {
   return new IdempotencyError('IDEMPOTENCY_MISUSE', message);
 }

@@ -4,7 +4,7 @@ import type { IdempotencyOptions } from '../options/options.js';
 import type { Call, Origin } from '../engine/call.js';
 import { codeOf, isRefusal, type Refusal } from '../errors.js';
 import { refOf } from '../identity/store-key.js';
-import type { EventDetail, FailedOperation, IdempotencyEvent, Reporter } from './events.js';
+import type { EventDetail, FailedOperation, IdempotencyEvent } from './events.js';
 import type { QuietLog } from './quiet-log.js';
 
 const METRICS_HOOKS = {
@@ -17,10 +17,10 @@ const METRICS_HOOKS = {
 
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 
-/** The one event stream, and the hooks and the log that it feeds. */
-export class EventHub implements Reporter {
+/** Tells the app what happens: through `events$`, its hooks and the log. No method throws. */
+export class EventHub {
   readonly events = new Subject<IdempotencyEvent>();
-  /** A nested call's refusal travels up through its callers, and counts once. */
+  /** A nested call's refusal is thrown on by each of its callers, but must be published only once. */
   private readonly reportedRefusals = new WeakSet<object>();
   private readonly reportedFailures = new WeakSet<object>();
 
@@ -28,13 +28,18 @@ export class EventHub implements Reporter {
     private readonly log: QuietLog,
     hooks: Hooks,
   ) {
-    if (hooks.metrics ?? hooks.onError) this.events.subscribe((event) => this.feed(hooks, event));
+    if (hooks.metrics ?? hooks.onError)
+      this.events.subscribe((event) => this.callHooks(hooks, event));
   }
 
-  get emit(): Reporter['emit'] {
-    return this.events.observed ? this.publish : undefined;
+  /** Publishes an event about a call. A step is part of its attempt, so only its errors are published. */
+  emit(call: Call, detail: EventDetail): void {
+    if (!this.events.observed || (call.isStep && detail.type !== 'error')) return;
+    const ref = call.key ? refOf(call.parentKey ?? call.storeKey) : undefined;
+    this.events.next({ ...detail, ...call.origin, key: call.key, ref });
   }
 
+  /** Logs and publishes a failed store call, or a record that could not be written or read. */
   error(call: Call, operation: FailedOperation, thrown: unknown): void {
     const cause = asError(thrown);
     this.reportedFailures.add(cause);
@@ -42,49 +47,45 @@ export class EventHub implements Reporter {
       operation,
       `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}`,
     );
-    this.emit?.(call, { type: 'error', operation, cause });
+    this.emit(call, { type: 'error', operation, cause });
   }
 
-  /** For an entry point whose caller gets `error`. Any error that is no refusal is passed over. */
+  /** Publishes `rejected` for an error that a caller is about to get, if it is a refusal. */
   refused(error: unknown, origin: Origin, call?: Call): void {
     if (!isRefusal(error) || this.reportedRefusals.has(error)) return;
-    // A service call's `error` event says it all, and a busy loop would report an outage twice over.
+    // The failure has had its `error` event. A loop of service calls would report an outage twice.
     if (origin.source === 'service' && this.isStoreFailure(error)) return;
     this.rejected(error, origin, call);
   }
 
-  /** For any error, since a message is also given up when a selector cannot read it. */
+  /** Publishes `rejected` for any error, as when a message is given up because its selector threw. */
   rejected(error: unknown, origin: Origin, call?: Call): void {
     if (!this.events.observed) return;
     if (isRefusal(error)) this.reportedRefusals.add(error);
     const code = codeOf(error);
-    if (call) this.publish(call, { type: 'rejected', code });
+    if (call) this.emit(call, { type: 'rejected', code });
     else this.events.next({ type: 'rejected', code, ...origin, key: '' });
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);
 
-  private readonly publish = (call: Call, detail: EventDetail): void => {
-    if (call.isStep && detail.type !== 'error') return;
-    const ref = call.key ? refOf(call.parentKey ?? call.storeKey) : undefined;
-    this.events.next({ ...detail, ...call.origin, key: call.key, ref });
-  };
-
-  /** At shutdown a call gets the same code, though no store call has failed. */
+  /** The code alone does not tell: a call that is refused at shutdown has it too. */
   private isStoreFailure({ code, cause }: Refusal): boolean {
     if (code !== 'IDEMPOTENCY_STORE_UNAVAILABLE') return false;
     return !isError(cause) || this.reportedFailures.has(cause);
   }
 
-  private feed({ metrics, onError }: Hooks, event: IdempotencyEvent): void {
+  private callHooks({ metrics, onError }: Hooks, event: IdempotencyEvent): void {
     if (metrics && event.type in METRICS_HOOKS) {
       const name = METRICS_HOOKS[event.type as keyof typeof METRICS_HOOKS];
-      this.guard(`metrics.${name}`, () => metrics[name]?.(event as never));
+      this.callHook(`metrics.${name}`, () => metrics[name]?.(event as never));
     }
-    if (onError && event.type === 'error') this.guard('onError', () => onError(event.cause, event));
+    if (onError && event.type === 'error')
+      this.callHook('onError', () => onError(event.cause, event));
   }
 
-  private guard(name: string, hook: () => unknown): void {
+  /** A hook that throws or rejects is logged, and never fails the call. */
+  private callHook(name: string, hook: () => unknown): void {
     new Promise((resolve) => resolve(hook())).catch((error: unknown) => {
       this.log.error(name, `The hook ${name} threw: ${asError(error).message}`);
     });

@@ -38,10 +38,9 @@ export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['typ
   readonly ref?: string;
 } & Extract<EventDetail, { type: Type }>;
 
-/** How the engine reaches the outside. No method throws. */
+/** Deprecated: use `EventHub`. */
 export interface Reporter {
-  /** Undefined while nobody listens, so that `emit?.(…)` builds no event. */
-  readonly emit: ((call: Call, detail: EventDetail) => void) | undefined;
+  emit(call: Call, detail: EventDetail): void;
   error(call: Call, operation: FailedOperation, cause: unknown): void;
   readonly warnOnce: (message: string) => void;
 }
