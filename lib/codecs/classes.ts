@@ -14,16 +14,16 @@ interface OrmGlobals {
 const TRANSFORMER = /\/class-transformer\/(?:cjs\/)?storage\.js$/;
 const DECORATOR_KINDS = ['exclude', 'expose', 'transform', 'type'];
 /** A built-in class, or `#private` members as written or as tsc, SWC, Babel and esbuild lower them. */
-const HIDDEN_STATE =
+const PRIVATE_STATE =
   /\[native code\]|\bthis\.#|[{;}]\s*#[\w$]+\s*[=;}]|_class_?private_?field|__private(?:Get|Add)/i;
-/** A minifier hands out shorter names, and to other classes in each build. */
+/** A shorter name may be a minifier's, and belong to another class in the next build. */
 const MIN_NAME_LENGTH = 3;
 
-const hidesStateCache = new WeakMap<object, boolean>();
-const seen = new WeakSet<object>();
+const privateStateCache = new WeakMap<object, boolean>();
+const seenPrototypes = new WeakSet<object>();
 const frameworkClasses = new Set<unknown>();
 
-/** For classes that look like plain data, but that the framework tells from it. */
+/** Registers classes that have only fields, but that the framework recognises with `instanceof`. */
 export function reviveByName(classes: Class[]): void {
   for (const each of classes) frameworkClasses.add(each);
 }
@@ -31,17 +31,17 @@ export function reviveByName(classes: Class[]): void {
 /** The prototype of the one decorated class that has this name, if it can be revived. */
 export function findDecorated(name: string): object | undefined {
   if (name.length < MIN_NAME_LENGTH) return undefined;
-  const [only, ...others] = decoratedAs(name);
+  const [only, ...others] = decoratedClassesNamed(name);
   const prototype = only?.prototype as object | undefined;
-  return prototype && others.length === 0 && !hidesState(prototype) ? prototype : undefined;
+  return prototype && others.length === 0 && !hasPrivateState(prototype) ? prototype : undefined;
 }
 
-export function decoratedAs(name: string): Class[] {
+export function decoratedClassesNamed(name: string): Class[] {
   const { typeormMetadataArgsStorage: typeOrm, 'mikro-orm-metadata': mikroOrm = {} } =
     globalThis as OrmGlobals;
   const targets = new Set([
     ...frameworkClasses,
-    ...transformerDecorators().flatMap((decorators) => [...(decorators?.keys() ?? [])]),
+    ...findTransformerDecorators().flatMap((decorators) => [...(decorators?.keys() ?? [])]),
     ...[...(typeOrm?.tables ?? []), ...(typeOrm?.columns ?? [])].map(({ target }) => target),
     ...Object.values(mikroOrm).map((entity) => entity.class),
   ]);
@@ -54,37 +54,42 @@ export function decoratedAs(name: string): Class[] {
  * The prototypes that an instance may replay with, nearest first: its own, and then the parent of
  * each class that adds nothing. If none adds anything, the last is `Object.prototype`.
  */
-export function standInsFor(instance: object): object[] {
+export function replayPrototypes(instance: object): object[] {
   let prototype = Object.getPrototypeOf(instance) as object;
   // A class that is new here may have brought its libraries with it.
-  if (!seen.has(prototype)) rescanModules();
-  seen.add(prototype);
+  if (!seenPrototypes.has(prototype)) rescanModules();
+  seenPrototypes.add(prototype);
 
-  const standIns = [prototype];
-  while (!isRoot(prototype) && addsNothing(prototype, instance)) {
+  const prototypes = [prototype];
+  while (!isObjectPrototype(prototype) && addsNothing(prototype, instance)) {
     prototype = Object.getPrototypeOf(prototype) as object;
     // A subclass does not inherit @Expose() or @Exclude() on a class, and must not gain it.
     const parent = classOf(prototype);
-    if (transformerDecorators().some((kind) => kind?.get(parent)?.has(undefined))) break;
-    standIns.push(prototype);
+    if (findTransformerDecorators().some((kind) => kind?.get(parent)?.has(undefined))) break;
+    prototypes.push(prototype);
   }
-  return standIns;
+  return prototypes;
 }
 
 /** Not a comparison with `Object.prototype`, which differs between realms such as Jest's. */
-export function isRoot(prototype: object): boolean {
+export function isObjectPrototype(prototype: object): boolean {
   return Object.getPrototypeOf(prototype) === null;
 }
 
-/** No reflection shows `#private` fields, so this reads the source of the class and its parents. */
-export function hidesState(prototype: object): boolean {
-  if (isRoot(prototype)) return false;
-  let hides = hidesStateCache.get(prototype);
-  if (hides === undefined) {
-    hides = declaresState(prototype) || hidesState(Object.getPrototypeOf(prototype) as object);
-    hidesStateCache.set(prototype, hides);
+/**
+ * Whether the class or a parent is built in, or has `#private` members. No reflection shows those,
+ * so this reads the source.
+ */
+export function hasPrivateState(prototype: object): boolean {
+  if (isObjectPrototype(prototype)) return false;
+  let hasState = privateStateCache.get(prototype);
+  if (hasState === undefined) {
+    hasState =
+      declaresPrivateState(prototype) ||
+      hasPrivateState(Object.getPrototypeOf(prototype) as object);
+    privateStateCache.set(prototype, hasState);
   }
-  return hides;
+  return hasState;
 }
 
 export function classOf(prototype: object): Class | undefined {
@@ -92,18 +97,22 @@ export function classOf(prototype: object): Class | undefined {
   return typeof own === 'function' ? (own as Class) : undefined;
 }
 
-function declaresState(prototype: object): boolean {
+function declaresPrivateState(prototype: object): boolean {
   const own = classOf(prototype);
-  return own !== undefined && HIDDEN_STATE.test(Function.prototype.toString.call(own));
+  return own !== undefined && PRIVATE_STATE.test(Function.prototype.toString.call(own));
 }
 
-/** False also if that is not certain: class-transformer leaves no mark on a class that it decorates. */
+/**
+ * Whether the class has no methods, private state or decorators, so that an instance loses nothing
+ * without it. False when in doubt, since class-transformer leaves no mark on the class itself.
+ */
 function addsNothing(prototype: object, instance: object): boolean {
   const own = classOf(prototype);
-  if (!own || Reflect.ownKeys(prototype).length > 1 || declaresState(prototype)) return false;
+  if (!own || Reflect.ownKeys(prototype).length > 1 || declaresPrivateState(prototype))
+    return false;
   if (frameworkClasses.has(own) || isBundled()) return false;
-  const kinds = transformerDecorators();
-  // With no copy in sight, the app may still have bundled one, so any decorator could be its.
+  const kinds = findTransformerDecorators();
+  // class-transformer is not among the loaded files, but may be bundled. So any decorator counts.
   if (kinds.length === 0) return !hasDecoratedField(prototype, instance);
   return kinds.every((kind) => kind?.has(own) === false);
 }
@@ -116,8 +125,8 @@ function hasDecoratedField(prototype: object, instance: object): boolean {
   return Object.keys(instance).some((field) => hasOwnMetadata?.('design:type', prototype, field));
 }
 
-/** Those of every loaded copy. A kind is undefined if that copy keeps it in a way that we do not know. */
-function transformerDecorators(): (Decorators | undefined)[] {
+/** One map for each kind of decorator in each loaded class-transformer, or undefined where it is not where we expect it. */
+function findTransformerDecorators(): (Decorators | undefined)[] {
   return findLoaded<{ defaultMetadataStorage?: Record<string, unknown> }>(TRANSFORMER).flatMap(
     ({ defaultMetadataStorage: storage }) =>
       DECORATOR_KINDS.map((kind) => {

@@ -1,7 +1,7 @@
 import { createCipheriv, createDecipheriv, randomBytes } from 'node:crypto';
 import { types } from 'node:util';
 import { refuse } from '../errors.js';
-import { FORMAT_VERSION, KIND, type Envelope } from '../engine/record.js';
+import { FORMAT_VERSION, KIND } from '../engine/record.js';
 
 const CIPHER = 'aes-256-gcm';
 const MARK = Buffer.of(FORMAT_VERSION, KIND.sealed);
@@ -19,7 +19,7 @@ export function encryptionKey(key: unknown): Buffer | undefined {
 }
 
 /** A sealed record is the mark, a nonce, the tag and the ciphertext of an ordinary record. */
-export class Encryption implements Envelope {
+export class Encryption {
   readonly #keys: readonly [Buffer, ...Buffer[]];
 
   constructor(
@@ -29,6 +29,7 @@ export class Encryption implements Envelope {
     this.#keys = keys;
   }
 
+  /** `boundTo` is authenticated with the record, so that a copy under another key does not open. */
   seal(record: Buffer, boundTo: string): Buffer {
     if (this.plaintext === 'write') return record;
     const nonce = randomBytes(NONCE_LENGTH);

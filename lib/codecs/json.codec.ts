@@ -2,10 +2,10 @@ import { types } from 'node:util';
 import { IdempotencyConfigError } from '../options/config.error.js';
 import { isPlainObject } from '../identity/fingerprint.js';
 import type { Class, Codec } from './codec.js';
-import { classOf, findDecorated, standInsFor } from './classes.js';
+import { classOf, findDecorated, replayPrototypes } from './classes.js';
 import { readFields } from './instances.js';
 import { LIBRARY_VALUES, saveLibraryValue } from './library-values.js';
-import { rescanModules } from './modules.js';
+import { withRescan } from './modules.js';
 
 /** Options of `jsonCodec`. */
 export interface JsonCodecOptions {
@@ -72,14 +72,15 @@ export function jsonCodec({ classes = [] }: JsonCodecOptions = {}): Codec {
       return JSON.stringify(pack(value, tagOf));
     },
     decode(bytes, type): unknown {
-      const find = memoize((name) => findClass(name) ?? (rescanModules(), findClass(name)));
+      const find = memoize((name) => withRescan(() => findClass(name)));
       return unpack(JSON.parse(bytes.toString()), (tag, content) => {
-        if (tag === TYPE) {
-          return reviveAs(type?.prototype, content) ?? throwMissingType();
-        }
-        if (!tag.startsWith(CLASS)) return restoreLibraryValue(tag, content);
+        if (tag !== TYPE && !tag.startsWith(CLASS)) return restoreLibraryValue(tag, content);
         const name = tag.slice(CLASS.length);
-        return reviveAs(find(name), content) ?? throwMissingClass(name);
+        const prototype = tag === TYPE ? (type?.prototype as object | undefined) : find(name);
+        // As plain data, the value would show the fields that its class hides.
+        if (!prototype) throw tag === TYPE ? missingType() : missingClass(name);
+        // Not `new`: no constructor and no setter runs on stored data.
+        return Object.setPrototypeOf(content, prototype);
       });
     },
   };
@@ -90,6 +91,7 @@ export function decodeWithoutClasses(bytes: Buffer): unknown {
   return unpack(JSON.parse(bytes.toString()), (_tag, content) => content);
 }
 
+/** Turns a value into plain JSON data. `tagOf` gives the tag under which a class is stored, if it has one. */
 function pack(root: unknown, tagOf: (prototype: object) => string | undefined): unknown {
   const ancestors = new Set<object>();
 
@@ -146,7 +148,7 @@ function pack(root: unknown, tagOf: (prototype: object) => string | undefined): 
   }
 
   function packInstance(value: object): Tagged | undefined {
-    for (const prototype of standInsFor(value)) {
+    for (const prototype of replayPrototypes(value)) {
       const tag = tagOf(prototype);
       if (tag) return { $: tag, v: packFields(value) };
     }
@@ -162,6 +164,7 @@ function pack(root: unknown, tagOf: (prototype: object) => string | undefined): 
   return packValue(root);
 }
 
+/** The reverse of `pack`. `revive` is given each tag that is not of a built-in. */
 function unpack(root: unknown, revive: (tag: string, content: unknown) => unknown): unknown {
   function unpackValue(json: unknown): unknown {
     if (typeof json !== 'object' || json === null) return json;
@@ -214,30 +217,23 @@ function bytesOf(base64: unknown): ArrayBuffer {
   return new Uint8Array(Buffer.from(base64 as string, 'base64')).buffer;
 }
 
-/** No constructor and no setter runs on stored data. */
-function reviveAs(prototype: unknown, fields: unknown): unknown {
-  return prototype ? Object.setPrototypeOf(fields, prototype) : undefined;
-}
-
 function restoreLibraryValue(tag: string, saved: unknown): object {
-  const restore = (): object | undefined => LIBRARY_VALUES.get(tag)?.restore(saved as never);
-  const restored = restore() ?? (rescanModules(), restore());
+  const restored = withRescan(() => LIBRARY_VALUES.get(tag)?.restore(saved as never));
   if (restored) return restored;
   throw new MissingClassError(
     `It holds a ${JSON.stringify(tag)}, which is not listed, or whose library or model this instance has not loaded.`,
   );
 }
 
-function throwMissingClass(name: string): never {
-  throw new MissingClassError(
+function missingClass(name: string): MissingClassError {
+  return new MissingClassError(
     `It holds the class ${JSON.stringify(name)}, which is not listed and is not the name of exactly one ` +
       `decorated class. Write jsonCodec({ classes: { ${JSON.stringify(name)}: TheClass } }).`,
   );
 }
 
-/** As plain data, it would show the fields that its class hides. */
-function throwMissingType(): never {
-  throw new MissingClassError(
+function missingType(): MissingClassError {
+  return new MissingClassError(
     'It was stored with a type, and this call has none. Set type again until those records expire.',
   );
 }

@@ -2,7 +2,13 @@ import { isDeepStrictEqual, inspect, types } from 'node:util';
 import { ownerOf, type Call } from '../engine/call.js';
 import type { Class, Codec } from './codec.js';
 import { isPlainObject } from '../identity/fingerprint.js';
-import { classOf, decoratedAs, hidesState, isRoot, standInsFor } from './classes.js';
+import {
+  classOf,
+  decoratedClassesNamed,
+  hasPrivateState,
+  isObjectPrototype,
+  replayPrototypes,
+} from './classes.js';
 import { classNameOf, isCollection, isExactly, readFields } from './instances.js';
 import { saveLibraryValue } from './library-values.js';
 
@@ -14,13 +20,13 @@ export interface Loss {
    * `code`: a function or a symbol. `cycle`: the object contains itself.
    */
   readonly kind: 'class' | 'promise' | 'state' | 'field' | 'code' | 'cycle';
-  readonly place: Place;
+  readonly part: Part;
 }
 
 /** A part of a value, and the way to it: a field's name, or a position in a collection. */
-interface Place {
+interface Part {
   readonly value: unknown;
-  readonly parent?: Place;
+  readonly parent?: Part;
   readonly key?: string | symbol | number;
 }
 
@@ -30,132 +36,167 @@ const DATA_CLASSES = new Set(['Array', 'Date', 'Map', 'Set', 'Buffer', 'Uint8Arr
 const MIKRO_ORM_FLAG = '__gettersDefined';
 
 /**
- * The first way in which a replay of `root` would differ from it. `replay` decodes what the codec
- * wrote, and is left out if the codec failed. Plain data is judged without calling it. Only the
- * fields that a codec reads are read, so a lazy relation is not loaded.
+ * The first way in which a replay of `value` would differ from it. `decode` reads back what the codec
+ * wrote, and is only called for a value that is not plain data. Leave it out if the codec threw, to
+ * learn why. Only the fields that a codec reads are read, so a lazy relation is not loaded.
  */
 export function findLoss(
-  root: unknown,
+  value: unknown,
   codec: Codec,
   type: Class | undefined,
-  replay?: () => unknown,
+  decode?: () => unknown,
 ): Loss | undefined {
-  const isCustom = codec.name !== 'json' && codec.name !== 'v8';
-  const isListed = (value: object): boolean =>
-    codec.classes?.some((listed) => isExactly(value, listed)) ?? false;
-  const visited = new Map<object, 'open' | 'done'>();
-  const replayed = new Map<Place, unknown>();
-  const replayedMembers = new Map<unknown, unknown[]>();
-  /** If the codec failed and nothing else explains that, the first instance is the likely cause. */
-  let suspect: Loss | undefined;
+  const search = new LossSearch(codec, type, decode && new Replay(decode));
+  return search.check({ value }) ?? search.likelyCause;
+}
 
-  /** What the replay has in this place. */
-  function twinAt(place: Place): unknown {
-    if (replayed.has(place)) return replayed.get(place);
-    const { parent, key } = place;
-    let twin = parent ? twinAt(parent) : replay?.();
-    if (typeof key === 'number' && isCollection(twin)) {
-      if (!replayedMembers.has(twin)) replayedMembers.set(twin, [...twin]);
-      twin = replayedMembers.get(twin)?.[key];
-    } else if (key !== undefined) {
-      twin = Reflect.get(Object(twin), key);
+/** The value as a retry would get it. It is decoded when a part of it is first asked for. */
+class Replay {
+  private readonly parts = new Map<Part, unknown>();
+  private readonly members = new Map<unknown, unknown[]>();
+
+  constructor(private readonly decode: () => unknown) {}
+
+  /** What the replay has where the value has this part. */
+  at(part: Part): unknown {
+    if (!this.parts.has(part)) {
+      const { parent, key } = part;
+      this.parts.set(part, parent ? this.member(this.at(parent), key) : this.decode());
     }
-    replayed.set(place, twin);
-    return twin;
+    return this.parts.get(part);
   }
 
-  function check(place: Place): Loss | undefined {
-    const { value } = place;
-    if (typeof value === 'function' || typeof value === 'symbol') return { kind: 'code', place };
-    if (typeof value !== 'object' || value === null) return undefined;
-    if (visited.has(value)) {
-      return !replay && visited.get(value) === 'open' ? { kind: 'cycle', place } : undefined;
+  private member(holder: unknown, key: Part['key']): unknown {
+    if (typeof key !== 'number' || !isCollection(holder)) {
+      return Reflect.get(Object(holder), key as PropertyKey);
     }
-    visited.set(value, 'open');
-    const loss = checkObject(value, place);
-    visited.set(value, 'done');
+    if (!this.members.has(holder)) this.members.set(holder, [...holder]);
+    return this.members.get(holder)?.[key];
+  }
+}
+
+/** One walk over a value. There is no `replay` if the codec threw. */
+class LossSearch {
+  /** If the codec threw and nothing else explains that, the first instance is blamed. */
+  likelyCause?: Loss;
+  private readonly visited = new Map<object, 'open' | 'done'>();
+  private readonly isAppCodec: boolean;
+
+  constructor(
+    private readonly codec: Codec,
+    private readonly type: Class | undefined,
+    private readonly replay: Replay | undefined,
+  ) {
+    this.isAppCodec = codec.name !== 'json' && codec.name !== 'v8';
+  }
+
+  check(part: Part): Loss | undefined {
+    const { value } = part;
+    if (typeof value === 'function' || typeof value === 'symbol') return { kind: 'code', part };
+    if (typeof value !== 'object' || value === null) return undefined;
+    const visit = this.visited.get(value);
+    // A codec that did not throw has kept the cycle.
+    if (visit) return visit === 'open' && !this.replay ? { kind: 'cycle', part } : undefined;
+    this.visited.set(value, 'open');
+    const loss = this.checkObject(value, part);
+    this.visited.set(value, 'done');
     return loss;
   }
 
-  function checkObject(value: object, place: Place): Loss | undefined {
+  private checkObject(value: object, part: Part): Loss | undefined {
     if (typeof describeProperty(value, 'then')?.value === 'function') {
-      return { kind: 'promise', place };
+      return { kind: 'promise', part };
     }
-    if (isPlainObject(value)) return checkFields(value, place, lostField(value, true));
-    if (isBuiltInData(value)) return checkBuiltIn(value, place);
+    if (isPlainObject(value)) return this.checkFields(value, part);
+    if (isBuiltInData(value)) return this.checkBuiltIn(value, part);
 
-    const standIns = standInsFor(value);
-    if (!standIns.some(isRoot)) return checkInstance(value, place, standIns);
-    return checkFields(value, place, lostField(value, false));
+    const prototypes = replayPrototypes(value);
+    // A class that adds nothing to its fields may replay as plain data.
+    if (prototypes.some(isObjectPrototype)) return this.checkFields(value, part);
+    return this.checkInstance(value, part, prototypes);
   }
 
-  function checkBuiltIn(value: object, place: Place): Loss | undefined {
-    const name = classNameOf(value);
-    const isTrusted = isCustom && isListed(value);
-    if (!isTrusted && !DATA_CLASSES.has(name) && classNameOf(twinAt(place)) !== name) {
-      if (replay) return { kind: 'state', place };
-      suspect ??= { kind: 'state', place };
+  private checkBuiltIn(value: object, part: Part): Loss | undefined {
+    if (!(this.isAppCodec && this.isListed(value))) {
+      const name = classNameOf(value);
+      const isKept = DATA_CLASSES.has(name) || classNameOf(this.replay?.at(part)) === name;
+      const loss = isKept ? undefined : this.confirm({ kind: 'state', part });
+      if (loss) return loss;
+      const added = addedField(value);
+      if (added !== undefined && !(added in Object(this.replay?.at(part)))) {
+        return fieldLoss(part, added);
+      }
     }
-    const added = isTrusted ? undefined : addedField(value);
-    if (added !== undefined && !(added in Object(twinAt(place)))) return fieldLoss(place, added);
 
     let key = 0;
     for (const member of isCollection(value) ? value : []) {
-      const loss = check({ value: member, parent: place, key: key++ });
+      const loss = this.check({ value: member, parent: part, key: key++ });
       if (loss) return loss;
     }
     return undefined;
   }
 
-  function checkInstance(value: object, place: Place, standIns: object[]): Loss | undefined {
-    if (isCustom && isListed(value)) return checkFields(value, place, undefined, true);
+  private checkInstance(value: object, part: Part, prototypes: object[]): Loss | undefined {
+    const isListed = this.isListed(value);
+    if (this.isAppCodec && isListed) return this.checkRebuiltFields(value, part);
 
-    const isTyped = isExactly(value, type);
-    const twin = twinAt(place);
-    if (!isTyped && !isListed(value) && saveLibraryValue(value)) {
+    const isTyped = isExactly(value, this.type);
+    const replayed = this.replay?.at(part);
+    if (!isTyped && !isListed && saveLibraryValue(value)) {
       // By name, since it may be restored by another copy of its library.
-      if (classNameOf(twin) === classNameOf(value)) return compareJson(value, twin, place);
-      if (replay) return { kind: 'class', place };
-      suspect ??= { kind: 'class', place };
-      return undefined;
+      return classNameOf(replayed) === classNameOf(value)
+        ? compareJson(value, replayed, part)
+        : this.confirm({ kind: 'class', part });
     }
 
-    const prototype = Object.getPrototypeOf(value) as object;
-    const isRevived = standIns.includes(Object.getPrototypeOf(Object(twin)) as object);
+    const isRevived = prototypes.includes(Object.getPrototypeOf(Object(replayed)) as object);
     // The app's codec built it. That is not known of `type`, which we may have applied ourselves.
-    if (isCustom && isRevived && !isTyped) {
-      return checkFields(value, place, undefined, true) ?? compareJson(value, twin, place);
+    if (this.isAppCodec && isRevived && !isTyped) {
+      return this.checkRebuiltFields(value, part) ?? compareJson(value, replayed, part);
     }
-    if (hidesState(prototype)) return { kind: 'state', place };
-    if (!replay) suspect ??= { kind: 'class', place };
-    else if (!isRevived) return { kind: 'class', place };
+    if (hasPrivateState(Object.getPrototypeOf(value) as object)) return { kind: 'state', part };
     return (
-      checkFields(value, place, lostField(value, false)) ??
-      (replay && compareJson(value, twin, place))
+      (isRevived ? undefined : this.confirm({ kind: 'class', part })) ??
+      this.checkFields(value, part) ??
+      (this.replay && compareJson(value, replayed, part))
     );
   }
 
-  /** A function that is a field of an object which the app's codec rebuilds is the codec's business. */
-  function checkFields(
-    value: object,
-    place: Place,
-    lost: string | symbol | undefined,
-    isRebuilt = false,
-  ): Loss | undefined {
-    if (lost !== undefined) return fieldLoss(place, lost);
+  private checkFields(value: object, part: Part): Loss | undefined {
+    const hidden = hiddenField(value);
+    if (hidden !== undefined) return fieldLoss(part, hidden);
     for (const [key, member] of readFields(value)) {
-      // Such as the `constructor` that each Decimal has as a field.
-      if (typeof member === 'function' && (isRebuilt || isInherited(value, key))) continue;
+      // The prototype may have the same function, as with the `constructor` field of each Decimal.
+      if (typeof member === 'function' && isInherited(value, key)) continue;
       const loss =
         typeof member === 'function'
-          ? fieldLoss(place, key)
-          : check({ value: member, parent: place, key });
+          ? fieldLoss(part, key)
+          : this.check({ value: member, parent: part, key });
       if (loss) return loss;
     }
     return undefined;
   }
 
-  return check({ value: root }) ?? suspect;
+  /** The app's codec rebuilds this object, so it answers for its functions and hidden fields. */
+  private checkRebuiltFields(value: object, part: Part): Loss | undefined {
+    for (const [key, member] of readFields(value)) {
+      if (typeof member === 'function') continue;
+      const loss = this.check({ value: member, parent: part, key });
+      if (loss) return loss;
+    }
+    return undefined;
+  }
+
+  /** For a part that the replay lacks. With no replay that proves nothing, so the search goes on. */
+  private confirm(loss: Loss): Loss | undefined {
+    if (this.replay) return loss;
+    this.likelyCause ??= loss;
+    return undefined;
+  }
+
+  private isListed(value: object): boolean {
+    return this.codec.classes?.some((listed) => isExactly(value, listed)) ?? false;
+  }
 }
 
 function isBuiltInData(value: object): boolean {
@@ -169,17 +210,17 @@ function isBuiltInData(value: object): boolean {
   );
 }
 
-function fieldLoss(parent: Place, key: string | symbol): Loss {
-  return { kind: 'field', place: { value: parent.value, parent, key } };
+function fieldLoss(parent: Part, key: string | symbol): Loss {
+  return { kind: 'field', part: { value: parent.value, parent, key } };
 }
 
 /** Finds state that no field shows, such as an ORM's note that a relation is not loaded. */
-function compareJson(value: object, twin: unknown, place: Place): Loss | undefined {
+function compareJson(value: object, replayed: unknown, part: Part): Loss | undefined {
   if (!describeProperty(value, 'toJSON')) return undefined;
   const json = jsonOf(value);
-  if (json === undefined || isDeepStrictEqual(json, jsonOf(twin))) return undefined;
+  if (json === undefined || isDeepStrictEqual(json, jsonOf(replayed))) return undefined;
   // One that holds the time differs even from itself.
-  return isDeepStrictEqual(json, jsonOf(value)) ? { kind: 'state', place } : undefined;
+  return isDeepStrictEqual(json, jsonOf(value)) ? { kind: 'state', part } : undefined;
 }
 
 function jsonOf(value: unknown): unknown {
@@ -202,14 +243,14 @@ function addedField(value: object): string | undefined {
 }
 
 /** The first field that no codec sees, and that matters. */
-function lostField(value: object, isPlain: boolean): string | symbol | undefined {
+function hiddenField(value: object): string | symbol | undefined {
   return Reflect.ownKeys(value).find((field) => {
     const isEnumerable = Object.prototype.propertyIsEnumerable.call(value, field);
     // Libraries keep their bookkeeping under symbols that are not enumerable. Prisma adds `inspect`.
     if (typeof field === 'symbol') return isEnumerable && field !== inspect.custom;
     if (isEnumerable || field === MIKRO_ORM_FLAG) return false;
-    // Such a field is not data, but a `toJSON` may be what hides a password.
-    return isPlain ? field === 'toJSON' : !isInherited(value, field);
+    // A plain object's hidden field is not data, but a `toJSON` may be what hides a password.
+    return isPlainObject(value) ? field === 'toJSON' : !isInherited(value, field);
   });
 }
 
@@ -231,20 +272,15 @@ function describeProperty(object: object | null, name: string): PropertyDescript
 }
 
 /** What would be lost, where, and what to change. */
-export function describeLoss(
-  call: Call,
-  { kind, place }: Loss,
-  codec: Codec,
-  type?: Class,
-): string {
-  const { value, parent, key } = place;
+export function describeLoss(call: Call, { kind, part }: Loss, codec: Codec, type?: Class): string {
+  const { value, parent, key } = part;
   const isField = kind !== 'field' && typeof key === 'string' && !isPlainObject(parent?.value);
-  const where = `at ${pathOf(place)}${isField ? ` (in ${classNameOf(parent?.value)})` : ''}`;
+  const where = `at ${pathOf(part)}${isField ? ` (in ${classNameOf(parent?.value)})` : ''}`;
   const start = `A result of ${ownerOf(call)} cannot be kept. It holds`;
   const instance = `${start} an instance of ${classNameOf(value)} ${where}`;
   switch (kind) {
     case 'class':
-      return `${instance}, which would replay without its class. ${howToName(call, place, codec, type)}`;
+      return `${instance}, which would replay without its class. ${howToName(call, part, codec, type)}`;
     case 'promise':
       return `${instance}, a promise whose value would not be replayed. Await it, or leave it out.`;
     case 'state':
@@ -258,15 +294,15 @@ export function describeLoss(
   }
 }
 
-function howToName({ step }: Call, place: Place, codec: Codec, type?: Class): string {
-  const { value, parent } = place;
+function howToName({ step }: Call, part: Part, codec: Codec, type?: Class): string {
+  const { value, parent } = part;
   const name = classNameOf(value);
   const declared = classOf(Object.getPrototypeOf(value) as object);
   // A Mongoose document cannot be revived from its fields, so naming its class would not help.
   if ('$isNew' in Object(value)) {
     return 'Return its toObject(). Only jsonCodec keeps a Mongoose document, and only a saved one that is not from useDb().';
   }
-  if (declared && decoratedAs(name).some((other) => other !== declared)) {
+  if (declared && decoratedClassesNamed(name).some((other) => other !== declared)) {
     return `Another class has that name, so list it as jsonCodec({ classes: { StoredName: ${name} } }), or return plain data.`;
   }
   const list = 'it in jsonCodec({ classes }), or return plain data.';
@@ -280,9 +316,9 @@ function howToName({ step }: Call, place: Place, codec: Codec, type?: Class): st
 }
 
 /** It goes to the log, so it shows no index, no key of a Map, and no field name that looks like data. */
-function pathOf(place: Place): string {
+function pathOf(part: Part): string {
   let path = '';
-  for (let at = place; at.parent; at = at.parent) {
+  for (let at = part; at.parent; at = at.parent) {
     const { key, parent } = at;
     if (typeof key !== 'number') {
       const isName = typeof key === 'string' && /^[A-Za-z_$]{1,40}\d?$/.test(key);

@@ -10,9 +10,9 @@ const requireFrom = (file: string): NodeJS.Require => Module.createRequire(file)
 /** Looking through every module is too slow to do for each value. */
 const found = new Map<unknown, unknown[]>();
 
-function remembered<T>(question: unknown, find: () => unknown[]): T[] {
-  if (!found.has(question)) found.set(question, find());
-  return found.get(question) as T[];
+function cached<T>(key: unknown, find: () => unknown[]): T[] {
+  if (!found.has(key)) found.set(key, find());
+  return found.get(key) as T[];
 }
 
 /** Makes the next lookup see the modules that were loaded since the last. */
@@ -20,9 +20,17 @@ export function rescanModules(): void {
   found.clear();
 }
 
+/** Tries `find` again if it finds nothing, since the module that it needs may have been loaded since. */
+export function withRescan<T>(find: () => T | undefined): T | undefined {
+  const result = find();
+  if (result !== undefined) return result;
+  rescanModules();
+  return find();
+}
+
 /** The exports of each loaded copy of a CommonJS file. Node lists it here after an `import` too, and so does Jest. */
 export function findLoaded<T>(file: RegExp): T[] {
-  return remembered(file, () => {
+  return cached(file, () => {
     const { cache } = requireFrom(process.execPath);
     return Object.keys(cache)
       .filter((path) => file.test(path.replaceAll('\\', '/')))
@@ -40,7 +48,7 @@ export interface EsModule {
 
 /** Node lists no ES modules, but `require` gives the same copy as the app's `import`. */
 export function requireEsModule<T>(wanted: EsModule): T[] {
-  return remembered(wanted, () => {
+  return cached(wanted, () => {
     for (const app of [resolve(process.argv[1] ?? 'main'), resolve('main')]) {
       try {
         const entry = wanted.packages.reduce((from, name) => requireFrom(from).resolve(name), app);
