@@ -1,6 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { refuse } from '../errors.js';
-import { backoffDelays } from '../time.js';
 import type { IdempotencyStore, KeyState, StoredKey } from '../engine/store.js';
 import {
   strictBackend,
@@ -13,8 +11,7 @@ import { OwnLeases } from './own-leases.js';
 import { deleteSlotIf, entryOf, storedKeyOf, timeLeftOf, type Change, type Slot } from './slot.js';
 import { changesThrough, ENCODING, slotFromText, slotToText } from './slot-text.js';
 
-/** Nine tries, with half a second of pauses at most, which is well within the default `storeTimeout`. */
-const BACKOFF = { retries: 8, interval: 2, multiplier: 2 };
+const MAX_TRIES = 9;
 const RETRY_AFTER = 1000;
 
 /**
@@ -58,9 +55,8 @@ export function storeOver<Version>(
     key: string,
     decide: (found: Found, now: number) => Change<T>,
   ): Promise<T> {
-    const backoff = backoffDelays(BACKOFF);
     const first = await backend.read(key);
-    for (let found = first; ;) {
+    for (let found = first, tries = 1; ; tries++) {
       const now = clock();
       const { answer, next } = decide(found, now);
       if (next === undefined) return answer;
@@ -75,9 +71,7 @@ export function storeOver<Version>(
           )
         : !found || (await backend.remove(key, found.version));
       if (!hasActed) {
-        const pause = backoff.next().value;
-        if (pause === undefined) throw gaveUp(textIn(found) !== textIn(first));
-        await sleep(pause * Math.random());
+        if (tries === MAX_TRIES) throw gaveUp(textIn(found) !== textIn(first));
         found = await backend.read(key);
         // A driver that lost the reply repeats the call, and is then refused by its own success.
         if (textIn(found) !== text) continue;

@@ -1,4 +1,4 @@
-import { setImmediate as nextTurn } from 'node:timers/promises';
+import { scheduler } from 'node:timers/promises';
 import { check, IsCount, IsDuration } from '../options/check.js';
 import { toMilliseconds, type Duration } from '../options/duration.js';
 import type {
@@ -123,7 +123,7 @@ export class MemoryStore implements IdempotencyStore {
         .filter(([key, { expiresAt }]) => expiresAt > now && key.startsWith(prefix))
         .map(([key, slot]) => storedKeyOf(key, slot, now));
       // Promises alone would keep every request waiting until the last page.
-      await nextTurn();
+      await scheduler.yield();
     }
   }
 

@@ -1,3 +1,4 @@
+import { scheduler } from 'node:timers/promises';
 import type { BatchPermit } from './batch-permit.js';
 import type { ScriptInput } from './driver.js';
 import { foreignValue, isReply, isUnreadable, pack, type Command, type Reply } from './script.js';
@@ -35,7 +36,7 @@ export class Batcher {
       this.queue.push(pending);
       if (this.isBusy) return;
       this.isBusy = true;
-      setImmediate(() => void this.flush());
+      void scheduler.yield().then(() => this.flush());
     });
   }
 
