@@ -29,7 +29,7 @@ export type { Inspection } from './admin/lookup.js';
 export type { StepInspection } from './admin/step-index.js';
 export { IdempotencyConfigError } from './options/config.error.js';
 export type { Duration } from './options/duration.js';
-export type { ForgetOptions, ListOptions, ResolveOptions } from './options/on-call.options.js';
+export type { ForgetOptions, ListOptions, ResolveOptions } from './options/options.js';
 export type {
   CallContext,
   EncryptionOptions,

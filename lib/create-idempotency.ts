@@ -2,7 +2,7 @@ import type { IdempotencyStore } from './engine/store.js';
 import type { IdempotencyLogger } from './events/quiet-log.js';
 import { IdempotencyConfigError } from './options/config.error.js';
 import type { IdempotencyOptions } from './options/options.js';
-import { checkOptions } from './options/options.schema.js';
+import { checkOptions } from './options/settings.js';
 import { Runtime } from './runtime.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { MemoryStore } from './stores/memory.store.js';

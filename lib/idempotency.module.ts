@@ -16,7 +16,7 @@ import { APP_INTERCEPTOR, ApplicationConfig, ModulesContainer } from '@nestjs/co
 import type { IdempotencyStore } from './engine/store.js';
 import { IdempotencyConfigError } from './options/config.error.js';
 import type { IdempotencyOptions } from './options/options.js';
-import { checkOptions } from './options/options.schema.js';
+import { checkOptions } from './options/settings.js';
 import { Runtime } from './runtime.js';
 import { createRuntime, storeOf } from './create-idempotency.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';

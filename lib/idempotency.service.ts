@@ -16,12 +16,13 @@ import { isPromise, type MaybeAsync } from './maybe-async.js';
 import type {
   CallContext,
   ExecuteOptions,
+  ForgetOptions,
   IdempotentOptions,
+  ListOptions,
   LookupOptions,
+  ResolveOptions,
 } from './options/options.js';
-import type { ForgetOptions, ListOptions, ResolveOptions } from './options/on-call.options.js';
-import { checkOptions } from './options/options.schema.js';
-import type { Settings } from './options/settings.js';
+import { checkOptions, type Settings } from './options/settings.js';
 import type { ConfigSnapshot } from './options/snapshot.js';
 import type { ProtectedHandler, Runtime } from './runtime.js';
 import { mount } from './http/mount.js';

@@ -1,5 +1,5 @@
-import { CodecValues } from './codecs/codec-values.js';
-import { Encryption } from './codecs/encryption.js';
+import { Values as CodecValues } from './codecs/values.js';
+import { Encryption, encryptionKey } from './codecs/encryption.js';
 import { jsonCodec } from './codecs/json.codec.js';
 import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
@@ -20,7 +20,6 @@ import { StepIndex } from './admin/step-index.js';
 import { IdempotencyConfigError } from './options/config.error.js';
 import { Configuration, type Subject } from './options/configuration.js';
 import { durationInWords } from './options/duration.js';
-import { encryptionKey } from './options/encryption-key.js';
 import type {
   EncryptionOptions,
   IdempotencyOptions,

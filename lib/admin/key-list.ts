@@ -5,7 +5,7 @@ import { StoreTimeout } from '../engine/valve.js';
 import { IdempotencyError, misuse, refuse } from '../errors.js';
 import { createKeyFilter, parseStoreKey, refOf } from '../identity/store-key.js';
 import type { ConfigSnapshot } from '../options/snapshot.js';
-import type { ListOptions } from '../options/on-call.options.js';
+import type { ListOptions } from '../options/options.js';
 import type { ProtectedHandler, Runtime } from '../runtime.js';
 
 /** One key, as `list` gives it. */

@@ -1,7 +1,8 @@
 import type { Call } from '../engine/call.js';
 import type { KeyState, StoreEntry } from '../engine/store.js';
 import type { StoreGateway } from '../engine/store-gateway.js';
-import type { Class, Values } from '../codecs/codec.js';
+import type { Class } from '../codecs/codec.js';
+import type { Values } from '../codecs/values.js';
 import type { StepIndex, StepInspection } from './step-index.js';
 
 /** What the store knows of a key. */

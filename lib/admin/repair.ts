@@ -8,7 +8,7 @@ import type { Claim, StoreEntry } from '../engine/store.js';
 import type { StoreGateway } from '../engine/store-gateway.js';
 import { misuse } from '../errors.js';
 import { fingerprintOfRoute, HEADER_PROCESS, parseStoreKey } from '../identity/store-key.js';
-import type { ForgetOptions, ResolveOptions } from '../options/on-call.options.js';
+import type { ForgetOptions, ResolveOptions } from '../options/options.js';
 import type { StepIndex } from './step-index.js';
 
 /** Acts on a key that it holds, and says whether that has ended the claim. */

@@ -2,7 +2,7 @@ import type { Call } from '../engine/call.js';
 import { below } from '../engine/step-call.js';
 import type { KeyState, StoreEntry } from '../engine/store.js';
 import type { StoreGateway } from '../engine/store-gateway.js';
-import type { Values } from '../codecs/codec.js';
+import type { Values } from '../codecs/values.js';
 import { isRefusal } from '../errors.js';
 
 /** The index is read in pages, so that a slot that has expired hides no later one. */

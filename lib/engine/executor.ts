@@ -11,7 +11,7 @@ import { Steps } from './steps.js';
 import type { StoreGateway } from './store-gateway.js';
 import { TransactionLink } from './transaction-link.js';
 import type { Transactor } from './transactor.js';
-import type { Values } from '../codecs/codec.js';
+import type { Values } from '../codecs/values.js';
 import {
   valueWork,
   type Outcome,

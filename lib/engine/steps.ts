@@ -7,7 +7,8 @@ import type { Run } from './run.js';
 import { below } from './step-call.js';
 import type { StoreGateway } from './store-gateway.js';
 import type { Recorder } from './transactor.js';
-import type { Class, Values } from '../codecs/codec.js';
+import type { Class } from '../codecs/codec.js';
+import type { Values } from '../codecs/values.js';
 import { refuseObservable, valueWork, type Outcome, type Perform, type Work } from './work.js';
 
 /**

@@ -4,7 +4,8 @@ import type { MaybeAsync } from '../maybe-async.js';
 import type { Attempt } from './attempt.js';
 import { ownerOf, type Call } from './call.js';
 import type { IdempotencyRecord, KeptRecord } from './record.js';
-import type { Class, Values } from '../codecs/codec.js';
+import type { Class } from '../codecs/codec.js';
+import type { Values } from '../codecs/values.js';
 
 /** A value, and whether it came from the store rather than from this call. */
 export interface RunResult<T> {

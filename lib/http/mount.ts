@@ -1,8 +1,6 @@
 import { IdempotencyConfigError } from '../options/config.error.js';
-import { refuseIdleOptions } from '../options/idle-options.js';
+import { checkOptions, refuseIdleOptions, type Settings } from '../options/settings.js';
 import type { IdempotentOptions } from '../options/options.js';
-import { checkOptions } from '../options/options.schema.js';
-import type { Settings } from '../options/settings.js';
 import type { Runtime } from '../runtime.js';
 import { plainRoute, type Protect } from './plain-route.js';
 import { keepJsonBodies } from './request/fingerprint.js';

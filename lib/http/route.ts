@@ -3,7 +3,7 @@ import type { StoreGateway } from '../engine/store-gateway.js';
 import type { EventHub } from '../events/event-hub.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
-import { isCacheableByDefault } from '../options/settings.js';
+import { isCacheableByDefault } from '../options/option-table.js';
 import type { ConfigSnapshot } from '../options/snapshot.js';
 import type { Runtime } from '../runtime.js';
 import type { HandlerStyle } from './outcome.js';

@@ -13,8 +13,6 @@ import {
 } from './option-table.js';
 import type { IdempotencyOptions, IdempotentOptions } from './options.js';
 
-export { isCacheableByDefault } from './option-table.js';
-
 /** A setting has the type that its row parses to, or else its option's. With no default, it may be undefined. */
 type SettingsFor<Rows, Options> = {
   readonly [Name in keyof Rows & keyof Options]: Rows[Name] extends {

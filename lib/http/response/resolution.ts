@@ -2,7 +2,8 @@ import { types } from 'node:util';
 import { findInstance } from '../../codecs/instances.js';
 import type { Call } from '../../engine/call.js';
 import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../engine/record.js';
-import type { Class, Values } from '../../codecs/codec.js';
+import type { Class } from '../../codecs/codec.js';
+import type { Values } from '../../codecs/values.js';
 import { misuse } from '../../errors.js';
 import { headSince, isSendable } from './head.js';
 

@@ -1,1 +1,0 @@
-export { Values as CodecValues } from './values.js';

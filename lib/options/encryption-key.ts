@@ -1,1 +1,0 @@
-export { encryptionKey } from '../codecs/encryption.js';

@@ -1,1 +1,0 @@
-export { refuseIdleOptions, type Target } from './settings.js';

@@ -1,1 +1,0 @@
-export type { ForgetOptions, ListOptions, ResolveOptions } from './options.js';
