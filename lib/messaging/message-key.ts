@@ -133,8 +133,9 @@ function reportNoKey(rules: HandlerRules, fault: Error | undefined): void {
   const { name, given, settings, log } = rules;
   if (fault) return reportUnprotected(rules, fault.message);
   if (given.required === false) return;
-  if (settings.key !== undefined)
+  if (settings.key !== undefined) {
     return reportUnprotected(rules, 'Its key option yielded nothing.');
+  }
   log.warnOnce(
     `${name} ${RAN_UNPROTECTED} It had no key. Set key, or required: false if that is intended.`,
   );
