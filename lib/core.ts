@@ -15,7 +15,7 @@ export type {
   StoreWarning,
 } from './engine/store.js';
 export type { Class, Codec } from './codecs/codec.js';
-export type { RunResult } from './engine/work.js';
+export type { RunResult } from './engine/operation.js';
 export {
   IdempotencyError,
   type ConfigErrorCode,

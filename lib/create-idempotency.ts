@@ -6,7 +6,6 @@ import { checkOptions } from './options/settings.js';
 import { Runtime } from './runtime.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { MemoryStore } from './stores/memory.store.js';
-import { AppTransactor } from './transactions/app-transactor.js';
 
 /** Options of `createIdempotency()`: the module's, and where to log. */
 export interface CreateIdempotencyOptions extends IdempotencyOptions {
@@ -52,7 +51,7 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
     const fix = 'It has no effect without Nest. Mount middleware() on the whole app instead.';
     throw new IdempotencyConfigError('INVALID_OPTION', { option: 'routes', value: 'all', fix });
   }
-  const runtime = createRuntime(options, storeOf(options), options.logger ?? CONSOLE);
+  const runtime = new Runtime(options, storeOf(options), options.logger ?? CONSOLE);
   // There is no boot to stop, so a store that is not safe refuses each call.
   void runtime.start();
   const willReplay = (): Promise<boolean> => {
@@ -63,14 +62,6 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
   };
   const service = new IdempotencyService({ runtime, willReplay });
   return Object.assign(service, { close: () => runtime.drain().then(() => runtime.close()) });
-}
-
-export function createRuntime(
-  options: IdempotencyOptions,
-  store: IdempotencyStore,
-  logger: IdempotencyLogger,
-): Runtime {
-  return new Runtime(options, store, new AppTransactor(store, options.transactions), logger);
 }
 
 export function storeOf({ store }: IdempotencyOptions): IdempotencyStore {

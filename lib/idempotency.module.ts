@@ -18,7 +18,7 @@ import { IdempotencyConfigError } from './options/config.error.js';
 import type { IdempotencyOptions } from './options/options.js';
 import { checkOptions } from './options/settings.js';
 import { Runtime } from './runtime.js';
-import { createRuntime, storeOf } from './create-idempotency.js';
+import { storeOf } from './create-idempotency.js';
 import { IdempotencyInterceptor } from './idempotency.interceptor.js';
 import { IdempotencyService } from './idempotency.service.js';
 import { discoverHandlers } from './nest/discovery/discover.js';
@@ -77,7 +77,7 @@ function createNestRuntime(
   store: IdempotencyStore,
 ): Runtime & LifeCycle {
   const logger = new Logger('Idempotency');
-  const runtime = createRuntime(options, store, {
+  const runtime = new Runtime(options, store, {
     info: (message) => logger.log(message),
     warn: (message) => logger.warn(message),
     error: (message) => logger.error(message),

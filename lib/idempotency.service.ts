@@ -1,9 +1,8 @@
 // No Nest here, since createIdempotency() is this same service. The module makes it injectable.
 import type { Observable } from 'rxjs';
-import type { Attempt } from './engine/attempt.js';
+import { CallAttempt, type Attempt } from './engine/attempt.js';
 import type { Call } from './engine/call.js';
-import { CallAttempt } from './engine/call-attempt.js';
-import type { RunResult } from './engine/work.js';
+import { runFunction, singleValue, type RunResult } from './engine/operation.js';
 import { misuse } from './errors.js';
 import type { IdempotencyEvent } from './events/events.js';
 import { buildServiceCall, checkLookupAddress, serviceOrigin } from './service-call.js';
@@ -12,7 +11,6 @@ import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
 import type { Inspection } from './admin/lookup.js';
 import { ping } from './admin/ping.js';
 import { CallSettings } from './options/call-settings.js';
-import { isPromise, type MaybeAsync } from './maybe-async.js';
 import type {
   CallContext,
   ExecuteOptions,
@@ -133,14 +131,14 @@ export class IdempotencyService {
     }
     let call: Call | undefined;
     try {
-      const pending = this.callOf(key, settings, options);
-      call = isPromise(pending) ? await pending : pending;
-      return await this.runtime.executor.execute(
-        call,
-        (attempt) => operation(attempt as Attempt<Tx>),
+      const made = (call = await this.callOf(key, settings, options));
+      const { value, replayed } = await this.runtime.engine.runOnce(call, {
+        name: call.origin.process,
         settings,
-        call.origin.process,
-      );
+        run: (execution) =>
+          runFunction(made, execution, () => operation(execution.attempt as Attempt<Tx>)),
+      });
+      return { value: singleValue(value) as T, replayed };
     } catch (error) {
       this.runtime.hub.refused(error, serviceOrigin(options), call);
       throw error;
@@ -208,7 +206,7 @@ export class IdempotencyService {
     const settings = this.settings.resolve('resolve', options);
     checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
-    const record = recordOfResolution(result, this.runtime.executor.values, call, settings.type);
+    const record = recordOfResolution(result, this.runtime.values, call, settings.type);
     return settings.enabled && this.runtime.repair.resolve(call, record, options);
   }
 
@@ -253,7 +251,7 @@ export class IdempotencyService {
    */
   async ping(): Promise<void> {
     const settings = this.settings.resolve('lookup', {});
-    if (settings.enabled) await ping(this.runtime.gateway, settings);
+    if (settings.enabled) await ping(this.runtime.engine, settings);
   }
 
   /**
@@ -284,11 +282,11 @@ export class IdempotencyService {
     return pluginOf(mount(this.runtime, 'fastify', options));
   }
 
-  private callOf(
+  private async callOf(
     key: IdempotencyKey,
     settings: Settings,
     options: LookupOptions,
-  ): MaybeAsync<Call> {
+  ): Promise<Call> {
     return buildServiceCall(key, settings, options, this.runtime.log);
   }
 

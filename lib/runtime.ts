@@ -1,16 +1,15 @@
-import { Values as CodecValues } from './codecs/values.js';
+import { Values } from './codecs/values.js';
 import { Encryption, encryptionKey } from './codecs/encryption.js';
 import { jsonCodec } from './codecs/json.codec.js';
 import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
-import { Executor } from './engine/executor.js';
 import { Holds } from './engine/holds.js';
 import { Shutdown } from './engine/shutdown.js';
 import { StoreCheck } from './engine/store-check.js';
 import type { IdempotencyStore } from './engine/store.js';
-import { StoreGateway } from './engine/store-gateway.js';
+import { StoreClient } from './engine/store-client.js';
 import { Sleeper } from './time.js';
-import type { Transactor } from './engine/transactor.js';
+import { Transactions } from './transactions/transactions.js';
 import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
 import type { HandlerRules } from './identity/selectors.js';
@@ -40,42 +39,50 @@ export class Runtime {
   readonly log: QuietLog;
   readonly configuration: Configuration;
   readonly hub: EventHub;
-  readonly executor: Executor;
-  readonly gateway: StoreGateway;
+  readonly engine: Engine;
+  readonly storeClient: StoreClient;
+  readonly values: Values;
+  readonly transactions: Transactions;
   readonly lookup: Lookup;
   readonly repair: Repair;
   readonly holds: Holds;
-  readonly pauses = new Sleeper();
+  readonly sleeper = new Sleeper();
   readonly handlers: ProtectedHandler[] = [];
   /** The processes of events, whose store keys may have a context in them. */
   readonly eventProcesses = new Set<string>();
   /** Run at shutdown. */
   readonly cleanUps = new Set<() => void>();
-  private readonly shutdown: Shutdown;
+  private readonly shutdown = new Shutdown();
   private readonly storeCheck: StoreCheck;
 
   constructor(
     private readonly options: IdempotencyOptions,
     readonly store: IdempotencyStore,
-    readonly transactor: Transactor,
     logger: IdempotencyLogger,
   ) {
     this.log = new QuietLog(logger);
     this.configuration = new Configuration(options, store);
     this.hub = new EventHub(this.log, options);
-    const { storeTimeout } = this.configuration;
-    const envelope = options.encryption && encryptionOf(options.encryption);
-    const gateway = new StoreGateway(store, storeTimeout, this.hub, this.pauses, envelope);
-    const values = new CodecValues(options.codec ?? jsonCodec(), this.hub);
-    this.shutdown = new Shutdown(gateway);
-    this.storeCheck = new StoreCheck(store, this.log, this.pauses);
-    const engine = new Engine(gateway, this.shutdown, this.storeCheck);
-    this.executor = new Executor(engine, gateway, this.shutdown, transactor, values);
-    const index = new StepIndex(gateway, values);
-    this.gateway = gateway;
-    this.lookup = new Lookup(gateway, values, index);
-    this.repair = new Repair(gateway, index);
-    this.holds = new Holds(gateway, this.configuration.holdLimits);
+    const { hub: events, sleeper, shutdown } = this;
+    const { storeTimeout, holdLimits } = this.configuration;
+    const encryption = options.encryption && encryptionOf(options.encryption);
+    const client = (this.storeClient = new StoreClient(store, storeTimeout, events, encryption));
+    const values = (this.values = new Values(options.codec ?? jsonCodec(), events));
+    const transactions = (this.transactions = new Transactions(store, options.transactions));
+    const storeCheck = (this.storeCheck = new StoreCheck(store, this.log, sleeper));
+    this.engine = new Engine({
+      store: client,
+      values,
+      transactions,
+      events,
+      sleeper,
+      shutdown,
+      storeCheck,
+    });
+    const index = new StepIndex(client, values);
+    this.lookup = new Lookup(client, values, index);
+    this.repair = new Repair(this.engine, client, index, sleeper);
+    this.holds = new Holds(client, holdLimits);
   }
 
   /** Lays a handler's checked options over the module's. */
@@ -126,6 +133,7 @@ export class Runtime {
 
   async close(): Promise<void> {
     await this.shutdown.close(this.holds.end());
+    this.sleeper.end();
     this.cleanUps.forEach((cleanUp) => cleanUp());
     await this.store.onShutdown?.();
     this.hub.events.complete();

@@ -31,17 +31,20 @@ export class Sleeper {
   }
 }
 
-/** A timer later than this shows that the process stood still, not that the store was slow. */
-const STALL = 100;
+const DEADLINE_PARTS = 4;
 
-/** Calls `expire` after `timeout`, unless the function that it returns is called first. */
+/**
+ * Calls `expire` after `timeout`, unless the function that it returns is called first. The time is counted
+ * in parts, so a stall of the event loop uses up only one, and an answer that waits in a socket is still read.
+ */
 export function deadline(timeout: number, expire: () => void): () => void {
-  const due = performance.now() + timeout;
-  let timer = startTimer(timeout, () => {
-    // After a stall the answer may be waiting, unread, in the socket.
-    if (performance.now() - due > STALL) timer = startTimer(timeout, expire);
-    else expire();
-  });
+  const part = Math.ceil(timeout / DEADLINE_PARTS);
+  let partsLeft = DEADLINE_PARTS;
+  const countPart = (): void => {
+    if (--partsLeft === 0) expire();
+    else timer = startTimer(part, countPart);
+  };
+  let timer = startTimer(part, countPart);
   return () => clearTimeout(timer);
 }
 

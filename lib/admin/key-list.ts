@@ -1,7 +1,7 @@
 import type { Call } from '../engine/call.js';
 import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
-import { deadline } from '../time.js';
-import { StoreTimeout } from '../engine/valve.js';
+import { withTimeout } from '../time.js';
+import { StoreTimeout } from '../engine/store-limiter.js';
 import { IdempotencyError, misuse, refuse } from '../errors.js';
 import { createKeyFilter, parseStoreKey, refOf } from '../identity/store-key.js';
 import type { ConfigSnapshot } from '../options/snapshot.js';
@@ -58,9 +58,9 @@ export async function* listKeys(
 
 /** An event's store key may end in its context, which whoever looks it up by its key does not know. */
 export async function findEventKey(runtime: Runtime, call: Call): Promise<Call> {
-  const { store, gateway, configuration, eventProcesses } = runtime;
+  const { store, storeClient, configuration, eventProcesses } = runtime;
   const mayHaveContext = call.policy.enabled && eventProcesses.has(call.origin.process);
-  if (!mayHaveContext || !store.list || (await gateway.get(call))) return call;
+  if (!mayHaveContext || !store.list || (await storeClient.get(call))) return call;
   const found = new Set<string>();
   for await (const page of inTime(store.list(`${call.storeKey}:for:`), configuration.snapshot)) {
     // A key whose handler threw is left only in those of its steps.
@@ -86,17 +86,16 @@ function warningsOfHeaderKeys(handlers: ProtectedHandler[], wanted?: string): st
     );
 }
 
-/** Not through the valve: a listing that fails says little of the store, and must not hold back requests. */
+/** Not through the limiter: a listing that fails says little of the store, and must not hold back requests. */
 async function* inTime(
   listing: AsyncIterable<readonly StoredKey[]>,
   { storeTimeout, retryAfter }: ConfigSnapshot,
 ): AsyncGenerator<readonly StoredKey[]> {
   const pages = listing[Symbol.asyncIterator]();
-  const nextPage = (): Promise<IteratorResult<readonly StoredKey[]>> =>
-    new Promise((resolve, reject) => {
-      const cancel = deadline(storeTimeout, () => reject(new StoreTimeout(storeTimeout)));
-      pages.next().finally(cancel).then(resolve, reject);
-    });
+  const nextPage = (): Promise<IteratorResult<readonly StoredKey[]>> => {
+    const page = pages.next();
+    return withTimeout(page, storeTimeout, () => new StoreTimeout(storeTimeout, page));
+  };
   try {
     for (let page = await nextPage(); !page.done; page = await nextPage()) yield page.value;
   } catch (error) {

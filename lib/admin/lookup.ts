@@ -1,6 +1,6 @@
 import type { Call } from '../engine/call.js';
 import type { KeyState, StoreEntry } from '../engine/store.js';
-import type { StoreGateway } from '../engine/store-gateway.js';
+import type { StoreClient } from '../engine/store-client.js';
 import type { Class } from '../codecs/codec.js';
 import type { Values } from '../codecs/values.js';
 import type { StepIndex, StepInspection } from './step-index.js';
@@ -27,36 +27,35 @@ type Result = Pick<Inspection, 'result' | 'value' | 'response'>;
 /** Reads keys, without claiming them. */
 export class Lookup {
   constructor(
-    private readonly gateway: StoreGateway,
+    private readonly store: StoreClient,
     private readonly values: Values,
     private readonly index: StepIndex,
   ) {}
 
   async inspect(call: Call, type?: Class): Promise<Inspection | undefined> {
-    const entry = await this.gateway.get(call);
+    const entry = await this.store.get(call);
     if (!entry) return undefined;
     const result = this.resultIn(call, entry, type);
-    const timeLeft = await this.gateway.timeLeft(call);
+    const timeLeft = await this.store.timeLeft(call);
     const expiry = timeLeft !== undefined && { expiresAt: new Date(Date.now() + timeLeft) };
     return { state: entry.state, ...expiry, steps: await this.index.stepsOf(call), ...result };
   }
 
-  /** The call with its record, if it would be a replay. */
+  /** The call with its record, if it would be a replay. It may throw the refusal that the call would get. */
   async findReplay(call: Call): Promise<Call | undefined> {
-    const { gateway } = this;
+    const { store } = this;
     const askedAt = performance.now();
     const located = { ...call };
-    await gateway.locate(located);
-    const entry = await gateway.get(located);
-    if (entry?.state !== 'completed' || !gateway.isSameRequest(located, entry)) return undefined;
-    const record = gateway.readAsRetry(located, entry);
-    if (record.kind === 'done') return undefined;
+    await store.locate(located);
+    const entry = await store.get(located);
+    const record = entry && store.readForRetry(located, entry);
+    if (!record || record.kind === 'done') return undefined;
     return { ...call, found: { record, storeTime: performance.now() - askedAt } };
   }
 
   private resultIn(call: Call, entry: StoreEntry, type?: Class): Result {
     if (entry.state !== 'completed') return {};
-    const record = this.gateway.read(call, entry);
+    const record = this.store.decode(call, entry).record;
     switch (record.kind) {
       case 'done':
         return { result: 'not-kept' };

@@ -1,7 +1,7 @@
 import type { Call } from '../engine/call.js';
-import { below } from '../engine/step-call.js';
+import { stepCall } from '../engine/steps.js';
 import type { KeyState, StoreEntry } from '../engine/store.js';
-import type { StoreGateway } from '../engine/store-gateway.js';
+import type { StoreClient } from '../engine/store-client.js';
 import type { Values } from '../codecs/values.js';
 import { isRefusal } from '../errors.js';
 
@@ -23,7 +23,7 @@ interface IndexEntry {
 /** Finds a key's steps through the numbered slots that `Steps` has filled with their names. */
 export class StepIndex {
   constructor(
-    private readonly gateway: StoreGateway,
+    private readonly store: StoreClient,
     private readonly values: Values,
   ) {}
 
@@ -31,7 +31,7 @@ export class StepIndex {
   async stepsOf(parent: Call): Promise<StepInspection[]> {
     const inspect = async ({ name }: IndexEntry): Promise<StepInspection[]> => {
       if (name === undefined) return [];
-      const entry = await this.gateway.get(below(parent, 'step', name));
+      const entry = await this.store.get(stepCall(parent, 'step', name));
       return entry ? [{ name, state: entry.state }] : [];
     };
     const steps = new Map<string, StepInspection>();
@@ -43,16 +43,16 @@ export class StepIndex {
 
   /** The context that the first step has kept. Throws if this instance cannot read that, as when it lacks the encryption keys. */
   async readContext(parent: Call): Promise<string | undefined> {
-    const slot = below(parent, 'slot', '0');
-    const entry = await this.gateway.get(slot);
-    return entry?.state === 'completed' ? this.gateway.open(slot, entry).context : undefined;
+    const slot = stepCall(parent, 'slot', '0');
+    const entry = await this.store.get(slot);
+    return entry?.state === 'completed' ? this.store.decode(slot, entry).context : undefined;
   }
 
   /** Removes the steps and the index. False if there were none. */
   async clear(parent: Call): Promise<boolean> {
     const remove = async ({ slot, name }: IndexEntry): Promise<void> => {
-      if (name !== undefined) await this.gateway.delete(below(parent, 'step', name));
-      await this.gateway.delete(slot);
+      if (name !== undefined) await this.store.delete(stepCall(parent, 'step', name));
+      await this.store.delete(slot);
     };
     const pages = await this.pages(parent);
     // The last first, since after a failure an empty page would hide those behind it.
@@ -62,8 +62,8 @@ export class StepIndex {
 
   private async pages(parent: Call): Promise<IndexEntry[][]> {
     const read = async (number: number): Promise<IndexEntry[]> => {
-      const slot = below(parent, 'slot', String(number));
-      const entry = await this.gateway.get(slot);
+      const slot = stepCall(parent, 'slot', String(number));
+      const entry = await this.store.get(slot);
       return entry ? [{ slot, name: this.nameIn(slot, entry) }] : [];
     };
     const pages: IndexEntry[][] = [];
@@ -78,7 +78,7 @@ export class StepIndex {
   private nameIn(slot: Call, entry: StoreEntry): string | undefined {
     if (entry.state !== 'completed') return undefined;
     try {
-      return this.values.decodeStepName(this.gateway.read(slot, entry));
+      return this.values.decodeStepName(this.store.decode(slot, entry).record);
     } catch (error) {
       if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') return undefined;
       throw error;

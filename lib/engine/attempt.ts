@@ -1,3 +1,6 @@
+import { hash, randomUUID } from 'node:crypto';
+import { misuse } from '../errors.js';
+import type { Call } from './call.js';
 import type { SqlFunction } from './store.js';
 import type { Class } from '../codecs/codec.js';
 
@@ -71,3 +74,96 @@ export type Attempt<Tx = unknown> = {
    */
   completeIn(tx: object | SqlFunction, value: unknown): Promise<void>;
 } & (unknown extends Tx ? unknown : { readonly tx: Tx });
+
+/** What an attempt needs from whoever runs its work. */
+export interface AttemptRunner {
+  readonly takeover: boolean;
+  readonly signal: AbortSignal;
+  readonly tx: unknown;
+  /** The steps that the work has used in this run. */
+  readonly stepNames: Set<string>;
+  runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T>;
+  completeIn(tx: unknown, value: unknown): Promise<void>;
+}
+
+export type StepFunction<T> = (...tx: never[]) => T | Promise<T>;
+
+/** The attempt that a handler is given. Its state is private, so that logging it prints no store and no credential. */
+export class CallAttempt implements Attempt {
+  readonly key: string | undefined;
+  readonly takeover: boolean;
+  readonly #runner: AttemptRunner;
+  #storeKey?: string;
+
+  /** With no `runner`, it is the attempt of a handler that is not protected. */
+  constructor(call?: Pick<Call, 'key' | 'storeKey'>, runner = unprotectedRunner()) {
+    this.key = call?.key;
+    this.takeover = runner.takeover;
+    this.#storeKey = call?.storeKey;
+    this.#runner = runner;
+  }
+
+  get signal(): AbortSignal {
+    return this.#runner.signal;
+  }
+
+  get tx(): unknown {
+    return this.#runner.tx;
+  }
+
+  deriveKey(name: string): string {
+    checkName('deriveKey', name);
+    // With no key there is no retry to recognise, and two calls must not look alike downstream.
+    this.#storeKey ??= randomUUID();
+    return asUuid(hash('sha256', JSON.stringify([this.#storeKey, name]), 'hex'));
+  }
+
+  async step<T>(name: string, fn: StepFunction<T>, options: StepOptions = {}): Promise<T> {
+    checkName('step', name);
+    const { stepNames } = this.#runner;
+    if (stepNames.has(name)) {
+      throw misuse(
+        `The step ${JSON.stringify(name)} was used twice in one attempt. Give each step its own name.`,
+      );
+    }
+    stepNames.add(name);
+    return this.#runner.runStep(name, fn, options);
+  }
+
+  completeIn(tx: unknown, value: unknown): Promise<void> {
+    return this.#runner.completeIn(tx, value);
+  }
+}
+
+/** Stores nothing, and has no transactions. */
+export function unprotectedRunner(): AttemptRunner {
+  return {
+    takeover: false,
+    signal: new AbortController().signal,
+    tx: undefined,
+    stepNames: new Set(),
+    async runStep<T>(
+      name: string,
+      fn: StepFunction<T>,
+      { transactional }: StepOptions,
+    ): Promise<T> {
+      if (!transactional) return fn();
+      throw misuse(
+        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected. ` +
+          'Add @Idempotent() to it, and in a testing module import IdempotencyModule.forRoot().',
+      );
+    },
+    completeIn: () => Promise.resolve(),
+  };
+}
+
+function checkName(method: string, name: unknown): void {
+  if (typeof name !== 'string' || name === '') {
+    throw misuse(`${method}() takes a name as its first argument, such as 'charge'.`);
+  }
+}
+
+/** A version 8 UUID, because some providers take nothing longer or of another shape. */
+function asUuid(hex: string): string {
+  return hex.replace(/^(.{8})(.{4}).(.{3}).(.{3})(.{12}).*/, '$1-$2-8$3-8$4-$5');
+}

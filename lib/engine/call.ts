@@ -60,6 +60,8 @@ export interface Call {
   readonly parentKey?: string;
   /** The step's name. The slots of the steps' index have none. */
   readonly step?: string;
+  /** Its caller has been answered, so a failure of the store is not reported for it again. */
+  readonly isQuiet?: boolean;
   /** A message that nobody would deliver again. */
   readonly isLastCopy?: boolean;
   /** How it pauses while its key is in use. Resolves to false if it must stop waiting. */

@@ -1,179 +1,273 @@
+import type { Values } from '../codecs/values.js';
+import { codeOf, isRefusal, refuse } from '../errors.js';
 import { backoffDelays } from '../time.js';
 import type { Call } from './call.js';
-import { Overloaded } from './call-window.js';
-import { codeOf, isRefusal, refuse } from '../errors.js';
-import { HoldBack } from './hold-back.js';
+import { ClaimWriter, type WriterParts } from './claim-writer.js';
+import { Execution, type ExecutionOptions, type ExecutionParts } from './execution.js';
+import { ResultRecorder, type Operation, type Outcome, type RunResult } from './operation.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
-import { Run } from './run.js';
-import type { Shutdown } from './shutdown.js';
-import { StoreCheck } from './store-check.js';
-import { newToken, type Claim, type ClaimResult, type StoreEntry } from './store.js';
-import type { StoreGateway } from './store-gateway.js';
+import { Steps } from './steps.js';
+import type { Claim, ClaimResult, StoreEntry } from './store.js';
+import type { StoreCheck } from './store-check.js';
+import { Overloaded } from './store-limiter.js';
 
 /** About a second, in which a route that has just committed records its response. */
 const RESPONSE_WAIT = { retries: 6, interval: 15, multiplier: 2 };
 
-/** Run it, replay it, or (`undefined`) run it unprotected because `onStoreError` says so. */
-export type Admission = Run | KeptRecord | undefined;
+/** More than one, so that a claim which is stuck does not hold up its own retry. */
+const MAX_CLAIMS_PER_KEY = 4;
 
-/** The key, or what stood in the way. A won claim can be `lost` in a stall, or come `too late` in a shutdown. */
-type Bid = Run | StoreEntry | 'lost' | 'too late';
+interface ClaimInFlight {
+  readonly call: Call;
+  readonly answer: Promise<ClaimResult>;
+}
+
+/** The call is a retry of finished work, and gets this record. */
+export interface Replay {
+  readonly kind: 'replay';
+  readonly record: KeptRecord;
+}
+
+export interface EngineParts extends Omit<
+  WriterParts & ExecutionParts,
+  'backlog' | 'uncommitted' | 'createSteps'
+> {
+  readonly values: Values;
+  readonly storeCheck: StoreCheck;
+}
 
 /**
+ * Decides what becomes of each call. An entry point calls `runOnce`, or if it is driven by events, `begin`.
+ *
  *             claim                      complete
  *  (absent) ────────► running ─────────────────────► completed ── ttl ──► (absent)
  *      ▲               │   │ lease lapses
  *      └─── release ───┘   └────────► abandoned ── claim (takeover) ──► running
- *
- * The claims are made here. `Run` makes the moves out of `running`.
  */
 export class Engine {
-  private readonly holdBack: HoldBack;
+  private readonly parts: EngineParts & WriterParts & ExecutionParts;
+  /** By store key, the oldest first. */
+  private readonly claiming = new Map<string, ClaimInFlight[]>();
 
-  constructor(
-    private readonly gateway: StoreGateway,
-    private readonly shutdown: Shutdown,
-    private readonly storeCheck: StoreCheck,
-  ) {
-    this.holdBack = new HoldBack(gateway.health);
+  constructor(parts: EngineParts) {
+    this.parts = {
+      ...parts,
+      backlog: { bytes: 0, discarded: new Set() },
+      uncommitted: new Map(),
+      createSteps: (execution) => new Steps({ ...parts, runOnce: this.runOnce }, execution),
+    };
   }
 
-  /** Decides what becomes of a call, or throws its refusal. `uncommitted` may know the record of a key that is in use. */
-  async admit(
-    call: Call,
-    uncommitted: () => Promise<IdempotencyRecord | undefined>,
-  ): Promise<Admission> {
-    const { policy } = call;
-    const { reporter } = this.gateway;
-    if (call.found) {
-      reporter.emit?.(call, { type: 'hit', storeTime: call.found.storeTime });
-      return call.found.record;
+  /** Runs an operation unless it has run before. With no `call`, as when there is no key, it just runs. */
+  readonly runOnce = async (
+    call: Call | undefined,
+    operation: Operation,
+  ): Promise<RunResult<unknown[]>> => {
+    const { values, events, shutdown } = this.parts;
+    const recorder = new ResultRecorder(operation, call, values, events);
+    const execution = await this.begin(call, recorder);
+    if (execution.kind === 'replay') {
+      return { value: await recorder.replay(execution.record), replayed: true };
     }
-    let waiting: Iterator<number, undefined> | undefined;
-    let forResponse: typeof waiting;
-    if (!this.shutdown.takes(call)) throw shuttingDown(call);
 
-    const { storeCheck } = this;
+    let results: unknown[];
+    let outcome: Outcome;
+    try {
+      operation.onStage?.('running');
+      results = await shutdown.trace(call, () => operation.run(execution));
+      outcome = await recorder.outcome(results, execution.isProtected);
+    } catch (error) {
+      await execution.release();
+      throw error;
+    }
+    const mayAnswer = await (outcome.record
+      ? execution.complete(outcome.record)
+      : execution.release());
+    if (call && !mayAnswer) throw refuse.claimLost(call.policy.retryAfter);
+    if (outcome.error) throw outcome.error;
+    return { value: results, replayed: false };
+  };
+
+  /** Claims the key, and gives the handle of the work or the record to replay. Throws the call's refusal. */
+  async begin(call: Call | undefined, options: ExecutionOptions): Promise<Execution | Replay> {
+    if (!call?.policy.enabled) return new Execution(this.parts, options, call);
+    const { events, shutdown, storeCheck } = this.parts;
+    const { policy } = call;
+    if (call.found) {
+      events.emit(call, { type: 'hit', storeTime: call.found.storeTime });
+      return { kind: 'replay', record: call.found.record };
+    }
+    if (!shutdown.accepts(call)) throw shuttingDown(call);
     if (storeCheck.pending) await storeCheck.pending;
     if (storeCheck.fault) throw refuse.storeUnavailable(policy.retryAfter, storeCheck.fault);
+
+    let keyDelays: Iterator<number, undefined> | undefined;
+    let responseDelays: typeof keyDelays;
     for (;;) {
       const askedAt = performance.now();
-      let found: Bid;
+      let found: Execution | StoreEntry | undefined;
       try {
-        const isLocated = !call.formerKeys || (await this.gateway.locate(call));
-        found = isLocated
-          ? await this.bid(call, askedAt)
-          : { state: 'running', fingerprint: call.fingerprint };
+        found = await this.claim(call, options);
       } catch (error) {
-        // A waiter knows that it is a duplicate, so it never proceeds.
-        if (policy.onStoreError === 'proceed' && !waiting && !forResponse && isOutage(error)) {
-          return undefined;
-        }
+        // A call that has waited knows that it is a duplicate, so it never runs unprotected.
+        const mayProceed = policy.onStoreError === 'proceed' && !keyDelays && !responseDelays;
+        if (mayProceed && isOutage(error)) return new Execution(this.parts, options, call);
         throw error;
       }
-      if (found instanceof Run) return found;
-      if (found === 'lost') continue;
-      if (found === 'too late') throw shuttingDown(call);
+      if (found instanceof Execution) return found;
+      if (!found) {
+        if (!shutdown.mayStart(call)) throw shuttingDown(call);
+        continue;
+      }
 
       const storeTime = performance.now() - askedAt;
       const record =
-        this.compare(call, found, storeTime) ??
-        (found.state === 'running' ? await uncommitted() : undefined);
+        this.readForRetry(call, found, storeTime) ??
+        (found.state === 'running' ? await this.findUncommitted(call, options) : undefined);
+      if (record === DONE_FOR_NOW) {
+        if (await this.sleep((responseDelays ??= backoffDelays(RESPONSE_WAIT)))) continue;
+      }
+      if (record?.kind === 'done') {
+        // Without a step's value its attempt cannot resume, and is neither done nor undone.
+        throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();
+      }
       if (record) {
-        if (
-          record === DONE_FOR_NOW &&
-          (await this.pause((forResponse ??= backoffDelays(RESPONSE_WAIT))))
-        ) {
-          continue;
-        }
-        if (record.kind === 'done') {
-          // Without a step's value its attempt cannot resume, and is neither done nor undone.
-          throw call.isStep ? refuse.outcomeUnknown() : refuse.resultUnavailable();
-        }
-        reporter.emit?.(call, { type: 'hit', storeTime });
-        return record;
+        events.emit(call, { type: 'hit', storeTime });
+        return { kind: 'replay', record };
       }
       if (found.state === 'abandoned') {
         if (found.fingerprint === call.fingerprint) throw refuse.outcomeUnknown();
-        // A store lets only the same fingerprint take a key over.
+        // The call accepts that fingerprint, and a store lets only the same one take a key over.
         call.fingerprint = found.fingerprint;
         continue;
       }
 
-      if (!waiting) reporter.emit?.(call, { type: 'contention', storeTime });
+      if (!keyDelays) events.emit(call, { type: 'contention', storeTime });
       if (policy.onConflict === 'reject') throw refuse.inUse(policy.retryAfter);
-      if (!(await this.pause((waiting ??= backoffDelays(policy.wait)), call.pause))) {
+      if (!(await this.sleep((keyDelays ??= backoffDelays(policy.wait)), call.pause))) {
         throw refuse.waitExhausted(policy.retryAfter);
       }
     }
   }
 
-  /** Refuses a call that is no retry of the one in the store. Gives that one's record, if it has ended. */
-  private compare(call: Call, found: StoreEntry, storeTime: number): IdempotencyRecord | undefined {
-    const { gateway } = this;
+  /** The handle of an operation with no key, for an entry point that streams its results. */
+  beginUnprotected(operation: Operation): Execution {
+    const { values, events } = this.parts;
+    return new Execution(this.parts, new ResultRecorder(operation, undefined, values, events));
+  }
+
+  /** Shutdown waits for the writer from now on. */
+  createWriter(call: Call, claim?: Claim): ClaimWriter {
+    return new ClaimWriter(this.parts, call, claim);
+  }
+
+  /** Asks for the key once. Gives the handle if it is won, what stood in the way, or nothing if it was won too late. */
+  private async claim(
+    call: Call,
+    options: ExecutionOptions,
+  ): Promise<Execution | StoreEntry | undefined> {
+    const { store, events, shutdown } = this.parts;
+    const askedAt = performance.now();
+    if (call.formerKeys && !(await store.locate(call))) return running(call);
+
+    const writer = this.createWriter(call);
+    let found: ClaimResult | undefined;
     try {
-      if (!gateway.isSameRequest(call, found)) throw refuse.reused();
-      return found.state === 'completed' ? gateway.readAsRetry(call, found) : undefined;
+      found = await this.acquireOrShare(writer);
+      if (found.state === 'abandoned') found = await this.takeOver(writer, found);
+      if (found.state !== 'acquired') return found;
+    } finally {
+      if (found?.state !== 'acquired') writer.stop();
+    }
+
+    // After a long wait or a stall, the key may have been taken over since it was won, and even completed.
+    const wonAt = performance.now();
+    const isOld = wonAt - askedAt > call.policy.lease / 2;
+    const isRenewed = isOld
+      ? await store.renew(call, writer.claim).catch(() => undefined)
+      : undefined;
+    if (isRenewed === false || !shutdown.mayStart(call)) {
+      void writer.discard();
+      return undefined;
+    }
+    events.emit(call, { type: 'miss', storeTime: wonAt - askedAt });
+    if (found.takeover) events.emit(call, { type: 'takeover' });
+    writer.startWork(isRenewed ? wonAt : askedAt);
+    return new Execution(this.parts, options, call, writer, found.takeover);
+  }
+
+  /** Past a few claims in flight for one key, a call shares the answer to another's, so that a crowd costs the store little. */
+  private async acquireOrShare(writer: ClaimWriter): Promise<ClaimResult> {
+    const { claiming } = this;
+    const { call } = writer;
+    for (let turn = 0; ; turn++) {
+      const claims = claiming.get(call.storeKey) ?? [];
+      const latest = claims[MAX_CLAIMS_PER_KEY - 1];
+      if (!latest) {
+        const answer = writer.acquire().finally(() => {
+          claims.splice(claims.indexOf(own), 1);
+          if (claims.length === 0) claiming.delete(call.storeKey);
+        });
+        const own: ClaimInFlight = { call, answer };
+        claims.push(own);
+        claiming.set(call.storeKey, claims);
+        return answer;
+      }
+      const found = await latest.answer;
+      if (found.state === 'acquired') return running(latest.call);
+      // A claim that was sent before this call came may have an answer that is out of date. The next has not.
+      if (turn > 0) return copyOf(found);
+    }
+  }
+
+  /** Takes over with a second claim. The first may have been delayed by an outage, so its view of the lease is stale. */
+  private async takeOver(writer: ClaimWriter, abandoned: StoreEntry): Promise<ClaimResult> {
+    const { call } = writer;
+    if (abandoned.fingerprint !== call.fingerprint) return abandoned;
+    if (this.parts.store.health.delaysTakeover(call.storeKey)) return running(call);
+    return call.policy.onAbandoned === 'retry' ? writer.acquire(true, 'running') : abandoned;
+  }
+
+  private readForRetry(
+    call: Call,
+    found: StoreEntry,
+    storeTime: number,
+  ): IdempotencyRecord | undefined {
+    try {
+      return this.parts.store.readForRetry(call, found);
     } catch (error) {
       if (codeOf(error) === 'IDEMPOTENCY_KEY_REUSED') {
-        gateway.reporter.emit?.(call, { type: 'mismatch', storeTime });
+        this.parts.events.emit(call, { type: 'mismatch', storeTime });
       }
       throw error;
     }
   }
 
-  /** Makes one claim. Shutdown waits for it from now until the end of its run. */
-  private async bid(call: Call, askedAt: number): Promise<Bid> {
-    const { gateway } = this;
-    const claim = claimFor(call);
-    let run: Run | undefined;
-    const task = gateway.tasks.start();
-    try {
-      let found = await gateway.claim(call, claim);
-      if (found.state === 'abandoned') found = await this.takeOver(call, claim, found);
-      if (found.state !== 'acquired') return found;
-
-      const storeTime = performance.now() - askedAt;
-      if (storeTime > claim.lease / 2 && !(await this.isStillHeld(call, claim))) return 'lost';
-      if (!this.shutdown.starts(call)) {
-        gateway.strays.add(call, claim);
-        return 'too late';
-      }
-      gateway.reporter.emit?.(call, { type: 'miss', storeTime });
-      if (found.takeover) gateway.reporter.emit?.(call, { type: 'takeover' });
-      run = new Run(gateway, call, claim, found.takeover, askedAt, task, this.shutdown.runs);
-      return run;
-    } finally {
-      if (!run) task.close();
-    }
+  private async findUncommitted(
+    call: Call,
+    { context }: ExecutionOptions,
+  ): Promise<IdempotencyRecord | undefined> {
+    const { uncommitted, transactions } = this.parts;
+    return uncommitted.get(call.storeKey)?.shareUncommitted(call, transactions.current(context));
   }
 
-  /** A claim of its own, since the first may wait out an outage, and then find a lease lapsed that was alive. */
-  private async takeOver(call: Call, claim: Claim, abandoned: StoreEntry): Promise<ClaimResult> {
-    const { fingerprint } = abandoned;
-    if (fingerprint !== call.fingerprint) return abandoned;
-    if (this.holdBack.covers(call.storeKey)) return { state: 'running', fingerprint };
-    if (call.policy.onAbandoned !== 'retry') return abandoned;
-    return this.gateway.claim(call, { ...claim, mayTakeOver: true }, 'running');
-  }
-
-  /** Takes the next pause of a backoff. False if there is none left. */
-  private async pause(
-    backoff: Iterator<number, undefined>,
-    take = (milliseconds: number): Promise<boolean> => this.gateway.pauses.sleep(milliseconds),
+  /** Sleeps for the next delay of a backoff. False if there is none left, or the sleep was cut short. */
+  private async sleep(
+    delays: Iterator<number, undefined>,
+    pause?: Call['pause'],
   ): Promise<boolean> {
-    const milliseconds = backoff.next().value;
-    return milliseconds !== undefined && take(milliseconds);
-  }
-
-  /** After a stall, the key may have been taken over, and even completed, since it was won. */
-  private isStillHeld(call: Call, claim: Claim): Promise<boolean> {
-    return this.gateway.renew(call, claim).catch(() => true);
+    const delay = delays.next().value;
+    return delay !== undefined && (pause?.(delay) ?? this.parts.sleeper.sleep(delay));
   }
 }
 
-export function claimFor({ fingerprint, policy: { lease, ttl } }: Call): Claim {
-  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver: false };
+function running({ fingerprint }: Call): StoreEntry {
+  return { state: 'running', fingerprint };
+}
+
+/** A codec may give a caller the very bytes of its record. */
+function copyOf(entry: StoreEntry): StoreEntry {
+  return entry.state === 'completed' ? { ...entry, record: Buffer.from(entry.record) } : entry;
 }
 
 function isOutage(error: unknown): boolean {

@@ -1,5 +1,5 @@
 import type { Call } from './call.js';
-import type { StoreGateway } from './store-gateway.js';
+import type { StoreClient } from './store-client.js';
 import { Sleeper } from '../time.js';
 
 export interface HoldLimits {
@@ -20,7 +20,7 @@ export class Holds {
   private isShutDown = false;
 
   constructor(
-    private readonly gateway: StoreGateway,
+    private readonly store: StoreClient,
     private readonly limits: HoldLimits,
   ) {}
 
@@ -93,7 +93,7 @@ export class Holds {
   private async checkStore(calls: Call[], pause: number): Promise<boolean> {
     if (!(await this.pauses.sleep(pause))) return false;
     // Each key in turn, since only some shards may be down.
-    return this.gateway.get(calls[this.checks++ % calls.length] as Call).then(
+    return this.store.get(calls[this.checks++ % calls.length] as Call).then(
       () => true,
       () => false,
     );

@@ -1,33 +1,39 @@
-import type { Call } from './call.js';
 import { refuse } from '../errors.js';
-import type { Claim } from './store.js';
-import type { StoreGateway } from './store-gateway.js';
+import type { EventHub } from '../events/event-hub.js';
 import { startTimer } from '../time.js';
+import type { Call } from './call.js';
 
 /** So that a renewal can fail, and the next still comes in time. */
 const RENEWALS_PER_LEASE = 3;
-/** After an outage, a lapsed lease must be renewed while other instances still hold back. */
+/** After an outage, a lapsed lease must be renewed while other instances still delay their takeovers. */
 const AFTER_FAILURE = 1000;
 
-/** Keeps a claim alive, and aborts a signal once it can no longer vouch for it. */
+export interface LeaseOptions {
+  /** When the store was asked for the key. The lease began no earlier than that. */
+  readonly since: number;
+  /** Resolves to whether the key is still ours. */
+  renew(): Promise<boolean>;
+  /** The work has outlasted `maxRunTime`, and its last lease has run out. */
+  onOverdue(): void;
+}
+
+/** Keeps a claim alive, and aborts a signal once the key may belong to another attempt. */
 export class Lease {
-  private renewal?: NodeJS.Timeout;
+  private renewalTimer?: NodeJS.Timeout;
   private renewalAt = 0;
-  private lapse?: NodeJS.Timeout;
+  private lapseTimer?: NodeJS.Timeout;
   private controller?: AbortController;
   private confirmedAt: number;
   private isOverdue = false;
-  private isTaken = false;
-  private stopped = false;
+  private isLost = false;
+  private isStopped = false;
 
   constructor(
-    private readonly gateway: StoreGateway,
     private readonly call: Call,
-    private readonly claim: Claim,
-    private readonly claimedAt: number,
-    private readonly onOverdue: () => void,
+    private readonly events: EventHub,
+    private readonly options: LeaseOptions,
   ) {
-    this.confirmedAt = claimedAt;
+    this.confirmedAt = options.since;
     this.scheduleRenewal();
   }
 
@@ -35,60 +41,61 @@ export class Lease {
     return (this.controller ??= new AbortController()).signal;
   }
 
-  /** `lapsed`: the time has run out unconfirmed. `taken`: the store has said that the key is another's. */
-  get state(): 'held' | 'lapsed' | 'taken' {
-    if (this.isTaken) return 'taken';
-    return performance.now() < this.confirmedAt + this.claim.lease ? 'held' : 'lapsed';
+  /** `lapsed`: the time has run out with no renewal confirmed. `lost`: the store has said that the key is another's. */
+  get state(): 'held' | 'lapsed' | 'lost' {
+    if (this.isLost) return 'lost';
+    return performance.now() < this.confirmedAt + this.call.policy.lease ? 'held' : 'lapsed';
   }
 
   lose(): void {
-    this.isTaken = true;
+    this.isLost = true;
     this.abort();
   }
 
   stop(): void {
-    this.stopped = true;
-    clearTimeout(this.renewal);
-    clearTimeout(this.lapse);
+    this.isStopped = true;
+    clearTimeout(this.renewalTimer);
+    clearTimeout(this.lapseTimer);
   }
 
   private abort(): void {
     if (this.signal.aborted) return;
-    this.gateway.reporter.emit?.(this.call, { type: 'lease-lost' });
+    this.events.emit(this.call, { type: 'lease-lost' });
     this.controller?.abort(refuse.claimLost(this.call.policy.retryAfter));
   }
 
-  private scheduleRenewal(delay = this.claim.lease / RENEWALS_PER_LEASE): void {
-    clearTimeout(this.renewal);
+  private scheduleRenewal(delay = this.call.policy.lease / RENEWALS_PER_LEASE): void {
+    clearTimeout(this.renewalTimer);
     this.renewalAt = performance.now() + delay;
-    this.renewal = startTimer(delay, () => void this.renew()).unref();
+    this.renewalTimer = startTimer(delay, () => void this.renew()).unref();
   }
 
   private async renew(): Promise<void> {
     const now = performance.now();
-    this.isOverdue = now - this.claimedAt >= this.call.policy.maxRunTime;
+    this.isOverdue = now - this.options.since >= this.call.policy.maxRunTime;
     this.scheduleLapse();
     if (this.isOverdue) return;
 
     // Scheduled first, so that a slow answer does not put off the next renewal.
     this.scheduleRenewal();
-    const held = await this.gateway.renew(this.call, this.claim).catch(() => undefined);
-    if (this.stopped) return;
-    if (held === undefined) {
+    const isHeld = await this.options.renew().catch(() => undefined);
+    if (this.isStopped) return;
+    if (isHeld === undefined) {
       if (this.renewalAt - performance.now() > AFTER_FAILURE) this.scheduleRenewal(AFTER_FAILURE);
-      return;
+    } else if (isHeld) {
+      this.confirmedAt = Math.max(this.confirmedAt, now);
+      this.scheduleLapse();
+    } else {
+      this.lose();
     }
-    if (!held) return this.lose();
-    this.confirmedAt = Math.max(this.confirmedAt, now);
-    this.scheduleLapse();
   }
 
   private scheduleLapse(): void {
-    clearTimeout(this.lapse);
-    const left = this.confirmedAt + this.claim.lease - performance.now();
-    this.lapse = startTimer(Math.max(0, left), () => {
+    clearTimeout(this.lapseTimer);
+    const left = this.confirmedAt + this.call.policy.lease - performance.now();
+    this.lapseTimer = startTimer(Math.max(0, left), () => {
       this.abort();
-      if (this.isOverdue) this.onOverdue();
+      if (this.isOverdue) this.options.onOverdue();
     }).unref();
   }
 }

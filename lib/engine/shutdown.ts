@@ -1,93 +1,114 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { Call, Origin } from './call.js';
-import { Roster } from './roster.js';
-import type { Run } from './run.js';
-import type { StoreGateway } from './store-gateway.js';
 import { settlesWithin } from '../time.js';
+import type { Call, Origin } from './call.js';
 
-/** How long shutdown waits for an attempt to store its result. */
+/** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
 
-/** In order. Each stage also refuses what those before it do. */
-const STAGE = { open: 0, draining: 1, noMessages: 2, noRequests: 3, noCalls: 4, noRuns: 5 };
+const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
+/** Any running work may make these, so they are accepted for longest. */
+const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
 
-/** A request or a message may make calls of its own, so those are taken for longer. */
-const REFUSED_FROM: Record<Origin['source'], number> = {
-  message: STAGE.noMessages,
-  http: STAGE.noRequests,
-  graphql: STAGE.noRequests,
-  method: STAGE.noCalls,
-  service: STAGE.noCalls,
-};
+/** A claim that the store may still have. */
+export interface OpenClaim {
+  /** Makes a last try at a write that nobody waits for. */
+  flush(): Promise<unknown>;
+  stop(): void;
+}
 
-/** Winds the engine down, so that whatever has started is waited for, and no claim is left behind. */
+/** Winds the engine down in rounds. Each waits for what is under way, and refuses more than the last. */
 export class Shutdown {
-  /** Every run that has not ended. */
-  readonly runs = new Roster<Run>();
-  private stage = STAGE.open;
-  /** Tells a running attempt's own calls from new ones. It slows every promise, so it is off until needed. */
-  private readonly inside = new AsyncLocalStorage<true>();
-  private readonly traced = new WeakSet<Run>();
+  private stage: 'open' | 'draining' | 'closed' = 'open';
+  private readonly refused = new Set<Origin['source']>();
+  /** What a round has to wait for, each with the rounds that are waiting for it. */
+  private readonly busy = new Map<object, (() => void)[]>();
+  /** Each with whether it runs work whose own calls cannot be told from new ones. */
+  private readonly claims = new Map<OpenClaim, boolean>();
+  /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
+  private readonly nested = new AsyncLocalStorage<true>();
 
-  constructor(private readonly gateway: StoreGateway) {}
+  /** Has the next round wait until `stopWaitingFor(task)`. */
+  waitFor(task: object): void {
+    if (!this.busy.has(task)) this.busy.set(task, []);
+  }
 
-  takes(call: Call): boolean {
-    if (this.stage < REFUSED_FROM[call.origin.source]) return true;
+  stopWaitingFor(task: object): void {
+    this.busy.get(task)?.forEach((wake) => wake());
+    this.busy.delete(task);
+  }
+
+  /** `work` is the call that runs under the claim, if any. */
+  add(claim: OpenClaim, work?: Call): void {
+    this.claims.set(claim, work !== undefined && !this.traces(work));
+  }
+
+  remove(claim: OpenClaim): void {
+    this.claims.delete(claim);
+  }
+
+  accepts(call: Call): boolean {
+    if (!this.refused.has(call.origin.source)) return true;
     // Refusing these would lose work, or fail work that is half done.
-    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.starts(call);
+    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.mayStart(call);
   }
 
   /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
-  starts({ isStep }: Call): boolean {
-    return this.stage < STAGE.noRuns || isStep === true;
+  mayStart({ isStep }: Call): boolean {
+    return this.stage !== 'closed' || isStep === true;
+  }
+
+  /** Runs work so that the calls which it makes are still accepted. */
+  trace<T>(call: Call | undefined, work: () => T): T {
+    return call && this.traces(call) ? this.nested.run(true, work) : work();
+  }
+
+  /** Runs while the app's clients are still open. `messages` is the end of the held messages. */
+  async drain(messages: Promise<unknown>): Promise<void> {
+    await this.round([], messages);
+    this.refused.add('message');
+    // Under steady traffic, there would otherwise be no end.
+    if (this.busy.size > 0) await this.round(REQUESTS);
+    if (this.busy.size > 0) await this.round(DIRECT_CALLS);
+    await this.flush();
+  }
+
+  /** Waits for what has started since `drain`, and then lets nothing start. */
+  async close(messages: Promise<unknown>): Promise<void> {
+    await this.round([...REQUESTS, ...DIRECT_CALLS], messages);
+    this.stage = 'closed';
+    await this.round([]);
+    await this.flush();
+    this.nested.disable();
+    for (const claim of this.claims.keys()) claim.stop();
+  }
+
+  private async round(refuse: Origin['source'][], alongside?: Promise<unknown>): Promise<void> {
+    if (this.stage === 'open') this.stage = 'draining';
+    for (const source of refuse) this.refused.add(source);
+    const waited = [...this.busy];
+    const ends = waited.map(([, rounds]) => new Promise<void>((wake) => rounds.push(wake)));
+    await settlesWithin(Promise.all([...ends, alongside]), SHUTDOWN_GRACE);
+    // What has outlasted one round is hung, and is not waited for again.
+    for (const [task, rounds] of waited) {
+      if (this.busy.get(task) === rounds) this.stopWaitingFor(task);
+    }
+  }
+
+  private async flush(): Promise<void> {
+    const tries = Array.from(this.claims.keys(), (claim) => claim.flush());
+    await settlesWithin(Promise.all(tries), SHUTDOWN_GRACE);
   }
 
   /** Only a direct call can be traced, since Nest starts a handler in a context of its own. */
-  trace<T>(run: Run, work: () => T): T {
-    const isWindingDown = this.stage > STAGE.open && this.stage < STAGE.noRuns;
-    if (!isWindingDown || !isDirect(run.call)) return work();
-    this.traced.add(run);
-    return this.inside.run(true, work);
-  }
-
-  /** Waits for what runs now, and then for what has started meanwhile. */
-  async drain(alongside: Promise<unknown>): Promise<void> {
-    await Promise.all([this.waitAt(STAGE.draining), settlesWithin(alongside, SHUTDOWN_GRACE)]);
-    this.advanceTo(STAGE.noMessages);
-    // Under steady traffic there would be no end.
-    if (this.gateway.tasks.isBusy) await this.waitAt(STAGE.noRequests);
-    if (this.gateway.tasks.isBusy) await this.waitAt(STAGE.noCalls);
-    await this.releaseStrays();
-  }
-
-  async close(alongside: Promise<unknown>): Promise<void> {
-    await Promise.all([this.waitAt(STAGE.noCalls), settlesWithin(alongside, SHUTDOWN_GRACE)]);
-    await this.waitAt(STAGE.noRuns);
-    await this.releaseStrays();
-    this.gateway.pauses.end();
-    this.inside.disable();
-    for (const run of this.runs) run.end();
+  private traces(call: Call): boolean {
+    return this.stage === 'draining' && isDirect(call);
   }
 
   private mayBeNested(call: Call): boolean {
-    if (!isDirect(call)) return false;
-    return this.inside.getStore() ?? [...this.runs].some((run) => !this.traced.has(run));
-  }
-
-  private advanceTo(stage: number): void {
-    this.stage = Math.max(this.stage, stage);
-  }
-
-  private waitAt(stage: number): Promise<void> {
-    this.advanceTo(stage);
-    return this.gateway.tasks.wait(SHUTDOWN_GRACE);
-  }
-
-  private async releaseStrays(): Promise<void> {
-    await settlesWithin(this.gateway.strays.sweep(), SHUTDOWN_GRACE);
+    return isDirect(call) && (this.nested.getStore() ?? [...this.claims.values()].includes(true));
   }
 }
 
 function isDirect({ origin }: Call): boolean {
-  return REFUSED_FROM[origin.source] === STAGE.noCalls;
+  return DIRECT_CALLS.includes(origin.source);
 }

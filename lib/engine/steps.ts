@@ -1,135 +1,186 @@
-import type { Call } from './call.js';
-import { isRefusal, refuse, saysTryAgain } from '../errors.js';
-import type { Enclosure } from './enclosure.js';
-import { claimFor } from './engine.js';
-import { DONE } from './record.js';
-import type { Run } from './run.js';
-import { below } from './step-call.js';
-import type { StoreGateway } from './store-gateway.js';
-import type { Recorder } from './transactor.js';
-import type { Class } from '../codecs/codec.js';
 import type { Values } from '../codecs/values.js';
-import { refuseObservable, valueWork, type Outcome, type Perform, type Work } from './work.js';
+import { refuse } from '../errors.js';
+import { subKeyOf } from '../identity/store-key.js';
+import { untilLapse } from '../time.js';
+import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
+import type { Recorder, Transactions } from '../transactions/transactions.js';
+import type { StepFunction, StepOptions } from './attempt.js';
+import type { Call } from './call.js';
+import type { ClaimWriter } from './claim-writer.js';
+import type { Enclosure } from './enclosure.js';
+import type { Execution } from './execution.js';
+import { refuseObservable, valueFormat, type Operation, type RunResult } from './operation.js';
+import { newClaim } from './store.js';
+import type { StoreClient } from './store-client.js';
+
+interface StepParts {
+  readonly store: StoreClient;
+  readonly values: Values;
+  readonly transactions: Transactions;
+  readonly runOnce: (call: Call, operation: Operation) => Promise<RunResult<unknown[]>>;
+}
+
+/** The call of a step, or of a numbered slot of the index, which holds a step's name. */
+export function stepCall(parent: Call, kind: 'step' | 'slot', name: string): Call {
+  const { policy } = parent;
+  return {
+    ...parent,
+    storeKey: subKeyOf(parent.storeKey, kind, name),
+    policy: {
+      ...policy,
+      onConflict: 'wait',
+      // A dead attempt's step can outlast that attempt's own lease by up to one lease.
+      wait: untilLapse(policy.lease),
+      // An earlier attempt may have run the step, so it never runs unprotected.
+      onStoreError: 'reject',
+    },
+    isStep: true,
+    enclosure: undefined,
+    pause: undefined,
+    parentKey: parent.storeKey,
+    step: kind === 'step' ? name : undefined,
+  };
+}
 
 /**
- * A step is a call of its own below its attempt's key, with the same fingerprint. Not every store can
- * list keys, so numbered slots hold the steps' names. The first slot also refuses a retry with
- * another fingerprint, whichever step that retry asks for.
+ * The steps of one attempt. Each is a call of its own below the attempt's key, with the same fingerprint.
+ * Not every store can list keys, so a step first writes its name into an index of numbered slots.
  */
 export class Steps {
-  private names?: (string | undefined)[];
+  /** What the slots hold, from the first on. One that holds no name is skipped. */
+  private readonly indexed: (string | undefined)[] = [];
+  private readonly unindexed = new Set<string>();
   private indexing?: Promise<void>;
 
   constructor(
-    private readonly perform: Perform,
-    private readonly gateway: StoreGateway,
-    private readonly values: Values,
-    private readonly attempt: Pick<Run, 'call' | 'refuseIfCompletedElsewhere'>,
+    private readonly parts: StepParts,
+    private readonly execution: Execution,
   ) {}
 
   async run<T>(
     name: string,
+    fn: StepFunction<T>,
+    { type, transactional }: StepOptions,
+  ): Promise<T> {
+    const { transactions } = this.parts;
+    const { writer, transaction } = this.execution;
+    const tx = transactional === false ? undefined : transaction.innermost();
+    const transact = (recorder?: Recorder<T>): Promise<T> =>
+      transactions.run(tx, { run: (given) => fn(given as never), recorder });
+    if (!writer) return transactional ? transact() : fn();
+
+    const step = { writer, name, type, call: stepCall(writer.call, 'step', name) };
+    if (!transactional) {
+      if (tx !== undefined) throw undeclaredTransaction(`A step of ${writer.call.origin.process}`);
+      return this.runClaimed(step, fn);
+    }
+    const watched = transaction.holdsRecord(tx) ? undefined : transactions.watch(tx);
+    return watched && !(await watched.canJoin(false))
+      ? this.runClaimed(step, transact, watched.enclosure)
+      : this.runInTransaction(step, transact);
+  }
+
+  private async runClaimed<T>(
+    step: Step,
     fn: () => T | Promise<T>,
-    type?: Class,
     enclosure?: Enclosure,
   ): Promise<T> {
-    await this.enter(name);
-    const start: Work<T>['run'] = (attempt) => {
-      if (enclosure) attempt.encloseIn(enclosure);
-      return this.start(fn);
-    };
-    const work: Work<T> = {
-      ...valueWork(this.values, start, { type }),
-      outcomeOf: (value, step) => this.outcomeOf(value, step, type),
-    };
-    return (await this.perform(below(this.attempt.call, 'step', name), work)).value;
+    const { values, runOnce } = this.parts;
+    const { writer, name, type, call } = step;
+    await this.index(writer.call, name);
+    const { value } = await runOnce(call, {
+      name,
+      settings: { type },
+      format: {
+        ...valueFormat(values, type),
+        // No retry could go on without the value, so one that cannot be kept fails the very first run.
+        toRecord: ([result]) => values.encode(call, result, type),
+      },
+      async run(execution): Promise<unknown[]> {
+        if (enclosure) execution.encloseIn(enclosure);
+        await refuseIfCompletedElsewhere(writer);
+        return [refuseObservable(call, await fn())];
+      },
+    });
+    return value[0] as T;
   }
 
   /**
    * Such a step makes no claim, which a transaction that began earlier might not see. Its record is
    * simply inserted, so of two attempts that both run it, only one can commit.
    */
-  async runInTransaction<T>(
-    name: string,
+  private async runInTransaction<T>(
+    { writer, name, type, call }: Step,
     transact: (recorder: Recorder<T>) => Promise<T>,
-    signal: AbortSignal,
-    type?: Class,
   ): Promise<T> {
-    const { gateway, attempt } = this;
-    const step = below(this.attempt.call, 'step', name);
-    const insert = gateway.inserterFor(step, claimFor(step));
-    const work = valueWork(this.values, () => transact(recorder), { type });
-    const recorder: Recorder<T> = {
-      signal,
-      retryAfter: step.policy.retryAfter,
+    const { store, values } = this.parts;
+    const insert = store.prepareInsertIn(call, newClaim(call));
+    await this.index(writer.call, name);
+    const entry = await store.get(call);
+    const record = entry?.state === 'completed' ? store.readForRetry(call, entry) : undefined;
+    if (record?.kind === 'done') throw refuse.outcomeUnknown();
+    if (record) return valueFormat(values, type).fromRecord(record, call)[0] as T;
+
+    await refuseIfCompletedElsewhere(writer);
+    return transact({
+      signal: writer.lease.signal,
+      retryAfter: call.policy.retryAfter,
       async write(tx, value): Promise<void> {
         // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
-        await attempt.refuseIfCompletedElsewhere();
-        refuseObservable(step, value);
-        const record = work.earlyRecordOf(value, step);
-        if (await insert(tx, gateway.fit(step, record))) return;
-        throw refuse.claimLost(step.policy.retryAfter);
+        await refuseIfCompletedElsewhere(writer);
+        const result = values.encode(call, refuseObservable(call, value), type);
+        if (!(await insert(tx, store.fit(call, result))))
+          throw refuse.claimLost(call.policy.retryAfter);
       },
-      fate: () =>
-        gateway.get(step).then(
-          (entry) => (entry?.state === 'completed' ? 'committed' : 'lost'),
+      commitStatus: () =>
+        store.get(call).then(
+          (found) => (found?.state === 'completed' ? 'committed' : 'lost'),
           () => 'open',
         ),
-    };
-
-    await this.enter(name);
-    const entry = await gateway.get(step);
-    if (entry?.state !== 'completed') return this.start(() => transact(recorder));
-    if (!gateway.isSameRequest(step, entry)) throw refuse.reused();
-    const record = gateway.readAsRetry(step, entry);
-    if (record.kind === 'done') throw refuse.outcomeUnknown();
-    return work.replay(record, step);
+    });
   }
 
-  /** No retry could go on without the value, so one that cannot be kept fails the very first run. */
-  private outcomeOf(value: unknown, step: Call, type?: Class): Outcome {
-    refuseObservable(step, value);
-    if (saysTryAgain(value)) return {};
-    try {
-      return { record: this.values.encode(step, value, type) };
-    } catch (error) {
-      return { record: DONE, error: error as Error };
+  /** Parallel steps share rounds of writes, so any number of them take a few round trips. */
+  private async index(parent: Call, name: string): Promise<void> {
+    if (!this.indexed.includes(name)) this.unindexed.add(name);
+    while (this.unindexed.has(name)) {
+      await (this.indexing ??= this.fillSlots(parent).finally(() => (this.indexing = undefined)));
     }
   }
 
-  /** One at a time, or parallel steps would contend for a slot. */
-  private enter(name: string): Promise<void> {
-    const index = (): Promise<void> => this.index(name);
-    return (this.indexing = this.indexing ? this.indexing.then(index, index) : index());
-  }
-
-  /** Only for a step that has no record. A finished one replays, whoever has completed the key. */
-  private async start<T>(fn: () => T | Promise<T>): Promise<T> {
-    await this.attempt.refuseIfCompletedElsewhere();
-    return fn();
-  }
-
-  private async index(name: string): Promise<void> {
-    const names = (this.names ??= []);
-    while (!names.includes(name)) {
-      const slot = below(this.attempt.call, 'slot', String(names.length));
-      names.push(await this.fill(slot, name));
+  private async fillSlots(parent: Call): Promise<void> {
+    const first = this.indexed.length;
+    // The first slot refuses a retry with another fingerprint, which must then have written nothing.
+    const names = [...this.unindexed].slice(0, first === 0 ? 1 : undefined);
+    const held = await Promise.all(
+      names.map((name, at) => this.fillSlot(parent, first + at, name)),
+    );
+    for (const name of held) {
+      this.indexed.push(name);
+      if (name !== undefined) this.unindexed.delete(name);
     }
   }
 
-  /** Writes `name` if the slot is free. Gives the name that the slot holds, unless that was lost. */
-  private async fill(slot: Call, name: string): Promise<string | undefined> {
-    const work: Work<string | undefined> = {
-      ...valueWork(this.values, () => name, {}),
-      outcomeOf: () => ({ record: this.values.encodeStepName(name) }),
-      replay: (record) => this.values.decodeStepName(record),
-    };
-    try {
-      return (await this.perform(slot, work)).value;
-    } catch (error) {
-      // The slot was stored as "done", with no name. The step's own record still guards the step.
-      if (isRefusal(error) && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') return undefined;
-      throw error;
-    }
+  /** Writes `name` if the slot is free. Gives the name that the slot holds, if any. */
+  private async fillSlot(parent: Call, number: number, name: string): Promise<string | undefined> {
+    const { store, values } = this.parts;
+    const slot = stepCall(parent, 'slot', String(number));
+    // A store completes an absent key for any claim, so one write is enough.
+    if (await store.complete(slot, newClaim(slot), values.encodeStepName(name))) return name;
+    const entry = await store.get(slot);
+    const record = entry && store.readForRetry(slot, entry);
+    return record && values.decodeStepName(record);
   }
+}
+
+interface Step extends Pick<StepOptions, 'type'> {
+  /** Of the step's attempt. */
+  readonly writer: ClaimWriter;
+  readonly name: string;
+  readonly call: Call;
+}
+
+/** Only for a step that has no record. A finished one replays, whoever has completed the key. */
+async function refuseIfCompletedElsewhere(writer: ClaimWriter): Promise<void> {
+  if (await writer.isCompletedElsewhere()) throw refuse.claimLost(writer.call.policy.retryAfter);
 }

@@ -18,7 +18,7 @@ export class StoreCheck {
   constructor(
     private readonly store: IdempotencyStore,
     private readonly log: QuietLog,
-    private readonly pauses: Sleeper,
+    private readonly sleeper: Sleeper,
   ) {}
 
   start(storeTimeout: number): void {
@@ -33,7 +33,7 @@ export class StoreCheck {
     if (warnings) this.fault = undefined;
     warnings?.forEach((warning) => this.note(warning));
     if (warnings && !this.fault) return;
-    const pause = this.pauses.sleep(ASK_AGAIN_AFTER, { holdProcess: false });
+    const pause = this.sleeper.sleep(ASK_AGAIN_AFTER, { holdProcess: false });
     void pause.then((isDue) => (isDue ? this.ask() : undefined));
   }
 

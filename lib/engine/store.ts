@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { misuse } from '../errors.js';
+import type { Call } from './call.js';
 
 /** One attempt's bid for a key. Every store call of that attempt is given the same claim. */
 export interface Claim {
@@ -18,6 +19,10 @@ export interface Claim {
 /** Short, since Redis keeps one for each key, and MySQL's column has room for 32 bytes. */
 export function newToken(): string {
   return randomBytes(9).toString('base64url');
+}
+
+export function newClaim({ fingerprint, policy: { lease, ttl } }: Call): Claim {
+  return { token: newToken(), fingerprint, lease, ttl, mayTakeOver: false };
 }
 
 /** What a store holds under a key. */
@@ -118,9 +123,9 @@ export interface TransactionalStore extends IdempotencyStore {
   checkTransaction(tx: unknown): Promise<void>;
   /**
    * Whether a record could be written in `tx`, which may be of any database and must come to no harm. With
-   * `hasClaim`, it must also see the claims made so far. If in doubt, false. Without this method, it is tried.
+   * `hasClaim`, it must also see the claims made so far. If in doubt, false.
    */
-  canJoin?(tx: unknown, hasClaim: boolean): Promise<boolean>;
+  canJoin(tx: unknown, hasClaim: boolean): Promise<boolean>;
   /** Makes a transaction fail, and give up its locks, while its work still runs. */
   abortTransaction(tx: unknown): Promise<void>;
   /** The default of `transactions.run`. It gives its connection up at once if `signal` aborts. */
@@ -132,6 +137,7 @@ const TRANSACTION_METHODS: (keyof TransactionalStore)[] = [
   'insertIn',
   'commitStatus',
   'checkTransaction',
+  'canJoin',
   'abortTransaction',
   'transaction',
 ];

@@ -23,7 +23,7 @@ export function recordOf(
   { keep }: Decision,
   { ending, author }: State,
   capture: ResponseCapture,
-  { executor, type }: Pick<Route, 'executor' | 'type'>,
+  { values, type }: Pick<Route, 'values' | 'type'>,
   call: Call,
 ): IdempotencyRecord {
   if (keep === 'response') {
@@ -31,10 +31,10 @@ export function recordOf(
   }
   if (capture.current.isOverLimit) return DONE;
   if (keep === 'value' && ending?.kind === 'returned') {
-    return capture.withHead(executor.values.toRecord(call, ending.value, type));
+    return capture.withHead(values.toRecord(call, ending.value, type));
   }
   if (keep === 'error' && ending?.kind === 'declined') {
-    return capture.withHead(executor.values.toRecord(call, ending.body), ending.status);
+    return capture.withHead(values.toRecord(call, ending.body), ending.status);
   }
   return DONE;
 }

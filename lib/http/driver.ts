@@ -1,5 +1,5 @@
 import type { Call, Origin } from '../engine/call.js';
-import type { RunningAttempt } from '../engine/work.js';
+import type { Execution } from '../engine/execution.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { Replay } from './response/replay.js';
 
@@ -18,7 +18,7 @@ export interface Driver<Request> {
   /** Called in place of `runHandler` or `replay`, when nobody is waiting. */
   giveUp?(): void;
   /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
-  runHandler(attempt: RunningAttempt, request?: Request): void;
+  runHandler(execution: Execution, request?: Request): void;
   replay(replay: Replay): void;
   /** Answers with a refusal, or with an error from before the handler. */
   fail(error: unknown): void;

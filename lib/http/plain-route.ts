@@ -1,8 +1,8 @@
 import { executionAsyncResource } from 'node:async_hooks';
 import type { OutgoingHttpHeaders } from 'node:http';
-import type { Attempt } from '../engine/attempt.js';
+import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
-import { CallAttempt } from '../engine/call-attempt.js';
+import type { Execution } from '../engine/execution.js';
 import { isRefusal } from '../errors.js';
 import { routeName } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
@@ -117,7 +117,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     return hasBody(request) && !rawOf(request).readableEnded && isGone(this.response.raw);
   }
 
-  runHandler(attempt: Attempt, request?: ProtectedRequest): void {
+  runHandler({ attempt }: Execution, request?: ProtectedRequest): void {
     this.exchange.request.idempotency = this.attempt = attempt;
     this.holder = request;
     // With no key here, a later protection may still find one.

@@ -3,9 +3,8 @@ import { scheduler } from 'node:timers/promises';
 import type { Call } from '../engine/call.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
 import { startTimer } from '../time.js';
-import type { ClaimControl, Outcome, RunningAttempt, Work } from '../engine/work.js';
+import type { Execution, ExecutionOptions } from '../engine/execution.js';
 import { isRefusal, refuse, saysTryAgain, type Refusal } from '../errors.js';
-import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
 import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
 import type { Driver } from './driver.js';
 import {
@@ -43,15 +42,15 @@ const PASSED_ON: Decision = { keep: 'nothing', status: 409 };
 
 /** What a request has while it holds its key. */
 interface Holding {
-  readonly attempt: RunningAttempt;
-  readonly claim: ClaimControl;
+  readonly execution: Execution;
   readonly capture: ResponseCapture;
   readonly deadline: ResponseDeadline;
-  readonly record: (outcome: Outcome) => void;
+  /** Takes the store's answer. */
+  readonly finish: (mayAnswer: Promise<boolean>) => void;
 }
 
 /** Takes one request through the stages in lifecycle.ts, and does what each stage calls for. */
-export class ProtectedRequest implements Work<Outcome>, RecordingListener {
+export class ProtectedRequest implements ExecutionOptions, RecordingListener {
   readonly transactional: boolean | undefined;
   readonly context: unknown;
   private state: State = START;
@@ -78,8 +77,10 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   /** If this gives a promise, the interceptors above must not get the result before it resolves. */
   handlerReturned(value?: unknown): Promise<void> | undefined {
-    const { capture, claim } = this.holding;
-    const pending = claim.noteWorkEnded({ isHeard: this.state.stage !== 'unheard' });
+    const { capture, execution } = this.holding;
+    const pending = execution.transaction.noteWorkEnded({
+      hasCallerTimedOut: this.state.stage === 'unheard',
+    });
     this.handlerEnded({ kind: 'returned', status: capture.noteHandlerHead(), value });
     return pending;
   }
@@ -93,7 +94,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   /** The handler has ended well, but its server will write nothing of that. */
   resultWasDiscarded(): void {
     if (this.isDecided || !this.route.cacheable(statusOf(this.response.raw))) return;
-    this.markedDone ??= this.holding.claim.markDone();
+    this.markedDone ??= this.holding.execution.markDone();
   }
 
   callerStoppedWaiting(failure?: Failure): void {
@@ -104,43 +105,19 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
   /** Resolves when another try may ask for the key. */
   async beforeRetry(): Promise<void> {
     const isUndone =
-      this.state.ending?.kind === 'returned' && (await this.holding.claim.isUndone());
+      this.state.ending?.kind === 'returned' && (await this.holding.execution.isUndone());
     this.on({ type: 'retried', isUndone });
     if (this.state.stage === 'recording') await this.finished;
   }
 
-  // What the executor calls.
-
-  run(attempt: RunningAttempt, claim?: ClaimControl): Outcome | Promise<Outcome> {
-    const { driver, response } = this;
-    const isWaiting = driver.isWaiting();
-    if (!claim || !isWaiting) {
-      this.on({ type: 'admitted', to: isWaiting ? 'unprotected' : 'refused' });
-      if (isWaiting) driver.runHandler(attempt);
-      else driver.giveUp?.();
-      return {};
-    }
-    return new Promise((record) => {
-      const limit = this.route.maxResponseSize;
-      const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
-      const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.markIfDone());
-      this.holding = { attempt, claim, capture, deadline, record };
-      onceClosed(response.raw, () => this.onClose());
-      this.on({ type: 'admitted', to: 'working' });
-      driver.runHandler(attempt, this);
-    });
-  }
+  // What the engine asks.
 
   onAttemptError(error: unknown): void {
     if (this.driver.hidesHandlerErrors) this.reportRefusal(error);
   }
 
-  outcomeOf(outcome: Outcome): Outcome {
-    return outcome;
-  }
-
   /** A failure that the handler returns frees the key, so its work must not commit. */
-  isFailure(emitted: unknown): boolean {
+  mayCommit(emitted: unknown[]): boolean {
     const isClaimed = this.state.stage !== 'unprotected';
     const status = isClaimed
       ? this.holding.capture.noteHandlerHead()
@@ -148,33 +125,23 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     const ending = { kind: 'returned', status, value: this.valueIn(emitted) } as const;
     const { style, cacheable } = this.route;
     const decision = isClaimed ? this.decide(ending) : decideOutcome({ style, ending }, cacheable);
-    return decision.keep === 'nothing' && (decision.status ?? 0) >= 400;
+    return decision.keep !== 'nothing' || (decision.status ?? 0) < 400;
   }
 
   /** The real response replaces this once it is sent, so a value that cannot be kept is no fault. */
-  committedRecordOf(emitted: unknown): IdempotencyRecord {
+  encodeResults(emitted: unknown[]): IdempotencyRecord {
     if (this.route.style === 'owns' || this.state.author === 'handler') return DONE_FOR_NOW;
     try {
-      return this.earlyRecordOf(this.valueIn(emitted));
+      return this.encodeValue(this.valueIn(emitted));
     } catch {
       return DONE_FOR_NOW;
     }
   }
 
-  earlyRecordOf(value: unknown): IdempotencyRecord {
+  encodeValue(value: unknown): IdempotencyRecord {
     const { capture } = this.holding;
     capture.noteHandlerHead();
-    return capture.withHead(this.route.executor.values.encode(this.call, value, this.route.type));
-  }
-
-  replay(record: KeptRecord): MaybeAsync<Outcome> {
-    const { route, response } = this;
-    const opened = openReplay(route, this.call, record);
-    const changed = route.onReplay ? changedReplay(route, response, opened, this.context) : opened;
-    return andThen(changed, (replay) => {
-      this.sendReplay(replay);
-      return {};
-    });
+    return capture.withHead(this.route.values.encode(this.call, value, this.route.type));
   }
 
   // What the response reports.
@@ -215,28 +182,70 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
 
   private async serve(): Promise<boolean> {
     try {
-      const pending = this.driver.call();
-      const call = isPromise(pending) ? await pending : pending;
-      if (call) this.call = call;
-      await this.route.executor.perform(call, this);
-      return true;
-    } catch (error) {
-      if (this.state.stage === 'claiming') {
-        await this.turnAway(error);
-      } else if (!isRefusal(error)) {
-        // A bare node:http handler threw. Nothing would have caught that without the library either.
-        throw error;
-      }
-      return false;
+      const execution = await this.begin();
+      return execution !== undefined && (await this.run(execution));
     } finally {
       this.on({ type: 'stored' });
     }
   }
 
+  /** Gives nothing if the request has been answered with a replay or a refusal. */
+  private async begin(): Promise<Execution | undefined> {
+    try {
+      const call = await this.driver.call();
+      if (call) this.call = call;
+      const begun = await this.route.engine.begin(call, this);
+      if (begun.kind === 'execution') return begun;
+      await this.replay(begun.record);
+    } catch (error) {
+      await this.turnAway(error);
+    }
+    return undefined;
+  }
+
+  /** Starts the handler. Resolves once the key is completed or released, to whether the response may go out. */
+  private async run(execution: Execution): Promise<boolean> {
+    const { driver, response } = this;
+    if (!driver.isWaiting()) {
+      this.on({ type: 'admitted', to: 'refused' });
+      driver.giveUp?.();
+      return execution.release();
+    }
+    if (!execution.isProtected) {
+      this.on({ type: 'admitted', to: 'unprotected' });
+      driver.runHandler(execution);
+      return true;
+    }
+    try {
+      return await new Promise((finish) => {
+        const limit = this.route.maxResponseSize;
+        const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
+        const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.markIfDone());
+        this.holding = { execution, capture, deadline, finish };
+        onceClosed(response.raw, () => this.onClose());
+        this.on({ type: 'admitted', to: 'working' });
+        driver.runHandler(execution, this);
+      });
+    } catch (error) {
+      await execution.release();
+      if (isRefusal(error)) return false;
+      // A bare node:http handler threw. Nothing would have caught that without the library either.
+      throw error;
+    }
+  }
+
+  private async replay(record: KeptRecord): Promise<void> {
+    const { route, response } = this;
+    const opened = openReplay(route, this.call, record);
+    this.sendReplay(
+      route.onReplay ? await changedReplay(route, response, opened, this.context) : opened,
+    );
+  }
+
   private async turnAway(error: unknown): Promise<void> {
-    const { webhook, gateway } = this.route;
+    const { webhook, storeClient } = this.route;
     this.reportRefusal(error);
-    if (webhook && this.call && (await wasHandled(gateway, this.call, error))) {
+    if (webhook && this.call && (await wasHandled(storeClient, this.call, error))) {
       return this.sendReplay(acknowledgementOf(webhook));
     }
     this.on({ type: 'admitted', to: 'refused' });
@@ -295,17 +304,15 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
       this.giveUpWaiting();
     } else if (state.stage === 'recording') {
       const decision = this.decide();
-      const { capture, record } = this.holding;
-      if (decision.keep === 'nothing') record(decision);
-      else {
-        const kept = recordOf(decision, state, capture, this.route, this.call);
-        record({ record: kept, isInDoubt: state.isInDoubt });
-      }
+      const { capture, execution, finish } = this.holding;
+      if (decision.keep === 'nothing') return finish(execution.release(decision.status));
+      const record = recordOf(decision, state, capture, this.route, this.call);
+      finish(execution.complete(record, { isInDoubt: state.isInDoubt }));
     }
   }
 
   private endLingering(): void {
-    const isTooSoon = this.driver.hasOpenInterceptors?.() && !this.holding.attempt.signal.aborted;
+    const isTooSoon = this.driver.hasOpenInterceptors?.() && !this.holding.execution.signal.aborted;
     if (isTooSoon) this.lingerTimer?.refresh();
     else this.on({ type: 'wait-over' });
   }
@@ -329,13 +336,13 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     }
     const mayRollBack = state.ending
       ? state.isInDoubt || (state.author !== 'handler' && this.driver.hasOpenInterceptors?.())
-      : this.holding.attempt.tx !== undefined;
+      : this.holding.execution.tx !== undefined;
     return !mayRollBack && this.decide().keep !== 'nothing';
   }
 
   /** The response goes on. If it is finished after all, its record replaces this one. */
   private markIfDone(): void {
-    if (this.countsAsDone()) this.markedDone ??= this.holding.claim.markDone();
+    if (this.countsAsDone()) this.markedDone ??= this.holding.execution.markDone();
   }
 
   private giveUpWaiting(): void {
@@ -345,7 +352,7 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     }
     this.markIfDone();
     if (this.markedDone) return;
-    this.holding.claim.stopRenewing();
+    this.holding.execution.stopRenewing();
     if (this.state.answeredBy !== 'unknown') return;
     const { route, process } = this.call.origin;
     this.route.warnOnce(
@@ -364,8 +371,8 @@ export class ProtectedRequest implements Work<Outcome>, RecordingListener {
     return this.state.stage === 'recording' || this.state.stage === 'recorded';
   }
 
-  private valueIn(emitted: unknown): unknown {
-    const last = (emitted as unknown[]).at(-1);
+  private valueIn(emitted: unknown[]): unknown {
+    const last = emitted.at(-1);
     return this.response.wraps(last) ? undefined : last;
   }
 

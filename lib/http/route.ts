@@ -1,5 +1,6 @@
-import type { Executor } from '../engine/executor.js';
-import type { StoreGateway } from '../engine/store-gateway.js';
+import type { Values } from '../codecs/values.js';
+import type { Engine } from '../engine/engine.js';
+import type { StoreClient } from '../engine/store-client.js';
 import type { EventHub } from '../events/event-hub.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
@@ -17,8 +18,9 @@ export interface Route extends Pick<
 > {
   readonly name: string;
   readonly warnOnce: (message: string) => void;
-  readonly executor: Executor;
-  readonly gateway: StoreGateway;
+  readonly engine: Engine;
+  readonly values: Values;
+  readonly storeClient: StoreClient;
   readonly hub: EventHub;
   readonly webhook: HandlerRules['webhook'];
   readonly refusalStatuses: RefusalStatuses;
@@ -33,7 +35,13 @@ export interface Route extends Pick<
 export function routeOf(
   { name, settings, snapshot, webhook }: HandlerRules & { snapshot: ConfigSnapshot },
   style: HandlerStyle,
-  { executor, gateway, hub, log }: Pick<Runtime, 'executor' | 'gateway' | 'hub' | 'log'>,
+  {
+    engine,
+    values,
+    storeClient,
+    hub,
+    log,
+  }: Pick<Runtime, 'engine' | 'values' | 'storeClient' | 'hub' | 'log'>,
 ): Route {
   if (settings.transactional && style === 'owns') {
     const fix =
@@ -61,8 +69,9 @@ export function routeOf(
   return {
     name,
     warnOnce: log.warnOnce,
-    executor,
-    gateway,
+    engine,
+    values,
+    storeClient,
     hub,
     webhook,
     refusalStatuses: webhook ? refusalStatusesOf(webhook) : REFUSAL_STATUS,

@@ -1,7 +1,7 @@
 // A sender reads only a status: a 2xx ends its retries, and a 410 may make it disable the endpoint.
 import type { Call } from '../engine/call.js';
 import type { ResponseRecord } from '../engine/record.js';
-import type { StoreGateway } from '../engine/store-gateway.js';
+import type { StoreClient } from '../engine/store-client.js';
 import { codeOf } from '../errors.js';
 import type { Webhook } from '../options/webhook.js';
 import { REFUSAL_STATUS, type RefusalStatuses } from './response/problem.js';
@@ -19,15 +19,11 @@ export function refusalStatusesOf({ sender }: Webhook): RefusalStatuses {
 }
 
 /** Whether a delivery that was refused has been handled before, so that only its response is missing. */
-export async function wasHandled(
-  gateway: StoreGateway,
-  call: Call,
-  error: unknown,
-): Promise<boolean> {
+export async function wasHandled(store: StoreClient, call: Call, error: unknown): Promise<boolean> {
   const code = codeOf(error);
   if (code !== 'IDEMPOTENCY_RECORD_UNREADABLE') return code === 'IDEMPOTENCY_RESULT_UNAVAILABLE';
   // What could not be read may have been a step, or something that this library never wrote.
-  const entry = await gateway.get(call).catch(() => undefined);
+  const entry = await store.get(call).catch(() => undefined);
   return entry?.state === 'completed';
 }
 

@@ -149,8 +149,7 @@ class Courier {
       endRun ??= this.copies?.startRun(true);
       return delivery.handle(...given);
     };
-    const { executor } = this.runtime;
-    this.last = await tryDelivery(executor, this.rules, { ...delivery, handle }, this.custody);
+    this.last = await tryDelivery(this.runtime, this.rules, { ...delivery, handle }, this.custody);
 
     const { ending, pendingCommit = Promise.resolve(true) } = this.last;
     if (endRun && ending.outcome === 'ran') void pendingCommit.then(endRun);

@@ -1,16 +1,11 @@
 import { isFailedLookup } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
-import type { Executor } from '../engine/executor.js';
-import { EMISSIONS } from '../engine/hooks.js';
-import {
-  emissionsWork,
-  type ClaimControl,
-  type RunningAttempt,
-  type Work,
-} from '../engine/work.js';
+import type { Execution } from '../engine/execution.js';
+import { valueFormat, type Operation } from '../engine/operation.js';
 import { codeOf, IdempotencyError, isRefusal } from '../errors.js';
 import type { HandlerRules } from '../identity/selectors.js';
-import { isPromise, type MaybeAsync } from '../maybe-async.js';
+import type { Runtime } from '../runtime.js';
+import { type MaybeAsync } from '../maybe-async.js';
 import type { Custody, DeliveryOutcome } from './message.js';
 
 /** One message on its way to one handler. */
@@ -22,7 +17,7 @@ export interface Delivery {
   /** The handler's result goes nowhere, and is not kept. */
   readonly isEvent: boolean;
   /** Runs the handler, and gives all that it emitted. */
-  readonly handle: (attempt: RunningAttempt, around?: Custody['around']) => Promise<unknown[]>;
+  readonly handle: (execution: Execution, around?: Custody['around']) => Promise<unknown[]>;
   /** The try runs the handler even if there is no call. */
   readonly mustRun?: boolean;
 }
@@ -41,7 +36,7 @@ export type Ending = { readonly outcome: DeliveryOutcome } & (
 /** The handler has not been started, so that a stream of replies is not held up. */
 export interface NoKey {
   readonly outcome: 'no key';
-  readonly attempt: RunningAttempt;
+  readonly execution: Execution;
 }
 
 export interface Try {
@@ -54,68 +49,55 @@ export interface Try {
   readonly pendingCommit?: Promise<boolean>;
 }
 
-/** A handler that gives its message back and returns has failed, and must run on the redelivery. */
-class GivenBack extends Error {
-  constructor(readonly emitted: unknown[]) {
-    super('The handler gave its message back.');
-  }
-}
-
-type Stage = 'waiting' | 'duplicate' | 'running' | 'committing';
+type Stage = 'waiting' | 'replaying' | 'running' | 'committing';
 
 /** Claims the key and runs the handler, once. It never rejects. */
 export async function tryDelivery(
-  executor: Executor,
+  { engine, values }: Pick<Runtime, 'engine' | 'values'>,
   { name, settings }: HandlerRules,
   { context, call: makeCall, isEvent, handle, mustRun }: Delivery,
   custody: Custody,
 ): Promise<Try> {
   let stage: Stage = 'waiting';
-  let claim: ClaimControl | undefined;
-  const run = async (attempt: RunningAttempt, control?: ClaimControl): Promise<unknown[]> => {
-    [stage, claim] = ['running', control];
-    custody.start?.(() => attempt.tx !== undefined);
-    const emitted = await handle(attempt, custody.around);
-    if (await custody.wasGivenBack?.(emitted)) throw new GivenBack(emitted);
-    return emitted;
-  };
-  const emissions = emissionsWork(executor.values, run, { ...settings, context, isEvent });
-  const plainWork: Work<unknown[]> = {
-    ...emissions,
-    isFailure(emitted): MaybeAsync<boolean> {
-      stage = 'committing';
-      return custody.wasGivenBack?.(emitted as unknown[]) ?? false;
+  let execution: Execution | undefined;
+  let isGivenBack = false;
+  const format = valueFormat(values, settings.type);
+  const operation: Operation = {
+    name,
+    context,
+    settings: isEvent ? { ...settings, onReplay: undefined } : settings,
+    // Nobody hears an event's result, so none is kept.
+    format: isEvent
+      ? { ...format, toRecord: (_, call) => format.toRecord([undefined], call) }
+      : format,
+    run(given) {
+      execution = given;
+      custody.start?.(() => given.tx !== undefined);
+      return handle(given, custody.around);
     },
-    async replay(record, call): Promise<unknown[]> {
-      const emitted = await emissions.replay(record, call);
-      stage = 'duplicate';
-      return emitted;
-    },
+    // A handler that gives its message back and returns has failed, and must run on the redelivery.
+    hasFailed: async (emitted) => (isGivenBack = (await custody.wasGivenBack?.(emitted)) ?? false),
+    onStage: (reached) => (stage = reached),
   };
-  const hooks = isEvent ? { recordIf: settings.recordIf } : settings;
-  const work = executor.withHooks(plainWork, EMISSIONS, hooks, name);
 
   let call: Call | undefined;
   try {
-    const pending = makeCall();
-    call = isPromise(pending) ? await pending : pending;
+    call = await makeCall();
     if (!call && !settings.transactional && !mustRun) {
-      return { ending: { outcome: 'no key', attempt: executor.unprotectedAttempt(work) } };
+      return { ending: { outcome: 'no key', execution: engine.beginUnprotected(operation) } };
     }
-    const { value: emitted, replayed } = await executor.perform(call, work);
+    const { value: emitted, replayed } = await engine.runOnce(call, operation);
+    if (isGivenBack) return { ending: { outcome: 'failed', emitted } };
     const ending: Ending = { outcome: replayed ? 'settled' : 'ran', emitted };
-    return { ending, call, pendingCommit: claim?.pendingCommit };
+    return { ending, call, pendingCommit: execution?.pendingCommit };
   } catch (error) {
-    if (error instanceof GivenBack) {
-      return { ending: { outcome: 'failed', emitted: error.emitted } };
-    }
     const outcome = outcomeAfter(error, stage);
     return {
       ending: { outcome, error },
       call,
       setback: outcome === 'again later' ? setbackOf(error, stage) : undefined,
       refusal: outcome === 'never' && stage === 'waiting' ? refusalOf(error, call) : undefined,
-      pendingCommit: claim?.pendingCommit,
+      pendingCommit: execution?.pendingCommit,
     };
   }
 }
@@ -129,7 +111,7 @@ function refusalOf(error: unknown, call: Call | undefined): Try['refusal'] {
 
 function outcomeAfter(error: unknown, stage: Stage): DeliveryOutcome {
   // Whatever `onReplay` throws, the work is done.
-  if (stage === 'duplicate') return 'settled';
+  if (stage === 'replaying') return 'settled';
   if (isRefusal(error)) {
     if (error.retryable) return 'again later';
     const isDone = error.code === 'IDEMPOTENCY_RESULT_UNAVAILABLE' && stage === 'waiting';

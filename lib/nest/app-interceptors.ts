@@ -113,8 +113,8 @@ export function insideInterceptors(
     // The interceptors have timed out, or get an error of ours. Neither says that they undid the work.
     const letStand = (): void => void (hasAnswered || enclosure.end('stands'));
     const replies = defer(() =>
-      claim((attempt, around) =>
-        start(attempt, around).pipe(tap({ complete: () => attempt.encloseIn(enclosure) })),
+      claim((execution, around) =>
+        start(execution, around).pipe(tap({ complete: () => execution.encloseIn(enclosure) })),
       ),
     ).pipe(tap({ next: noteAnswer, complete: noteAnswer, error: letStand }), finalize(letStand));
     // An interceptor that tries again after a success has met a failure of its own.

@@ -1,7 +1,6 @@
 import { createParamDecorator, type ExecutionContext } from '@nestjs/common';
 import { stateOf, type CallState } from './internals/call-state.js';
-import type { Attempt } from '../engine/attempt.js';
-import { CallAttempt } from '../engine/call-attempt.js';
+import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import { misuse } from '../errors.js';
 import { declareAttemptIndex } from './discovery/declarations.js';
 import { protectionOf } from '../http/request/protection.js';

@@ -4,9 +4,9 @@ import type { CallState } from './internals/call-state.js';
 
 /** Starts a handler, and has `@CurrentAttempt()` give it its attempt. */
 export function withAttempt(start: StartHandler, state: CallState): StartHandler {
-  return (attempt, around) => {
-    state.attempt = attempt;
-    return start(attempt, around);
+  return (execution, around) => {
+    state.attempt = execution.attempt;
+    return start(execution, around);
   };
 }
 

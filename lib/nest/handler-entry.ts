@@ -3,7 +3,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { CallHandler } from '@nestjs/common';
 import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxjs';
-import type { RunningAttempt } from '../engine/work.js';
+import type { Execution } from '../engine/execution.js';
 import type { Member } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
 import { HandleLater } from './internals/handle-later.js';
@@ -11,13 +11,13 @@ import type { Method } from './internals/metadata.js';
 
 /** Runs the pipes and then the handler, under this attempt. `around` puts them in a context of its own. */
 export type StartHandler = (
-  attempt: RunningAttempt,
+  execution: Execution,
   around?: (handle: () => Observable<unknown>) => Observable<unknown>,
 ) => Observable<unknown>;
 
 interface Entry {
   readonly member: Member;
-  readonly attempt: RunningAttempt;
+  readonly execution: Execution;
   /** What Nest passed to the outermost wrapper. */
   args?: unknown[];
 }
@@ -29,9 +29,9 @@ export function starterOf(
   next: CallHandler,
 ): StartHandler {
   const later = new HandleLater(next);
-  if (!usesTransactions) return (_attempt, around) => later.handle(around);
-  return (attempt, around = (handle): Observable<unknown> => handle()) =>
-    later.handle((handle) => entries.run({ member, attempt }, around, handle));
+  if (!usesTransactions) return (_execution, around) => later.handle(around);
+  return (execution, around = (handle): Observable<unknown> => handle()) =>
+    later.handle((handle) => entries.run({ member, execution }, around, handle));
 }
 
 /** For a method's wrapper: calls the method, in a transaction if Nest's call of it needs one. */
@@ -43,12 +43,12 @@ export function enterHandler(
 ): unknown {
   const entry = entries.getStore();
   const isEntry = entry?.member.name === name && instance instanceof entry.member.host;
-  return isEntry && isSameCall(entry, args) && entry.attempt.needsTransaction()
-    ? inTransaction(entry.attempt, method.bind(instance, ...args))
+  return isEntry && isSameCall(entry, args) && entry.execution.transaction.isNeeded()
+    ? inTransaction(entry.execution, method.bind(instance, ...args))
     : method.apply(instance, args);
 }
 
-function inTransaction(attempt: RunningAttempt, invoke: () => unknown): Promise<unknown> {
+function inTransaction(execution: Execution, invoke: () => unknown): Promise<unknown> {
   // An Observable does its work when it is subscribed to, which must be before the commit.
   let isStream = false;
   const emissions = async (): Promise<unknown[]> => {
@@ -56,7 +56,7 @@ function inTransaction(attempt: RunningAttempt, invoke: () => unknown): Promise<
     isStream = isObservable(result);
     return isObservable(result) ? lastValueFrom(result.pipe(toArray())) : [result];
   };
-  return attempt.transact(emissions).then((emitted) => (isStream ? from(emitted) : emitted[0]));
+  return execution.transact(emissions).then((emitted) => (isStream ? from(emitted) : emitted[0]));
 }
 
 /**

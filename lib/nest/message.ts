@@ -59,7 +59,7 @@ async function repliesTo(
       },
       caller,
     );
-    if ('attempt' in ending) return run(ending.attempt);
+    if ('execution' in ending) return run(ending.execution);
     state.isReplay = ending.outcome === 'settled';
     if ('emitted' in ending) return onEmit && !state.isReplay ? [] : ending.emitted;
     // Nobody would hear that the result is gone.

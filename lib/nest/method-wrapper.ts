@@ -1,5 +1,5 @@
 import { Inject } from '@nestjs/common';
-import { CallAttempt } from '../engine/call-attempt.js';
+import { CallAttempt } from '../engine/attempt.js';
 import type { Class } from '../codecs/codec.js';
 import { misuse } from '../errors.js';
 import { callDecorators } from './app-decorators.js';

@@ -1,9 +1,9 @@
-import type { Attempt } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
 import type { Enclosure } from '../engine/enclosure.js';
-import { refuseObservable, type RunningAttempt } from '../engine/work.js';
+import type { Execution } from '../engine/execution.js';
+import { runFunction, singleValue } from '../engine/operation.js';
 import type { ConsumerInput } from '../messaging/message-call.js';
-import { andThen, isPromise, type MaybeAsync } from '../maybe-async.js';
+import { andThen, type MaybeAsync } from '../maybe-async.js';
 import { jobIn } from '../messaging/consumers/bullmq.js';
 import { deliver } from '../messaging/delivery.js';
 import { buildMessageCall, type KeySource } from '../messaging/message-key.js';
@@ -31,16 +31,18 @@ export async function callMethod(
         ? enclose(call).then((given) => ({ ...call, enclosure: (enclosure = given) }))
         : call,
     );
-  const operation = async (attempt: Attempt): Promise<unknown> => {
+  const operation = async (execution: Execution): Promise<unknown> => {
     const value: unknown = await method(
       ...(attemptIndex === undefined
         ? args
-        : Object.assign([...args], { [attemptIndex]: attempt })),
+        : Object.assign([...args], { [attemptIndex]: execution.attempt })),
     );
     // Only now, since a decorator that has timed out has not undone the work.
-    if (enclosure) (attempt as RunningAttempt).encloseIn(enclosure);
+    if (enclosure) execution.encloseIn(enclosure);
     return value;
   };
+  const run = (execution: Execution): Promise<unknown[]> =>
+    runFunction(name, execution, () => operation(execution));
   const whole = args.filter((_, index) => index !== attemptIndex);
 
   const warn = (advice: string): void => handler.log.warnOnce(`${name} ${advice}`);
@@ -48,22 +50,14 @@ export async function callMethod(
   if (!consumer || !message) {
     let call: Call | undefined;
     try {
-      const pending = callOf({ payload: args[0] }, { kind: 'direct', inputs: args, whole });
-      call = isPromise(pending) ? await pending : pending;
-      return (await runtime.executor.execute(call, operation, settings, name)).value;
+      call = await callOf({ payload: args[0] }, { kind: 'direct', inputs: args, whole });
+      return singleValue((await runtime.engine.runOnce(call, { name, settings, run })).value);
     } catch (error) {
       runtime.hub.refused(error, handler.origin, call);
       throw error;
     }
   }
 
-  const emit = async (attempt: Attempt): Promise<unknown[]> => {
-    const value = await operation(attempt);
-    refuseObservable(name, value);
-    return [value];
-  };
-  const handle = (attempt: RunningAttempt): Promise<unknown[]> =>
-    attempt.needsTransaction() ? attempt.transact(() => emit(attempt)) : emit(attempt);
   // Parameter decorators have already picked what matters.
   const compared = delivered === args ? (message.content ?? whole) : whole;
   const ending = await deliver(runtime, handler, message, {
@@ -78,13 +72,13 @@ export async function callMethod(
         payloads: message.payloads ?? [message.payload],
         pattern: message.pattern,
       }),
-    handle,
+    handle: run,
   });
   const answer = (given: Ending): unknown =>
-    message.answer(given, () => runtime.pauses.sleep(settings.retryAfter));
-  if (!('attempt' in ending)) return answer(ending);
+    message.answer(given, () => runtime.sleeper.sleep(settings.retryAfter));
+  if (!('execution' in ending)) return answer(ending);
   try {
-    return await operation(ending.attempt);
+    return await operation(ending.execution);
   } catch (error) {
     return answer({ outcome: 'failed', error });
   }

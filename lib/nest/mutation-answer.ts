@@ -5,7 +5,9 @@ import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../engine/call.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
 import { settlesWithin } from '../time.js';
-import type { ClaimControl, Outcome, Work } from '../engine/work.js';
+import type { Values } from '../codecs/values.js';
+import type { Execution } from '../engine/execution.js';
+import { valueFormat, type Operation } from '../engine/operation.js';
 import { refuse } from '../errors.js';
 import type { Reporter } from '../events/events.js';
 import { digest, isPlainObject } from '../identity/fingerprint.js';
@@ -69,7 +71,7 @@ interface FailedPart {
 }
 
 /** One execution of a mutation's field. */
-interface Execution {
+interface FieldRun {
   /** `ended` once the interceptors have given their result. */
   stage: 'running' | 'ended';
   replay?: { readonly answer: Part };
@@ -92,34 +94,37 @@ const BUILT_IN = new Set(['String', 'Int', 'Float', 'Boolean', 'ID']);
 /** How long an answer waits for the app's commit. That may come only once the answer has been sent. */
 const COMMIT_WAIT = 100;
 
-const executions = new WeakMap<Path, Execution>();
+const fieldRuns = new WeakMap<Path, FieldRun>();
 /** The parts that a replay has given to graphql, which passes them on to resolvers. */
 const replayed = new WeakSet<object>();
 const wrapped = new WeakSet<object>();
 
 /** Records a first run's answer beside its value, and replays it to a retry with the same selection. */
 export function withAnswer(
-  work: Work<unknown[]>,
+  operation: Operation,
   context: ExecutionContext,
+  values: Values,
   reporter: Reporter,
-): Work<unknown[]> {
+): Operation {
   const info = context.getArgByIndex<Info>(3);
-  const execution = executions.get(info.path);
-  const selection = execution && digestSelection(info);
-  if (!execution || selection === undefined) return work;
+  const fieldRun = fieldRuns.get(info.path);
+  const selection = fieldRun && digestSelection(info);
+  if (!fieldRun || selection === undefined) return operation;
   wrapTypes(info.schema);
   // An interceptor may be trying again.
   dropAnswer(context);
-  let claim: ClaimControl | undefined;
+  const { type } = operation.settings;
+  const format = valueFormat(values, type);
+  let claim: Execution | undefined;
   let loss: { readonly error: unknown } | undefined;
 
   const recordValue = (emitted: unknown[], call: Call): IdempotencyRecord => {
     // As after a timeout. The client was answered without this result.
-    if (execution.stage === 'ended') return work.committedRecordOf(emitted, call);
+    if (fieldRun.stage === 'ended') return format.toRecord(emitted, call);
     const many = emitted.length !== 1;
     try {
-      const record = work.earlyRecordOf(many ? emitted : emitted[0], call);
-      const fits = record.kind === 'value' && record.body.length <= call.policy.maxResponseSize;
+      const record = values.encode(call, many ? emitted : emitted[0], type);
+      const fits = record.body.length <= call.policy.maxResponseSize;
       return fits ? { ...record, many } : DONE_FOR_NOW;
     } catch (error) {
       loss = { error };
@@ -138,36 +143,38 @@ export function withAnswer(
     if (write && (await settlesWithin(pendingCommit, COMMIT_WAIT))) await write;
   };
 
+  const toRecord = (emitted: unknown[], call: Call): IdempotencyRecord => {
+    const record = recordValue(emitted, call);
+    // A value such as `true` is its own answer, which spares a write.
+    fieldRun.save = async (answer): Promise<void> => {
+      if (record.kind !== 'value' || answer !== emitted[0]) await save(call, record, answer);
+    };
+    return record;
+  };
+
+  const fromRecord = (record: KeptRecord, call: Call): unknown[] => {
+    const answer = readAnswer(record, selection);
+    if (answer === undefined) return format.fromRecord(record, call);
+    fieldRun.replay = { answer };
+    // What the interceptors are given. Their result gives way to the answer.
+    try {
+      return format.fromRecord(record, call);
+    } catch {
+      return [toPlainData(answer)];
+    }
+  };
+
   return {
-    ...work,
-    run: (attempt, given) => work.run(attempt, (claim = given)),
-    committedRecordOf: (emitted, call) => recordValue(emitted as unknown[], call),
-    outcomeOf(emitted, call): Outcome {
-      const record = recordValue(emitted, call);
-      // A value such as `true` is its own answer, which spares a write.
-      execution.save = async (answer): Promise<void> => {
-        if (record.kind !== 'value' || answer !== emitted[0]) await save(call, record, answer);
-      };
-      return { record };
-    },
-    async replay(record, call): Promise<unknown[]> {
-      const answer = readAnswer(record, selection);
-      if (answer === undefined) return work.replay(record, call);
-      execution.replay = { answer };
-      // What the interceptors are given. Their result gives way to the answer.
-      try {
-        return await work.replay(record, call);
-      } catch {
-        return [toPlainData(answer)];
-      }
-    },
+    ...operation,
+    run: (given) => operation.run((claim = given)),
+    format: { toRecord, fromRecord },
   };
 }
 
 /** For a call that has failed. What an exception filter makes of that is not its answer. */
 export function dropAnswer(context: ExecutionContext): void {
-  const execution = executions.get(context.getArgByIndex<Info>(3).path);
-  if (execution) execution.save = execution.replay = undefined;
+  const fieldRun = fieldRuns.get(context.getArgByIndex<Info>(3).path);
+  if (fieldRun) fieldRun.save = fieldRun.replay = undefined;
 }
 
 /**
@@ -190,31 +197,31 @@ export function watchMutations(schemaHost: unknown): void {
 
 function wrapMutation(resolve: Resolver): Resolver {
   const execute: Resolver = async (source, args, context, info) => {
-    const execution: Execution = { stage: 'running' };
-    executions.set(info.path, execution);
+    const fieldRun: FieldRun = { stage: 'running' };
+    fieldRuns.set(info.path, fieldRun);
     let result: unknown;
     try {
       result = await resolve(source, args, context, info);
       if (result instanceof Error) throw result;
     } catch (error) {
-      void execution.save?.();
+      void fieldRun.save?.();
       throw error;
     } finally {
-      execution.stage = 'ended';
+      fieldRun.stage = 'ended';
     }
-    const { replay, save } = execution;
+    const { replay, save } = fieldRun;
     if (replay) return give(replay.answer);
     if (!save) return result;
 
     let finish!: () => void;
     const saved = new Promise<void>((done) => (finish = done)).then(() => save(recording.answer));
-    const recording: Recording = (execution.recording = { pending: 0, saved, finish });
+    const recording: Recording = (fieldRun.recording = { pending: 0, saved, finish });
     const put = (part: Part): unknown => (recording.answer = part);
     return note({ recording, context, info }, info.returnType, () => result, put);
   };
   // Apollo's cache control gives every field a resolver to wrap. Other servers may compile theirs away.
   return (source, args, context, info) => {
-    const isOutermost = !info.path.prev && !executions.has(info.path);
+    const isOutermost = !info.path.prev && !fieldRuns.has(info.path);
     return (info.cacheControl && isOutermost ? execute : resolve)(source, args, context, info);
   };
 }
@@ -333,7 +340,7 @@ function keepOpen(info: Info, result: unknown): unknown {
 }
 
 function findRecording(path: Path): Recording | undefined {
-  return path.prev ? findRecording(path.prev) : executions.get(path)?.recording;
+  return path.prev ? findRecording(path.prev) : fieldRuns.get(path)?.recording;
 }
 
 function findPart(recording: Recording, { prev, key }: Path): Part | undefined {

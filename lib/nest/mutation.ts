@@ -1,8 +1,7 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { ObservableInput } from 'rxjs';
 import type { Call } from '../engine/call.js';
-import { EMISSIONS } from '../engine/hooks.js';
-import { emissionsWork } from '../engine/work.js';
+import type { Operation } from '../engine/operation.js';
 import { isRefusal } from '../errors.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import type { Runtime } from '../runtime.js';
@@ -16,7 +15,7 @@ import { keepPromise } from './promised-replays.js';
 import { refusals } from './refusals.js';
 
 export async function handleMutation(
-  { executor, hub }: Pick<Runtime, 'executor' | 'hub'>,
+  { engine, values, hub }: Pick<Runtime, 'engine' | 'values' | 'hub'>,
   rules: HandlerRules,
   context: ExecutionContext,
   start: StartHandler,
@@ -28,16 +27,11 @@ export async function handleMutation(
     call = await keepPromise(context, rules, pending);
     const state = stateOf(context) ?? {};
     const run = withAttempt(start, state);
-    const emit = emissionsOf(run);
-    const plainWork = emissionsWork(executor.values, (attempt) => emit(attempt), {
-      ...settings,
-      context,
-    });
+    const operation: Operation = { name: rules.name, settings, context, run: emissionsOf(run) };
+    if (!call) return run(engine.beginUnprotected(operation));
     // What `onReplay` returns must reach the client, so no recorded answer may take its place.
-    const answered = call && !settings.onReplay ? withAnswer(plainWork, context, hub) : plainWork;
-    const work = executor.withHooks(answered, EMISSIONS, settings, rules.name);
-    if (!call) return run(executor.unprotectedAttempt(work));
-    const { value, replayed } = await executor.perform(call, work);
+    const answered = settings.onReplay ? operation : withAnswer(operation, context, values, hub);
+    const { value, replayed } = await engine.runOnce(call, answered);
     state.isReplay = replayed;
     return value;
   } catch (error) {

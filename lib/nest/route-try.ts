@@ -2,7 +2,7 @@ import type { ExecutionContext } from '@nestjs/common';
 import type { Observer, Subscriber } from 'rxjs';
 import type { Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
-import type { RunningAttempt } from '../engine/work.js';
+import type { Execution } from '../engine/execution.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { Driver } from '../http/driver.js';
 import { isTimeoutStatus } from '../http/outcome.js';
@@ -74,14 +74,14 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
     this.chain.error(new Error('The request was answered early, so its handler has not run.'));
   }
 
-  runHandler(attempt: RunningAttempt, holder?: ProtectedRequest): void {
+  runHandler(execution: Execution, holder?: ProtectedRequest): void {
     const { driver, chain } = this;
-    driver.attempt = this.attempt = attempt;
-    if (!holder) return chain.add(this.start(attempt).subscribe(driver.relayTo(chain)));
+    driver.attempt = this.attempt = execution.attempt;
+    if (!holder) return chain.add(this.start(execution).subscribe(driver.relayTo(chain)));
     driver.holder = this.holder = holder;
     driver.hasHandlerStarted = false;
     chain.add(() => holder.callerStoppedWaiting());
-    this.start(attempt).subscribe(this);
+    this.start(execution).subscribe(this);
   }
 
   replay(replay: Replay): void {

@@ -1,8 +1,13 @@
-import type { Attempt } from '../engine/attempt.js';
+import {
+  CallAttempt,
+  unprotectedRunner,
+  type Attempt,
+  type StepFunction,
+  type StepOptions,
+} from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
-import { CallAttempt, type Protection, type Transacting } from '../engine/call-attempt.js';
-import { DONE } from '../engine/record.js';
-import { refuseObservable } from '../engine/work.js';
+import { refuseObservable } from '../engine/operation.js';
+import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
 import { QuietLog } from '../events/quiet-log.js';
 import { buildTestCall } from '../service-call.js';
 import { resolveSettings } from '../options/settings.js';
@@ -47,9 +52,25 @@ export function createTestAttempt<Tx = unknown>({
   tx,
 }: TestAttemptOptions<Tx> = {}): Attempt<Tx> {
   const call = key === null ? undefined : callOf(key);
-  const attempt = new CallAttempt(call, inTransaction(tx), call && claimOf(call, takeover, steps));
-  // This is where an attempt finds its transaction.
-  attempt.needsTransaction();
+  const runStep = async <T>(
+    name: string,
+    fn: StepFunction<T>,
+    { transactional }: StepOptions,
+  ): Promise<T> => {
+    const run = (): T | Promise<T> => (transactional ? fn(tx as never) : fn());
+    if (!call) return run();
+    if (tx !== undefined && transactional === undefined)
+      throw undeclaredTransaction(`A step of ${call.origin.process}`);
+    if (Object.hasOwn(steps, name)) return steps[name] as T;
+    // A real step asks the store first, so it never starts before `step()` has returned.
+    return refuseObservable(`the step ${JSON.stringify(name)}`, await Promise.resolve().then(run));
+  };
+  const attempt = new CallAttempt(call, {
+    ...unprotectedRunner(),
+    takeover: takeover && !!call,
+    tx,
+    runStep,
+  });
   return attempt as Attempt as Attempt<Tx>;
 }
 
@@ -60,40 +81,4 @@ function callOf(key: string): Call {
     {},
     new QuietLog(console),
   ) as Call;
-}
-
-function inTransaction(tx: unknown): Transacting {
-  return {
-    transactor: {
-      current: () => tx,
-      enclosing: () => undefined,
-      watched: () => undefined,
-      transact: async (given, work) => work.run(given),
-    },
-    rules: { transactional: undefined, committedRecordOf: () => DONE, earlyRecordOf: () => DONE },
-  };
-}
-
-function claimOf(
-  call: Call,
-  takeover: boolean,
-  finished: Readonly<Record<string, unknown>>,
-): Protection {
-  const run = async <T>(name: string, fn: () => T | Promise<T>): Promise<T> => {
-    if (Object.hasOwn(finished, name)) return finished[name] as T;
-    // A real step asks the store first, so it never starts before `step()` has returned.
-    const value = await Promise.resolve().then(() => fn());
-    refuseObservable(`the step ${JSON.stringify(name)}`, value);
-    return value;
-  };
-  return {
-    run: { call, takeover, signal: new AbortController().signal },
-    link: {
-      write: () => Promise.resolve(),
-      fate: () => Promise.resolve('committed'),
-      follow: (work) => work,
-      encloseIn: () => undefined,
-    },
-    steps: { run, runInTransaction: (name, transact) => run(name, transact as () => never) },
-  };
 }

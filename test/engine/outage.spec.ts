@@ -183,6 +183,7 @@ it('gives each store call the whole of storeTimeout, whatever became of those be
   call('early');
   await pass(120);
   call('late');
+  await pass(0);
   line.state = 'open';
   call('answered');
   await pass(79);

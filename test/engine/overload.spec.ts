@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { pass, sleep, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
-import { down, gate, tampered, TRANSACTION_METHODS } from '../support/tools.js';
+import { down, gate, STORE_METHODS, tampered, TRANSACTION_METHODS } from '../support/tools.js';
 
 useFakeClock();
 
@@ -87,6 +87,31 @@ describe('a store that has stopped answering', () => {
       await pass(50);
     }
   });
+});
+
+it('serves the shards that answer, while the writes of many calls are stuck on one that does not', async () => {
+  const store = new MemoryStore();
+  let isShardSilent = false;
+  const onShards =
+    (method) =>
+    (key, ...rest) =>
+      isShardSilent && key.includes('silent')
+        ? new Promise(() => undefined)
+        : sleep(5).then(() => store[method](key, ...rest));
+  const app = instanceOn(Object.fromEntries(STORE_METHODS.map((name) => [name, onShards(name)])));
+  const stuck = keys(600, 'silent').map((key) => app.call(key, () => sleep(1000)));
+  const slow = app.call('slow', () => sleep(45_000).then(() => 'ran'));
+  await pass(500);
+  isShardSilent = true;
+  for (const key of keys(600, 'silent-late')) void app.call(key);
+  await pass(5000);
+  await Promise.all(stuck);
+
+  const calls = await steadyCalls(app, { ticks: 400, perTick: 1 });
+  await pass(1000);
+  const { ran } = tally(await Promise.all([...calls, slow]));
+  expect(ran).toBeGreaterThan(395);
+  expect(app.events.filter(({ type, key }) => type === 'lease-lost' && key === 'slow')).toEqual([]);
 });
 
 describe('a store that is slower than the calls that arrive', () => {

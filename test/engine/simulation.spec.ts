@@ -1,7 +1,7 @@
 import { afterEach, describe, expect, it, jest } from '@jest/globals';
-import { HoldBack } from '../../lib/engine/hold-back.js';
+import { ClaimWriter } from '../../lib/engine/claim-writer.js';
 import { Lease } from '../../lib/engine/lease.js';
-import { Strays } from '../../lib/engine/strays.js';
+import { StoreHealth } from '../../lib/engine/store-health.js';
 import { useFakeClock } from '../support/clock.js';
 import { tampered } from '../support/tools.js';
 import { brokenPromises } from './simulation/promises.js';
@@ -54,8 +54,8 @@ describe('the simulation finds a broken promise without', () => {
     expect(found).toContain(promise);
   }
 
-  it('the hold-back', async () => {
-    jest.spyOn(HoldBack.prototype, 'covers').mockReturnValue(false);
+  it('the takeover delay', async () => {
+    jest.spyOn(StoreHealth.prototype, 'delaysTakeover').mockReturnValue(false);
     await expectBroken('work succeeds once with no fault, or only an outage', OUTAGE);
   });
 
@@ -65,7 +65,7 @@ describe('the simulation finds a broken promise without', () => {
   });
 
   it('the release of claims that land late', async () => {
-    jest.spyOn(Strays.prototype, 'follow').mockReturnValue();
+    jest.spyOn(ClaimWriter.prototype, 'discard').mockResolvedValue();
     await expectBroken('only a death leaves an outcome unknown', MISHAPS);
   });
 

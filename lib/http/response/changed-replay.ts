@@ -1,5 +1,5 @@
 import { findInstance } from '../../codecs/instances.js';
-import { changeReplay } from '../../engine/hooks.js';
+import { changeReplay } from '../../engine/operation.js';
 import type { Head } from '../../engine/record.js';
 import { misuse, refuse } from '../../errors.js';
 import type { ReplayedResponse } from '../../options/options.js';

@@ -14,13 +14,9 @@ export interface ValueReplay {
 
 export type Replay = ResponseRecord | ValueReplay;
 
-export function openReplay(
-  { executor, type, style }: Route,
-  call: Call,
-  record: KeptRecord,
-): Replay {
+export function openReplay({ values, type, style }: Route, call: Call, record: KeptRecord): Replay {
   if (record.kind === 'response') return record;
-  const value = executor.values.decode(call, record, record.threw ? undefined : type);
+  const value = values.decode(call, record, record.threw ? undefined : type);
   // Where the handler sends the response, no serializer would hide an instance's fields.
   if (style === 'owns' && findInstance(value, () => true)) throw refuse.resultUnavailable();
   return { kind: record.threw ? 'error' : 'value', head: record.head, value };

@@ -41,7 +41,7 @@ export async function discoverHandlers(
     keepJsonBodies(runtime);
   }
   whenInstancesExist(application, () =>
-    runtime.transactor.findLibraries(providersOf(modules).map(({ instance }) => instance)),
+    runtime.transactions.findLibraries(providersOf(modules).map(({ instance }) => instance)),
   );
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchServers(modules, runtime.holds);

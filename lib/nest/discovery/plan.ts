@@ -126,7 +126,7 @@ export function planHandler(
     member,
     // A getter, since a library's connection may be a provider that does not exist yet.
     get usesTransactions() {
-      return rules.settings.transactional === true || runtime.transactor.mayFindTransactions;
+      return rules.settings.transactional === true || runtime.transactions.mayFindTransactions;
     },
     route: route ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
     isHostBound: Boolean(hostOf(host, method)),

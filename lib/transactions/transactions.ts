@@ -1,6 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { backoffDelays, settlesWithin } from '../time.js';
+import type { Enclosure } from '../engine/enclosure.js';
 import {
   isTransactional,
   storeNameOf,
@@ -8,19 +8,43 @@ import {
   type IdempotencyStore,
   type TransactionalStore,
 } from '../engine/store.js';
-import type {
-  Recorder,
-  TransactionalWork,
-  Transactor,
-  WatchedTransaction,
-} from '../engine/transactor.js';
-import { misuse } from '../errors.js';
+import { misuse, refuse } from '../errors.js';
 import type { CallContext, TransactionOptions } from '../options/options.js';
+import { backoffDelays, deadline, settlesWithin } from '../time.js';
 import { adapterFor } from './adapters/index.js';
-import { allOf, AmbientTransactions } from './ambient/index.js';
-import { scopeOf } from './ambient/watch.js';
-import { beginInTime, type Body } from './begin-in-time.js';
+import { AmbientTransactions, type TransactionBody } from './ambient.js';
 import { probe } from './commit-status.js';
+import { allOf, scopeOf } from './watch.js';
+
+/** Writes the record of some work inside its transaction, and later says what became of that record. */
+export interface Recorder<T> {
+  /** Aborts when the work has lost its right to commit. */
+  readonly signal: AbortSignal;
+  /** For a refusal, in milliseconds. */
+  readonly retryAfter: number;
+  write(tx: unknown, result: T): Promise<void>;
+  commitStatus(): Promise<CommitStatus>;
+}
+
+export interface TransactionalWork<T> {
+  run(tx: unknown): T | Promise<T>;
+  /** False for a result that is a failure. */
+  mayCommit?(result: T): boolean | Promise<boolean>;
+  /** Absent if the call has no key. */
+  readonly recorder?: Recorder<T>;
+}
+
+/** A transaction of the app whose end the library will hear of. */
+export interface WatchedTransaction {
+  readonly enclosure: Enclosure;
+  /** False once its callback has ended, as it does if it has not waited for the call. */
+  isOpen(): boolean;
+  /** Whether a record can be written in it. `hasClaim` is false for a step's record, which needs none. */
+  canJoin(hasClaim: boolean): Promise<boolean>;
+}
+
+/** Claims are cheaper than transactions, so without a limit the queue for a connection could grow for ever. */
+const BEGIN_LIMIT = 10_000;
 
 /** How long the caller waits to learn what became of a commit whose answer was lost. */
 const DOUBT_BACKOFF = { retries: 6, interval: 20, multiplier: 2 };
@@ -32,36 +56,48 @@ const JOIN_LIMIT = 2000;
 class Rollback extends Error {}
 
 /** One for all instances, since each storage slows every promise down for as long as the process lives. */
-const runningByOwner = new AsyncLocalStorage<Map<AppTransactor, { tx: unknown }>>();
+const runningByOwner = new AsyncLocalStorage<Map<Transactions, { tx: unknown }>>();
 
 /** Opens and joins the app's transactions, and has the record written in them. */
-export class AppTransactor implements Transactor {
+export class Transactions {
   private readonly ambient = new AmbientTransactions();
+  /** The store, if it can join a transaction. */
+  private readonly joining?: TransactionalStore;
 
   constructor(
     private readonly store: IdempotencyStore,
     private readonly options: TransactionOptions = {},
-  ) {}
+  ) {
+    if (isTransactional(store)) this.joining = store;
+  }
 
+  /** Whether `current` could ever find a transaction. */
   get mayFindTransactions(): boolean {
     return this.options.current !== undefined || this.ambient.isInUse;
   }
 
+  /** Looks among the app's providers for libraries that open transactions. */
   findLibraries(providers: unknown[]): void {
     this.ambient.findAmong(providers);
   }
 
+  /** The transaction that the caller is already in, if any. With `isDeclaredOnly`, only by the `current` option. */
   current(context: unknown, isDeclaredOnly = false): unknown {
     // `isActive && tx` gives false.
     const declared = this.options.current?.(context as CallContext | undefined) || undefined;
     return isDeclaredOnly ? declared : (declared ?? this.ambient.open()[0]);
   }
 
+  /** The transaction of the protected work from which this call is made, if any. */
   enclosing(): unknown {
     return runningByOwner.getStore()?.get(this)?.tx;
   }
 
-  watched(tx: unknown): WatchedTransaction | undefined {
+  isWatched(tx: unknown): boolean {
+    return scopeOf(tx) !== undefined;
+  }
+
+  watch(tx: unknown): WatchedTransaction | undefined {
     const scope = scopeOf(tx);
     if (!scope) return undefined;
     // Unless the app has said which one counts, the work may write in any that is open.
@@ -78,26 +114,25 @@ export class AppTransactor implements Transactor {
     };
   }
 
-  transact<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
-    return tx === undefined ? this.open(work) : this.join(tx, work);
+  /** Runs work and records it in `tx`, which its caller commits. With no `tx`, it opens one and commits it. */
+  run<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
+    return tx === undefined ? this.runInOwnTransaction(work) : this.join(tx, work);
   }
 
   private async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
-    const { store } = this;
-    if (!isTransactional(store)) return false;
-    const answer = store.canJoin?.(tx, hasClaim).catch(() => false);
-    return !answer || ((await settlesWithin(answer, JOIN_LIMIT)) && answer);
+    const answer = this.joining?.canJoin(tx, hasClaim).catch(() => false);
+    return answer !== undefined && (await settlesWithin(answer, JOIN_LIMIT)) && answer;
   }
 
   private async join<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     if (work.recorder) await this.verify(tx);
     const result = await this.runIn(tx, work);
     const { recorder } = work;
-    if (recorder && !(await work.isFailure?.(result))) await record(tx, result, recorder);
+    if (recorder && ((await work.mayCommit?.(result)) ?? true)) await record(tx, result, recorder);
     return result;
   }
 
-  private async open<T>(work: TransactionalWork<T>): Promise<T> {
+  private async runInOwnTransaction<T>(work: TransactionalWork<T>): Promise<T> {
     const { recorder } = work;
     // Kept here, since the app's `run` may drop the result, swallow the error or try twice.
     let last = undefined as { result: T; isFailure: boolean } | { error: unknown } | undefined;
@@ -105,7 +140,7 @@ export class AppTransactor implements Transactor {
       last = undefined;
       try {
         const result = await this.runUntilLost(tx, work);
-        const isFailure = (await work.isFailure?.(result)) ?? false;
+        const isFailure = (await work.mayCommit?.(result)) === false;
         if (!isFailure) await (recorder ? record(tx, result, recorder) : probe(tx));
         last = { result, isFailure };
       } catch (error) {
@@ -117,12 +152,11 @@ export class AppTransactor implements Transactor {
     };
 
     try {
-      const begin = (inside: Body): PromiseLike<unknown> => this.begin(inside, recorder?.signal);
-      await (recorder ? beginInTime(begin, body, recorder.retryAfter) : begin(body));
+      await (recorder ? this.beginInTime(body, recorder) : this.begin(body));
     } catch (error) {
       if (last && 'result' in last) {
         // If the commit failed or its answer was lost, the row says whether it happened.
-        if (last.isFailure || (recorder && (await finalFate(recorder)) === 'committed')) {
+        if (last.isFailure || (recorder && (await awaitCommitStatus(recorder)) === 'committed')) {
           return last.result;
         }
       }
@@ -131,7 +165,7 @@ export class AppTransactor implements Transactor {
 
     if (!last) throw misuse('transactions.run() ended before the work did. Return its promise.');
     if ('error' in last) throw last.error;
-    if (!last.isFailure && (await recorder?.fate()) === 'rolled back') {
+    if (!last.isFailure && (await recorder?.commitStatus()) === 'rolled back') {
       throw misuse(
         'transactions.run() resolved, but its transaction was rolled back. Have it reject after a rollback.',
       );
@@ -139,12 +173,31 @@ export class AppTransactor implements Transactor {
     return last.result;
   }
 
-  private begin(body: Body, signal?: AbortSignal): PromiseLike<unknown> {
-    const { options, store } = this;
+  /** Refuses a transaction that waits too long for a connection. If it begins after all, `body` is not run. */
+  private beginInTime<T>(
+    body: TransactionBody,
+    { signal, retryAfter }: Recorder<T>,
+  ): Promise<unknown> {
+    return new Promise((resolve, reject) => {
+      let refusal: Error | undefined;
+      const cancel = deadline(BEGIN_LIMIT, () => {
+        const cause = new Error(`No transaction could begin within ${BEGIN_LIMIT} ms.`);
+        reject((refusal = refuse.storeUnavailable(retryAfter, cause)));
+      });
+      const bodyInTime: TransactionBody = (tx) => {
+        cancel();
+        return refusal ? Promise.reject(refusal) : body(tx);
+      };
+      this.begin(bodyInTime, signal).finally(cancel).then(resolve, reject);
+    });
+  }
+
+  private async begin(body: TransactionBody, signal?: AbortSignal): Promise<unknown> {
+    const { options, joining: store } = this;
     if (options.run) return options.run(body);
-    if (!isTransactional(store)) {
+    if (!store) {
       throw misuse(
-        `${storeNameOf(store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
+        `${storeNameOf(this.store)} cannot open a transaction. Use a store in your database, such as PostgresStore.`,
       );
     }
     // The app's writes go through its library, so a transaction of the store's own would not hold them.
@@ -194,10 +247,10 @@ export class AppTransactor implements Transactor {
 
   /** Before the work starts, since outside a transaction its writes could not be taken back. */
   private async verify(tx: unknown): Promise<TransactionalStore> {
-    const { store } = this;
-    if (!isTransactional(store)) {
+    const store = this.joining;
+    if (!store) {
       throw misuse(
-        `This call is inside a transaction, which ${storeNameOf(store)} cannot join, so a rollback would ` +
+        `This call is inside a transaction, which ${storeNameOf(this.store)} cannot join, so a rollback would ` +
           'leave its key done. Use a store in that database, such as PostgresStore, or call it outside.',
       );
     }
@@ -212,12 +265,12 @@ async function record<T>(tx: unknown, result: T, recorder: Recorder<T>): Promise
   await recorder.write(tx, result);
 }
 
-async function finalFate<T>(recorder: Recorder<T>): Promise<CommitStatus> {
-  let fate = await recorder.fate();
+async function awaitCommitStatus<T>(recorder: Recorder<T>): Promise<CommitStatus> {
+  let status = await recorder.commitStatus();
   for (const pause of backoffDelays(DOUBT_BACKOFF)) {
-    if (fate !== 'open') break;
+    if (status !== 'open') break;
     await sleep(pause);
-    fate = await recorder.fate();
+    status = await recorder.commitStatus();
   }
-  return fate;
+  return status;
 }

@@ -1,7 +1,7 @@
 // Neither library says in time how a transaction has ended, so the methods that open one are wrapped.
-import { Enclosure, type Verdict } from '../../engine/enclosure.js';
-import { isPromise } from '../../maybe-async.js';
-import { isDoomed, isRefusedCommit } from '../commit-status.js';
+import { Enclosure, type Verdict } from '../engine/enclosure.js';
+import { isThenable } from '../callbacks.js';
+import { isDoomed, isRefusedCommit } from './commit-status.js';
 
 type Method = (this: unknown, ...args: unknown[]) => unknown;
 
@@ -115,7 +115,7 @@ function runIn(scope: Scope, callback: () => unknown): unknown {
   };
   try {
     const result = callback();
-    return isPromise(result) ? Promise.resolve(result).then(checked, threw) : returned(result);
+    return isThenable(result) ? Promise.resolve(result).then(checked, threw) : returned(result);
   } catch (error) {
     return threw(error);
   }
@@ -133,4 +133,17 @@ async function leave(scope: Scope, verdict: Verdict, outer?: Scope): Promise<voi
     enclosure.isAwaited &&
     outer?.enclosure.onEnd((last) => enclosure.end(last));
   if (!isPassedOn) await enclosure.end(verdict);
+}
+
+/** Ends once all have ended. If they disagree, part of the work may stand, so nobody knows. */
+export function allOf(enclosures: Enclosure[]): Enclosure {
+  const whole = new Enclosure();
+  const verdicts: Verdict[] = [];
+  const open = enclosures.filter((enclosure) =>
+    enclosure.onEnd(async (verdict): Promise<boolean> => {
+      if (verdicts.push(verdict) < open.length) return true;
+      return whole.end(verdicts.every((each) => each === verdict) ? verdict : 'unknown');
+    }),
+  );
+  return whole;
 }

@@ -1,0 +1,279 @@
+import { refuse } from '../errors.js';
+import type { EventHub } from '../events/event-hub.js';
+import { retry, type Sleeper } from '../time.js';
+import {
+  AttemptTransaction,
+  type TransactionRules,
+  type WrittenRecord,
+} from '../transactions/attempt-transaction.js';
+import type { Transactions } from '../transactions/transactions.js';
+import {
+  CallAttempt,
+  type Attempt,
+  type AttemptRunner,
+  type StepFunction,
+  type StepOptions,
+} from './attempt.js';
+import type { Call } from './call.js';
+import type { ClaimWriter } from './claim-writer.js';
+import type { Enclosure, Verdict } from './enclosure.js';
+import { DONE, encodeRecord, type IdempotencyRecord } from './record.js';
+import type { StoreClient } from './store-client.js';
+
+/** How often to check whether the caller's transaction has ended. A rollback frees its key within a second. */
+const COMMIT_POLLING = { retries: Infinity, interval: 10, multiplier: 2, maxInterval: 250 };
+
+/** What the engine needs to know of an entry point's work. */
+export interface ExecutionOptions extends TransactionRules {
+  /** The record of a value that is given to `completeIn`. Throws if it cannot be kept. */
+  encodeValue(value: unknown): IdempotencyRecord;
+  /** Is told what a step or `completeIn` is about to throw at the work. */
+  onAttemptError?(error: unknown): void;
+}
+
+/** What the executions of one instance share. */
+export interface ExecutionParts {
+  readonly store: StoreClient;
+  readonly events: EventHub;
+  readonly sleeper: Sleeper;
+  readonly transactions: Transactions;
+  /** By store key, the work that has ended inside a transaction or an enclosure that is still open. */
+  readonly uncommitted: Map<string, Execution>;
+  createSteps(execution: Execution): { run: AttemptRunner['runStep'] };
+}
+
+/** How the work has ended. With no record, it has failed. */
+interface WorkEnd {
+  readonly record?: IdempotencyRecord;
+  /** Of a response that is not cacheable. */
+  readonly status?: number;
+  /** Code around the work has failed, and may have rolled it back. */
+  readonly isInDoubt?: boolean;
+}
+
+/**
+ * The handle that `Engine.begin` gives to an entry point, which runs its work and then calls `complete` or
+ * `release`. Usually those go straight to the claim's writer. But a transaction, or other code around the
+ * work, can still undo work that has returned. Then the key stays claimed until that has ended.
+ */
+export class Execution implements AttemptRunner {
+  readonly kind = 'execution';
+  readonly attempt: Attempt;
+  readonly transaction: AttemptTransaction;
+  readonly stepNames = new Set<string>();
+  /** Set if the work has ended inside something that can still undo it. Resolves to whether the work stands. */
+  pendingCommit?: Promise<boolean>;
+  private pendingRecord?: IdempotencyRecord;
+  private verdict?: Verdict | 'pending';
+  private onVerdict?: () => Promise<boolean | undefined>;
+  private markedDone?: Promise<unknown>;
+  private steps?: ReturnType<ExecutionParts['createSteps']>;
+  private idleSignal?: AbortSignal;
+
+  /** With no `writer` there is no claim, as when the call has no key. The work still gets its transaction. */
+  constructor(
+    private readonly parts: ExecutionParts,
+    private readonly options: ExecutionOptions,
+    readonly call?: Call,
+    readonly writer?: ClaimWriter,
+    readonly takeover = false,
+  ) {
+    this.attempt = new CallAttempt(call, this);
+    this.transaction = new AttemptTransaction(parts, options, writer);
+  }
+
+  get isProtected(): boolean {
+    return this.writer !== undefined;
+  }
+
+  /** Records the result. Returns false if it must not be sent: another attempt owns the key, or it was rolled back. */
+  complete(record: IdempotencyRecord, { isInDoubt = false } = {}): Promise<boolean> {
+    return this.end({ record, isInDoubt });
+  }
+
+  /** Frees the key after a failure, unless a transaction has committed the work. Returns as `complete` does. */
+  release(status?: number): Promise<boolean> {
+    return this.end({ status });
+  }
+
+  // For an entry point that has more to say about its work.
+
+  /** Runs `work` in the caller's transaction or in a new one. Ask `transaction.isNeeded()` first. */
+  transact(work: () => Promise<unknown[]>): Promise<unknown[]> {
+    const run = (): Promise<unknown[]> => {
+      // The app's `transactions.run` may try again, as after a serialization failure.
+      this.stepNames.clear();
+      return work();
+    };
+    return this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
+  }
+
+  /** Makes the key wait for this code's verdict, unless its record is written in a transaction. Only the first counts. */
+  encloseIn(enclosure: Enclosure): void {
+    if (!this.writer || this.verdict) return;
+    const isOpen = enclosure.onEnd(async (verdict) => {
+      this.verdict = verdict;
+      return (await this.onVerdict?.()) ?? true;
+    });
+    if (isOpen) this.verdict = 'pending';
+  }
+
+  /** Records "done, result not kept" for work that may never end. Its real outcome replaces that. */
+  async markDone(): Promise<void> {
+    const isAlone = (await this.transaction.finalStatus()) === 'none';
+    if (!isAlone || (this.verdict ?? 'stands') !== 'stands') return;
+    await (this.markedDone ??= this.writer?.complete(DONE));
+  }
+
+  /** Lets the lease lapse, so that the key becomes abandoned unless the work ends first. */
+  stopRenewing(): void {
+    this.writer?.stop();
+  }
+
+  /** Writes a better record over the work's own, once that stands. It never rejects. */
+  async replaceResult(record: IdempotencyRecord): Promise<void> {
+    if (await (this.pendingCommit ?? true)) await this.writer?.replace(record);
+  }
+
+  /** Whether a transaction that the library follows has rolled the work back. */
+  async isUndone(): Promise<boolean> {
+    if (!this.transaction.written) return this.verdict === 'undone';
+    return (await this.transaction.commitStatus()) === 'rolled back';
+  }
+
+  /** For a duplicate inside the same transaction, as in a batch, which would wait for a commit that waits for it. */
+  async shareUncommitted(duplicate: Call, tx: unknown): Promise<IdempotencyRecord | undefined> {
+    const call = this.call as Call;
+    const isSame = this.parts.transactions.isWatched(this.tx)
+      ? tx === this.tx
+      : call.enclosure && duplicate.enclosure === call.enclosure;
+    if (!isSame || !this.pendingRecord) return undefined;
+    const difference = duplicate.context?.differenceFrom(call.context?.kept());
+    if (difference) throw refuse.reused(difference);
+    return (await this.isUndone()) ? undefined : this.parts.store.fit(call, this.pendingRecord);
+  }
+
+  // For the attempt.
+
+  get signal(): AbortSignal {
+    return this.writer?.lease.signal ?? (this.idleSignal ??= new AbortController().signal);
+  }
+
+  get tx(): unknown {
+    return this.transaction.tx;
+  }
+
+  runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T> {
+    this.steps ??= this.parts.createSteps(this);
+    return this.reportingErrors(this.steps.run(name, fn, options));
+  }
+
+  async completeIn(tx: unknown, value: unknown): Promise<void> {
+    if (!this.writer) return;
+    await this.reportingErrors(this.transaction.completeIn(tx, this.options.encodeValue(value)));
+  }
+
+  private reportingErrors<T>(pending: Promise<T>): Promise<T> {
+    pending.catch((error: unknown) => this.options.onAttemptError?.(error));
+    return pending;
+  }
+
+  private async end(ending: WorkEnd): Promise<boolean> {
+    const { writer, transaction } = this;
+    if (!writer) return true;
+    if (transaction.isInvolved) {
+      // A handler has sent its own response while it still runs in a transaction.
+      if (transaction.running && !(await transaction.waitForOwnCommit())) {
+        void Promise.resolve(transaction.running).then(() => this.end(ending));
+        return !transaction.isOwn;
+      }
+      await transaction.finalStatus();
+    }
+    if (this.isDecided(ending)) return this.settle(writer, ending);
+    this.settleLater(writer, ending);
+    return true;
+  }
+
+  private isDecided({ record }: WorkEnd): boolean {
+    const { stage } = this.transaction;
+    return stage === 'none' ? !record || this.verdict !== 'pending' : stage !== 'open';
+  }
+
+  /** An enclosure says when it has ended. A caller's transaction may not, so the store is asked too. */
+  private settleLater(writer: ClaimWriter, ending: WorkEnd): void {
+    const { transaction, parts } = this;
+    const { storeKey, policy } = writer.call;
+    let end!: (stands: boolean) => void;
+    this.pendingCommit = new Promise((resolve) => (end = resolve));
+    this.pendingRecord = ending.record;
+    parts.uncommitted.set(storeKey, this);
+    void this.pendingCommit.then(() => {
+      if (parts.uncommitted.get(storeKey) === this) parts.uncommitted.delete(storeKey);
+    });
+
+    const settle = async (): Promise<boolean> => {
+      const isOurs = await this.settle(writer, ending);
+      // The entry point has ended by now, and cannot report this refusal.
+      if (!isOurs)
+        parts.events.emit(writer.call, { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' });
+      end(
+        transaction.stage === 'none'
+          ? this.verdict === 'stands'
+          : transaction.stage === 'committed',
+      );
+      return isOurs;
+    };
+    let settling: Promise<boolean> | undefined;
+    const settleIfDecided = async (): Promise<boolean | undefined> => {
+      await transaction.commitStatus();
+      return this.isDecided(ending) ? (settling ??= settle()) : undefined;
+    };
+    this.onVerdict = settleIfDecided;
+    if (transaction.stage !== 'open') return;
+    const poll = async (): Promise<boolean> => (await settleIfDecided()) !== undefined;
+    void retry(parts.sleeper, policy.maxRunTime, poll, COMMIT_POLLING).then(() => {
+      if (settling) return;
+      writer.stop();
+      end(false);
+    });
+  }
+
+  /** Once a transaction has a say, the database decides what the key holds, and not the handler. */
+  private async settle(
+    writer: ClaimWriter,
+    { record, status, isInDoubt }: WorkEnd,
+  ): Promise<boolean> {
+    const { stage, written, isOwn } = this.transaction;
+    if (stage === 'committed' && written) {
+      const isBetter = record && improvesOn(written, this.parts.store.fit(writer.call, record));
+      if (isBetter) await writer.complete(record);
+      else writer.noteCommitted(written.record);
+      return true;
+    }
+    if (!record) {
+      await writer.release(status);
+      return true;
+    }
+
+    const verdict =
+      stage === 'none' ? (this.verdict ?? (isInDoubt ? 'unknown' : 'stands')) : 'undone';
+    // Work that was rolled back is never recorded as a success. Its failure, such as a 409 "sold out", still is.
+    const isOurFailure = isFailure(record) && (stage === 'none' || stage === 'rolled back');
+    if (verdict === 'stands' || isOurFailure) return writer.complete(record);
+    await (verdict === 'unknown' ? writer.abandon() : writer.release(status));
+    // The caller knows of a rollback of its own. Of ours, only a refusal would tell it.
+    return !(stage === 'refused' || (stage === 'rolled back' && isOwn));
+  }
+}
+
+function isFailure(record: IdempotencyRecord): boolean {
+  return record.kind !== 'done' && (record.threw === true || (record.head?.status ?? 0) >= 400);
+}
+
+/** What a transaction has committed gives way only to the real response, or to the work's own final value. */
+function improvesOn(written: WrittenRecord, record: IdempotencyRecord): boolean {
+  // After `completeIn`, an error response is a later failure, and the retry wants the committed value.
+  if (record.kind === 'response') return !record.threw && !(written.byHand && isFailure(record));
+  if (record.kind === 'done' || record.head) return false;
+  return !encodeRecord(record).equals(encodeRecord(written.record));
+}

@@ -1,0 +1,232 @@
+import type { Encryption } from '../codecs/encryption.js';
+import { isRefusal, misuse, refuse } from '../errors.js';
+import type { EventHub } from '../events/event-hub.js';
+import type { FailedOperation } from '../events/events.js';
+import { subKeyOf } from '../identity/store-key.js';
+import type { Call } from './call.js';
+import {
+  decodeRecord,
+  DONE,
+  encodeRecord,
+  type IdempotencyRecord,
+  type StoredRecord,
+} from './record.js';
+import {
+  requireTransactional,
+  storeNameOf,
+  type Claim,
+  type ClaimResult,
+  type CommitStatus,
+  type IdempotencyStore,
+  type KeyState,
+  type StoreEntry,
+} from './store.js';
+import { StoreHealth } from './store-health.js';
+import { StoreLimiter, type Lane } from './store-limiter.js';
+
+type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
+
+/**
+ * The library's one way to the store. It sends each call through the limiter, turns records into bytes
+ * and back, and reports a failure before it throws it as `IDEMPOTENCY_STORE_UNAVAILABLE`.
+ */
+export class StoreClient {
+  readonly health = new StoreHealth();
+  private readonly limiter: StoreLimiter;
+
+  constructor(
+    private readonly store: IdempotencyStore,
+    timeout: number,
+    private readonly events: EventHub,
+    private readonly encryption?: Encryption,
+  ) {
+    this.limiter = new StoreLimiter(timeout, this.health);
+  }
+
+  claim(call: Call, claim: Claim, lane = usualLane(call)): Promise<ClaimResult> {
+    return this.send(call, 'claim', lane, () => this.store.claim(call.storeKey, claim));
+  }
+
+  async renew(call: Call, claim: Claim, lane: Lane = 'renewal'): Promise<boolean> {
+    const { store, limiter } = this;
+    try {
+      return await this.send(call, 'renew', lane, () => store.renew(call.storeKey, claim));
+    } catch (error) {
+      // A rejected renewal alone is no outage, but it may be the only sign of one. A read will tell.
+      if (!this.health.isFailing) {
+        limiter
+          .run({ lane: 'retry', key: call.storeKey, send: () => store.get(call.storeKey) })
+          .catch(() => undefined);
+      }
+      throw error;
+    }
+  }
+
+  complete(
+    call: Call,
+    claim: Claim,
+    record: IdempotencyRecord,
+    lane: Lane = 'running',
+  ): Promise<boolean> {
+    // Encoded only when it is sent, so that a result which waits is not in memory twice.
+    const complete = (): Promise<boolean> =>
+      this.store.complete(call.storeKey, claim, this.encode(call, record));
+    const bytes = record.kind === 'done' ? 0 : record.body.length;
+    return this.send(call, 'complete', lane, complete, bytes);
+  }
+
+  release(call: Call, claim: Claim, lane: Lane): Promise<void> {
+    return this.send(call, 'release', lane, () => this.store.release(call.storeKey, claim));
+  }
+
+  async abandon(call: Call, claim: Claim): Promise<void> {
+    const { store } = this;
+    const abandon = (): Promise<unknown> =>
+      store.abandon?.(call.storeKey, claim) ?? store.renew(call.storeKey, { ...claim, lease: 1 });
+    await this.send(call, 'release', 'running', abandon);
+  }
+
+  get(call: Call, lane = usualLane(call)): Promise<StoreEntry | undefined> {
+    return this.send(call, 'get', lane, () => this.store.get(call.storeKey));
+  }
+
+  /** Undefined too if the store cannot tell. */
+  async timeLeft(call: Call): Promise<number | undefined> {
+    const timeLeft = this.store.timeLeft?.bind(this.store);
+    return timeLeft && this.send(call, 'get', 'running', () => timeLeft(call.storeKey));
+  }
+
+  delete(call: Call): Promise<boolean> {
+    return this.send(call, 'delete', usualLane(call), () => this.store.delete(call.storeKey));
+  }
+
+  /** Throws at once on a store that cannot, so that nothing is removed before the refusal. */
+  prepareDeleteIf(call: Call, state: KeyState): () => Promise<boolean> {
+    const deleteIf = this.store.deleteIf?.bind(this.store);
+    if (deleteIf) {
+      return () => this.send(call, 'delete', 'running', () => deleteIf(call.storeKey, state));
+    }
+    throw misuse(
+      `ifState: '${state}' needs a store with deleteIf(), and ${storeNameOf(this.store)} has none.`,
+    );
+  }
+
+  /** Removes a key that is this claim's. A store with no `deleteIf` checks no token, so `renew` first. */
+  deleteOwn(call: Call, claim: Claim, state: KeyState): Promise<boolean> {
+    const { store } = this;
+    const remove = (): Promise<boolean> =>
+      store.deleteIf?.(call.storeKey, state, claim.token) ?? store.delete(call.storeKey);
+    return this.send(call, 'delete', 'running', remove);
+  }
+
+  // A write in the app's transaction skips the limiter: it is on the app's connection, under the app's limits.
+
+  completeIn(tx: unknown, call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
+    const store = requireTransactional(this.store, 'completeIn()');
+    return store.completeIn(tx, call.storeKey, claim, this.encode(call, record));
+  }
+
+  /** Throws at once on a store that cannot, so that a transactional step is refused before it has an effect. */
+  prepareInsertIn(
+    call: Call,
+    claim: Claim,
+  ): (tx: unknown, record: IdempotencyRecord) => Promise<boolean> {
+    const store = requireTransactional(this.store, 'A transactional step');
+    return (tx, record) => store.insertIn(tx, call.storeKey, claim, this.encode(call, record));
+  }
+
+  commitStatus(call: Call, claim: Claim): Promise<CommitStatus> {
+    const store = requireTransactional(this.store, 'completeIn()');
+    return this.send(call, 'get', 'running', () => store.commitStatus(call.storeKey, claim));
+  }
+
+  /**
+   * Moves a call to the first of its former keys that holds its record or its first step. Resolves to false,
+   * and leaves it undecided, while one is running: only its record will say whose that key is.
+   */
+  async locate(call: Call): Promise<boolean> {
+    const { formerKeys = [] } = call;
+    const keys = formerKeys.flatMap((key) => [key, subKeyOf(key, 'slot', '0')]);
+    const read = (): Promise<(StoreEntry | undefined)[]> =>
+      Promise.all(keys.map((key) => this.store.get(key)));
+    const entries = keys.length > 0 ? await this.send(call, 'get', 'new', read) : [];
+    const owns = entries.map((entry, at) => {
+      if (entry?.state !== 'completed') return undefined;
+      const { context } = this.decode({ ...call, storeKey: keys[at] as string }, entry);
+      return call.context?.matches(context) ?? true;
+    });
+    // A claim has no context, so it counts unless a record says that the key is another's.
+    const index = formerKeys.findIndex((_, at) => {
+      const [result, step] = owns.slice(2 * at);
+      return step === true || (result ?? step ?? Boolean(entries[2 * at] ?? entries[2 * at + 1]));
+    });
+    if (entries[2 * index]?.state === 'running') return false;
+    call.storeKey = formerKeys[index] ?? call.storeKey;
+    call.formerKeys = undefined;
+    return true;
+  }
+
+  /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
+  fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
+    if (record.kind === 'done') return record;
+    if (record.body.length > call.policy.maxResponseSize) return DONE;
+    const limit = this.store.maxRecordSize;
+    return limit !== undefined && this.encode(call, record).length > limit ? DONE : record;
+  }
+
+  /** Throws `IDEMPOTENCY_KEY_REUSED` unless `call` is a retry of the entry's. Gives its record, if it has one yet. */
+  readForRetry(call: Call, entry: StoreEntry): IdempotencyRecord | undefined {
+    const isSame = entry.fingerprint === call.fingerprint || call.accepts?.(entry.fingerprint);
+    // A record that `resolve` gave to an absent key has no fingerprint, and may be for any request.
+    const mayBeForAny = entry.state === 'completed' && entry.fingerprint === '';
+    if (!isSame && !mayBeForAny) throw refuse.reused();
+    if (entry.state !== 'completed') return undefined;
+
+    const { record, context } = this.decode(call, entry);
+    if (!isSame && (record.kind === 'done' || !record.anyRequest)) throw refuse.reused();
+    const difference = call.context?.differenceFrom(context);
+    if (difference) throw refuse.reused(difference);
+    return record;
+  }
+
+  decode(call: Call, { record, fingerprint }: CompletedEntry): StoredRecord {
+    try {
+      return decodeRecord(this.encryption?.open(record, binding(call, fingerprint)) ?? record);
+    } catch (error) {
+      throw this.report(call, 'decode', error);
+    }
+  }
+
+  private encode(call: Call, record: IdempotencyRecord): Buffer {
+    const bytes = encodeRecord(record, call.context?.kept());
+    return this.encryption?.seal(bytes, binding(call, call.fingerprint)) ?? bytes;
+  }
+
+  private send<T>(
+    call: Call,
+    operation: FailedOperation,
+    lane: Lane,
+    send: () => Promise<T>,
+    resultBytes?: number,
+  ): Promise<T> {
+    return this.limiter
+      .run({ lane, key: call.storeKey, resultBytes, send })
+      .catch((error: unknown) => {
+        throw this.report(call, operation, error);
+      });
+  }
+
+  private report(call: Call, operation: FailedOperation, error: unknown): Error {
+    if (!call.isQuiet) this.events.error(call, operation, error);
+    return isRefusal(error) ? error : refuse.storeUnavailable(call.policy.retryAfter, error);
+  }
+}
+
+function usualLane({ isStep }: Call): Lane {
+  return isStep ? 'running' : 'new';
+}
+
+/** What an encrypted record is tied to, so that it cannot be moved to another key or request. */
+function binding({ storeKey }: Call, fingerprint: string): string {
+  return `${storeKey} ${fingerprint}`;
+}
