@@ -227,7 +227,8 @@ export class ClaimWriter implements OpenClaim {
       if (last && this.isSettled) return last;
       const sentAt = performance.now();
       if (isResult(this.wanted) && !this.mayKeep(this.wanted)) this.wanted = 'done';
-      if (this.lateWrite?.state === 'unanswered' && !(await this.isStoreAnswering())) return 'failed';
+      if (this.lateWrite?.state === 'unanswered' && !(await this.isStoreAnswering()))
+        return 'failed';
       const { version } = this;
       const result = await this.write().catch((): TryResult => 'failed');
       if (result === 'contested' || result === 'lost') this.lease.lose();
@@ -241,7 +242,10 @@ export class ClaimWriter implements OpenClaim {
 
   /** A write that has timed out may still be queued in the driver. A store that answers this has dealt with it, or lost it. */
   private isStoreAnswering(): Promise<boolean> {
-    return this.parts.store.renew(this.call, this.claim, this.lane).then(() => true, () => false);
+    return this.parts.store.renew(this.call, this.claim, this.lane).then(
+      () => true,
+      () => false,
+    );
   }
 
   private settle(): void {

@@ -153,7 +153,9 @@ export class StoreLimiter {
   /** The lanes share the width. Each always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
     const { running, retry, new: fresh } = this.lines;
-    return line.inFlight < NARROWEST || running.inFlight + retry.inFlight + fresh.inFlight < this.width;
+    return (
+      line.inFlight < NARROWEST || running.inFlight + retry.inFlight + fresh.inFlight < this.width
+    );
   }
 
   /** Aims at answers that take half of the timeout, and lets them take three quarters. */
