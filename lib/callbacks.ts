@@ -10,12 +10,12 @@ export function callOption(option: string, owner: string, callback: () => unknow
   try {
     result = callback();
   } catch (thrown) {
-    throw blame(option, owner, thrown);
+    throw wrapOptionError(option, owner, thrown);
   }
   if (!isThenable(result)) return result;
   return Promise.resolve(result).catch((thrown: unknown) => {
-    const error = blame(option, owner, thrown);
-    if (!isSlip(thrown)) failedLookups.add(error);
+    const error = wrapOptionError(option, owner, thrown);
+    if (!isProgrammingError(thrown)) failedLookups.add(error);
     throw error;
   });
 }
@@ -25,14 +25,14 @@ export function isFailedLookup(error: unknown): boolean {
   return failedLookups.has(error as object);
 }
 
-/** It has read a field that its input lacks, and would again. The TypeError of a failed `fetch` has a cause. */
-function isSlip(thrown: unknown): boolean {
+/** The callback has read a field that its input lacks, and would do so again. The TypeError of a failed `fetch` has a cause. */
+function isProgrammingError(thrown: unknown): boolean {
   const { name, cause } = Object(thrown) as Partial<Error>;
   return name === 'TypeError' && cause === undefined;
 }
 
-/** An error with a class or fields of its own, such as an HttpException, is an answer that the app has chosen. */
-function blame(option: string, owner: string, thrown: unknown): Error {
+/** Names the option in a bare error. One with a class or fields of its own, such as an HttpException, was thrown on purpose. */
+function wrapOptionError(option: string, owner: string, thrown: unknown): Error {
   const isObject = typeof thrown === 'object' && thrown !== null;
   const isBare =
     !isObject ||

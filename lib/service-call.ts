@@ -43,19 +43,6 @@ export async function buildServiceCall(
   });
 }
 
-/** The call of `createTestAttempt`, which cannot wait for a promise. It has no tenant, scope or fingerprint. */
-export function buildTestCall(
-  givenKey: string,
-  settings: Settings,
-  options: LookupOptions = {},
-  _log?: CallRules['log'],
-): Call {
-  const key = readKey(givenKey, settings);
-  const origin = serviceOrigin(options);
-  const storeKey = buildStoreKey({ key }, origin.process);
-  return { key: key.text, storeKey, fingerprint: '', policy: settings, origin };
-}
-
 export function serviceOrigin({ process = 'default' }: Pick<LookupOptions, 'process'>): Origin {
   return { source: 'service', process };
 }

@@ -15,10 +15,6 @@ export async function ping(engine: Engine, policy: Policy): Promise<void> {
     origin: { source: 'service', process: 'ping' },
   };
   const writer = engine.createWriter(call);
-  try {
-    await writer.acquire(false, 'running');
-    void writer.discard();
-  } finally {
-    writer.stop();
-  }
+  await writer.acquire(false, 'running');
+  void writer.discard();
 }

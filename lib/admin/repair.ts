@@ -129,7 +129,7 @@ export class Repair {
   /** Claims an abandoned key if `claim` may take over, and otherwise an absent one. */
   private async whileHolding(held: Call, claim: Claim, act: Act): Promise<boolean> {
     const writer = this.engine.createWriter(held, claim);
-    const found = await writer.acquire(claim.mayTakeOver, 'running').finally(() => writer.stop());
+    const found = await writer.acquire(claim.mayTakeOver, 'running');
     if (found.state !== 'acquired') return false;
 
     let hasEnded = false;

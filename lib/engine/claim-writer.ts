@@ -2,9 +2,8 @@ import { codeOf } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import { retry, type Sleeper } from '../time.js';
 import type { Call } from './call.js';
-import { Lease } from './lease.js';
 import { DONE, DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
-import type { OpenClaim, Shutdown } from './shutdown.js';
+import type { Shutdown } from './shutdown.js';
 import { newClaim, type Claim, type ClaimResult } from './store.js';
 import type { StoreClient } from './store-client.js';
 import { NotSent, StoreTimeout, type Lane } from './store-limiter.js';
@@ -16,7 +15,7 @@ type Wanted = IdempotencyRecord | 'done' | 'released' | 'abandoned';
  * How one try has ended. `failed`: the store did not take the write, or did not say so. `contested`: another
  * attempt has the key, and may yet fail. `lost`: the key is another's for good.
  */
-type TryResult = 'stored' | 'failed' | 'contested' | 'lost';
+export type TryResult = 'stored' | 'failed' | 'contested' | 'lost';
 
 /** A write that has timed out. The store may still carry it out, and answer. */
 interface LateWrite {
@@ -31,7 +30,7 @@ const MAX_REJECTIONS = 10;
 const MAX_BACKLOG_BYTES = 64 * 1024 * 1024;
 /** About what is kept beside the body of a result, so that many small ones count too. */
 const OVERHEAD = 1024;
-/** Past this many, a claim that only may have reached the store is left to lapse. */
+/** Past this many, a claim that only may have reached the store is left to lapse, unless its answer comes. */
 const MAX_DISCARDED = 1000;
 /** How long shutdown waits for the answer to a claim that has timed out. */
 const LATE_CLAIM_WAIT = 5000;
@@ -42,8 +41,8 @@ export interface WriterParts {
   readonly events: EventHub;
   readonly sleeper: Sleeper;
   readonly shutdown: Shutdown;
-  /** What waits for the store, so that an outage cannot use up the memory. */
-  readonly backlog: { bytes: number; readonly discarded: Set<object> };
+  /** The size of the results that are kept for another try, so that an outage cannot use up the memory. */
+  readonly backlog: { bytes: number };
 }
 
 /**
@@ -53,158 +52,86 @@ export interface WriterParts {
  * 2. If a write that had timed out lands after all, and is no longer the wanted one, it sends the wanted one again.
  * 3. If the store takes small writes but not the result, it marks the key as done, so that the work is not run again.
  */
-export class ClaimWriter implements OpenClaim {
-  /** Set by `startWork`. It is renewed until the key holds what is wanted. */
-  lease!: Lease;
+export class ClaimWriter {
+  /** Hears of each try, and is stopped when there will be no more. */
+  listener?: { onTry(result: TryResult, sentAt: number): void; stop(): void };
+  /** Whether the key is known to hold a result, and not just a "done" mark. */
+  hasStoredResult = false;
   private wanted?: Wanted;
   /** Counts up whenever `wanted` must be sent anew. A write that was sent before then proves nothing. */
   private version = 0;
-  private settledVersion = 0;
+  private isSettled = false;
+  private isRetrying = false;
   private lastTry?: Promise<TryResult>;
   private lateWrite?: LateWrite;
-  private isRetrying = false;
   private hasSentRecord = false;
-  /** How many "done" marks the store has taken. */
+  /** How often the store has taken a mark in the place of the result. */
   private marks = 0;
-  /** Whether the key is known to hold a result, and not just a mark. */
-  private isKept = false;
   private reservedBytes = 0;
-  private startedAt = 0;
-  private isCompletionReported = false;
 
   constructor(
     private readonly parts: WriterParts,
     public call: Call,
     readonly claim: Claim = newClaim(call),
-  ) {
-    parts.shutdown.waitFor(this);
+  ) {}
+
+  get isMarkedDone(): boolean {
+    return this.marks > 0;
   }
 
-  /** Asks for the key. If it is won, call `startWork` or `discard`, and otherwise `stop`. */
+  /** Asks for the key. A claim that fails may still have reached the store, so it is discarded. */
   async acquire(mayTakeOver = false, lane?: Lane): Promise<ClaimResult> {
     try {
       return await this.sendClaim(mayTakeOver, lane);
     } catch (error) {
       const isUnsent = (error as Error).cause instanceof NotSent;
       const mayHaveLanded = codeOf(error) === 'IDEMPOTENCY_STORE_UNAVAILABLE' && !isUnsent;
-      // Past the limit, it is released only if a late answer comes.
-      this.wanted = 'released';
-      this.call = { ...this.call, isQuiet: true };
-      if (mayHaveLanded && this.parts.backlog.discarded.size < MAX_DISCARDED) void this.discard();
+      if (mayHaveLanded && this.parts.shutdown.discarded.size < MAX_DISCARDED) void this.discard();
       throw error;
     }
-  }
-
-  /** `since` is when the store was asked for the key. */
-  startWork(since: number): void {
-    const { store, events, shutdown } = this.parts;
-    this.startedAt = since;
-    shutdown.add(this, this.call);
-    this.lease = new Lease(this.call, events, {
-      since,
-      renew: () => store.renew(this.call, this.claim),
-      onOverdue: () => this.stop(),
-    });
   }
 
   /** Releases a claim whose work nobody is going to run. Left alone, it would look like a dead attempt. */
   async discard(): Promise<void> {
     this.call = { ...this.call, isQuiet: true };
-    await this.set('released');
+    this.parts.shutdown.discarded.add(this);
+    await this.drive('released');
   }
 
-  /**
-   * Resolves after the first try, to whether the caller may get this result. A key has one answer, so that
-   * is false if another attempt may have the key by now. A write that has failed goes on in the background.
-   */
-  async complete(record: IdempotencyRecord): Promise<boolean> {
-    this.isCompletionReported = false;
-    const result = await this.set(this.parts.store.fit(this.call, record));
-    if (result !== 'failed') return result === 'stored';
-    // While the lease holds, nobody else has the key, and the write has time to land.
-    if (this.marks > 0 || this.lease.state === 'held') return true;
-    // A retry during the outage would run unprotected, which is worse than an answer that is not recorded.
-    return this.lease.state === 'lapsed' && this.call.policy.onStoreError === 'proceed';
+  /** Says how the work has ended. Resolves after the first try. Shutdown waits for the rest. */
+  set(wanted: Wanted): Promise<TryResult> {
+    // Again, since shutdown may have given up on slow work, and must not give up on its result.
+    this.parts.shutdown.waitFor(this);
+    return this.drive(wanted);
   }
 
-  /** A transaction has stored the record. */
-  noteCommitted(record: IdempotencyRecord): void {
-    this.wanted = record;
-    this.isKept = record.kind !== 'done';
-    this.reportCompletion(performance.now());
-    this.stop();
-  }
+  /** Waits for the try before it, and never rejects. */
+  tryOnce(): Promise<TryResult> {
+    const attempt = async (last?: TryResult): Promise<TryResult> => {
+      if (last && this.isSettled) return last;
+      const sentAt = performance.now();
+      if (isResult(this.wanted) && !this.mayKeep(this.wanted)) this.wanted = 'done';
+      const isQueued = this.lateWrite?.state === 'unanswered';
+      if (isQueued && !(await this.isStoreAnswering())) return 'failed';
 
-  /** Writes a better record over the one that the work has ended with. */
-  async replace(record: IdempotencyRecord): Promise<void> {
-    const fits = this.parts.store.fit(this.call, record) === record;
-    if (fits && this.isCompleting) await this.set(record);
-  }
-
-  /** Frees the key. `status` is that of a response which is not cacheable. */
-  async release(status?: number): Promise<void> {
-    const sentAt = performance.now();
-    this.lease.stop();
-    await this.set('released');
-    const detail =
-      status === undefined ? { type: 'release' as const } : { type: 'skip' as const, status };
-    this.parts.events.emit(this.call, { ...detail, ...this.timing(sentAt) });
-  }
-
-  /** Makes the key abandoned, unless it has been marked as done. */
-  async abandon(): Promise<void> {
-    if (this.isCompleting) return;
-    this.lease.stop();
-    await this.set('abandoned');
-    this.parts.events.emit(this.call, { type: 'lease-lost' });
-  }
-
-  /** `resolve` completes a key and records no step, so only this check stops an attempt that wakes up after it. */
-  async isCompletedElsewhere(): Promise<boolean> {
-    const { store } = this.parts;
-    const { state } = this.lease;
-    if (state !== 'lost' && (this.wanted ? this.isCompleting : state === 'held')) return false;
-    if ((await store.get(this.call, 'running'))?.state !== 'completed') return false;
-    // It may be this attempt's own `completeIn`. On a completed key, a renewal only says whose it is.
-    return state === 'lost' || !(await store.renew(this.call, this.claim));
-  }
-
-  async flush(): Promise<void> {
-    if (this.parts.backlog.discarded.has(this)) await this.tryOnce();
-  }
-
-  /** Stops renewing, so that an unfinished claim lapses. Shutdown no longer waits for it. */
-  stop(): void {
-    const { shutdown, backlog } = this.parts;
-    (this.lease as Lease | undefined)?.stop();
-    shutdown.stopWaitingFor(this);
-    if (!backlog.discarded.has(this)) shutdown.remove(this);
-  }
-
-  private get isCompleting(): boolean {
-    return typeof this.wanted === 'object' || this.wanted === 'done';
+      const { version } = this;
+      const result = await this.write(this.wanted as Wanted).catch((): TryResult => 'failed');
+      if (version !== this.version) return result;
+      this.listener?.onTry(result, sentAt);
+      if (result === 'stored' || result === 'lost') this.settle();
+      return result;
+    };
+    return (this.lastTry = this.lastTry?.then(attempt) ?? attempt());
   }
 
   private get lane(): Lane {
     return this.isRetrying || this.call.isQuiet ? 'retry' : 'running';
   }
 
-  private get isSettled(): boolean {
-    return this.settledVersion === this.version;
-  }
-
-  private async set(wanted: Wanted): Promise<TryResult> {
-    const { shutdown, backlog } = this.parts;
+  private async drive(wanted: Wanted): Promise<TryResult> {
     this.wanted = wanted;
     this.version++;
-    if (this.call.isQuiet) {
-      backlog.discarded.add(this);
-      shutdown.add(this);
-      shutdown.stopWaitingFor(this);
-    } else {
-      // Shutdown may have given up on slow work, and must not give up on its result.
-      shutdown.waitFor(this);
-    }
+    this.isSettled = false;
     const result = await this.tryOnce();
     if (!this.isSettled && !this.isRetrying) void this.keepTrying();
     return result;
@@ -221,25 +148,6 @@ export class ClaimWriter implements OpenClaim {
     if (!this.isSettled) this.settle();
   }
 
-  /** Waits for the try before it, and never rejects. */
-  private tryOnce(): Promise<TryResult> {
-    const attempt = async (last?: TryResult): Promise<TryResult> => {
-      if (last && this.isSettled) return last;
-      const sentAt = performance.now();
-      if (isResult(this.wanted) && !this.mayKeep(this.wanted)) this.wanted = 'done';
-      if (this.lateWrite?.state === 'unanswered' && !(await this.isStoreAnswering()))
-        return 'failed';
-      const { version } = this;
-      const result = await this.write().catch((): TryResult => 'failed');
-      if (result === 'contested' || result === 'lost') this.lease.lose();
-      if (version !== this.version) return result;
-      if (result === 'stored' && this.isCompleting) this.reportCompletion(sentAt);
-      if (result === 'stored' || result === 'lost') this.settle();
-      return result;
-    };
-    return (this.lastTry = this.lastTry?.then(attempt) ?? attempt());
-  }
-
   /** A write that has timed out may still be queued in the driver. A store that answers this has dealt with it, or lost it. */
   private isStoreAnswering(): Promise<boolean> {
     return this.parts.store.renew(this.call, this.claim, this.lane).then(
@@ -249,17 +157,16 @@ export class ClaimWriter implements OpenClaim {
   }
 
   private settle(): void {
-    const { backlog } = this.parts;
-    this.settledVersion = this.version;
+    const { backlog, shutdown } = this.parts;
+    this.isSettled = true;
     backlog.bytes -= this.reservedBytes;
     this.reservedBytes = 0;
-    backlog.discarded.delete(this);
-    this.stop();
+    shutdown.discarded.delete(this);
+    this.listener?.stop();
   }
 
-  private async write(): Promise<TryResult> {
+  private async write(wanted: Wanted): Promise<TryResult> {
     const { store } = this.parts;
-    const wanted = this.wanted as Wanted;
     const late = this.lateWrite?.what === wanted ? this.lateWrite.state : undefined;
     const hasLanded = late === 'stored' && this.lateWrite?.version === this.version;
     if (wanted === 'released') return this.writeRelease(hasLanded);
@@ -282,11 +189,10 @@ export class ClaimWriter implements OpenClaim {
     const { backlog, store } = this.parts;
     const bytes = result.body.length + OVERHEAD;
     // One result always fits, whatever `maxResponseSize` allows.
-    if (
-      !this.reservedBytes &&
-      (backlog.bytes === 0 || backlog.bytes + bytes <= MAX_BACKLOG_BYTES)
-    ) {
-      backlog.bytes += this.reservedBytes = bytes;
+    const hasRoom = backlog.bytes === 0 || backlog.bytes + bytes <= MAX_BACKLOG_BYTES;
+    if (hasRoom && this.reservedBytes === 0) {
+      this.reservedBytes = bytes;
+      backlog.bytes += bytes;
     }
     return this.reservedBytes > 0 || !(this.isRetrying || store.health.isDown);
   }
@@ -297,10 +203,11 @@ export class ClaimWriter implements OpenClaim {
     const { call, claim, version } = this;
     // A write whose answer was lost, or a transaction, may have stored more than the mark would.
     const entry = await store.get(call, this.lane);
-    this.isKept = entry?.state === 'completed' && store.decode(call, entry).record.kind !== 'done';
+    this.hasStoredResult =
+      entry?.state === 'completed' && store.decode(call, entry).record.kind !== 'done';
     if (this.marks + 1 >= MAX_REJECTIONS && version === this.version) this.wanted = 'done';
     const isLast = this.wanted === 'done';
-    if (this.isKept) {
+    if (this.hasStoredResult) {
       if (!(await store.renew(call, claim))) return 'lost';
       this.lateWrite = undefined;
       this.marks++;
@@ -376,25 +283,16 @@ export class ClaimWriter implements OpenClaim {
     const isStored = await late.then(tookEffect, () => undefined);
     if (isStored) this.noteStored(what);
     write.state = isStored ? 'stored' : 'not stored';
-    if (isStored !== false && what !== this.wanted) void this.set(this.wanted as Wanted);
+    if (isStored !== false && what !== this.wanted) {
+      void (this.listener ? this.set(this.wanted as Wanted) : this.discard());
+    }
     shutdown.stopWaitingFor(write);
   }
 
   private noteStored(what: LateWrite['what']): void {
     if (what !== 'done' && typeof what !== 'object') return;
-    this.isKept = isResult(what);
-    if (!this.isKept) this.marks++;
-  }
-
-  private reportCompletion(sentAt: number): void {
-    if (this.isCompletionReported) return;
-    this.isCompletionReported = true;
-    const detail = { type: 'complete', kept: this.isKept, ...this.timing(sentAt) } as const;
-    this.parts.events.emit(this.call, detail);
-  }
-
-  private timing(sentAt: number): { duration: number; storeTime: number } {
-    return { duration: sentAt - this.startedAt, storeTime: performance.now() - sentAt };
+    this.hasStoredResult = isResult(what);
+    if (!this.hasStoredResult) this.marks++;
   }
 }
 

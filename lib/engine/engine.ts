@@ -4,6 +4,7 @@ import { backoffDelays } from '../time.js';
 import type { Call } from './call.js';
 import { ClaimWriter, type WriterParts } from './claim-writer.js';
 import { Execution, type ExecutionOptions, type ExecutionParts } from './execution.js';
+import { HeldClaim } from './held-claim.js';
 import { ResultRecorder, type Operation, type Outcome, type RunResult } from './operation.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
 import { Steps } from './steps.js';
@@ -52,7 +53,7 @@ export class Engine {
   constructor(parts: EngineParts) {
     this.parts = {
       ...parts,
-      backlog: { bytes: 0, discarded: new Set() },
+      backlog: { bytes: 0 },
       uncommitted: new Map(),
       createSteps: (execution) => new Steps({ ...parts, runOnce: this.runOnce }, execution),
     };
@@ -105,16 +106,16 @@ export class Engine {
     let responseDelays: typeof keyDelays;
     for (;;) {
       const askedAt = performance.now();
-      let found: Execution | StoreEntry | undefined;
+      let found: HeldClaim | StoreEntry | undefined;
       try {
-        found = await this.claim(call, options);
+        found = await this.claim(call, askedAt);
       } catch (error) {
         // A call that has waited knows that it is a duplicate, so it never runs unprotected.
         const mayProceed = policy.onStoreError === 'proceed' && !keyDelays && !responseDelays;
         if (mayProceed && isOutage(error)) return new Execution(this.parts, options, call);
         throw error;
       }
-      if (found instanceof Execution) return found;
+      if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
       if (!found) {
         if (!shutdown.mayStart(call)) throw shuttingDown(call);
         continue;
@@ -156,44 +157,48 @@ export class Engine {
     return new Execution(this.parts, new ResultRecorder(operation, undefined, values, events));
   }
 
-  /** Shutdown waits for the writer from now on. */
+  /** For `resolve`, `forget` and `ping`, which claim a key and run no work. */
   createWriter(call: Call, claim?: Claim): ClaimWriter {
     return new ClaimWriter(this.parts, call, claim);
   }
 
-  /** Asks for the key once. Gives the handle if it is won, what stood in the way, or nothing if it was won too late. */
-  private async claim(
-    call: Call,
-    options: ExecutionOptions,
-  ): Promise<Execution | StoreEntry | undefined> {
-    const { store, events, shutdown } = this.parts;
-    const askedAt = performance.now();
+  /** Asks for the key once. Gives the claim if it is won, what stood in the way, or nothing if it was won too late. */
+  private async claim(call: Call, askedAt: number): Promise<HeldClaim | StoreEntry | undefined> {
+    const { store, shutdown } = this.parts;
     if (call.formerKeys && !(await store.locate(call))) return running(call);
 
     const writer = this.createWriter(call);
-    let found: ClaimResult | undefined;
+    let held: HeldClaim | undefined;
+    shutdown.waitFor(writer);
     try {
-      found = await this.acquireOrShare(writer);
+      let found = await this.acquireOrShare(writer);
       if (found.state === 'abandoned') found = await this.takeOver(writer, found);
       if (found.state !== 'acquired') return found;
+      return (held = await this.hold(writer, found.takeover, askedAt));
     } finally {
-      if (found?.state !== 'acquired') writer.stop();
+      if (!held) shutdown.stopWaitingFor(writer);
     }
+  }
 
-    // After a long wait or a stall, the key may have been taken over since it was won, and even completed.
+  private async hold(
+    writer: ClaimWriter,
+    takeover: boolean,
+    askedAt: number,
+  ): Promise<HeldClaim | undefined> {
+    const { store, events, shutdown } = this.parts;
+    const { call, claim } = writer;
     const wonAt = performance.now();
-    const isOld = wonAt - askedAt > call.policy.lease / 2;
-    const isRenewed = isOld
-      ? await store.renew(call, writer.claim).catch(() => undefined)
-      : undefined;
-    if (isRenewed === false || !shutdown.mayStart(call)) {
+    // After a long wait or a stall, the key may have been taken over since it was won, and even completed.
+    const isOld = wonAt - askedAt > claim.lease / 2;
+    const isRenewed = isOld ? await store.renew(call, claim).catch(() => undefined) : undefined;
+    if (isRenewed === false) return undefined;
+    if (!shutdown.mayStart(call)) {
       void writer.discard();
       return undefined;
     }
     events.emit(call, { type: 'miss', storeTime: wonAt - askedAt });
-    if (found.takeover) events.emit(call, { type: 'takeover' });
-    writer.startWork(isRenewed ? wonAt : askedAt);
-    return new Execution(this.parts, options, call, writer, found.takeover);
+    if (takeover) events.emit(call, { type: 'takeover' });
+    return new HeldClaim(this.parts, writer, takeover, isRenewed ? wonAt : askedAt);
   }
 
   /** Past a few claims in flight for one key, a call shares the answer to another's, so that a crowd costs the store little. */

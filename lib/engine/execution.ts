@@ -15,7 +15,7 @@ import {
   type StepOptions,
 } from './attempt.js';
 import type { Call } from './call.js';
-import type { ClaimWriter } from './claim-writer.js';
+import type { HeldClaim } from './held-claim.js';
 import type { Enclosure, Verdict } from './enclosure.js';
 import { DONE, encodeRecord, type IdempotencyRecord } from './record.js';
 import type { StoreClient } from './store-client.js';
@@ -53,7 +53,7 @@ interface WorkEnd {
 
 /**
  * The handle that `Engine.begin` gives to an entry point, which runs its work and then calls `complete` or
- * `release`. Usually those go straight to the claim's writer. But a transaction, or other code around the
+ * `release`. Usually those go straight to the held claim. But a transaction, or other code around the
  * work, can still undo work that has returned. Then the key stays claimed until that has ended.
  */
 export class Execution implements AttemptRunner {
@@ -70,20 +70,19 @@ export class Execution implements AttemptRunner {
   private steps?: ReturnType<ExecutionParts['createSteps']>;
   private idleSignal?: AbortSignal;
 
-  /** With no `writer` there is no claim, as when the call has no key. The work still gets its transaction. */
+  /** No claim is `held` if the call runs unprotected, as when it has no key. The work still gets its transaction. */
   constructor(
     private readonly parts: ExecutionParts,
     private readonly options: ExecutionOptions,
     readonly call?: Call,
-    readonly writer?: ClaimWriter,
-    readonly takeover = false,
+    readonly held?: HeldClaim,
   ) {
     this.attempt = new CallAttempt(call, this);
-    this.transaction = new AttemptTransaction(parts, options, writer);
+    this.transaction = new AttemptTransaction(parts, options, held);
   }
 
   get isProtected(): boolean {
-    return this.writer !== undefined;
+    return this.held !== undefined;
   }
 
   /** Records the result. Returns false if it must not be sent: another attempt owns the key, or it was rolled back. */
@@ -110,7 +109,7 @@ export class Execution implements AttemptRunner {
 
   /** Makes the key wait for this code's verdict, unless its record is written in a transaction. Only the first counts. */
   encloseIn(enclosure: Enclosure): void {
-    if (!this.writer || this.verdict) return;
+    if (!this.held || this.verdict) return;
     const isOpen = enclosure.onEnd(async (verdict) => {
       this.verdict = verdict;
       return (await this.onVerdict?.()) ?? true;
@@ -122,17 +121,17 @@ export class Execution implements AttemptRunner {
   async markDone(): Promise<void> {
     const isAlone = (await this.transaction.finalStatus()) === 'none';
     if (!isAlone || (this.verdict ?? 'stands') !== 'stands') return;
-    await (this.markedDone ??= this.writer?.complete(DONE));
+    await (this.markedDone ??= this.held?.complete(DONE));
   }
 
   /** Lets the lease lapse, so that the key becomes abandoned unless the work ends first. */
   stopRenewing(): void {
-    this.writer?.stop();
+    this.held?.stop();
   }
 
   /** Writes a better record over the work's own, once that stands. It never rejects. */
   async replaceResult(record: IdempotencyRecord): Promise<void> {
-    if (await (this.pendingCommit ?? true)) await this.writer?.replace(record);
+    if (await (this.pendingCommit ?? true)) await this.held?.replace(record);
   }
 
   /** Whether a transaction that the library follows has rolled the work back. */
@@ -155,8 +154,12 @@ export class Execution implements AttemptRunner {
 
   // For the attempt.
 
+  get takeover(): boolean {
+    return this.held?.takeover ?? false;
+  }
+
   get signal(): AbortSignal {
-    return this.writer?.lease.signal ?? (this.idleSignal ??= new AbortController().signal);
+    return this.held?.lease.signal ?? (this.idleSignal ??= new AbortController().signal);
   }
 
   get tx(): unknown {
@@ -169,7 +172,7 @@ export class Execution implements AttemptRunner {
   }
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
-    if (!this.writer) return;
+    if (!this.held) return;
     await this.reportingErrors(this.transaction.completeIn(tx, this.options.encodeValue(value)));
   }
 
@@ -179,8 +182,8 @@ export class Execution implements AttemptRunner {
   }
 
   private async end(ending: WorkEnd): Promise<boolean> {
-    const { writer, transaction } = this;
-    if (!writer) return true;
+    const { held, transaction } = this;
+    if (!held) return true;
     if (transaction.isInvolved) {
       // A handler has sent its own response while it still runs in a transaction.
       if (transaction.running && !(await transaction.waitForOwnCommit())) {
@@ -189,8 +192,8 @@ export class Execution implements AttemptRunner {
       }
       await transaction.finalStatus();
     }
-    if (this.isDecided(ending)) return this.settle(writer, ending);
-    this.settleLater(writer, ending);
+    if (this.isDecided(ending)) return this.settle(held, ending);
+    this.settleLater(held, ending);
     return true;
   }
 
@@ -200,9 +203,9 @@ export class Execution implements AttemptRunner {
   }
 
   /** An enclosure says when it has ended. A caller's transaction may not, so the store is asked too. */
-  private settleLater(writer: ClaimWriter, ending: WorkEnd): void {
+  private settleLater(held: HeldClaim, ending: WorkEnd): void {
     const { transaction, parts } = this;
-    const { storeKey, policy } = writer.call;
+    const { storeKey, policy } = held.call;
     let end!: (stands: boolean) => void;
     this.pendingCommit = new Promise((resolve) => (end = resolve));
     this.pendingRecord = ending.record;
@@ -212,10 +215,10 @@ export class Execution implements AttemptRunner {
     });
 
     const settle = async (): Promise<boolean> => {
-      const isOurs = await this.settle(writer, ending);
+      const isOurs = await this.settle(held, ending);
       // The entry point has ended by now, and cannot report this refusal.
       if (!isOurs)
-        parts.events.emit(writer.call, { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' });
+        parts.events.emit(held.call, { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' });
       end(
         transaction.stage === 'none'
           ? this.verdict === 'stands'
@@ -233,25 +236,22 @@ export class Execution implements AttemptRunner {
     const poll = async (): Promise<boolean> => (await settleIfDecided()) !== undefined;
     void retry(parts.sleeper, policy.maxRunTime, poll, COMMIT_POLLING).then(() => {
       if (settling) return;
-      writer.stop();
+      held.stop();
       end(false);
     });
   }
 
   /** Once a transaction has a say, the database decides what the key holds, and not the handler. */
-  private async settle(
-    writer: ClaimWriter,
-    { record, status, isInDoubt }: WorkEnd,
-  ): Promise<boolean> {
+  private async settle(held: HeldClaim, { record, status, isInDoubt }: WorkEnd): Promise<boolean> {
     const { stage, written, isOwn } = this.transaction;
     if (stage === 'committed' && written) {
-      const isBetter = record && improvesOn(written, this.parts.store.fit(writer.call, record));
-      if (isBetter) await writer.complete(record);
-      else writer.noteCommitted(written.record);
+      const isBetter = record && improvesOn(written, this.parts.store.fit(held.call, record));
+      if (isBetter) await held.complete(record);
+      else held.noteCommitted(written.record);
       return true;
     }
     if (!record) {
-      await writer.release(status);
+      await held.release(status);
       return true;
     }
 
@@ -259,8 +259,8 @@ export class Execution implements AttemptRunner {
       stage === 'none' ? (this.verdict ?? (isInDoubt ? 'unknown' : 'stands')) : 'undone';
     // Work that was rolled back is never recorded as a success. Its failure, such as a 409 "sold out", still is.
     const isOurFailure = isFailure(record) && (stage === 'none' || stage === 'rolled back');
-    if (verdict === 'stands' || isOurFailure) return writer.complete(record);
-    await (verdict === 'unknown' ? writer.abandon() : writer.release(status));
+    if (verdict === 'stands' || isOurFailure) return held.complete(record);
+    await (verdict === 'unknown' ? held.abandon() : held.release(status));
     // The caller knows of a rollback of its own. Of ours, only a refusal would tell it.
     return !(stage === 'refused' || (stage === 'rolled back' && isOwn));
   }

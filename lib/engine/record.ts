@@ -53,12 +53,6 @@ export interface StoredRecord {
   readonly context?: string;
 }
 
-/** Wraps a record's bytes on their way to the store, and unwraps them on the way back. */
-export interface Envelope {
-  seal(record: Buffer, boundTo: string): Buffer;
-  open(stored: Buffer, boundTo: string): Buffer;
-}
-
 export const FORMAT_VERSION = 1;
 export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
 const FLAG = {

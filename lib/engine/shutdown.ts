@@ -9,21 +9,21 @@ const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
 /** Any running work may make these, so they are accepted for longest. */
 const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
 
-/** A claim that the store may still have. */
-export interface OpenClaim {
-  /** Makes a last try at a write that nobody waits for. */
-  flush(): Promise<unknown>;
+interface RunningWork {
+  readonly call: Call;
   stop(): void;
 }
 
 /** Winds the engine down in rounds. Each waits for what is under way, and refuses more than the last. */
 export class Shutdown {
+  /** The writers of claims that nobody will run. They are not waited for, and get one last try. */
+  readonly discarded = new Set<{ tryOnce(): Promise<unknown> }>();
   private stage: 'open' | 'draining' | 'closed' = 'open';
   private readonly refused = new Set<Origin['source']>();
   /** What a round has to wait for, each with the rounds that are waiting for it. */
   private readonly busy = new Map<object, (() => void)[]>();
-  /** Each with whether it runs work whose own calls cannot be told from new ones. */
-  private readonly claims = new Map<OpenClaim, boolean>();
+  /** Each with whether it is traced. If not, its own calls cannot be told from new ones. */
+  private readonly running = new Map<RunningWork, boolean>();
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
   private readonly nested = new AsyncLocalStorage<true>();
 
@@ -37,13 +37,12 @@ export class Shutdown {
     this.busy.delete(task);
   }
 
-  /** `work` is the call that runs under the claim, if any. */
-  add(claim: OpenClaim, work?: Call): void {
-    this.claims.set(claim, work !== undefined && !this.traces(work));
+  addRunning(work: RunningWork): void {
+    this.running.set(work, this.traces(work.call));
   }
 
-  remove(claim: OpenClaim): void {
-    this.claims.delete(claim);
+  removeRunning(work: RunningWork): void {
+    this.running.delete(work);
   }
 
   accepts(call: Call): boolean {
@@ -69,7 +68,7 @@ export class Shutdown {
     // Under steady traffic, there would otherwise be no end.
     if (this.busy.size > 0) await this.round(REQUESTS);
     if (this.busy.size > 0) await this.round(DIRECT_CALLS);
-    await this.flush();
+    await this.releaseDiscarded();
   }
 
   /** Waits for what has started since `drain`, and then lets nothing start. */
@@ -77,9 +76,9 @@ export class Shutdown {
     await this.round([...REQUESTS, ...DIRECT_CALLS], messages);
     this.stage = 'closed';
     await this.round([]);
-    await this.flush();
+    await this.releaseDiscarded();
     this.nested.disable();
-    for (const claim of this.claims.keys()) claim.stop();
+    for (const work of this.running.keys()) work.stop();
   }
 
   private async round(refuse: Origin['source'][], alongside?: Promise<unknown>): Promise<void> {
@@ -94,8 +93,8 @@ export class Shutdown {
     }
   }
 
-  private async flush(): Promise<void> {
-    const tries = Array.from(this.claims.keys(), (claim) => claim.flush());
+  private async releaseDiscarded(): Promise<void> {
+    const tries = Array.from(this.discarded, (writer) => writer.tryOnce());
     await settlesWithin(Promise.all(tries), SHUTDOWN_GRACE);
   }
 
@@ -105,7 +104,7 @@ export class Shutdown {
   }
 
   private mayBeNested(call: Call): boolean {
-    return isDirect(call) && (this.nested.getStore() ?? [...this.claims.values()].includes(true));
+    return isDirect(call) && (this.nested.getStore() ?? [...this.running.values()].includes(false));
   }
 }
 

@@ -6,7 +6,7 @@ import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
 import type { Recorder, Transactions } from '../transactions/transactions.js';
 import type { StepFunction, StepOptions } from './attempt.js';
 import type { Call } from './call.js';
-import type { ClaimWriter } from './claim-writer.js';
+import type { HeldClaim } from './held-claim.js';
 import type { Enclosure } from './enclosure.js';
 import type { Execution } from './execution.js';
 import { refuseObservable, valueFormat, type Operation, type RunResult } from './operation.js';
@@ -63,15 +63,15 @@ export class Steps {
     { type, transactional }: StepOptions,
   ): Promise<T> {
     const { transactions } = this.parts;
-    const { writer, transaction } = this.execution;
+    const { held, transaction } = this.execution;
     const tx = transactional === false ? undefined : transaction.innermost();
     const transact = (recorder?: Recorder<T>): Promise<T> =>
       transactions.run(tx, { run: (given) => fn(given as never), recorder });
-    if (!writer) return transactional ? transact() : fn();
+    if (!held) return transactional ? transact() : fn();
 
-    const step = { writer, name, type, call: stepCall(writer.call, 'step', name) };
+    const step = { held, name, type, call: stepCall(held.call, 'step', name) };
     if (!transactional) {
-      if (tx !== undefined) throw undeclaredTransaction(`A step of ${writer.call.origin.process}`);
+      if (tx !== undefined) throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
       return this.runClaimed(step, fn);
     }
     const watched = transaction.holdsRecord(tx) ? undefined : transactions.watch(tx);
@@ -86,8 +86,8 @@ export class Steps {
     enclosure?: Enclosure,
   ): Promise<T> {
     const { values, runOnce } = this.parts;
-    const { writer, name, type, call } = step;
-    await this.index(writer.call, name);
+    const { held, name, type, call } = step;
+    await this.index(held.call, name);
     const { value } = await runOnce(call, {
       name,
       settings: { type },
@@ -98,7 +98,7 @@ export class Steps {
       },
       async run(execution): Promise<unknown[]> {
         if (enclosure) execution.encloseIn(enclosure);
-        await refuseIfCompletedElsewhere(writer);
+        await refuseIfCompletedElsewhere(held);
         return [refuseObservable(call, await fn())];
       },
     });
@@ -110,24 +110,24 @@ export class Steps {
    * simply inserted, so of two attempts that both run it, only one can commit.
    */
   private async runInTransaction<T>(
-    { writer, name, type, call }: Step,
+    { held, name, type, call }: Step,
     transact: (recorder: Recorder<T>) => Promise<T>,
   ): Promise<T> {
     const { store, values } = this.parts;
     const insert = store.prepareInsertIn(call, newClaim(call));
-    await this.index(writer.call, name);
+    await this.index(held.call, name);
     const entry = await store.get(call);
     const record = entry?.state === 'completed' ? store.readForRetry(call, entry) : undefined;
     if (record?.kind === 'done') throw refuse.outcomeUnknown();
     if (record) return valueFormat(values, type).fromRecord(record, call)[0] as T;
 
-    await refuseIfCompletedElsewhere(writer);
+    await refuseIfCompletedElsewhere(held);
     return transact({
-      signal: writer.lease.signal,
+      signal: held.lease.signal,
       retryAfter: call.policy.retryAfter,
       async write(tx, value): Promise<void> {
         // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
-        await refuseIfCompletedElsewhere(writer);
+        await refuseIfCompletedElsewhere(held);
         const result = values.encode(call, refuseObservable(call, value), type);
         if (!(await insert(tx, store.fit(call, result))))
           throw refuse.claimLost(call.policy.retryAfter);
@@ -175,12 +175,12 @@ export class Steps {
 
 interface Step extends Pick<StepOptions, 'type'> {
   /** Of the step's attempt. */
-  readonly writer: ClaimWriter;
+  readonly held: HeldClaim;
   readonly name: string;
   readonly call: Call;
 }
 
 /** Only for a step that has no record. A finished one replays, whoever has completed the key. */
-async function refuseIfCompletedElsewhere(writer: ClaimWriter): Promise<void> {
-  if (await writer.isCompletedElsewhere()) throw refuse.claimLost(writer.call.policy.retryAfter);
+async function refuseIfCompletedElsewhere(held: HeldClaim): Promise<void> {
+  if (await held.isCompletedElsewhere()) throw refuse.claimLost(held.call.policy.retryAfter);
 }

@@ -5,12 +5,13 @@ import {
   type StepFunction,
   type StepOptions,
 } from '../engine/attempt.js';
-import type { Call } from '../engine/call.js';
 import { refuseObservable } from '../engine/operation.js';
 import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
-import { QuietLog } from '../events/quiet-log.js';
-import { buildTestCall } from '../service-call.js';
+import { readKey } from '../identity/keys.js';
+import { buildStoreKey } from '../identity/store-key.js';
 import { resolveSettings } from '../options/settings.js';
+
+const PROCESS = 'default';
 
 /** Options of `createTestAttempt`. */
 export interface TestAttemptOptions<Tx = unknown> {
@@ -51,7 +52,9 @@ export function createTestAttempt<Tx = unknown>({
   steps = {},
   tx,
 }: TestAttemptOptions<Tx> = {}): Attempt<Tx> {
-  const call = key === null ? undefined : callOf(key);
+  const id =
+    key === null ? undefined : readKey(key, resolveSettings('service', [{ keyMaxLength: 0 }]));
+  const call = id && { key: id.text, storeKey: buildStoreKey({ key: id }, PROCESS) };
   const runStep = async <T>(
     name: string,
     fn: StepFunction<T>,
@@ -60,7 +63,7 @@ export function createTestAttempt<Tx = unknown>({
     const run = (): T | Promise<T> => (transactional ? fn(tx as never) : fn());
     if (!call) return run();
     if (tx !== undefined && transactional === undefined)
-      throw undeclaredTransaction(`A step of ${call.origin.process}`);
+      throw undeclaredTransaction(`A step of ${PROCESS}`);
     if (Object.hasOwn(steps, name)) return steps[name] as T;
     // A real step asks the store first, so it never starts before `step()` has returned.
     return refuseObservable(`the step ${JSON.stringify(name)}`, await Promise.resolve().then(run));
@@ -72,13 +75,4 @@ export function createTestAttempt<Tx = unknown>({
     runStep,
   });
   return attempt as Attempt as Attempt<Tx>;
-}
-
-function callOf(key: string): Call {
-  return buildTestCall(
-    key,
-    resolveSettings('service', [{ keyMaxLength: 0 }]),
-    {},
-    new QuietLog(console),
-  ) as Call;
 }

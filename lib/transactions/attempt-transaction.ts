@@ -1,4 +1,4 @@
-import type { ClaimWriter } from '../engine/claim-writer.js';
+import type { HeldClaim } from '../engine/held-claim.js';
 import type { Enclosure } from '../engine/enclosure.js';
 import type { IdempotencyRecord } from '../engine/record.js';
 import type { CommitStatus } from '../engine/store.js';
@@ -53,7 +53,7 @@ export class AttemptTransaction {
   constructor(
     private readonly parts: Parts,
     private readonly rules: TransactionRules,
-    private readonly writer?: ClaimWriter,
+    private readonly held?: HeldClaim,
   ) {}
 
   get isInvolved(): boolean {
@@ -71,9 +71,9 @@ export class AttemptTransaction {
     const current = transactions.current(context, transactional === false);
     this.tx = current ?? (transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
-    if (this.tx !== undefined) return this.writer !== undefined;
-    if (enclosing !== undefined && transactional === undefined && this.writer) {
-      throw undeclaredTransaction(this.writer.call.origin.process);
+    if (this.tx !== undefined) return this.held !== undefined;
+    if (enclosing !== undefined && transactional === undefined && this.held) {
+      throw undeclaredTransaction(this.held.call.origin.process);
     }
     return transactional ?? false;
   }
@@ -93,7 +93,7 @@ export class AttemptTransaction {
     encloseIn: (enclosure: Enclosure) => void,
   ): Promise<unknown[]> {
     const { transactions } = this.parts;
-    const watched = this.writer && transactions.watch(this.tx);
+    const watched = this.held && transactions.watch(this.tx);
     if (watched) encloseIn(watched.enclosure);
     this.isEntered = true;
     try {
@@ -113,9 +113,9 @@ export class AttemptTransaction {
 
   /** What has become of the record that was written. If the store cannot say, it is still `open`. */
   async commitStatus(): Promise<CommitStatus> {
-    const { writer } = this;
-    if (writer && this.stage === 'open') {
-      const asked = this.parts.store.commitStatus(writer.call, writer.claim);
+    const { held } = this;
+    if (held && this.stage === 'open') {
+      const asked = this.parts.store.commitStatus(held.call, held.claim);
       const status = await asked.catch((): CommitStatus => 'open');
       if (this.stage === 'open') this.stage = status;
     }
@@ -147,9 +147,9 @@ export class AttemptTransaction {
 
   /** False for a caller's transaction, and for ours if it takes a lease: its work may be waiting for us in turn. */
   async waitForOwnCommit(): Promise<boolean> {
-    const { writer, running } = this;
-    if (!this.isOwn || !writer || !running) return false;
-    const { lease, claim } = writer;
+    const { held, running } = this;
+    if (!this.isOwn || !held || !running) return false;
+    const { lease, claim } = held;
     if (!lease.signal.aborted && (await settlesWithin(running, claim.lease))) return true;
     lease.lose();
     return false;
@@ -160,12 +160,12 @@ export class AttemptTransaction {
     work: () => Promise<unknown[]>,
     watched?: WatchedTransaction,
   ): Promise<unknown[]> {
-    const { writer, rules } = this;
+    const { held, rules } = this;
     const joined = this.tx;
     const isOutlived = (): boolean => watched?.isOpen() === false;
-    const recorder: Recorder<unknown[]> | undefined = writer && {
-      signal: writer.lease.signal,
-      retryAfter: writer.call.policy.retryAfter,
+    const recorder: Recorder<unknown[]> | undefined = held && {
+      signal: held.lease.signal,
+      retryAfter: held.call.policy.retryAfter,
       write: async (tx, results) => {
         if (!isOutlived()) await this.write(tx, rules.encodeResults(results), false);
       },
@@ -188,12 +188,12 @@ export class AttemptTransaction {
     };
     this.isOwn = joined === undefined;
     this.running = results.then(noteEnd, noteEnd);
-    return writer && this.isOwn ? this.untilLeaseLost(results, writer) : results;
+    return held && this.isOwn ? this.untilLeaseLost(results, held) : results;
   }
 
   private async write(tx: unknown, result: IdempotencyRecord, byHand: boolean): Promise<void> {
     const { store } = this.parts;
-    const { call, claim, lease } = this.writer as ClaimWriter;
+    const { call, claim, lease } = this.held as HeldClaim;
     const record = store.fit(call, result);
     if (await store.completeIn(tx, call, claim, record)) {
       this.stage = byHand ? 'written' : 'open';
@@ -212,12 +212,12 @@ export class AttemptTransaction {
   }
 
   /** A lost lease aborts our transaction. If its work then hangs, it must hold neither the key nor the caller. */
-  private untilLeaseLost<T>(work: Promise<T>, writer: ClaimWriter): Promise<T> {
-    const { signal } = writer.lease;
+  private untilLeaseLost<T>(work: Promise<T>, held: HeldClaim): Promise<T> {
+    const { signal } = held.lease;
     return new Promise((resolve, reject) => {
       const giveUp = (): void => {
-        writer.stop();
-        const slept = this.parts.sleeper.sleep(writer.claim.lease, { holdProcess: false });
+        held.stop();
+        const slept = this.parts.sleeper.sleep(held.claim.lease, { holdProcess: false });
         void slept.then((isOver) => isOver && reject(signal.reason as Error));
       };
       if (signal.aborted) giveUp();
