@@ -94,7 +94,7 @@ export class ResultRecorder implements ExecutionOptions {
     if (!settings.onReplay) return recorded;
     const changed: unknown[] = [];
     for (const result of recorded)
-      changed.push(await changeReplay(settings.onReplay, name, result, context));
+      {changed.push(await changeReplay(settings.onReplay, name, result, context));}
     return changed;
   }
 

@@ -130,7 +130,7 @@ export class Steps {
         await refuseIfCompletedElsewhere(held);
         const result = values.encode(call, refuseObservable(call, value), type);
         if (!(await insert(tx, store.fit(call, result))))
-          throw refuse.claimLost(call.policy.retryAfter);
+          {throw refuse.claimLost(call.policy.retryAfter);}
       },
       commitStatus: () =>
         store.get(call).then(
