@@ -1,7 +1,11 @@
-import { settlesWithin } from '../../time.js';
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { Semaphore } from 'async-mutex';
+import { settlesWithin } from '../../time.js';
 
-/** Where connections come from. Transactions must never take those that claims and renewals need. */
+/**
+ * Where connections come from. Whoever holds one must never wait for another that its like could all be
+ * holding. So the store's own statements have their share, and so has each level of nested transactions.
+ */
 export interface SqlPools<Pool> {
   forStore(): Pool | Promise<Pool>;
   forTransaction<T>(use: (pool: Pool) => Promise<T>): Promise<T>;
@@ -12,25 +16,32 @@ const STORE_CONNECTIONS = 5;
 const TRANSACTION_CONNECTIONS = 10;
 const CLOSE_WAIT = 1000;
 
-/** The app's pool stays open, and transactions leave one of its connections free. */
+/**
+ * The app's pool, which stays open. Transactions take under half of it, so that each can have a second
+ * connection, from the store or straight from the pool, and one is still free for the store.
+ */
 export function sharePool<Pool>(pool: Pool, size: number): SqlPools<Pool> {
-  const turns = new Semaphore(Math.max(1, size - 1));
+  const half = Math.max(1, Math.floor((size - 1) / 2));
+  const limits = [new Semaphore(half), new Semaphore(half)];
   return {
     forStore: () => pool,
-    forTransaction: (use) => turns.runExclusive(() => use(pool)),
+    forTransaction: (use) =>
+      atNextLevel((level) => (limits[level] ??= new Semaphore(1)).runExclusive(() => use(pool))),
     close: () => undefined,
   };
 }
 
-/** Two pools, each opened when it is first needed. */
+/** A pool for the store and one for each level of transactions, each opened when it is first needed. */
 export function openPools<Pool extends { end(): Promise<void> }>(
   open: (size: number, purpose: 'store' | 'transactions') => Promise<Pool>,
 ): SqlPools<Pool> {
-  let pools: { store?: Promise<Pool>; transactions?: Promise<Pool> } = {};
+  let pools: Record<string, Promise<Pool>> = {};
   return {
     forStore: () => (pools.store ??= open(STORE_CONNECTIONS, 'store')),
-    forTransaction: async (use) =>
-      use(await (pools.transactions ??= open(TRANSACTION_CONNECTIONS, 'transactions'))),
+    forTransaction: (use) =>
+      atNextLevel(async (level) =>
+        use(await (pools[level] ??= open(TRANSACTION_CONNECTIONS, 'transactions'))),
+      ),
     async close(): Promise<void> {
       const ended = Object.values(pools).map(async (pool) => (await pool).end());
       pools = {};
@@ -38,4 +49,19 @@ export function openPools<Pool extends { end(): Promise<void> }>(
       await settlesWithin(Promise.all(ended), CLOSE_WAIT);
     },
   };
+}
+
+/** The transactions from whose work the current code was called. */
+const enclosing = new AsyncLocalStorage<{ level: number; isOpen: boolean }[]>();
+
+/** Runs a transaction at the lowest level that no open transaction around it has. */
+async function atNextLevel<T>(run: (level: number) => Promise<T>): Promise<T> {
+  const around = (enclosing.getStore() ?? []).filter(({ isOpen }) => isOpen);
+  const own = { level: 0, isOpen: true };
+  while (around.some(({ level }) => level === own.level)) own.level++;
+  try {
+    return await enclosing.run([...around, own], run, own.level);
+  } finally {
+    own.isOpen = false;
+  }
 }
