@@ -1,37 +1,83 @@
 /** So that the database works on one batch while this process prepares the next. */
 const MAX_IN_FLIGHT = 2;
-const MAX_BATCH = 200;
-/** A smaller queue is not worth splitting. */
-const MIN_SHARE = 16;
-/** Milliseconds for which a queue waits behind batches that are unanswered. */
-const MIN_PATIENCE = 20;
-const MAX_PATIENCE = 320;
+const MAX_ITEMS = 200;
+/** A shorter queue is not worth sharing between two batches. */
+const MIN_ITEMS = 16;
 
-/** The common case of one store operation, for many keys in one statement. */
-export interface BatchOperation<Item, Result> {
-  /** Must not wait for a locked key. An item that it has not dealt with has no result. */
-  together(items: Item[]): Promise<(Result | undefined)[]>;
-  /** Deals with any case, and is safe after `together` has had its effect. */
-  alone(item: Item): Promise<Result>;
-  /** Whether an error would strike each item alike, as an outage does. */
-  isGeneral(error: unknown): boolean;
+const MAX_BYTES = 1024 * 1024;
+/** What an item adds to a statement besides its record. */
+const ITEM_BYTES = 2048;
+/** Larger records have a queue of their own, so that small ones do not wait behind them. */
+const LARGE_RECORD = 32 * 1024;
+
+/** Milliseconds for which the queue waits for the batches in flight, before it sends more. */
+const MIN_WAIT = 20;
+const MAX_WAIT = 320;
+
+/** A batch that fails is tried again in this many parts. Three rounds isolate one item of a full batch. */
+const PARTS = 8;
+
+export interface BatchItem {
+  readonly key: string;
+  readonly record?: Buffer;
 }
 
-interface Pending<Item, Result> {
+/**
+ * Gives one result for each item, in order. A key may appear twice. If there are several items, it must
+ * throw rather than wait for a locked row, and be safe to repeat after it has thrown.
+ */
+export type RunBatch<Item, Result> = (items: Item[]) => Promise<Result[]>;
+
+export interface BatchOptions {
+  /** Whether an error would strike every item alike, so that there is no point in trying them apart. */
+  isOutage(error: unknown): boolean;
+  /** The server's own limit for one statement. A larger item is sent alone. */
+  readonly maxBytes?: number;
+}
+
+/**
+ * Turns an operation on many keys into a function for one key. Calls that arrive together share one
+ * round trip and one commit, and an item that is locked or refused fails by itself.
+ */
+export function batched<Item extends BatchItem, Result>(
+  run: RunBatch<Item, Result>,
+  options: BatchOptions,
+): (item: Item) => Promise<Result> {
+  const small = new BatchQueue(run, options);
+  const large = new BatchQueue(run, options);
+  return (item) => ((item.record?.length ?? 0) > LARGE_RECORD ? large : small).add(item);
+}
+
+/** For a statement that can write a row only once. */
+export function firstPerKey<Item extends BatchItem>(items: Item[]): Item[] {
+  const seen = new Set<string>();
+  return items.filter(({ key }) => !seen.has(key) && seen.add(key));
+}
+
+/** Two statements that lock their rows in this order cannot deadlock. */
+export function sortByKey<Item extends BatchItem>(items: Item[]): Item[] {
+  return items.toSorted((a, b) => (a.key < b.key ? -1 : Number(a.key > b.key)));
+}
+
+interface Queued<Item, Result> {
   readonly item: Item;
-  resolve(result: Result | Promise<Result>): void;
+  resolve(result: Result): void;
   reject(error: unknown): void;
 }
 
-/** Gathers the operations that arrive together, so that they share one round trip and one commit. */
-export class Batcher<Item, Result> {
-  private queue: Pending<Item, Result>[] = [];
+class BatchQueue<Item extends BatchItem, Result> {
+  private readonly queue: Queued<Item, Result>[] = [];
+  /** The batches that the queue is waiting for. */
   private readonly inFlight = new Set<object>();
+  /** Also counts the batches that it has stopped waiting for. */
   private unanswered = 0;
-  private patience?: NodeJS.Timeout;
+  private waitTimer?: NodeJS.Timeout;
   private isScheduled = false;
 
-  constructor(private readonly operation: BatchOperation<Item, Result>) {}
+  constructor(
+    private readonly run: RunBatch<Item, Result>,
+    private readonly options: BatchOptions,
+  ) {}
 
   add(item: Item): Promise<Result> {
     return new Promise((resolve, reject) => {
@@ -44,22 +90,13 @@ export class Batcher<Item, Result> {
     if (this.isScheduled || this.queue.length === 0) return;
     if (this.inFlight.size >= MAX_IN_FLIGHT) {
       // Longer as batches pile up, so that a slow database gets few large ones.
-      const wait = MIN_PATIENCE * 2 ** (this.unanswered - this.inFlight.size);
-      this.patience ??= setTimeout(() => this.stopWaiting(), Math.min(wait, MAX_PATIENCE));
+      const wait = MIN_WAIT * 2 ** (this.unanswered - this.inFlight.size);
+      this.waitTimer ??= setTimeout(() => this.stopWaiting(), Math.min(wait, MAX_WAIT));
       return;
     }
     this.isScheduled = true;
-    // After the promises that are ready have run, so that their operations come along.
-    queueMicrotask(() => process.nextTick(() => this.flush()));
-  }
-
-  private flush(): void {
-    this.isScheduled = false;
-    clearTimeout(this.patience);
-    this.patience = undefined;
-    const share = Math.ceil(this.queue.length / (MAX_IN_FLIGHT - this.inFlight.size));
-    void this.send(this.queue.splice(0, Math.min(Math.max(share, MIN_SHARE), MAX_BATCH)));
-    this.schedule();
+    // After the promises that are ready have run, so that their calls join this batch.
+    queueMicrotask(() => process.nextTick(() => void this.flush()));
   }
 
   /** The batches in flight may be stuck, as on a connection that has died. */
@@ -68,23 +105,48 @@ export class Batcher<Item, Result> {
     this.schedule();
   }
 
-  private async send(batch: Pending<Item, Result>[]): Promise<void> {
-    const { operation } = this;
+  private async flush(): Promise<void> {
+    this.isScheduled = false;
+    clearTimeout(this.waitTimer);
+    this.waitTimer = undefined;
+
+    const batch = this.takeBatch();
     this.inFlight.add(batch);
     this.unanswered++;
-    let results: (Result | undefined)[] = [];
-    try {
-      results = await operation.together(batch.map(({ item }) => item));
-    } catch (error) {
-      // Otherwise one key may be at fault, and only that one must fail.
-      if (operation.isGeneral(error)) return batch.forEach((pending) => pending.reject(error));
-    } finally {
-      this.inFlight.delete(batch);
-      this.unanswered--;
-      this.schedule();
+    const sent = this.send(batch);
+    this.schedule();
+
+    await sent;
+    this.inFlight.delete(batch);
+    this.unanswered--;
+    this.schedule();
+  }
+
+  private takeBatch(): Queued<Item, Result>[] {
+    const share = Math.ceil(this.queue.length / (MAX_IN_FLIGHT - this.inFlight.size));
+    const maxItems = Math.min(Math.max(share, MIN_ITEMS), MAX_ITEMS);
+    let bytesLeft = Math.min(MAX_BYTES, this.options.maxBytes ?? Infinity);
+    let count = 0;
+    for (const { item } of this.queue) {
+      bytesLeft -= ITEM_BYTES + (item.record?.length ?? 0);
+      if (count === maxItems || (count > 0 && bytesLeft < 0)) break;
+      count++;
     }
-    batch.forEach((pending, index) =>
-      pending.resolve(results[index] ?? operation.alone(pending.item)),
-    );
+    return this.queue.splice(0, count);
+  }
+
+  private async send(batch: Queued<Item, Result>[]): Promise<void> {
+    try {
+      const results = await this.run(batch.map(({ item }) => item));
+      batch.forEach((queued, index) => queued.resolve(results[index] as Result));
+    } catch (error) {
+      if (batch.length === 1 || this.options.isOutage(error)) {
+        return batch.forEach((queued) => queued.reject(error));
+      }
+      const size = Math.ceil(batch.length / PARTS);
+      for (let start = 0; start < batch.length; start += size) {
+        void this.send(batch.slice(start, start + size));
+      }
+    }
   }
 }

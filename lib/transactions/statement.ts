@@ -8,6 +8,12 @@ export class Statement {
     private readonly placeholder: (position: number) => string,
   ) {}
 
+  /** The same statement with more text at each end. */
+  between(before: string, after: string): Statement {
+    const parts = this.parts.with(0, before + this.parts[0]);
+    return new Statement(parts.with(-1, parts.at(-1) + after), this.values, this.placeholder);
+  }
+
   /** `escape` protects what the library would take for a placeholder, as in a table's name. */
   text(placeholder = this.placeholder, escape = (part: string): string => part): string {
     return this.parts

@@ -1,7 +1,10 @@
 import { randomUUID } from 'node:crypto';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import type { Claim } from 'nestjs-idempotency';
+import { MongoStore } from 'nestjs-idempotency/mongodb';
+import { MysqlStore } from 'nestjs-idempotency/mysql';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
+import { isTransactional, type TransactionalStore } from '../../lib/engine/store.js';
 import { fixture } from '../formats/released.js';
 import { collect, LEASE, PAY } from '../on-call/support.js';
 import { startContext } from '../support/apps.js';
@@ -87,6 +90,16 @@ async function recordOf(store: Store, key: string) {
   const entry = await store.get(key);
   return entry?.state === 'completed' ? String(entry.record) : entry?.state;
 }
+
+it('each store has every transaction method', () => {
+  // The compiler checks their types here, since the published declarations leave them out.
+  const stores: (TransactionalStore & Required<Pick<TransactionalStore, 'canJoin'>>)[] = [
+    PostgresStore.prototype,
+    MysqlStore.prototype,
+    MongoStore.prototype,
+  ];
+  expect(stores.map(isTransactional)).toEqual([true, true, true]);
+});
 
 for (const database of DATABASES) {
   describeWith(database.programs, `on ${database.name}`, () => {

@@ -32,6 +32,8 @@ const newClaim = (fields: Partial<Claim> = {}): Claim => ({
   mayTakeOver: true,
   ...fields,
 });
+/** A claim starts the store's own pruning. The app's pool stays open. */
+const stopPruning = (store: MysqlStore) => store.onShutdown();
 const pay = (tx: PoolConnection, name = 'payment') =>
   tx.query(`INSERT INTO app.effects (name) VALUES ('${name}')`).then(() => 'receipt');
 
@@ -180,6 +182,7 @@ for (const database of MYSQL_DATABASES) {
           const store = await newStore(poolWith(options, session));
           const [key, claim] = [`a'\\?:b`, newClaim()];
           await store.claim(key, claim);
+          await stopPruning(store);
           await store.complete('old', newClaim({ ttl: 0 }), RECORD);
           await store.transaction((tx) => store.completeIn(tx, key, claim, RECORD));
           expect({
@@ -240,9 +243,10 @@ for (const database of MYSQL_DATABASES) {
     it('prunes expired rows, but not one that is renewed or locked', async () => {
       const store = await newStore();
       const brief = newClaim({ ttl: 0 });
-      await Promise.all(keys(3).map((key) => store.complete(key, brief, RECORD)));
       const renewed = newClaim();
       await store.claim('renewed', renewed);
+      await stopPruning(store);
+      await Promise.all(keys(3).map((key) => store.complete(key, brief, RECORD)));
       await store.renew('renewed', renewed);
       await server().pool.query(`UPDATE ${store.table} SET expires_at = '2001-01-01'`);
       await store.insertIn(await begin(), 'key-1', newClaim(), RECORD);

@@ -7,6 +7,7 @@ import pg from 'pg';
 import { idempotencyOn } from '../../docs/snippets/postgres.js';
 import { startContext } from '../support/apps.js';
 import { startPostgres } from '../support/servers/postgres.js';
+import { until } from '../support/servers/process.js';
 import { inTransaction, migratedStore, poolFor } from '../support/stores.js';
 import { afterTest, describeWith, failureOf, warningsOf } from '../support/tools.js';
 
@@ -175,7 +176,11 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const counted = {
         totalCount: 0,
         connect: () => pool.connect(),
-        query: (sql, values?) => (statements++, pool.query(sql, values)),
+        query: (sql, values?) => {
+          // Pruning and the check of the table's size go on in the background.
+          if (!/^DELETE|pg_relation_size/.test(sql)) statements++;
+          return pool.query(sql, values);
+        },
       };
       const { service } = await startContext({
         module: { store: await migratedStore(counted as pg.Pool) },
@@ -192,30 +197,25 @@ describeWith(['postgres'], 'PostgresStore', () => {
       expect({ replays, statements }).toEqual({ replays: values, statements: 3 });
     });
 
-    it('is prepared only while the table is large, and anew after it has shrunk', async () => {
+    it('is prepared only while the table is large', async () => {
       const single = otherPool({ max: 1 });
       const store = await migratedStore(single, { table: 'growing' });
-      const { service } = await startContext({ module: { store } });
-      let runs = 0;
-      async function preparedAfter(change: string) {
-        await single.query(change);
-        for (const round of [1, 2]) {
-          const keys = KEYS.map((key) => `${key}${round}`);
-          await Promise.all(
-            keys.map((key) => service.execute(key, () => runs++, { process: 'default' })),
-          );
-        }
-        const sql = `SELECT FROM pg_prepared_statements WHERE statement LIKE '%WITH asked%'`;
-        return (await single.query(sql)).rowCount;
+      let round = 0;
+      async function isBatchPrepared() {
+        const sql = `SELECT coalesce(sum(generic_plans + custom_plans), 0) AS uses
+          FROM pg_prepared_statements WHERE statement LIKE '%unnest%'`;
+        const uses = async () => (await single.query(sql)).rows[0].uses;
+        const before = await uses();
+        await Promise.all(KEYS.map((key) => store.claim(`${key}${round++}`, claimBy(key))));
+        return (await uses()) !== before;
       }
-      const fill = `INSERT INTO growing SELECT n, '', '', false, now(), now() FROM generate_series(1, 30000) n`;
-      expect({
-        small: await preparedAfter('SELECT'),
-        large: await preparedAfter(fill),
-        shrunk: await preparedAfter('TRUNCATE growing'),
-        largeAgain: await preparedAfter(fill),
-        runs,
-      }).toEqual({ small: 0, large: 1, shrunk: 1, largeAgain: 2, runs: 12 });
+      expect([await isBatchPrepared(), await isBatchPrepared()]).toEqual([false, false]);
+      await single.query(
+        `INSERT INTO growing SELECT n, '', '', false, now(), now() + '1h' FROM generate_series(1, 30000) n`,
+      );
+      await until('a batch to be prepared', isBatchPrepared);
+      await single.query('TRUNCATE growing');
+      await until('a batch not to be prepared', async () => !(await isBatchPrepared()));
     });
 
     it.each([

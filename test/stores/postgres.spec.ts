@@ -68,13 +68,20 @@ describeWith(['postgres'], 'PostgresStore', () => {
     });
 
     it('are made by the shipped SQL file just as by migrate()', async () => {
+      const client = await pool.connect();
       const statements: string[] = [];
-      const query = (text) => (
-        statements.push(text),
-        statements.length === 1 ? down() : Promise.resolve({ rows: [], rowCount: 0 })
+      const query = (sql, values?) => (statements.push(sql), client.query(sql, values));
+      const watched = Object.assign(Object.create(client), { query });
+      await new PostgresStore({
+        totalCount: 0,
+        query: (sql, values) => pool.query(sql, values),
+        connect: async () => watched,
+      }).migrate();
+      // A table with no comment is version 1, so the file needs none until there is a version 2.
+      const script = statements.filter((sql) => !/^(BEGIN|COMMIT)|json_build|schema 1'/.test(sql));
+      expect(readFileSync('postgres.sql', 'utf8').replace(/^(--.*\n)+\n/, '')).toBe(
+        script.join('\n'),
       );
-      await new PostgresStore({ totalCount: 0, query, connect: down }).migrate();
-      expect(readFileSync('postgres.sql', 'utf8').replace(/^(--.*\n)+\n/, '')).toBe(statements[1]);
     });
 
     it('say what to run if they are missing', async () => {

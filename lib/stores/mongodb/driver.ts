@@ -4,7 +4,7 @@ import type { Collection, CollectionOptions, Db, Document } from 'mongodb';
 export type { ClientSession, Collection, Db, Document, TransactionOptions } from 'mongodb';
 
 /** Bytes, because MongoDB compares text by the collection's collation, which may ignore case. */
-export interface Identified extends Document {
+export interface BinaryIdDocument extends Document {
   _id: Buffer;
 }
 
@@ -28,7 +28,7 @@ const OPTIONS: CollectionOptions = {
   ignoreUndefined: true,
 };
 
-export function openCollection(db: Db, name: string): Collection<Identified> {
+export function openCollection(db: Db, name: string): Collection<BinaryIdDocument> {
   return db.collection(name, OPTIONS);
 }
 
@@ -49,7 +49,7 @@ export function hasCode(error: unknown, ...codes: number[]): boolean {
 }
 
 /** Whether the server or the network has failed a whole batch, and not one document of it. */
-export function isGeneral(error: unknown): boolean {
+export function isOutage(error: unknown): boolean {
   const { name = '', writeErrors = [] } = Object(error) as { name?: string; writeErrors?: [] };
   return /^Mongo(?!InvalidArgument)/.test(name) && writeErrors.length === 0;
 }

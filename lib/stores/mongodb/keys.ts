@@ -1,20 +1,22 @@
-import { newToken, type Claim } from '../../engine/store.js';
-import { Batcher } from '../batcher.js';
+import { newToken, type Claim, type StoreEntry } from '../../engine/store.js';
+import { batched, type BatchItem } from '../batcher.js';
+import type { HeldKey, KeyClaim } from '../claim-rule.js';
+import { commitId, type Commit, type Commits } from './transactions.js';
 import {
   CODE,
   hasCode,
   hasPassed,
-  isGeneral,
+  isOutage,
   later,
   throwWithoutDocument,
   TIME_LEFT,
-  type Identified,
+  type BinaryIdDocument,
   type Collection,
   type Document,
 } from './driver.js';
 
 /** A key's document as it is read, with its times judged by the server. */
-export interface KeyDocument {
+interface KeyDocument {
   readonly _id: Buffer;
   /** Changes with every write, so that a write can depend on what was read. */
   readonly version: string;
@@ -29,6 +31,14 @@ export interface KeyDocument {
   readonly record?: Buffer;
   readonly lapsed: boolean;
   readonly expired: boolean;
+}
+
+/** What the two collections together say of a key that has a document. */
+export interface FoundKey extends HeldKey {
+  readonly key: string;
+  readonly version: string;
+  /** The id of a record that a transaction has written, and has not been seen to commit. */
+  readonly awaitedCommit?: string;
 }
 
 const PROJECTION = {
@@ -61,7 +71,10 @@ const SUMMARY = {
   timeLeft: TIME_LEFT,
 };
 
-export function running({ token, fingerprint, lease, ttl }: Claim, takeover: boolean): Document {
+export function runningFields(
+  { token, fingerprint, lease, ttl }: Claim,
+  takeover: boolean,
+): Document {
   return {
     token: Buffer.from(token),
     fingerprint: { $literal: fingerprint },
@@ -73,13 +86,26 @@ export function running({ token, fingerprint, lease, ttl }: Claim, takeover: boo
   };
 }
 
-export function completed({ ttl }: Claim, record: Buffer): Document {
+export function completedFields({ ttl }: Claim, record: Buffer): Document {
   return { record, joined: false, expiresAt: later(ttl) };
 }
 
 /** The key must outlive the record that the transaction has written. */
-export function joined({ lease, ttl }: Claim): Document {
+export function joinedFields({ lease, ttl }: Claim): Document {
   return { joined: true, expiresAt: later(lease + ttl) };
+}
+
+/** The state of a key that has no record. A transactional step has none until it commits. */
+export function unfinishedState({
+  claimed,
+  lapsed,
+}: Pick<KeyDocument, 'claimed' | 'lapsed'>): 'running' | 'abandoned' | undefined {
+  if (!claimed) return undefined;
+  return lapsed ? 'abandoned' : 'running';
+}
+
+export interface FieldsWrite extends BatchItem {
+  readonly fields: Document;
 }
 
 interface Update {
@@ -88,30 +114,28 @@ interface Update {
   readonly upsert?: boolean;
 }
 
-/** The collection of keys. No transaction ever writes to it, so no write here waits for one. */
+/**
+ * The collection of keys. No transaction ever writes to it, so no write here waits for one.
+ * What a request needs is batched. The server counts the documents that a batch has matched, and does not
+ * name them. So `replace` and `removeClaim` may answer false for a write that happened: read the key again.
+ */
 export class Keys {
-  private readonly amendments = new Batcher<Update & { key: string; version: string }, boolean>({
-    together: async (items) => {
-      if ((await this.writeAll(items)).matchedCount === items.length) return items.map(() => true);
-      // The server counts the matches, and does not name them.
-      const found = await this.read(items.map(({ key }) => key));
-      return items.map(({ key, version }) => found.get(key)?.version === version || undefined);
-    },
-    alone: async (item) => (await this.write(item)).matchedCount === 1,
-    isGeneral,
+  readonly read = batched((items: BatchItem[]) => this.readAll(items), { isOutage });
+  readonly create = batched((items: FieldsWrite[]) => this.createAll(items), { isOutage });
+  readonly replace = batched(
+    (items: (FieldsWrite & { seen: FoundKey })[]) => this.replaceAll(items),
+    { isOutage },
+  );
+  readonly amend = batched((items: (FieldsWrite & KeyClaim)[]) => this.amendAll(items), {
+    isOutage,
   });
+  readonly renew = batched((items: KeyClaim[]) => this.renewAll(items), { isOutage });
+  readonly removeClaim = batched((items: KeyClaim[]) => this.removeClaims(items), { isOutage });
 
-  constructor(private readonly collection: Collection<Identified>) {}
-
-  async read(keys: string[]): Promise<Map<string, KeyDocument>> {
-    const documents = await this.collection
-      .find<KeyDocument>(
-        { _id: { $in: keys.map((key) => Buffer.from(key)) } },
-        { projection: PROJECTION, batchSize: keys.length + 1 },
-      )
-      .toArray();
-    return new Map(documents.map((document) => [document._id.toString(), document]));
-  }
+  constructor(
+    private readonly collection: Collection<BinaryIdDocument>,
+    private readonly commits: Commits,
+  ) {}
 
   /** The first documents in a range of ids, expired ones too. One batch holds them, so no cursor stays open. */
   summaries(range: Document, limit: number): Promise<KeySummary[]> {
@@ -123,79 +147,151 @@ export class Keys {
       .toArray();
   }
 
-  /** Writes the keys that have no document, and says which those were. */
-  async create(items: { key: string; fields: Document }[]): Promise<boolean[]> {
-    const { upsertedIds } = await this.writeAll(
-      items.map(({ key, fields }) => creation(key, fields)),
+  /** Removes a document, unless it has changed since it was read. */
+  async remove({ key, version }: FoundKey): Promise<boolean> {
+    return (await this.collection.deleteOne({ _id: Buffer.from(key), version })).deletedCount === 1;
+  }
+
+  private async readAll(items: BatchItem[]): Promise<(FoundKey | undefined)[]> {
+    const documents = await this.find<KeyDocument>(items, PROJECTION);
+    const commits = await this.commits.read(
+      [...documents].flatMap(([key, { joined, token }]) => (joined ? [commitId(key, token)] : [])),
+    );
+    return items.map(({ key }) => {
+      const document = documents.get(key);
+      return document && toFoundKey(key, document, commits.get(commitId(key, document.token)));
+    });
+  }
+
+  /** Writes a key if it has no document. It is an upsert, since an insert cannot read the server's clock. */
+  private async createAll(items: FieldsWrite[]): Promise<boolean[]> {
+    const { upsertedIds } = await this.write(
+      items.map(({ key, fields }) => ({
+        filter: { _id: Buffer.from(key) },
+        update: [ifMissing('version', whole(fields))],
+        upsert: true,
+      })),
     );
     return items.map((_, index) => index in upsertedIds);
   }
 
-  /** Writes a whole document, unless the key has changed since `seen` was read. */
-  async replace(key: string, seen: KeyDocument | undefined, fields: Document): Promise<boolean> {
-    if (!seen) return (await this.write(creation(key, fields))).upsertedCount === 1;
-    const filter = { _id: seen._id, version: seen.version };
-    const update = [{ $replaceWith: whole(fields) }];
-    return (await this.write({ filter, update })).matchedCount === 1;
+  /** Writes a whole document, unless the key has changed since it was read. */
+  private async replaceAll(items: (FieldsWrite & { seen: FoundKey })[]): Promise<boolean[]> {
+    const { matchedCount } = await this.write(
+      items.map(({ key, seen, fields }) => ({
+        filter: { _id: Buffer.from(key), version: seen.version },
+        update: [{ $replaceWith: whole(fields) }],
+      })),
+    );
+    return items.map(() => matchedCount === items.length);
   }
 
   /** Sets some fields, if the key is this claim's. */
-  amend(key: string, claim: Claim, fields: Document): Promise<boolean> {
-    const version = newToken();
-    const update = [{ $set: { ...fields, version } }];
-    return this.amendments.add({ key, version, filter: heldBy(key, claim), update });
+  private amendAll(items: (FieldsWrite & KeyClaim)[]): Promise<boolean[]> {
+    return this.updateOwn(items, ({ key, claim, fields }) => ({
+      filter: heldBy(key, claim),
+      update: [{ $set: { ...fields, version: newToken() } }],
+    }));
   }
 
-  async renew(key: string, claim: Claim): Promise<boolean> {
-    const { lease, ttl } = claim;
-    const renewal = { leaseEnd: later(lease), expiresAt: later(lease + ttl), version: newToken() };
-    const { matchedCount } = await this.write({
-      filter: { ...heldBy(key, claim), $expr: { $not: hasPassed('expiresAt') } },
-      update: [ifMissing('record', { $mergeObjects: ['$$ROOT', renewal] })],
+  private renewAll(items: KeyClaim[]): Promise<boolean[]> {
+    return this.updateOwn(items, ({ key, claim }) => {
+      const { lease, ttl } = claim;
+      const renewal = {
+        leaseEnd: later(lease),
+        expiresAt: later(lease + ttl),
+        version: newToken(),
+      };
+      return {
+        filter: { ...heldBy(key, claim), $expr: { $not: hasPassed('expiresAt') } },
+        update: [ifMissing('record', { $mergeObjects: ['$$ROOT', renewal] })],
+      };
     });
-    return matchedCount === 1;
   }
 
   /** Removes a claim that has left no trace: no takeover, no record and no transaction. */
-  removeClaim(key: string, claim: Claim): Promise<boolean> {
+  private async removeClaims(items: KeyClaim[]): Promise<boolean[]> {
     const untouched = { takeover: false, joined: false, record: { $exists: false } };
-    return this.removeWhere({ ...heldBy(key, claim), ...untouched });
-  }
-
-  /** Removes a document, unless it has changed since it was read. */
-  remove({ _id, version }: KeyDocument): Promise<boolean> {
-    return this.removeWhere({ _id, version });
-  }
-
-  private async removeWhere(filter: Document): Promise<boolean> {
-    return (await this.collection.deleteOne(filter)).deletedCount === 1;
-  }
-
-  private write({ filter, update, upsert }: Update): ReturnType<Collection['updateOne']> {
-    return this.collection.updateOne(filter, update, { upsert }).catch((error: unknown) =>
-      // Of two racing upserts, the server retries the loser only if the collection has no collation.
-      upsert && hasCode(error, CODE.duplicateKey)
-        ? this.collection.updateOne(filter, update).catch(throwWithoutDocument)
-        : throwWithoutDocument(error),
-    );
-  }
-
-  private writeAll(updates: Update[]): ReturnType<Collection['bulkWrite']> {
-    return this.collection.bulkWrite(
-      updates.map(({ filter, update, upsert }) => ({ updateOne: { filter, update, upsert } })),
+    const { deletedCount } = await this.collection.bulkWrite(
+      items.map(({ key, claim }) => ({
+        deleteOne: { filter: { ...heldBy(key, claim), ...untouched } },
+      })),
       { ordered: false },
     );
+    return items.map(() => deletedCount === items.length);
   }
+
+  /** Says of each update whether it matched. If only some did, it repeats those whose key has their token. */
+  private async updateOwn<Item extends KeyClaim>(
+    items: Item[],
+    toUpdate: (item: Item) => Update,
+  ): Promise<boolean[]> {
+    if (items.length === 0) return [];
+    const { matchedCount } = await this.write(items.map(toUpdate));
+    if (matchedCount === 0 || matchedCount === items.length) {
+      return items.map(() => matchedCount > 0);
+    }
+
+    const found = await this.find<Pick<KeyDocument, '_id' | 'token'>>(items, { token: 1 });
+    const own = items.filter(({ key, claim }) => found.get(key)?.token.toString() === claim.token);
+    if (own.length === items.length) {
+      throw new Error('The batch must be split to tell which matched.');
+    }
+    const results = await this.updateOwn(own, toUpdate);
+    const matched = new Set(own.filter((_, index) => results[index]));
+    return items.map((item) => matched.has(item));
+  }
+
+  private async find<T extends BinaryIdDocument>(
+    items: BatchItem[],
+    projection: Document,
+  ): Promise<Map<string, T>> {
+    const filter = { _id: { $in: items.map(({ key }) => Buffer.from(key)) } };
+    const documents = await this.collection
+      .find<T>(filter, { projection, batchSize: items.length + 1 })
+      .toArray();
+    return new Map(documents.map((document) => [document._id.toString(), document]));
+  }
+
+  private async write(updates: Update[]): Promise<{ matchedCount: number; upsertedIds: object }> {
+    const [only] = updates;
+    if (!only || updates.length > 1) {
+      const operations = updates.map((updateOne) => ({ updateOne }));
+      return this.collection.bulkWrite(operations, { ordered: false });
+    }
+    // A caller sees this error, and that of `bulkWrite` would quote the whole operation.
+    try {
+      const { filter, update, upsert } = only;
+      const result = await this.collection.updateOne(filter, update, { upsert });
+      return { matchedCount: result.matchedCount, upsertedIds: result.upsertedCount ? [true] : [] };
+    } catch (error) {
+      // Of two racing upserts, the server retries the loser only if the collection has no collation.
+      if (only.upsert && hasCode(error, CODE.duplicateKey)) {
+        return { matchedCount: 1, upsertedIds: [] };
+      }
+      return throwWithoutDocument(error);
+    }
+  }
+}
+
+function toFoundKey(key: string, document: KeyDocument, commit?: Commit): FoundKey {
+  const { version, takeover, token, joined } = document;
+  const awaitedCommit = joined && !commit ? commitId(key, token) : undefined;
+  const entry = toEntry(document, commit);
+  return { key, version, takeover, token: token.toString(), entry, awaitedCommit };
+}
+
+function toEntry(document: KeyDocument, commit: Commit | undefined): StoreEntry | undefined {
+  const { fingerprint } = document;
+  const { record, expired } = commit ?? document;
+  if (expired) return undefined;
+  if (record) return { state: 'completed', fingerprint, record };
+  const state = unfinishedState(document);
+  return state && { state, fingerprint };
 }
 
 function heldBy(key: string, { token }: Claim): Document {
   return { _id: Buffer.from(key), token: Buffer.from(token) };
-}
-
-/** An upsert, since an insert cannot read the server's clock. */
-function creation(key: string, fields: Document): Update {
-  const update = [ifMissing('version', whole(fields))];
-  return { filter: { _id: Buffer.from(key) }, update, upsert: true };
 }
 
 function whole(fields: Document): Document {

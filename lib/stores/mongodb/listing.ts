@@ -1,8 +1,7 @@
 import type { StoredKey } from '../../engine/store.js';
-import { commitId, type Commits } from './commits.js';
+import { commitId, type Commits } from './transactions.js';
 import type { Document } from './driver.js';
-import { unfinishedStateOf } from './key-state.js';
-import type { Keys, KeySummary } from './keys.js';
+import { unfinishedState, type Keys, type KeySummary } from './keys.js';
 
 const PAGE_DOCUMENTS = 500;
 
@@ -14,7 +13,9 @@ export class Listing {
   ) {}
 
   async timeLeft(key: string): Promise<number | undefined> {
-    const [found] = await this.live(await this.keys.summaries({ $eq: Buffer.from(key) }, 1));
+    const [found] = await this.toStoredKeys(
+      await this.keys.summaries({ $eq: Buffer.from(key) }, 1),
+    );
     return found?.timeLeft;
   }
 
@@ -35,14 +36,14 @@ export class Listing {
   private async *between(first: Buffer, last: Buffer): AsyncGenerator<StoredKey[]> {
     for (let from: Document = { $gte: first }; ;) {
       const page = await this.keys.summaries({ ...from, $lte: last }, PAGE_DOCUMENTS);
-      yield await this.live(page);
+      yield await this.toStoredKeys(page);
       const end = page[PAGE_DOCUMENTS - 1];
       if (!end) return;
       from = { $gt: end._id };
     }
   }
 
-  private async live(documents: KeySummary[]): Promise<StoredKey[]> {
+  private async toStoredKeys(documents: KeySummary[]): Promise<StoredKey[]> {
     const commits = await this.commits.timesLeft(
       documents.flatMap(({ _id, token, joined }) => (joined ? [commitId(_id, token)] : [])),
     );
@@ -51,7 +52,7 @@ export class Listing {
       const committed = joined ? commits.get(commitId(_id, token)) : undefined;
       const timeLeft = committed ?? document.timeLeft;
       const isDone = document.hasRecord || committed !== undefined;
-      const state = isDone ? 'completed' : unfinishedStateOf(document);
+      const state = isDone ? 'completed' : unfinishedState(document);
       return state && timeLeft > 0 ? [{ key: _id.toString(), state, timeLeft }] : [];
     });
   }

@@ -2,22 +2,28 @@ import type {
   Claim,
   ClaimResult,
   CommitStatus,
+  IdempotencyStore,
+  KeyState,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
-  TransactionalStore,
 } from '../../engine/store.js';
-import { check, Rule } from '../../options/check.js';
+import { checkFields, rule, type Rules } from '../../options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
-import { Batcher } from '../batcher.js';
-import { commitId, Commits, TRANSACTION_OPTIONS } from './commits.js';
-import { CODE, hasCode, isGeneral, openCollection, type ClientSession, type Db } from './driver.js';
-import { completed, joined, Keys, running } from './keys.js';
-import { answerTo, isHeldBy, stateOf, type KeyState } from './key-state.js';
+import { answerClaim, inUse, KeyLockedError } from '../claim-rule.js';
+import { commitId, Commits, Sessions, TRANSACTION_OPTIONS } from './transactions.js';
+import { CODE, hasCode, openCollection, type ClientSession, type Db } from './driver.js';
+import {
+  completedFields,
+  joinedFields,
+  Keys,
+  runningFields,
+  type FieldsWrite,
+  type FoundKey,
+} from './keys.js';
 import { Listing } from './listing.js';
 import { Schema } from './schema.js';
-import { Sessions } from './sessions.js';
 
 /** A `Db` of the MongoDB driver, as Mongoose's `connection.db` is. It is told by these members. */
 export interface MongoDatabase {
@@ -38,21 +44,15 @@ export interface MongoStoreOptions {
 /** A namespace has at most 235 bytes, of which the database's name may take 64. */
 const MAX_NAME_BYTES = 160;
 
-class OptionsSchema {
-  @Rule(
+const RULES: Rules<MongoStoreOptions> = {
+  collection: rule(
     (value) =>
-      (typeof value !== 'string' ||
-        !/^(?!system\.)[^$.\0\s]+(\.[^$.\0\s]+)*$/.test(value) ||
-        Buffer.byteLength(value) > MAX_NAME_BYTES) &&
-      `Write a name of at most ${MAX_NAME_BYTES} bytes, with no $ and no spaces, such as 'idempotency_records'.`,
-  )
-  collection: unknown;
-}
-
-interface Bid {
-  readonly key: string;
-  readonly claim: Claim;
-}
+      typeof value === 'string' &&
+      /^(?!system\.)[^$.\0\s]+(\.[^$.\0\s]+)*$/.test(value) &&
+      Buffer.byteLength(value) <= MAX_NAME_BYTES,
+    `Write a name of at most ${MAX_NAME_BYTES} bytes, with no $ and no spaces, such as 'idempotency_records'.`,
+  ),
+};
 
 /**
  * Keeps keys in MongoDB, and can record inside the app's transactions.
@@ -61,7 +61,7 @@ interface Bid {
  * const store = new MongoStore(client.db('shop'));
  * await store.migrate();
  */
-export class MongoStore implements TransactionalStore {
+export class MongoStore implements IdempotencyStore {
   readonly info: StoreInfo;
   /** A document holds 16 MiB. */
   readonly maxRecordSize: number = 15 * 1024 * 1024;
@@ -71,20 +71,15 @@ export class MongoStore implements TransactionalStore {
   private readonly listing: Listing;
   private readonly sessions: Sessions;
   private readonly schema: Schema;
-  private readonly claims = new Batcher<Bid, ClaimResult>({
-    together: (bids) => this.claimTogether(bids),
-    alone: (bid) => this.claimAlone(bid),
-    isGeneral,
-  });
 
   /** The app's client stays open at shutdown. */
   constructor(db: MongoDatabase | undefined, options: MongoStoreOptions = {}) {
-    this.db = databaseOf(db);
-    check(OptionsSchema, options, { parent: 'MongoStore' });
+    this.db = requireDatabase(db);
+    checkFields(RULES, options, { parent: 'MongoStore' });
     const { collection = 'idempotency_records' } = options;
     const commits = `${collection}_commits`;
-    this.keys = new Keys(openCollection(this.db, collection));
     this.commits = new Commits(this.db, commits);
+    this.keys = new Keys(openCollection(this.db, collection), this.commits);
     this.listing = new Listing(this.keys, this.commits);
     this.sessions = new Sessions(this.db, this.commits, commits);
     this.schema = new Schema(this.db, collection, commits);
@@ -96,63 +91,71 @@ export class MongoStore implements TransactionalStore {
     return this.schema.migrate();
   }
 
-  claim(key: string, claim: Claim): Promise<ClaimResult> {
-    return this.claims.add({ key, claim });
+  async claim(key: string, claim: Claim): Promise<ClaimResult> {
+    let seen: FoundKey | undefined;
+    // The first try takes the key to be absent, so that a new key costs one write.
+    for (;;) {
+      const takeover = seen?.entry !== undefined;
+      const write = { key, fields: runningFields(claim, takeover) };
+      if (await this.put(write, seen)) return { state: 'acquired', takeover };
+      seen = await this.keys.read({ key });
+      const answer = answerClaim(seen, claim);
+      if (answer) return answer;
+      if (await this.mayStillCommit(seen)) return inUse(claim);
+    }
   }
 
   renew(key: string, claim: Claim): Promise<boolean> {
-    return this.keys.renew(key, claim);
+    return this.keys.renew({ key, claim });
   }
 
   async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const fields = completed(claim, record);
-    while (!(await this.keys.amend(key, claim, fields))) {
-      const state = await this.read(key);
-      if (state.entry || (await this.mayStillCommit(state))) return false;
-      const whole = { ...running(claim, false), ...fields };
-      if (await this.keys.replace(key, state.document, whole)) break;
+    const fields = completedFields(claim, record);
+    let seen: FoundKey | undefined;
+    while (!(await this.keys.amend({ key, claim, record, fields }))) {
+      const whole = { ...runningFields(claim, false), ...fields };
+      if (await this.put({ key, record, fields: whole }, seen)) break;
+      seen = await this.keys.read({ key });
+      const isAnothers = seen !== undefined && seen.token !== claim.token;
+      if (isAnothers && (seen?.entry || (await this.mayStillCommit(seen)))) return false;
     }
     return true;
   }
 
   async release(key: string, claim: Claim): Promise<void> {
-    while (!(await this.keys.removeClaim(key, claim))) {
-      const state = await this.read(key);
-      const { document, entry } = state;
-      if (!isHeldBy(document, claim) || !entry || entry.state === 'completed') return;
-      // The engine tries again.
-      if (await this.mayStillCommit(state)) throw new Error("The key's transaction is still open.");
-      const abandoned = running({ ...claim, token: '', lease: 0 }, true);
-      const isReleased = document.takeover
-        ? await this.keys.replace(key, document, abandoned)
-        : await this.keys.remove(document);
+    while (!(await this.keys.removeClaim({ key, claim }))) {
+      const seen = await this.keys.read({ key });
+      if (seen?.token !== claim.token || !seen.entry || seen.entry.state === 'completed') return;
+      if (await this.mayStillCommit(seen)) throw new KeyLockedError();
+      const abandoned = runningFields({ ...claim, token: '', lease: 0 }, true);
+      const isReleased = seen.takeover
+        ? await this.keys.replace({ key, seen, fields: abandoned })
+        : await this.keys.remove(seen);
       if (isReleased) return;
     }
   }
 
   async get(key: string): Promise<StoreEntry | undefined> {
-    return (await this.read(key)).entry;
+    return (await this.keys.read({ key }))?.entry;
   }
 
   async delete(key: string): Promise<boolean> {
     for (;;) {
-      const { document, entry } = await this.read(key);
-      if (!document) return false;
-      if (!(await this.keys.remove(document))) continue;
-      await this.commits.remove(commitId(key, document.token));
-      return entry !== undefined;
+      const seen = await this.keys.read({ key });
+      if (!seen) return false;
+      if (!(await this.keys.remove(seen))) continue;
+      await this.commits.remove(commitId(key, seen.token));
+      return seen.entry !== undefined;
     }
   }
 
-  async deleteIf(key: string, state: StoredKey['state'], token?: string): Promise<boolean> {
+  async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
     for (;;) {
-      const found = await this.read(key);
-      const { document, entry } = found;
-      if (!document || entry?.state !== state) return false;
-      if (token !== undefined && document.token.toString() !== token) return false;
-      if (await this.mayStillCommit(found)) return false;
-      if (!(await this.keys.remove(document))) continue;
-      if (state === 'completed') await this.commits.remove(commitId(key, document.token));
+      const seen = await this.keys.read({ key });
+      if (seen?.entry?.state !== state || (token ?? seen.token) !== seen.token) return false;
+      if (await this.mayStillCommit(seen)) return false;
+      if (!(await this.keys.remove(seen))) continue;
+      if (state === 'completed') await this.commits.remove(commitId(key, seen.token));
       return true;
     }
   }
@@ -165,35 +168,40 @@ export class MongoStore implements TransactionalStore {
     return this.listing.pages(prefix);
   }
 
+  /** @internal */
   completeIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     return this.writeIn(session, key, claim, record, () =>
-      this.keys.amend(key, claim, joined(claim)),
+      this.keys.amend({ key, claim, fields: joinedFields(claim) }),
     );
   }
 
+  /** @internal */
   insertIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const fields = { ...running(claim, false), ...joined(claim), claimed: false };
+    const fields = { ...runningFields(claim, false), ...joinedFields(claim), claimed: false };
     return this.writeIn(session, key, claim, record, async () => {
       for (;;) {
-        const state = await this.read(key);
-        if (state.entry?.state === 'completed') return false;
-        if (!isHeldBy(state.document, claim) && (await this.mayStillCommit(state))) return false;
-        if (await this.keys.replace(key, state.document, fields)) return true;
+        const seen = await this.keys.read({ key });
+        if (seen?.entry?.state === 'completed') return false;
+        if (seen?.token !== claim.token && (await this.mayStillCommit(seen))) return false;
+        if (await this.put({ key, fields }, seen)) return true;
       }
     });
   }
 
+  /** @internal */
   async commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
     const id = commitId(key, claim.token);
-    if ((await this.commits.read([id])).has(id)) return 'committed';
+    if (await this.commits.isCommitted({ key: id })) return 'committed';
     if (!(await this.commits.isRolledBack(id))) return 'open';
-    return isHeldBy((await this.read(key)).document, claim) ? 'rolled back' : 'lost';
+    return (await this.keys.read({ key }))?.token === claim.token ? 'rolled back' : 'lost';
   }
 
+  /** @internal */
   async checkTransaction(session: unknown): Promise<void> {
     await this.sessions.verify(session);
   }
 
+  /** @internal */
   canJoin(session: unknown): Promise<boolean> {
     return this.sessions.verify(session).then(
       () => true,
@@ -201,6 +209,7 @@ export class MongoStore implements TransactionalStore {
     );
   }
 
+  /** @internal */
   async abortTransaction(session: unknown): Promise<void> {
     await this.commits.abort(session as ClientSession);
   }
@@ -219,36 +228,12 @@ export class MongoStore implements TransactionalStore {
 
   /** Warns if the collections have not been set up, are someone else's, or may not be used. */
   async check(): Promise<StoreWarning[]> {
-    return (await this.schema.check()).map((message) => ({ message }));
+    return (await this.schema.findFaults()).map((message) => ({ message }));
   }
 
-  /** New keys take one write, and duplicates one read more. */
-  private async claimTogether(bids: Bid[]): Promise<(ClaimResult | undefined)[]> {
-    const isNew = await this.keys.create(
-      bids.map(({ key, claim }) => ({ key, fields: running(claim, false) })),
-    );
-    const known = bids.filter((_, index) => !isNew[index]).map(({ key }) => key);
-    const states = known.length > 0 ? await this.readAll(known) : undefined;
-    return bids.map(({ key, claim }, index) =>
-      isNew[index]
-        ? { state: 'acquired', takeover: false }
-        : answerTo(claim, states?.get(key) ?? {}),
-    );
-  }
-
-  private async claimAlone({ key, claim }: Bid): Promise<ClaimResult> {
-    for (;;) {
-      const state = await this.read(key);
-      const answer = answerTo(claim, state);
-      if (answer) return answer;
-      if (await this.mayStillCommit(state)) {
-        return { state: 'running', fingerprint: claim.fingerprint };
-      }
-      const takeover = state.entry !== undefined;
-      if (await this.keys.replace(key, state.document, running(claim, takeover))) {
-        return { state: 'acquired', takeover };
-      }
-    }
+  /** Writes a whole document, unless the key has changed since `seen` was read. After false, read it again. */
+  private put(write: FieldsWrite, seen: FoundKey | undefined): Promise<boolean> {
+    return seen ? this.keys.replace({ ...write, seen }) : this.keys.create(write);
   }
 
   /**
@@ -283,29 +268,14 @@ export class MongoStore implements TransactionalStore {
     }
   }
 
-  private async mayStillCommit({ awaitedCommit }: KeyState): Promise<boolean> {
-    return awaitedCommit !== undefined && !(await this.commits.isRolledBack(awaitedCommit));
-  }
-
-  private async read(key: string): Promise<KeyState> {
-    return (await this.readAll([key])).get(key) ?? {};
-  }
-
-  private async readAll(keys: string[]): Promise<Map<string, KeyState>> {
-    const documents = [...(await this.keys.read(keys))];
-    const commits = await this.commits.read(
-      documents.flatMap(([key, { joined, token }]) => (joined ? [commitId(key, token)] : [])),
-    );
-    return new Map(
-      documents.map(([key, document]) => [
-        key,
-        stateOf(document, commits.get(commitId(key, document.token))),
-      ]),
+  private async mayStillCommit(seen: FoundKey | undefined): Promise<boolean> {
+    return (
+      seen?.awaitedCommit !== undefined && !(await this.commits.isRolledBack(seen.awaitedCommit))
     );
   }
 }
 
-function databaseOf(db: MongoDatabase | undefined): Db {
+function requireDatabase(db: MongoDatabase | undefined): Db {
   if (typeof db?.databaseName === 'string' && typeof db.command === 'function') return db as Db;
   throw new IdempotencyConfigError('INVALID_OPTION', {
     option: 'MongoStore.db',

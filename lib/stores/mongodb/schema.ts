@@ -3,7 +3,7 @@ import {
   CODE,
   hasCode,
   openCollection,
-  type Identified,
+  type BinaryIdDocument,
   type Collection,
   type Db,
 } from './driver.js';
@@ -15,11 +15,11 @@ const COMMIT_GRACE = 3600;
 
 type Status = 'ready' | 'missing' | 'foreign';
 
-export function notMigrated(name: string): string {
+export function migrateAdvice(name: string): string {
   return `The collection ${JSON.stringify(name)} has not been set up. Call await store.migrate() at start-up.`;
 }
 
-function foreign(name: string): string {
+function foreignAdvice(name: string): string {
   return (
     `The collection ${JSON.stringify(name)} holds documents or indexes that are not MongoStore's. ` +
     'Give the store another name with its collection option.'
@@ -28,21 +28,25 @@ function foreign(name: string): string {
 
 /** Sets up the store's two collections, and finds what is wrong with them. */
 export class Schema {
-  private readonly parts: { collection: Collection<Identified>; expireAfterSeconds: number }[];
+  private readonly collections: {
+    collection: Collection<BinaryIdDocument>;
+    expireAfterSeconds: number;
+  }[];
 
   constructor(db: Db, keys: string, commits: string) {
-    this.parts = [
+    // `migrate()` sets up each of these that lacks its index, so a later release adds one by appending it.
+    this.collections = [
       { collection: openCollection(db, keys), expireAfterSeconds: 0 },
       { collection: openCollection(db, commits), expireAfterSeconds: COMMIT_GRACE },
     ];
   }
 
   async migrate(): Promise<void> {
-    const missing: typeof this.parts = [];
-    for (const part of this.parts) {
-      const status = await statusOf(part.collection);
+    const missing: typeof this.collections = [];
+    for (const part of this.collections) {
+      const status = await readStatus(part.collection);
       // The TTL index would delete the owner's documents.
-      if (status === 'foreign') throw new Error(foreign(part.collection.collectionName));
+      if (status === 'foreign') throw new Error(foreignAdvice(part.collection.collectionName));
       if (status === 'missing') missing.push(part);
     }
     for (const { collection, expireAfterSeconds } of missing) {
@@ -50,20 +54,20 @@ export class Schema {
     }
   }
 
-  async check(): Promise<string[]> {
-    for (const { collection } of this.parts) {
-      const warning = await warningFor(collection);
+  async findFaults(): Promise<string[]> {
+    for (const { collection } of this.collections) {
+      const warning = await findFault(collection);
       if (warning) return [warning];
     }
     return [];
   }
 }
 
-async function warningFor(collection: Collection<Identified>): Promise<string | undefined> {
+async function findFault(collection: Collection<BinaryIdDocument>): Promise<string | undefined> {
   const name = collection.collectionName;
   try {
-    const status = await statusOf(collection);
-    if (status !== 'ready') return status === 'foreign' ? foreign(name) : notMigrated(name);
+    const status = await readStatus(collection);
+    if (status !== 'ready') return status === 'foreign' ? foreignAdvice(name) : migrateAdvice(name);
     const trial = { _id: randomBytes(16) };
     await collection.findOne(trial);
     await collection.updateOne(trial, [{ $set: { expiresAt: '$$NOW' } }], { upsert: true });
@@ -76,7 +80,7 @@ async function warningFor(collection: Collection<Identified>): Promise<string | 
   }
 }
 
-async function statusOf(collection: Collection<Identified>): Promise<Status> {
+async function readStatus(collection: Collection<BinaryIdDocument>): Promise<Status> {
   const indexes = await collection.indexes().catch((error: unknown) => {
     if (hasCode(error, CODE.namespaceNotFound)) return [];
     throw error;

@@ -3,19 +3,28 @@ import { misuse } from '../../errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { executeIn, findsRowIn } from '../../transactions/adapters/index.js';
 import { Statement } from '../../transactions/statement.js';
-import { AUTOCOMMIT, IN_TRANSACTION, type Connection } from './connection.js';
-import { ERRNO, hasErrno, redact } from './errors.js';
-import { encode, microseconds, NOW } from './literals.js';
-import { spacerBefore } from './spacer.js';
-import { untraced } from './untraced.js';
+import {
+  AUTOCOMMIT,
+  ERRNO,
+  hasErrno,
+  IN_TRANSACTION,
+  redact,
+  untraced,
+  type Connection,
+} from './connection.js';
+import { encode, microseconds, NOW, text } from './literals.js';
 
-export interface Recording {
+interface TransactionWrite {
   readonly key: string;
   readonly claim: Claim;
   readonly record: Buffer;
   /** Whether the key must be the claim's. Otherwise it must not be completed. */
   readonly isClaimed: boolean;
 }
+
+/** It sorts after every character that a key may have, and so appears only in a spacer. */
+const HIGHEST = '\x7f';
+export const IS_SPACER = `LOCATE(${text(HIGHEST)}, id) > 0`;
 
 /** Tells one server from every other. */
 const SERVER = `HEX(CONCAT_WS('/', @@hostname, @@port, @@datadir, @@server_id))`;
@@ -50,12 +59,16 @@ export async function requireTransaction(tx: unknown): Promise<void> {
  * the row is first marked with a witness, which is harmless if it commits. Then the transaction is checked,
  * and the record is written only if the witness is still there, as after a rollback it is not.
  */
-export async function recordIn(tx: unknown, table: string, recording: Recording): Promise<boolean> {
+export async function recordIn(
+  tx: unknown,
+  table: string,
+  result: TransactionWrite,
+): Promise<boolean> {
   const witness = encode(newToken());
   try {
-    await requireOpen(tx, await executeIn(tx, mark(table, recording.key, witness)));
-    // Checked again, since a rollback takes away a row that the mark inserted, and the write then finds none.
-    await requireOpen(tx, await untraced(() => executeIn(tx, write(table, recording, witness))));
+    await requireOpen(tx, await executeIn(tx, setWitness(table, result.key, witness)));
+    // Checked again, since a rollback takes away a row that the first statement inserted, and the write then finds none.
+    await requireOpen(tx, await untraced(() => executeIn(tx, writeRecord(table, result, witness))));
     return true;
   } catch (error) {
     // The app may be watching for this error, to try again. Its transaction has already ended.
@@ -71,7 +84,7 @@ export async function recordIn(tx: unknown, table: string, recording: Recording)
 
 /** Ends the connection. After a mere ROLLBACK, the work's next write would commit by itself. */
 export async function abort(tx: unknown): Promise<void> {
-  // A mysql2 connection that is in no pool reports its end as an event, which unheard would end the process.
+  // A mysql2 connection that is in no pool reports its end as an event, which would end the process with no listener.
   (tx as Partial<NodeJS.EventEmitter>).once?.('error', () => undefined);
   await executeIn(tx, sql`KILL CONNECTION_ID()`).catch(() => undefined);
 }
@@ -80,7 +93,7 @@ export async function abort(tx: unknown): Promise<void> {
  * Locks the key's row, where an UPDATE of a missing row would lock a gap. The rows that it inserts have
  * already expired. With `INTO`, Sequelize would hide the server's flags.
  */
-function mark(table: string, key: string, witness: Buffer): Statement {
+function setWitness(table: string, key: string, witness: Buffer): Statement {
   return sql`
     INSERT ${table} (id, token, fingerprint, takeover, lease_end, expires_at, witness)
     VALUES (${spacerBefore(key)}, x'', x'', 0, ${NOW}, ${NOW}, NULL), (${encode(key)}, x'', x'', 0, ${NOW}, ${NOW}, ${witness})
@@ -88,11 +101,23 @@ function mark(table: string, key: string, witness: Buffer): Statement {
 }
 
 /**
+ * When InnoDB splits a page, a lock on a row may spread to the gap before that row. Under REPEATABLE READ
+ * it would then hold up claims of other keys until the transaction ends. So the transaction first inserts
+ * a spacer: an expired row that is so close before the key that no other key fits between the two.
+ * Its own lock stays implicit, and so cannot spread, as long as no locking read passes over it.
+ * Each spacer is new, since an insert that met an older one would lock that, and the gap before it.
+ */
+function spacerBefore(key: string): Buffer {
+  const lower = String.fromCharCode(key.charCodeAt(key.length - 1) - 1);
+  return encode(`${key.slice(0, -1)}${lower}${HIGHEST}${newToken()}`);
+}
+
+/**
  * Not every library gives a result back, so a refusal is an overflow, which is an error in every SQL mode:
  * `~0` is the largest integer. That assignment is the first, and so sees the row as it was.
  */
-function write(table: string, recording: Recording, witness: Buffer): Statement {
-  const { key, claim, record, isClaimed } = recording;
+function writeRecord(table: string, result: TransactionWrite, witness: Buffer): Statement {
+  const { key, claim, record, isClaimed } = result;
   const token = encode(claim.token);
   const isFree = `(record IS NULL OR expires_at <= ${NOW})`;
   return sql`

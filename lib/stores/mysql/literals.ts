@@ -17,8 +17,16 @@ export function text(value: string): string {
   return bytes(encode(value));
 }
 
-export function list(values: string[]): string {
-  return `(${values.map(text).join(', ')})`;
+/** An expression that has another value for each row of a batch. The keys must differ. */
+export function caseByKey<Item extends { key: string }>(
+  items: Item[],
+  toValue: (item: Item) => string,
+): string {
+  return `CASE id ${items.map((item) => `WHEN ${text(item.key)} THEN ${toValue(item)}`).join(' ')} END`;
+}
+
+export function keyList(items: { key: string }[]): string {
+  return `(${items.map(({ key }) => text(key)).join(', ')})`;
 }
 
 export function later(milliseconds: number): string {

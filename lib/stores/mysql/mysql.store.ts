@@ -1,33 +1,35 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type {
   Claim,
   ClaimResult,
   CommitStatus,
+  IdempotencyStore,
   KeyState,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
-  TransactionalStore,
 } from '../../engine/store.js';
-import { check, IsDuration, Rule } from '../../options/check.js';
+import { checkFields, is, type Rules } from '../../options/check.js';
 import { toMilliseconds, type Duration } from '../../options/duration.js';
-import { Batcher } from '../batcher.js';
-import { listKeys, timeLeftIn } from '../sql/listing.js';
+import { backoffDelays } from '../../time.js';
+import { answerClaim, inUse, KeyLockedError } from '../claim-rule.js';
+import { lazy } from '../sql/lazy.js';
+import { listKeys, readTimeLeft } from '../sql/listing.js';
+import type { SqlPools } from '../sql/pools.js';
 import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { abort, canJoin, recordIn, requireTransaction } from './app-transaction.js';
-import { Connection } from './connection.js';
 import {
-  claiming,
-  completing,
-  deleteIf,
-  release,
-  type Bid,
-  type Completion,
-} from './operations.js';
-import { poolsOf, type MysqlCallbackPool, type MysqlPool, type Pools } from './pools.js';
+  Connection,
+  createPools,
+  ERRNO,
+  hasErrno,
+  type MysqlCallbackPool,
+  type MysqlPool,
+} from './connection.js';
 import { Rows } from './rows.js';
-import { Schema, type Layout } from './schema.js';
+import { Schema } from './schema.js';
 
 /** Options of `MysqlStore`. */
 export interface MysqlStoreOptions {
@@ -43,28 +45,18 @@ export interface MysqlStoreOptions {
   cleanupInterval?: Duration;
 }
 
-/** MySQL allows a name 64 characters, and `_leases` is added to this one. */
-const TABLE = /^([\w-]{1,64}\.)?[\w-]{1,57}$/;
+const RULES: Rules<MysqlStoreOptions> = {
+  // MySQL allows a name 64 characters, and `_leases` is added to this one.
+  table: is.matching(
+    /^([\w-]{1,64}\.)?[\w-]{1,57}$/,
+    "Write a name of at most 57 letters, digits, _ and -, such as 'idempotency_records' or 'billing.idempotency_records'.",
+  ),
+  cleanupInterval: is.duration,
+};
 
-/** A record that is larger than this share of a packet is sent alone, so that a full batch fits in one. */
-const BATCH_SHARE = 1 / 512;
-
-class Options {
-  @Rule(
-    (value) =>
-      !(typeof value === 'string' && TABLE.test(value)) &&
-      "Write a name of at most 57 letters, digits, _ and -, such as 'idempotency_records' or 'billing.idempotency_records'.",
-  )
-  table: unknown;
-  @IsDuration() cleanupInterval: unknown;
-}
-
-/** What the store works with once it has found its tables. */
-interface Located extends Layout {
-  readonly rows: Rows;
-  readonly claims: Batcher<Bid, ClaimResult>;
-  readonly completions: Batcher<Completion, boolean>;
-}
+/** How often a locked row is tried again. That outlasts one of the store's own statements, but no transaction. */
+const CLAIM_RETRIES = 2;
+const WRITE_RETRIES = 6;
 
 /**
  * Keeps keys in MySQL or MariaDB, and can record inside the app's transactions.
@@ -73,27 +65,35 @@ interface Located extends Layout {
  * const store = new MysqlStore(process.env.DATABASE_URL);
  * await store.migrate();
  */
-export class MysqlStore implements TransactionalStore {
+export class MysqlStore implements IdempotencyStore {
   readonly info: StoreInfo;
-  private readonly pools: Pools;
+  private readonly pools: SqlPools<MysqlPool>;
   private readonly connection: Connection;
   private readonly schema: Schema;
   private readonly pruner: Pruner;
+  private readonly acquired = new WeakSet<Claim>();
   private readonly hasWritten = new WeakSet<Claim>();
-  private located?: Promise<Located>;
   private recordLimit?: number;
+
+  private readonly openRows = lazy(async () => {
+    const tables = await this.schema.locate();
+    this.recordLimit = tables.maxRecordSize;
+    return new Rows(this.connection, tables);
+  });
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(
     pool: MysqlPool | MysqlCallbackPool | string | undefined,
     options: MysqlStoreOptions = {},
   ) {
-    this.pools = poolsOf(pool);
-    check(Options, options, { parent: 'MysqlStore' });
+    this.pools = createPools(pool);
+    checkFields(RULES, options, { parent: 'MysqlStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
     this.connection = new Connection(this.pools);
     this.schema = new Schema(this.connection, table);
-    this.pruner = new Pruner(toMilliseconds(cleanupInterval), () => this.prune());
+    this.pruner = new Pruner(toMilliseconds(cleanupInterval), async (signal) =>
+      (await this.openRows()).prunePage(signal),
+    );
     this.info = { type: 'MysqlStore', shared: true, atomic: true, prefix: table };
   }
 
@@ -102,94 +102,121 @@ export class MysqlStore implements TransactionalStore {
     return this.recordLimit;
   }
 
-  /** Creates the tables if they are missing. Many instances may run it at once. */
+  /** Creates or upgrades the tables, and refuses one that is another library's. Many instances may run it at once. */
   async migrate(): Promise<void> {
     await this.schema.migrate();
-    await this.locate();
+    await this.openRows();
   }
 
   async claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.pruner.start();
-    return (await this.locate()).claims.add({ key, claim });
+    const acquiring = retryWhileLocked(CLAIM_RETRIES, () => this.acquire(key, claim));
+    this.pruner.startAfter(acquiring);
+    const result = await acquiring.catch(ifLocked(inUse(claim)));
+    if (result.state === 'acquired') this.acquired.add(claim);
+    return result;
   }
 
   async renew(key: string, claim: Claim): Promise<boolean> {
-    const { rows } = await this.locate();
-    const row = await rows.readOne(key);
+    const rows = await this.openRows();
+    const row = await rows.read({ key });
     if (!row?.entry || row.token !== claim.token) return false;
-    if (row.entry.state !== 'completed') await rows.renew(key, claim);
+    if (row.entry.state !== 'completed') await rows.renew({ key, claim });
     return true;
   }
 
   async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const { rows, completions, maxRecordSize } = await this.locate();
-    const completion = { key, claim, record, isRepeat: this.hasWritten.has(claim) };
+    const rows = await this.openRows();
+    const write = { key, claim, record, mayBeLocked: this.hasWritten.has(claim) };
     this.hasWritten.add(claim);
-    return record.length > maxRecordSize * BATCH_SHARE
-      ? completing(rows).alone(completion)
-      : completions.add(completion);
+    // A write that waited for the claim's own transaction would land after a rollback.
+    return retryWhileLocked(write.mayBeLocked ? 0 : WRITE_RETRIES, async () => {
+      // Any other key is read first, since an UPDATE that finds no row locks the next one.
+      if (this.acquired.has(claim) && (await rows.completeOwn(write))) return true;
+      for (;;) {
+        const seen = await rows.read({ key });
+        if (seen?.entry && seen.token !== claim.token) return false;
+        if (seen?.token === claim.token && (await rows.completeOwn(write))) return true;
+        if (await (seen ? rows.replace({ ...write, seen }) : rows.insert(write))) return true;
+      }
+    });
   }
 
-  async release(key: string, claim: Claim): Promise<void> {
-    await release((await this.locate()).rows, { key, claim });
+  release(key: string, claim: Claim): Promise<void> {
+    return this.giveUp(key, claim, false);
   }
 
   /** @internal */
-  async abandon(key: string, claim: Claim): Promise<void> {
-    await (await this.locate()).rows.release(key, claim, true);
+  abandon(key: string, claim: Claim): Promise<void> {
+    return this.giveUp(key, claim, true);
   }
 
   async get(key: string): Promise<StoreEntry | undefined> {
-    return (await (await this.locate()).rows.readOne(key))?.entry;
+    const rows = await this.openRows();
+    return (await rows.read({ key }))?.entry;
   }
 
   async delete(key: string): Promise<boolean> {
-    const { rows } = await this.locate();
-    const row = await rows.readOne(key);
+    const rows = await this.openRows();
+    const row = await rows.read({ key });
     return row !== undefined && (await rows.delete(key)) && row.entry !== undefined;
   }
 
+  /** Leaves a locked row, since the transaction that has written its result may still commit. */
   async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
-    return deleteIf((await this.locate()).rows, key, state, token);
+    const rows = await this.openRows();
+    return retryWhileLocked(CLAIM_RETRIES, async () => {
+      for (;;) {
+        const row = await rows.read({ key });
+        if (row?.entry?.state !== state || (token ?? row.token) !== row.token) return false;
+        if (await rows.deleteUnchanged(key, row)) return true;
+      }
+    }).catch(ifLocked(false));
   }
 
   async timeLeft(key: string): Promise<number | undefined> {
-    return timeLeftIn(await (await this.locate()).rows.summaries('=', key));
+    return readTimeLeft(await this.openRows(), key);
   }
 
   async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {
-    const { rows } = await this.locate();
-    yield* listKeys({ isBytewise: true, read: rows.summaries.bind(rows) }, prefix);
+    yield* listKeys(await this.openRows(), prefix);
   }
 
+  /** @internal */
   async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
     this.hasWritten.add(claim);
-    return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: true });
+    const { tables } = await this.openRows();
+    return recordIn(tx, tables.records, { key, claim, record, isClaimed: true });
   }
 
+  /** @internal */
   async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return recordIn(tx, (await this.locate()).records, { key, claim, record, isClaimed: false });
+    const { tables } = await this.openRows();
+    return recordIn(tx, tables.records, { key, claim, record, isClaimed: false });
   }
 
-  async commitStatus(key: string, { token }: Claim): Promise<CommitStatus> {
-    const { rows } = await this.locate();
-    const unlocked = (await rows.unlocked([key])).get(key);
-    if (unlocked?.token === token) return unlocked.isDone ? 'committed' : 'rolled back';
-    // A row that is there, and cannot be locked, is still in the hands of its transaction.
-    const row = await rows.readOne(key);
-    if (row?.token !== token) return 'lost';
+  /** @internal */
+  async commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
+    const rows = await this.openRows();
+    const status = await rows.commitStatus({ key, claim }).catch(ifLocked(undefined));
+    if (status) return status;
+    // A row that cannot be locked is still in the hands of its transaction, unless that has committed.
+    const row = await rows.read({ key });
+    if (row?.token !== claim.token) return 'lost';
     return row.entry?.state === 'completed' ? 'committed' : 'open';
   }
 
+  /** @internal */
   checkTransaction(tx: unknown): Promise<void> {
     return requireTransaction(tx);
   }
 
+  /** @internal */
   async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
-    return canJoin(this.connection, (await this.locate()).records, tx, hasClaim);
+    const { tables } = await this.openRows();
+    return canJoin(this.connection, tables.records, tx, hasClaim);
   }
 
-  /** Ends the transaction's connection, which is MySQL's only way to refuse its further statements. */
+  /** @internal */
   abortTransaction(tx: unknown): Promise<void> {
     return abort(tx);
   }
@@ -205,33 +232,61 @@ export class MysqlStore implements TransactionalStore {
   }
 
   /** Deletes expired rows in batches and says how many records went. The store also does this by itself. */
-  async prune(): Promise<number> {
-    return (await this.locate()).rows.prune();
+  prune(): Promise<number> {
+    return this.pruner.pruneAll();
   }
 
   /** Warns of a missing or foreign table, missing rights, and unsafe session settings. */
   async check(): Promise<StoreWarning[]> {
-    return (await this.schema.warnings()).map((message) => ({ message }));
+    return (await this.schema.findFaults()).map((message) => ({ message }));
   }
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
-  onShutdown(): void | Promise<void> {
-    this.pruner.stop();
-    return this.pools.close();
+  async onShutdown(): Promise<void> {
+    await this.pruner.stop();
+    await this.pools.close();
   }
 
-  private locate(): Promise<Located> {
-    return (this.located ??= this.schema.locate().then(
-      (layout) => {
-        this.recordLimit = layout.maxRecordSize;
-        const rows = new Rows(this.connection, layout);
-        const claims = new Batcher(claiming(rows));
-        return { ...layout, rows, claims, completions: new Batcher(completing(rows)) };
-      },
-      (error: unknown) => {
-        this.located = undefined;
-        throw error;
-      },
-    ));
+  private async acquire(key: string, claim: Claim): Promise<ClaimResult> {
+    const rows = await this.openRows();
+    for (;;) {
+      const seen = await rows.read({ key });
+      const answer = answerClaim(seen, claim);
+      if (answer) return answer;
+      const write = { key, claim, takeover: seen?.entry !== undefined };
+      if (await (seen ? rows.replace({ ...write, seen }) : rows.insert(write))) {
+        return { state: 'acquired', takeover: write.takeover };
+      }
+    }
   }
+
+  private async giveUp(key: string, claim: Claim, abandon: boolean): Promise<void> {
+    const rows = await this.openRows();
+    await retryWhileLocked(WRITE_RETRIES, async () => {
+      const row = await rows.read({ key });
+      if (row?.token !== claim.token || row.entry?.state === 'completed') return;
+      await (abandon || row.takeover ? rows.abandon({ key, claim }) : rows.release({ key, claim }));
+    });
+  }
+}
+
+/** It holds no connection while it pauses. */
+async function retryWhileLocked<T>(retries: number, action: () => Promise<T>): Promise<T> {
+  for (const pause of backoffDelays({ retries, interval: 5, multiplier: 2 })) {
+    try {
+      return await action();
+    } catch (error) {
+      if (!(error instanceof KeyLockedError)) throw error;
+    }
+    await sleep(pause);
+  }
+  return action();
+}
+
+/** For `catch`: gives `answer` if the row was locked, or if a write gave up waiting for it. */
+function ifLocked<T>(answer: T): (error: unknown) => T {
+  return (error) => {
+    if (error instanceof KeyLockedError || hasErrno(error, ERRNO.locked)) return answer;
+    throw error;
+  };
 }

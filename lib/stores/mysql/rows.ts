@@ -1,80 +1,200 @@
-import type { Claim, StoreEntry } from '../../engine/store.js';
+import type { CommitStatus, StoreEntry } from '../../engine/store.js';
+import { batched, firstPerKey, sortByKey, type BatchItem, type RunBatch } from '../batcher.js';
+import { KeyLockedError, type HeldKey, type KeyClaim } from '../claim-rule.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
-import type { Connection } from './connection.js';
-import { ERRNO, hasErrno } from './errors.js';
-import { bytes, later, list, NOW, text } from './literals.js';
-import type { Tables } from './schema.js';
-import { IS_SPACER } from './spacer.js';
+import type { PrunedPage } from '../sql/pruner.js';
+import { IS_SPACER } from './app-transaction.js';
+import { ERRNO, hasErrno, isOutage, type Connection } from './connection.js';
+import { bytes, caseByKey, keyList, later, NOW, text } from './literals.js';
+import type { LocatedTables } from './schema.js';
 
-/** A key's row as it was read, with its renewals counted in. */
-export interface Row {
-  readonly token: string;
-  readonly takeover: boolean;
-  /** Absent once the row has expired. */
-  readonly entry?: StoreEntry;
+/** A key's row as it was read, with its renewal counted in. */
+export interface KeyRow extends HeldKey {
   /** A condition that holds until the row is next written. */
   readonly unchanged: string;
 }
 
 /** A claim to write, or with `record` its result. */
-export interface Write {
-  readonly key: string;
-  readonly claim: Claim;
+interface RowWrite extends KeyClaim {
   readonly takeover?: boolean;
   readonly record?: Buffer;
 }
 
-const PRUNE_BATCH = 500;
+interface Replacement extends RowWrite {
+  readonly seen: KeyRow;
+}
+
+interface OwnResult extends KeyClaim {
+  readonly record: Buffer;
+  /** The claim has written before, so a transaction may be holding its row. */
+  readonly mayBeLocked: boolean;
+}
+
+const COLUMNS = ['token', 'fingerprint', 'takeover', 'lease_end', 'expires_at', 'record'] as const;
+type Values = Record<(typeof COLUMNS)[number], string>;
+
+const PRUNE_ROWS = 500;
 
 /** Only MariaDB reads this. Its safe-update mode takes the read of a one-row subquery for a table scan. */
 const NO_SAFE_UPDATES = '/*M! SET STATEMENT sql_safe_updates = 0 FOR */';
 
 /**
- * The store's own statements. MySQL cannot tell a write not to wait, and under REPEATABLE READ a read inside
- * a write takes locks. So rows are read apart, with no lock, and a write names its rows by primary key.
+ * The statements that the store runs on its own connections. Those that a request needs are batched.
+ *
+ * MySQL cannot tell a write not to wait, so a write first checks its rows with a locking read, and throws
+ * `KeyLockedError` if one is held. It also counts the rows that it wrote, and does not name them. So a
+ * write that answers false may have happened, and its caller reads the row again.
  */
 export class Rows {
+  readonly read = this.batch((items: BatchItem[]) => this.readAll(items));
+  readonly insert = this.batch((items: RowWrite[]) => this.insertAll(items));
+  readonly replace = this.batch((items: Replacement[]) => this.replaceAll(items));
+  readonly completeOwn = this.batch((items: OwnResult[]) => this.completeOwnAll(items));
+  readonly renew = this.batch((items: KeyClaim[]) => this.renewAll(items));
+  readonly release = this.batch((items: KeyClaim[]) => this.releaseAll(items));
+  readonly abandon = this.batch((items: KeyClaim[]) => this.abandonAll(items));
+  readonly commitStatus = this.batch((items: KeyClaim[]) => this.commitStatusAll(items));
+
   private readonly byKey: string;
 
   constructor(
     private readonly connection: Connection,
-    private readonly tables: Tables,
+    readonly tables: LocatedTables,
   ) {
     // A small table would otherwise be scanned, which locks every row and gap.
     this.byKey = `${tables.records} FORCE INDEX (PRIMARY)`;
   }
 
-  async read(keys: string[]): Promise<Map<string, Row>> {
-    const passed = (column: string): string => `${renewed(column)} <= ${NOW}`;
+  /** It takes no lock. Under REPEATABLE READ, a read inside a write would. */
+  private async readAll(items: BatchItem[]): Promise<(KeyRow | undefined)[]> {
     const rows = await this.connection.read(`
-      SELECT r.record, r.id, r.token, r.fingerprint, r.takeover, r.expires_at, ${passed('expires_at')}, ${passed('lease_end')}
+      SELECT r.record, r.id, r.token, r.fingerprint, r.takeover, r.expires_at,
+        ${renewed('expires_at')} <= ${NOW}, ${renewed('lease_end')} <= ${NOW}
       FROM ${this.tables.records} r
       LEFT JOIN ${this.tables.leases} l ON l.id = r.id AND l.token = r.token AND r.record IS NULL
-      WHERE r.id IN ${list(keys)}`);
-    return new Map(
-      rows.map(([record, ...cells]) => {
-        const [key = '', token = '', fingerprint = '', takeover, expiresAt, expired, lapsed] =
-          cells.map(String);
-        const entry: StoreEntry = record
-          ? { state: 'completed', fingerprint, record }
-          : { state: lapsed === '1' ? 'abandoned' : 'running', fingerprint };
-        const row: Row = {
-          token,
-          takeover: takeover === '1',
-          entry: expired === '1' ? undefined : entry,
-          unchanged: `token = ${text(token)} AND expires_at = '${expiresAt}' AND record IS ${record ? 'NOT NULL' : 'NULL'}`,
-        };
-        return [key, row];
-      }),
-    );
+      WHERE r.id IN ${keyList(items)}`);
+    const found = new Map<string, KeyRow>();
+    for (const [record, ...cells] of rows) {
+      const [key = '', token = '', fingerprint = '', takeover, expiresAt, expired, lapsed] =
+        cells.map(String);
+      const entry: StoreEntry = record
+        ? { state: 'completed', fingerprint, record }
+        : { state: lapsed === '1' ? 'abandoned' : 'running', fingerprint };
+      found.set(key, {
+        token,
+        takeover: takeover === '1',
+        entry: expired === '1' ? undefined : entry,
+        unchanged: `token = ${text(token)} AND expires_at = '${expiresAt}' AND record IS ${record ? 'NOT NULL' : 'NULL'}`,
+      });
+    }
+    return items.map(({ key }) => found.get(key));
   }
 
-  async readOne(key: string): Promise<Row | undefined> {
-    return (await this.read([key])).get(key);
+  /** One key by itself skips the check for locks, since it can hold up no other. */
+  private async insertAll(items: RowWrite[]): Promise<boolean[]> {
+    let sent = sortByKey(firstPerKey(items));
+    if (items.length > 1) {
+      const sql = lockingRead(this.tables.records, sent);
+      const taken = await this.connection.readCommitted(sql).catch(explainLock);
+      const takenKeys = new Set(taken.map(([key]) => String(key)));
+      sent = sent.filter(({ key }) => !takenKeys.has(key));
+    }
+    if (sent.length === 0) return mark(items, []);
+    const rows = sent.map((write) => {
+      const values = toValues(write);
+      return `(${text(write.key)}, ${COLUMNS.map((column) => values[column]).join(', ')})`;
+    });
+    try {
+      await this.connection.write(
+        `INSERT INTO ${this.tables.records} (id, ${COLUMNS.join(', ')}) VALUES ${rows.join(', ')}`,
+        { hasRecord: sent.some(({ record }) => record) },
+      );
+      return mark(items, sent);
+    } catch (error) {
+      if (hasErrno(error, ERRNO.duplicateKey)) return mark(items, []);
+      throw error;
+    }
+  }
+
+  /** Writes each row anew, unless it has changed since it was read. */
+  private async replaceAll(items: Replacement[]): Promise<boolean[]> {
+    const sent = firstPerKey(items);
+    await this.readUnlocked(sent);
+    return mark(items, await this.update(sent, toValues, ({ seen }) => seen.unchanged));
+  }
+
+  /** The common case: stores a record if the key is still its claim's. */
+  private async completeOwnAll(items: OwnResult[]): Promise<boolean[]> {
+    let sent = firstPerKey(items);
+    // A first write that is by itself can hold up no other, and saves the round trip.
+    if (items.length > 1 || items[0]?.mayBeLocked) sent = await this.keepOwn(sent);
+    const stored = await this.update(
+      sent,
+      ({ claim, record }) => ({ record: bytes(record), expires_at: later(claim.ttl) }),
+      ({ claim }) => `token = ${text(claim.token)}`,
+    );
+    return mark(items, stored);
+  }
+
+  private async renewAll(items: KeyClaim[]): Promise<void[]> {
+    const sent = sortByKey(items);
+    const rows = sent.map(({ key, claim: { token, lease, ttl } }) =>
+      [text(key), text(token), later(lease), later(lease + ttl)].join(', '),
+    );
+    await this.connection.write(`
+      INSERT INTO ${this.tables.leases} (id, token, lease_end, expires_at) VALUES (${rows.join('), (')})
+      ON DUPLICATE KEY UPDATE lease_end = ${caseByKey(sent, ({ claim }) => later(claim.lease))},
+        expires_at = ${caseByKey(sent, ({ claim }) => later(claim.lease + claim.ttl))}`);
+    return items.map(() => undefined);
+  }
+
+  private async releaseAll(items: KeyClaim[]): Promise<void[]> {
+    const sent = await this.keepOwn(items);
+    if (sent.length > 0) {
+      await this.deleteWhere(this.tables.records, sent, caseByKey(sent, isUnfinished));
+    }
+    return items.map(() => undefined);
+  }
+
+  private async abandonAll(items: KeyClaim[]): Promise<void[]> {
+    await this.update(
+      await this.keepOwn(items),
+      ({ claim }) => ({ token: text(''), lease_end: NOW, expires_at: later(claim.ttl) }),
+      isUnfinished,
+    );
+    return items.map(() => undefined);
+  }
+
+  private async commitStatusAll(items: KeyClaim[]): Promise<CommitStatus[]> {
+    const rows = await this.readUnlocked(items);
+    return items.map(({ key, claim }) => {
+      const row = rows.get(key);
+      if (row?.token !== claim.token) return 'lost';
+      return row.isDone ? 'committed' : 'rolled back';
+    });
+  }
+
+  /** It waits for a transaction that has locked the row. */
+  async delete(key: string): Promise<boolean> {
+    return (await this.deleteWhere(this.tables.records, [{ key }], 'TRUE')) === 1;
+  }
+
+  /** Deletes a row unless it has changed since it was read. A DELETE takes no NOWAIT, so a subquery locks the row. */
+  async deleteUnchanged(key: string, row: KeyRow): Promise<boolean> {
+    const { records } = this.tables;
+    const sql = `
+      ${NO_SAFE_UPDATES} DELETE ${records}
+      FROM (SELECT id FROM ${this.byKey} WHERE id = ${text(key)} AND ${row.unchanged} LIMIT 1 FOR UPDATE NOWAIT) free
+      STRAIGHT_JOIN ${this.byKey} ON ${records}.id = free.id`;
+    return (await this.connection.write(sql).catch(explainLock)) === 1;
+  }
+
+  sortsAsBytes(): boolean {
+    return true;
   }
 
   /** A page of keys without their records. It is cut before the join, so that no plan can sort the whole table. */
-  async summaries(comparison: '=' | '>=' | '>', key: string): Promise<ListedRow[]> {
+  async readPage(comparison: '=' | '>=' | '>', key: string): Promise<ListedRow[]> {
     const rows = await this.connection.read(`
       SELECT r.id, r.done, ${renewed('lease_end')} <= ${NOW},
         CEILING(TIMESTAMPDIFF(MICROSECOND, ${NOW}, ${renewed('expires_at')}) / 1000)
@@ -88,129 +208,100 @@ export class Rows {
     });
   }
 
-  /** The rows as they are now. There are none if a transaction has locked one of them. */
-  async unlocked(keys: string[]): Promise<Map<string, { token: string; isDone: boolean }>> {
-    const sql = lockingRead(this.tables.records, keys, 'token, record IS NOT NULL');
-    const rows = await unlessLocked(this.connection.read(sql));
+  async prunePage(signal?: AbortSignal): Promise<PrunedPage> {
+    const { records, leases } = this.tables;
+    const isRenewed = `EXISTS (SELECT 1 FROM ${leases} l WHERE l.id = r.id AND l.token = r.token AND l.expires_at > ${NOW})`;
+    let hasMore = false;
+    // A DELETE by `expires_at` would lock gaps in that index, and hold up claims. So the keys are read first.
+    const pruneFrom = async (table: string, condition: string): Promise<number> => {
+      signal?.throwIfAborted();
+      const due = await this.connection.read(
+        `SELECT id FROM ${table} r WHERE expires_at <= ${NOW} AND ${condition} LIMIT ${PRUNE_ROWS}`,
+      );
+      const keys = due.map(([key]) => ({ key: String(key) }));
+      const count = keys.length > 0 ? await this.deleteExpired(table, keys, signal) : 0;
+      hasMore ||= keys.length === PRUNE_ROWS && count > 0;
+      return count;
+    };
+    const count = await pruneFrom(
+      records,
+      `NOT ${IS_SPACER} AND (record IS NOT NULL OR NOT ${isRenewed})`,
+    );
+    await pruneFrom(records, IS_SPACER);
+    await pruneFrom(leases, 'TRUE');
+    return { records: count, hasMore };
+  }
+
+  /** Leaves the rows that a transaction has locked, which it finds by halving. */
+  private async deleteExpired(
+    table: string,
+    keys: BatchItem[],
+    signal?: AbortSignal,
+  ): Promise<number> {
+    try {
+      signal?.throwIfAborted();
+      await this.connection.read(lockingRead(table, keys));
+      signal?.throwIfAborted();
+      return await this.deleteWhere(table, keys, `expires_at <= ${NOW}`);
+    } catch (error) {
+      if (!hasErrno(error, ERRNO.locked)) throw error;
+    }
+    if (keys.length === 1) return 0;
+    const half = Math.ceil(keys.length / 2);
+    const count = await this.deleteExpired(table, keys.slice(0, half), signal);
+    return count + (await this.deleteExpired(table, keys.slice(half), signal));
+  }
+
+  /** The rows as they are now. Throws if a transaction has locked one of them. */
+  private async readUnlocked(
+    items: BatchItem[],
+  ): Promise<Map<string, { token: string; isDone: boolean }>> {
+    const sql = lockingRead(this.tables.records, items, 'token, record IS NOT NULL');
+    const rows = await this.connection.read(sql).catch(explainLock);
     return new Map(
-      rows?.map(([key, token, isDone]) => [
+      rows.map(([key, token, isDone]) => [
         String(key),
         { token: String(token), isDone: String(isDone) === '1' },
       ]),
     );
   }
 
-  async isUnlocked(key: string): Promise<boolean> {
-    return (await this.unlocked([key])).has(key);
+  /** The items whose key is still their claim's. Throws if a transaction has locked a row. */
+  private async keepOwn<Item extends KeyClaim>(items: Item[]): Promise<Item[]> {
+    const rows = await this.readUnlocked(items);
+    return items.filter(({ key, claim }) => rows.get(key)?.token === claim.token);
   }
 
-  /** Unlike a read, this also finds a row that a transaction has inserted and not committed. */
-  async areAbsent(keys: string[]): Promise<boolean> {
-    const sql = lockingRead(this.tables.records, keys);
-    return (await unlessLocked(this.connection.readCommitted(sql)))?.length === 0;
+  /** Gives the items back if all were written, and none if some were not. */
+  private async update<Item extends BatchItem>(
+    items: Item[],
+    toChanges: (item: Item) => Partial<Values>,
+    toCondition: (item: Item) => string,
+  ): Promise<Item[]> {
+    if (items.length === 0) return [];
+    const rows = items.map((item) => ({ key: item.key, changes: toChanges(item) }));
+    const assignments = COLUMNS.filter((column) => rows[0]?.changes[column]).map(
+      (column) => `${column} = ${caseByKey(rows, ({ changes }) => String(changes[column]))}`,
+    );
+    const count = await this.connection.write(
+      `UPDATE ${this.byKey} SET ${assignments.join(', ')} WHERE id IN ${keyList(items)} AND ${caseByKey(items, toCondition)}`,
+      { hasRecord: items.some(({ record }) => record) },
+    );
+    return count === items.length ? items : [];
   }
 
-  /** Inserts all, or none if one of the keys is taken. */
-  async insert(writes: Write[]): Promise<boolean> {
-    const rows = writes.map((write) => `(${text(write.key)}, ${valuesOf(write).join(', ')})`);
-    try {
-      await this.connection.write(
-        `INSERT INTO ${this.tables.records} (id, ${COLUMNS.join(', ')}) VALUES ${rows.join(', ')}`,
-        { hasRecord: writes.some(({ record }) => record) },
-      );
-      return true;
-    } catch (error) {
-      if (hasErrno(error, ERRNO.duplicateKey)) return false;
-      throw error;
-    }
-  }
-
-  async replace(row: Row, write: Write): Promise<boolean> {
-    const changes = valuesOf(write).map((value, index) => `${COLUMNS[index]} = ${value}`);
-    const sql = `UPDATE ${this.byKey} SET ${changes.join(', ')} WHERE id = ${text(write.key)} AND ${row.unchanged}`;
-    return (await this.connection.write(sql, { hasRecord: write.record !== undefined })) === 1;
-  }
-
-  /** Stores each record whose key has its claim's token, and counts them. The keys must differ. */
-  complete(writes: (Write & { record: Buffer })[]): Promise<number> {
-    const each = (valueOf: (write: (typeof writes)[number]) => string): string =>
-      `CASE id ${writes.map((write) => `WHEN ${text(write.key)} THEN ${valueOf(write)}`).join(' ')} END`;
-    const sql = `
-      UPDATE ${this.byKey}
-      SET record = ${each(({ record }) => bytes(record))}, expires_at = ${each(({ claim }) => later(claim.ttl))}
-      WHERE id IN ${list(writes.map(({ key }) => key))} AND token = ${each(({ claim }) => text(claim.token))}`;
-    return this.connection.write(sql, { hasRecord: true });
-  }
-
-  async renew(key: string, { token, lease, ttl }: Claim): Promise<void> {
-    const times = `lease_end = ${later(lease)}, expires_at = ${later(lease + ttl)}`;
-    await this.connection.write(
-      `INSERT INTO ${this.tables.leases} SET id = ${text(key)}, token = ${text(token)}, ${times} ON DUPLICATE KEY UPDATE ${times}`,
+  /** Only this form of DELETE takes an index hint. */
+  private deleteWhere(table: string, items: BatchItem[], condition: string): Promise<number> {
+    return this.connection.write(
+      `DELETE ${table} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${keyList(items)} AND ${condition}`,
     );
   }
 
-  async release(key: string, { token, ttl }: Claim, isAbandoned: boolean): Promise<void> {
-    const ours = `WHERE id = ${text(key)} AND token = ${text(token)} AND record IS NULL`;
-    await this.connection.write(
-      isAbandoned
-        ? `UPDATE ${this.byKey} SET token = x'', lease_end = ${NOW}, expires_at = ${later(ttl)} ${ours}`
-        : `DELETE FROM ${this.tables.records} ${ours}`,
-    );
-  }
-
-  async delete(key: string): Promise<boolean> {
-    const sql = `DELETE FROM ${this.tables.records} WHERE id = ${text(key)}`;
-    return (await this.connection.write(sql)) === 1;
-  }
-
-  /** Deletes a row unless it has changed since it was read. A DELETE takes no NOWAIT, so a subquery locks the row. */
-  async deleteUnchanged(key: string, row: Row): Promise<'deleted' | 'changed' | 'locked'> {
-    const { records } = this.tables;
-    const count = await unlessLocked(
-      this.connection.write(`
-        ${NO_SAFE_UPDATES} DELETE ${records}
-        FROM (SELECT id FROM ${this.byKey} WHERE id = ${text(key)} AND ${row.unchanged} LIMIT 1 FOR UPDATE NOWAIT) free
-        STRAIGHT_JOIN ${this.byKey} ON ${records}.id = free.id`),
-    );
-    if (count === undefined) return 'locked';
-    return count === 1 ? 'deleted' : 'changed';
-  }
-
-  /** Counts the records that went. A DELETE by `expires_at` would lock gaps in that index, and hold up claims. */
-  async prune(): Promise<number> {
-    const { records, leases } = this.tables;
-    const isRenewed = `EXISTS (SELECT 1 FROM ${leases} l WHERE l.id = r.id AND l.token = r.token AND l.expires_at > ${NOW})`;
-    await this.pruneFrom(records, `AND ${IS_SPACER}`);
-    const isOver = `AND NOT ${IS_SPACER} AND (record IS NOT NULL OR NOT ${isRenewed})`;
-    const count = await this.pruneFrom(records, isOver);
-    await this.pruneFrom(leases);
-    return count;
-  }
-
-  private async pruneFrom(table: string, condition = ''): Promise<number> {
-    for (let total = 0; ;) {
-      const due = await this.connection.read(
-        `SELECT id FROM ${table} r WHERE expires_at <= ${NOW} ${condition} LIMIT ${PRUNE_BATCH}`,
-      );
-      const keys = due.map(([key]) => String(key));
-      const count = keys.length > 0 ? await this.deleteExpired(table, keys) : 0;
-      total += count;
-      if (due.length < PRUNE_BATCH || count === 0) return total;
-    }
-  }
-
-  /** Leaves the rows that a transaction has locked, which it finds by halving. */
-  private async deleteExpired(table: string, keys: string[]): Promise<number> {
-    if (await unlessLocked(this.connection.read(lockingRead(table, keys)))) {
-      // Only this form of DELETE takes an index hint.
-      return this.connection.write(
-        `DELETE ${table} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${list(keys)} AND expires_at <= ${NOW}`,
-      );
-    }
-    if (keys.length === 1) return 0;
-    const half = Math.ceil(keys.length / 2);
-    const count = await this.deleteExpired(table, keys.slice(0, half));
-    return count + (await this.deleteExpired(table, keys.slice(half)));
+  /** Half of what a packet holds, since a statement names each key several times. */
+  private batch<Item extends BatchItem, Result>(
+    run: RunBatch<Item, Result>,
+  ): (item: Item) => Promise<Result> {
+    return batched(run, { isOutage, maxBytes: this.tables.maxRecordSize / 2 });
   }
 }
 
@@ -218,8 +309,18 @@ export class Rows {
  * It must pass over no spacer. SKIP LOCKED would go on to the row after a locked one, and for key columns
  * alone MariaDB would scan a small table.
  */
-function lockingRead(table: string, keys: string[], columns = 'expires_at'): string {
-  return `SELECT id, ${columns} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${list(keys)} FOR UPDATE NOWAIT`;
+function lockingRead(table: string, items: BatchItem[], columns = 'expires_at'): string {
+  return `SELECT id, ${columns} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${keyList(items)} FOR UPDATE NOWAIT`;
+}
+
+function explainLock(error: unknown): never {
+  throw hasErrno(error, ERRNO.locked) ? new KeyLockedError() : error;
+}
+
+/** Says of each item whether it is one of `written`. */
+function mark<Item>(items: Item[], written: Item[]): boolean[] {
+  const isWritten = new Set(written);
+  return items.map((item) => isWritten.has(item));
 }
 
 /** A time of the row `r`, or of its renewal `l` if that is later. */
@@ -227,23 +328,18 @@ function renewed(column: string): string {
   return `GREATEST(r.${column}, COALESCE(l.${column}, r.${column}))`;
 }
 
-function unlessLocked<T>(statement: Promise<T>): Promise<T | undefined> {
-  return statement.catch((error: unknown) => {
-    if (hasErrno(error, ERRNO.locked)) return undefined;
-    throw error;
-  });
+function isUnfinished({ claim }: KeyClaim): string {
+  return `token = ${text(claim.token)} AND record IS NULL`;
 }
 
-const COLUMNS = ['token', 'fingerprint', 'takeover', 'lease_end', 'expires_at', 'record'];
-
-function valuesOf({ claim, takeover, record }: Write): string[] {
+function toValues({ claim, takeover, record }: RowWrite): Values {
   const lease = record ? 0 : claim.lease;
-  return [
-    text(claim.token),
-    text(claim.fingerprint),
-    takeover ? '1' : '0',
-    later(lease),
-    later(lease + claim.ttl),
-    record ? bytes(record) : 'NULL',
-  ];
+  return {
+    token: text(claim.token),
+    fingerprint: text(claim.fingerprint),
+    takeover: takeover ? '1' : '0',
+    lease_end: later(lease),
+    expires_at: later(lease + claim.ttl),
+    record: record ? bytes(record) : 'NULL',
+  };
 }

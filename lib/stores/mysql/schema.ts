@@ -1,48 +1,63 @@
-import type { Connection } from './connection.js';
-import { ERRNO, hasErrno } from './errors.js';
+import { ERRNO, hasErrno, type Connection } from './connection.js';
 import { MAX_TEXT_BYTES, quote } from './literals.js';
 
-/** Quoted, and with their database, since a tenant's connection may be using another. */
-export interface Tables {
+/** The quoted names of the store's tables. */
+interface TableNames {
   readonly records: string;
   readonly leases: string;
 }
 
-export interface Layout extends Tables {
+/** The names include the database, since a tenant's connection may be using another. */
+export interface LocatedTables extends TableNames {
   readonly maxRecordSize: number;
 }
 
-/** The tables or the server's settings are not fit for use. The message says what to do. */
-export class SetUpError extends Error {}
-
-/** Each table's comment. It tells the table from another library's, and gives its version. */
-const MARK = 'nestjs-idempotency 1';
+/** Each table's comment is this and a version. It tells the table from another library's. */
+const MARK = 'nestjs-idempotency';
 const TEXT = `VARBINARY(${MAX_TEXT_BYTES}) NOT NULL`;
+
+/**
+ * Entry n takes the schema from version n - 1 to n. To change the schema, append an entry, and never edit one
+ * that was released. MySQL commits each of these statements by itself and two instances may run them at once,
+ * so each must be safe to repeat.
+ */
+export const MIGRATIONS: ((tables: TableNames) => string[])[] = [
+  ({ records, leases }) => [
+    `CREATE TABLE IF NOT EXISTS ${records} (
+      id ${TEXT} PRIMARY KEY,
+      token ${TEXT},
+      fingerprint ${TEXT},
+      takeover BOOLEAN NOT NULL,
+      lease_end DATETIME(6) NOT NULL,
+      expires_at DATETIME(6) NOT NULL,
+      witness VARBINARY(32),
+      record LONGBLOB,
+      INDEX expiry (expires_at)
+    ) ENGINE = InnoDB COMMENT = '${MARK} 1'`,
+    // In the record's row, a renewal would wait for the app's transaction once that has locked it.
+    `CREATE TABLE IF NOT EXISTS ${leases} (
+      id ${TEXT},
+      token ${TEXT},
+      lease_end DATETIME(6) NOT NULL,
+      expires_at DATETIME(6) NOT NULL,
+      PRIMARY KEY (id, token),
+      INDEX expiry (expires_at)
+    ) ENGINE = InnoDB COMMENT = '${MARK} 1'`,
+  ],
+];
 
 /** Bytes of a packet that are kept for the rest of a statement. */
 const STATEMENT_ROOM = 8192;
 
-const RECORDS = `
-  id ${TEXT} PRIMARY KEY,
-  token ${TEXT},
-  fingerprint ${TEXT},
-  takeover BOOLEAN NOT NULL,
-  lease_end DATETIME(6) NOT NULL,
-  expires_at DATETIME(6) NOT NULL,
-  witness VARBINARY(32),
-  record LONGBLOB,
-  INDEX expiry (expires_at)`;
+/** The tables or the server's settings are not fit for use. The message says what to do. */
+class SetUpError extends Error {}
 
-/** In the record's row, a renewal would wait for the app's transaction once that has locked it. */
-const LEASES = `
-  id ${TEXT},
-  token ${TEXT},
-  lease_end DATETIME(6) NOT NULL,
-  expires_at DATETIME(6) NOT NULL,
-  PRIMARY KEY (id, token),
-  INDEX expiry (expires_at)`;
+interface FoundTable {
+  readonly qualifiedName: string;
+  readonly version: number;
+}
 
-/** Makes, finds and checks the store's two tables. */
+/** Creates, upgrades and checks the store's tables. The comment on the records table holds the version. */
 export class Schema {
   private readonly database?: string;
   private readonly name: string;
@@ -59,29 +74,34 @@ export class Schema {
 
   async migrate(): Promise<void> {
     const prefix = this.database ? `${quote(this.database)}.` : '';
-    const wanted = [
-      { name: this.name, columns: RECORDS },
-      { name: `${this.name}_leases`, columns: LEASES },
-    ];
+    const records = prefix + quote(this.name);
+    const leases = prefix + quote(`${this.name}_leases`);
     // Looked up first, so that nothing is made beside a foreign table, and no right to CREATE is needed later.
-    const found = await Promise.all(wanted.map(({ name }) => this.find(name)));
-    for (const { name, columns } of wanted.filter((_table, index) => !found[index])) {
-      await this.connection.write(
-        `CREATE TABLE IF NOT EXISTS ${prefix}${quote(name)} (${columns}) ENGINE = InnoDB COMMENT = '${MARK}'`,
-      );
+    const due = MIGRATIONS.slice(await this.findVersion());
+    if (due.length === 0) return;
+    for (const sql of due.flatMap((migration) => migration({ records, leases }))) {
+      await this.connection.write(sql);
     }
+    if ((await this.findVersion()) === MIGRATIONS.length) return;
+    await this.connection.write(`ALTER TABLE ${records} COMMENT = '${MARK} ${MIGRATIONS.length}'`);
   }
 
-  async locate(): Promise<Layout> {
+  async locate(): Promise<LocatedTables> {
     const records = await this.require(this.name);
     const leases = await this.require(`${this.name}_leases`);
-    const packet = Number((await this.safeSettings()).get('max_allowed_packet'));
+    if (records.version < MIGRATIONS.length) {
+      throw new SetUpError(
+        `The table "${this.name}" has schema ${records.version}. Call await store.migrate().`,
+      );
+    }
+    const packet = Number((await this.requireSafeSettings()).get('max_allowed_packet'));
     // A byte is sent as two hexadecimal digits.
-    return { records, leases, maxRecordSize: Math.floor((packet - STATEMENT_ROOM) / 2) };
+    const maxRecordSize = Math.floor((packet - STATEMENT_ROOM) / 2);
+    return { records: records.qualifiedName, leases: leases.qualifiedName, maxRecordSize };
   }
 
-  /** An outage gives no warning here, since the claims report it. */
-  async warnings(): Promise<string[]> {
+  /** What would make every call fail. An outage gives no warning here, since the claims report it. */
+  async findFaults(): Promise<string[]> {
     try {
       const { records, leases } = await this.locate();
       for (const table of [records, leases]) {
@@ -100,7 +120,13 @@ export class Schema {
     }
   }
 
-  private async require(name: string): Promise<string> {
+  /** 0 if a table is missing. */
+  private async findVersion(): Promise<number> {
+    const [records, leases] = [await this.find(this.name), await this.find(`${this.name}_leases`)];
+    return records && leases ? records.version : 0;
+  }
+
+  private async require(name: string): Promise<FoundTable> {
     const table = await this.find(name);
     if (table) return table;
     throw new SetUpError(
@@ -109,20 +135,28 @@ export class Schema {
     );
   }
 
-  private async find(name: string): Promise<string | undefined> {
+  private async find(name: string): Promise<FoundTable | undefined> {
     const [row] = await this.connection.read(`
       SELECT CAST(CONVERT(table_schema USING utf8mb4) AS BINARY), table_comment, engine FROM information_schema.tables
       WHERE table_schema = ${this.database ? `'${this.database}'` : 'DATABASE()'} AND table_name = '${name}'`);
     if (!row) return undefined;
     const [database = '', comment, engine] = row.map(String);
-    if (comment === MARK && engine === 'InnoDB') return `${quote(database)}.${quote(name)}`;
-    throw new SetUpError(
-      `The table "${name}" is not one that MysqlStore made: those use InnoDB and have the comment '${MARK}'. ` +
-        'Give the store another name with its table option.',
-    );
+    const version = Number(new RegExp(`^${MARK} (\\d+)$`).exec(comment ?? '')?.[1]);
+    if (!version || engine !== 'InnoDB') {
+      throw new SetUpError(
+        `The table "${name}" is not one that MysqlStore made: those use InnoDB and have the comment '${MARK} 1'. ` +
+          'Give the store another name with its table option.',
+      );
+    }
+    if (version > MIGRATIONS.length) {
+      throw new SetUpError(
+        `The table "${name}" has schema ${version}, from a later release. Upgrade nestjs-idempotency.`,
+      );
+    }
+    return { qualifiedName: `${quote(database)}.${quote(name)}`, version };
   }
 
-  private async safeSettings(): Promise<Map<string, string>> {
+  private async requireSafeSettings(): Promise<Map<string, string>> {
     const rows = await this.connection.read(`SHOW SESSION VARIABLES WHERE Variable_name IN
       ('autocommit', 'max_allowed_packet', 'transaction_isolation', 'tx_isolation')`);
     const settings = new Map(rows.map(([name, value]) => [String(name), String(value)]));

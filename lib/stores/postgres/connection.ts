@@ -1,63 +1,102 @@
 import { hash } from 'node:crypto';
-import type { Pools, PostgresPool, PostgresResult } from './pools.js';
-import { hasState, SQL_STATE } from './sql-state.js';
-import { inTransaction } from './transaction.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
+import { layersOf } from '../../transactions/error-layers.js';
+import { openPools, sharePool, type SqlPools } from '../sql/pools.js';
+import { transactOn } from '../sql/transaction.js';
 
-const PREPARED_STATES = [SQL_STATE.unknownStatement, SQL_STATE.duplicateStatement];
+/** What a statement gives back. */
+export interface PostgresResult {
+  readonly rows: unknown[];
+  readonly rowCount: number | null;
+}
 
+/** A `pg` pool. These are the members that are used. */
+export interface PostgresPool {
+  readonly totalCount: number;
+  query(sql: string, parameters?: unknown[]): Promise<PostgresResult>;
+  connect(): Promise<{
+    query(sql: string, parameters?: unknown[]): Promise<PostgresResult>;
+    on(event: 'error', listener: () => void): unknown;
+    off(event: 'error', listener: () => void): unknown;
+    release(destroy?: boolean): void;
+  }>;
+}
+
+/** What pg's own pool has besides. A pool of the app's own making may not. */
 interface PgPool {
+  readonly options: { readonly max?: number };
   query(config: { name: string; text: string; values: unknown[] }): Promise<PostgresResult>;
 }
 
-function isPgPool(pool: PostgresPool): pool is PostgresPool & PgPool {
-  return 'options' in pool;
+export type PostgresClient = Awaited<ReturnType<PostgresPool['connect']>>;
+
+export const SQL_STATE = {
+  divisionByZero: '22012',
+  noTransaction: '25P01',
+  unknownStatement: '26000',
+  duplicateStatement: '42P05',
+  serializationFailure: '40001',
+  insufficientPrivilege: '42501',
+  undefinedTable: '42P01',
+} as const;
+
+const PG_DEFAULT_MAX = 10;
+
+export function hasState(error: unknown, ...states: string[]): boolean {
+  return layersOf(error).some(({ code, originalCode }) =>
+    states.some((state) => code === state || originalCode === state),
+  );
 }
 
-/** Runs one statement at a time on the pool, and relies on no session, so that PgBouncer may sit between. */
+/** Any error but bad data, a constraint, a deadlock, a size limit, a lock or a trigger, which one key can cause. */
+export function isOutage(error: unknown): boolean {
+  return !layersOf(error).some(({ code }) => /^(22|23|40|54|55P03|P0)/.test(String(code)));
+}
+
+export function createPools(given: PostgresPool | string | undefined): SqlPools<PostgresPool> {
+  if (typeof given === 'string' && /^\s*postgres(ql)?:\/\//i.test(given)) {
+    return openPools(async (max) => {
+      const { default: pg } = await import('pg');
+      // A secret that is read from a file ends in a newline.
+      const pool = new pg.Pool({ connectionString: given.trim(), max, allowExitOnIdle: true });
+      // An idle connection's error would end the process. The next statement reports the outage.
+      return pool.on('error', () => undefined);
+    });
+  }
+  // A single client would put the store's statements inside the app's transactions.
+  if (typeof given === 'object' && typeof given?.totalCount === 'number') {
+    return sharePool(given, (isPgPool(given) && given.options?.max) || PG_DEFAULT_MAX);
+  }
+  throw new IdempotencyConfigError('INVALID_OPTION', {
+    option: 'PostgresStore.pool',
+    value: typeof given === 'string' && given !== '' ? HIDDEN : given,
+    fix: 'Pass a postgres:// URL or a pg pool first, as in new PostgresStore(process.env.DATABASE_URL).',
+  });
+}
+
+/** Runs `work` between `begin` and COMMIT. If `signal` aborts, the connection is closed, which rolls back. */
+export async function inTransaction<T>(
+  pool: PostgresPool,
+  begin: string,
+  work: (client: PostgresClient) => Promise<T>,
+  signal?: AbortSignal,
+): Promise<T> {
+  const client = await pool.connect();
+  const giveBack = (isBroken: boolean): void => client.release(isBroken);
+  return transactOn({ client, giveBack }, begin, work, signal);
+}
+
+/** Runs the store's own statements. It relies on no session, so PgBouncer may sit in between. */
 export class Connection {
-  /** Learnt from the first serialization failure, which only a stricter default can cause. */
+  /** Set by the first serialization failure, which only a default above READ COMMITTED can cause. */
   private hasStrictDefault = false;
-  private readonly names = new Map<string, string>();
+  private readonly preparedNames = new Map<string, string>();
 
   constructor(
-    private readonly pools: Pools,
+    private readonly pools: SqlPools<PostgresPool>,
     private readonly table: string,
     private mayPrepare: boolean,
   ) {}
-
-  async query(sql: string, parameters?: unknown[]): Promise<PostgresResult> {
-    const isExplicit = this.hasStrictDefault;
-    try {
-      const pool = await this.pools.forStore();
-      return await (isExplicit
-        ? inTransaction(pool, 'BEGIN ISOLATION LEVEL READ COMMITTED', (client) =>
-            client.query(sql, parameters),
-          )
-        : pool.query(sql, parameters));
-    } catch (error) {
-      if (isExplicit || !hasState(error, SQL_STATE.serializationFailure)) throw this.explain(error);
-      this.hasStrictDefault = true;
-      return this.query(sql, parameters);
-    }
-  }
-
-  /** For a statement whose planning costs more than its work. */
-  async queryPrepared(sql: string, values: unknown[]): Promise<PostgresResult> {
-    const pool = await this.pools.forStore();
-    // A pool of the app's own making is promised only text and parameters.
-    if (!this.mayPrepare || this.hasStrictDefault || !isPgPool(pool)) {
-      return this.query(sql, values);
-    }
-    try {
-      return await pool.query({ name: this.nameOf(sql), text: sql, values });
-    } catch (error) {
-      // A pooler has moved us to another session. The statement has not run.
-      if (PREPARED_STATES.some((state) => hasState(error, state))) this.mayPrepare = false;
-      else if (hasState(error, SQL_STATE.serializationFailure)) this.hasStrictDefault = true;
-      else throw this.explain(error);
-      return this.query(sql, values);
-    }
-  }
 
   get missingTableAdvice(): string {
     return (
@@ -66,18 +105,76 @@ export class Connection {
     );
   }
 
-  /** From the text, so that one name never means two statements, even in a session that processes share. */
-  private nameOf(sql: string): string {
-    if (!this.names.has(sql)) {
-      this.names.set(sql, `idempotency_${hash('sha256', sql).slice(0, 24)}`);
+  async query(sql: string, values?: unknown[], { prepare = false } = {}): Promise<PostgresResult> {
+    const pool = await this.pools.forStore();
+    const isStrict = this.hasStrictDefault;
+    const isPrepared = prepare && this.mayPrepare && isPgPool(pool);
+    try {
+      if (isStrict) return await this.readCommitted((client) => client.query(sql, values));
+      if (!isPrepared) return await pool.query(sql, values);
+      return await pool.query({ name: this.nameFor(sql), text: sql, values: values ?? [] });
+    } catch (error) {
+      if (isPrepared && hasState(error, SQL_STATE.unknownStatement, SQL_STATE.duplicateStatement)) {
+        // A pooler has moved us to another session. The statement has not run.
+        this.mayPrepare = false;
+      } else if (!isStrict && hasState(error, SQL_STATE.serializationFailure)) {
+        this.hasStrictDefault = true;
+      } else throw this.explain(error);
+      return this.query(sql, values);
     }
-    return this.names.get(sql) as string;
+  }
+
+  /** Select only text, which reads the same under a pool's own type parsers and in binary mode. */
+  async select<Column extends string>(
+    ...query: Parameters<Connection['query']>
+  ): Promise<Record<Column, string>[]> {
+    return (await this.query(...query)).rows as Record<Column, string>[];
+  }
+
+  /** `toSql` is given a table `c` that has a row for each item, and a column for each field. */
+  queryBatch<Column extends string>(
+    items: Record<string, string | number | boolean | Buffer>[],
+    toSql: (c: string) => string,
+    { prepare = false } = {},
+  ): Promise<Record<Column, string>[]> {
+    const [first = {}] = items;
+    const names = Object.keys(first);
+    const parameters = names.map((name, index) => `$${index + 1}::${sqlType(first[name])}`);
+    if (items.length === 1) {
+      // Not arrays, for which the server would plan a prepared statement afresh each time.
+      const row = `(VALUES (${parameters.join()})) c (${names.join()})`;
+      return this.select(toSql(row), Object.values(first), { prepare });
+    }
+    const rows = `unnest(${parameters.map((each) => `${each}[]`).join()}) c (${names.join()})`;
+    const columns = names.map((name) => items.map((item) => item[name]));
+    return this.select(toSql(rows), columns, { prepare });
+  }
+
+  async readCommitted<T>(work: (client: PostgresClient) => Promise<T>): Promise<T> {
+    return inTransaction(await this.pools.forStore(), 'BEGIN ISOLATION LEVEL READ COMMITTED', work);
+  }
+
+  /** Made from the text, so that one name never means two statements, even in a session that processes share. */
+  private nameFor(sql: string): string {
+    const name = this.preparedNames.get(sql) ?? `idempotency_${hash('sha256', sql).slice(0, 24)}`;
+    this.preparedNames.set(sql, name);
+    return name;
   }
 
   private explain(error: unknown): unknown {
-    // It can quote a whole row.
+    // The detail can quote a whole row, and so a response.
     Reflect.deleteProperty(Object(error) as object, 'detail');
     if (!hasState(error, SQL_STATE.undefinedTable)) return error;
     return new Error(this.missingTableAdvice, { cause: error });
   }
+}
+
+function isPgPool(pool: PostgresPool): pool is PostgresPool & PgPool {
+  return 'options' in pool;
+}
+
+function sqlType(value: unknown): string {
+  if (typeof value === 'string') return 'text';
+  if (typeof value === 'number') return 'float8';
+  return typeof value === 'boolean' ? 'boolean' : 'bytea';
 }

@@ -1,41 +1,25 @@
-import { check, IsDuration, Rule } from '../../options/check.js';
-import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
-import { toMilliseconds, type Duration } from '../../options/duration.js';
 import type {
   Claim,
   ClaimResult,
   CommitStatus,
+  IdempotencyStore,
   KeyState,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
-  TransactionalStore,
 } from '../../engine/store.js';
-import { notATransaction } from '../../transactions/adapters/adapter.js';
-import { executeIn } from '../../transactions/adapters/index.js';
-import type { Statement } from '../../transactions/statement.js';
-import { Batcher, type BatchOperation } from '../batcher.js';
-import { listKeys, timeLeftIn, type ListedRow } from '../sql/listing.js';
+import { checkFields, is, rule, type Rules } from '../../options/check.js';
+import { toMilliseconds, type Duration } from '../../options/duration.js';
+import { KeyLockedError, type KeyClaim } from '../claim-rule.js';
+import { lazy } from '../sql/lazy.js';
+import { listKeys, readTimeLeft } from '../sql/listing.js';
+import type { SqlPools } from '../sql/pools.js';
 import { Pruner } from '../sql/pruner.js';
-import { BatchPlans } from './batch-plans.js';
-import { canJoin } from './can-join.js';
-import { Connection } from './connection.js';
-import {
-  askingFates,
-  claiming,
-  completing,
-  entryOf,
-  type Completion,
-  type KeyClaim,
-  type Row,
-} from './operations.js';
-import { borrowedPools, ownPools, type Pools, type PostgresPool } from './pools.js';
+import { AppTransaction } from './app-transaction.js';
+import { Connection, createPools, inTransaction, type PostgresPool } from './connection.js';
+import { Rows } from './rows.js';
 import { Schema } from './schema.js';
-import { PRUNE_BATCH, statementsFor, type Statements } from './sql.js';
-import { hasState, isRowTooNew, SQL_STATE } from './sql-state.js';
-import { inTransaction } from './transaction.js';
-import { TransactionSql } from './transaction-sql.js';
 
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
@@ -59,23 +43,14 @@ export interface PostgresStoreOptions {
 /** PostgreSQL cuts a name at 63 bytes, and two more names are made from this one. */
 const MAX_TABLE_BYTES = 56;
 
-class OptionsSchema {
-  @Rule((value) => {
-    const name =
-      typeof value === 'string' ? /^(?:[^.\0]+\.)?([^.\0]+)$/.exec(value)?.[1] : undefined;
-    return (
-      (!name?.trim() || Buffer.byteLength(name) > MAX_TABLE_BYTES) &&
-      `Write a name of at most ${MAX_TABLE_BYTES} bytes, such as 'idempotency_records' or 'billing.idempotency_records'.`
-    );
-  })
-  table: unknown;
-  @IsDuration() cleanupInterval: unknown;
-  @Rule((value) => typeof value !== 'boolean' && 'Write true or false, without quotes.')
-  prepare: unknown;
-}
-
-/** A larger record is sent alone, so that it slows no batch down. */
-const MAX_BATCHED_RECORD = 32 * 1024;
+const RULES: Rules<PostgresStoreOptions> = {
+  table: rule(
+    isTableName,
+    `Write a name of at most ${MAX_TABLE_BYTES} bytes, such as 'idempotency_records' or 'billing.idempotency_records'.`,
+  ),
+  cleanupInterval: is.duration,
+  prepare: is.boolean,
+};
 
 /**
  * Keeps keys in PostgreSQL, and can record inside the app's transactions.
@@ -84,35 +59,27 @@ const MAX_BATCHED_RECORD = 32 * 1024;
  * const store = new PostgresStore(process.env.DATABASE_URL);
  * await store.migrate();
  */
-export class PostgresStore implements TransactionalStore {
+export class PostgresStore implements IdempotencyStore {
   readonly info: StoreInfo;
-  private readonly sql: Statements;
-  private readonly pools: Pools;
-  private readonly connection: Connection;
+  private readonly pools: SqlPools<PostgresPool>;
   private readonly schema: Schema;
-  private readonly claims: Batcher<KeyClaim, ClaimResult>;
-  private readonly completing: BatchOperation<Completion, boolean>;
-  private readonly completions: Batcher<Completion, boolean>;
-  private readonly fates: Batcher<KeyClaim, CommitStatus>;
+  private readonly rows: Rows;
   private readonly pruner: Pruner;
-  private readonly inTransaction = new WeakSet<Claim>();
-  private transactionSql?: Promise<TransactionSql>;
+  private readonly appTransaction: () => Promise<AppTransaction>;
+  private readonly writtenInTransaction = new WeakSet<Claim>();
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
-    this.pools = poolsOf(pool);
-    check(OptionsSchema, options, { parent: 'PostgresStore' });
+    this.pools = createPools(pool);
+    checkFields(RULES, options, { parent: 'PostgresStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m', prepare = true } = options;
-    const [name = '', schema] = table.split('.').reverse();
-    this.sql = statementsFor(schema, name);
-    this.connection = new Connection(this.pools, table, prepare);
-    this.schema = new Schema(this.connection, this.sql);
-    const plans = new BatchPlans(this.connection);
-    this.claims = new Batcher(claiming(this.connection, plans, this.sql));
-    this.completing = completing(this.connection, plans, this.sql);
-    this.completions = new Batcher(this.completing);
-    this.fates = new Batcher(askingFates(this.connection, this.sql));
-    this.pruner = new Pruner(toMilliseconds(cleanupInterval), () => this.prune());
+    const connection = new Connection(this.pools, table, prepare);
+    this.schema = new Schema(connection, table);
+    this.rows = new Rows(connection, this.schema.tables);
+    this.pruner = new Pruner(toMilliseconds(cleanupInterval), (signal) =>
+      this.rows.prunePage(signal),
+    );
+    this.appTransaction = lazy(() => AppTransaction.locate(connection, this.schema.tables.records));
     this.info = { type: 'PostgresStore', shared: true, atomic: true, prefix: table };
   }
 
@@ -121,90 +88,83 @@ export class PostgresStore implements TransactionalStore {
     return this.schema.migrate();
   }
 
-  async claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.pruner.start();
-    // Now, since by the time of a write the app's transactions may hold every connection.
-    await this.sqlForTransactions();
-    return this.claims.add({ key, claim });
+  claim(key: string, claim: Claim): Promise<ClaimResult> {
+    const result = this.acquire({ key, claim });
+    this.pruner.startAfter(result);
+    return result;
   }
 
-  async renew(key: string, { token, lease, ttl }: Claim): Promise<boolean> {
-    return (await this.connection.query(this.sql.renew, [key, token, lease, ttl])).rowCount === 1;
+  renew(key: string, claim: Claim): Promise<boolean> {
+    return this.rows.renew({ key, claim });
   }
 
-  complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const completion = { key, claim, record, mayBeLocked: this.inTransaction.has(claim) };
-    return record.length > MAX_BATCHED_RECORD
-      ? this.completing.alone(completion)
-      : this.completions.add(completion);
+  async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    const item = { key, claim, record, mayBeLocked: this.writtenInTransaction.has(claim) };
+    if (await this.rows.completeOwn(item)) return true;
+    let isStored: boolean | undefined;
+    while (isStored === undefined) isStored = await this.rows.upsert(item);
+    return isStored;
   }
 
-  async release(key: string, { token, ttl }: Claim): Promise<void> {
-    await this.connection.query(this.sql.release, [key, token, ttl, false]);
+  async release(key: string, claim: Claim): Promise<void> {
+    if (!(await this.rows.release({ key, claim }))) throw new KeyLockedError();
   }
 
   /** @internal */
-  async abandon(key: string, { token, ttl }: Claim): Promise<void> {
-    await this.connection.query(this.sql.release, [key, token, ttl, true]);
+  async abandon(key: string, claim: Claim): Promise<void> {
+    if (!(await this.rows.abandon({ key, claim }))) throw new KeyLockedError();
   }
 
-  async get(key: string): Promise<StoreEntry | undefined> {
-    const [row] = (await this.connection.query(this.sql.get, [key])).rows as Row[];
-    return row && entryOf(row);
+  get(key: string): Promise<StoreEntry | undefined> {
+    return this.rows.get({ key });
   }
 
-  async delete(key: string): Promise<boolean> {
-    return (await this.connection.query(this.sql.delete, [key])).rowCount === 1;
+  delete(key: string): Promise<boolean> {
+    return this.rows.delete(key);
   }
 
-  async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
-    const parameters = [key, state, token ?? null];
-    return (await this.connection.query(this.sql.deleteIf, parameters)).rowCount === 1;
+  deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+    return this.rows.deleteIf(key, state, token);
   }
 
-  async timeLeft(key: string): Promise<number | undefined> {
-    return timeLeftIn(await this.summaries(this.sql.timeLeft, key));
+  timeLeft(key: string): Promise<number | undefined> {
+    return readTimeLeft(this.rows, key);
   }
 
-  async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {
-    const { rows } = await this.connection.query(this.sql.keyCollation);
-    const isBytewise = (rows[0] as { name: string }).name === '"C"';
-    const read = (comparison: string, key: string): Promise<ListedRow[]> =>
-      this.summaries(comparison === '>' ? this.sql.listAfter : this.sql.listFrom, key);
-    yield* listKeys({ isBytewise, read }, prefix);
+  list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    return listKeys(this.rows, prefix);
   }
 
+  /** @internal */
   async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const isWritten = await this.writeIn(
-      tx,
-      (await this.sqlForTransactions()).complete(key, claim, record),
-    );
-    if (isWritten) this.inTransaction.add(claim);
+    const isWritten = await (await this.appTransaction()).complete(tx, key, claim, record);
+    if (isWritten) this.writtenInTransaction.add(claim);
     return isWritten;
   }
 
+  /** @internal */
   async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return this.writeIn(tx, (await this.sqlForTransactions()).insert(key, claim, record));
+    return (await this.appTransaction()).insert(tx, key, claim, record);
   }
 
+  /** @internal */
   commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
-    return this.fates.add({ key, claim });
+    return this.rows.commitStatus({ key, claim });
   }
 
+  /** @internal */
   async checkTransaction(tx: unknown): Promise<void> {
-    try {
-      await executeIn(tx, (await this.sqlForTransactions()).requireTransaction());
-    } catch (error) {
-      throw hasState(error, SQL_STATE.noTransaction) ? notATransaction() : error;
-    }
+    await (await this.appTransaction()).requireOpen(tx);
   }
 
+  /** @internal */
   async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
-    return canJoin(this.connection, (await this.sqlForTransactions()).table, tx, hasClaim);
+    return (await this.appTransaction()).canJoin(tx, hasClaim);
   }
 
+  /** @internal */
   async abortTransaction(tx: unknown): Promise<void> {
-    await executeIn(tx, (await this.sqlForTransactions()).abort()).catch(() => undefined);
+    await (await this.appTransaction()).abort(tx);
   }
 
   /** Runs `work` with a pg client, inside a transaction. */
@@ -213,66 +173,33 @@ export class PostgresStore implements TransactionalStore {
   }
 
   /** Deletes expired rows in batches and says how many records went. The store also does this by itself. */
-  async prune(): Promise<number> {
-    const pruneAll = async (statement: string): Promise<number> => {
-      const count = (await this.connection.query(statement)).rowCount ?? 0;
-      return count < PRUNE_BATCH ? count : count + (await pruneAll(statement));
-    };
-    const count = await pruneAll(this.sql.pruneRecords);
-    await pruneAll(this.sql.pruneLeases);
-    return count;
+  prune(): Promise<number> {
+    return this.pruner.pruneAll();
   }
 
   /** Warns if the tables are missing, are another library's, or may not be used by the role. */
   async check(): Promise<StoreWarning[]> {
-    return (await this.schema.faults()).map((message) => ({ message }));
+    return (await this.schema.findFaults()).map((message) => ({ message }));
   }
 
   /** Stops pruning, and closes the pools that the store has opened. The app's pool stays open. */
-  onShutdown(): void | Promise<void> {
-    this.pruner.stop();
-    return this.pools.close();
+  async onShutdown(): Promise<void> {
+    await this.pruner.stop();
+    await this.pools.close();
   }
 
-  private async summaries(sql: string, key: string): Promise<ListedRow[]> {
-    const { rows } = await this.connection.query(sql, [key]);
-    const found = rows as Record<'key' | 'state' | 'time_left', string>[];
-    return found.map((row) => [row.key, row.state, row.time_left]);
-  }
-
-  private async writeIn(tx: unknown, statement: Statement): Promise<boolean> {
-    // Outside a transaction the record would commit by itself, whatever became of the work.
-    await this.checkTransaction(tx);
-    try {
-      await executeIn(tx, statement);
-      return true;
-    } catch (error) {
-      if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
-      throw error;
+  private async acquire(item: KeyClaim): Promise<ClaimResult> {
+    // Looked up now, since by the time of a write the app's transactions may hold every connection.
+    await this.appTransaction();
+    for (;;) {
+      const result = (await this.rows.claimNew(item)) ?? (await this.rows.claimExisting(item));
+      // Otherwise the row was deleted between the two statements.
+      if (result) return result;
     }
-  }
-
-  private sqlForTransactions(): Promise<TransactionSql> {
-    return (this.transactionSql ??= this.connection.query(this.sql.qualifiedName).then(
-      ({ rows }) => new TransactionSql((rows[0] as { name: string }).name),
-      (error: unknown) => {
-        this.transactionSql = undefined;
-        throw error;
-      },
-    ));
   }
 }
 
-function poolsOf(pool: PostgresPool | string | undefined): Pools {
-  // A secret that is read from a file ends in a newline.
-  if (typeof pool === 'string' && /^\s*postgres(ql)?:\/\//i.test(pool)) {
-    return ownPools(pool.trim());
-  }
-  // A single client would put the store's statements inside the app's transactions.
-  if (typeof pool === 'object' && typeof pool?.totalCount === 'number') return borrowedPools(pool);
-  throw new IdempotencyConfigError('INVALID_OPTION', {
-    option: 'PostgresStore.pool',
-    value: typeof pool === 'string' && pool !== '' ? HIDDEN : pool,
-    fix: 'Pass a postgres:// URL or a pg pool first, as in new PostgresStore(process.env.DATABASE_URL).',
-  });
+function isTableName(value: unknown): boolean {
+  const name = typeof value === 'string' && /^(?:[^.\0]+\.)?([^.\0]+)$/.exec(value)?.[1];
+  return !!name && name.trim() !== '' && Buffer.byteLength(name) <= MAX_TABLE_BYTES;
 }

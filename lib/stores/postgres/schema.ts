@@ -1,14 +1,56 @@
+import { hash } from 'node:crypto';
 import { misuse } from '../../errors.js';
-import type { Connection } from './connection.js';
-import { SCHEMA_VERSION, type Statements } from './sql.js';
-import { hasState, SQL_STATE } from './sql-state.js';
+import { hasState, SQL_STATE, type Connection } from './connection.js';
 
+/** Quoted, and with the schema if the app has named one. */
+export interface Tables {
+  readonly records: string;
+  readonly leases: string;
+}
+
+/**
+ * Entry n takes the schema from version n - 1 to n. To change the schema, append an entry here and its SQL
+ * to postgres.sql, and never edit one that was released. Each must be safe to repeat, since a migration
+ * tool may have run it without writing the version. `name` is the records table's bare name.
+ */
+export const MIGRATIONS: ((tables: Tables, name: string) => string)[] = [
+  ({ records, leases }, name) => `
+CREATE TABLE IF NOT EXISTS ${records} (
+  key text COLLATE "C" PRIMARY KEY,
+  token text NOT NULL,
+  fingerprint text NOT NULL,
+  takeover boolean NOT NULL,
+  lease_end timestamptz NOT NULL,
+  expires_at timestamptz NOT NULL,
+  record bytea
+);
+CREATE INDEX IF NOT EXISTS ${quote(`${name}_expiry`)} ON ${records} (expires_at);
+
+CREATE TABLE IF NOT EXISTS ${leases} (
+  key text COLLATE "C" NOT NULL,
+  token text NOT NULL,
+  lease_end timestamptz NOT NULL,
+  expires_at timestamptz NOT NULL,
+  PRIMARY KEY (key, token)
+);
+`,
+];
+
+/** A table that lacks one of these columns is another library's. */
 const TIME = 'timestamp with time zone';
 const LEASE_COLUMNS = ['key text', 'token text', `lease_end ${TIME}`, `expires_at ${TIME}`];
 const RECORD_COLUMNS = [...LEASE_COLUMNS, 'fingerprint text', 'takeover boolean', 'record bytea'];
 
-/** What the catalogue says of one of the two tables. */
-interface Table {
+/** Takes the two tables' names. It needs no privilege on them, and takes no lock. */
+const DESCRIBE = `
+  SELECT json_build_object(
+    'name', name, 'exists', id IS NOT NULL, 'comment', obj_description(id, 'pg_class'),
+    'columns', ARRAY(SELECT attname || ' ' || format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = id),
+    'denied', ARRAY(SELECT privilege FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+                    WHERE NOT has_table_privilege(id, privilege)))::text AS json
+  FROM (VALUES (1, $1::text), (2, $2::text)) t (position, name), to_regclass(name) id ORDER BY position`;
+
+interface TableDescription {
   readonly name: string;
   readonly exists: boolean;
   readonly comment: string | null;
@@ -17,58 +59,94 @@ interface Table {
   readonly denied: string[];
 }
 
-/** Creates and checks the store's tables. A comment on the first holds the schema's version. */
+/** Creates, upgrades and checks the store's tables. A comment on the records table holds the version. */
 export class Schema {
+  readonly tables: Tables;
+  private readonly name: string;
+
   constructor(
     private readonly connection: Connection,
-    private readonly sql: Statements,
-  ) {}
+    table: string,
+  ) {
+    const [name = '', schema] = table.split('.').reverse();
+    const prefix = schema ? `${quote(schema)}.` : '';
+    this.name = name;
+    this.tables = { records: prefix + quote(name), leases: prefix + quote(`${name}_leases`) };
+  }
 
   async migrate(): Promise<void> {
-    // If this fails, so will the next statement, and that one reports it.
-    let tables = await this.describe().catch(() => []);
-    refuseForeign(tables);
-    // Not run needlessly: CREATE INDEX waits for open transactions and holds up claims, even if the index exists.
-    if (tables.length === 0 || tables.some(({ exists }) => !exists)) {
-      await this.connection.query(this.sql.migrate);
-      tables = await this.describe();
-      refuseForeign(tables);
-    }
-    if (tables[0]?.comment !== null) return;
-    await this.connection.query(this.sql.stampVersion).catch((error: unknown) => {
-      // Only the owner may comment, and tables with no comment are version 1.
-      if (!hasState(error, SQL_STATE.insufficientPrivilege)) throw error;
+    const found = await this.describe();
+    const isCurrent = findVersion(found) === MIGRATIONS.length;
+    if (isCurrent && found[0]?.comment !== null) return;
+    await this.applyMigrations().catch((error: unknown) => {
+      // Only the owner may write the version. If nothing else was to do, the tables work without it.
+      if (!isCurrent || !hasState(error, SQL_STATE.insufficientPrivilege)) throw error;
     });
   }
 
-  /** What would make every call fail. */
-  async faults(): Promise<string[]> {
+  /** What would make every call fail. An outage gives no warning here, since the claims report it. */
+  async findFaults(): Promise<string[]> {
     try {
-      const tables = await this.describe();
-      const [missing] = tables.filter(({ exists }) => !exists);
-      const foreign = tables.flatMap(foreignFault);
-      if (foreign.length > 0) return foreign;
-      return missing ? [this.connection.missingTableAdvice] : tables.flatMap(deniedFault);
+      const found = await this.describe();
+      const conflicts = found.flatMap(findConflict);
+      if (conflicts.length > 0) return conflicts;
+      const version = findVersion(found);
+      if (version === 0) return [this.connection.missingTableAdvice];
+      if (version < MIGRATIONS.length) {
+        return [
+          `The table ${this.tables.records} has schema ${version}. Call await store.migrate().`,
+        ];
+      }
+      return found.flatMap(findMissingPrivileges);
     } catch (error) {
       if (!hasState(error, SQL_STATE.insufficientPrivilege)) return [];
       return [`The database role may not use the store's tables: ${(error as Error).message}.`];
     }
   }
 
-  private async describe(): Promise<Table[]> {
-    const { rows } = await this.connection.query(this.sql.describe, this.sql.tableNames);
-    return (rows as { json: string }[]).map(({ json }) => JSON.parse(String(json)) as Table);
+  /** Runs only those that are due: CREATE INDEX waits for open transactions even if the index exists. */
+  private applyMigrations(): Promise<void> {
+    const { tables, name } = this;
+    const lock = BigInt(`0x${hash('sha256', name).slice(0, 15)}`);
+    return this.connection.readCommitted(async (client) => {
+      await client.query(`SELECT pg_advisory_xact_lock(${lock});`);
+      // Read again, since another instance may have migrated while this one waited for the lock.
+      const version = findVersion(await this.describe(client));
+      for (const migration of MIGRATIONS.slice(version)) {
+        await client.query(migration(tables, name));
+      }
+      await client.query(
+        `COMMENT ON TABLE ${tables.records} IS 'nestjs-idempotency schema ${MIGRATIONS.length}'`,
+      );
+    });
+  }
+
+  private async describe(
+    client: Pick<Connection, 'query'> = this.connection,
+  ): Promise<TableDescription[]> {
+    const { rows } = await client.query(DESCRIBE, [this.tables.records, this.tables.leases]);
+    return (rows as { json: string }[]).map(
+      ({ json }) => JSON.parse(String(json)) as TableDescription,
+    );
   }
 }
 
-function refuseForeign(tables: Table[]): void {
-  const [fault] = tables.flatMap(foreignFault);
-  if (fault) throw misuse(fault);
+/** 0 if a table is missing. Throws if the tables are not this release's to change. */
+function findVersion(tables: TableDescription[]): number {
+  const [conflict] = tables.flatMap(findConflict);
+  if (conflict) throw misuse(conflict);
+  return tables.every(({ exists }) => exists) ? parseVersion(tables[0]?.comment) : 0;
 }
 
-function foreignFault({ name, exists, comment, columns }: Table, index: number): string[] {
-  const version = Number(/^nestjs-idempotency schema (\d+)$/.exec(comment ?? '')?.[1]);
-  if (version > SCHEMA_VERSION) {
+/** A table that has no version in its comment, as postgres.sql leaves it, is version 1. */
+function parseVersion(comment?: string | null): number {
+  return Number(/^nestjs-idempotency schema (\d+)$/.exec(comment ?? '')?.[1] ?? 1);
+}
+
+function findConflict(table: TableDescription, index: number): string[] {
+  const { name, exists, comment, columns } = table;
+  const version = parseVersion(comment);
+  if (version > MIGRATIONS.length) {
     return [
       `The table ${name} has schema ${version}, from a later release. Upgrade nestjs-idempotency.`,
     ];
@@ -83,7 +161,11 @@ function foreignFault({ name, exists, comment, columns }: Table, index: number):
   ];
 }
 
-function deniedFault({ name, denied }: Table): string[] {
+function findMissingPrivileges({ name, denied }: TableDescription): string[] {
   if (denied.length === 0) return [];
   return [`The database role may not use the table ${name}. Grant it ${denied.join(', ')} there.`];
+}
+
+function quote(identifier: string): string {
+  return `"${identifier.replaceAll('"', '""')}"`;
 }

@@ -1,31 +1,55 @@
-import { startTimer } from '../../time.js';
+import { settlesWithin, Sleeper } from '../../time.js';
 
-/** Prunes at an interval, one round at a time, and keeps no process alive. */
+/** Milliseconds that a shutdown gives the page that is being deleted. */
+const STOP_WAIT = 500;
+
+export interface PrunedPage {
+  readonly records: number;
+  readonly hasMore: boolean;
+}
+
+/** Deletes a bounded number of expired rows. Once `signal` aborts it sends nothing, which would reopen the pool. */
+type PrunePage = (signal?: AbortSignal) => Promise<PrunedPage>;
+
+/** Deletes expired rows in the background. Between two pages it keeps no process alive. */
 export class Pruner {
-  private timer?: NodeJS.Timeout;
+  private running?: { sleeper: Sleeper; abort: AbortController };
+  private page: Promise<PrunedPage | undefined> = Promise.resolve(undefined);
 
   constructor(
     private readonly interval: number,
-    private readonly prune: () => Promise<unknown>,
+    private readonly prunePage: PrunePage,
   ) {}
 
-  /** Does nothing if it has started. */
-  start(): void {
-    this.timer ??= this.schedule();
+  /** Begins as soon as the first claim has its answer, since a script may not live for one interval. */
+  startAfter(claim: Promise<unknown>): void {
+    if (this.running) return;
+    const [sleeper, abort] = [new Sleeper(), new AbortController()];
+    this.running = { sleeper, abort };
+    const start = (): Promise<void> => this.keepPruning(sleeper, abort.signal);
+    void claim.then(start, start);
   }
 
-  stop(): void {
-    clearTimeout(this.timer);
-    this.timer = undefined;
+  async stop(): Promise<void> {
+    const { running } = this;
+    if (!running) return;
+    this.running = undefined;
+    running.sleeper.end();
+    await settlesWithin(this.page, STOP_WAIT);
+    running.abort.abort();
   }
 
-  private schedule(): NodeJS.Timeout {
-    const timer = startTimer(this.interval, () => {
+  async pruneAll(): Promise<number> {
+    const { records, hasMore } = await this.prunePage();
+    return hasMore ? records + (await this.pruneAll()) : records;
+  }
+
+  private async keepPruning(sleeper: Sleeper, signal: AbortSignal): Promise<void> {
+    while (!sleeper.isEnded) {
       // An outage is reported by the claims, and the next round catches up.
-      void this.prune()
-        .catch(() => undefined)
-        .then(() => this.timer === timer && timer.refresh());
-    });
-    return timer.unref();
+      this.page = this.prunePage(signal).catch(() => undefined);
+      const pause = (await this.page)?.hasMore ? 0 : this.interval;
+      await sleeper.sleep(pause, { holdProcess: false });
+    }
   }
 }

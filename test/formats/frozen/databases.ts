@@ -154,7 +154,13 @@ export class Mysql implements Database {
   }
 
   stop = () => Promise.all([this.connection.end(), this.pool.end()]).then(() => this.server.stop());
-  newStore = () => new MysqlStore(this.pool);
+
+  /** With no pruning, which could take a scenario's spacers before they are compared. */
+  newStore = () => {
+    const store = new MysqlStore(this.pool);
+    store['pruner'].startAfter = () => undefined;
+    return store;
+  };
 
   async schema() {
     return byTable(await this.tables(), async (table) => {

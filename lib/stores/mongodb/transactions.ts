@@ -1,19 +1,23 @@
 import { randomBytes } from 'node:crypto';
+import { misuse } from '../../errors.js';
+import { batched, type BatchItem } from '../batcher.js';
 import {
   CODE,
   hasCode,
   hasPassed,
+  isOutage,
   later,
   openCollection,
   throwWithoutDocument,
   TIME_LEFT,
-  type Identified,
+  type BinaryIdDocument,
   type ClientSession,
   type Collection,
   type Db,
   type Document,
   type TransactionOptions,
 } from './driver.js';
+import { migrateAdvice } from './schema.js';
 
 export const TRANSACTION_OPTIONS: TransactionOptions = {
   readPreference: 'primary',
@@ -36,7 +40,15 @@ export function commitId(key: Buffer | string, token: Buffer | string): string {
  * would conflict with renewals, block duplicates, and fail in a transaction that is older than the claim.
  */
 export class Commits {
-  private readonly collection: Collection<Identified>;
+  /** `key` is a commit's id. */
+  readonly isCommitted = batched(
+    async (items: BatchItem[]) => {
+      const found = await this.timesLeft(items.map(({ key }) => key));
+      return items.map(({ key }) => found.has(key));
+    },
+    { isOutage },
+  );
+  private readonly collection: Collection<BinaryIdDocument>;
 
   constructor(
     private readonly db: Db,
@@ -52,7 +64,7 @@ export class Commits {
 
   /** The milliseconds that each committed record has left. */
   async timesLeft(ids: string[]): Promise<Map<string, number>> {
-    const commits = await this.find<Identified & { timeLeft: number }>(ids, {
+    const commits = await this.find<BinaryIdDocument & { timeLeft: number }>(ids, {
       timeLeft: TIME_LEFT,
     });
     return new Map(commits.map(({ _id, timeLeft }) => [_id.toString(), timeLeft]));
@@ -64,7 +76,7 @@ export class Commits {
 
   async writeIn(session: ClientSession, id: string, record: Buffer, ttl: number): Promise<void> {
     const update = [{ $set: { record, expiresAt: later(ttl) } }];
-    await this.reachedBy(session)
+    await this.collectionFor(session)
       .updateOne({ _id: Buffer.from(id) }, update, { upsert: true, session })
       .catch(throwWithoutDocument);
   }
@@ -95,7 +107,7 @@ export class Commits {
     if (!session.inTransaction()) return true;
     // It expires, in case the transaction ends first and the write lands outside it.
     const document = { _id: randomBytes(16), expiresAt: new Date(0) };
-    return this.reachedBy(session)
+    return this.collectionFor(session)
       .insertMany([document, document], { session })
       .then(
         () => false,
@@ -104,17 +116,81 @@ export class Commits {
   }
 
   /** The driver takes a session only on the client that started it, which need not be the store's. */
-  databaseOf(session: ClientSession): Db {
+  databaseFor(session: ClientSession): Db {
     return (session as ClientSession & Pick<Db, 'client'>).client.db(this.db.databaseName);
   }
 
-  private async find<T extends Identified>(ids: string[], projection: Document): Promise<T[]> {
+  private async find<T extends BinaryIdDocument>(
+    ids: string[],
+    projection: Document,
+  ): Promise<T[]> {
     if (ids.length === 0) return [];
     const filter = { _id: { $in: ids.map((id) => Buffer.from(id)) } };
     return this.collection.find<T>(filter, { projection, batchSize: ids.length + 1 }).toArray();
   }
 
-  private reachedBy(session: ClientSession): Collection<Identified> {
-    return openCollection(this.databaseOf(session), this.name);
+  private collectionFor(session: ClientSession): Collection<BinaryIdDocument> {
+    return openCollection(this.databaseFor(session), this.name);
+  }
+}
+
+/** Decides which of the app's sessions the store may write in, and stops those that must not commit. */
+export class Sessions {
+  private readonly verifiedClients = new WeakSet<object>();
+  private readonly refused = new WeakSet<ClientSession>();
+
+  constructor(
+    private readonly db: Db,
+    private readonly commits: Commits,
+    private readonly commitsName: string,
+  ) {}
+
+  async verify(tx: unknown): Promise<ClientSession> {
+    const session = tx as ClientSession;
+    // Outside a transaction the record would commit by itself, whatever became of the work.
+    if (typeof session?.inTransaction !== 'function' || !session.inTransaction()) {
+      throw misuse(
+        'The record needs an open transaction. Pass on the session that withTransaction() or ' +
+          "Mongoose's connection.transaction() gives its callback, or one that has run startTransaction().",
+      );
+    }
+    await this.verifyServer(this.commits.databaseFor(session));
+    return session;
+  }
+
+  /** Once for each client. */
+  async verifyServer(theirs: Db): Promise<void> {
+    if (this.verifiedClients.has(theirs.client)) return;
+    const hello = await this.db.command({ hello: 1 });
+    if (hello.setName === undefined && hello.msg !== 'isdbgrid') {
+      throw misuse(
+        'This MongoDB server is standalone, and so has no transactions. Run it as a replica set: one member is enough.',
+      );
+    }
+    // If a transaction had to create the collection, no other could see that it holds a record there.
+    const uuid = await this.readCollectionId(this.db);
+    if (uuid === undefined) throw misuse(migrateAdvice(this.commitsName));
+    if (uuid !== (await this.readCollectionId(theirs))) {
+      throw misuse('The session is on another MongoDB deployment than the MongoStore is.');
+    }
+    this.verifiedClients.add(theirs.client);
+  }
+
+  /** Makes sure that the session's transaction cannot commit, even if the app swallows the error. */
+  async refuse(session: ClientSession): Promise<void> {
+    const isAborted = await this.commits.abort(session);
+    // `withTransaction` answers a failed commit by calling its work again, for two minutes.
+    if (!isAborted || this.refused.has(session)) await session.endSession();
+    this.refused.add(session);
+  }
+
+  private async readCollectionId(db: Db): Promise<string | undefined> {
+    const [found] = await db
+      .listCollections(
+        { name: this.commitsName },
+        { nameOnly: false, readPreference: 'primary', raw: false, promoteBuffers: false },
+      )
+      .toArray();
+    return found?.info?.uuid?.toString('hex');
   }
 }

@@ -1,0 +1,134 @@
+import type { Claim } from '../../engine/store.js';
+import { notATransaction } from '../../transactions/adapters/adapter.js';
+import { adapterFor, executeIn, findsRowIn } from '../../transactions/adapters/index.js';
+import { layersOf } from '../../transactions/error-layers.js';
+import { Statement } from '../../transactions/statement.js';
+import { hasState, SQL_STATE, type Connection } from './connection.js';
+
+/** Tells one database from every other, and from a copy or a replica of itself. */
+const DATABASE_ID = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint || '/' ||
+  (SELECT oid FROM pg_database WHERE datname = current_database())`;
+
+/**
+ * The statements that run inside the app's transaction. Not every database library gives rows back,
+ * so a statement says "no" by failing.
+ */
+export class AppTransaction {
+  /** Finds the table's schema, since a tenant's transaction may have another `search_path`. */
+  static async locate(connection: Connection, records: string): Promise<AppTransaction> {
+    const [table] = await connection.select<'name'>(`
+      SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_class
+      WHERE reltype = pg_typeof((SELECT r FROM ${records} r LIMIT 0))::oid`);
+    return new AppTransaction(connection, String(table?.name));
+  }
+
+  private constructor(
+    private readonly connection: Connection,
+    private readonly table: string,
+  ) {}
+
+  /** LOCK fails outside a transaction. It takes no snapshot, and only the lock that the write takes anyway. */
+  async requireOpen(tx: unknown): Promise<void> {
+    try {
+      await executeIn(tx, statement(`LOCK TABLE ${this.table} IN ROW EXCLUSIVE MODE`));
+    } catch (error) {
+      throw hasState(error, SQL_STATE.noTransaction) ? notATransaction() : error;
+    }
+  }
+
+  /** An error makes PostgreSQL drop a transaction's locks and refuse its further statements. */
+  async abort(tx: unknown): Promise<void> {
+    await executeIn(tx, statement('SELECT 1 / 0 AS idempotency_lease_lost')).catch(() => undefined);
+  }
+
+  /**
+   * Completes the claim's row. An UPDATE would read the table, and under SERIALIZABLE that read would make
+   * transactions on unrelated keys fail. ON CONFLICT finds the row without one.
+   */
+  complete(tx: unknown, key: string, { token, ttl }: Claim, record: Buffer): Promise<boolean> {
+    return this.insertOrFail(
+      tx,
+      sql`
+      VALUES (${key}, '', '', false, statement_timestamp(),
+              statement_timestamp() + ${ttl}::float8 * interval '1 millisecond', ${record})
+      ON CONFLICT (key) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
+      WHERE r.token = ${token}`,
+    );
+  }
+
+  /** Writes a key that has no claim, unless another transaction has completed it. */
+  insert(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    return this.insertOrFail(
+      tx,
+      sql`
+      VALUES (${key}, ${claim.token}, ${claim.fingerprint}, false, statement_timestamp(),
+              statement_timestamp() + ${claim.ttl}::float8 * interval '1 millisecond', ${record})
+      ON CONFLICT (key) DO UPDATE SET token = excluded.token, fingerprint = excluded.fingerprint,
+        record = excluded.record, expires_at = excluded.expires_at
+      WHERE r.record IS NULL OR r.expires_at <= statement_timestamp()`,
+    );
+  }
+
+  /**
+   * A failed statement would abort the app's transaction, and a savepoint could undo its concurrent writes.
+   * So the query names only the catalogue, and cannot fail. Nor does it read the claim's row, which under
+   * SERIALIZABLE would make unrelated transactions conflict: a snapshot that sees a later commit sees the claim.
+   */
+  async canJoin(tx: unknown, hasClaim: boolean): Promise<boolean> {
+    if (!adapterFor(tx)) return false;
+    // Each is digits and slashes, and so safe to put in the next statement.
+    const [ours] = await this.connection.select<'database' | 'relation' | 'commit'>(
+      `SELECT ${DATABASE_ID} AS database, $1::text::regclass::oid::text AS relation, txid_current()::text AS commit`,
+      [this.table],
+    );
+    if (!ours) return false;
+    const conditions = [
+      `oid = ${ours.relation}`,
+      `${DATABASE_ID} = '${ours.database}'`,
+      `current_setting('transaction_read_only') = 'off'`,
+      `has_schema_privilege(relnamespace, 'USAGE')`,
+      ...['SELECT', 'INSERT', 'UPDATE'].map((right) => `has_table_privilege(oid, '${right}')`),
+      ...(hasClaim ? [`txid_visible_in_snapshot(${ours.commit}, txid_current_snapshot())`] : []),
+    ];
+    const query = `SELECT 1 AS found FROM pg_class WHERE ${conditions.join(' AND ')}`;
+    return findsRowIn(tx, statement(query));
+  }
+
+  /**
+   * Divides by zero unless a row with a token was written. That aborts the transaction, which then
+   * cannot commit without its record even if the app catches the error.
+   */
+  private async insertOrFail(tx: unknown, rest: Statement): Promise<boolean> {
+    // Outside a transaction the record would commit by itself, whatever became of the work.
+    await this.requireOpen(tx);
+    const write = rest.between(
+      `WITH written AS (INSERT INTO ${this.table} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)`,
+      ` RETURNING r.token) SELECT (1 / count(*))::int AS recorded FROM written WHERE token <> ''`,
+    );
+    try {
+      await executeIn(tx, write);
+      return true;
+    } catch (error) {
+      if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
+      throw error;
+    }
+  }
+}
+
+/** A serialization failure because the row is newer than the transaction, and not because of the app's own reads. */
+function isRowTooNew(error: unknown): boolean {
+  return (
+    hasState(error, SQL_STATE.serializationFailure) &&
+    layersOf(error).some(({ message, originalMessage }) =>
+      /concurrent update/.test(String(originalMessage ?? message)),
+    )
+  );
+}
+
+function sql(parts: readonly string[], ...values: unknown[]): Statement {
+  return new Statement(parts, values, (position) => `$${position}`);
+}
+
+function statement(text: string): Statement {
+  return sql([text]);
+}
