@@ -9,7 +9,7 @@ import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './errors.js';
 import { afterArrivals } from './http/arrivals.js';
-import { adapterOf } from './http/platforms/index.js';
+import { createAdapter } from './http/platforms/index.js';
 import { conflictWith, protectionOf } from './http/request/protection.js';
 import type { HttpRequest } from './http/request/request.js';
 import { readHeaderKey, needsProtection } from './http/request/request-key.js';
@@ -85,7 +85,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
       return undefined;
     }
 
-    const response = adapterOf(reply);
+    const response = createAdapter(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
       const headerKey = mayHaveKey ? readHeaderKey(handler, request) : undefined;

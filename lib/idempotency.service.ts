@@ -23,10 +23,10 @@ import type {
 import { checkOptions, type Settings } from './options/settings.js';
 import type { ConfigSnapshot } from './options/snapshot.js';
 import type { ProtectedHandler, Runtime } from './runtime.js';
-import { mount } from './http/mount.js';
-import { pluginOf, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
-import { middlewareOf, type IdempotencyMiddleware } from './http/platforms/middleware.js';
-import { recordOfResolution, type Resolution } from './http/response/resolution.js';
+import { mount } from './http/plain-route.js';
+import { createPlugin, type IdempotencyPlugin } from './http/platforms/fastify-plugin.js';
+import { createMiddleware, type IdempotencyMiddleware } from './http/platforms/middleware.js';
+import { encodeResolution, type Resolution } from './http/response/resolution.js';
 
 /** Any non-empty text, a number or a list of those. With `hashKey`, an object too. */
 export type IdempotencyKey = string | number | bigint | object;
@@ -206,7 +206,7 @@ export class IdempotencyService {
     const settings = this.settings.resolve('resolve', options);
     checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
-    const record = recordOfResolution(result, this.runtime.values, call, settings.type);
+    const record = encodeResolution(result, this.runtime.values, call, settings.type);
     return settings.enabled && this.runtime.repair.resolve(call, record, options);
   }
 
@@ -265,7 +265,7 @@ export class IdempotencyService {
    */
   middleware(options: IdempotentOptions = {}): IdempotencyMiddleware {
     const logError = (message: string): void => this.runtime.log.error('middleware', message);
-    return middlewareOf(mount(this.runtime, 'middleware', options).protect, logError);
+    return createMiddleware(mount(this.runtime, 'middleware', options).protect, logError);
   }
 
   /**
@@ -279,7 +279,7 @@ export class IdempotencyService {
    * ```
    */
   fastify(options: IdempotentOptions = {}): IdempotencyPlugin {
-    return pluginOf(mount(this.runtime, 'fastify', options));
+    return createPlugin(mount(this.runtime, 'fastify', options));
   }
 
   private async callOf(

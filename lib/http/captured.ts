@@ -1,17 +1,20 @@
 // Reads what was captured of a request: first the facts for `decideOutcome`, then the record that it chose.
 import type { Call } from '../engine/call.js';
 import { DONE, type IdempotencyRecord } from '../engine/record.js';
-import type { State } from './lifecycle.js';
-import type { Decision, Facts } from './outcome.js';
+import type { RequestState } from './lifecycle.js';
+import type { Decision, RequestFacts } from './outcome.js';
 import type { ResponseCapture } from './response/response-capture.js';
 import type { Route } from './route.js';
 
 /** False for a response that something else, such as a timeout, has written. */
-export function isAnswerToRecord({ author }: State): boolean {
+export function isAnswerToRecord({ author }: RequestState): boolean {
   return author === 'handler' || author === 'framework';
 }
 
-export function responseFactsOf(state: State, capture: ResponseCapture): Facts['response'] {
+export function responseFactsOf(
+  state: RequestState,
+  capture: ResponseCapture,
+): RequestFacts['response'] {
   const isEarly = !isAnswerToRecord(state);
   if (isEarly && state.answeredBy !== 'handler') return undefined;
   const { head, isWhole } = isEarly ? capture.sent : capture.current;
@@ -21,7 +24,7 @@ export function responseFactsOf(state: State, capture: ResponseCapture): Facts['
 
 export function recordOf(
   { keep }: Decision,
-  { ending, author }: State,
+  { ending, author }: RequestState,
   capture: ResponseCapture,
   { values, type }: Pick<Route, 'values' | 'type'>,
   call: Call,
@@ -33,7 +36,7 @@ export function recordOf(
   if (keep === 'value' && ending?.kind === 'returned') {
     return capture.withHead(values.toRecord(call, ending.value, type));
   }
-  if (keep === 'error' && ending?.kind === 'declined') {
+  if (keep === 'error' && ending?.kind === 'threwHttpError') {
     return capture.withHead(values.toRecord(call, ending.body), ending.status);
   }
   return DONE;

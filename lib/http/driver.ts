@@ -1,7 +1,7 @@
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import type { MaybeAsync } from '../maybe-async.js';
-import type { Replay } from './response/replay.js';
+import type { HttpReplay } from './response/replay.js';
 
 /** What Nest, the middleware and the Fastify plugin each do in their own way. */
 export interface Driver<Request> {
@@ -19,7 +19,7 @@ export interface Driver<Request> {
   giveUp?(): void;
   /** Starts the handler. If there is a `request`, it holds the key, and must be told how the handler ends. */
   runHandler(execution: Execution, request?: Request): void;
-  replay(replay: Replay): void;
+  replay(replay: HttpReplay): void;
   /** Answers with a refusal, or with an error from before the handler. */
   fail(error: unknown): void;
   /** The key is recorded and the response has closed, so the try is no longer needed. */

@@ -5,9 +5,9 @@
 // retry gets a 409, unless a success takes so long to send that response-deadline.ts steps in.
 //
 // A handler whose style is `owns` sends the response itself: a @Res() handler, or any outside Nest.
-import type { Ending, HandlerStyle } from './outcome.js';
+import type { HandlerEnding, HandlerStyle } from './outcome.js';
 
-export type Stage =
+export type RequestStage =
   /** The store is being asked for the key. */
   | 'claiming'
   /** The handler runs, and nothing has been sent. */
@@ -48,11 +48,11 @@ export type Stage =
 /** Who wrote a response. `unknown` is either a callback of the handler's or timeout middleware. */
 export type Author = 'handler' | 'framework' | 'other' | 'unknown';
 
-export type Failure = 'timeout' | 'error';
+export type InterceptorFailure = 'timeout' | 'error';
 
-export interface State {
-  readonly stage: Stage;
-  readonly ending?: Ending;
+export interface RequestState {
+  readonly stage: RequestStage;
+  readonly ending?: HandlerEnding;
   /** Who is writing the response, once it has begun. */
   readonly author?: Author;
   /** Who answered the client early. What the handler writes from then on is recorded, but sent nowhere. */
@@ -63,11 +63,11 @@ export interface State {
   readonly isInDoubt?: boolean;
 }
 
-export type Event =
+export type RequestEvent =
   | { readonly type: 'admitted'; readonly to: 'working' | 'replayed' | 'refused' | 'unprotected' }
-  | { readonly type: 'handler-ended'; readonly ending: Ending }
+  | { readonly type: 'handler-ended'; readonly ending: HandlerEnding }
   /** The interceptors above the handler have given a result, failed or unsubscribed. */
-  | { readonly type: 'caller-stopped-waiting'; readonly failure?: Failure }
+  | { readonly type: 'caller-stopped-waiting'; readonly failure?: InterceptorFailure }
   /** An interceptor runs the handler again. */
   | { readonly type: 'retried'; readonly isUndone?: boolean }
   | {
@@ -84,10 +84,14 @@ export type Event =
   | { readonly type: 'wait-over' }
   | { readonly type: 'stored' };
 
-export const START: State = { stage: 'claiming' };
+export const START: RequestState = { stage: 'claiming' };
 
 /** The state after an event. An event that means nothing at this stage changes nothing. */
-export function transition(state: State, event: Event, style: HandlerStyle): State {
+export function transition(
+  state: RequestState,
+  event: RequestEvent,
+  style: HandlerStyle,
+): RequestState {
   switch (state.stage) {
     case 'claiming':
       return event.type === 'admitted' ? change(START, { stage: event.to }) : state;
@@ -108,7 +112,11 @@ export function transition(state: State, event: Event, style: HandlerStyle): Sta
 }
 
 /** A hang-up changes nothing here: the handler runs on, and the retry gets its result. */
-function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): State {
+function whileHandlerRuns(
+  state: RequestState,
+  event: RequestEvent,
+  style: HandlerStyle,
+): RequestState {
   const { stage, answeredBy } = state;
   switch (event.type) {
     case 'caller-stopped-waiting':
@@ -136,7 +144,11 @@ function whileHandlerRuns(state: State, event: Event, style: HandlerStyle): Stat
   }
 }
 
-function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): State {
+function afterHandlerEnded(
+  state: RequestState,
+  event: RequestEvent,
+  style: HandlerStyle,
+): RequestState {
   const { stage, ending, author, answeredBy } = state;
   const nobodyReads = stage === 'responding' ? 'lingering' : stage;
   switch (event.type) {
@@ -158,48 +170,49 @@ function afterHandlerEnded(state: State, event: Event, style: HandlerStyle): Sta
       if (!event.failure) return state;
       return change(state, {
         isFilterNext: true,
-        isInDoubt: event.failure === 'error' && ending?.kind === 'returned' && style !== 'owns',
+        isInDoubt:
+          event.failure === 'error' && ending?.kind === 'returned' && style !== 'manualResponse',
       });
     case 'retried':
       // A try that failed, or was rolled back, frees the key for the next. One that succeeded keeps it.
       if (author || (ending?.kind === 'returned' && !event.isUndone)) return state;
-      return change(START, { stage: 'recording', ending: { kind: 'withdrawn' } });
+      return change(START, { stage: 'recording', ending: { kind: 'notCounted' } });
     default:
       return state;
   }
 }
 
 /** The handler has returned, and it is still up to the handler to send the response. */
-export function answersFromCallback({ ending }: State, style: HandlerStyle): boolean {
-  return style === 'owns' && ending?.kind === 'returned';
+export function answersFromCallback({ ending }: RequestState, style: HandlerStyle): boolean {
+  return style === 'manualResponse' && ending?.kind === 'returned';
 }
 
 /** Whether the handler has ended or begun its answer, and the response is still to be finished. */
-export function awaitsResponseEnd({ stage }: State): boolean {
+export function awaitsResponseEnd({ stage }: RequestState): boolean {
   return (
     stage === 'answering' || stage === 'responding' || stage === 'lingering' || stage === 'overdue'
   );
 }
 
 /** The handler has left its answer to a callback, which has not begun it and may still be at work. */
-export function awaitsCallback(state: State, style: HandlerStyle): boolean {
+export function awaitsCallback(state: RequestState, style: HandlerStyle): boolean {
   return answersFromCallback(state, style) && state.author !== 'handler';
 }
 
 /** Whether a response that begins while the handler runs is the handler's, and not a timeout's. */
 function isHandlersOwn(
-  { stage, answeredBy }: State,
+  { stage, answeredBy }: RequestState,
   { status, isBeforeHandler }: { status: number; isBeforeHandler: boolean },
   style: HandlerStyle,
 ): boolean {
   // Nobody else writes to a response that has been sent.
   if (answeredBy) return true;
-  if (stage === 'unheard') return status < 400 && style === 'owns';
+  if (stage === 'unheard') return status < 400 && style === 'manualResponse';
   return status < 400 || (style !== 'returns' && !isBeforeHandler);
 }
 
 function authorOfLateAnswer(
-  { ending, answeredBy, isFilterNext }: State,
+  { ending, answeredBy, isFilterNext }: RequestState,
   { status, mayBeTimeout }: { status: number; mayBeTimeout: boolean },
 ): Author {
   if (answeredBy) return 'handler';
@@ -209,7 +222,7 @@ function authorOfLateAnswer(
 }
 
 /** Spelt out, since a spread that adds fields is slow, and a request changes state several times. */
-function change(state: State, changes: Partial<State>): State {
+function change(state: RequestState, changes: Partial<RequestState>): RequestState {
   return {
     stage: changes.stage ?? state.stage,
     ending: changes.ending ?? state.ending,

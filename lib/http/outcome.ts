@@ -1,26 +1,26 @@
 /** How a handler's own code ended. */
-export type Ending =
+export type HandlerEnding =
   /** `status` is the one that it had set by then. */
   | { readonly kind: 'returned'; readonly status: number; readonly value?: unknown }
   /** It threw an error that has a status, such as an HttpException. */
-  | { readonly kind: 'declined'; readonly status: number; readonly body?: unknown }
+  | { readonly kind: 'threwHttpError'; readonly status: number; readonly body?: unknown }
   /** It threw any other error. */
-  | { readonly kind: 'failed' }
+  | { readonly kind: 'threw' }
   /** It was streaming its response, and threw because the client hung up. */
-  | { readonly kind: 'cut-off' }
+  | { readonly kind: 'threwAtHangUp' }
   /** It does not count: a pipe or this library refused it, or an interceptor tries again. */
-  | { readonly kind: 'withdrawn' };
+  | { readonly kind: 'notCounted' };
 
 /** How a handler answers: it returns a value, it may also touch the response, or it sends that itself. */
-export type HandlerStyle = 'returns' | 'passthrough' | 'owns';
+export type HandlerStyle = 'returns' | 'passthrough' | 'manualResponse';
 
 /** What is known once a request is over. */
-export interface Facts {
+export interface RequestFacts {
   readonly style: HandlerStyle;
   /** "Done" is answered with a 2xx, as on a webhook, so work that may have failed must run again. */
   readonly needsSuccess?: boolean;
   /** Undefined if the handler has answered and is still running. */
-  readonly ending?: Ending;
+  readonly ending?: HandlerEnding;
   /** The response, unless there was none or something else sent it while the handler ran. */
   readonly response?: {
     readonly status: number;
@@ -40,7 +40,7 @@ export type Decision =
 
 /** What a key remembers. The handler's own status decides, and a later failure never frees the key. */
 export function decideOutcome(
-  { style, needsSuccess, ending, response }: Facts,
+  { style, needsSuccess, ending, response }: RequestFacts,
   cacheable: (status: number) => boolean,
 ): Decision {
   const keepIf = (status: number, keep: Decision['keep']): Decision =>
@@ -49,7 +49,7 @@ export function decideOutcome(
   if (response?.byHandler) {
     const { status, isWhole, isEarly } = response;
     const decision = keepIf(status, isWhole && !isEarly ? 'response' : 'done');
-    if (decision.keep !== 'nothing' || style === 'owns' || ending?.kind !== 'returned') {
+    if (decision.keep !== 'nothing' || style === 'manualResponse' || ending?.kind !== 'returned') {
       return decision;
     }
     // This 503 may have come from timeout middleware. If the handler went on to a result, it did.
@@ -63,18 +63,18 @@ export function decideOutcome(
       // A redirect gets its status after the handler has returned.
       const { status } = response && !failedLater && ending.status < 400 ? response : ending;
       if (response?.isWhole && !failedLater) return keepIf(status, 'response');
-      return keepIf(status, style === 'owns' ? 'done' : 'value');
+      return keepIf(status, style === 'manualResponse' ? 'done' : 'value');
     }
-    case 'declined':
+    case 'threwHttpError':
       return keepIf(
         ending.status,
         response?.isWhole && cacheable(response.status) ? 'response' : 'error',
       );
-    case 'failed':
+    case 'threw':
       // A filter may map the app's own error to a status. One that answers 200 to all does not count.
       if (!response || response.status < 400) return { keep: 'nothing', status: 500 };
       return keepIf(response.status, response.isWhole ? 'response' : 'done');
-    case 'cut-off':
+    case 'threwAtHangUp':
       return { keep: needsSuccess ? 'nothing' : 'done' };
     default:
       return { keep: 'nothing' };

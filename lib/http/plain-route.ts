@@ -8,11 +8,11 @@ import { routeName } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import type { IdempotentOptions } from '../options/options.js';
 import { afterArrivals } from './arrivals.js';
-import type { Driver } from './driver.js';
+import { serveRequest, type RequestDriver } from './serve-request.js';
 import { isTimeoutStatus } from './outcome.js';
 import { PlainContext } from './plain-context.js';
-import { adapterOf } from './platforms/index.js';
-import { ProtectedRequest } from './protected-request.js';
+import { createAdapter } from './platforms/index.js';
+import type { ProtectedRequest } from './protected-request.js';
 import { withBodyPreview } from './request/unread-body.js';
 import {
   conflictWith,
@@ -26,9 +26,13 @@ import { readHeaderKey, needsProtection } from './request/request-key.js';
 import { isGone } from './response/connection.js';
 import { isFailing } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
-import type { Replay } from './response/replay.js';
+import type { HttpReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
-import type { Route } from './route.js';
+import { buildRoute, type Route } from './route.js';
+import { IdempotencyConfigError } from '../options/config.error.js';
+import { checkOptions, refuseIdleOptions, type Settings } from '../options/settings.js';
+import type { Runtime } from '../runtime.js';
+import { keepJsonBodies } from './request/fingerprint.js';
 
 /** One request as middleware or a Fastify hook has it. */
 export interface Exchange {
@@ -61,7 +65,7 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
 }
 
 /** Nothing shows when a plain handler ends, so it counts as one that answers from a callback. */
-class PlainDriver implements Driver<ProtectedRequest>, Protection {
+class PlainDriver implements RequestDriver, Protection {
   attempt?: Attempt;
   holder?: ProtectedRequest;
   isReplay = false;
@@ -77,7 +81,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     private readonly exchange: Exchange,
   ) {
     this.context = new PlainContext(exchange.request, exchange.response);
-    this.response = adapterOf(exchange.response);
+    this.response = createAdapter(exchange.response);
     this.earlierHeaders = this.response.headers();
     this.earlierStatus = this.response.raw.statusCode;
   }
@@ -87,7 +91,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
   }
 
   start(): void {
-    new ProtectedRequest(this.route, this.response, this.earlierHeaders, this);
+    serveRequest(this.route, this.response, this.earlierHeaders, this);
   }
 
   async call(): Promise<Call | undefined> {
@@ -127,7 +131,7 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
     this.exchange.next();
   }
 
-  replay(replay: Replay): void {
+  replay(replay: HttpReplay): void {
     this.isReplay = true;
     setProtection(this.exchange.request, this);
     if (replay.kind === 'response') return this.response.send(replay);
@@ -189,4 +193,32 @@ class PlainDriver implements Driver<ProtectedRequest>, Protection {
       origin: { source: 'http', process, ...(route && { route }) },
     };
   }
+}
+
+export interface Mount {
+  readonly protect: Protect;
+  readonly settings: Settings;
+}
+
+/** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
+export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
+  checkOptions('handler', options, name);
+  const rules = runtime.rulesFor({ name, hasWaitingSender: true }, { source: 'http' }, [options]);
+  const { settings, snapshot: config, origin } = rules;
+  if (settings.header === false && settings.key === undefined) {
+    const fix = "With header: false, write where the key is, such as key: 'body.id'.";
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'key',
+      value: undefined,
+      handler: name,
+      fix,
+    });
+  }
+  if (settings.enabled) refuseIdleOptions(options, name, [{ source: 'http', settings }]);
+  keepJsonBodies(runtime);
+  // A node:http server may ask for its middleware anew on each request.
+  if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
+    runtime.handlers.push({ name, ...origin, config });
+  }
+  return { protect: plainRoute(rules, buildRoute(rules, 'manualResponse', runtime)), settings };
 }

@@ -13,18 +13,18 @@ import {
   awaitsResponseEnd,
   START,
   transition,
-  type Event,
-  type Failure,
-  type State,
+  type RequestEvent,
+  type InterceptorFailure,
+  type RequestState,
 } from './lifecycle.js';
-import { decideOutcome, type Decision, type Ending } from './outcome.js';
+import { decideOutcome, type Decision, type HandlerEnding } from './outcome.js';
 import { changedReplay } from './response/changed-replay.js';
 import { isGone, onceClosed } from './response/connection.js';
 import { statusOf } from './response/detach.js';
 import type { LiveHead } from './response/head.js';
 import { sendRefusal } from './response/problem.js';
 import type { RecordingListener } from './response/recording.js';
-import { markReplay, openReplay, type Replay } from './response/replay.js';
+import { markReplay, openReplay, type HttpReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { ResponseCapture } from './response/response-capture.js';
 import { ResponseDeadline } from './response-deadline.js';
@@ -53,7 +53,7 @@ interface Holding {
 export class ProtectedRequest implements ExecutionOptions, RecordingListener {
   readonly transactional: boolean | undefined;
   readonly context: unknown;
-  private state: State = START;
+  private state: RequestState = START;
   private call!: Call;
   private holding!: Holding;
   private lingerTimer?: NodeJS.Timeout;
@@ -85,7 +85,7 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
     return pending;
   }
 
-  handlerThrew(error: unknown, ending: Ending): void {
+  handlerThrew(error: unknown, ending: HandlerEnding): void {
     this.reportRefusal(error);
     this.holding.capture.noteHandlerHead();
     this.handlerEnded(ending);
@@ -97,7 +97,7 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
     this.markedDone ??= this.holding.execution.markDone();
   }
 
-  callerStoppedWaiting(failure?: Failure): void {
+  callerStoppedWaiting(failure?: InterceptorFailure): void {
     if (!this.state.ending) this.holding.capture.noteHandlerHead();
     this.on({ type: 'caller-stopped-waiting', failure });
   }
@@ -130,7 +130,8 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
 
   /** The real response replaces this once it is sent, so a value that cannot be kept is no fault. */
   encodeResults(emitted: unknown[]): IdempotencyRecord {
-    if (this.route.style === 'owns' || this.state.author === 'handler') return DONE_FOR_NOW;
+    if (this.route.style === 'manualResponse' || this.state.author === 'handler')
+      return DONE_FOR_NOW;
     try {
       return this.encodeValue(this.valueIn(emitted));
     } catch {
@@ -252,7 +253,7 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
     this.driver.fail(error);
   }
 
-  private sendReplay(replay: Replay): void {
+  private sendReplay(replay: HttpReplay): void {
     const { route, response, driver } = this;
     if (driver.isWaiting()) {
       markReplay(response, replay, route.replayHeader);
@@ -270,7 +271,7 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
     this.route.hub.refused(error, this.driver.origin(), this.call);
   }
 
-  private handlerEnded(ending: Ending): void {
+  private handlerEnded(ending: HandlerEnding): void {
     this.on({ type: 'handler-ended', ending });
     if (isGone(this.response.raw)) this.on({ type: 'hang-up' });
   }
@@ -287,7 +288,7 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
   }
 
   /** The only place where the state changes. */
-  private on(event: Event): void {
+  private on(event: RequestEvent): void {
     const before = this.state;
     const state = (this.state = transition(before, event, this.route.style));
     if (state.answeredBy && !before.answeredBy) this.holding.capture.detach();

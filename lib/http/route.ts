@@ -32,7 +32,7 @@ export interface Route extends Pick<
   readonly cacheable: (status: number) => boolean;
 }
 
-export function routeOf(
+export function buildRoute(
   { name, settings, snapshot, webhook }: HandlerRules & { snapshot: ConfigSnapshot },
   style: HandlerStyle,
   {
@@ -43,7 +43,7 @@ export function routeOf(
     log,
   }: Pick<Runtime, 'engine' | 'values' | 'storeClient' | 'hub' | 'log'>,
 ): Route {
-  if (settings.transactional && style === 'owns') {
+  if (settings.transactional && style === 'manualResponse') {
     const fix =
       'It sends its own response, which would reach the client before the commit. In Nest, return the result, with ' +
       '@Res({ passthrough: true }) if need be. Elsewhere, call execute() with transactional: true. Or set transactional: false here.';

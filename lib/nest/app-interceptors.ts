@@ -16,7 +16,7 @@ import { Enclosure } from '../engine/enclosure.js';
 import { refuse } from '../errors.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { isPromise } from '../maybe-async.js';
-import type { Failure } from '../http/lifecycle.js';
+import type { InterceptorFailure } from '../http/lifecycle.js';
 import type { StartHandler } from './handler-entry.js';
 import { refusals, throwRefusal } from './refusals.js';
 
@@ -55,7 +55,7 @@ export function isIntercepted(context: ExecutionContext): boolean {
 }
 
 /** A timeout only stops waiting. After any other failure, the work may have been rolled back. */
-export function failureOf(error: unknown): Failure {
+export function failureOf(error: unknown): InterceptorFailure {
   const status = error instanceof HttpException ? error.getStatus() : undefined;
   const isTimeout =
     status === 408 || status === 504 || (error as Error | undefined)?.name === 'TimeoutError';

@@ -6,13 +6,13 @@ import {
   type IdempotencyError,
   type RefusalCode,
 } from '../errors.js';
-import type { Ending } from '../http/outcome.js';
+import type { HandlerEnding } from '../http/outcome.js';
 import { protectionOf } from '../http/request/protection.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
   setRefusalHeaders,
   PROBLEM_TYPE,
-  problemOf,
+  buildProblem,
   REFUSAL_STATUS,
 } from '../http/response/problem.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
@@ -40,7 +40,7 @@ export class IdempotencyHttpException extends HttpException {
     type = 'about:blank',
     status: number = REFUSAL_STATUS[refusal.code],
   ) {
-    super(problemOf(refusal, type, status), status, { cause: refusal });
+    super(buildProblem(refusal, type, status), status, { cause: refusal });
     this.message = refusal.message;
     this.code = refusal.code;
   }
@@ -84,14 +84,16 @@ const HANG_UP_CODES = new Set<unknown>([
 ]);
 
 /** What an error that a handler threw says of its work. */
-export function endingOf(error: unknown, hasClientHungUp: boolean): Ending {
-  if (refusalIn(error) || error instanceof IdempotencyHttpException) return { kind: 'withdrawn' };
+export function endingOf(error: unknown, hasClientHungUp: boolean): HandlerEnding {
+  if (refusalIn(error) || error instanceof IdempotencyHttpException) return { kind: 'notCounted' };
   if (hasClientHungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
-    return { kind: 'cut-off' };
+    return { kind: 'threwAtHangUp' };
   }
-  if (!(error instanceof HttpException)) return { kind: 'failed' };
+  if (!(error instanceof HttpException)) return { kind: 'threw' };
   const body = error.getResponse();
   // The app's filter may leave the code out of the response.
   const isPassedOn = saysTryAgain(error.cause) || mentionsTryAgain(inspect(body));
-  return isPassedOn ? { kind: 'withdrawn' } : { kind: 'declined', status: error.getStatus(), body };
+  return isPassedOn
+    ? { kind: 'notCounted' }
+    : { kind: 'threwHttpError', status: error.getStatus(), body };
 }

@@ -1,6 +1,6 @@
 import type { ExecutionContext } from '@nestjs/common';
 import type { Refusal } from '../errors.js';
-import { adapterOf } from '../http/platforms/index.js';
+import { createAdapter } from '../http/platforms/index.js';
 import { describeMessage } from '../messaging/transports/index.js';
 import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
 import { toGraphqlError } from './graphql-refusal.js';
@@ -18,7 +18,7 @@ export async function throwRefusal(
 ): Promise<never> {
   switch (context.getType<string>()) {
     case 'http':
-      throw toHttpException(refusal, adapterOf(context.getArgByIndex(1)), documentationUrl);
+      throw toHttpException(refusal, createAdapter(context.getArgByIndex(1)), documentationUrl);
     case 'graphql':
       throw toGraphqlError(refusal);
     case 'rpc':

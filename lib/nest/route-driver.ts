@@ -6,12 +6,13 @@ import type { Call, Origin } from '../engine/call.js';
 import type { ResponseRecord } from '../engine/record.js';
 import { isRefusal } from '../errors.js';
 import type { MaybeAsync } from '../maybe-async.js';
-import { ProtectedRequest } from '../http/protected-request.js';
+import type { ProtectedRequest } from '../http/protected-request.js';
+import { serveRequest } from '../http/serve-request.js';
 import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
-import { withdrawRefusal } from '../http/response/problem.js';
-import type { Replay } from '../http/response/replay.js';
+import { removeRefusalHeaders } from '../http/response/problem.js';
+import type { HttpReplay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
 import { awaitPromises, failureOf, whileIntercepted } from './app-interceptors.js';
@@ -119,7 +120,7 @@ export class RouteDriver implements Protection, Tries {
       if (this.hasSentReplay) return this.endReplayed(chain);
       if (this.wasAnsweredEarly) return chain.complete();
       const { route, response, earlierHeaders } = this;
-      new ProtectedRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
+      serveRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
     });
   }
 
@@ -134,7 +135,7 @@ export class RouteDriver implements Protection, Tries {
     if (this.hasRefusalHead && !this.response.raw.headersSent) {
       this.hasRefusalHead = false;
       this.response.raw.statusCode = this.routeStatus;
-      withdrawRefusal(this.response, this.earlierHeaders);
+      removeRefusalHeaders(this.response, this.earlierHeaders);
     }
     return this.holder?.beforeRetry().then(() => this.call) ?? (this.call = this.nextCall());
   }
@@ -169,7 +170,7 @@ export class RouteDriver implements Protection, Tries {
     };
   }
 
-  replay(replay: Replay, chain: Subscriber<unknown>): void {
+  replay(replay: HttpReplay, chain: Subscriber<unknown>): void {
     this.isReplay = true;
     discardUploads(this.request, this.startedAt);
     if (replay.kind === 'response') {
@@ -181,7 +182,7 @@ export class RouteDriver implements Protection, Tries {
       return chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
     }
     // Nest sends nothing for a @Res() handler.
-    const ownsResponse = this.route.style === 'owns';
+    const ownsResponse = this.route.style === 'manualResponse';
     if (ownsResponse) this.response.sendValue(replay.value);
     chain.next(ownsResponse ? undefined : replay.value);
     chain.complete();

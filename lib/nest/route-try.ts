@@ -4,12 +4,12 @@ import type { Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import type { MaybeAsync } from '../maybe-async.js';
-import type { Driver } from '../http/driver.js';
+import type { RequestDriver } from '../http/serve-request.js';
 import { isTimeoutStatus } from '../http/outcome.js';
 import type { ProtectedRequest } from '../http/protected-request.js';
 import { isGone } from '../http/response/connection.js';
 import { isFailing } from '../http/response/detach.js';
-import type { Replay } from '../http/response/replay.js';
+import type { HttpReplay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import { isIntercepted } from './app-interceptors.js';
 import type { StartHandler } from './handler-entry.js';
@@ -26,13 +26,13 @@ export interface Tries {
   wasAnsweredEarly: boolean;
   beginTry(): MaybeAsync<Call | undefined>;
   relayTo(outside: Subscriber<unknown>): Observer<unknown>;
-  replay(replay: Replay, chain: Subscriber<unknown>): void;
+  replay(replay: HttpReplay, chain: Subscriber<unknown>): void;
   fail(error: unknown, chain: Subscriber<unknown>): void;
   toException(error: unknown): unknown;
 }
 
 /** One try at the handler. Once it holds the key, it stays subscribed when the interceptors above unsubscribe. */
-export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
+export class RouteTry implements RequestDriver, Observer<unknown> {
   private attempt?: Attempt;
   private holder!: ProtectedRequest;
   private last: unknown;
@@ -84,7 +84,7 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
     this.start(execution).subscribe(this);
   }
 
-  replay(replay: Replay): void {
+  replay(replay: HttpReplay): void {
     this.driver.replay(replay, this.chain);
   }
 
@@ -122,7 +122,7 @@ export class RouteTry implements Driver<ProtectedRequest>, Observer<unknown> {
     const hungUp = isGone(driver.response.raw);
     this.holder.handlerThrew(
       error,
-      driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'withdrawn' },
+      driver.hasHandlerStarted ? endingOf(error, hungUp) : { kind: 'notCounted' },
     );
     this.chain.error(driver.toException(error));
   }

@@ -1,12 +1,12 @@
 import { expect, it } from '@jest/globals';
-import { decideOutcome, type Decision, type Facts } from '../../lib/http/outcome.js';
+import { decideOutcome, type Decision, type RequestFacts } from '../../lib/http/outcome.js';
 
 const cacheable = (status) => status < 500;
 const returned = (status = 201, value: unknown = 'value') =>
   ({ kind: 'returned', status, value }) as const;
 const nothingReturned = { kind: 'returned', status: 201 } as const;
-const declined = (status) => ({ kind: 'declined', status }) as const;
-const failed = { kind: 'failed' } as const;
+const declined = (status) => ({ kind: 'threwHttpError', status }) as const;
+const failed = { kind: 'threw' } as const;
 const byNest = (status, more = {}) => ({
   status,
   isWhole: true,
@@ -16,10 +16,10 @@ const byNest = (status, more = {}) => ({
 });
 const byHandler = (status, more = {}) => byNest(status, { byHandler: true, ...more });
 const [broken, early] = [{ isWhole: false }, { isEarly: true }];
-const [owns, passthrough] = [{ style: 'owns' }, { style: 'passthrough' }] as const;
+const [owns, passthrough] = [{ style: 'manualResponse' }, { style: 'passthrough' }] as const;
 const free = (status?: number) => ({ keep: 'nothing', status }) as const;
 
-const CASES: [string, Partial<Facts>, Decision['keep'] | Decision][] = [
+const CASES: [string, Partial<RequestFacts>, Decision['keep'] | Decision][] = [
   ['returns, and Nest sends it', { ending: returned(), response: byNest(201) }, 'response'],
   ['returns a redirect', { ending: returned(), response: byNest(303) }, 'response'],
   ['returns with a 402 set', { ending: returned(402), response: byNest(402) }, 'response'],
@@ -89,8 +89,8 @@ const CASES: [string, Partial<Facts>, Decision['keep'] | Decision][] = [
   ['throws, and that 402 breaks', { ending: failed, response: byNest(402, broken) }, 'done'],
   ['throws, and a filter makes it a 200', { ending: failed, response: byNest(200) }, free(500)],
   ['throws, and nothing is sent', { ending: failed }, free(500)],
-  ['throws because its client hung up', { ending: { kind: 'cut-off' } }, 'done'],
-  ['is refused by a pipe', { ending: { kind: 'withdrawn' }, response: byNest(400) }, free()],
+  ['throws because its client hung up', { ending: { kind: 'threwAtHangUp' } }, 'done'],
+  ['is refused by a pipe', { ending: { kind: 'notCounted' }, response: byNest(400) }, free()],
 ];
 
 it.each(CASES)('a handler that %s', (_name, facts, expected) => {

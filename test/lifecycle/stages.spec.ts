@@ -1,16 +1,21 @@
 import { readFileSync } from 'node:fs';
 import { expect, it } from '@jest/globals';
-import { START, transition, type Event, type State } from '../../lib/http/lifecycle.js';
+import {
+  START,
+  transition,
+  type RequestEvent,
+  type RequestState,
+} from '../../lib/http/lifecycle.js';
 
 const began = (status, mayBeTimeout = false) =>
   ({ type: 'response-began', status, mayBeTimeout, isBeforeHandler: false }) as const;
 
-const EVENTS: Event[] = [
+const EVENTS: RequestEvent[] = [
   ...(['working', 'replayed', 'refused', 'unprotected'] as const).map(
     (to) => ({ type: 'admitted', to }) as const,
   ),
   { type: 'handler-ended', ending: { kind: 'returned', status: 201 } },
-  { type: 'handler-ended', ending: { kind: 'failed' } },
+  { type: 'handler-ended', ending: { kind: 'threw' } },
   ...[false, true].map((failed) => ({ type: 'caller-stopped-waiting', failed }) as const),
   began(201),
   began(503, true),
@@ -21,7 +26,7 @@ const EVENTS: Event[] = [
 ];
 
 /** Whether the app and Node can produce this event in this state. */
-function isPossible({ stage, author }: State, { type }: Event) {
+function isPossible({ stage, author }: RequestState, { type }: RequestEvent) {
   if (type === 'response-began') return !author;
   if (type === 'response-ended') {
     return ['handler', 'framework'].includes(author ?? '') && stage !== 'answered';
@@ -33,8 +38,8 @@ function isPossible({ stage, author }: State, { type }: Event) {
 }
 
 function reachableMoves() {
-  const moves: { from: State; event: Event; to: State }[] = [];
-  for (const style of ['returns', 'passthrough', 'owns'] as const) {
+  const moves: { from: RequestState; event: RequestEvent; to: RequestState }[] = [];
+  for (const style of ['returns', 'passthrough', 'manualResponse'] as const) {
     const states = new Map([['', START]]);
     for (const from of states.values()) {
       for (const event of EVENTS.filter((each) => isPossible(from, each))) {

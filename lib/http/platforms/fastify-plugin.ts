@@ -1,10 +1,10 @@
 import { isPromise } from '../../maybe-async.js';
-import type { Mount } from '../mount.js';
+import type { Mount } from '../plain-route.js';
 import { protectionOf } from '../request/protection.js';
 import type { HttpRequest } from '../request/request.js';
 import { isGone } from '../response/connection.js';
 import { declaredEarly, refuseEarlyRoutes, type RouteTree } from './fastify-early-routes.js';
-import { addCaptureHook, type FastifyReply, type OnSendHooks } from './fastify-hook.js';
+import { addCaptureHook, type FastifyReply, type OnSendHooks } from './fastify.adapter.js';
 
 /** A plugin for `fastify.register()`. */
 export type IdempotencyPlugin = (instance: object) => Promise<void>;
@@ -41,7 +41,7 @@ interface Hooks {
   addHook(name: 'onRoute', hook: (route: RouteOptions) => void): unknown;
 }
 
-export function pluginOf({ protect, settings }: Mount): IdempotencyPlugin {
+export function createPlugin({ protect, settings }: Mount): IdempotencyPlugin {
   const methods = settings.enabled ? settings.methods : [];
   const hasClaim = Symbol('idempotency route hook');
   const claimOf = ({ routeOptions, routeConfig }: FastifyRequest): ClaimedRoute | undefined =>

@@ -16,7 +16,7 @@ interface ExpressRequest extends HttpRequest {
   readonly timedout?: boolean;
 }
 
-export function middlewareOf(
+export function createMiddleware(
   protect: Protect,
   logError: (message: string) => void,
 ): IdempotencyMiddleware {

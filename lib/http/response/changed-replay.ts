@@ -5,16 +5,16 @@ import { misuse, refuse } from '../../errors.js';
 import type { ReplayedResponse } from '../../options/options.js';
 import type { Route } from '../route.js';
 import { isSendable } from './head.js';
-import type { Replay, ValueReplay } from './replay.js';
+import type { HttpReplay, ValueReplay } from './replay.js';
 import type { ResponseAdapter } from './response-adapter.js';
 
 /** Applies a route's `onReplay`. The hook is given a copy, since a store in memory hands out its own bytes. */
 export async function changedReplay(
   { name, onReplay }: Route,
   response: ResponseAdapter,
-  replay: Replay,
+  replay: HttpReplay,
   context: unknown,
-): Promise<Replay> {
+): Promise<HttpReplay> {
   if (!onReplay) return replay;
   const recorded = replay.head ?? { status: response.raw.statusCode, headers: {} };
   const body = replay.kind === 'response' ? replay.body : bytesOf(replay.value);

@@ -20,7 +20,7 @@ export const REFUSAL_STATUS: RefusalStatuses = {
 };
 
 /** The body of a refusal, as RFC 9457 has it. All refusals share one `type`, and `code` tells them apart. */
-export function problemOf(
+export function buildProblem(
   { code, message, retryable }: Refusal,
   type = 'about:blank',
   status = REFUSAL_STATUS[code],
@@ -39,7 +39,10 @@ export function setRefusalHeaders(
 }
 
 /** Undoes `setRefusalHeaders`, for a request that is tried again. */
-export function withdrawRefusal(response: ResponseAdapter, earlier: OutgoingHttpHeaders): void {
+export function removeRefusalHeaders(
+  response: ResponseAdapter,
+  earlier: OutgoingHttpHeaders,
+): void {
   for (const name of ['link', 'retry-after']) {
     const value = earlier[name];
     if (value === undefined) response.removeHeader(name);
@@ -65,6 +68,6 @@ export function sendRefusal(
   response.send({
     kind: 'response',
     head: { status, headers: { 'content-type': PROBLEM_TYPE } },
-    body: Buffer.from(JSON.stringify(problemOf(refusal, documentationUrl, status))),
+    body: Buffer.from(JSON.stringify(buildProblem(refusal, documentationUrl, status))),
   });
 }

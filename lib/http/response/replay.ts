@@ -12,18 +12,27 @@ export interface ValueReplay {
   readonly value: unknown;
 }
 
-export type Replay = ResponseRecord | ValueReplay;
+export type HttpReplay = ResponseRecord | ValueReplay;
 
-export function openReplay({ values, type, style }: Route, call: Call, record: KeptRecord): Replay {
+export function openReplay(
+  { values, type, style }: Route,
+  call: Call,
+  record: KeptRecord,
+): HttpReplay {
   if (record.kind === 'response') return record;
   const value = values.decode(call, record, record.threw ? undefined : type);
   // Where the handler sends the response, no serializer would hide an instance's fields.
-  if (style === 'owns' && findInstance(value, () => true)) throw refuse.resultUnavailable();
+  if (style === 'manualResponse' && findInstance(value, () => true))
+    throw refuse.resultUnavailable();
   return { kind: record.threw ? 'error' : 'value', head: record.head, value };
 }
 
 /** Marks the response as a replay. A value's status and headers are set too. */
-export function markReplay(response: ResponseAdapter, replay: Replay, replayHeader: string): void {
+export function markReplay(
+  response: ResponseAdapter,
+  replay: HttpReplay,
+  replayHeader: string,
+): void {
   if (replay.kind !== 'response' && replay.head) applyHead(response, replay.head);
   response.setHeader(replayHeader, 'true');
 }

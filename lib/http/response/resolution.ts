@@ -27,7 +27,7 @@ export interface GivenResponse {
 
 const FIELDS = ['status', 'headers', 'body'];
 
-export function recordOfResolution(
+export function encodeResolution(
   given: Resolution,
   values: Values,
   call: Call,

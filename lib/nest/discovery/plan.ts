@@ -3,7 +3,7 @@ import { routeName } from '../../identity/store-key.js';
 import { IdempotencyConfigError } from '../../options/config.error.js';
 import type { Subject } from '../../options/configuration.js';
 import { checkOptions, merge, refuseIdleOptions, type Target } from '../../options/settings.js';
-import { routeOf } from '../../http/route.js';
+import { buildRoute } from '../../http/route.js';
 import { CANNOT_PROTECT_BATCH } from '../../messaging/consumers/consumer.js';
 import { consumerOf } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../runtime.js';
@@ -128,7 +128,7 @@ export function planHandler(
     get usesTransactions() {
       return rules.settings.transactional === true || runtime.transactions.mayFindTransactions;
     },
-    route: route ? routeOf(rules, styleOf(host, methodName), runtime) : undefined,
+    route: route ? buildRoute(rules, styleOf(host, methodName), runtime) : undefined,
     isHostBound: Boolean(hostOf(host, method)),
     hasManyPatterns: areManyPatterns(patternsOf(method)),
     isEvent,

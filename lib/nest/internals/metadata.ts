@@ -125,7 +125,7 @@ export function takesOnlyPayload(host: object, name: string): boolean {
 export function styleOf(host: object, name: string): HandlerStyle {
   const kinds = Object.keys(parametersOf(host, name)).map((key) => Number(key.split(':')[0]));
   if (!kinds.includes(PARAMETER.response) && !kinds.includes(PARAMETER.next)) return 'returns';
-  return metadata(NEST.passthrough, host, name) ? 'passthrough' : 'owns';
+  return metadata(NEST.passthrough, host, name) ? 'passthrough' : 'manualResponse';
 }
 
 /** Undefined if the app is built without decorator metadata. */

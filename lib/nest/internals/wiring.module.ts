@@ -3,7 +3,7 @@ import { Inject, Module, type NestModule, type OnModuleInit } from '@nestjs/comm
 import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
 import type { Class } from '../../codecs/codec.js';
 import { misuse } from '../../errors.js';
-import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify-hook.js';
+import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify.adapter.js';
 import { controllersOf, isLastGlobal, providersOf } from './container.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
 import { bindMethod, bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
