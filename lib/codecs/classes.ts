@@ -108,8 +108,9 @@ function declaresPrivateState(prototype: object): boolean {
  */
 function addsNothing(prototype: object, instance: object): boolean {
   const own = classOf(prototype);
-  if (!own || Reflect.ownKeys(prototype).length > 1 || declaresPrivateState(prototype))
+  if (!own || Reflect.ownKeys(prototype).length > 1 || declaresPrivateState(prototype)) {
     return false;
+  }
   if (frameworkClasses.has(own) || isBundled()) return false;
   const kinds = findTransformerDecorators();
   // class-transformer is not among the loaded files, but may be bundled. So any decorator counts.

@@ -28,8 +28,9 @@ export class EventHub {
     private readonly log: QuietLog,
     hooks: Hooks,
   ) {
-    if (hooks.metrics ?? hooks.onError)
+    if (hooks.metrics ?? hooks.onError) {
       this.events.subscribe((event) => this.callHooks(hooks, event));
+    }
   }
 
   /** Publishes an event about a call. A step is part of its attempt, so only its errors are published. */
@@ -80,8 +81,9 @@ export class EventHub {
       const name = METRICS_HOOKS[event.type as keyof typeof METRICS_HOOKS];
       this.callHook(`metrics.${name}`, () => metrics[name]?.(event as never));
     }
-    if (onError && event.type === 'error')
+    if (onError && event.type === 'error') {
       this.callHook('onError', () => onError(event.cause, event));
+    }
   }
 
   /** A hook that throws or rejects is logged, and never fails the call. */

@@ -281,12 +281,13 @@ const OPERATION = {
   },
 } satisfies Table<OperationOptions>;
 
+/** The snapshot lists the options in this order. */
 export const HANDLER = {
-  ...POLICY,
-  ...SELECTORS,
-  ...OPERATION,
   key: { check: isSelector('body.id') },
   process: { check: isName('fulfil') },
+  ...SELECTORS,
+  ...OPERATION,
+  ...POLICY,
 } satisfies Table<IdempotentOptions>;
 
 /** The snapshot describes the store that is in use, and lists all hooks together. */

@@ -1,8 +1,7 @@
 import type { IdempotencyEvent } from '../events/events.js';
-import type { IdempotencyStore, KeyState } from '../engine/store.js';
+import type { IdempotencyStore, KeyState, StoreInfo } from '../engine/store.js';
 import type { Class, Codec } from '../codecs/codec.js';
 import type { Duration } from './duration.js';
-import type { ConfigValidator } from './validators.js';
 
 /**
  * A function that picks a value out of a call. It may be async. It is given the request on a route,
@@ -454,4 +453,66 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
    * @default none
    */
   onError?: (error: Error, event: IdempotencyEvent<'error'>) => unknown;
+}
+
+/**
+ * Your own rule for options. It fails by returning `false`, a message or an error, or by throwing.
+ */
+export type ConfigValidator = (
+  config: ConfigSnapshot,
+) => boolean | string | Error | undefined | void;
+
+/** Every option in effect, as data. Durations are milliseconds, and a function is `'function'`. */
+export type ConfigData = {
+  // An option of the module that is plain data, and has a default, needs no line of its own below.
+  readonly [
+    Name in keyof Omit<IdempotencyOptions, 'documentationUrl'> as IdempotencyOptions[Name] extends
+      string | number | boolean | readonly string[] | undefined
+      ? Name
+      : never
+  ]-?: Duration extends IdempotencyOptions[Name] ? number : IdempotencyOptions[Name];
+} & {
+  /** `Class.method`, in a handler's snapshot. */
+  readonly handler?: string;
+  readonly store: StoreInfo;
+  /** Which of `run` and `current` are set. */
+  readonly transactions: readonly string[];
+  readonly documentationUrl?: string;
+  readonly key?: string;
+  readonly process?: string;
+  /** `false` where the module's is turned off. */
+  readonly tenant?: 'function' | false;
+  /** `'default'`, a path, `'function'` or `false`. */
+  readonly scope: string | false;
+  readonly fingerprint: string | boolean;
+  readonly cacheable: 'default' | 'function';
+  readonly recordIf?: 'function';
+  readonly onReplay?: 'function';
+  /** A consumer's default has no `retries`, and ends after `maxTotal` instead. */
+  readonly wait: {
+    readonly retries?: number;
+    readonly interval: number;
+    readonly multiplier: number;
+    readonly maxInterval?: number;
+    readonly maxTotal?: number;
+  };
+  /** The class's name. */
+  readonly type?: string;
+  readonly codec: string;
+  /** How many keys there are, never the keys. */
+  readonly encryption: false | { readonly keys: number; readonly plaintext: string };
+  /** The names of the event hooks that are set. */
+  readonly hooks: readonly string[];
+  /** How many validators there are. */
+  readonly validators: number;
+};
+
+/**
+ * A frozen `ConfigData` that can be printed. `toJSON()` and `toString()` write durations as text,
+ * such as `1h`, and hold no secret.
+ */
+export interface ConfigSnapshot extends ConfigData {
+  toJSON(): Record<string, unknown>;
+  /** One line for each option. */
+  toString(): string;
 }

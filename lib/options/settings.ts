@@ -67,7 +67,7 @@ export function resolveSettings(
   const target = { source, ...traits };
   const settings: Record<string, unknown> = { ...HANDLER_DEFAULTS };
   for (const [name, row] of HANDLER_ROWS) {
-    const value = given[name as keyof IdempotentOptions];
+    const value = (given as Record<string, unknown>)[name];
     if (value !== undefined) settings[name] = parse(row, value);
     else if (row.defaultFor) settings[name] = row.defaultFor(target, given);
   }

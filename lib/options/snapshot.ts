@@ -1,63 +1,10 @@
 import { storeNameOf, type IdempotencyStore, type StoreInfo } from '../engine/store.js';
-import { formatDuration, toMilliseconds, type Duration } from './duration.js';
+import { formatDuration, toMilliseconds } from './duration.js';
 import { HANDLER_ROWS, METRICS, MODULE_ROWS, type OptionRow } from './option-table.js';
-import type { IdempotencyOptions, MetricsHooks } from './options.js';
+import type { ConfigSnapshot, MetricsHooks } from './options.js';
 import type { ModuleSettings, Settings } from './settings.js';
 
-/** Every option in effect, as data. Durations are milliseconds, and a function is `'function'`. */
-export type ConfigData = {
-  // An option of the module that is plain data, and has a default, needs no line of its own below.
-  readonly [
-    Name in keyof Omit<IdempotencyOptions, 'documentationUrl'> as IdempotencyOptions[Name] extends
-      string | number | boolean | readonly string[] | undefined
-      ? Name
-      : never
-  ]-?: Duration extends IdempotencyOptions[Name] ? number : IdempotencyOptions[Name];
-} & {
-  /** `Class.method`, in a handler's snapshot. */
-  readonly handler?: string;
-  readonly store: StoreInfo;
-  /** Which of `run` and `current` are set. */
-  readonly transactions: readonly string[];
-  readonly documentationUrl?: string;
-  readonly key?: string;
-  readonly process?: string;
-  /** `false` where the module's is turned off. */
-  readonly tenant?: 'function' | false;
-  /** `'default'`, a path, `'function'` or `false`. */
-  readonly scope: string | false;
-  readonly fingerprint: string | boolean;
-  readonly cacheable: 'default' | 'function';
-  readonly recordIf?: 'function';
-  readonly onReplay?: 'function';
-  /** A consumer's default has no `retries`, and ends after `maxTotal` instead. */
-  readonly wait: {
-    readonly retries?: number;
-    readonly interval: number;
-    readonly multiplier: number;
-    readonly maxInterval?: number;
-    readonly maxTotal?: number;
-  };
-  /** The class's name. */
-  readonly type?: string;
-  readonly codec: string;
-  /** How many keys there are, never the keys. */
-  readonly encryption: false | { readonly keys: number; readonly plaintext: string };
-  /** The names of the event hooks that are set. */
-  readonly hooks: readonly string[];
-  /** How many validators there are. */
-  readonly validators: number;
-};
-
-/**
- * A frozen `ConfigData` that can be printed. `toJSON()` and `toString()` write durations as text,
- * such as `1h`, and hold no secret.
- */
-export interface ConfigSnapshot extends ConfigData {
-  toJSON(): Record<string, unknown>;
-  /** One line for each option. */
-  toString(): string;
-}
+export type { ConfigData, ConfigSnapshot } from './options.js';
 
 /** One option that differs, with its values as `toJSON()` writes them. */
 export interface ConfigChange {
@@ -98,8 +45,9 @@ export function takeSnapshot(
     snapshot[name] = typeof value === 'function' ? 'function' : Object.freeze(value);
   };
   const addRows = (rows: [string, OptionRow][], values: Record<string, unknown>): void => {
-    for (const [name, { show }] of rows)
+    for (const [name, { show }] of rows) {
       add(name, show ? show(values[name] as never) : values[name]);
+    }
   };
   add('handler', handler.name);
   add('store', describeStore(store));

@@ -1,14 +1,9 @@
 import { types } from 'node:util';
 import { IdempotencyConfigError, UNMET } from './config.error.js';
 import { durationAdvice, formatDuration, toMilliseconds, type Duration } from './duration.js';
-import type { ConfigSnapshot } from './snapshot.js';
+import type { ConfigSnapshot, ConfigValidator } from './options.js';
 
-/**
- * Your own rule for options. It fails by returning `false`, a message or an error, or by throwing.
- */
-export type ConfigValidator = (
-  config: ConfigSnapshot,
-) => boolean | string | Error | undefined | void;
+export type { ConfigValidator } from './options.js';
 
 /** A preset or a combination of validators. */
 export interface PresetValidator {
