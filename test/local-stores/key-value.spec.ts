@@ -101,6 +101,22 @@ describe('a call to the cache that does not end', () => {
   });
 });
 
+it('keeps its lock for a write that lands within 5 seconds, however slow the read before it', async () => {
+  const { stall, instance } = cacheWithStalls();
+  const [app, peer] = [instance(), instance()];
+  const [read, write] = [stall('get'), stall('set')];
+  void app.call('key');
+  await pass(4500);
+  read.land();
+  await pass(1000);
+  void peer.call('key');
+  await pass(1000);
+  write.land();
+  await pass(60_000);
+  await peer.call('key');
+  expect({ runs: app.runs + peer.runs }).toEqual({ runs: 1 });
+});
+
 it('leaves no backlog on a key whose cache answers nothing for a minute', async () => {
   const values = new Map();
   let isSilent = true;

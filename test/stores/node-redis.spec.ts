@@ -4,7 +4,7 @@ import { RedisStore, type NodeRedisClient, type RedisClient } from 'nestjs-idemp
 import { createClient, createClientPool, createCluster, createSentinel, RESP_TYPES } from 'redis';
 import { overIoredis, overNodeRedis } from '../../docs/snippets/redis.js';
 import { brokenCases } from '../support/store-contract.js';
-import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
+import { appOn, at, storeOn, trafficOf } from '../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
 import { ask, SENTINEL_NAME, startCluster, startSentinelSet } from '../support/servers/redis.js';
@@ -111,13 +111,13 @@ describeWith(['redis-server'], 'RedisStore over node-redis', () => {
   it('makes two round trips for a first call and one for a replay, and shares them', async () => {
     const { call, store } = await appOn(await connected(single()));
     await Promise.all([call('warm'), store.check()]);
-    const trips = (action) => scriptCallsOf(primary, action);
+    const trips = async (action) => (await trafficOf(primary, action)).scripts;
     expect({ first: await trips(call), replay: await trips(call) }).toEqual({
       first: 2,
       replay: 1,
     });
     const many = () => Promise.all(Array.from({ length: 50 }, (_, index) => call(`${index}`)));
-    expect(await trips(many)).toBeLessThanOrEqual(25);
+    expect((await trafficOf(primary, many)).reads).toBeLessThanOrEqual(25);
   });
 
   it('warns of one node of a Cluster that evicts', async () => {

@@ -1,12 +1,12 @@
 import { randomUUID } from 'node:crypto';
 import type { EventEmitter } from 'node:events';
-import { beforeAll, describe, expect, it, jest } from '@jest/globals';
+import { beforeAll, describe, expect, it } from '@jest/globals';
 import { Redis } from 'ioredis';
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { createClient } from 'redis';
 import { behindTwemproxy } from '../../docs/snippets/redis.js';
 import { brokenCases } from '../support/store-contract.js';
-import { appOn, at, scriptCallsOf, storeOn } from '../support/redis-app.js';
+import { at, storeOn } from '../support/redis-app.js';
 import { LOOPBACK, type Server } from '../support/servers/process.js';
 import { ask, startRedis, startTwemproxy } from '../support/servers/redis.js';
 import { afterTest, describeWith, failureOf, logger, warningsOf } from '../support/tools.js';
@@ -70,13 +70,13 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
       expect(runs).toBe(80);
     });
 
-    it("names the proxy and a shard that evicts at boot, and leaves the app's connection alone", async () => {
+    it("names a shard that evicts at boot, and leaves the app's connection alone", async () => {
       const client: EventEmitter & { ping(): Promise<string> } = await connect(proxy);
       let breaks = 0;
       client.on('reconnecting', () => breaks++);
       const advice = await warningsOf(storeOn(client));
       expect({ advice, pong: await client.ping(), breaks }).toEqual({
-        advice: [expect.stringContaining('allkeys-lru'), expect.stringContaining('batch: false')],
+        advice: [expect.stringContaining('allkeys-lru')],
         pong: 'PONG',
         breaks: 0,
       });
@@ -89,13 +89,18 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
     expect(await runsOn(store)).toBe(40);
   });
 
-  it('says nothing of a proxy that was declared, unless WAIT would have to pass it', async () => {
+  it('says nothing of a proxy, unless WAIT would have to pass it', async () => {
     const adviceWith = async (options) =>
       (await warningsOf(storeOn(await CLIENTS.ioredis(proxy), options))).slice(1);
     expect({
+      undeclared: await adviceWith({}),
       declared: await adviceWith({ batch: false }),
       waiting: await adviceWith({ batch: false, waitForReplicas: 1 }),
-    }).toEqual({ declared: [], waiting: [expect.stringContaining('waitForReplicas')] });
+    }).toEqual({
+      undeclared: [],
+      declared: [],
+      waiting: [expect.stringContaining('waitForReplicas')],
+    });
   });
 
   it('does not take a proxy for one server while its other shard is down', async () => {
@@ -107,17 +112,13 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
     expect(await runsOn(store)).toBe(40);
   });
 
-  it('looks again after a minute, and notices a proxy that has taken the place of one server', async () => {
+  it('gives each key to one claim when a proxy has taken the place of one server', async () => {
     const client = await CLIENTS.ioredis(shards[0]);
     const store = storeOn(client);
     await store.check();
     client.options.port = proxy.port;
     client.disconnect(true);
     await new Promise((resolve) => client.once('ready', resolve));
-
-    const now = performance.now.bind(performance);
-    const clock = jest.spyOn(performance, 'now').mockImplementation(() => now() + 61_000);
-    afterTest(() => clock.mockRestore());
     expect({ atOnce: await runsOn(store), later: await runsOn(store) }).toEqual({
       atOnce: 40,
       later: 40,
@@ -128,31 +129,14 @@ describeWith(['redis-server', 'nutcracker'], 'RedisStore behind twemproxy with t
 describeWith(['redis-server'], 'RedisStore on one server', () => {
   let server: Server;
   beforeAll(async () => void (server = await startRedis()));
-  const scriptCallsFor40 = (store) =>
-    scriptCallsOf(server, () => Promise.all(newKeys().map((key) => store.get(key))));
 
-  it('starts to batch by itself, with no boot check', async () => {
-    const store = storeOn(new Redis(at(server)));
-    await runsOn(store);
-    expect(await scriptCallsFor40(store)).toBe(1);
-  });
-
-  it('sends one key a command with batch: false', async () => {
-    const { store } = await appOn(new Redis(at(server)), { batch: false });
-    await store.check();
-    expect(await scriptCallsFor40(store)).toBe(40);
-  });
-
-  it('sends one key a command, and says why, for a user who may not run INFO', async () => {
+  it('works, and warns, for a user who may not run INFO', async () => {
     await ask(server.port, 'acl', 'setuser', 'app', 'on', '>secret', '~idem:*', '+@all', '-info');
     const user = { username: 'app', password: 'secret', enableReadyCheck: false };
     const store = storeOn(new Redis({ ...at(server), ...user }));
-    expect({ advice: await warningsOf(store), calls: await scriptCallsFor40(store) }).toEqual({
-      advice: [
-        expect.stringContaining('does not tell its eviction policy'),
-        expect.stringContaining('Allow INFO'),
-      ],
-      calls: 40,
+    expect({ advice: await warningsOf(store), runs: await runsOn(store) }).toEqual({
+      advice: [expect.stringContaining('does not tell its eviction policy')],
+      runs: 40,
     });
   });
 

@@ -1,10 +1,11 @@
 import { inspect } from 'node:util';
 import { expect, it } from '@jest/globals';
 import { Redis } from 'ioredis';
-import { fill } from '../support/listing.js';
-import { appOn, at, scriptCallsOf } from '../support/redis-app.js';
+import { keys } from '../support/instances.js';
+import { appOn, at, trafficOf } from '../support/redis-app.js';
 import { until } from '../support/servers/process.js';
 import { ask, startRedis } from '../support/servers/redis.js';
+import { claimOf } from '../support/store-contract.js';
 import { describeWith, failureOf, logged, warningsOf } from '../support/tools.js';
 
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
@@ -27,16 +28,16 @@ describeWith(['redis-server'], 'RedisStore', () => {
     const server = await startRedis();
     const { call, store } = await appOn(new Redis(at(server)));
     await Promise.all([call('warm'), store.check()]);
-    const trips = (action) => scriptCallsOf(server, action);
+    const trips = async (action) => (await trafficOf(server, action)).scripts;
     const many = () => Promise.all(Array.from({ length: 50 }, (_, index) => call(`${index}`)));
     expect({ first: await trips(call), replay: await trips(call) }).toEqual({
       first: 2,
       replay: 1,
     });
-    expect(await trips(many)).toBeLessThanOrEqual(25);
+    expect((await trafficOf(server, many)).reads).toBeLessThanOrEqual(25);
   });
 
-  it('keeps apart the records of one batch, whatever bytes they hold', async () => {
+  it('keeps apart concurrent records, whatever bytes they hold', async () => {
     const server = await startRedis();
     const { store } = await appOn(new Redis(at(server)));
     await store.check();
@@ -44,14 +45,11 @@ describeWith(['redis-server'], 'RedisStore', () => {
     const records = ['', '\0', 'delete\0one  \0', '\xff\r\n'.repeat(30_000), ' '].map((text) =>
       Buffer.from(text, 'latin1'),
     );
-    const calls = await scriptCallsOf(server, () =>
-      Promise.all(records.map((record, index) => store.complete(`${index}`, claim, record))),
-    );
+    await Promise.all(records.map((record, index) => store.complete(`${index}`, claim, record)));
     const entries = await Promise.all(records.map((_, index) => store.get(`${index}`)));
-    expect({ calls, entries }).toEqual({
-      calls: 1,
-      entries: records.map((record) => ({ state: 'completed', fingerprint: '', record })),
-    });
+    expect(entries).toEqual(
+      records.map((record) => ({ state: 'completed', fingerprint: '', record })),
+    );
   });
 
   it('keeps results that together are more than Redis takes in one argument', async () => {
@@ -66,18 +64,29 @@ describeWith(['redis-server'], 'RedisStore', () => {
     expect(await Promise.all(stored)).toEqual(sizes.map(() => true));
   });
 
-  it('puts at most 256 KiB of results in one call, since its arguments count towards maxmemory', async () => {
-    const server = await startRedis();
-    const { store } = await appOn(new Redis(at(server)));
-    await Promise.all([store.check(), store.get('loads the script')]);
-    const callsFor = (size) => scriptCallsOf(server, () => fill(store, 8, Buffer.alloc(size)));
-    expect({ fourFit: await callsFor(65_536), threeFit: await callsFor(65_537) }).toEqual({
-      fourFit: 2,
-      threeFit: 3,
-    });
+  it('gives each large result its own command, since arguments count towards maxmemory', async () => {
+    const server = await startRedis(['--client-query-buffer-limit', '2mb']);
+    const { store } = await appOn(new Redis({ ...at(server), maxRetriesPerRequest: 0 }));
+    const complete = (index) => store.complete(`${index}`, claimOf('one'), Buffer.alloc(900_000));
+    const { scripts } = await trafficOf(server, () => Promise.all(keys(40).map(complete)));
+    expect({ scripts, keys: await ask(server.port, 'dbsize') }).toEqual({ scripts: 40, keys: 40 });
   });
 
-  it('replays from a full Redis, even in one batch with a new key', async () => {
+  it('renews, completes and releases claims in a full Redis, but takes no large result', async () => {
+    const server = await startRedis();
+    const { store } = await appOn(new Redis(at(server)));
+    const claim = claimOf('one');
+    for (const key of ['small', 'large']) await store.claim(key, claim);
+    await ask(server.port, 'config', 'set', 'maxmemory', '1');
+    expect({
+      renewed: await store.renew('small', claim),
+      small: await store.complete('small', claim, Buffer.alloc(1024)),
+      large: (await failureOf(store.complete('large', claim, Buffer.alloc(1025)))).message,
+      released: await store.release('large', claim).then(() => store.get('large')),
+    }).toEqual({ renewed: true, small: true, large: expect.stringContaining('OOM') });
+  });
+
+  it('replays from a full Redis, even beside a new key', async () => {
     const server = await startRedis();
     const app = await appOn(new Redis(at(server)));
     await Promise.all([app.call('old'), app.store.check()]);
@@ -90,7 +99,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     });
   });
 
-  it("takes a foreign value for an unreadable record, and lets the batch's other calls through", async () => {
+  it('takes a foreign value for an unreadable record, and lets other calls through', async () => {
     const { call, client } = await appOn(new Redis(at(await startRedis())));
     await client.set('idem::default:text', 'foreign');
     await client.hset('idem::default:hash', 'a', 1);
@@ -106,7 +115,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     });
   });
 
-  it('sends keys one by one where a proxy in front of a cluster refuses to mix them', async () => {
+  it('works through a proxy in front of a cluster, which refuses to mix keys', async () => {
     const server = await startRedis(['--cluster-enabled', 'yes']);
     await ask(server.port, 'cluster', 'addslotsrange', 0, 16383);
     await until('the cluster', async () =>
@@ -117,30 +126,12 @@ describeWith(['redis-server'], 'RedisStore', () => {
     expect((await Promise.all([call('a'), call('b')])).sort()).toEqual([1, 2]);
   });
 
-  it('mixes keys no more after a CROSSSLOT error that starts with ERR', async () => {
-    const client = new Redis(at(await startRedis()));
-    const send = (...args) => client.callBuffer('evalsha', args);
-    let refusals = 0;
-    Object.assign(client, {
-      evalshaBuffer(sha, count, ...rest) {
-        if (count === 1) return send(sha, count, ...rest);
-        refusals++;
-        return Promise.reject(new Error("ERR CROSSSLOT Keys don't hash to the same slot"));
-      },
-    });
-    const app = await appOn(client);
-    await app.store.check();
-    await Promise.all([app.call('a'), app.call('b')]);
-    await Promise.all([app.call('a'), app.call('b')]);
-    expect({ refusals, runs: app.runs }).toEqual({ refusals: 1, runs: 2 });
-  });
-
   it('keeps the result out of the error when Redis refuses a write', async () => {
     const server = await startRedis();
     const { service, seen } = await appOn(new Redis(at(server)));
     await service.execute(
       'key',
-      () => ask(server.port, 'config', 'set', 'maxmemory', 1).then(() => 'card 4242'),
+      () => ask(server.port, 'config', 'set', 'maxmemory', 1).then(() => 'card 4242'.repeat(200)),
       { process: 'default' },
     );
     const error = inspect(await seen('error'), { depth: 9 });
@@ -183,7 +174,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     }).toEqual({ advice: [], warnings: [], errors: [] });
   });
 
-  it('sends large results in one call under waitForReplicas, since each call may wait out replicaTimeout', async () => {
+  it('shares one WAIT among concurrent results, since each WAIT may wait out replicaTimeout', async () => {
     const server = await startRedis();
     const { store } = await appOn(new Redis(at(server)), {
       waitForReplicas: 1,
@@ -192,8 +183,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     await store.check();
     const claim = { token: 'one', fingerprint: '', lease: 5000, ttl: 5000, mayTakeOver: false };
     const complete = (index) => failureOf(store.complete(`${index}`, claim, Buffer.alloc(150_000)));
-    await complete('loads the script');
-    const calls = await scriptCallsOf(server, () => Promise.all([1, 2, 3, 4, 5].map(complete)));
-    expect({ calls, keys: await ask(server.port, 'dbsize') }).toEqual({ calls: 1, keys: 6 });
+    const { waits } = await trafficOf(server, () => Promise.all([1, 2, 3, 4, 5].map(complete)));
+    expect({ waits, keys: await ask(server.port, 'dbsize') }).toEqual({ waits: 1, keys: 5 });
   });
 });

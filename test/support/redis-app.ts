@@ -1,7 +1,7 @@
+import { Redis } from 'ioredis';
 import { RedisStore } from 'nestjs-idempotency/redis';
 import { startContext } from './apps.js';
 import { LOOPBACK, until } from './servers/process.js';
-import { ask } from './servers/redis.js';
 import { afterTest } from './tools.js';
 
 export const at = ({ port }) => ({ host: LOOPBACK, port });
@@ -30,8 +30,18 @@ export async function appOn(client, options = {}, module = {}) {
   });
 }
 
-export async function scriptCallsOf({ port }, action: () => Promise<unknown>) {
-  await ask(port, 'config', 'resetstat');
+/** What an action costs Redis: how many scripts and WAITs it ran, and how often it read a socket. */
+export async function trafficOf({ port }, action: () => Promise<unknown>) {
+  const admin = new Redis(port, LOOPBACK);
+  afterTest(() => admin.disconnect());
+  await admin.config('RESETSTAT');
   await action();
-  return Number(/evalsha:calls=(\d+)/.exec(String(await ask(port, 'info', 'commandstats')))?.[1]);
+  const info = await admin.info('all');
+  const count = (name: string) => Number(new RegExp(`${name}(\\d+)`).exec(info)?.[1] ?? 0);
+  return {
+    scripts: count('evalsha:calls=') + count('eval:calls='),
+    waits: count('wait:calls='),
+    // The last read was of INFO.
+    reads: count('total_reads_processed:') - 1,
+  };
 }

@@ -1,17 +1,21 @@
-import { SCRIPT, SCRIPT_SHA } from './script.js';
+import type { Script } from './scripts.js';
 
-export interface ScriptInput {
-  readonly keys: string[];
+/** One EVAL or EVALSHA. */
+export interface ScriptCall {
+  readonly command: 'eval' | 'evalSha';
+  /** The source for `eval`, and its digest for `evalSha`. */
+  readonly script: string;
+  readonly key: string;
   readonly args: (string | Buffer)[];
 }
 
-export type ScriptCommand = 'eval' | 'evalSha';
+/** Something that sends script calls. Text in a reply comes as a Buffer. */
+export interface ScriptSender {
+  send(call: ScriptCall): Promise<unknown>;
+}
 
-/** What the store needs of a client library. Text in a reply comes as a Buffer. */
-export interface Driver {
-  readonly isCluster: boolean;
-  /** `script` is the source for `eval`, and its digest for `evalSha`. */
-  run(command: ScriptCommand, script: string, input: ScriptInput): Promise<unknown>;
+/** What the store needs of a client library. */
+export interface RedisDriver extends ScriptSender {
   /** Absent if the client cannot be made to send WAIT on the connection that wrote. */
   readonly openWaiting?: (replicas: number, timeout: number) => WaitingConnection;
   /** The masters that a Cluster's client knows of now. Absent for any other client. */
@@ -21,33 +25,46 @@ export interface Driver {
 /** One node of a Cluster, reached directly. */
 export interface ClusterNode {
   /** Runs a script that declares no keys. */
-  run(script: string, args: string[]): Promise<unknown>;
+  eval(source: string, args: string[]): Promise<unknown>;
   /** Its reply to CLUSTER NODES. */
   clusterNodes(): Promise<string>;
 }
 
-/** A connection of the store's own, on which WAIT follows each script. */
+/** A connection of the store's own, since WAIT blocks the one that it runs on. */
 export interface WaitingConnection {
-  run(command: ScriptCommand, script: string, input: ScriptInput): Promise<Replicated>;
+  /** Sends the calls and then one WAIT. `reached` is how many replicas have what they wrote. */
+  sendAndWait(
+    calls: ScriptCall[],
+  ): Promise<{ results: PromiseSettledResult<unknown>[]; reached: number }>;
   close(): void;
 }
 
-export interface Replicated {
-  readonly replies: unknown;
-  /** How many replicas have what the script wrote. */
-  readonly reached: number;
+/** Bytes. Beside an argument this large a script's source costs little, and saves sending it all twice. */
+const LARGE_ARGUMENT = 16 * 1024;
+
+/** Runs a script by its digest, or by its source if Redis does not have it, as after a restart or a failover. */
+export function runScript(
+  sender: ScriptSender,
+  { source, sha }: Script,
+  key: string,
+  args: ScriptCall['args'] = [],
+): Promise<unknown> {
+  const sendSource = (): Promise<unknown> =>
+    sender.send({ command: 'eval', script: source, key, args }).catch(rethrowWithoutCommand);
+  if (args.some(({ length }) => length > LARGE_ARGUMENT)) return sendSource();
+  return sender
+    .send({ command: 'evalSha', script: sha, key, args })
+    .catch((error: unknown) =>
+      hasCode(error, 'NOSCRIPT') ? sendSource() : rethrowWithoutCommand(error),
+    );
 }
 
-/** Runs the store's script. */
-export function runScript<T>(
-  target: { run(command: ScriptCommand, script: string, input: ScriptInput): Promise<T> },
-  input: ScriptInput,
-): Promise<T> {
-  return target.run('evalSha', SCRIPT_SHA, input).catch((error: unknown) => {
-    // After a restart, a failover or SCRIPT FLUSH. EVAL also loads the script.
-    if (!hasCode(error, 'NOSCRIPT')) throw error;
-    return target.run('eval', SCRIPT, input);
-  });
+/** ioredis attaches the command to its error, so a log would show the response that was being stored. */
+function rethrowWithoutCommand(error: unknown): never {
+  for (const field of ['command', 'previousErrors', 'lastNodeError']) {
+    Reflect.deleteProperty(Object(error) as object, field);
+  }
+  throw error;
 }
 
 /** Some proxies put `ERR` before the server's own code. */

@@ -1,23 +1,30 @@
-import { setTimeout as sleep } from 'node:timers/promises';
-import type { RedisClient } from './client.js';
+import { scheduler, setTimeout as sleep } from 'node:timers/promises';
 import {
   hasCode,
   type ClusterNode,
-  type Driver,
-  type ScriptCommand,
-  type ScriptInput,
+  type RedisDriver,
+  type ScriptCall,
   type WaitingConnection,
 } from './driver.js';
 
-const REDIRECT_PAUSE = 25;
-const MAX_REDIRECTS = 20;
-
-/** Not `callBuffer`, whose command ioredis 5 loses under `enableAutoPipelining`. */
-const METHODS = { eval: 'evalBuffer', evalSha: 'evalshaBuffer' } as const;
+/** An ioredis 5 or 6 client: standalone, Sentinel or Cluster. It is told by these members. */
+export interface RedisClient {
+  readonly isCluster: boolean;
+  callBuffer(command: string, args: (string | number | Buffer)[]): Promise<unknown>;
+  pipeline(commands: unknown[][]): {
+    exec(): Promise<[error: Error | null, reply: unknown][] | null>;
+  };
+  duplicate(): RedisClient;
+  disconnect(): void;
+  on(event: 'error', listener: () => void): unknown;
+  nodes?(role: 'master'): RedisClient[];
+}
 
 /** The members that the public type leaves out. */
 interface Ioredis extends RedisClient {
   readonly options?: { enableAutoPipelining?: boolean };
+  /** The socket, once there is one. */
+  readonly stream?: { cork(): void; uncork(): void };
   evalBuffer(...args: unknown[]): Promise<unknown>;
   evalshaBuffer(...args: unknown[]): Promise<unknown>;
   exists(key: unknown): Promise<unknown>;
@@ -27,35 +34,70 @@ interface Ioredis extends RedisClient {
   duplicate(...overrides: object[]): Ioredis;
 }
 
-export function ioredisDriver(given: RedisClient): Driver {
+/** Not `callBuffer`, whose command ioredis 5 loses under `enableAutoPipelining`. */
+const METHODS = { eval: 'evalBuffer', evalSha: 'evalshaBuffer' } as const;
+
+/** How long to wait for a slot that is moving, and how often. */
+const REDIRECT_PAUSE = 25;
+const MAX_REDIRECTS = 20;
+
+export function ioredisDriver(given: RedisClient): RedisDriver {
   const client = given as Ioredis;
-  // Before 5.11, a Cluster groups automatic pipelines by a command's first argument, which for a
-  // script is not its key, and then refuses the mix. It leaves an explicit pipeline alone.
-  const needsOwnPipeline = client.isCluster && client.options?.enableAutoPipelining;
   return {
-    isCluster: client.isCluster,
-    run(command, script, input) {
-      const call = callOf(command, script, input);
-      if (needsOwnPipeline) return runPipeline(client, [call]).then(([reply]) => reply);
-      const [method, ...args] = call;
-      return client[method](...args);
-    },
+    send: client.isCluster ? (call) => sendToCluster(client, call) : sharingSocketWrites(client),
     openWaiting: (replicas, timeout) => openWaiting(client, replicas, timeout),
     masters: client.isCluster
-      ? () => Promise.resolve(client.nodes('master').map(clusterNodeOf))
+      ? () => Promise.resolve(client.nodes('master').map(toClusterNode))
       : undefined,
   };
 }
 
-function clusterNodeOf(node: Ioredis): ClusterNode {
+/**
+ * ioredis writes each command to the socket by itself, which under load adds about a third to a
+ * request's CPU time. So the calls of one turn of the event loop wait for its end, and share one write.
+ */
+function sharingSocketWrites(client: Ioredis): RedisDriver['send'] {
+  let endOfTurn: Promise<void> | undefined;
+  const cork = (): void => {
+    const { stream } = client;
+    stream?.cork();
+    // This callback is the last on the promise, so it runs when every waiting call has written.
+    void endOfTurn?.then(() => stream?.uncork());
+    endOfTurn = undefined;
+  };
+  return (call) => {
+    // Unlike `setImmediate`, this is left alone by an app's fake timers.
+    endOfTurn ??= scheduler.yield().then(cork);
+    return endOfTurn.then(() => send(client, call));
+  };
+}
+
+async function sendToCluster(client: Ioredis, call: ScriptCall): Promise<unknown> {
+  if (!client.options?.enableAutoPipelining) return send(client, call);
+  // Before 5.11, a Cluster groups automatic pipelines by a command's first argument, which for a
+  // script is not its key, and then refuses the mix. It leaves an explicit pipeline alone.
+  const [result] = await runPipeline(client, [toCommand(call)]);
+  if (result?.status !== 'fulfilled') throw result?.reason;
+  return result.value;
+}
+
+function send(client: Ioredis, { command, script, key, args }: ScriptCall): Promise<unknown> {
+  return client[METHODS[command]](script, 1, key, ...args);
+}
+
+function toCommand({ command, script, key, args }: ScriptCall): unknown[] {
+  return [METHODS[command], script, 1, key, ...args];
+}
+
+function toClusterNode(node: Ioredis): ClusterNode {
   return {
-    run: (script, args) => node.evalBuffer(script, 0, ...args),
+    eval: (source, args) => node.evalBuffer(source, 0, ...args),
     clusterNodes: () => node.cluster('NODES').then(String),
   };
 }
 
 /**
- * WAIT counts only what its own connection wrote, so it goes in one pipeline with the script,
+ * WAIT counts only what its own connection wrote, so it goes in one pipeline with the scripts,
  * which ioredis sends to one node and does not resume on a new connection.
  */
 function openWaiting(client: Ioredis, replicas: number, timeout: number): WaitingConnection {
@@ -72,39 +114,31 @@ function openWaiting(client: Ioredis, replicas: number, timeout: number): Waitin
   ];
 
   return {
-    async run(command, script, input) {
+    async sendAndWait(calls) {
       await opened;
-      const commands = [callOf(command, script, input), ...wait];
       for (let redirects = 0; ; redirects++) {
-        try {
-          const [replies, reached = 0] = await runPipeline(connection, commands);
-          return { replies, reached: Number(reached) };
-        } catch (error) {
-          if (redirects === MAX_REDIRECTS || !hasCode(error, 'MOVED', 'ASK', 'TRYAGAIN')) {
-            throw error;
-          }
-          // This pipeline follows no redirection. A single command does, and updates the slot map.
-          await connection.exists(input.keys[0]);
-          if (!hasCode(error, 'MOVED')) await sleep(REDIRECT_PAUSE);
+        const results = await runPipeline(connection, [...calls.map(toCommand), ...wait]);
+        // On a Cluster there is one call.
+        const [first, waited] = [results[0], results[calls.length]];
+        const error: unknown = client.isCluster && first?.status === 'rejected' && first.reason;
+        if (!hasCode(error, 'MOVED', 'ASK', 'TRYAGAIN') || redirects === MAX_REDIRECTS) {
+          return { results, reached: waited?.status === 'fulfilled' ? Number(waited.value) : 0 };
         }
+        // This pipeline follows no redirection. A single command does, and updates the slot map.
+        await connection.exists(calls[0]?.key);
+        if (!hasCode(error, 'MOVED')) await sleep(REDIRECT_PAUSE);
       }
     },
     close: () => connection.disconnect(),
   };
 }
 
-function callOf(
-  command: ScriptCommand,
-  script: string,
-  { keys, args }: ScriptInput,
-): [method: (typeof METHODS)[ScriptCommand], ...args: unknown[]] {
-  return [METHODS[command], script, keys.length, ...keys, ...args];
-}
-
-/** Rejects if the first command fails. A later one that fails has no reply. */
-async function runPipeline(client: Ioredis, commands: unknown[][]): Promise<unknown[]> {
+async function runPipeline(
+  client: Ioredis,
+  commands: unknown[][],
+): Promise<PromiseSettledResult<unknown>[]> {
   const results = (await client.pipeline(commands).exec()) ?? [];
-  const error = results[0]?.[0];
-  if (error) throw error;
-  return results.map(([failure, reply]) => (failure ? undefined : reply));
+  return results.map(([reason, value]) =>
+    reason ? { status: 'rejected', reason } : { status: 'fulfilled', value },
+  );
 }

@@ -2,15 +2,38 @@ import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { misuse } from '../../errors.js';
 import type { KeyState, StoredKey } from '../../engine/store.js';
-import { layoutOf, type Layout } from './cluster-layout.js';
-import type { ClusterNode, Driver } from './driver.js';
-import { FULL_NAME, PAGE } from './on-call-scripts.js';
-import { UNKNOWN, type Survey } from './survey.js';
+import { runScript, type ClusterNode, type RedisDriver } from './driver.js';
+import { defineScript, PARSE } from './scripts.js';
+import { findServers, UNKNOWN } from './servers.js';
 
+/** A few milliseconds of Redis's time. */
+const KEYS_PER_PAGE = 500;
+/** Several times a token and a fingerprint, so a listing never copies a large record. */
+const HEAD_BYTES = 256;
 /** For a client to reload its map of a Cluster, which it does in the background. */
 const RELOAD_PAUSE = 100;
 /** How the releases of Redis word a command that an ACL forbids, or that was renamed. */
 const FORBIDDEN = /\bNOPERM\b|no permissions|can't run this command|unknown (\w+ )?command/i;
+
+/** Shows a key as Redis sees it, with the client's `keyPrefix`. */
+const FULL_NAME = defineScript('return KEYS[1]');
+
+/**
+ * Takes a cursor, a pattern and how many bytes to cut from each key. Replies with lines of text,
+ * which every client hands over alike: the server's id and the next cursor, and then for each key
+ * its name, its state and its PTTL.
+ */
+const PAGE = defineScript(`${PARSE}
+local server = string.match(redis.call('INFO', 'server'), 'run_id:(%S+)')
+local page = redis.call('SCAN', ARGV[1], 'MATCH', ARGV[2], 'COUNT', ${KEYS_PER_PAGE}, 'TYPE', 'string')
+local lines = { server .. ' ' .. page[1] }
+for _, key in ipairs(page[2]) do
+  local name = string.match(key, '^[!-~]+$', ARGV[3] + 1)
+  local found = name and parse(redis.call('GETRANGE', key, '0', '${HEAD_BYTES - 1}'))
+  local left = found and redis.call('PTTL', key) or 0
+  if left > 0 then lines[#lines + 1] = string.format('%s %s %d', name, stateOf(key, found), left) end
+end
+return table.concat(lines, '\\n')`);
 
 type RunPage = (args: string[]) => Promise<unknown>;
 
@@ -18,10 +41,9 @@ type RunPage = (args: string[]) => Promise<unknown>;
  * Lists the keys under the store's prefix, or throws: it never ends quietly with some left out.
  * SCAN runs inside a script, because twemproxy closes a connection that sends it.
  */
-export class Listing {
+export class RedisListing {
   constructor(
-    private readonly driver: Driver,
-    private readonly survey: Survey,
+    private readonly driver: RedisDriver,
     private readonly prefix: string,
     private readonly isProxyDeclared: boolean,
   ) {}
@@ -29,7 +51,7 @@ export class Listing {
   async *pages(under: string): AsyncGenerator<StoredKey[]> {
     const { masters } = this.driver;
     try {
-      yield* masters ? this.ofCluster(masters, under) : this.ofOneServer(under);
+      yield* masters ? this.scanCluster(masters, under) : this.scanOneServer(under);
     } catch (error) {
       // The script has met a key whose slot is on its way to or from this node.
       if (/non local key/.test(String(error))) throw clusterChanged();
@@ -41,15 +63,14 @@ export class Listing {
     }
   }
 
-  private async *ofOneServer(under: string): AsyncGenerator<StoredKey[]> {
+  private async *scanOneServer(under: string): AsyncGenerator<StoredKey[]> {
     await this.ruleOutProxy();
-    // Each page has a new key to be routed by, so a shard that the survey missed may still show.
-    const run: RunPage = (args) =>
-      this.driver.run('eval', PAGE, { keys: [this.prefix + randomUUID()], args });
+    // Each page has a new key to be routed by, so a shard that the probes missed may still show.
+    const run: RunPage = (args) => runScript(this.driver, PAGE, this.prefix + randomUUID(), args);
     yield* scan(run, await this.fullPrefix(), under);
   }
 
-  private async *ofCluster(
+  private async *scanCluster(
     masters: () => Promise<ClusterNode[]>,
     under: string,
   ): AsyncGenerator<StoredKey[]> {
@@ -57,31 +78,31 @@ export class Listing {
     const fullPrefix = await this.fullPrefix();
     const before = await this.settledLayout(masters);
     for (const node of before.masters) {
-      yield* scan((args) => node.run(PAGE, args), fullPrefix, under);
+      yield* scan((args) => node.eval(PAGE.source, args), fullPrefix, under);
     }
     // A key that moved to a node which had been scanned already would be missing.
-    const after = await layoutOf(before.masters);
+    const after = await readLayout(before.masters);
     if (after?.signature !== before.signature) throw clusterChanged();
   }
 
-  private async settledLayout(masters: () => Promise<ClusterNode[]>): Promise<Layout> {
+  private async settledLayout(masters: () => Promise<ClusterNode[]>): Promise<ClusterLayout> {
     const known = await masters()
-      .then(layoutOf)
+      .then(readLayout)
       .catch(() => undefined);
     if (known) return known;
     // An idle client keeps an old map until one of its commands is redirected.
-    await this.survey.servers();
+    await findServers(this.driver, this.prefix);
     await sleep(RELOAD_PAUSE);
-    const reloaded = await layoutOf(await masters());
+    const reloaded = await readLayout(await masters());
     if (!reloaded) throw clusterChanged();
     return reloaded;
   }
 
-  /** The survey is a sample, so it cannot promise to reach every shard behind a proxy. */
+  /** The probes are a sample, so they cannot promise to reach every shard behind a proxy. */
   private async ruleOutProxy(): Promise<void> {
     const proxy = 'A listing cannot reach every server behind a proxy';
     if (this.isProxyDeclared) throw cannotList(`batch: false declares a proxy. ${proxy}.`);
-    const servers = await this.survey.servers();
+    const servers = await findServers(this.driver, this.prefix);
     if (servers.has(UNKNOWN)) {
       throw cannotList(
         'Redis does not let a script read INFO, so there may be a proxy that hides some servers. Allow INFO.',
@@ -92,7 +113,7 @@ export class Listing {
 
   /** With the client's `keyPrefix`, which a client puts before keys but not before a pattern. */
   private async fullPrefix(): Promise<string> {
-    return String(await this.driver.run('eval', FULL_NAME, { keys: [this.prefix], args: [] }));
+    return String(await runScript(this.driver, FULL_NAME, this.prefix));
   }
 }
 
@@ -112,13 +133,59 @@ async function* scan(run: RunPage, fullPrefix: string, under: string): AsyncGene
       );
     }
     cursor = next;
-    yield lines.map(storedKeyIn);
+    yield lines.map(parseStoredKey);
   } while (cursor !== '0');
 }
 
-function storedKeyIn(line: string): StoredKey {
+function parseStoredKey(line: string): StoredKey {
   const [key, state, timeLeft] = line.split(' ') as [string, KeyState, string];
   return { key, state, timeLeft: Number(timeLeft) };
+}
+
+/** Which masters hold a Cluster's keys. */
+interface ClusterLayout {
+  readonly masters: readonly ClusterNode[];
+  /** Changes when a slot moves, or a replica is promoted. */
+  readonly signature: string;
+}
+
+/** A line of CLUSTER NODES. */
+interface SlotOwner {
+  readonly id: string;
+  readonly isMyself: boolean;
+  readonly epoch: string;
+  /** Ranges, and in brackets the slots that are moving. A node tells only of its own that move. */
+  readonly slots: string;
+}
+
+/** Undefined while a slot is moving, or if `nodes` lacks a master that one of them knows of. */
+async function readLayout(nodes: readonly ClusterNode[]): Promise<ClusterLayout | undefined> {
+  const views = await Promise.all(
+    nodes.map(async (node) => ({ node, owners: parseSlotOwners(await node.clusterNodes()) })),
+  );
+  const masters = new Map<string, SlotOwner & { node: ClusterNode }>();
+  for (const { node, owners } of views) {
+    const self = owners.find(({ isMyself }) => isMyself);
+    if (self) masters.set(self.id, { ...self, node });
+  }
+  const isSettled = views.every(({ owners }) =>
+    owners.every(({ id, slots }) => masters.has(id) && !slots.includes('[')),
+  );
+  if (!isSettled || masters.size === 0) return undefined;
+
+  const found = [...masters.values()];
+  const lines = found.map(({ id, epoch, slots }) => `${id} ${epoch} ${slots}`);
+  return { masters: found.map(({ node }) => node), signature: lines.sort().join() };
+}
+
+function parseSlotOwners(text: string): SlotOwner[] {
+  return text
+    .split('\n')
+    .map((line) => {
+      const [id = '', , flags = '', , , , epoch = '', , ...slots] = line.trim().split(' ');
+      return { id, isMyself: flags.includes('myself'), epoch, slots: slots.join(' ') };
+    })
+    .filter(({ slots }) => slots !== '');
 }
 
 function cannotList(reason: string): Error {

@@ -1,5 +1,19 @@
-import type { NodeRedisClient } from './client.js';
-import type { ClusterNode, Driver, WaitingConnection } from './driver.js';
+import type { ClusterNode, RedisDriver, ScriptCall, WaitingConnection } from './driver.js';
+
+/** A client, Cluster, Sentinel or pool of node-redis 5 or 6. It is told by these members. */
+export interface NodeRedisClient {
+  readonly isOpen: boolean;
+  withTypeMapping(mapping: Record<never, never>): {
+    eval(
+      script: string,
+      input: { keys: string[]; arguments: (string | Buffer)[] },
+    ): Promise<unknown>;
+    evalSha(
+      sha: string,
+      input: { keys: string[]; arguments: (string | Buffer)[] },
+    ): Promise<unknown>;
+  };
+}
 
 /** 36 is `RESP_TYPES.BLOB_STRING`. This takes the place of the app's own type mapping. */
 const AS_BUFFERS = { 36: Buffer };
@@ -21,14 +35,14 @@ interface ClusterClient extends NodeRedisClient {
   nodeClient(node: unknown): Promise<{ sendCommand(args: string[]): Promise<unknown> }>;
 }
 
-export function nodeRedisDriver(client: NodeRedisClient): Driver {
+/** node-redis puts the commands of one turn of the event loop in one write by itself. */
+export function nodeRedisDriver(client: NodeRedisClient): RedisDriver {
   return {
-    isCluster: isCluster(client),
-    run: runnerOn(client),
+    send: createSend(client),
     openWaiting: isSingle(client)
       ? (replicas, timeout) => openWaiting(client, replicas, timeout)
       : undefined,
-    masters: isCluster(client) ? () => mastersOf(client) : undefined,
+    masters: isCluster(client) ? () => connectToMasters(client) : undefined,
   };
 }
 
@@ -36,11 +50,11 @@ function isCluster(client: NodeRedisClient): client is ClusterClient {
   return 'masters' in client;
 }
 
-function mastersOf(client: ClusterClient): Promise<ClusterNode[]> {
+function connectToMasters(client: ClusterClient): Promise<ClusterNode[]> {
   const open = async (master: unknown): Promise<ClusterNode> => {
     const node = await client.nodeClient(master);
     return {
-      run: (script, args) => node.sendCommand(['EVAL', script, '0', ...args]),
+      eval: (source, args) => node.sendCommand(['EVAL', source, '0', ...args]),
       clusterNodes: () => node.sendCommand(['CLUSTER', 'NODES']).then(String),
     };
   };
@@ -52,14 +66,15 @@ function isSingle(client: NodeRedisClient): client is SingleClient {
 }
 
 /** Not through `sendCommand`, which ignores `keyPrefix` and differs for each kind of client. */
-function runnerOn(client: NodeRedisClient): Driver['run'] {
+function createSend(client: NodeRedisClient): RedisDriver['send'] {
   const commands = client.withTypeMapping(AS_BUFFERS);
-  return (command, script, { keys, args }) => commands[command](script, { keys, arguments: args });
+  return ({ command, script, key, args }) =>
+    commands[command](script, { keys: [key], arguments: args });
 }
 
 function openWaiting(client: SingleClient, replicas: number, timeout: number): WaitingConnection {
   const connection = client.duplicate();
-  const run = runnerOn(connection);
+  const send = createSend(connection);
   let sockets = 0;
   connection.on('connect', () => sockets++);
   // Its errors reach the callers, and the app's own client reports the same outage.
@@ -68,16 +83,23 @@ function openWaiting(client: SingleClient, replicas: number, timeout: number): W
   let opened = connect();
 
   return {
-    async run(command, script, input) {
+    async sendAndWait(calls) {
       // node-redis gives a connection up for good, as after `socketTimeout`.
       if (!connection.isOpen) opened = connect();
       await opened;
-      const [{ replies, socket }, reached] = await Promise.all([
-        run(command, script, input).then((replies) => ({ replies, socket: sockets })),
+      const socketsUsed: number[] = [];
+      const sendOne = async (call: ScriptCall): Promise<unknown> => {
+        const reply = await send(call);
+        socketsUsed.push(sockets);
+        return reply;
+      };
+      const [results, reached] = await Promise.all([
+        Promise.allSettled(calls.map(sendOne)),
         connection.wait(replicas, timeout).catch(() => 0),
       ]);
       // WAIT counts only what its own socket wrote, and node-redis may send it after a reconnection.
-      return { replies, reached: socket === sockets ? Number(reached) : 0 };
+      const isSameSocket = socketsUsed.every((socket) => socket === sockets);
+      return { results, reached: isSameSocket ? Number(reached) : 0 };
     },
     close() {
       // node-redis 5 leaves a socket open if it was still connecting.

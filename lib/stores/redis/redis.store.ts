@@ -1,4 +1,4 @@
-import { check, IsCount, IsDuration, Rule } from '../../options/check.js';
+import { checkFields, is, type Rules } from '../../options/check.js';
 import { IdempotencyConfigError } from '../../options/config.error.js';
 import { toMilliseconds, type Duration } from '../../options/duration.js';
 import type {
@@ -11,26 +11,29 @@ import type {
   StoreInfo,
   StoreWarning,
 } from '../../engine/store.js';
-import { BatchPermit } from './batch-permit.js';
-import { Batcher } from './batcher.js';
-import type { NodeRedisClient, RedisClient } from './client.js';
-import { runScript, type Driver } from './driver.js';
-import { ioredisDriver } from './ioredis.driver.js';
-import { Listing } from './listing.js';
-import { nodeRedisDriver } from './node-redis.driver.js';
-import { DELETE_IF, TIME_LEFT } from './on-call-scripts.js';
-import { ReplicatedWriter } from './replicated.js';
+import { runScript, type RedisDriver, type ScriptCall } from './driver.js';
+import { ioredisDriver, type RedisClient } from './ioredis.driver.js';
+import { RedisListing } from './listing.js';
+import { nodeRedisDriver, type NodeRedisClient } from './node-redis.driver.js';
+import { ReplicatedSender } from './replicated-sender.js';
 import {
-  claimResultOf,
-  commandOf,
-  entryOf,
-  foreignValue,
-  hiddenFromTraces,
-  isUnreadable,
+  CLAIM,
+  claimArgument,
+  COMPLETE,
+  DELETE,
+  DELETE_IF,
+  GET,
+  hideFromTraces,
   isYes,
-  type Reply,
-} from './script.js';
-import { Survey, UNKNOWN, type Servers } from './survey.js';
+  readClaimResult,
+  readEntry,
+  readReply,
+  RELEASE,
+  RENEW,
+  TIME_LEFT,
+  type Script,
+} from './scripts.js';
+import { findEvictionPolicies, findServers, UNKNOWN } from './servers.js';
 
 /** Options of `RedisStore`. */
 export interface RedisStoreOptions {
@@ -50,7 +53,7 @@ export interface RedisStoreOptions {
    */
   replicaTimeout?: Duration;
   /**
-   * Whether concurrent calls may share a command. Set `false` behind a proxy. The store then cannot list keys.
+   * Set `false` behind a proxy. The store then refuses to list keys, and no two calls share a `WAIT`.
    * @default true
    */
   batch?: boolean;
@@ -61,23 +64,13 @@ export interface RedisStoreOptions {
   allowEviction?: boolean;
 }
 
-class Schema {
-  @Rule(
-    (value) =>
-      (typeof value !== 'string' || value.trim() === '') && "Write a prefix such as 'orders:'.",
-    'EMPTY_KEY_PREFIX',
-  )
-  prefix: unknown;
-  @IsCount(0, 'Write the number of replicas, such as 1.') waitForReplicas: unknown;
-  @IsDuration() replicaTimeout: unknown;
-  @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') batch: unknown;
-  @Rule((value) => typeof value !== 'boolean' && 'Write true or false.') allowEviction: unknown;
-}
-
-/** Bytes. A record this small may take Redis past `maxmemory`, since its work would otherwise run again. */
-const MAX_SQUEEZED = 1024;
-
-const NO_CLAIM = { token: '-', fingerprint: '', lease: 0, ttl: 0 };
+const RULES: Rules<RedisStoreOptions> = {
+  prefix: is.matching(/\S/, "Write a prefix such as 'orders:'.", 'EMPTY_KEY_PREFIX'),
+  waitForReplicas: is.count(0, 'Write the number of replicas, such as 1.'),
+  replicaTimeout: is.duration,
+  batch: is.boolean,
+  allowEviction: is.boolean,
+};
 
 /**
  * Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client.
@@ -88,81 +81,57 @@ const NO_CLAIM = { token: '-', fingerprint: '', lease: 0, ttl: 0 };
 export class RedisStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly prefix: string;
-  private readonly calls: Batcher;
-  /** Claims and completions. */
-  private readonly writes: Batcher;
-  private readonly replicated?: ReplicatedWriter;
-  private readonly survey: Survey;
-  private readonly permit: BatchPermit;
-  private readonly driver: Driver;
-  private readonly listing: Listing;
-  private readonly wantsBatches: boolean;
+  private readonly driver: RedisDriver;
+  /** Sends claims and results, under `waitForReplicas`. */
+  private readonly replicated?: ReplicatedSender;
+  private readonly listing: RedisListing;
   private readonly allowsEviction: boolean;
-  private hasBeenFull = false;
 
   constructor(client: RedisClient | NodeRedisClient, options: RedisStoreOptions = {}) {
-    const driver = driverOf(client);
-    check(Schema, options, { parent: 'RedisStore' });
-    const {
-      prefix = 'idem:',
-      waitForReplicas = 0,
-      replicaTimeout = '500ms',
-      batch = true,
-    } = options;
+    this.driver = createDriver(client);
+    checkFields(RULES, options, { parent: 'RedisStore' });
+    const { prefix = 'idem:', batch = true, allowEviction = false } = options;
     this.prefix = prefix;
     this.info = { type: 'RedisStore', shared: true, atomic: true, prefix };
-    this.driver = driver;
-    this.allowsEviction = options.allowEviction ?? false;
-    // On a Cluster, one call cannot span slots.
-    this.wantsBatches = batch && !driver.isCluster;
-    this.survey = new Survey(driver, prefix);
-    this.listing = new Listing(driver, this.survey, prefix, !batch);
-    this.permit = new BatchPermit(this.survey, this.wantsBatches);
-    this.writes = this.calls = new Batcher((input) => runScript(driver, input), this.permit);
-    if (waitForReplicas > 0) {
-      const writer = (this.replicated = writerOf(driver, waitForReplicas, replicaTimeout));
-      this.writes = new Batcher((input) => writer.run(input), this.permit, true);
-    }
+    this.replicated = createReplicatedSender(this.driver, options);
+    this.listing = new RedisListing(this.driver, prefix, !batch);
+    this.allowsEviction = allowEviction;
   }
 
-  claim(key: string, claim: Claim): Promise<ClaimResult> {
-    const command = commandOf(claim.mayTakeOver ? 'take over' : 'claim', claim);
-    return this.writes.add(this.prefix + key, command).then(claimResultOf);
+  async claim(key: string, claim: Claim): Promise<ClaimResult> {
+    const args = claim.mayTakeOver ? [claimArgument(claim), 'take over'] : [claimArgument(claim)];
+    return readClaimResult(await this.run(CLAIM, key, args, this.replicated));
   }
 
-  renew(key: string, claim: Claim): Promise<boolean> {
-    return this.calls.add(this.prefix + key, commandOf('renew', claim)).then(isYes);
+  async renew(key: string, claim: Claim): Promise<boolean> {
+    return isYes(await this.run(RENEW, key, [claimArgument(claim)]));
   }
 
-  complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const operation = this.hasBeenFull && record.length <= MAX_SQUEEZED ? 'squeeze' : 'complete';
-    const command = commandOf(operation, claim, record);
-    return this.writes.add(this.prefix + key, command).then(isYes, this.noteIfFull);
+  async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    // A view of the record, so that the caller's own Buffer stays as it is.
+    const args = [claimArgument(claim), hideFromTraces(record.subarray())];
+    return isYes(await this.run(COMPLETE, key, args, this.replicated));
   }
 
   async release(key: string, claim: Claim): Promise<void> {
-    await this.calls.add(this.prefix + key, commandOf('release', claim));
+    await this.run(RELEASE, key, [claimArgument(claim)]);
   }
 
-  get(key: string): Promise<StoreEntry | undefined> {
-    return this.calls.add(this.prefix + key, commandOf('get', NO_CLAIM)).then(entryOf);
+  async get(key: string): Promise<StoreEntry | undefined> {
+    return readEntry(await this.run(GET, key));
   }
 
-  delete(key: string): Promise<boolean> {
-    return this.calls.add(this.prefix + key, commandOf('delete', NO_CLAIM)).then(isYes);
+  async delete(key: string): Promise<boolean> {
+    return isYes(await this.run(DELETE, key));
   }
 
   async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
-    const args = token === undefined ? [state] : [state, hiddenFromTraces(Buffer.from(token))];
-    const input = { keys: [this.prefix + key], args };
-    const reply = (await this.driver.run('eval', DELETE_IF, input)) as Reply;
-    if (isUnreadable(reply)) throw foreignValue();
-    return isYes(reply);
+    const args = token === undefined ? [state] : [state, hideFromTraces(Buffer.from(token))];
+    return isYes(await this.run(DELETE_IF, key, args));
   }
 
   async timeLeft(key: string): Promise<number | undefined> {
-    const input = { keys: [this.prefix + key], args: [] };
-    const left = Number(await this.driver.run('eval', TIME_LEFT, input));
+    const left = Number(await runScript(this.driver, TIME_LEFT, this.prefix + key));
     return left < 0 ? undefined : left;
   }
 
@@ -175,11 +144,17 @@ export class RedisStore implements IdempotencyStore {
   async check(): Promise<StoreWarning[]> {
     // Now, so that the first call does not wait for it.
     this.replicated?.open();
-    const servers = await this.permit.renew();
-    return [
-      ...(await this.evictionWarnings(servers)),
-      ...Array.from(this.proxyWarnings(servers), (message) => ({ message })),
-    ];
+    const servers = await findServers(this.driver, this.prefix);
+    const policies = this.allowsEviction ? [] : await findEvictionPolicies(this.driver, servers);
+    const warnings = policies.map(evictionWarning);
+    const isBehindProxy = servers.size > 1 && !this.driver.masters;
+    if (isBehindProxy && this.replicated) {
+      const message =
+        `The Redis client reaches ${servers.size} servers through a proxy. ` +
+        'Unless that supports WAIT, which twemproxy does not, remove waitForReplicas.';
+      warnings.push({ message });
+    }
+    return warnings;
   }
 
   /** Closes the connection that `waitForReplicas` opened. The app's client stays open. */
@@ -187,43 +162,27 @@ export class RedisStore implements IdempotencyStore {
     this.replicated?.close();
   }
 
-  private readonly noteIfFull = (error: unknown): never => {
-    this.hasBeenFull ||= /\bOOM\b/.test(String(error));
-    throw error;
-  };
-
-  private async evictionWarnings(servers: Servers): Promise<StoreWarning[]> {
-    if (this.allowsEviction) return [];
-    const fix =
-      'Set maxmemory-policy to noeviction, or accept that with allowEviction: true on the RedisStore.';
-    return (await this.survey.evictionPolicies(servers)).map((policy) => ({
-      message:
-        policy === UNKNOWN
-          ? `Redis does not tell its eviction policy. If it drops records when it is full, their work runs again. ${fix}`
-          : `Redis has a memory limit and maxmemory-policy ${policy}, so when it is full it drops records, and their work runs again. ${fix}`,
-      mayRunTwice: policy !== UNKNOWN,
-    }));
-  }
-
-  private *proxyWarnings(servers: Servers): Generator<string> {
-    if (this.wantsBatches && servers.has(UNKNOWN)) {
-      yield (
-        'Redis does not let a script read INFO, so RedisStore cannot rule out a proxy and sends one key a command. ' +
-        'Allow INFO, or set batch: false.'
-      );
-    }
-    if (this.driver.isCluster || servers.size === 1) return;
-    const proxy = `The Redis client reaches ${servers.size} servers through a proxy`;
-    if (this.wantsBatches) {
-      yield `${proxy}, so RedisStore sends one key a command. Set batch: false to declare the proxy.`;
-    }
-    if (this.replicated) {
-      yield `${proxy}. Unless that supports WAIT, which twemproxy does not, remove waitForReplicas.`;
-    }
+  private run(
+    script: Script,
+    key: string,
+    args?: ScriptCall['args'],
+    replicated?: ReplicatedSender,
+  ): Promise<Buffer | number> {
+    return runScript(replicated ?? this.driver, script, this.prefix + key, args).then(readReply);
   }
 }
 
-function driverOf(client: RedisClient | NodeRedisClient): Driver {
+function evictionWarning(policy: string): StoreWarning {
+  const risk =
+    policy === UNKNOWN
+      ? 'Redis does not tell its eviction policy. If it drops records when it is full, their work runs again.'
+      : `Redis has a memory limit and maxmemory-policy ${policy}, so when it is full it drops records, and their work runs again.`;
+  const fix =
+    'Set maxmemory-policy to noeviction, or accept that with allowEviction: true on the RedisStore.';
+  return { message: `${risk} ${fix}`, mayRunTwice: policy !== UNKNOWN };
+}
+
+function createDriver(client: RedisClient | NodeRedisClient): RedisDriver {
   const members = Object(client) as Partial<RedisClient & NodeRedisClient>;
   if (typeof members.callBuffer === 'function') return ioredisDriver(client as RedisClient);
   if (typeof members.withTypeMapping === 'function') {
@@ -236,8 +195,13 @@ function driverOf(client: RedisClient | NodeRedisClient): Driver {
   });
 }
 
-function writerOf({ openWaiting }: Driver, replicas: number, timeout: Duration): ReplicatedWriter {
-  if (openWaiting) return new ReplicatedWriter(openWaiting, replicas, toMilliseconds(timeout));
+function createReplicatedSender(
+  { openWaiting: open, masters }: RedisDriver,
+  { waitForReplicas: replicas = 0, replicaTimeout = '500ms', batch = true }: RedisStoreOptions,
+): ReplicatedSender | undefined {
+  if (replicas === 0) return undefined;
+  const timeout = toMilliseconds(replicaTimeout);
+  if (open) return new ReplicatedSender({ open, replicas, timeout, sharesWait: batch && !masters });
   throw new IdempotencyConfigError('INVALID_OPTION', {
     option: 'RedisStore.waitForReplicas',
     value: replicas,

@@ -14,7 +14,7 @@ import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
 import { Registry } from 'prom-client';
 import { ADAPTERS, startRoute } from '../../support/apps.js';
 import { startIdempotency } from '../../support/plain.js';
-import { scriptCallsOf, storeOn } from '../../support/redis-app.js';
+import { storeOn, trafficOf } from '../../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../../support/servers/process.js';
 import { startRedis } from '../../support/servers/redis.js';
 import { afterTest, describeWith, failureOf } from '../../support/tools.js';
@@ -70,14 +70,14 @@ describeWith(['redis-server'], 'on Redis', () => {
       named(`rejected invalid-${id}`, '"secret'),
       named(`none ${id}`, null),
     ]);
-    const scripts = await scriptCallsOf(redis, () => Promise.all(requests.map(app.send)));
+    const { reads } = await trafficOf(redis, () => Promise.all(requests.map(app.send)));
     const expected = requests.map(({ headers: { 'user-agent': name } }) => [
       name,
       name.startsWith('none') ? undefined : name.split(' ')[0],
     ]);
     expect(await outcomes(requests.length)).toEqual(Object.fromEntries(expected));
-    // With no batches, 30 claims and 10 results would take 40.
-    expect(scripts).toBeLessThan(40);
+    // With no shared writes, 30 claims and 10 results would take 40.
+    expect(reads).toBeLessThan(40);
   });
 });
 

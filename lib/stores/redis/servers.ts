@@ -1,0 +1,70 @@
+// Finds the servers behind a client, and their settings, for the boot check and for listing. It writes nothing.
+import { randomUUID } from 'node:crypto';
+import { startTimer } from '../../time.js';
+import { runScript, type ScriptSender } from './driver.js';
+import { defineScript } from './scripts.js';
+
+/** Shards that hold a tenth of the keys are missed about once in a million times. */
+const PROBES = 128;
+const TIMEOUT = 3000;
+
+/**
+ * Reads one field of INFO, or nothing if that is forbidden. It is a script with a key because a
+ * proxy passes that on to the key's shard, whereas twemproxy closes a connection that sends INFO.
+ */
+const READ_INFO = defineScript(`
+local info = redis.pcall('INFO', ARGV[1])
+return type(info) == 'string' and string.match(info, ARGV[2] .. ':(%S+)') or ''`);
+
+/** The id or the policy of a server that will not tell. */
+export const UNKNOWN = '';
+
+/** For each server's id, a key that is routed to it. */
+export type Servers = ReadonlyMap<string, string>;
+
+/** Asks for the server's id under many random keys, which a Cluster or a proxy spreads over its shards. */
+export async function findServers(sender: ScriptSender, prefix: string): Promise<Servers> {
+  const probe = async (): Promise<[id: string, key: string]> => {
+    const key = prefix + randomUUID();
+    return [await readInfo(sender, key, 'server', 'run_id'), key];
+  };
+  // One goes ahead, so that the rest do not pile up in a client whose server is down.
+  const first = await inTime(probe());
+  if (first[0] === UNKNOWN) return new Map([first]);
+  const rest = await inTime(Promise.all(Array.from({ length: PROBES - 1 }, probe)));
+  return new Map([first, ...rest]);
+}
+
+/** The policies under which a server drops records, and `UNKNOWN` for one that will not tell. */
+export async function findEvictionPolicies(
+  sender: ScriptSender,
+  servers: Servers,
+): Promise<string[]> {
+  const policyAt = async (key: string): Promise<string[]> => {
+    const [limit, policy] = await Promise.all([
+      readInfo(sender, key, 'memory', 'maxmemory'),
+      readInfo(sender, key, 'memory', 'maxmemory_policy'),
+    ]);
+    return limit === '0' || policy === 'noeviction' ? [] : [policy];
+  };
+  const policies = await inTime(Promise.all(Array.from(servers.values(), policyAt)));
+  return [...new Set(policies.flat())];
+}
+
+function readInfo(
+  sender: ScriptSender,
+  key: string,
+  section: string,
+  field: string,
+): Promise<string> {
+  return runScript(sender, READ_INFO, key, [section, field]).then(String);
+}
+
+/** Unlike `withTimeout`, it does not keep alive a process that closes during the boot check. */
+function inTime<T>(answer: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const expire = (): void => reject(new Error(`Redis did not answer INFO within ${TIMEOUT} ms.`));
+    const timer = startTimer(TIMEOUT, expire).unref();
+    void answer.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
