@@ -5,7 +5,7 @@ import type { IdempotencyEvent } from '../events/events.js';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 
 export type Labels = Readonly<Record<string, string>>;
-export type Recorder = (labels: Labels, amount: number) => void;
+export type RecordMetric = (labels: Labels, amount: number) => void;
 
 export interface Metric {
   /** With no prefix and no unit. */
@@ -16,8 +16,8 @@ export interface Metric {
 
 /** How a metrics library makes its instruments. A histogram is of seconds. */
 export interface Instruments {
-  counter(metric: Metric): Recorder;
-  histogram(metric: Metric, buckets: number[]): Recorder;
+  counter(metric: Metric): RecordMetric;
+  histogram(metric: Metric, buckets: number[]): RecordMetric;
 }
 
 const COUNTERS = {
@@ -79,9 +79,9 @@ export function createMetrics(
   const storeTime = instruments.histogram(STORE_TIME, STORE_BUCKETS);
 
   // A series that starts at 1 shows no increase, so an alert would miss its first event.
-  const labelsOf = boundedLabels(handlers, (labels) => {
+  const labelsOf = createLabeller(handlers, (labels) => {
     for (const count of counters.values()) count(labels, 0);
-    for (const code of codesOf(labels)) rejections({ ...labels, code }, 0);
+    for (const code of rejectionCodes(labels)) rejections({ ...labels, code }, 0);
   });
 
   return (event) => {
@@ -96,7 +96,7 @@ export function createMetrics(
 }
 
 /** Gives an origin's labels. `onNew` is told of each set once, and of the handlers' sets at once. */
-function boundedLabels(
+function createLabeller(
   handlers: readonly Origin[],
   onNew: (labels: Labels) => void,
 ): (origin: Origin) => Labels {
@@ -125,7 +125,7 @@ function isNamedByClient({ source, process, route }: Origin): boolean {
 }
 
 /** A message is also rejected when a selector cannot read it. A queue library's is a method's. */
-function codesOf({ source }: Labels): string[] {
+function rejectionCodes({ source }: Labels): string[] {
   const isConsumer = source === 'message' || source === 'method';
   return [...Object.keys(REFUSAL_STATUS), ...(isConsumer ? ['IDEMPOTENCY_MISUSE'] : [])];
 }

@@ -35,16 +35,16 @@ export function instrumentIdempotency(
   idempotency: IdempotencyService,
   { meterProvider }: OpenTelemetryOptions = {},
 ): Subscription {
-  const providerNow = (): MeterProvider => meterProvider ?? metrics.getMeterProvider();
-  let provider = providerNow();
-  let record = createMetrics(instrumentsOf(provider), idempotency.handlers);
+  const currentProvider = (): MeterProvider => meterProvider ?? metrics.getMeterProvider();
+  let provider = currentProvider();
+  let record = createMetrics(createInstruments(provider), idempotency.handlers);
   const shownEvents = new WeakMap<Span, IdempotencyEvent>();
 
   return idempotency.events$.subscribe((event) => {
     // Unlike a tracer, a meter from before the SDK has started stays a no-op.
-    if (provider !== providerNow()) {
-      provider = providerNow();
-      record = createMetrics(instrumentsOf(provider), idempotency.handlers);
+    if (provider !== currentProvider()) {
+      provider = currentProvider();
+      record = createMetrics(createInstruments(provider), idempotency.handlers);
     }
     record(event);
 
@@ -63,7 +63,7 @@ function mayReplace(shown: IdempotencyEvent | undefined, event: IdempotencyEvent
   return event.type === 'rejected' && shown.source === event.source && shown.ref === event.ref;
 }
 
-function instrumentsOf(provider: MeterProvider): Instruments {
+function createInstruments(provider: MeterProvider): Instruments {
   const meter = provider.getMeter('nestjs-idempotency');
   return {
     counter({ name, help }) {

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { newToken, type IdempotencyStore } from '../engine/store.js';
 import { CASES } from './cases.js';
-import { ON_CALL_CASES } from './on-call-cases.js';
+import { OPTIONAL_CASES } from './optional-cases.js';
 
 /** One rule of the contract. `run` rejects if the store breaks it. */
 export interface ContractCase {
@@ -36,7 +36,7 @@ export function storeContract(
   createStore: () => IdempotencyStore | Promise<IdempotencyStore>,
   { shortTime = 150, createPeer }: ContractOptions = {},
 ): ContractCase[] {
-  return Object.entries({ ...CASES, ...ON_CALL_CASES }).map(([name, check]) => ({
+  return Object.entries({ ...CASES, ...OPTIONAL_CASES }).map(([name, check]) => ({
     name,
     run: async (): Promise<void> => {
       const store = await createStore();
@@ -44,8 +44,8 @@ export function storeContract(
         store,
         peer: (await createPeer?.()) ?? store,
         key: `contract:${randomUUID()}`,
-        short: shortTime,
-        claim: (fields) => ({
+        shortTime,
+        newClaim: (fields) => ({
           token: newToken(),
           fingerprint: 'same',
           lease: 60_000,
@@ -53,7 +53,7 @@ export function storeContract(
           mayTakeOver: true,
           ...fields,
         }),
-        outlast: () => sleep(shortTime * 1.25),
+        waitOut: () => sleep(shortTime * 1.25),
       });
     },
   }));
