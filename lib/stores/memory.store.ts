@@ -1,5 +1,5 @@
 import { scheduler } from 'node:timers/promises';
-import { check, IsCount, IsDuration } from '../options/check.js';
+import { checkFields, is, type Rules } from '../options/check.js';
 import { toMilliseconds, type Duration } from '../options/duration.js';
 import type {
   Claim,
@@ -38,19 +38,19 @@ export interface MemoryStoreOptions {
   maxBytes?: number;
 }
 
-class Schema {
-  @IsDuration() cleanupInterval: unknown;
-  @IsCount(1, 'Write a whole number of bytes, such as 256 * 1024 * 1024.') maxBytes: unknown;
-}
+const RULES: Rules<MemoryStoreOptions> = {
+  cleanupInterval: is.duration,
+  maxBytes: is.count(1, 'Write a whole number of bytes, such as 256 * 1024 * 1024.'),
+};
 
 /** A one-byte string takes less of the heap than a Buffer, and cannot be changed by its reader. */
 const ENCODING = 'latin1';
 /** What a key costs beyond its text and its record. */
 const SLOT_OVERHEAD = 300;
-/** Resizing one Map of a million keys would stall the event loop. */
-const SHARDS = 1024;
-const SWEEP_SLICE_MS = 1;
-const SWEEPS_WHEN_FULL_APART_MS = 100;
+/** A Map has 2^24 entries at most, and up to half of those may be deleted ones. */
+const MAX_KEYS = 8_000_000;
+/** How many keys a sweep or a listing looks at before it lets the event loop run. */
+const SLICE_SIZE = 1000;
 
 /**
  * Keeps keys in this process. It protects one instance, until that restarts.
@@ -60,27 +60,25 @@ const SWEEPS_WHEN_FULL_APART_MS = 100;
  */
 export class MemoryStore implements IdempotencyStore {
   readonly info: StoreInfo = { type: 'MemoryStore', shared: false, atomic: true };
-  private readonly shards: Map<string, Slot>[] = [];
+  private readonly slots = new Map<string, Slot>();
   private readonly cleanupInterval: number;
   private readonly maxBytes: number;
   private bytes = 0;
-  private nextShard = 0;
-  private sweptWhenFullAt = -Infinity;
+  /** The rest of the sweep that is under way. */
+  private unswept?: Iterator<[string, Slot][], undefined>;
   private sweeper?: NodeJS.Timeout;
 
   constructor(options: MemoryStoreOptions = {}) {
-    check(Schema, options, { parent: 'MemoryStore' });
+    checkFields(RULES, options, { parent: 'MemoryStore' });
     this.cleanupInterval = toMilliseconds(options.cleanupInterval ?? '1m');
     this.maxBytes = options.maxBytes ?? 256 * 1024 * 1024;
   }
 
   claim(key: string, claim: Claim): Promise<ClaimResult> {
-    this.sweeper ??= startTimer(this.cleanupInterval, () => this.sweep()).unref();
+    this.sweeper ??= startTimer(this.cleanupInterval, () => this.sweepSlice()).unref();
     return this.change(key, (slot, now) => {
-      if (slot || this.hasRoomFor(key, now)) return claimSlot(slot, claim, now, ENCODING);
-      throw new Error(
-        `The MemoryStore is full (maxBytes is ${this.maxBytes}). Raise it, or shorten the ttl.`,
-      );
+      if (!slot) this.requireRoomFor(key);
+      return claimSlot(slot, claim, now, ENCODING);
     });
   }
 
@@ -115,11 +113,10 @@ export class MemoryStore implements IdempotencyStore {
     return this.change(key, (slot, now) => ({ answer: slot && timeLeftOf(slot, now) }));
   }
 
-  /** A shard is a page. */
   async *list(prefix: string): AsyncGenerator<StoredKey[]> {
-    for (const shard of this.shards.filter(Boolean)) {
+    for (const slice of this.slices()) {
       const now = performance.now();
-      yield [...shard]
+      yield slice
         .filter(([key, { expiresAt }]) => expiresAt > now && key.startsWith(prefix))
         .map(([key, slot]) => storedKeyOf(key, slot, now));
       // Promises alone would keep every request waiting until the last page.
@@ -130,7 +127,7 @@ export class MemoryStore implements IdempotencyStore {
   /** Stops sweeping until the next claim. The keys stay. */
   close(): void {
     clearTimeout(this.sweeper);
-    this.sweeper = undefined;
+    this.sweeper = this.unswept = undefined;
   }
 
   onShutdown(): void {
@@ -142,66 +139,63 @@ export class MemoryStore implements IdempotencyStore {
     decide: (slot: Slot | undefined, now: number) => Change<T>,
   ): Promise<T> {
     return new Promise((resolve) => {
-      const shard = (this.shards[shardOf(key)] ??= new Map<string, Slot>());
       // Not the wall clock: a step of it would end live leases.
       const now = performance.now();
-      let slot = shard.get(key);
-      if (slot && slot.expiresAt <= now) slot = this.replace(shard, key, slot, null);
-      const { answer, next } = decide(slot, now);
-      if (next !== undefined) this.replace(shard, key, slot, next);
+      const slot = this.slots.get(key);
+      const hasExpired = slot !== undefined && slot.expiresAt <= now;
+      if (hasExpired) this.replace(key, null);
+      const { answer, next } = decide(hasExpired ? undefined : slot, now);
+      if (next !== undefined) this.replace(key, next);
       resolve(answer);
     });
   }
 
-  private replace(
-    shard: Map<string, Slot>,
-    key: string,
-    old: Slot | undefined,
-    next: Slot | null,
-  ): undefined {
-    this.bytes += sizeOf(key, next) - sizeOf(key, old);
-    if (next) shard.set(key, next);
-    else shard.delete(key);
+  private replace(key: string, next: Slot | null): void {
+    const growth = sizeOf(key, next) - sizeOf(key, this.slots.get(key));
+    if (next) this.slots.set(key, next);
+    else this.slots.delete(key);
+    this.bytes += growth;
   }
 
-  private hasRoomFor(key: string, now: number): boolean {
-    const fits = (): boolean => this.bytes + SLOT_OVERHEAD + key.length <= this.maxBytes;
-    if (!fits() && now - this.sweptWhenFullAt >= SWEEPS_WHEN_FULL_APART_MS) {
-      this.sweptWhenFullAt = now;
-      this.sweepSlice(SHARDS);
-    }
-    return fits();
+  /** A full store sweeps at once. A sweep starts with the oldest keys, so its first slice usually makes room. */
+  private requireRoomFor(key: string): void {
+    const hasRoom = (): boolean =>
+      this.slots.size < MAX_KEYS && this.bytes + SLOT_OVERHEAD + key.length <= this.maxBytes;
+    if (hasRoom()) return;
+    this.sweepSlice();
+    if (hasRoom()) return;
+    throw new Error(
+      this.slots.size < MAX_KEYS
+        ? `The MemoryStore is full (maxBytes is ${this.maxBytes}). Raise it, or shorten the ttl.`
+        : `The MemoryStore is full (it has ${MAX_KEYS} keys). Shorten the ttl, or use another store.`,
+    );
   }
 
-  private sweep(shardsLeft = SHARDS): void {
-    const left = this.sweepSlice(shardsLeft);
-    if (left > 0) this.sweeper = startTimer(0, () => this.sweep(left)).unref();
-    else this.sweeper = startTimer(this.cleanupInterval, () => this.sweep()).unref();
-  }
-
-  /** Sweeps shards in turn until its time is up, and returns how many of `count` are left. */
-  private sweepSlice(count: number): number {
+  /** Removes the expired keys of one slice, and sets the timer for the next slice or the next sweep. */
+  private sweepSlice(): void {
+    const slice = (this.unswept ??= this.slices()).next().value ?? [];
     const now = performance.now();
-    const end = now + SWEEP_SLICE_MS;
-    let left = count;
-    for (; left > 0 && performance.now() < end; left--) {
-      this.shards[this.nextShard]?.forEach((slot, key, shard) => {
-        if (slot.expiresAt <= now) this.replace(shard, key, slot, null);
-      });
-      this.nextShard = (this.nextShard + 1) % SHARDS;
+    for (const [key, { expiresAt }] of slice) if (expiresAt <= now) this.replace(key, null);
+    if (slice.length < SLICE_SIZE) this.unswept = undefined;
+    clearTimeout(this.sweeper);
+    const delay = this.unswept ? 0 : this.cleanupInterval;
+    this.sweeper = startTimer(delay, () => this.sweepSlice()).unref();
+  }
+
+  /** Every key that is there at the start, oldest first. It ends however fast new keys come. */
+  private *slices(): Generator<[string, Slot][], undefined> {
+    let left = this.slots.size;
+    let slice: [string, Slot][] = [];
+    for (const entry of this.slots) {
+      if (left-- === 0) break;
+      if (slice.push(entry) < SLICE_SIZE) continue;
+      yield slice;
+      slice = [];
     }
-    return left;
+    yield slice;
   }
 }
 
 function sizeOf(key: string, slot?: Slot | null): number {
   return slot ? SLOT_OVERHEAD + key.length + (slot.record?.length ?? 0) : 0;
-}
-
-function shardOf(key: string): number {
-  let hash = 0;
-  for (let index = 0; index < key.length; index++) {
-    hash = (Math.imul(hash, 31) + key.charCodeAt(index)) | 0;
-  }
-  return (hash >>> 0) % SHARDS;
 }

@@ -45,6 +45,35 @@ it('sweeps expired keys with one timer, which close() stops', async () => {
   expect(jest.getTimerCount()).toBe(0);
 });
 
+it('sweeps its way to expired keys behind many live ones when it is full', async () => {
+  jest.useFakeTimers();
+  const store = new MemoryStore({ maxBytes: 5000 * 304, cleanupInterval: '1h' });
+  for (let key = 1000; key < 6000; key++) {
+    await store.claim(`${key}`, { ...claim, ttl: key < 5900 ? 100_000 : 1000 });
+  }
+  jest.advanceTimersByTime(2000);
+  await failureOf(store.claim('new', claim));
+  jest.advanceTimersByTime(10);
+  expect((await store.claim('new', claim)).state).toBe('acquired');
+});
+
+it('ends a listing, with every key that it began with, while new keys outpace it', async () => {
+  const store = new MemoryStore();
+  let count = 0;
+  const add = async (prefix) => {
+    for (const end = count + 2500; count < end;)
+      await store.claim(prefix + count++, { ...claim, ttl: 60_000 });
+  };
+  await add('old');
+  const listed = new Set<string>();
+  for await (const page of store.list('old')) {
+    for (const { key } of page) listed.add(key);
+    await add('new');
+  }
+  store.close();
+  expect(listed.size).toBe(2500);
+});
+
 it('says in the boot log and the snapshot that a cache with no lock is safe in one process only', async () => {
   const { service } = await startContext({ module: { store: keyValueStore(new Map()) } });
   expect(service.config.store).toEqual({ type: 'keyValueStore', shared: true, atomic: false });
