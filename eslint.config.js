@@ -6,11 +6,14 @@ import { noImportCycle } from './scripts/no-import-cycle.js';
 /** These know no framework and no database, and every other folder may import them. */
 const CORE = '{engine,transactions,identity,options,codecs,events,admin}/**';
 
+const DYNAMODB = 'stores/dynamodb/**';
+
 /** What each part of lib/ may import from the folders outside the core. */
 const MAY_IMPORT = {
   [CORE]: [],
   '{runtime,errors,callbacks,time}.ts': [],
   'stores/**': [],
+  [DYNAMODB]: [],
   'http/**': [],
   'messaging/**': [],
   'testing/**': ['stores'],
@@ -62,6 +65,8 @@ const layerRules = [
     ],
   ),
   Object.entries(MAY_IMPORT).map(([files, allowed]) => {
+    // DynamoDB's commands are classes of its SDK, and only the store's own entry point loads them.
+    const drivers = DRIVERS.filter((name) => name !== '@aws-sdk' || files !== DYNAMODB);
     const others = FOLDERS.filter(
       (folder) => !files.startsWith(folder) && !allowed.includes(folder),
     );
@@ -70,7 +75,7 @@ const layerRules = [
         regex: `^(\\.\\.?/)+(${others.join('|')})/|^(\\.\\./)+(idempoten|index|core\\.js|create-)`,
         message: 'Imports point inward.',
       },
-      { group: DRIVERS.map((name) => `/${name}`), message: NO_OPTIONAL_PEER },
+      { group: drivers.map((name) => `/${name}`), message: NO_OPTIONAL_PEER },
       { group: ['@nestjs/*'], message: 'This part works without Nest.' },
     ]);
   }),

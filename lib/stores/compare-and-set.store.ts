@@ -1,16 +1,37 @@
 import { refuse } from '../errors.js';
-import type { IdempotencyStore, KeyState, StoredKey } from '../engine/store.js';
+import type {
+  Claim,
+  ClaimResult,
+  IdempotencyStore,
+  KeyState,
+  StoredKey,
+  StoreEntry,
+} from '../engine/store.js';
 import {
+  checkConditions,
   strictBackend,
   type CompareAndSetBackend,
   type ListedValue,
-  type VersionedValue,
 } from './compare-and-set.backend.js';
-import { warningsOf } from './compare-and-set.check.js';
 import { OwnLeases } from './own-leases.js';
-import { deleteSlotIf, entryOf, storedKeyOf, timeLeftOf, type Change, type Slot } from './slot.js';
-import { changesThrough, ENCODING, slotFromText, slotToText } from './slot-text.js';
+import {
+  claimSlot,
+  completeSlot,
+  deleteSlotIf,
+  entryOf,
+  releaseSlot,
+  renewSlot,
+  slotFromText,
+  slotToText,
+  storedKeyOf,
+  timeLeftOf,
+  type Change,
+  type Slot,
+} from './slot.js';
 
+/** Of a slot's `record`. */
+const ENCODING = 'base64';
+/** There is no pause between them: a write is refused because another has succeeded. */
 const MAX_TRIES = 9;
 const RETRY_AFTER = 1000;
 
@@ -24,86 +45,82 @@ export function compareAndSetStore<Version>(
   backend: CompareAndSetBackend<Version>,
 ): IdempotencyStore {
   const strict = strictBackend(backend);
-  const { list, ...methods } = storeOver(strict, () => Date.now());
+  const store = new CompareAndSetStore(strict);
   return {
     info: { type: 'compareAndSetStore', shared: true, atomic: true },
-    ...methods,
-    ...(strict.list && { list }),
-    check: () => warningsOf(strict),
+    ...bindMethods(store),
+    ...(strict.list && { list: store.list.bind(store) }),
+    check: () => checkConditions(strict),
   };
 }
 
-type OnCall = 'deleteIf' | 'timeLeft' | 'list';
+/** A plain object, since apps add members to such a store by spreading it. It leaves out `list`. */
+export function bindMethods(store: CompareAndSetStore): IdempotencyStore {
+  return {
+    claim: store.claim.bind(store),
+    renew: store.renew.bind(store),
+    complete: store.complete.bind(store),
+    release: store.release.bind(store),
+    get: store.get.bind(store),
+    delete: store.delete.bind(store),
+    deleteIf: store.deleteIf.bind(store),
+    timeLeft: store.timeLeft.bind(store),
+  };
+}
 
-export type FullStore = Omit<IdempotencyStore, OnCall> & {
-  readonly [Name in OnCall]: NonNullable<IdempotencyStore[Name]>;
-};
+/** Keeps each key as one text. To change it, it reads, decides, and writes unless the text has changed meanwhile. */
+export class CompareAndSetStore implements IdempotencyStore {
+  private readonly ownLeases = new OwnLeases();
 
-/** The store's methods. `clock` is asked after each read, so a backend may set it by that reply. */
-export function storeOver<Version>(
-  backend: CompareAndSetBackend<Version>,
-  clock: () => number,
-): FullStore {
-  type Found = VersionedValue<Version> | undefined | null;
-  const ownLeases = new OwnLeases();
+  constructor(
+    private readonly backend: CompareAndSetBackend,
+    /** Asked after each read, so a backend may set it by that reply. */
+    private readonly clock: { now(): number } = { now: () => Date.now() },
+  ) {}
 
-  const slotIn = (key: string, found: Found, now: number): Slot | undefined =>
-    found ? ownLeases.current(key, slotFromText(found.value), now) : undefined;
-
-  /** Reads, decides, and writes unless the key has changed meanwhile. If it has, decides again. */
-  async function change<T>(
-    key: string,
-    decide: (found: Found, now: number) => Change<T>,
-  ): Promise<T> {
-    const first = await backend.read(key);
-    for (let found = first, tries = 1; ; tries++) {
-      const now = clock();
-      const { answer, next } = decide(found, now);
-      if (next === undefined) return answer;
-
-      const text = next && slotToText(next);
-      const hasActed = text
-        ? await backend.write(
-            key,
-            text,
-            found?.version,
-            Math.max(1, Math.ceil(next.expiresAt - now)),
-          )
-        : !found || (await backend.remove(key, found.version));
-      if (!hasActed) {
-        if (tries === MAX_TRIES) throw gaveUp(textIn(found) !== textIn(first));
-        found = await backend.read(key);
-        // A driver that lost the reply repeats the call, and is then refused by its own success.
-        if (textIn(found) !== text) continue;
-      }
-      ownLeases.note(key, next, now);
-      return answer;
-    }
+  claim(key: string, claim: Claim): Promise<ClaimResult> {
+    return this.change(key, (slot, now) => claimSlot(slot, claim, now, ENCODING));
   }
 
-  function remove(key: string): Promise<boolean> {
+  renew(key: string, claim: Claim): Promise<boolean> {
+    return this.change(key, (slot, now) => renewSlot(slot, claim, now));
+  }
+
+  complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
+    const text = record.toString(ENCODING);
+    return this.change(key, (slot, now) => completeSlot(slot, claim, text, now));
+  }
+
+  release(key: string, claim: Claim): Promise<void> {
+    return this.change(key, (slot) => releaseSlot(slot, claim));
+  }
+
+  get(key: string): Promise<StoreEntry | undefined> {
+    return this.change(key, (slot, now) => ({ answer: slot && entryOf(slot, now, ENCODING) }));
+  }
+
+  delete(key: string): Promise<boolean> {
     let target: Slot | undefined;
-    return change(key, (found, now) => {
+    return this.changeText(key, (text, now) => {
       let slot: Slot | undefined;
       try {
-        slot = slotIn(key, found, now);
+        slot = this.liveSlot(key, text, now);
       } catch {
         // It must also remove what cannot be read.
         return { answer: true, next: null };
       }
-      // A new attempt has found the key free, so the removal did act. That attempt must keep its claim.
+      // On a retry: a new attempt has found the key free, so the first try did remove it.
       if (target && slot?.token !== target.token && !slot?.takeover) return { answer: true };
       target = slot;
       return { answer: slot !== undefined, next: null };
     });
   }
 
-  function deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
+  deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
     let target: Slot | undefined;
-    return change(key, (found, now) => {
-      const slot = slotIn(key, found, now);
-      // A new attempt keeps its key. Unless that may be a takeover which has since completed, it
-      // found the key free, so the removal did act.
+    return this.change(key, (slot, now) => {
+      // On a retry: a new attempt keeps its key. It found the key free, so the first try did remove
+      // it, unless that attempt may be a takeover which has since completed.
       if (target && slot && slot.token !== target.token && !slot.takeover) {
         return { answer: slot.record === undefined || state === 'completed' };
       }
@@ -112,46 +129,82 @@ export function storeOver<Version>(
     });
   }
 
-  async function look<T>(key: string, see: (slot: Slot, now: number) => T): Promise<T | undefined> {
-    const found = await backend.read(key);
-    const now = clock();
-    const slot = slotIn(key, found, now);
-    return slot && see(slot, now);
+  timeLeft(key: string): Promise<number | undefined> {
+    return this.change(key, (slot, now) => ({ answer: slot && timeLeftOf(slot, now) }));
   }
 
-  function listed({ key, value }: ListedValue, now: number): StoredKey[] {
+  async *list(prefix: string): AsyncIterable<readonly StoredKey[]> {
+    for await (const rows of this.backend.list?.(prefix) ?? []) {
+      yield rows
+        .filter(({ key }) => key.startsWith(prefix))
+        .flatMap((row) => this.describeRow(row));
+    }
+  }
+
+  private change<T>(
+    key: string,
+    decide: (slot: Slot | undefined, now: number) => Change<T>,
+  ): Promise<T> {
+    return this.changeText(key, (text, now) => decide(this.liveSlot(key, text, now), now));
+  }
+
+  private async changeText<T>(
+    key: string,
+    decide: (text: string | undefined, now: number) => Change<T>,
+  ): Promise<T> {
+    const first = await this.read(key);
+    for (let found = first, tries = 1; ; tries++) {
+      const now = this.clock.now();
+      const { answer, next } = decide(found.text, now);
+      if (next === undefined) return answer;
+
+      if (!(await this.write(key, next, found.version, now))) {
+        if (tries === MAX_TRIES) throw tooManyTries(found.text !== first.text);
+        found = await this.read(key);
+        // A driver that lost the reply repeats the write, and is then refused by its own success.
+        if (found.text !== (next ? slotToText(next) : undefined)) continue;
+      }
+      this.ownLeases.note(key, next, now);
+      return answer;
+    }
+  }
+
+  private async read(key: string): Promise<{ text?: string; version?: unknown }> {
+    const found = await this.backend.read(key);
+    return found ? { text: String(found.value), version: found.version } : {};
+  }
+
+  /** Without a slot, it removes the key. False if the key no longer has that version. */
+  private async write(
+    key: string,
+    slot: Slot | null,
+    version: unknown,
+    now: number,
+  ): Promise<boolean> {
+    if (!slot) return version === undefined || this.backend.remove(key, version);
+    const ttl = Math.max(1, Math.ceil(slot.expiresAt - now));
+    return this.backend.write(key, slotToText(slot), version, ttl);
+  }
+
+  /** Undefined if the key is absent or has expired. It throws on a foreign value. */
+  private liveSlot(key: string, text: string | undefined, now: number): Slot | undefined {
+    return text === undefined ? undefined : this.ownLeases.current(key, slotFromText(text), now);
+  }
+
+  private describeRow({ key, value }: ListedValue): StoredKey[] {
+    const now = this.clock.now();
     try {
-      const slot = ownLeases.current(key, slotFromText(value), now);
+      const slot = this.liveSlot(key, value, now);
       return slot ? [storedKeyOf(key, slot, now)] : [];
     } catch {
       // A foreign value is not one of the store's keys.
       return [];
     }
   }
-
-  return {
-    ...changesThrough((key, decide) =>
-      change(key, (found, now) => decide(slotIn(key, found, now), now)),
-    ),
-    get: (key) => look(key, (slot, now) => entryOf(slot, now, ENCODING)),
-    delete: remove,
-    deleteIf,
-    timeLeft: (key) => look(key, timeLeftOf),
-    async *list(prefix) {
-      for await (const rows of backend.list?.(prefix) ?? []) {
-        const now = clock();
-        yield rows.filter(({ key }) => key.startsWith(prefix)).flatMap((row) => listed(row, now));
-      }
-    },
-  };
-}
-
-function textIn(found: VersionedValue | undefined | null): string | null {
-  return found ? String(found.value) : null;
 }
 
 /** Contention is not an outage: under `onStoreError: 'proceed'` an outage would run the duplicate. */
-function gaveUp(hasChanged: boolean): Error {
+function tooManyTries(hasChanged: boolean): Error {
   if (hasChanged) return refuse.inUse(RETRY_AFTER);
   return new Error(
     'The store keeps refusing a write to a key that does not change. Either its reads are stale, ' +

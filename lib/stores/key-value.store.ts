@@ -1,12 +1,11 @@
 import { types } from 'node:util';
+import { Mutex } from 'async-mutex';
 import { IdempotencyConfigError } from '../options/config.error.js';
-import { isRefusal } from '../errors.js';
 import type { IdempotencyStore, StoreWarning } from '../engine/store.js';
-import { KeyTurns, type InTurn } from './key-turns.js';
-import { LateWrites } from './late-writes.js';
-import { OwnLeases } from './own-leases.js';
-import { deleteSlotIf, entryOf, timeLeftOf, type Slot } from './slot.js';
-import { changesThrough, ENCODING, slotFromText, slotToText, type Decide } from './slot-text.js';
+import { settlesWithin, withTimeout } from '../time.js';
+import type { CompareAndSetBackend, VersionedValue } from './compare-and-set.backend.js';
+import { bindMethods, CompareAndSetStore } from './compare-and-set.store.js';
+import { slotFromText } from './slot.js';
 
 /** A plain cache. A failure must reject: one that looks like a miss would run the work again. */
 export interface KeyValueCache {
@@ -26,6 +25,14 @@ interface KeyvFields {
 }
 
 /**
+ * For each call to the cache, so that one which hangs does not block its key. The manual requires a
+ * write to land within this time or never, so no write can land after its lock has been given up.
+ */
+const CALL_TIMEOUT = 5000;
+/** Nobody waits for such a call any more, and sending it would hold up those behind it. */
+const QUEUE_TIMEOUT = 2 * CALL_TIMEOUT;
+
+/**
  * Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one.
  * It cannot list keys.
  *
@@ -34,105 +41,116 @@ interface KeyvFields {
  */
 export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
   checkCache(cache);
-  const turns = new KeyTurns();
-  const lateWrites = new LateWrites();
-  const ownLeases = new OwnLeases();
-  const ask = rejectingHiddenFailures(cache);
+  return {
+    info: { type: 'keyValueStore', shared: true, atomic: cache.lock !== undefined },
+    ...bindMethods(new CompareAndSetStore(new CacheBackend(cache))),
+    check: () => Promise.resolve(keyvWarnings(cache)),
+  };
+}
 
-  async function read(key: string): Promise<Slot | undefined> {
-    const stored = await ask(() => cache.get(key));
-    const slot = stored === undefined || stored === null ? undefined : slotFromText(stored);
-    return ownLeases.current(key, slot, Date.now()) && slot;
+/** Makes a cache's writes conditional: it locks the key, and compares the value with the one that was read. */
+class CacheBackend implements CompareAndSetBackend<string> {
+  /** For each key that this process is using. */
+  private readonly mutexes = new Map<string, Mutex>();
+  private lastErrorEvent?: { cause: unknown };
+
+  constructor(private readonly cache: KeyValueCache) {
+    (cache as KeyvFields).store?.on?.('error', (cause) => (this.lastErrorEvent = { cause }));
   }
 
-  /** Without a slot, it removes the key. */
-  async function write(key: string, slot: Slot | undefined): Promise<void> {
-    if (!slot) return void (await ask(() => cache.delete(key)));
-    const ttl = Math.max(1, slot.expiresAt - Date.now());
-    const isSet = await ask(() => cache.set(key, slotToText(slot), ttl));
-    if (isSet === false) throw new Error('The cache did not store the value.');
+  /** It queues too, so that a renewal does not find its key missing just before `restore`. */
+  async read(key: string): Promise<VersionedValue<string> | undefined> {
+    const value = await this.enqueue(key, () => this.get(key));
+    return value === undefined ? undefined : { value, version: value };
   }
 
-  function writeInTurn(key: string, slot: Slot | undefined, inTurn: InTurn): Promise<void> {
-    const undoOnceLanded = (answer: Promise<void>): void => {
-      const stopWatching = lateWrites.watch(key, slot);
-      const repair = (): Promise<void> => change(key, () => ({ answer: undefined }));
-      answer.then(repair).then(stopWatching, () => undefined);
-    };
-    return inTurn(() => write(key, slot), undoOnceLanded);
-  }
-
-  /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
-  async function restore(key: string, slot: Slot | undefined, inTurn: InTurn): Promise<void> {
-    if (slot && !(await inTurn(() => read(key)))) await writeInTurn(key, slot, inTurn);
-  }
-
-  async function apply<T>(key: string, decide: Decide<T>, inTurn: InTurn): Promise<T> {
-    const stored = await inTurn(() => read(key));
-    const slot = lateWrites.undo(key, stored);
-    const now = Date.now();
-    const { answer, next } = decide(ownLeases.current(key, slot, now), now);
-    const left = next === undefined ? slot : (next ?? undefined);
-    try {
-      if (next === null || left !== stored) await writeInTurn(key, left, inTurn);
-    } catch (error) {
-      if (left) await restore(key, slot, inTurn).catch(() => undefined);
-      throw error;
-    }
-    lateWrites.note(key, stored, left);
-    if (next !== undefined) ownLeases.note(key, next, now);
-    return answer;
-  }
-
-  /** This process's own calls take turns, lock or no lock. */
-  function change<T>(key: string, decide: Decide<T>): Promise<T> {
-    return turns.take(key, (inTurn) => {
-      const action = (): Promise<T> => apply(key, decide, inTurn);
-      return cache.lock ? cache.lock(key, action) : action();
+  write(key: string, value: string, old: string | undefined, ttl: number): Promise<boolean> {
+    return this.ifUnchanged(key, old, async () => {
+      try {
+        await this.set(key, value, ttl);
+      } catch (error) {
+        if (old !== undefined) await this.restore(key, old).catch(() => undefined);
+        throw error;
+      }
     });
   }
 
-  async function look<T>(key: string, see: (slot: Slot, now: number) => T): Promise<T | undefined> {
-    const slot = ownLeases.current(key, lateWrites.undo(key, await read(key)), Date.now());
-    return slot && see(slot, Date.now());
+  remove(key: string, old: string): Promise<boolean> {
+    return this.ifUnchanged(key, old, () => this.ask(() => this.cache.delete(key)));
   }
 
-  return {
-    info: { type: 'keyValueStore', shared: true, atomic: cache.lock !== undefined },
-    ...changesThrough(change),
-    get: (key) => look(key, (slot, now) => entryOf(slot, now, ENCODING)),
-    // It must also remove what cannot be read.
-    delete: (key) =>
-      change(key, (slot) => ({ answer: slot !== undefined, next: null })).catch(
-        async (error: unknown) => {
-          if (!isRefusal(error)) throw error;
-          await write(key, undefined);
-          return true;
-        },
-      ),
-    deleteIf: (key, state, token) =>
-      change(key, (slot, now) => deleteSlotIf(slot, state, token, now)),
-    timeLeft: (key) => look(key, timeLeftOf),
-    check: () => Promise.resolve(warningsOf(cache)),
-  };
+  private ifUnchanged(
+    key: string,
+    old: string | undefined,
+    change: () => Promise<unknown>,
+  ): Promise<boolean> {
+    const compareAndChange = async (): Promise<boolean> => {
+      if ((await this.get(key)) !== old) return false;
+      await change();
+      return true;
+    };
+    return this.enqueue(key, () => this.withLock(key, compareAndChange));
+  }
+
+  /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
+  private async restore(key: string, old: string): Promise<void> {
+    if ((await this.get(key)) !== undefined) return;
+    await this.set(key, old, Math.max(1, slotFromText(old).expiresAt - Date.now()));
+  }
+
+  /** Runs this process's actions on a key one at a time, whether or not the cache has a lock. */
+  private async enqueue<T>(key: string, action: () => Promise<T>): Promise<T> {
+    const mutex = this.mutexes.get(key) ?? new Mutex();
+    this.mutexes.set(key, mutex);
+    const queuedAt = performance.now();
+    const release = await mutex.acquire();
+    try {
+      if (performance.now() - queuedAt < QUEUE_TIMEOUT) return await action();
+      throw new Error(`The call waited ${QUEUE_TIMEOUT} ms for its key, and was not sent.`);
+    } finally {
+      release();
+      if (!mutex.isLocked()) this.mutexes.delete(key);
+    }
+  }
+
+  /** Gives up on a lock that does not come in time. An action that has started runs to its end. */
+  private async withLock<T>(key: string, action: () => Promise<T>): Promise<T> {
+    if (!this.cache.lock) return action();
+    let outcome: Promise<T> | undefined;
+    const locked = Promise.resolve(this.cache.lock(key, () => (outcome ??= action())));
+    if (await settlesWithin(locked, CALL_TIMEOUT)) return locked;
+    // If the lock comes after all, it finds this outcome, and the action never starts.
+    return (outcome ??= Promise.reject(timedOut()));
+  }
+
+  private async get(key: string): Promise<string | undefined> {
+    const stored = await this.ask(() => this.cache.get(key));
+    return (stored as string | Buffer | null | undefined)?.toString();
+  }
+
+  private async set(key: string, value: string, ttl: number): Promise<void> {
+    const isSet = await this.ask(() => this.cache.set(key, value, ttl));
+    if (isSet === false) throw new Error('The cache did not store the value.');
+  }
+
+  /**
+   * A Keyv adapter may report a failed call only by an `error` event, and resolve as for a miss.
+   * The event names no call, so every call that was under way fails.
+   */
+  private async ask(call: () => unknown): Promise<unknown> {
+    const before = this.lastErrorEvent;
+    const result = await withTimeout(Promise.resolve(call()), CALL_TIMEOUT, timedOut);
+    const event = this.lastErrorEvent;
+    if (event === before) return result;
+    throw new Error(`The cache reported an error: ${String(event?.cause)}`, event);
+  }
 }
 
-/**
- * A Keyv adapter may report a failed call only by an `error` event, and resolve as for a miss.
- * The event names no call, so every call that was under way fails.
- */
-function rejectingHiddenFailures(cache: KeyValueCache): (call: () => unknown) => Promise<unknown> {
-  let latest: { cause: unknown } | undefined;
-  (cache as KeyvFields).store?.on?.('error', (cause) => (latest = { cause }));
-  return async (call) => {
-    const before = latest;
-    const result = await call();
-    if (latest === before) return result;
-    throw new Error(`The cache reported an error: ${String(latest?.cause)}`, latest);
-  };
+function timedOut(): Error {
+  return new Error(`The cache did not answer within ${CALL_TIMEOUT} ms.`);
 }
 
-function warningsOf(cache: KeyValueCache): StoreWarning[] {
+function keyvWarnings(cache: KeyValueCache): StoreWarning[] {
   const { throwOnErrors, store } = cache as KeyvFields;
   if (throwOnErrors !== false || types.isMap(store)) return [];
   const message =

@@ -1,3 +1,4 @@
+import { refuse } from '../errors.js';
 import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../engine/store.js';
 
 /**
@@ -104,4 +105,31 @@ function acquire(claim: Claim, takeover: boolean, now: number): Change<ClaimResu
 
 function running({ token, fingerprint, lease, ttl }: Claim, takeover: boolean, now: number): Slot {
   return { token, fingerprint, takeover, leaseEnd: now + lease, expiresAt: now + lease + ttl };
+}
+
+/** Of the JSON text in which compare-and-set stores keep a slot. */
+const TEXT_VERSION = 1;
+
+export function slotToText(slot: Slot): string {
+  return JSON.stringify({ version: TEXT_VERSION, ...slot });
+}
+
+/** Refuses anything but a whole slot: taken for a miss, it would run the work again. */
+export function slotFromText(text: string): Slot {
+  try {
+    const slot = JSON.parse(text) as Record<string, unknown>;
+    if (slot.version === TEXT_VERSION && isSlot(slot)) return slot;
+  } catch {
+    // Refused below.
+  }
+  throw refuse.unreadable('the store holds something else under it');
+}
+
+function isSlot(fields: Partial<Record<keyof Slot, unknown>>): fields is Slot {
+  const { token, fingerprint, takeover, leaseEnd, expiresAt, record = '' } = fields;
+  return (
+    [token, fingerprint, record].every((text) => typeof text === 'string') &&
+    [leaseEnd, expiresAt].every((time) => typeof time === 'number') &&
+    typeof takeover === 'boolean'
+  );
 }

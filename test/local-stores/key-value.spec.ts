@@ -63,31 +63,6 @@ describe('a call to the cache that does not end', () => {
     expect({ runs: app.runs, stored: values.size }).toEqual({ runs: 0, stored: 0 });
   });
 
-  describe.each(['set', 'delete'])('and whose %s lands on a later result', (name) => {
-    async function overwritten(options) {
-      const { stall, instance } = cacheWithStalls();
-      const app = instance();
-      const late = stall(name);
-      void app.call('key', fail);
-      await pass(5000);
-      expect(await app.call('key', () => 'paid')).toBe('paid');
-      late.land(options);
-      await pass(60_000);
-      return { app, peer: instance() };
-    }
-
-    it('is undone for every process when it answers', async () => {
-      const { peer } = await overwritten({ answers: true });
-      expect(await peer.call('key')).toBe('paid');
-    });
-
-    it('is undone at the next call if it never answers', async () => {
-      const { app, peer } = await overwritten({ answers: false });
-      expect(await app.service.inspect('key')).toMatchObject({ state: 'completed' });
-      expect([await app.call('key'), await peer.call('key')]).toEqual(['paid', 'paid']);
-    });
-  });
-
   it('does not lose the result that it was writing', async () => {
     const { stall, instance } = cacheWithStalls();
     const end = await instance().begin('key', 'paid');

@@ -1,19 +1,15 @@
-import { check, Rule } from '../../options/check.js';
-import type {
-  Claim,
-  ClaimResult,
-  IdempotencyStore,
-  KeyState,
-  StoredKey,
-  StoreEntry,
-  StoreInfo,
-  StoreWarning,
-} from '../../engine/store.js';
-import { storeOver, type FullStore } from '../compare-and-set.store.js';
-import { checkClient, type DynamoDbClient } from './client.js';
-import { Items } from './items.js';
-import type { SdkClient } from './sdk.js';
-import { Table } from './table.js';
+import type { DynamoDBClient } from '@aws-sdk/client-dynamodb';
+import { checkFields, is, type Rules } from '../../options/check.js';
+import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
+import type { StoreInfo, StoreWarning } from '../../engine/store.js';
+import { CompareAndSetStore } from '../compare-and-set.store.js';
+import { DynamoDbItems } from './items.js';
+import { DynamoDbTable } from './table.js';
+
+/** What the store uses of the AWS SDK v3's `DynamoDBClient` or `DynamoDBDocumentClient`. */
+export interface DynamoDbClient {
+  send(command: object): Promise<unknown>;
+}
 
 /** Options of `DynamoDbStore`. */
 export interface DynamoDbStoreOptions {
@@ -24,80 +20,45 @@ export interface DynamoDbStoreOptions {
   table?: string;
 }
 
-class Schema {
-  @Rule(
-    (value) =>
-      !(typeof value === 'string' && /^(arn:[\w:-]+:table\/)?[\w.-]{3,255}$/.test(value)) &&
-      "Write a table's ARN, or a name of 3 to 255 letters, digits, dots, hyphens and underscores.",
-  )
-  table: unknown;
-}
+const RULES: Rules<DynamoDbStoreOptions> = {
+  table: is.matching(
+    /^(arn:[\w:-]+:table\/)?[\w.-]{3,255}$/,
+    "Write a table's ARN, or a name of 3 to 255 letters, digits, dots, hyphens and underscores.",
+  ),
+};
 
 /**
- * Keeps keys in a DynamoDB table, through the AWS SDK v3.
+ * Keeps keys in a DynamoDB table, through the AWS SDK v3. A listing scans the whole table, whatever
+ * its prefix, and needs `dynamodb:Scan`.
  *
  * @example
  * const store = new DynamoDbStore(new DynamoDBClient(), { table: 'orders-idempotency' });
  * await store.migrate();
  */
-export class DynamoDbStore implements IdempotencyStore {
+export class DynamoDbStore extends CompareAndSetStore {
   readonly info: StoreInfo;
   /** An item holds 409,600 bytes. In base64 this is 400,000, which leaves room for the key and the rest. */
   readonly maxRecordSize: number = 300_000;
-  private readonly table: Table;
-  private readonly items: Items;
-  private readonly store: FullStore;
+  private readonly table: DynamoDbTable;
+  private readonly items: DynamoDbItems;
 
   constructor(client: DynamoDbClient, options: DynamoDbStoreOptions = {}) {
     checkClient(client);
-    check(Schema, options, { parent: 'DynamoDbStore' });
-    const { table = 'idempotency_records' } = options;
-    this.table = new Table(client as SdkClient, table);
-    this.items = new Items(client as SdkClient, this.table);
-    this.store = storeOver(this.items, this.items.clock.now);
-    this.info = { type: 'DynamoDbStore', shared: true, atomic: true, prefix: table };
+    checkFields(RULES, options, { parent: 'DynamoDbStore' });
+    const table = new DynamoDbTable(
+      client as DynamoDBClient,
+      options.table ?? 'idempotency_records',
+    );
+    const items = new DynamoDbItems(client as DynamoDBClient, table);
+    super(items, items.clock);
+    this.table = table;
+    this.items = items;
+    this.info = { type: 'DynamoDbStore', shared: true, atomic: true, prefix: table.name };
   }
 
   /** Creates the table if it is missing, waits for it, and turns on its Time to Live. Many instances may run it at once. */
   migrate(): Promise<void> {
     return this.table.migrate();
-  }
-
-  claim(key: string, claim: Claim): Promise<ClaimResult> {
-    return this.store.claim(key, claim);
-  }
-
-  renew(key: string, claim: Claim): Promise<boolean> {
-    return this.store.renew(key, claim);
-  }
-
-  complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return this.store.complete(key, claim, record);
-  }
-
-  release(key: string, claim: Claim): Promise<void> {
-    return this.store.release(key, claim);
-  }
-
-  get(key: string): Promise<StoreEntry | undefined> {
-    return this.store.get(key);
-  }
-
-  delete(key: string): Promise<boolean> {
-    return this.store.delete(key);
-  }
-
-  deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
-    return this.store.deleteIf(key, state, token);
-  }
-
-  timeLeft(key: string): Promise<number | undefined> {
-    return this.store.timeLeft(key);
-  }
-
-  /** Scans the whole table, whatever the prefix. The role needs `dynamodb:Scan`. */
-  list(prefix: string): AsyncIterable<readonly StoredKey[]> {
-    return this.store.list(prefix);
   }
 
   /** Warns of a missing, foreign or global table, of missing rights, and of a Time to Live that is off. */
@@ -109,4 +70,15 @@ export class DynamoDbStore implements IdempotencyStore {
     const warnings = [...ofItems.map((message) => ({ message })), ...ofTable];
     return [...new Map(warnings.map((warning) => [warning.message, warning])).values()];
   }
+}
+
+function checkClient(client: unknown): void {
+  const { send, config } = Object(client) as { send?: unknown; config?: { serviceId?: string } };
+  // Early releases of the SDK spell it in lower case.
+  if (typeof send === 'function' && /^dynamodb$/i.test(config?.serviceId ?? 'DynamoDB')) return;
+  throw new IdempotencyConfigError('INVALID_OPTION', {
+    option: 'DynamoDbStore.client',
+    value: typeof client === 'string' ? HIDDEN : client,
+    fix: 'Pass a client of the AWS SDK v3 first, as in new DynamoDbStore(new DynamoDBClient()).',
+  });
 }

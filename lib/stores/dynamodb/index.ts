@@ -1,2 +1,1 @@
-export type { DynamoDbClient } from './client.js';
-export { DynamoDbStore, type DynamoDbStoreOptions } from './dynamodb.store.js';
+export { DynamoDbStore, type DynamoDbClient, type DynamoDbStoreOptions } from './dynamodb.store.js';

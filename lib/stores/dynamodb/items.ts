@@ -1,3 +1,12 @@
+import {
+  DeleteItemCommand,
+  GetItemCommand,
+  PutItemCommand,
+  ScanCommand,
+  type AttributeValue,
+  type DynamoDBClient,
+  type ScanCommandInput,
+} from '@aws-sdk/client-dynamodb';
 import { misuse } from '../../errors.js';
 import { newToken } from '../../engine/store.js';
 import type {
@@ -5,15 +14,10 @@ import type {
   ListedValue,
   VersionedValue,
 } from '../compare-and-set.backend.js';
-import { isNamed } from './client.js';
-import { loadSdk, type SdkClient } from './sdk.js';
-import { ServerClock } from './server-clock.js';
-import { EXPIRY, KEY, type Table } from './table.js';
+import { EXPIRY, isNamed, KEY, type DynamoDbTable } from './table.js';
 
 /** The `version` attribute as it was read. Null for a foreign item that has none. */
-type Version = import('@aws-sdk/client-dynamodb').AttributeValue | null;
-
-type ScanInput = import('@aws-sdk/client-dynamodb').ScanCommandInput;
+type Version = AttributeValue | null;
 
 /** DynamoDB also ends a page at 1 MB. */
 const ITEMS_PER_PAGE = 500;
@@ -21,20 +25,19 @@ const ITEMS_PER_PAGE = 500;
 interface Condition {
   ConditionExpression: string;
   ExpressionAttributeNames: Record<string, string>;
-  ExpressionAttributeValues?: Record<string, NonNullable<Version>>;
+  ExpressionAttributeValues?: Record<string, AttributeValue>;
 }
 
 /** Reads and conditional writes of the table's items. */
-export class Items implements CompareAndSetBackend<Version> {
+export class DynamoDbItems implements CompareAndSetBackend<Version> {
   readonly clock = new ServerClock();
 
   constructor(
-    private readonly client: SdkClient,
-    private readonly table: Table,
+    private readonly client: DynamoDBClient,
+    private readonly table: DynamoDbTable,
   ) {}
 
   async read(key: string): Promise<VersionedValue<Version> | undefined> {
-    const { GetItemCommand } = await loadSdk();
     const command = new GetItemCommand({ ...this.address(key), ConsistentRead: true });
     command.middlewareStack.add(this.observeDate, { step: 'deserialize' });
     const { Item } = await this.client.send(command).catch(this.table.explain);
@@ -42,13 +45,7 @@ export class Items implements CompareAndSetBackend<Version> {
     return Item && { value: Item.value?.S ?? '', version: Item.version ?? null };
   }
 
-  async write(
-    key: string,
-    value: string,
-    version: Version | undefined,
-    ttl: number,
-  ): Promise<boolean> {
-    const { PutItemCommand } = await loadSdk();
+  write(key: string, value: string, version: Version | undefined, ttl: number): Promise<boolean> {
     const Item = {
       [KEY]: { S: key },
       value: { S: value },
@@ -57,13 +54,12 @@ export class Items implements CompareAndSetBackend<Version> {
       [EXPIRY]: { N: String(Math.ceil((this.clock.now() + ttl) / 1000)) },
     };
     const command = new PutItemCommand({ TableName: this.table.name, Item, ...onlyIf(version) });
-    return this.acted(this.client.send(command));
+    return this.conditionHeld(this.client.send(command));
   }
 
-  async remove(key: string, version: Version): Promise<boolean> {
-    const { DeleteItemCommand } = await loadSdk();
+  remove(key: string, version: Version): Promise<boolean> {
     const command = new DeleteItemCommand({ ...this.address(key), ...onlyIf(version) });
-    return this.acted(this.client.send(command));
+    return this.conditionHeld(this.client.send(command));
   }
 
   /**
@@ -71,8 +67,7 @@ export class Items implements CompareAndSetBackend<Version> {
    * records off the wire, at twice the price: DynamoDB charges for whole items, whatever it sends.
    */
   async *list(prefix: string): AsyncGenerator<ListedValue[]> {
-    const { ScanCommand } = await loadSdk();
-    let start: ScanInput['ExclusiveStartKey'];
+    let start: ScanCommandInput['ExclusiveStartKey'];
     do {
       const command = new ScanCommand({
         TableName: this.table.name,
@@ -131,7 +126,7 @@ export class Items implements CompareAndSetBackend<Version> {
     return { TableName: this.table.name, Key: { [KEY]: { S: key } } };
   }
 
-  private acted(call: Promise<unknown>): Promise<boolean> {
+  private conditionHeld(call: Promise<unknown>): Promise<boolean> {
     return call.then(
       () => true,
       (error: unknown) =>
@@ -140,7 +135,7 @@ export class Items implements CompareAndSetBackend<Version> {
   }
 }
 
-function startingWith(prefix: string): Partial<ScanInput> {
+function startingWith(prefix: string): Partial<ScanCommandInput> {
   if (prefix === '') return {};
   return {
     FilterExpression: 'begins_with(#key, :prefix)',
@@ -161,4 +156,29 @@ function onlyIf(version: Version | undefined): Condition {
     ConditionExpression: 'attribute_not_exists(#name)',
     ExpressionAttributeNames: { '#name': version === null ? 'version' : KEY },
   };
+}
+
+/** A Date header counts whole seconds. */
+const RESOLUTION = 1000;
+/** How far a header may be off before this clock is blamed. Servers cache the header. */
+const SLACK = 1000;
+
+/**
+ * DynamoDB's conditions cannot read its clock, but its replies are dated. This is the local clock,
+ * which is finer, moved to DynamoDB's time whenever a reply shows it to be wrong.
+ */
+class ServerClock {
+  private offset = 0;
+
+  now(): number {
+    return Date.now() + this.offset;
+  }
+
+  /** `date` is the header of a reply that has just come, `elapsed` milliseconds after its request. */
+  observe(date: string | undefined, elapsed: number): void {
+    const ahead = this.now() - Date.parse(date ?? '');
+    if (ahead < -SLACK || ahead > RESOLUTION + elapsed + SLACK) {
+      this.offset += RESOLUTION / 2 - ahead;
+    }
+  }
 }

@@ -1,10 +1,14 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import {
+  CreateTableCommand,
+  DescribeTableCommand,
+  DescribeTimeToLiveCommand,
+  UpdateTimeToLiveCommand,
+  type DynamoDBClient,
+  type TableDescription,
+} from '@aws-sdk/client-dynamodb';
 import { backoffDelays } from '../../time.js';
 import type { StoreWarning } from '../../engine/store.js';
-import { ignoring, isNamed } from './client.js';
-import { loadSdk, type SdkClient } from './sdk.js';
-
-type Description = import('@aws-sdk/client-dynamodb').TableDescription;
 
 /** No other library's table is likely to have a key of this name, which is how ours is recognised. */
 export const KEY = 'idempotency_key';
@@ -21,11 +25,11 @@ const UNTIL_ACTIVE = {
 const UNTIL_TTL_SHOWS = { retries: 5, interval: 100, multiplier: 2 };
 
 /** Creates the table, and says what is wrong with it. */
-export class Table {
+export class DynamoDbTable {
   private readonly title: string;
 
   constructor(
-    private readonly client: SdkClient,
+    private readonly client: DynamoDBClient,
     readonly name: string,
   ) {
     this.title = `DynamoDB table ${JSON.stringify(name)}`;
@@ -34,17 +38,17 @@ export class Table {
   async migrate(): Promise<void> {
     const found = await this.describe();
     if (!found) await this.create();
-    if (!isOurs(await this.whenActive(found))) throw new Error(this.isForeign());
+    if (!isOurs(await this.waitUntilActive(found))) throw new Error(this.foreignMessage());
 
     const attribute = (await this.ttlAttribute()) ?? (await this.turnOnTtl());
-    if (attribute !== EXPIRY) throw new Error(this.hasOtherTtl(attribute));
+    if (attribute !== EXPIRY) throw new Error(this.otherTtlMessage(attribute));
   }
 
   /** Rejects if the role may not describe the table, which it does not need in order to use it. */
   async warnings(): Promise<StoreWarning[]> {
     const found = await this.describe();
-    if (!found) return [{ message: this.isMissing() }];
-    if (!isOurs(found)) return [{ message: this.isForeign() }];
+    if (!found) return [{ message: this.missingMessage() }];
+    if (!isOurs(found)) return [{ message: this.foreignMessage() }];
 
     const warnings: StoreWarning[] = [];
     if (found.Replicas?.length && found.MultiRegionConsistency !== 'STRONG') {
@@ -59,7 +63,7 @@ export class Table {
         `Time to Live is off for the ${this.title}, so expired records are never removed. ` +
         `Call await store.migrate(), or turn it on for the attribute "${EXPIRY}".`;
       warnings.push({ message });
-    } else if (attribute !== EXPIRY) warnings.push({ message: this.hasOtherTtl(attribute) });
+    } else if (attribute !== EXPIRY) warnings.push({ message: this.otherTtlMessage(attribute) });
     return warnings;
   }
 
@@ -68,23 +72,21 @@ export class Table {
     if (isNamed(error, 'AccessDeniedException')) {
       return [`This role may not use the ${this.title}. Allow it dynamodb:${action}.`];
     }
-    if (isNamed(error, 'ValidationException')) return [this.isForeign()];
-    return isNamed((error as Error).cause, NOT_FOUND) ? [this.isMissing()] : [];
+    if (isNamed(error, 'ValidationException')) return [this.foreignMessage()];
+    return isNamed((error as Error).cause, NOT_FOUND) ? [this.missingMessage()] : [];
   }
 
   /** For `catch`. The SDK's own message for a missing table names no table. */
   readonly explain = (error: unknown): never => {
-    throw isNamed(error, NOT_FOUND) ? new Error(this.isMissing(), { cause: error }) : error;
+    throw isNamed(error, NOT_FOUND) ? new Error(this.missingMessage(), { cause: error }) : error;
   };
 
-  private async describe(): Promise<Description | undefined> {
-    const { DescribeTableCommand } = await loadSdk();
+  private async describe(): Promise<TableDescription | undefined> {
     const command = new DescribeTableCommand({ TableName: this.name });
     return (await this.client.send(command).catch(ignoring(NOT_FOUND)))?.Table;
   }
 
   private async create(): Promise<void> {
-    const { CreateTableCommand } = await loadSdk();
     const command = new CreateTableCommand({
       TableName: this.name,
       KeySchema: [{ AttributeName: KEY, KeyType: 'HASH' }],
@@ -95,8 +97,8 @@ export class Table {
     await this.client.send(command).catch(ignoring('ResourceInUseException'));
   }
 
-  /** A table that has just been created may be described as missing for a while. */
-  private async whenActive(found: Description | undefined): Promise<Description> {
+  /** A new table may be described as missing for a while. SDK 3.0 has no `waitUntilTableExists`. */
+  private async waitUntilActive(found: TableDescription | undefined): Promise<TableDescription> {
     for (const pause of backoffDelays(UNTIL_ACTIVE)) {
       if (found?.TableStatus === 'ACTIVE' || found?.TableStatus === 'UPDATING') return found;
       await sleep(pause);
@@ -109,7 +111,6 @@ export class Table {
 
   /** Undefined while Time to Live is off. */
   private async ttlAttribute(): Promise<string | undefined> {
-    const { DescribeTimeToLiveCommand } = await loadSdk();
     const command = new DescribeTimeToLiveCommand({ TableName: this.name });
     const { TimeToLiveDescription: ttl } = await this.client.send(command);
     const isOn = ttl?.TimeToLiveStatus === 'ENABLED' || ttl?.TimeToLiveStatus === 'ENABLING';
@@ -118,7 +119,6 @@ export class Table {
 
   /** Resolves to the attribute that it is now on for. */
   private async turnOnTtl(): Promise<string> {
-    const { UpdateTimeToLiveCommand } = await loadSdk();
     const command = new UpdateTimeToLiveCommand({
       TableName: this.name,
       TimeToLiveSpecification: { Enabled: true, AttributeName: EXPIRY },
@@ -139,18 +139,18 @@ export class Table {
     }
   }
 
-  private isMissing(): string {
+  private missingMessage(): string {
     return `The ${this.title} does not exist, or is not ready. Call await store.migrate() at start-up.`;
   }
 
-  private isForeign(): string {
+  private foreignMessage(): string {
     return (
       `The ${this.title} belongs to something else: its key is not the string "${KEY}" alone. ` +
       'Give DynamoDbStore another name in its table option.'
     );
   }
 
-  private hasOtherTtl(attribute: string): string {
+  private otherTtlMessage(attribute: string): string {
     return (
       `The ${this.title} has Time to Live on the attribute ${JSON.stringify(attribute)}, so expired ` +
       `records are never removed. Move it to "${EXPIRY}".`
@@ -158,10 +158,22 @@ export class Table {
   }
 }
 
-function isOurs({ KeySchema = [], AttributeDefinitions = [] }: Description): boolean {
+function isOurs({ KeySchema = [], AttributeDefinitions = [] }: TableDescription): boolean {
   return (
     KeySchema.length === 1 &&
     KeySchema[0]?.AttributeName === KEY &&
     AttributeDefinitions.find(({ AttributeName }) => AttributeName === KEY)?.AttributeType === 'S'
   );
+}
+
+/** By name, since an app may hold several copies of the SDK's classes. */
+export function isNamed(error: unknown, name: string): boolean {
+  return (error as Error | undefined)?.name === name;
+}
+
+/** For `catch`: gives undefined for the error of that name, and throws any other. */
+function ignoring(name: string): (error: unknown) => undefined {
+  return (error) => {
+    if (!isNamed(error, name)) throw error;
+  };
 }
