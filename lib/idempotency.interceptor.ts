@@ -10,7 +10,7 @@ import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './errors.js';
 import { afterArrivals } from './http/arrivals.js';
 import { createAdapter } from './http/platforms/index.js';
-import { conflictWith, protectionOf } from './http/request/protection.js';
+import { findOptionConflict, getRequestState } from './http/request/request-state.js';
 import type { HttpRequest } from './http/request/request.js';
 import { readHeaderKey, needsProtection } from './http/request/request-key.js';
 import { refusalIn } from './messaging/transports/transport.js';
@@ -75,12 +75,12 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const isPromised = promisedReplay(context, handler) !== undefined;
     // A request with no key still gets its transaction.
     if (!handler.route || !(mayHaveKey || isPromised || handler.usesTransactions)) return undefined;
-    const earlier = protectionOf(request);
+    const earlier = getRequestState(request);
     // An interceptor further out tries again.
     if (earlier instanceof RouteDriver && earlier.context === context) return earlier;
     if (earlier && !isPromised) {
       // Middleware has claimed it, or another route has passed it on by `next()`.
-      const conflict = conflictWith(earlier, handler);
+      const conflict = findOptionConflict(earlier, handler);
       if (conflict) throw conflict;
       return undefined;
     }

@@ -15,11 +15,11 @@ import { createAdapter } from './platforms/index.js';
 import type { ProtectedRequest } from './protected-request.js';
 import { withBodyPreview } from './request/unread-body.js';
 import {
-  conflictWith,
-  protectionOf,
-  setProtection,
-  type Protection,
-} from './request/protection.js';
+  findOptionConflict,
+  getRequestState,
+  setRequestState,
+  type RequestState,
+} from './request/request-state.js';
 import { hasBody, rawOf, splitUrl, userOf, type HttpRequest } from './request/request.js';
 import { buildRequestCall } from './request/request-call.js';
 import { readHeaderKey, needsProtection } from './request/request-key.js';
@@ -55,8 +55,8 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
   return (exchange) => {
     const { request, next } = exchange;
     if (needsProtection(rules, request)) {
-      const earlier = protectionOf(request);
-      if (earlier) return next(conflictWith(earlier, rules));
+      const earlier = getRequestState(request);
+      if (earlier) return next(findOptionConflict(earlier, rules));
       return new PlainDriver(rules, route, exchange).start();
     }
     request.idempotency ??= new CallAttempt();
@@ -65,7 +65,7 @@ export function plainRoute(rules: HandlerRules, route: Route): Protect {
 }
 
 /** Nothing shows when a plain handler ends, so it counts as one that answers from a callback. */
-class PlainDriver implements RequestDriver, Protection {
+class PlainDriver implements RequestDriver, RequestState {
   attempt?: Attempt;
   holder?: ProtectedRequest;
   isReplay = false;
@@ -125,7 +125,7 @@ class PlainDriver implements RequestDriver, Protection {
     this.exchange.request.idempotency = this.attempt = attempt;
     this.holder = request;
     // With no key here, a later protection may still find one.
-    if (attempt.key !== undefined) setProtection(this.exchange.request, this);
+    if (attempt.key !== undefined) setRequestState(this.exchange.request, this);
     if (request) this.watchForLateUser();
     void request?.handlerReturned();
     this.exchange.next();
@@ -133,7 +133,7 @@ class PlainDriver implements RequestDriver, Protection {
 
   replay(replay: HttpReplay): void {
     this.isReplay = true;
-    setProtection(this.exchange.request, this);
+    setRequestState(this.exchange.request, this);
     if (replay.kind === 'response') return this.response.send(replay);
     const { kind, value } = replay;
     // As Nest writes an HttpException that has only a message.

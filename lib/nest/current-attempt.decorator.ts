@@ -3,13 +3,13 @@ import { stateOf, type CallState } from './internals/call-state.js';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import { misuse } from '../errors.js';
 import { declareAttemptIndex } from './discovery/declarations.js';
-import { protectionOf } from '../http/request/protection.js';
+import { getRequestState } from '../http/request/request-state.js';
 
 const AttemptParameter = createParamDecorator(
   (_data: unknown, context: ExecutionContext): Attempt => {
     const state: CallState | undefined =
       context.getType() === 'http'
-        ? (protectionOf(context.getArgByIndex(0)) ?? {})
+        ? (getRequestState(context.getArgByIndex(0)) ?? {})
         : stateOf(context);
     if (!state) {
       throw misuse(

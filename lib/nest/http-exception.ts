@@ -7,7 +7,7 @@ import {
   type RefusalCode,
 } from '../errors.js';
 import type { HandlerEnding } from '../http/outcome.js';
-import { protectionOf } from '../http/request/protection.js';
+import { getRequestState } from '../http/request/request-state.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
   setRefusalHeaders,
@@ -61,7 +61,7 @@ export function toHttpException(
   }
   const refusal = refusalIn(error);
   if (!refusal) return error;
-  const status = protectionOf(response.raw.req)?.route.refusalStatuses[refusal.code];
+  const status = getRequestState(response.raw.req)?.route.refusalStatuses[refusal.code];
   const exception = new IdempotencyHttpException(refusal, documentationUrl, status);
   if (response.raw.headersSent) return exception;
   if (!isShared) {

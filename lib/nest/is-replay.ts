@@ -1,5 +1,5 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { protectionOf } from '../http/request/protection.js';
+import { getRequestState } from '../http/request/request-state.js';
 import { stateOf } from './internals/call-state.js';
 
 /**
@@ -15,7 +15,7 @@ import { stateOf } from './internals/call-state.js';
  */
 export function isReplay(contextOrRequest: object): boolean {
   if (!('switchToHttp' in contextOrRequest)) {
-    return protectionOf(contextOrRequest)?.isReplay ?? false;
+    return getRequestState(contextOrRequest)?.isReplay ?? false;
   }
   const context = contextOrRequest as ExecutionContext;
   if (context.getType() === 'http') return isReplay(context.getArgByIndex<object>(0));

@@ -4,7 +4,7 @@ import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
 import type { CallContext } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
-import { protectionOf } from '../http/request/protection.js';
+import { getRequestState } from '../http/request/request-state.js';
 import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
 import { readHeaderKey, needsProtection } from '../http/request/request-key.js';
 import { isRead } from '../http/request/unread-body.js';
@@ -65,7 +65,7 @@ export class ReplayForecaster {
     return (
       this.registry.globalInterceptor !== undefined &&
       needsProtection(handler, request) &&
-      !protectionOf(request) &&
+      !getRequestState(request) &&
       !waitsForBody
     );
   }

@@ -8,7 +8,11 @@ import { isRefusal } from '../errors.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { ProtectedRequest } from '../http/protected-request.js';
 import { serveRequest } from '../http/serve-request.js';
-import { protectionOf, setProtection, type Protection } from '../http/request/protection.js';
+import {
+  getRequestState,
+  setRequestState,
+  type RequestState,
+} from '../http/request/request-state.js';
 import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
 import { removeRefusalHeaders } from '../http/response/problem.js';
@@ -34,7 +38,7 @@ type ReplayPast = (record: ResponseRecord, inner: Subscriber<unknown>) => void;
  * where uploads are parsed and no timeout hides the handler's end. A recorded response is replayed
  * from the global interceptor, so that those between the two see no result.
  */
-export class RouteDriver implements Protection, Tries {
+export class RouteDriver implements RequestState, Tries {
   attempt?: Attempt;
   isReplay = false;
   /** The try that holds the key. */
@@ -67,7 +71,7 @@ export class RouteDriver implements Protection, Tries {
     this.request = context.getArgByIndex(0);
     this.earlierHeaders = response.headers();
     this.routeStatus = response.raw.statusCode;
-    setProtection(this.request, this);
+    setRequestState(this.request, this);
   }
 
   get origin(): Origin {
@@ -75,7 +79,7 @@ export class RouteDriver implements Protection, Tries {
   }
 
   static of(request: object): RouteDriver | undefined {
-    const protection = protectionOf(request);
+    const protection = getRequestState(request);
     return protection instanceof RouteDriver ? protection : undefined;
   }
 

@@ -1,6 +1,6 @@
 import { isPromise } from '../../maybe-async.js';
 import type { Mount } from '../plain-route.js';
-import { protectionOf } from '../request/protection.js';
+import { getRequestState } from '../request/request-state.js';
 import type { HttpRequest } from '../request/request.js';
 import { isGone } from '../response/connection.js';
 import { declaredEarly, refuseEarlyRoutes, type RouteTree } from './fastify-early-routes.js';
@@ -92,7 +92,7 @@ export function createPlugin({ protect, settings }: Mount): IdempotencyPlugin {
 /** Once a request has timed out or its client has gone, what Fastify sends no longer shows how the handler has ended. */
 function notingSuccess(handler: Handler): Handler {
   return function (request, reply) {
-    const holder = protectionOf(request)?.holder;
+    const holder = getRequestState(request)?.holder;
     if (!holder) return handler.call(this, request, reply);
     const { raw } = reply;
     const [send, then] = [reply.send.bind(reply), reply.then.bind(reply)];
