@@ -10,7 +10,6 @@ import { isNothing } from './identity/selectors.js';
 import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
 import type { Inspection } from './admin/lookup.js';
 import { ping } from './admin/ping.js';
-import { CallSettings } from './options/call-settings.js';
 import type {
   CallContext,
   ExecuteOptions,
@@ -63,7 +62,6 @@ export class IdempotencyService {
    */
   readonly events$: Observable<IdempotencyEvent>;
   private readonly runtime: Runtime;
-  private readonly settings: CallSettings;
 
   /** @internal */
   constructor(private readonly source: ServiceSource) {
@@ -71,7 +69,6 @@ export class IdempotencyService {
     this.runtime = runtime;
     this.config = runtime.configuration.snapshot;
     this.events$ = runtime.hub.events.asObservable();
-    this.settings = new CallSettings(runtime.configuration);
   }
 
   /**
@@ -123,7 +120,7 @@ export class IdempotencyService {
         'The operation must be a function, such as () => this.fulfil(order). A promise has already started.',
       );
     }
-    const settings = this.settings.resolve('execute', options ?? {});
+    const settings = this.runtime.configuration.resolveCall('execute', options ?? {});
     if ('fingerprint' in options && isNothing(options.fingerprint)) {
       throw misuse(
         'The fingerprint is undefined, or holds nothing else, so it compares nothing. Give the data, or false.',
@@ -131,7 +128,7 @@ export class IdempotencyService {
     }
     let call: Call | undefined;
     try {
-      const made = (call = await this.callOf(key, settings, options));
+      const made = (call = await buildServiceCall(key, settings, options, this.runtime.log));
       const { value, replayed } = await this.runtime.engine.runOnce(call, {
         name: call.origin.process,
         settings,
@@ -183,7 +180,7 @@ export class IdempotencyService {
    * ```
    */
   async inspect(key: IdempotencyKey, options: LookupOptions = {}): Promise<Inspection | undefined> {
-    const settings = this.settings.resolve('lookup', options);
+    const settings = this.runtime.configuration.resolveCall('lookup', options);
     const call = await this.find(key, settings, options);
     return settings.enabled ? this.runtime.lookup.inspect(call, settings.type) : undefined;
   }
@@ -203,7 +200,7 @@ export class IdempotencyService {
     result: Resolution,
     options: ResolveOptions = {},
   ): Promise<boolean> {
-    const settings = this.settings.resolve('resolve', options);
+    const settings = this.runtime.configuration.resolveCall('resolve', options);
     checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     const record = encodeResolution(result, this.runtime.values, call, settings.type);
@@ -220,7 +217,7 @@ export class IdempotencyService {
    * ```
    */
   async forget(key: IdempotencyKey, options: ForgetOptions = {}): Promise<boolean> {
-    const settings = this.settings.resolve('forget', options);
+    const settings = this.runtime.configuration.resolveCall('forget', options);
     if (options.ifState) checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     return settings.enabled && this.runtime.repair.forget(call, options);
@@ -235,7 +232,7 @@ export class IdempotencyService {
    * ```
    */
   async deriveKey(key: IdempotencyKey, name: string, options: LookupOptions = {}): Promise<string> {
-    const settings = this.settings.resolve('lookup', options);
+    const settings = this.runtime.configuration.resolveCall('lookup', options);
     checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     return new CallAttempt(call).deriveKey(name);
@@ -250,7 +247,7 @@ export class IdempotencyService {
    * ```
    */
   async ping(): Promise<void> {
-    const settings = this.settings.resolve('lookup', {});
+    const settings = this.runtime.configuration.resolveCall('lookup', {});
     if (settings.enabled) await ping(this.runtime.engine, settings);
   }
 
@@ -282,20 +279,12 @@ export class IdempotencyService {
     return createPlugin(mount(this.runtime, 'fastify', options));
   }
 
-  private async callOf(
-    key: IdempotencyKey,
-    settings: Settings,
-    options: LookupOptions,
-  ): Promise<Call> {
-    return buildServiceCall(key, settings, options, this.runtime.log);
-  }
-
   private async find(
     key: IdempotencyKey,
     settings: Settings,
     options: LookupOptions,
   ): Promise<Call> {
-    const call = await this.callOf(key, settings, options);
+    const call = await buildServiceCall(key, settings, options, this.runtime.log);
     return options.from ? call : findEventKey(this.runtime, call);
   }
 }
