@@ -13,7 +13,7 @@ import { createAdapter } from './http/platforms/index.js';
 import { findOptionConflict, getRequestState } from './http/request/request-state.js';
 import type { HttpRequest } from './http/request/request.js';
 import { readHeaderKey, needsProtection } from './http/request/request-key.js';
-import { refusalIn } from './messaging/transports/transport.js';
+import { readRefusal } from './messaging/transports/transport.js';
 import { aroundInterceptors } from './nest/app-interceptors.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
@@ -62,7 +62,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
       catchError((error: unknown) => {
         // A message handler that passed on another app's refusal might be run again at once, and without end.
         const hasClient = ['http', 'graphql'].includes(context.getType());
-        const refusal = hasClient || isRefusal(error) ? refusalIn(error) : undefined;
+        const refusal = hasClient || isRefusal(error) ? readRefusal(error) : undefined;
         if (!refusal) throw error;
         return throwRefusal(refusal, context, runtime.configuration.snapshot.documentationUrl);
       }),

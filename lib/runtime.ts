@@ -3,7 +3,7 @@ import { Encryption, encryptionKey } from './codecs/encryption.js';
 import { jsonCodec } from './codecs/json.codec.js';
 import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
-import { Holds } from './engine/holds.js';
+import { MessageRetryQueue } from './engine/message-retry-queue.js';
 import { Shutdown } from './engine/shutdown.js';
 import { StoreCheck } from './engine/store-check.js';
 import type { IdempotencyStore } from './engine/store.js';
@@ -45,7 +45,7 @@ export class Runtime {
   readonly transactions: Transactions;
   readonly lookup: Lookup;
   readonly repair: Repair;
-  readonly holds: Holds;
+  readonly retryQueue: MessageRetryQueue;
   readonly sleeper = new Sleeper();
   readonly handlers: ProtectedHandler[] = [];
   /** The processes of events, whose store keys may have a context in them. */
@@ -82,7 +82,7 @@ export class Runtime {
     const index = new StepIndex(client, values);
     this.lookup = new Lookup(client, values, index);
     this.repair = new Repair(this.engine, client, index, sleeper);
-    this.holds = new Holds(client, holdLimits);
+    this.retryQueue = new MessageRetryQueue(client, holdLimits);
   }
 
   /** Lays a handler's checked options over the module's. */
@@ -128,11 +128,11 @@ export class Runtime {
 
   /** Waits for the running attempts to store their results, while the app's clients are still open. */
   drain(): Promise<void> {
-    return this.shutdown.drain(this.holds.end());
+    return this.shutdown.drain(this.retryQueue.end());
   }
 
   async close(): Promise<void> {
-    await this.shutdown.close(this.holds.end());
+    await this.shutdown.close(this.retryQueue.end());
     this.sleeper.end();
     this.cleanUps.forEach((cleanUp) => cleanUp());
     await this.store.onShutdown?.();

@@ -7,11 +7,11 @@ import { andThen, type MaybeAsync } from '../maybe-async.js';
 import type { Runtime } from '../runtime.js';
 import { Copies } from './copies.js';
 import { reportUnprotected } from './message-key.js';
-import type { Caller, Custody, Message, Redelivery } from './message.js';
+import type { CallerState, Custody, Message, Redelivery } from './message.js';
 import {
   tryDelivery,
   type Delivery,
-  type Ending,
+  type DeliveryResult,
   type NoKey,
   type Setback,
   type Try,
@@ -33,9 +33,9 @@ export function deliver(
   rules: HandlerRules,
   message: Message,
   delivery: Delivery,
-  caller: Caller = { hasLeft: false },
-): Promise<Ending | NoKey> {
-  return runtime.holds.track(new Courier(runtime, rules, message, delivery, caller).run());
+  caller: CallerState = { hasStoppedWaiting: false },
+): Promise<DeliveryResult | NoKey> {
+  return runtime.retryQueue.track(new Courier(runtime, rules, message, delivery, caller).run());
 }
 
 /** Takes one message to one handler, through as many tries as that needs. */
@@ -53,11 +53,11 @@ class Courier {
     private readonly rules: HandlerRules,
     private readonly message: Message,
     private readonly delivery: Delivery,
-    private readonly caller: Caller,
+    private readonly caller: CallerState,
   ) {
     const terms = {
       policy: rules.settings,
-      holds: runtime.holds,
+      holds: runtime.retryQueue,
       caller,
       hasWaited: () => this.hasWaited,
       warn: (text: string) => rules.log.warnOnce(`${rules.name} ${text}`),
@@ -65,10 +65,10 @@ class Courier {
     this.custody = message.takeCustody?.(terms) ?? {};
   }
 
-  async run(): Promise<Ending | NoKey> {
+  async run(): Promise<DeliveryResult | NoKey> {
     await this.tryAndHold();
     // An event is never refused into nothing: a possible duplicate is better than a certain loss.
-    if (!this.message.isAwaited && !this.caller.isUnchecked) await this.rescue();
+    if (!this.message.isAwaited && !this.caller.isReplayOnly) await this.rescue();
     this.copies?.leave();
 
     const { ending, pendingCommit } = this.last;
@@ -82,7 +82,7 @@ class Courier {
 
   private async tryAndHold(): Promise<void> {
     const { runtime, rules, message } = this;
-    const { holds } = runtime;
+    const { retryQueue: holds } = runtime;
     await this.tryProtected();
     if (!this.shouldHold) return;
     this.hasWaited = true;
@@ -113,12 +113,13 @@ class Courier {
       await this.tryAndHold();
     }
     // The caller would start the handler, but has timed out.
-    if (this.last.ending.outcome === 'no key' && this.caller.hasLeft) return this.runUnprotected();
+    if (this.last.ending.outcome === 'no key' && this.caller.hasStoppedWaiting)
+      return this.runUnprotected();
     if (message.redelivery !== 'never' || !this.last.setback) return;
 
     // A copy that runs here may yet fail. A limit is no time to wait for one that has its claim.
     const { copies } = this;
-    while (copies?.running && (this.last.setback === 'outage' || this.runtime.holds.isEnded)) {
+    while (copies?.running && (this.last.setback === 'outage' || this.runtime.retryQueue.isEnded)) {
       await copies.running;
       if (copies.state !== 'done') await this.tryProtected();
       if (!this.last.setback) return;
@@ -181,12 +182,12 @@ class Courier {
   private async waitForKey(milliseconds: number): Promise<boolean> {
     this.hasWaited = true;
     this.noteKeyInUse();
-    return (await this.runtime.holds.pause(milliseconds)) && this.isWanted;
+    return (await this.runtime.retryQueue.pause(milliseconds)) && this.isWanted;
   }
 
   /** A sender that has been answered with a timeout does not expect its request to run later. */
   private get isWanted(): boolean {
-    return !(this.caller.hasLeft && this.message.isAwaited);
+    return !(this.caller.hasStoppedWaiting && this.message.isAwaited);
   }
 
   private get shouldHold(): boolean {
@@ -221,7 +222,8 @@ function reportRejection(
   const { outcome, error } = ending;
   const isDropped = outcome === 'again later' && message.redelivery === 'never';
   if (outcome !== 'never' && !isDropped) {
-    if (message.hearsRefusal?.(outcome) ?? message.isAwaited) hub.refused(error, origin, call);
+    if (message.repliesWithRefusal?.(outcome) ?? message.isAwaited)
+      hub.refused(error, origin, call);
     return;
   }
   if (message.isAwaited && isRefusal(error)) return hub.refused(error, origin, call);

@@ -85,7 +85,7 @@ function findSendersKey(rules: HandlerRules, message: KeySource): unknown {
   return (
     decodeKey(rules, message, payload?.idempotencyKey) ??
     (rules.header && readHeader(message.headers?.() ?? [], rules.header)) ??
-    decodeKey(rules, message, message.spareKey)
+    decodeKey(rules, message, message.fallbackKey)
   );
 }
 

@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import type { Holds } from '../engine/holds.js';
+import type { MessageRetryQueue } from '../engine/message-retry-queue.js';
 import { Sleeper } from '../time.js';
 import type { MaybeAsync } from '../maybe-async.js';
 import type { Settings } from '../options/settings.js';
@@ -24,18 +24,18 @@ export type DeliveryOutcome =
 export type Redelivery = 'free' | 'counted' | 'never';
 
 /** Nest's side of a delivery. It leaves early if an interceptor above the claim times out. */
-export interface Caller {
-  hasLeft: boolean;
+export interface CallerState {
+  hasStoppedWaiting: boolean;
   /** The handler is given nothing with which it could settle its message. */
   readonly passesOnlyPayload?: boolean;
   /** A guard has let it pass as a replay, so its handler must not run. */
-  readonly isUnchecked?: boolean;
+  readonly isReplayOnly?: boolean;
 }
 
 export interface Terms {
   readonly policy: Settings;
-  readonly holds: Pick<Holds, 'delay' | 'endDuring'>;
-  readonly caller: Caller;
+  readonly holds: Pick<MessageRetryQueue, 'delay' | 'stopHoldingUntil'>;
+  readonly caller: CallerState;
   /** Whether it has met a key in use or a setback, and so is more than slow. */
   readonly hasWaited: () => boolean;
   /** Logs the handler's name and this text, once. */
@@ -64,7 +64,7 @@ export interface Message {
   /** Whether a sender waits for the result, and hears of a refusal. */
   readonly isAwaited?: boolean;
   /** Whether the sender is answered with the refusal that led to `outcome`. By default, if it `isAwaited`. */
-  hearsRefusal?(outcome: DeliveryOutcome): boolean;
+  repliesWithRefusal?(outcome: DeliveryOutcome): boolean;
   /** What it was sent to, such as a topic or a routing key. */
   readonly pattern?: string;
   /** What makes it other work than a message with the same key and pattern. */
@@ -74,7 +74,7 @@ export interface Message {
   /** Where the key is if the payload has none, as pairs of name and value. */
   headers?(): Iterable<[string, unknown]>;
   /** The key if the headers have none either. */
-  readonly spareKey?: unknown;
+  readonly fallbackKey?: unknown;
   /** The last place for a key. It names one message only together with its payload, since senders reuse such ids. */
   messageId?(isKeyRequired: boolean): string | undefined;
   /** Undoes what the transport's decoding has done to a key. */

@@ -29,7 +29,7 @@ export interface Delivery {
 export type Setback = 'outage' | 'in use' | 'lookup' | 'interrupted';
 
 /** How a try has ended: with what the handler emitted, now or earlier, or with an error. */
-export type Ending = { readonly outcome: DeliveryOutcome } & (
+export type DeliveryResult = { readonly outcome: DeliveryOutcome } & (
   { readonly emitted: unknown[] } | { readonly error: unknown }
 );
 
@@ -40,7 +40,7 @@ export interface NoKey {
 }
 
 export interface Try {
-  readonly ending: Ending | NoKey;
+  readonly ending: DeliveryResult | NoKey;
   readonly call?: Call;
   readonly setback?: Setback;
   /** Set if it was rejected although it may be new work: its key was `reused`, or nothing says what it is. */
@@ -88,7 +88,7 @@ export async function tryDelivery(
     }
     const { value: emitted, replayed } = await engine.runOnce(call, operation);
     if (isGivenBack) return { ending: { outcome: 'failed', emitted } };
-    const ending: Ending = { outcome: replayed ? 'settled' : 'ran', emitted };
+    const ending: DeliveryResult = { outcome: replayed ? 'settled' : 'ran', emitted };
     return { ending, call, pendingCommit: execution?.pendingCommit };
   } catch (error) {
     const outcome = outcomeAfter(error, stage);

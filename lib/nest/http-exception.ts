@@ -16,7 +16,7 @@ import {
   REFUSAL_STATUS,
 } from '../http/response/problem.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
-import { refusalIn } from '../messaging/transports/transport.js';
+import { readRefusal } from '../messaging/transports/transport.js';
 
 /**
  * A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`.
@@ -59,7 +59,7 @@ export function toHttpException(
   if (error instanceof BodyCutShort) {
     return new BadRequestException(error.message, { cause: error.cause });
   }
-  const refusal = refusalIn(error);
+  const refusal = readRefusal(error);
   if (!refusal) return error;
   const status = getRequestState(response.raw.req)?.route.refusalStatuses[refusal.code];
   const exception = new IdempotencyHttpException(refusal, documentationUrl, status);
@@ -85,7 +85,8 @@ const HANG_UP_CODES = new Set<unknown>([
 
 /** What an error that a handler threw says of its work. */
 export function endingOf(error: unknown, hasClientHungUp: boolean): HandlerEnding {
-  if (refusalIn(error) || error instanceof IdempotencyHttpException) return { kind: 'notCounted' };
+  if (readRefusal(error) || error instanceof IdempotencyHttpException)
+    return { kind: 'notCounted' };
   if (hasClientHungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
     return { kind: 'threwAtHangUp' };
   }

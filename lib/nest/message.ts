@@ -6,8 +6,8 @@ import type { MaybeAsync } from '../maybe-async.js';
 import type { Runtime } from '../runtime.js';
 import { deliver } from '../messaging/delivery.js';
 import { buildMessageCall } from '../messaging/message-key.js';
-import type { Caller } from '../messaging/message.js';
-import { spellRefusal } from '../messaging/transports/transport.js';
+import type { CallerState } from '../messaging/message.js';
+import { toTransportError } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
 import { emissionsOf, withAttempt } from './emissions.js';
 import type { StartHandler } from './handler-entry.js';
@@ -24,14 +24,14 @@ export function handleMessage(
 ): Observable<unknown> {
   return defer(() => {
     const { host, name } = handler.member;
-    const caller: Caller = {
-      hasLeft: false,
+    const caller: CallerState = {
+      hasStoppedWaiting: false,
       passesOnlyPayload: takesOnlyPayload(host, name),
-      isUnchecked: promisedReplay(context, handler) !== undefined,
+      isReplayOnly: promisedReplay(context, handler) !== undefined,
     };
     return from(repliesTo(runtime, handler, context, start, caller)).pipe(
       mergeAll(),
-      finalize(() => (caller.hasLeft = true)),
+      finalize(() => (caller.hasStoppedWaiting = true)),
     );
   });
 }
@@ -41,7 +41,7 @@ async function repliesTo(
   handler: Handler,
   context: ExecutionContext,
   start: StartHandler,
-  caller: Caller,
+  caller: CallerState,
 ): Promise<ObservableInput<unknown>> {
   const message = messageOf(context, handler.isEvent);
   const state = stateOf(context) ?? {};
@@ -67,7 +67,7 @@ async function repliesTo(
     state.isReplay = false;
 
     const { outcome, error } = ending;
-    const exception = isRefusal(error) ? await spellRefusal(message, error) : error;
+    const exception = isRefusal(error) ? await toTransportError(message, error) : error;
     if (message.mayThrow?.(outcome) === false) return [undefined];
     // Nobody waits for an event, so an app may drop one that could never be accepted.
     if (isRefusal(error) && (error.retryable || message.isAwaited)) {
@@ -76,7 +76,7 @@ async function repliesTo(
     throw exception;
   };
 
-  if (!message.isConversation) return answer();
+  if (!message.isBidirectional) return answer();
   if (handler.settings.transactional) throw cannotConverse(handler);
   return new Observable((subscriber) => {
     const rest = answer((value) => subscriber.next(value));

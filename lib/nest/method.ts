@@ -4,10 +4,10 @@ import type { Execution } from '../engine/execution.js';
 import { runFunction, singleValue } from '../engine/operation.js';
 import type { ConsumerInput } from '../messaging/message-call.js';
 import { andThen, type MaybeAsync } from '../maybe-async.js';
-import { jobIn } from '../messaging/consumers/bullmq.js';
+import { readJob } from '../messaging/consumers/bullmq.js';
 import { deliver } from '../messaging/delivery.js';
 import { buildMessageCall, type KeySource } from '../messaging/message-key.js';
-import type { Ending } from '../messaging/try.js';
+import type { DeliveryResult } from '../messaging/try.js';
 import { enterDecorated } from './app-decorators.js';
 import { attemptIndexOf } from './discovery/declarations.js';
 import type { Handler } from './discovery/handler.js';
@@ -26,7 +26,7 @@ export async function callMethod(
   const enclose = enterDecorated(handler, args);
   let enclosure: Enclosure | undefined;
   const callOf = (source: KeySource, consumed: ConsumerInput): MaybeAsync<Call | undefined> =>
-    andThen(buildMessageCall(handler, source, { ...consumed, ...jobIn(args) }), (call) =>
+    andThen(buildMessageCall(handler, source, { ...consumed, ...readJob(args) }), (call) =>
       call && enclose
         ? enclose(call).then((given) => ({ ...call, enclosure: (enclosure = given) }))
         : call,
@@ -74,7 +74,7 @@ export async function callMethod(
       }),
     handle: run,
   });
-  const answer = (given: Ending): unknown =>
+  const answer = (given: DeliveryResult): unknown =>
     message.answer(given, () => runtime.sleeper.sleep(settings.retryAfter));
   if (!('execution' in ending)) return answer(ending);
   try {

@@ -2,7 +2,7 @@ import type { ExecutionContext } from '@nestjs/common';
 import type { Refusal } from '../errors.js';
 import { createAdapter } from '../http/platforms/index.js';
 import { describeMessage } from '../messaging/transports/index.js';
-import { spellRefusal, type RpcMessage } from '../messaging/transports/transport.js';
+import { toTransportError, type RpcMessage } from '../messaging/transports/transport.js';
 import { toGraphqlError } from './graphql-refusal.js';
 import { toHttpException } from './http-exception.js';
 import { wasEmitted } from './internals/rpc-servers.js';
@@ -22,7 +22,7 @@ export async function throwRefusal(
     case 'graphql':
       throw toGraphqlError(refusal);
     case 'rpc':
-      throw await spellRefusal(messageOf(context), refusal);
+      throw await toTransportError(messageOf(context), refusal);
     default:
       throw refusal;
   }

@@ -1,7 +1,7 @@
 // Checked against BullMQ 6.9 and @nestjs/bullmq 12. Neither is imported, since an app may lack them.
 import { IdempotencyError, isRefusal } from '../../errors.js';
 import type { ConsumerInput } from '../message-call.js';
-import type { Ending } from '../try.js';
+import type { DeliveryResult } from '../try.js';
 import { passOn, type ConsumerAdapter, type MethodMessage } from './consumer.js';
 
 /** Whether failed jobs are removed, or how many are kept. */
@@ -37,7 +37,7 @@ export const processor: ConsumerAdapter = (key, _declared, method) => {
   return {
     isEvent: false,
     hasHeaders: false,
-    describe: (args) => jobIn(args) && describeJob(args[0], delayed),
+    describe: (args) => readJob(args) && describeJob(args[0], delayed),
   };
 };
 
@@ -77,7 +77,7 @@ export function countsStarts(job: unknown): boolean {
 }
 
 /** A job of BullMQ or Bull is an event, whichever method is given it. */
-export function jobIn([first]: unknown[]): Partial<ConsumerInput> | undefined {
+export function readJob([first]: unknown[]): Partial<ConsumerInput> | undefined {
   const job = Object(first) as Job;
   const { id, name, data, attemptsMade = 0, attemptsStarted = 0 } = job;
   if (typeof job.moveToFailed !== 'function' || typeof name !== 'string') return undefined;
@@ -92,7 +92,7 @@ export function jobIn([first]: unknown[]): Partial<ConsumerInput> | undefined {
   };
 }
 
-function resultOf(ending: Ending): unknown {
+function resultOf(ending: DeliveryResult): unknown {
   if (!('error' in ending)) return passOn(ending);
   if (ending.outcome === 'settled') return undefined;
   if (ending.outcome === 'never' && ending.error instanceof IdempotencyError) {

@@ -1,6 +1,6 @@
 import type { ConsumerInput } from '../message-call.js';
 import type { Message } from '../message.js';
-import type { Ending } from '../try.js';
+import type { DeliveryResult } from '../try.js';
 
 /** What an adapter can ask of the app while it describes a message. */
 export interface ConsumerHost {
@@ -16,7 +16,7 @@ export interface MethodMessage extends Message, Pick<ConsumerInput, 'pathStart' 
   /** If it was sent with several arguments. */
   readonly payloads?: unknown[];
   /** Returns or throws what has the library settle the message. `pause` waits for `retryAfter`. */
-  answer(ending: Ending, pause: () => Promise<unknown>): unknown;
+  answer(ending: DeliveryResult, pause: () => Promise<unknown>): unknown;
 }
 
 /** A provider's method that a queue library calls. */
@@ -46,7 +46,7 @@ export function isClassWith(...methods: string[]): (token: unknown) => boolean {
 }
 
 /** What the handler itself has returned or thrown. */
-export function passOn(ending: Ending): unknown {
+export function passOn(ending: DeliveryResult): unknown {
   if ('error' in ending) throw ending.error;
   return ending.emitted[0];
 }

@@ -9,10 +9,10 @@ import {
   type AmqpMessage,
   type Channel,
   type QueueOptions,
-} from '../transports/amqp.js';
+} from '../transports/rabbitmq.js';
 import { sendPaced, type Request, type Settlement } from '../transports/manual-ack.js';
 import { replyOf } from '../transports/transport.js';
-import type { Ending } from '../try.js';
+import type { DeliveryResult } from '../try.js';
 import { CANNOT_PROTECT_BATCH, isClassWith, passOn, type ConsumerAdapter } from './consumer.js';
 
 interface HandlerConfig {
@@ -81,7 +81,7 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
         pattern: hasManyPatterns ? messages[0]?.fields?.routingKey : undefined,
         redelivery: 'counted',
         keepsRejected: () => isRpc || connections.some((each) => deadLetters(config, each)),
-        hearsRefusal: (outcome) => isRpc && outcome === 'settled',
+        repliesWithRefusal: (outcome) => isRpc && outcome === 'settled',
         headers: () => (isBatch ? [] : headersOf(messages[0])),
         messageId: () => (isBatch ? undefined : messageIdOf(messages[0])),
         takeCustody: (terms) => overrule(channels, messages, terms, isRpc),
@@ -91,7 +91,7 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
   };
 };
 
-function answer(ending: Ending, isRpc: boolean, canOverrule: boolean): unknown {
+function answer(ending: DeliveryResult, isRpc: boolean, canOverrule: boolean): unknown {
   if (ending.outcome === 'settled') {
     if (!isRpc) return undefined;
     if ('error' in ending) return isRefusal(ending.error) ? replyOf(ending.error) : undefined;
@@ -107,7 +107,7 @@ function overrule(channels: Channel[], messages: object[], terms: Terms, isRpc: 
   const early: Request[] = [];
   const send = (request: Request): void => {
     if (stage === 'waiting') {
-      terms.caller.hasLeft = true;
+      terms.caller.hasStoppedWaiting = true;
       return void early.push(request);
     }
     const { settlement: asked } = request;

@@ -12,7 +12,7 @@ const own: ConsumerAdapter = (key, consumer: Consumer) =>
 
 const ADAPTERS = [own, golevelup, sqs, listeners, processor];
 
-export function consumerOf(
+export function findConsumer(
   metadata: [key: unknown, value: unknown][],
   method: string,
 ): Consumer | undefined {

@@ -56,7 +56,7 @@ export const grpc: Transport<Metadata> = {
     return {
       payload,
       isAwaited: true,
-      isConversation: read !== undefined && write !== undefined && kindOf(link) !== 'clientStream',
+      isBidirectional: read !== undefined && write !== undefined && kindOf(link) !== 'clientStream',
       redelivery: 'free',
       // Metadata are HTTP headers, which a proxy may repeat.
       headers: () =>
@@ -65,10 +65,10 @@ export const grpc: Transport<Metadata> = {
           typeof value === 'string' ? withoutRepeats(value) : value,
         ]),
       // The field's name under the loader's `keepCase`.
-      spareKey: (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
+      fallbackKey: (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
       readKey: (value) => (isUnset(value) ? undefined : value),
       takeCustody: read ? (terms) => custodyOfStream(call as ServerCall, terms) : undefined,
-      spellRefusal: (refusal) => statusOf(refusal, metadata),
+      toTransportError: (refusal) => statusOf(refusal, metadata),
     };
   },
 };

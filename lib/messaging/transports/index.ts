@@ -1,9 +1,40 @@
-import { mqtt, nats, redis, tcp } from './delivered-once.js';
 import { grpc } from './grpc.js';
 import { jetStream } from './jetstream.js';
 import { kafka } from './kafka.js';
 import { rabbitmq } from './rabbitmq.js';
-import { metadataOf, type Received, type RpcMessage, type Transport } from './transport.js';
+import {
+  deliveredOnce,
+  metadataOf,
+  type Received,
+  type RpcMessage,
+  type Transport,
+} from './transport.js';
+
+export const tcp: Transport<{ getSocketRef?(): unknown }> = {
+  recognizes: (context) => context.getSocketRef !== undefined,
+  describe: (received) => deliveredOnce(received, () => metadataOf(received.context)),
+};
+
+export const redis: Transport<{ getChannel?(): unknown }> = {
+  // A custom transport's context may give a channel too, but not as its name.
+  recognizes: (context) => typeof context.getChannel?.() === 'string',
+  describe: (received) => deliveredOnce(received, () => metadataOf(received.context)),
+};
+
+export const nats: Transport<{ getHeaders?(): Iterable<[string, string[]]> | undefined }> = {
+  recognizes: (context) => context.getHeaders !== undefined,
+  describe: (received) => deliveredOnce(received, () => received.context.getHeaders?.() ?? []),
+};
+
+/** At any QoS, the client acknowledges a message before Nest has handled it. */
+export const mqtt: Transport<{ getPacket?(): { properties?: { userProperties?: object } } }> = {
+  recognizes: (context) => context.getPacket !== undefined,
+  // MQTT 5 has user properties, and earlier versions have nothing like a header.
+  describe: (received) =>
+    deliveredOnce(received, () =>
+      Object.entries(received.context.getPacket?.().properties?.userProperties ?? {}),
+    ),
+};
 
 const TRANSPORTS: Transport[] = [nats, rabbitmq, kafka, mqtt, grpc, redis, tcp, jetStream];
 
@@ -21,7 +52,7 @@ function describeCustom({ payload, context, isAwaited }: Received<unknown>): Rpc
     isAwaited,
     redelivery: 'free',
     keepsRejected: () => true,
-    hearsRefusal: () => true,
+    repliesWithRefusal: () => true,
     headers: () => metadataOf(context),
     takeCustody: ({ warn }) => ({
       finish(outcome): void {

@@ -1,9 +1,11 @@
 // Checked against @nestjs-plugins/nestjs-nats-jetstream-transport 2.2, and the nats 2.29 that it uses.
 import { isObservable, lastValueFrom } from 'rxjs';
 import { whileWaiting, type Custody, type Redelivery, type Terms } from '../message.js';
-import { EventLine, type Turn } from './jetstream-line.js';
 import { ManualAck, type Settlement } from './manual-ack.js';
 import { deliveredOnce, type Transport } from './transport.js';
+import type { MessageRetryQueue } from '../../engine/message-retry-queue.js';
+import { SHUTDOWN_GRACE } from '../../engine/shutdown.js';
+import { settlesWithin } from '../../time.js';
 
 interface NatsMessage {
   readonly subject?: string;
@@ -45,7 +47,7 @@ const DEFAULT_ACK_WAIT = 30_000;
 interface StreamEvent {
   readonly manualAck: ManualAck;
   readonly handlers: number;
-  readonly line: EventLine;
+  readonly line: SubjectQueue;
   readonly turn: Turn;
   /** Under `ackPolicy: 'All'` any later ack covers it, even the next process's. */
   readonly isCovered: boolean;
@@ -97,7 +99,7 @@ function custodyOf(event: StreamEvent, terms: Terms): Custody {
     start(isInTransaction): void {
       letGo();
       if (terms.hasWaited()) turn.working();
-      if (!terms.caller.hasLeft) endWait();
+      if (!terms.caller.hasStoppedWaiting) endWait();
       custody.start?.(isInTransaction);
     },
     finish(outcome): void {
@@ -109,14 +111,14 @@ function custodyOf(event: StreamEvent, terms: Terms): Custody {
 }
 
 /** Wraps what the server calls for each event of one subject, which stands for this many `handlers`. */
-export function watchEvents(
+export function queueEvents(
   handle: Handler,
   handlers: number,
   report: (error: unknown) => void,
   getConfig: () => ConsumerConfig | undefined,
   options: ConsumerOptions = {},
-): { receive: Handler; line: EventLine } {
-  const line = new EventLine();
+): { receive: Handler; queue: SubjectQueue } {
+  const line = new SubjectQueue();
   // It must not make the server wait, which would then fail at a shutdown.
   const receive: Handler = (data, context) => {
     const { message } = context;
@@ -163,7 +165,7 @@ export function watchEvents(
     line.add(turn);
     return Promise.resolve();
   };
-  return { receive, line };
+  return { receive, queue: line };
 }
 
 function toConfig({ ackPolicy, ackWait = 0, maxDeliver }: ConsumerOptions): ConsumerConfig {
@@ -193,4 +195,84 @@ function acknowledgerOf(message: StreamMessage): ManualAck {
 
 function isRequest(message: NatsMessage | undefined): boolean {
   return typeof message?.subject === 'string' && typeof message.respond === 'function';
+}
+
+// The server runs a subject's events one at a time, and may then acknowledge them. But it does not wait for the
+// stream that an interceptor makes of a handler. So they line up here, where they can be kept from timing out too.
+
+export interface Turn {
+  /** The server may never send this event again. */
+  readonly isLastCopy: boolean;
+  /** Milliseconds after which the server takes it back. */
+  readonly ackWait: number;
+  /** Tells the server that it is still in progress. */
+  working(): void;
+  take(): Promise<void>;
+}
+
+export class SubjectQueue {
+  isClosed = false;
+  private waiting: Turn[] = [];
+  private readonly runningLastCopies = new Set<Promise<void>>();
+  /** One entry for each protected handler that the line stands still for. */
+  private readonly held = new Set<object>();
+  private retryQueue?: Pick<MessageRetryQueue, 'stopHoldingUntil'>;
+  private runningSince = 0;
+  private moving?: Promise<void>;
+
+  add(turn: Turn): void {
+    if (this.isClosed && !turn.isLastCopy) return;
+    if (this.moving) this.waiting.push(turn);
+    else this.moving = this.move(turn);
+  }
+
+  /** The line stands still until the function that this gives is called. */
+  hold(holds: Pick<MessageRetryQueue, 'stopHoldingUntil'>): () => void {
+    const entry = {};
+    this.retryQueue = holds;
+    this.held.add(entry);
+    return () => void (this.held.delete(entry) && (this.runningSince = performance.now()));
+  }
+
+  /** Leaves to the server what it will send again, and finishes the rest once no more can come. */
+  async close(disconnected: Promise<unknown>): Promise<void> {
+    this.isClosed = true;
+    this.waiting = this.waiting.filter(({ isLastCopy }) => isLastCopy);
+    await Promise.allSettled([disconnected]);
+    if (this.waiting.length + this.runningLastCopies.size === 0) return;
+    const finished = this.finish();
+    await (this.retryQueue?.stopHoldingUntil(finished) ?? finished);
+  }
+
+  /** In order while there is time, and then all at once, since to lose them would be worse. */
+  private async finish(): Promise<void> {
+    if (this.moving) await settlesWithin(this.moving, SHUTDOWN_GRACE / 2);
+    for (const turn of this.waiting.splice(0)) void this.start(turn);
+    await settlesWithin(Promise.all(this.runningLastCopies), SHUTDOWN_GRACE / 2);
+  }
+
+  private async move(first: Turn): Promise<void> {
+    const sendProgress = (): void => this.waiting.forEach((turn) => turn.working());
+    const progress = setInterval(sendProgress, first.ackWait / 3).unref();
+    for (let turn: Turn | undefined = first; turn; turn = this.waiting.shift()) {
+      // So that the wait takes nothing from its handler's time.
+      if (turn !== first) turn.working();
+      this.runningSince = performance.now();
+      const ended = this.start(turn);
+      while (!(await settlesWithin(ended, this.patience(turn))) && this.patience(turn) > 0);
+    }
+    clearInterval(progress);
+    this.moving = undefined;
+  }
+
+  private start(turn: Turn): Promise<void> {
+    const ended = turn.take().finally(() => this.runningLastCopies.delete(ended));
+    if (turn.isLastCopy) this.runningLastCopies.add(ended);
+    return ended;
+  }
+
+  /** A handler that outlasts `ackWait` may hang, and the server has sent its event again by then anyway. */
+  private patience({ ackWait }: Turn): number {
+    return ackWait - (this.held.size > 0 ? 0 : performance.now() - this.runningSince);
+  }
 }

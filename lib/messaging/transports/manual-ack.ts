@@ -94,7 +94,7 @@ export class ManualAck {
     // Settling a message twice closes an AMQP channel.
     if (this.settled) return;
     // The app's answer to a timeout must not drop an event that only the library has kept waiting.
-    if (!this.isAwaited && parts.some((part) => part.terms.caller.hasLeft && !part.run)) {
+    if (!this.isAwaited && parts.some((part) => part.terms.caller.hasStoppedWaiting && !part.run)) {
       this.hasTimedOutWaiting = true;
       // Among several handlers, it may be another's answer.
       return this.owe(this.handlers > 1 ? 'requeue' : undefined);
@@ -171,9 +171,9 @@ function comesAgain(settlement: Settlement | undefined): boolean {
 
 /** After a timeout a filter settles too, so the last word counts. In doubt, running again is better than losing the work. */
 function noteVerdict(part: Part, settlement: Settlement): void {
-  const { hasLeft, passesOnlyPayload } = part.terms.caller;
-  if (!part.run || part.verdict?.isCertain || (hasLeft && passesOnlyPayload)) return;
-  part.verdict = { settlement, isCertain: !hasLeft };
+  const { hasStoppedWaiting, passesOnlyPayload } = part.terms.caller;
+  if (!part.run || part.verdict?.isCertain || (hasStoppedWaiting && passesOnlyPayload)) return;
+  part.verdict = { settlement, isCertain: !hasStoppedWaiting };
 }
 
 function hasGivenBack({ verdict, terms }: Part): boolean {

@@ -14,9 +14,9 @@ export interface Received<Context> {
 /** A message of one of Nest's transports. */
 export interface RpcMessage extends Message {
   /** The sender waits for replies while it still sends, so they cannot be held back. */
-  readonly isConversation?: boolean;
+  readonly isBidirectional?: boolean;
   /** The error that this transport takes for a refusal. By default an `RpcException`. */
-  spellRefusal?(refusal: Refusal): Promise<Error>;
+  toTransportError?(refusal: Refusal): Promise<Error>;
   /** False if an error after this outcome would block the queue. */
   mayThrow?(outcome: DeliveryOutcome): boolean;
 }
@@ -56,7 +56,7 @@ interface RefusedReply {
 export const TRAILER = { code: 'idempotency-error-code', pushback: 'grpc-retry-pushback-ms' };
 
 /** A refusal of our own, or another service's that says to try again. Its other refusals are this app's fault. */
-export function refusalIn(error: unknown): Refusal | undefined {
+export function readRefusal(error: unknown): Refusal | undefined {
   if (isRefusal(error)) return error;
   const { code, retryable, retryAfter, metadata } = Object(error) as RefusedReply;
   const trailer = (name: string): unknown =>
@@ -80,6 +80,6 @@ export async function rpcException(reply: object): Promise<Error> {
   return new RpcException(reply);
 }
 
-export function spellRefusal(message: RpcMessage, refusal: Refusal): Promise<Error> {
-  return message.spellRefusal?.(refusal) ?? rpcException(replyOf(refusal));
+export function toTransportError(message: RpcMessage, refusal: Refusal): Promise<Error> {
+  return message.toTransportError?.(refusal) ?? rpcException(replyOf(refusal));
 }

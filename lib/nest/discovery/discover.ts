@@ -44,7 +44,7 @@ export async function discoverHandlers(
     runtime.transactions.findLibraries(providersOf(modules).map(({ instance }) => instance)),
   );
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
-    await watchServers(modules, runtime.holds);
+    await watchServers(modules, runtime.retryQueue);
   }
   return registry;
 }

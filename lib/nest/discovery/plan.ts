@@ -5,7 +5,7 @@ import type { Subject } from '../../options/configuration.js';
 import { checkOptions, merge, refuseIdleOptions, type Target } from '../../options/settings.js';
 import { buildRoute } from '../../http/route.js';
 import { CANNOT_PROTECT_BATCH } from '../../messaging/consumers/consumer.js';
-import { consumerOf } from '../../messaging/consumers/index.js';
+import { findConsumer } from '../../messaging/consumers/index.js';
 import type { Runtime } from '../../runtime.js';
 import { areManyPatterns } from '../../messaging/message.js';
 import {
@@ -107,7 +107,9 @@ export function planHandler(
 
   const route = role === 'http' ? routePatternOf(host, method, modulePath) : undefined;
   const consumer =
-    role === 'method' ? consumerOf(allMetadataOf(host, owner, methodName), methodName) : undefined;
+    role === 'method'
+      ? findConsumer(allMetadataOf(host, owner, methodName), methodName)
+      : undefined;
   const isEvent = role === 'message' ? isEventHandler(method) : (consumer?.isEvent ?? false);
   const subject: Subject & { name: string } = {
     name,

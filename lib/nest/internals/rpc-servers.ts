@@ -1,21 +1,26 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.6. A handler's context says less of a message than its server knows.
 import type { ModulesContainer } from '@nestjs/core';
 import { reviveByName } from '../../codecs/classes.js';
-import type { Holds } from '../../engine/holds.js';
-import type { Channel, QueueOptions } from '../../messaging/transports/amqp.js';
-import type { EventLine } from '../../messaging/transports/jetstream-line.js';
+import type { MessageRetryQueue } from '../../engine/message-retry-queue.js';
 import {
-  watchEvents,
+  expectManualAck,
+  type Channel,
+  type QueueOptions,
+} from '../../messaging/transports/rabbitmq.js';
+import {
+  queueEvents,
   type ConsumerConfig,
   type ConsumerOptions,
+  type SubjectQueue,
 } from '../../messaging/transports/jetstream.js';
 import {
   allowSettingAside,
+  handleKafkaEvent,
+  rememberRawRecord,
   type Fetched,
   type KafkaConsumer,
-} from '../../messaging/transports/kafka-partitions.js';
-import { keepUndecoded, watchEvent, type KafkaRecord } from '../../messaging/transports/kafka.js';
-import { expectManualAck } from '../../messaging/transports/rabbitmq.js';
+  type KafkaRecord,
+} from '../../messaging/transports/kafka.js';
 
 /** Nest links the handlers of one event. */
 interface Chain {
@@ -55,7 +60,7 @@ interface JetStreamServer {
   readonly nc: { jetstream: (options: unknown) => JetStreamClient };
   getHandlers(): Map<
     string,
-    Parameters<typeof watchEvents>[0] & Chain & { isEventHandler?: boolean }
+    Parameters<typeof queueEvents>[0] & Chain & { isEventHandler?: boolean }
   >;
   listen(...args: unknown[]): unknown;
   bindEventHandlers(): Promise<void>;
@@ -76,7 +81,10 @@ export function wasEmitted(transportContext: unknown): boolean {
   return emitted.has(transportContext as object);
 }
 
-export async function watchServers(modules: ModulesContainer, holds: Holds): Promise<void> {
+export async function watchServers(
+  modules: ModulesContainer,
+  retryQueue: MessageRetryQueue,
+): Promise<void> {
   const nest = await import('@nestjs/microservices');
   // A server unwraps a reply of one of these classes, so a replay must have the class too.
   reviveByName([nest.RmqRecord, nest.NatsRecord, nest.MqttRecord]);
@@ -94,7 +102,7 @@ export async function watchServers(modules: ModulesContainer, holds: Holds): Pro
   };
   (modules as Partial<ModulesContainer>).getRpcTargetRegistry?.().subscribe((server) => {
     onServer(server);
-    endHoldsOnClose(server as RpcServer, holds);
+    endHoldsOnClose(server as RpcServer, retryQueue);
   });
 
   // Only from 11.1.4 on does @nestjs/microservices list its servers, so each is also met as it gets its handlers.
@@ -108,10 +116,11 @@ export async function watchServers(modules: ModulesContainer, holds: Holds): Pro
 }
 
 /** A plain microservice closes its server before any shutdown hook runs. */
-function endHoldsOnClose(server: RpcServer, holds: Holds): void {
+function endHoldsOnClose(server: RpcServer, retryQueue: MessageRetryQueue): void {
   const wait = server.waitForHandlersInFlight?.bind(server);
   if (wait) {
-    server.waitForHandlersInFlight = (...args): Promise<void> => holds.endDuring(wait(...args));
+    server.waitForHandlersInFlight = (...args): Promise<void> =>
+      retryQueue.stopHoldingUntil(wait(...args));
   }
 }
 
@@ -150,12 +159,12 @@ function watchKafka(server: KafkaServer): void {
   const parse = parser.parse.bind(parser);
   parser.parse = (record): KafkaRecord => {
     const decoded = parse(record);
-    keepUndecoded(decoded, record);
+    rememberRawRecord(decoded, record);
     return decoded;
   };
   const handleEvent = server.handleEvent.bind(server);
   server.handleEvent = (pattern, packet, context, ...rest): unknown =>
-    watchEvent(
+    handleKafkaEvent(
       context,
       lengthOf(server.getHandlerByPattern(pattern)),
       async () => await handleEvent(pattern, packet, context, ...rest),
@@ -169,21 +178,21 @@ function watchKafka(server: KafkaServer): void {
 /** The server calls its handlers directly, and has them all once it starts to listen. */
 function watchJetStream(server: JetStreamServer): void {
   const [listen, close] = [server.listen.bind(server), server.close.bind(server)];
-  const lines: EventLine[] = [];
+  const queues: SubjectQueue[] = [];
   const configs = collectConfigs(server);
   server.listen = (...args): unknown => {
-    for (const line of lines) line.isClosed = false;
+    for (const queue of queues) queue.isClosed = false;
     const handlers = server.getHandlers();
     for (const [subject, handler] of handlers) {
       if (!handler.isEventHandler || watched.has(handler)) continue;
-      const { receive, line } = watchEvents(
+      const { receive, queue } = queueEvents(
         handler,
         lengthOf(handler),
         (error) => server.logger.error(error),
         () => configs.get(subject),
         server.options.consumerOptions,
       );
-      lines.push(line);
+      queues.push(queue);
       watched.add(receive);
       handlers.set(subject, Object.assign(receive, handler));
     }
@@ -191,7 +200,7 @@ function watchJetStream(server: JetStreamServer): void {
   };
   server.close = async (): Promise<void> => {
     const disconnected = close();
-    await Promise.all(lines.map((line) => line.close(disconnected)));
+    await Promise.all(queues.map((queue) => queue.close(disconnected)));
     return disconnected;
   };
 }

@@ -10,7 +10,7 @@ export interface HoldLimits {
 }
 
 /** The messages that wait in this process for another try. */
-export class Holds {
+export class MessageRetryQueue {
   private pauses = new Sleeper();
   private readonly deliveries = new Set<Promise<unknown>>();
   private lastCopies = 0;
@@ -83,7 +83,7 @@ export class Holds {
   }
 
   /** The same while a server waits for its handlers. It may be started again. */
-  endDuring(closing: Promise<unknown>): Promise<void> {
+  stopHoldingUntil(closing: Promise<unknown>): Promise<void> {
     this.pauses.end();
     return (this.serverClosing = closing.then(() => {
       if (!this.isShutDown && this.isEnded) this.pauses = new Sleeper();
