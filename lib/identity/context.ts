@@ -189,10 +189,7 @@ function findTenantIds(holder: unknown, nested: RegExp): string[] {
     for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
       if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) {
         const id = idOfEntity(tryRead(fields, name));
-        // `org_id`, `orgId` and `org.id` all become `org`.
-        const field = name.toLowerCase().replace(/[-_]|id$/g, '');
-        const parents = path.filter((each) => !WRAPPERS.includes(each));
-        if (id) ids.add(`${[...parents, field].join('.')}=${id}`);
+        if (id) ids.add(`${spellPath(path, name)}=${id}`);
       } else if (path.length < MAX_NESTING && nested.test(name)) {
         search(tryRead(fields, name), [...path, name]);
       }
@@ -202,8 +199,15 @@ function findTenantIds(holder: unknown, nested: RegExp): string[] {
   return [...ids].sort();
 }
 
+/** `org_id`, `orgId` and `org.id` all become `org`. */
+function spellPath(parents: string[], name: string): string {
+  const field = name.toLowerCase().replace(/[-_]|id$/g, '');
+  return [...parents.filter((each) => !WRAPPERS.includes(each)), field].join('.');
+}
+
 /** Of a whole account only the id counts, since the first request may have changed its balance. */
 function idOfEntity(value: unknown): string | undefined {
+  if (value === undefined) return undefined;
   return [value, ...ID_FIELDS.map((name) => tryRead(value, name))].map(idText).find(Boolean);
 }
 
