@@ -141,11 +141,13 @@ export class Connection {
     const names = Object.keys(first);
     const parameters = names.map((name, index) => `$${index + 1}::${sqlType(first[name])}`);
     if (items.length === 1) {
-      // Not arrays, for which the server would plan a prepared statement afresh each time.
+      // Plain values get a plan for one row, and a record is then sent as bytes and not as text.
       const row = `(VALUES (${parameters.join()})) c (${names.join()})`;
       return this.select(toSql(row), Object.values(first), { prepare });
     }
-    const rows = `unnest(${parameters.map((each) => `${each}[]`).join()}) c (${names.join()})`;
+    // A subquery hides an array's length. Knowing it, the server would plan a small batch afresh each time.
+    const arrays = parameters.map((each) => (prepare ? `(SELECT ${each}[])` : `${each}[]`));
+    const rows = `unnest(${arrays.join()}) c (${names.join()})`;
     const columns = names.map((name) => items.map((item) => item[name]));
     return this.select(toSql(rows), columns, { prepare });
   }
