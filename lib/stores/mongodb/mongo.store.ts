@@ -23,7 +23,7 @@ import {
   type FoundKey,
 } from './keys.js';
 import { Listing } from './listing.js';
-import { Schema } from './schema.js';
+import { MongoSchema } from './schema.js';
 
 /** A `Db` of the MongoDB driver, as Mongoose's `connection.db` is. It is told by these members. */
 export interface MongoDatabase {
@@ -70,7 +70,7 @@ export class MongoStore implements IdempotencyStore {
   private readonly commits: Commits;
   private readonly listing: Listing;
   private readonly sessions: Sessions;
-  private readonly schema: Schema;
+  private readonly schema: MongoSchema;
 
   /** The app's client stays open at shutdown. */
   constructor(db: MongoDatabase | undefined, options: MongoStoreOptions = {}) {
@@ -82,7 +82,7 @@ export class MongoStore implements IdempotencyStore {
     this.keys = new Keys(openCollection(this.db, collection), this.commits);
     this.listing = new Listing(this.keys, this.commits);
     this.sessions = new Sessions(this.db, this.commits, commits);
-    this.schema = new Schema(this.db, collection, commits);
+    this.schema = new MongoSchema(this.db, collection, commits);
     this.info = { type: 'MongoStore', shared: true, atomic: true, prefix: collection };
   }
 

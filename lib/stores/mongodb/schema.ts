@@ -27,7 +27,7 @@ function foreignAdvice(name: string): string {
 }
 
 /** Sets up the store's two collections, and finds what is wrong with them. */
-export class Schema {
+export class MongoSchema {
   private readonly collections: {
     collection: Collection<BinaryIdDocument>;
     expireAfterSeconds: number;

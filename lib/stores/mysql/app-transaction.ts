@@ -10,7 +10,7 @@ import {
   IN_TRANSACTION,
   redact,
   untraced,
-  type Connection,
+  type MysqlStoreConnection,
 } from './connection.js';
 import { encode, microseconds, NOW, text } from './literals.js';
 
@@ -31,7 +31,7 @@ const SERVER = `HEX(CONCAT_WS('/', @@hostname, @@port, @@datadir, @@server_id))`
 
 /** Only MySQL and MariaDB run what is in the comments, so the first query does no harm in another database. */
 export async function canJoin(
-  connection: Connection,
+  connection: MysqlStoreConnection,
   table: string,
   tx: unknown,
   hasClaim: boolean,

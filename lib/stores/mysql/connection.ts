@@ -108,7 +108,7 @@ export const AUTOCOMMIT = 2;
 const RETRIES = 10;
 
 /** Runs statements that each commit by themselves, so that no lock outlasts a round trip. */
-export class Connection {
+export class MysqlStoreConnection {
   constructor(private readonly pools: SqlPools<MysqlPool>) {}
 
   async read(sql: string): Promise<Cells[]> {

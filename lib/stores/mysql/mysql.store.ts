@@ -21,15 +21,15 @@ import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { abort, canJoin, recordIn, requireTransaction } from './app-transaction.js';
 import {
-  Connection,
+  MysqlStoreConnection,
   createPools,
   ERRNO,
   hasErrno,
   type MysqlCallbackPool,
   type MysqlPool,
 } from './connection.js';
-import { Rows } from './rows.js';
-import { Schema } from './schema.js';
+import { MysqlRows } from './rows.js';
+import { MysqlSchema } from './schema.js';
 
 /** Options of `MysqlStore`. */
 export interface MysqlStoreOptions {
@@ -68,8 +68,8 @@ const WRITE_RETRIES = 6;
 export class MysqlStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly pools: SqlPools<MysqlPool>;
-  private readonly connection: Connection;
-  private readonly schema: Schema;
+  private readonly connection: MysqlStoreConnection;
+  private readonly schema: MysqlSchema;
   private readonly pruner: Pruner;
   private readonly acquired = new WeakSet<Claim>();
   private readonly hasWritten = new WeakSet<Claim>();
@@ -78,7 +78,7 @@ export class MysqlStore implements IdempotencyStore {
   private readonly openRows = lazy(async () => {
     const tables = await this.schema.locate();
     this.recordLimit = tables.maxRecordSize;
-    return new Rows(this.connection, tables);
+    return new MysqlRows(this.connection, tables);
   });
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
@@ -89,8 +89,8 @@ export class MysqlStore implements IdempotencyStore {
     this.pools = createPools(pool);
     checkFields(RULES, options, { parent: 'MysqlStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
-    this.connection = new Connection(this.pools);
-    this.schema = new Schema(this.connection, table);
+    this.connection = new MysqlStoreConnection(this.pools);
+    this.schema = new MysqlSchema(this.connection, table);
     this.pruner = new Pruner(toMilliseconds(cleanupInterval), async (signal) =>
       (await this.openRows()).prunePage(signal),
     );

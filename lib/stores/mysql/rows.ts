@@ -4,7 +4,7 @@ import { KeyLockedError, type HeldKey, type KeyClaim } from '../claim-rule.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
 import type { PrunedPage } from '../sql/pruner.js';
 import { IS_SPACER } from './app-transaction.js';
-import { ERRNO, hasErrno, isOutage, type Connection } from './connection.js';
+import { ERRNO, hasErrno, isOutage, type MysqlStoreConnection } from './connection.js';
 import { bytes, caseByKey, keyList, later, NOW, text } from './literals.js';
 import type { LocatedTables } from './schema.js';
 
@@ -45,7 +45,7 @@ const NO_SAFE_UPDATES = '/*M! SET STATEMENT sql_safe_updates = 0 FOR */';
  * `KeyLockedError` if one is held. It also counts the rows that it wrote, and does not name them. So a
  * write that answers false may have happened, and its caller reads the row again.
  */
-export class Rows {
+export class MysqlRows {
   readonly read = this.batch((items: BatchItem[]) => this.readAll(items));
   readonly insert = this.batch((items: RowWrite[]) => this.insertAll(items));
   readonly replace = this.batch((items: Replacement[]) => this.replaceAll(items));
@@ -58,7 +58,7 @@ export class Rows {
   private readonly byKey: string;
 
   constructor(
-    private readonly connection: Connection,
+    private readonly connection: MysqlStoreConnection,
     readonly tables: LocatedTables,
   ) {
     // A small table would otherwise be scanned, which locks every row and gap.

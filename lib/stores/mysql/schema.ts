@@ -1,4 +1,4 @@
-import { ERRNO, hasErrno, type Connection } from './connection.js';
+import { ERRNO, hasErrno, type MysqlStoreConnection } from './connection.js';
 import { MAX_TEXT_BYTES, quote } from './literals.js';
 
 /** The quoted names of the store's tables. */
@@ -58,13 +58,13 @@ interface FoundTable {
 }
 
 /** Creates, upgrades and checks the store's tables. The comment on the records table holds the version. */
-export class Schema {
+export class MysqlSchema {
   private readonly database?: string;
   private readonly name: string;
 
   /** `table` has been checked, and holds nothing that needs an escape. */
   constructor(
-    private readonly connection: Connection,
+    private readonly connection: MysqlStoreConnection,
     table: string,
   ) {
     const [name = '', database] = table.split('.').reverse();

@@ -3,7 +3,7 @@ import { notATransaction } from '../../transactions/adapters/adapter.js';
 import { adapterFor, executeIn, findsRowIn } from '../../transactions/adapters/index.js';
 import { layersOf } from '../../transactions/error-layers.js';
 import { Statement } from '../../transactions/statement.js';
-import { hasState, SQL_STATE, type Connection } from './connection.js';
+import { hasState, SQL_STATE, type PostgresStoreConnection } from './connection.js';
 
 /** Tells one database from every other, and from a copy or a replica of itself. */
 const DATABASE_ID = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint || '/' ||
@@ -15,7 +15,10 @@ const DATABASE_ID = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000):
  */
 export class AppTransaction {
   /** Finds the table's schema, since a tenant's transaction may have another `search_path`. */
-  static async locate(connection: Connection, records: string): Promise<AppTransaction> {
+  static async locate(
+    connection: PostgresStoreConnection,
+    records: string,
+  ): Promise<AppTransaction> {
     const [table] = await connection.select<'name'>(`
       SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_class
       WHERE reltype = pg_typeof((SELECT r FROM ${records} r LIMIT 0))::oid`);
@@ -23,7 +26,7 @@ export class AppTransaction {
   }
 
   private constructor(
-    private readonly connection: Connection,
+    private readonly connection: PostgresStoreConnection,
     private readonly table: string,
   ) {}
 

@@ -87,7 +87,7 @@ export async function inTransaction<T>(
 }
 
 /** Runs the store's own statements. It relies on no session, so PgBouncer may sit in between. */
-export class Connection {
+export class PostgresStoreConnection {
   /** Set by the first serialization failure, which only a default above READ COMMITTED can cause. */
   private hasStrictDefault = false;
   private readonly preparedNames = new Map<string, string>();
@@ -126,7 +126,7 @@ export class Connection {
 
   /** Select only text, which reads the same under a pool's own type parsers and in binary mode. */
   async select<Column extends string>(
-    ...query: Parameters<Connection['query']>
+    ...query: Parameters<PostgresStoreConnection['query']>
   ): Promise<Record<Column, string>[]> {
     return (await this.query(...query)).rows as Record<Column, string>[];
   }

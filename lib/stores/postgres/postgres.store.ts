@@ -17,9 +17,14 @@ import { listKeys, readTimeLeft } from '../sql/listing.js';
 import type { SqlPools } from '../sql/pools.js';
 import { Pruner } from '../sql/pruner.js';
 import { AppTransaction } from './app-transaction.js';
-import { Connection, createPools, inTransaction, type PostgresPool } from './connection.js';
-import { Rows } from './rows.js';
-import { Schema } from './schema.js';
+import {
+  PostgresStoreConnection,
+  createPools,
+  inTransaction,
+  type PostgresPool,
+} from './connection.js';
+import { PostgresRows } from './rows.js';
+import { PostgresSchema } from './schema.js';
 
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
@@ -62,8 +67,8 @@ const RULES: Rules<PostgresStoreOptions> = {
 export class PostgresStore implements IdempotencyStore {
   readonly info: StoreInfo;
   private readonly pools: SqlPools<PostgresPool>;
-  private readonly schema: Schema;
-  private readonly rows: Rows;
+  private readonly schema: PostgresSchema;
+  private readonly rows: PostgresRows;
   private readonly pruner: Pruner;
   private readonly appTransaction: () => Promise<AppTransaction>;
   private readonly writtenInTransaction = new WeakSet<Claim>();
@@ -73,9 +78,9 @@ export class PostgresStore implements IdempotencyStore {
     this.pools = createPools(pool);
     checkFields(RULES, options, { parent: 'PostgresStore' });
     const { table = 'idempotency_records', cleanupInterval = '1m', prepare = true } = options;
-    const connection = new Connection(this.pools, table, prepare);
-    this.schema = new Schema(connection, table);
-    this.rows = new Rows(connection, this.schema.tables);
+    const connection = new PostgresStoreConnection(this.pools, table, prepare);
+    this.schema = new PostgresSchema(connection, table);
+    this.rows = new PostgresRows(connection, this.schema.tables);
     this.pruner = new Pruner(toMilliseconds(cleanupInterval), (signal) =>
       this.rows.prunePage(signal),
     );

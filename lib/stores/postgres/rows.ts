@@ -3,7 +3,7 @@ import { batched, firstPerKey, sortByKey, type BatchItem, type RunBatch } from '
 import { answerClaim, inUse, type HeldKey, type KeyClaim } from '../claim-rule.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
 import type { PrunedPage } from '../sql/pruner.js';
-import { isOutage, type Connection } from './connection.js';
+import { isOutage, type PostgresStoreConnection } from './connection.js';
 import type { Tables } from './schema.js';
 
 export interface Completion extends KeyClaim {
@@ -33,7 +33,7 @@ const SIZE_CHECK_INTERVAL = 1000;
  * read their items from the table `c`. They look each key up in a LATERAL subquery, since for a join the
  * planner might read the whole table.
  */
-export class Rows {
+export class PostgresRows {
   readonly claimNew = batch((items: KeyClaim[]) => this.claimNewAll(items));
   readonly claimExisting = batch((items: KeyClaim[]) => this.claimExistingAll(items));
   readonly renew = batch((items: KeyClaim[]) => this.renewAll(items));
@@ -52,7 +52,7 @@ export class Rows {
   private seenLargeAt = -Infinity;
 
   constructor(
-    private readonly connection: Connection,
+    private readonly connection: PostgresStoreConnection,
     { records, leases }: Tables,
   ) {
     this.records = records;

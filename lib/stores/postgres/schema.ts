@@ -1,6 +1,6 @@
 import { hash } from 'node:crypto';
 import { misuse } from '../../errors.js';
-import { hasState, SQL_STATE, type Connection } from './connection.js';
+import { hasState, SQL_STATE, type PostgresStoreConnection } from './connection.js';
 
 /** Quoted, and with the schema if the app has named one. */
 export interface Tables {
@@ -60,12 +60,12 @@ interface TableDescription {
 }
 
 /** Creates, upgrades and checks the store's tables. A comment on the records table holds the version. */
-export class Schema {
+export class PostgresSchema {
   readonly tables: Tables;
   private readonly name: string;
 
   constructor(
-    private readonly connection: Connection,
+    private readonly connection: PostgresStoreConnection,
     table: string,
   ) {
     const [name = '', schema] = table.split('.').reverse();
@@ -122,7 +122,7 @@ export class Schema {
   }
 
   private async describe(
-    client: Pick<Connection, 'query'> = this.connection,
+    client: Pick<PostgresStoreConnection, 'query'> = this.connection,
   ): Promise<TableDescription[]> {
     const { rows } = await client.query(DESCRIBE, [this.tables.records, this.tables.leases]);
     return (rows as { json: string }[]).map(
