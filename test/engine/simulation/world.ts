@@ -1,142 +1,146 @@
-import { MemoryStore } from 'nestjs-idempotency';
-import { createIdempotency } from 'nestjs-idempotency/core';
-import { pass, sleep } from '../../support/clock.js';
-import { outcomeOf } from '../../support/instances.js';
-import { chance } from '../../support/random.js';
-import { tampered } from '../../support/tools.js';
+import { pass } from '../../support/clock.js';
+import { App, LEASE, STORE_TIMEOUT, type Workload } from './app.js';
+import { Database } from './database.js';
+import { Dice } from './dice.js';
+import { History, type Shutdown } from './history.js';
 import { Connection } from './network.js';
+import { never, wait } from './timers.js';
 
-const LEASE = 1000;
-const OPTIONS = { lease: LEASE, storeTimeout: 200, logger: { warn() {}, error() {} } };
-export const KEYS = ['retry-1', 'retry-2', 'retry-3', 'reject-1', 'reject-2'];
+const KEYS = ['retry-1', 'retry-2', 'retry-3', 'reject-1', 'reject-2'];
 
-export interface Weather {
+/** The most that the manual allows a shutdown. */
+export const LONGEST_SHUTDOWN = 70_000;
+
+export interface Weather extends Workload {
   /** The share of store calls that go wrong. */
   mishaps?: number;
+  /** The share of commits that fail, are slow, or lose their reply. */
+  badCommits?: number;
   deaths?: boolean;
   /** One that outlasts the lease, and ends at another time for each instance. */
   outage?: boolean;
   /** Outages that one instance has alone. */
   partitions?: boolean;
-}
-
-/** One call, and what became of it. Times are positions in the order of events. */
-export interface Entry {
-  id: string;
-  key: string;
-  fingerprint: string;
-  connection: Connection;
-  startedAt?: number;
-  isTakeover?: boolean;
-  work?: 'succeeded' | 'failed';
-  answer?: string;
-  answeredAt?: number;
+  /** An instance closes gracefully while calls still reach it, and another takes its place. */
+  restarts?: boolean;
 }
 
 /** Three instances on one store, driven by a seed alone. */
 export class World {
-  readonly entries: Entry[] = [];
-  /** The store's own account of each claim that it granted, and each record that it took. */
-  readonly grants: { key: string; takeover: boolean; at: number }[] = [];
-  readonly records: { key: string; at: number }[] = [];
-  private draws = 0;
-  private events = 0;
+  private readonly history = new History();
+  private readonly database = new Database(this.history);
+  private readonly dice: Dice;
   private readonly store;
-  private readonly instances;
+  private readonly apps: App[];
+  private readonly closing = new Set<App>();
 
   constructor(
-    private readonly seed: string,
+    seed: string,
     private readonly weather: Weather,
     sabotage = (store) => store,
   ) {
-    const store = sabotage(new MemoryStore());
-    const keyOf = (storeKey) => storeKey.split(':').at(-1);
-    this.store = tampered(store, {
-      claim: async (key, claim) => {
-        const found = await store.claim(key, claim);
-        const { state, takeover } = found;
-        if (state === 'acquired') {
-          this.grants.push({ key: keyOf(key), takeover, at: ++this.events });
-        }
-        return found;
-      },
-      complete: async (key, claim, record) => {
-        const isStored = await store.complete(key, claim, record);
-        if (isStored) this.records.push({ key: keyOf(key), at: ++this.events });
-        return isStored;
-      },
-    });
-    this.instances = [0, 1, 2].map(() => this.newInstance());
+    this.dice = new Dice(seed);
+    this.store = sabotage(this.database);
+    this.apps = [0, 1, 2].map(() => this.startApp());
   }
 
   /** Plays the faults, lets them pass, and then calls each key once more. */
-  async play(): Promise<Entry[]> {
-    const outageAt = this.weather.outage ? Math.floor(this.random() * 8) : -1;
+  async play(): Promise<History> {
+    const { dice, weather, apps } = this;
+    const outageAt = weather.outage ? Math.floor(dice.random() * 8) : -1;
     for (let move = 0; move < 30; move++) {
-      if (move === outageAt) this.outage(this.instances);
-      const index = Math.floor(this.random() * 3);
-      if (this.weather.deaths && this.random() < 0.1) this.replace(index);
-      if (this.weather.partitions && this.random() < 0.15) this.outage([this.instances[index]]);
-      this.call(this.instances[index], this.pick(KEYS), this.random() < 0.1 ? 'other' : 'same');
-      await pass(this.pick([0, 0, 10, 100, 400, LEASE]));
+      if (move === outageAt) this.outage(apps);
+      const index = dice.pick([0, 1, 2]);
+      if (weather.deaths && dice.odds(0.1)) this.kill(index);
+      if (weather.restarts && dice.odds(0.15)) void this.restart(index);
+      if (weather.partitions && dice.odds(0.15)) this.outage([apps[index]]);
+      const app = dice.pick([apps[index], apps[index], ...this.closing]);
+      app.call(dice.pick(KEYS), dice.odds(0.1) ? 'other' : 'same');
+      await pass(dice.pick([0, 0, 10, 100, 400, LEASE]));
     }
-    for (const { connection } of this.instances) connection.mishaps = 0;
+    for (const app of [...apps, ...this.closing]) heal(app.connection);
+    for (let time = 0; this.closing.size > 0 && time < LONGEST_SHUTDOWN; time += 1000) {
+      await pass(1000);
+    }
     await pass(20_000);
-
-    const judge = this.newInstance(0);
-    const last = KEYS.map((key) => this.call(judge, key, 'same'));
-    await pass(5000);
-    return last;
+    await this.judge();
+    return this.history;
   }
 
-  private call({ service, connection }, key, fingerprint) {
-    const entry: Entry = { id: `result ${this.entries.length}`, key, fingerprint, connection };
-    this.entries.push(entry);
-    const [duration, fails] = [this.pick([0, 50, 700, 2500]), this.random() < 0.4];
-    const work = async ({ takeover }) => {
-      Object.assign(entry, { startedAt: ++this.events, isTakeover: takeover });
-      await sleep(duration);
-      if (connection.isDead) await new Promise(() => undefined);
-      entry.work = fails ? 'failed' : 'succeeded';
-      if (fails) throw new Error('declined');
-      return entry.id;
+  private async judge() {
+    const judge = this.startApp();
+    heal(judge.connection);
+    const ask = async (key) => {
+      const found = await judge.service.inspect(key, { process: 'default' });
+      const listedSteps = found?.steps.map(({ name }) => name);
+      this.history.endings.push({ listedSteps, last: judge.call(key, 'same') });
     };
-    const onConflict = this.pick(['wait', 'reject']);
-    const options = { fingerprint, onConflict, onAbandoned: key.split('-')[0] };
-    void outcomeOf(service.execute(key, work, { process: 'default', ...options })).then(
-      (answer) => {
-        if (!connection.isDead) Object.assign(entry, { answer, answeredAt: ++this.events });
-      },
-    );
-    return entry;
+    await Promise.all([...KEYS.map(ask), pass(10_000)]);
   }
 
-  private outage(instances) {
-    const kind = this.pick(['cut', 'frozen']);
-    const length = LEASE * (1.5 + this.random() * 2);
-    const strike = async ({ service, connection }) => {
-      connection.outage = { kind, end: sleep(length + this.random() * 3000) };
+  private outage(apps: App[]) {
+    const { dice } = this;
+    const kind = dice.pick(['cut', 'frozen'] as const);
+    const length = LEASE * (1.5 + dice.random() * 2);
+    const strike = async ({ service, connection, timers }: App) => {
+      const outage = { kind, end: wait(length + dice.random() * 3000) };
+      connection.outage = outage;
       // Every instance has traffic, and so sees the outage.
-      void service.inspect('any').catch(() => undefined);
-      await connection.outage.end;
-      connection.outage = undefined;
+      void timers.own(() => service.inspect('any')).catch(() => undefined);
+      await outage.end;
+      if (connection.outage === outage) connection.outage = undefined;
     };
-    for (const instance of instances) if (!instance.connection.outage) void strike(instance);
+    for (const app of apps) if (!app.connection.outage) void strike(app);
   }
 
-  private replace(index) {
-    this.instances[index].connection.isDead = true;
-    this.instances[index] = this.newInstance();
+  private kill(index: number) {
+    this.apps[index].connection.isDead = true;
+    this.apps[index].exit();
+    this.apps[index] = this.startApp();
   }
 
-  private newInstance(mishaps = this.weather.mishaps ?? 0) {
-    const connection = Object.assign(new Connection(this.store, this.random), { mishaps });
-    return { connection, service: createIdempotency({ store: connection.store, ...OPTIONS }) };
+  private async restart(index: number) {
+    const { history, dice } = this;
+    const app = this.apps[index];
+    const { connection } = app;
+    this.apps[index] = this.startApp();
+    if (connection.mishaps > 0) {
+      const luck = dice.pick(['heals', 'heals', 'stays', 'falls silent']);
+      if (luck === 'heals') heal(connection);
+      if (luck === 'falls silent') connection.outage = { kind: 'frozen', end: never() };
+    }
+    const isReachable = connection.mishaps === 0 && !connection.outage;
+    const shutdown: Shutdown = { connection, isReachable, duration: Infinity };
+    history.shutdowns.push(shutdown);
+
+    const startTime = performance.now();
+    this.closing.add(app);
+    await app.timers.own(() => app.service.close());
+    this.closing.delete(app);
+    shutdown.duration = performance.now() - startTime;
+    await wait(0);
+    shutdown.endedAt = history.now();
+    shutdown.claimsLeft = this.database.countClaims(connection.tokens);
+    connection.isDead = !isReachable;
+    if (isReachable) {
+      connection.isClientClosed = true;
+      // A call that nobody needs any more, such as a last renewal, keeps the timer of its deadline.
+      if (connection.unanswered > 0) await wait(STORE_TIMEOUT * 2);
+      shutdown.timersLeft = app.timers.pending.size;
+      // The app's own transactions may still be ending.
+      await wait(3000);
+    }
+    app.exit();
   }
 
-  private readonly random = () => chance(this.seed, this.draws++);
-
-  private pick<T>(choices: T[]): T {
-    return choices[Math.floor(this.random() * choices.length)];
+  private startApp() {
+    const { mishaps = 0, badCommits = 0 } = this.weather;
+    const connection = new Connection(this.database, this.store, this.dice.random);
+    Object.assign(connection, { mishaps, badCommits });
+    return new App(connection, this.weather, this.history, this.dice);
   }
+}
+
+function heal(connection: Connection) {
+  connection.mishaps = connection.badCommits = 0;
 }

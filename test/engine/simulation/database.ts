@@ -1,0 +1,173 @@
+import { MemoryStore } from 'nestjs-idempotency';
+import type { History, Try } from './history.js';
+import { outside, wait } from './timers.js';
+
+/** How long a statement waits for another transaction's row. It also ends a deadlock. */
+const LOCK_TIMEOUT = 1000;
+
+/** A transaction as the server has it. */
+export class Transaction {
+  /** As on PostgreSQL, one that has `failed` has given up its locks, and can only roll back. */
+  state: 'open' | 'failed' | 'ended' = 'open';
+  /** Once its connection has broken, the app can send nothing more in it. */
+  isCutOff = false;
+  /** The app's own rows. */
+  readonly writes: Try[] = [];
+  /** The records that it has written, whose keys are locked until it ends. */
+  readonly records = new Map<string, { claim; record: Buffer }>();
+
+  requireOpen() {
+    if (this.state !== 'open') throw new Error(`The transaction has ${this.state}.`);
+  }
+}
+
+/** The memory store with transactions on top, which lock rows as PostgresStore's do. */
+export class Database {
+  private readonly memory = new MemoryStore();
+  private readonly rows = new Map<string, { token: string; isCompleted: boolean }>();
+  private readonly locks = new Map<string, Transaction>();
+  private lastStatement: Promise<unknown> = Promise.resolve();
+
+  constructor(private readonly history: History) {}
+
+  claim(key, claim) {
+    return this.atomically(async () => {
+      const entry = this.locks.has(key) && (await this.memory.get(key));
+      if (entry) return claim.mayTakeOver ? { ...entry, state: 'running' } : entry;
+      const found = await this.memory.claim(key, claim);
+      if (found.state === 'acquired') {
+        this.rows.set(key, { token: claim.token, isCompleted: false });
+        this.history.grants.push({ key: withoutProcess(key), at: this.history.now() });
+      }
+      return found;
+    });
+  }
+
+  renew(key, claim) {
+    return this.atomically(() => this.memory.renew(key, claim));
+  }
+
+  complete(key, claim, record) {
+    return this.atomically(() => {
+      this.refuseIfLocked(key, claim);
+      return this.write(key, claim, record);
+    });
+  }
+
+  release(key, claim) {
+    return this.atomically(async () => {
+      this.refuseIfLocked(key, claim);
+      await this.memory.release(key, claim);
+      if (this.isOwnedBy(key, claim) && !this.isCompleted(key)) this.rows.delete(key);
+    });
+  }
+
+  get(key) {
+    return this.atomically(() => this.memory.get(key));
+  }
+
+  delete(key) {
+    return this.atomically(() => {
+      this.rows.delete(key);
+      return this.memory.delete(key);
+    });
+  }
+
+  completeIn(tx: Transaction, key, claim, record) {
+    return this.atomically(() => this.writeIn(tx, this.isOwnedBy(key, claim), key, claim, record));
+  }
+
+  async insertIn(tx: Transaction, key, claim, record) {
+    for (let waited = 0; waited < LOCK_TIMEOUT; waited += 100) {
+      const isWritten = await this.atomically(() => {
+        if ((this.locks.get(key) ?? tx) !== tx) return undefined;
+        return this.writeIn(tx, !this.isCompleted(key), key, claim, record);
+      });
+      if (isWritten !== undefined) return isWritten;
+      await wait(100);
+    }
+    await this.abortTransaction(tx);
+    throw new Error('The row stayed locked.');
+  }
+
+  commitStatus(key, claim) {
+    return this.atomically(() => {
+      if (!this.isOwnedBy(key, claim)) return 'lost';
+      if (this.isCompleted(key)) return 'committed';
+      return this.locks.has(key) ? 'open' : 'rolled back';
+    });
+  }
+
+  checkTransaction(tx: Transaction) {
+    return this.atomically(() => tx.requireOpen());
+  }
+
+  canJoin(tx: Transaction) {
+    return this.atomically(() => tx.state === 'open');
+  }
+
+  abortTransaction(tx: Transaction) {
+    return this.atomically(() => this.leave(tx, 'failed'));
+  }
+
+  commit(tx: Transaction) {
+    return this.atomically(async () => {
+      tx.requireOpen();
+      for (const [key, { claim, record }] of tx.records) await this.write(key, claim, record);
+      for (const work of tx.writes) work.succeededAt = this.history.now();
+      this.leave(tx, 'ended');
+    });
+  }
+
+  rollBack(tx: Transaction) {
+    return this.atomically(() => this.leave(tx, 'ended'));
+  }
+
+  /** How many unfinished keys have one of these tokens. */
+  countClaims(tokens: Set<string>) {
+    return [...this.rows.values()].filter((row) => !row.isCompleted && tokens.has(row.token))
+      .length;
+  }
+
+  private async write(key, claim, record) {
+    if (!(await this.memory.complete(key, claim, record))) return false;
+    this.rows.set(key, { token: claim.token, isCompleted: true });
+    this.history.records.push({ key: withoutProcess(key), at: this.history.now() });
+    return true;
+  }
+
+  /** A refused write makes its transaction fail. */
+  private writeIn(tx: Transaction, isAllowed: boolean, key, claim, record) {
+    tx.requireOpen();
+    if (isAllowed) {
+      this.locks.set(key, tx);
+      tx.records.set(key, { claim, record });
+    } else this.leave(tx, 'failed');
+    return isAllowed;
+  }
+
+  private leave(tx: Transaction, state: 'failed' | 'ended') {
+    if (tx.state === 'open') for (const key of tx.records.keys()) this.locks.delete(key);
+    if (tx.state !== 'ended') tx.state = state;
+  }
+
+  private refuseIfLocked(key, claim) {
+    if (this.locks.has(key) && this.isOwnedBy(key, claim)) throw new Error('The row is locked.');
+  }
+
+  private isOwnedBy(key, { token }) {
+    return this.rows.get(key)?.token === token;
+  }
+
+  private isCompleted(key) {
+    return this.rows.get(key)?.isCompleted ?? false;
+  }
+
+  private atomically<T>(statement: () => T | Promise<T>): Promise<T> {
+    const answer = outside(() => this.lastStatement.then(statement));
+    this.lastStatement = answer.catch(() => undefined);
+    return answer;
+  }
+}
+
+const withoutProcess = (storeKey: string) => storeKey.replace(':default:', '');
