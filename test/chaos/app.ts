@@ -25,25 +25,26 @@ const EXPRESS_INSTANCE = 1;
 
 const settings = JSON.parse(process.env.SETTINGS!) as AppSettings;
 const { seed, instance, without } = settings;
-const { lease, client } = WORKLOADS[settings.workload];
+const { lease, client, hasDefaults } = WORKLOADS[settings.workload];
 const { store, pay, transaction, maxRunTime } = await (await client()).connect(settings);
 const transactional = pay !== undefined && without !== 'transaction';
 const note = openJournal(settings.journal, instance);
 if (without) SELF_CHECKS[without].sabotage?.(store);
 watchStore(store, note);
 
-async function handle(request, current: Attempt) {
-  const [operation, attempt] = [`${request.user.id}/${current.key}`, randomUUID()];
+async function handle(request, current?: Attempt) {
+  const operation = `${request.user.id}/${request.headers['idempotency-key']}`;
+  const attempt = randomUUID();
   const draw = (purpose: string) => chance(seed, operation, purpose);
   const isLarge = isKind('large', operation);
   const size = isLarge ? LARGE_PADDING : draw('size') < 0.03 ? SOME_PADDING : 0;
   const result: Result = { operation, attempt, padding: ' '.repeat(size) };
 
-  note({ type: 'start', operation, attempt, takeover: current.takeover });
+  note({ type: 'start', operation, attempt, takeover: current?.takeover });
   try {
     await sleep(isKind('slow', operation) ? lease * 1.5 : draw('before') * 20);
     if (draw(request.headers['x-try']) < 0.03) throw new ServiceUnavailableException();
-    if (pay) result.receipt = { ...(await takePayment(operation, current)) };
+    if (pay) result.receipt = { ...(await takePayment(operation, current!)) };
     else note({ type: 'effect', operation, attempt });
     // A few linger, so that faults land between the effect and its record.
     await sleep(draw('lingers') < 0.02 ? 500 : draw('after') * 10);
@@ -88,10 +89,11 @@ class Routes {
     return handle(request, attempt);
   }
 
+  /** It does not take its attempt, so `onAbandoned` is 'reject'. */
   @Post('reject')
-  @Idempotent({ transactional, onAbandoned: 'reject' })
-  reject(@Req() request, @CurrentAttempt() attempt: Attempt) {
-    return handle(request, attempt);
+  @Idempotent()
+  reject(@Req() request) {
+    return handle(request);
   }
 
   @Post('probe')
@@ -104,7 +106,7 @@ class Routes {
   }
 }
 
-const options = { store, lease, maxRunTime, storeTimeout: STORE_TIMEOUT };
+const options = hasDefaults ? { store } : { store, lease, maxRunTime, storeTimeout: STORE_TIMEOUT };
 
 @Module({
   imports: [IdempotencyModule.forRoot({ ...options, transactions: transaction && { run } })],

@@ -28,7 +28,7 @@ export interface Plan {
   without?: string;
 }
 
-/** Milliseconds. The `calms` before the rounds take turns, and the long one outlasts a hold-back. */
+/** Milliseconds. The `calms` before the rounds take turns, and the long one outlasts a takeover delay. */
 const TEMPO = {
   full: { clientShare: 1, warmUp: 4000, calms: [500, 500, 500, 8000], faultLength: [1200, 4200] },
   short: { clientShare: 1 / 3, warmUp: 1000, calms: [200], faultLength: [1600, 2200] },

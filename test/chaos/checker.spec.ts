@@ -96,7 +96,7 @@ describe('the checker of the fault campaign', () => {
     ],
     ['Taker had seen no failure', { notes: [...twice, failedWrite(20)] }],
     [
-      'Failure outlasted the hold-back',
+      'Failure outlasted the delay',
       { notes: [...run('holder', 10), failedWrite(16_000), ...run('taker', 17_000)] },
     ],
   ])('names the cause: %s', (cause, history) => {
@@ -154,7 +154,7 @@ describe('the checker of the fault campaign', () => {
       { notes: [...twice, store('holder', 'granted', 'renew', 1000)], stalls: paused },
     ],
     [
-      'the taker did not hold back',
+      'the taker did not wait',
       { notes: [...twice, failedWrite(20), store('taker', 'rejected', 'claim', 1000)] },
     ],
   ])('refuses a second effect if %s', (reason, history) => {

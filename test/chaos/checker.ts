@@ -1,6 +1,6 @@
 // Judges each key's history. Any finding fails the run.
 import { isDeepStrictEqual } from 'node:util';
-import { HOLD_BACK, isKind, isNotKept, overlaps } from './history.js';
+import { TAKEOVER_DELAY, isKind, isNotKept, overlaps } from './history.js';
 import type { Evidence, Exchange, Operation, Result } from './history.js';
 import { examineRepeats, type Repeat } from './repeats.js';
 import { findRuns, hasFailedWrite, type Run } from './runs.js';
@@ -48,7 +48,7 @@ function examineAnswers(operation: Operation, runs: Run[], evidence: Evidence): 
     const started = runs.filter(({ askedAt }) => askedAt <= endedAt);
     const lastRunEnd = Math.max(began, ...started.map((run) => run.endedAt));
     if (sentAt <= lastRunEnd + lease + SLACK) return false;
-    const delay = lease + Math.max(HOLD_BACK.afterFailure, orphanLifetime) + SLACK;
+    const delay = lease + Math.max(TAKEOVER_DELAY.afterFailure, orphanLifetime) + SLACK;
     return !disturbances(endedAt).some(({ to }) => sentAt <= to + delay);
   };
   const isNeedless = (exchange: Exchange) =>

@@ -7,7 +7,7 @@ export const STORE_TIMEOUT = 500;
 /** By now the library has surely timed a store call out. */
 export const LATE = STORE_TIMEOUT + 200;
 /** For how long after it saw the store fail an instance delays its takeovers, and at most for one key. */
-export const HOLD_BACK = { afterFailure: 6500, perKey: 15_000 };
+export const TAKEOVER_DELAY = { afterFailure: 6500, perKey: 15_000 };
 
 /** One user's key, with every request that was sent for it. */
 export interface Operation {

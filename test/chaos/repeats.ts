@@ -1,5 +1,5 @@
 // Without a transaction, work can run twice. These are the only reasons for which it may.
-import { HOLD_BACK, isNotKept, LATE, overlaps, STORE_TIMEOUT } from './history.js';
+import { TAKEOVER_DELAY, isNotKept, LATE, overlaps, STORE_TIMEOUT } from './history.js';
 import type { Evidence, Exchange, Operation, Result, StoreLine } from './history.js';
 import { hasFailedWrite, isGranted, leaseEnd, type Run } from './runs.js';
 
@@ -10,7 +10,7 @@ export interface Repeat {
     | 'Holder paused'
     | 'Holder shut down without its store'
     | 'Taker had seen no failure'
-    | 'Failure outlasted the hold-back';
+    | 'Failure outlasted the delay';
   /** Whether clients heard both results. */
   hasSecondAnswer?: boolean;
 }
@@ -72,8 +72,8 @@ function explain(
   if (!held || !taken) return 'a run had no claim';
   if (!taker.takeover) return 'the second run saw no takeover';
   if (taken.at < leaseEnd(holder, taken.at, lease) - SLACK) return 'the lease still held';
-  const hasOutlasted = taken.at - claims[0].sentAt >= HOLD_BACK.perKey;
-  if (!hasOutlasted && hasJustSeenFailure(taker, evidence)) return 'the taker did not hold back';
+  const hasOutlasted = taken.at - claims[0].sentAt >= TAKEOVER_DELAY.perKey;
+  if (!hasOutlasted && hasJustSeenFailure(taker, evidence)) return 'the taker did not wait';
   const heldUntil = Math.min(taken.at, holder.exit?.to ?? Infinity);
   if (!faults.some((fault) => overlaps(fault, held.sentAt, heldUntil))) return 'there was no fault';
 
@@ -114,13 +114,13 @@ function findCause(
   const stall = longestStall(evidence, start.instance, rival.sentAt - CATCH_UP, rival.at);
   if (stall >= evidence.lease / 2) return 'Holder paused';
   if (!wasFailingAround(rival.sentAt, rival.at)) return undefined;
-  return hasOutlasted ? 'Failure outlasted the hold-back' : 'Taker had seen no failure';
+  return hasOutlasted ? 'Failure outlasted the delay' : 'Taker had seen no failure';
 }
 
 /** Counts only what the library must have taken for a failure, which a stall or a rejected renewal is not. */
 function hasJustSeenFailure({ start, claim }: Run, evidence: Evidence): boolean {
   return (evidence.failures.get(start.pid) ?? []).some(({ type, call, sentAt, at }) => {
-    if (at >= claim!.at || at <= start.at - HOLD_BACK.afterFailure + LATE) return false;
+    if (at >= claim!.at || at <= start.at - TAKEOVER_DELAY.afterFailure + LATE) return false;
     if (type === 'rejected') return call !== 'renew';
     return longestStall(evidence, start.instance, sentAt, at) === 0;
   });

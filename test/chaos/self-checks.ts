@@ -32,10 +32,10 @@ export const SELF_CHECKS: Record<string, SelfCheck> = {
         store.delete(key).then(() => complete(key, claim, record));
     },
   },
-  'hold-back': {
+  'takeover-delay': {
     workloads: ['redis'],
     faults: ['kill', 'full store'],
-    finding: 'second effect: the taker did not hold back',
+    finding: 'second effect: the taker did not wait',
     sabotage(store) {
       const claim = store.claim.bind(store);
       store.claim = (key, bid) => claim(key, { ...bid, mayTakeOver: true });

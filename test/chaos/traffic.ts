@@ -34,7 +34,7 @@ export class Traffic {
 
   constructor(
     private readonly instances: Instances,
-    private readonly workload: Pick<Workload, 'clients' | 'pace' | 'rejectShare'>,
+    private readonly workload: Pick<Workload, 'clients' | 'pace' | 'rejectShare' | 'hasDefaults'>,
     private readonly seed: string,
   ) {}
 
@@ -76,7 +76,8 @@ export class Traffic {
   private async visit(slowShare: number): Promise<void> {
     const number = this.operations.length;
     const draw = (purpose: string) => chance(this.seed, number, purpose);
-    const operation = this.addOperation(draw('slow') < slowShare ? 'slow' : 'key');
+    const isSlow = !this.workload.hasDefaults && draw('slow') < slowShare;
+    const operation = this.addOperation(isSlow ? 'slow' : 'key');
     await this.retry(operation);
     if (draw('lost') < SHARE.lostAnswers) await this.retry(operation);
     await this.ask(this.operations[Math.floor(draw('earlier') * number)], -1 - number);

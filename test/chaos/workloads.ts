@@ -11,10 +11,12 @@ export interface Workload {
   /** For faults that cannot overlap. */
   isOneAtATime?: boolean;
   lease: number;
+  /** The module is given only its store, so `lease` must be the default. No handler outlasts it. */
+  hasDefaults?: boolean;
   clients: number;
   /** Milliseconds between a client's new keys. */
   pace: number;
-  /** The share of keys that go to the route with `onAbandoned: 'reject'`. */
+  /** The share of keys that go to the plain route, which refuses an abandoned key. */
   rejectShare: number;
 }
 
@@ -130,3 +132,7 @@ export const WORKLOADS: Record<string, Workload> = {
     clients: 6,
   },
 };
+
+const DEFAULTS = { hasDefaults: true, lease: 30_000 };
+WORKLOADS['redis-defaults'] = { ...WORKLOADS.redis, ...DEFAULTS, rejectShare: 1 };
+WORKLOADS['postgres-defaults'] = { ...WORKLOADS.postgres, ...DEFAULTS };

@@ -74,7 +74,7 @@ describe.each(['cut', 'frozen'] as const)(
       expect(second.runs).toBe(0);
     });
 
-    it('has the keys of a dead instance taken over after the hold-back', async () => {
+    it('has the keys of a dead instance taken over after the takeover delay', async () => {
       const { lines, retryAll } = await outage();
       await pass(3000);
       await retryAll();
@@ -122,7 +122,7 @@ it('answers with the result while the lease holds, though the last write times o
   expect(await answer).toBe('first');
 });
 
-it('renews a long lease within the hold-back, once the store is back', async () => {
+it('renews a long lease within the takeover delay, once the store is back', async () => {
   const { lines, first, second } = twoInstances({ lease: '30s' });
   await first.begin('key');
   for (const line of lines) line.state = 'cut';
