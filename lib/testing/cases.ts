@@ -97,8 +97,9 @@ export const CASES: Record<string, (context: CaseContext) => Promise<void>> = {
       'x'.repeat(150) + '1',
       'x'.repeat(150) + '2',
     ];
-    for (const ending of endings)
+    for (const ending of endings) {
       assertEntry(await store.claim(key + ending, newClaim()), 'acquired');
+    }
   },
 
   async 'a released key is absent'(context) {

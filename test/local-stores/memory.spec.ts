@@ -61,8 +61,9 @@ it('ends a listing, with every key that it began with, while new keys outpace it
   const store = new MemoryStore();
   let count = 0;
   const add = async (prefix) => {
-    for (const end = count + 2500; count < end;)
+    for (const end = count + 2500; count < end;) {
       await store.claim(prefix + count++, { ...claim, ttl: 60_000 });
+    }
   };
   await add('old');
   const listed = new Set<string>();

@@ -123,8 +123,12 @@ export function claimArgument({ token, fingerprint, lease, ttl }: Claim): Buffer
  * A client sends a Buffer's bytes, and never asks for its text. This changes the Buffer that it is given.
  */
 export function hideFromTraces(argument: Buffer): Buffer {
-  argument.toString = () => '?';
+  argument.toString = placeholder;
   return argument;
+}
+
+function placeholder(): string {
+  return '?';
 }
 
 /** Whether a script's reply says that it took effect. */
@@ -146,14 +150,15 @@ export function readClaimResult(reply: Buffer | number): ClaimResult {
   return readEntry(reply) ?? { state: 'acquired', takeover: reply === TAKEN_OVER };
 }
 
+const SPACE = 0x20;
 const STATES = { c: 'completed', r: 'running', a: 'abandoned' } as const;
 
 export function readEntry(reply: Buffer | number): StoreEntry | undefined {
   if (typeof reply === 'number') return undefined;
-  const start = reply.indexOf(' ') + 1;
-  const end = reply.indexOf(' ', start);
+  const start = reply.indexOf(SPACE) + 1;
+  const end = reply.indexOf(SPACE, start);
   const fingerprint = reply.toString('latin1', start, end);
-  const state = STATES[reply.toString('latin1', 0, 1) as keyof typeof STATES];
+  const state = STATES[String.fromCharCode(reply.readUInt8(0)) as keyof typeof STATES];
   return state === 'completed'
     ? { state, fingerprint, record: reply.subarray(end + 1) }
     : { state, fingerprint };
