@@ -10,19 +10,18 @@ import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './errors.js';
 import { afterArrivals } from './http/arrivals.js';
 import { createAdapter } from './http/platforms/index.js';
-import { findOptionConflict, getRequestState } from './http/request/request-state.js';
 import type { HttpRequest } from './http/request/request.js';
-import { readHeaderKey, needsProtection } from './http/request/request-key.js';
+import { needsProtection, readHeaderKey } from './http/request/request-key.js';
+import { findOptionConflict, getRequestState } from './http/request/request-state.js';
+import type { Route } from './http/route.js';
 import { readRefusal } from './messaging/transports/transport.js';
 import { aroundInterceptors } from './nest/app-interceptors.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
-import { toHttpException } from './nest/http-exception.js';
+import { throwRefusal, toHttpException } from './nest/exceptions.js';
 import { isFirstGlobal } from './nest/internals/container.js';
-import { keepPromise, promisedReplay } from './nest/promised-replays.js';
-import { refusals, throwRefusal } from './nest/refusals.js';
-import { buildRouteCall } from './nest/route-call.js';
-import { RouteDriver } from './nest/route-driver.js';
+import { Invocation } from './nest/invocation.js';
+import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
 
 /**
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
@@ -42,66 +41,74 @@ export class IdempotencyInterceptor implements NestInterceptor {
     @Inject(HandlerRegistry) private readonly registry: HandlerRegistry,
     @Inject(ApplicationConfig) private readonly application: ApplicationConfig,
   ) {
-    registry.globalInterceptor = this;
+    registry.noteGlobalInterceptor(this);
   }
 
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    const isHttp = context.getType() === 'http';
     const handler = this.registry.find(context);
-    const driver = isHttp && handler && this.driverFor(handler, context);
+    const driver = handler?.route && this.findOrCreateDriver(handler, handler.route, context);
     if (driver) {
-      return driver.outside(next, {
-        isInnermost: this.registry.claimedGlobally.has(handler),
-        isWatched: !isFirstGlobal(this.application, this),
+      return driver.intercept(next, {
+        outer: !isFirstGlobal(this.application, this),
+        inner: this.registry.hasInnerInterceptors(handler),
       });
     }
-    const { runtime } = this.registry;
-    const isCall = !isHttp && handler && handler.origin.source !== 'method';
-    // Any handler may call the service or another app, and be refused.
-    return (isCall ? aroundInterceptors(handler, context, next) : next.handle()).pipe(
-      catchError((error: unknown) => {
-        // A message handler that passed on another app's refusal might be run again at once, and without end.
-        const hasClient = ['http', 'graphql'].includes(context.getType());
-        const refusal = hasClient || isRefusal(error) ? readRefusal(error) : undefined;
-        if (!refusal) throw error;
-        return throwRefusal(refusal, context, runtime.configuration.snapshot.documentationUrl);
-      }),
-    );
+    const isMessageOrMutation = handler && !handler.route && handler.origin.source !== 'method';
+    const results = isMessageOrMutation
+      ? aroundInterceptors(Invocation.findOrCreate(context, handler), context, next)
+      : next.handle();
+    return results.pipe(catchError((error: unknown) => this.rethrow(error, context)));
   }
 
-  private driverFor(handler: Handler, context: ExecutionContext): RouteDriver | undefined {
+  /** Gives nothing if this route has no work to do for the request. */
+  private findOrCreateDriver(
+    handler: Handler,
+    route: Route,
+    context: ExecutionContext,
+  ): RouteDriver | undefined {
     const [request, reply] = context.getArgs<[HttpRequest, object]>();
     const mayHaveKey = needsProtection(handler, request);
-    const isPromised = promisedReplay(context, handler) !== undefined;
+    const mustReplay = Invocation.find(context, handler)?.replayFoundByGuard !== undefined;
     // A request with no key still gets its transaction.
-    if (!handler.route || !(mayHaveKey || isPromised || handler.usesTransactions)) return undefined;
+    if (!mayHaveKey && !mustReplay && !handler.usesTransactions) return undefined;
     const earlier = getRequestState(request);
     // An interceptor further out tries again.
     if (earlier instanceof RouteDriver && earlier.context === context) return earlier;
-    if (earlier && !isPromised) {
+    if (earlier && !mustReplay) {
       // Middleware has claimed it, or another route has passed it on by `next()`.
       const conflict = findOptionConflict(earlier, handler);
       if (conflict) throw conflict;
       return undefined;
     }
 
+    const invocation = Invocation.findOrCreate(context, handler);
     const response = createAdapter(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.
       const headerKey = mayHaveKey ? readHeaderKey(handler, request) : undefined;
-      const spec = { headerKey, pause: afterArrivals };
-      return new RouteDriver(context, handler, handler.route, response, () =>
-        keepPromise(
-          context,
-          handler,
-          mayHaveKey ? buildRouteCall(handler, context, this.application, spec) : undefined,
+      const options = { headerKey, pause: afterArrivals };
+      return new RouteDriver(context, invocation, route, response, async () =>
+        invocation.applyReplayCheck(
+          mayHaveKey
+            ? await buildRouteCall(handler, context, this.application, options)
+            : undefined,
         ),
       );
     } catch (error) {
-      handler.route.hub.refused(error, handler.origin);
-      const exception = toHttpException(error, response, handler.route.documentationUrl);
-      refusals.set(context, exception as Error);
+      handler.runtime.hub.refused(error, handler.origin);
+      const exception = toHttpException(error, response, route.documentationUrl);
+      invocation.noteRefusal(exception as Error);
       throw exception;
     }
+  }
+
+  /** Any handler may call the service or another app, and be refused. Its caller gets that as a refusal too. */
+  private rethrow(error: unknown, context: ExecutionContext): Promise<never> {
+    // A message handler that passed on another app's refusal might be run again at once, and without end.
+    const hasClient = ['http', 'graphql'].includes(context.getType());
+    const refusal = hasClient || isRefusal(error) ? readRefusal(error) : undefined;
+    if (!refusal) throw error;
+    const { documentationUrl } = this.registry.runtime.configuration.snapshot;
+    return throwRefusal(refusal, context, documentationUrl);
   }
 }

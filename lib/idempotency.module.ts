@@ -13,18 +13,17 @@ import {
   type OnApplicationShutdown,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, ApplicationConfig, ModulesContainer } from '@nestjs/core';
+import { storeOf } from './create-idempotency.js';
 import type { IdempotencyStore } from './engine/store.js';
+import { IdempotencyInterceptor } from './idempotency.interceptor.js';
+import { IdempotencyService } from './idempotency.service.js';
+import { HandlerRegistry } from './nest/discovery/registry.js';
+import { discoverHandlers, WiringModule } from './nest/internals/wiring.module.js';
+import { ReplayCheck } from './nest/will-replay.js';
 import { IdempotencyConfigError } from './options/config.error.js';
 import type { IdempotencyOptions } from './options/options.js';
 import { checkOptions } from './options/settings.js';
 import { Runtime } from './runtime.js';
-import { storeOf } from './create-idempotency.js';
-import { IdempotencyInterceptor } from './idempotency.interceptor.js';
-import { IdempotencyService } from './idempotency.service.js';
-import { discoverHandlers } from './nest/discovery/discover.js';
-import { HandlerRegistry } from './nest/discovery/registry.js';
-import { WiringModule } from './nest/internals/wiring.module.js';
-import { ReplayForecaster } from './nest/replay-forecaster.js';
 
 /**
  * The injection token of the store, which a test can override.
@@ -45,7 +44,7 @@ const { ConfigurableModuleClass, MODULE_OPTIONS_TOKEN } =
   new ConfigurableModuleBuilder<IdempotencyOptions>().setFactoryMethodName(FACTORY_METHOD).build();
 
 Injectable()(IdempotencyService);
-Inject(ReplayForecaster)(IdempotencyService, undefined, 0);
+Inject(ReplayCheck)(IdempotencyService, undefined, 0);
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
 export interface IdempotencyOptionsFactory {
@@ -165,10 +164,10 @@ export class IdempotencyModule {
         },
         { provide: APP_INTERCEPTOR, useExisting: IdempotencyInterceptor },
         IdempotencyInterceptor,
-        ReplayForecaster,
+        ReplayCheck,
         IdempotencyService,
       ],
-      exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry, ReplayForecaster],
+      exports: [IdempotencyService, IDEMPOTENCY_STORE, HandlerRegistry, ReplayCheck],
     };
   }
 }

@@ -1,11 +1,11 @@
 import { UseInterceptors } from '@nestjs/common';
+import { misuse } from './errors.js';
+import { declare, SKIP } from './nest/discovery/declarations.js';
+import { CallInterceptor } from './nest/interceptors.js';
+import type { Method } from './nest/internals/metadata.js';
 import { injectRegistry, wrapMethod } from './nest/method-wrapper.js';
 import type { IdempotentOptions } from './options/options.js';
 import { webhook, type WebhookOptions } from './options/webhook.js';
-import { misuse } from './errors.js';
-import { declare, SKIP } from './nest/discovery/declarations.js';
-import type { Method } from './nest/internals/metadata.js';
-import { CallInterceptor } from './nest/claim.interceptor.js';
 
 /**
  * Makes a route, a message handler, a mutation or an async method take effect once per key.

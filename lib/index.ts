@@ -7,6 +7,5 @@ export {
   type IdempotencyOptionsFactory,
 } from './idempotency.module.js';
 export { Idempotent, IdempotentWebhook, SkipIdempotency } from './idempotent.decorator.js';
-export { CurrentAttempt } from './nest/current-attempt.decorator.js';
-export { IdempotencyHttpException } from './nest/http-exception.js';
-export { isReplay } from './nest/is-replay.js';
+export { CurrentAttempt, isReplay } from './nest/current-call.js';
+export { IdempotencyHttpException } from './nest/exceptions.js';

@@ -1,125 +1,112 @@
 // The app's interceptors run between our outermost one and our innermost. They may not turn a refusal into
 // a success, and since they may roll the work back, its key waits until they have ended.
-
-import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
-import {
-  concatMap,
-  defer,
-  finalize,
-  from,
-  mergeMap,
-  Observable,
-  tap,
-  type OperatorFunction,
-} from 'rxjs';
-import { Enclosure } from '../engine/enclosure.js';
+import type { CallHandler, ExecutionContext } from '@nestjs/common';
+import { concatMap, defer, finalize, from, mergeMap, Observable, tap } from 'rxjs';
+import { isThenable } from '../callbacks.js';
 import { refuse } from '../errors.js';
-import type { HandlerRules } from '../identity/selectors.js';
-import { isPromise } from '../maybe-async.js';
-import type { InterceptorFailure } from '../http/lifecycle.js';
-import type { StartHandler } from './handler-entry.js';
-import { refusals, throwRefusal } from './refusals.js';
+import { classifyFailure, throwRefusal } from './exceptions.js';
+import type { Invocation } from './invocation.js';
+import { deferHandler, type StartHandler } from './method-entry.js';
 
-/** Of each message and mutation under way, the enclosure of its latest try. */
-const enclosures = new WeakMap<ExecutionContext, Enclosure>();
-/** The requests whose interceptors have yet to end. */
-const intercepted = new WeakSet<ExecutionContext>();
+/** An interceptor may emit a promise and end at once, as `of(promise)` does, which would hide its failure. */
+export function awaitPromises(chain: Observable<unknown>): Observable<unknown> {
+  return chain.pipe(concatMap((value) => (isThenable(value) ? value : [value])));
+}
 
-/** What the interceptors give. One may emit a promise and end at once, as `of(promise)` does, which hides its failure. */
-export function resultsOf(
-  context: ExecutionContext,
+/** What the interceptors give, or the refusal if they have swallowed one. */
+export function keepRefusal(
+  invocation: Invocation,
   chain: Observable<unknown>,
 ): Observable<unknown> {
   const check = (): void => {
-    const refusal = refusals.get(context);
-    if (refusal) throw refusal;
+    if (invocation.refusal) throw invocation.refusal;
   };
-  return chain.pipe(awaitPromises(), tap({ next: check, complete: check }));
+  return awaitPromises(chain).pipe(tap({ next: check, complete: check }));
 }
 
-export function awaitPromises(): OperatorFunction<unknown, unknown> {
-  return concatMap((value) => (isPromise(value) ? value : [value]));
-}
-
-export function whileIntercepted(
-  context: ExecutionContext,
-  chain: Observable<unknown>,
-): Observable<unknown> {
-  if (intercepted.has(context)) return chain;
-  intercepted.add(context);
-  return chain.pipe(finalize(() => intercepted.delete(context)));
-}
-
-export function isIntercepted(context: ExecutionContext): boolean {
-  return intercepted.has(context);
-}
-
-/** A timeout only stops waiting. After any other failure, the work may have been rolled back. */
-export function failureOf(error: unknown): InterceptorFailure {
-  const status = error instanceof HttpException ? error.getStatus() : undefined;
-  const isTimeout =
-    status === 408 || status === 504 || (error as Error | undefined)?.name === 'TimeoutError';
-  return isTimeout ? 'timeout' : 'error';
-}
-
-/** For each of our outer interceptors of a message or a mutation. The outermost holds the result back until it is stored. */
+/** For each of our outer interceptors of a message or a mutation. */
 export function aroundInterceptors(
-  { settings }: HandlerRules,
+  invocation: Invocation,
   context: ExecutionContext,
   next: CallHandler,
 ): Observable<unknown> {
-  if (enclosures.has(context)) return resultsOf(context, next.handle());
-  enclosures.set(context, new Enclosure());
-  const chain = resultsOf(context, next.handle());
-  const latest = (): Enclosure => enclosures.get(context) as Enclosure;
-  return new Observable((caller) => {
-    const held: unknown[] = [];
-    const pass = (): void => void from(held).subscribe(caller);
-    const subscription = chain.subscribe({
-      next: (value) => (latest().isAwaited ? held.push(value) : caller.next(value)),
-      error(error: unknown) {
-        const verdict = failureOf(error) === 'timeout' ? 'stands' : 'unknown';
-        void latest()
-          .end(verdict)
-          .then(() => caller.error(error));
-      },
-      complete() {
-        latest()
-          .end('stands')
-          .then((isOurs) =>
-            isOurs ? pass() : throwRefusal(refuse.claimLost(settings.retryAfter), context),
-          )
-          .catch((error: Error) => {
-            refusals.set(context, error);
-            caller.error(error);
-          });
-      },
-    });
-    return () => void (latest().isAwaited || subscription.unsubscribe());
-  });
+  invocation.noteInterceptorContext(context);
+  const startChain = (): Observable<unknown> => keepRefusal(invocation, next.handle());
+  const isOutermost = !invocation.hasOpenInterceptors;
+  return isOutermost
+    ? invocation.trackInterceptors(() => holdUntilStored(invocation, context, startChain()))
+    : startChain();
 }
 
-/** For our innermost interceptor. `claim` runs the handler through the function that it is given. */
+/** For our innermost interceptor of a message or a mutation. Each subscription is one try of `claim`. */
 export function insideInterceptors(
+  invocation: Invocation,
   context: ExecutionContext,
-  start: StartHandler,
-  claim: (start: StartHandler) => Observable<unknown>,
+  next: CallHandler,
+  claim: (
+    invocation: Invocation,
+    context: ExecutionContext,
+    start: StartHandler,
+  ) => Observable<unknown>,
 ): Observable<unknown> {
+  const startHandler = deferHandler(invocation.handler, next);
   return defer(() => {
-    const [earlier, enclosure] = [enclosures.get(context), new Enclosure()];
-    enclosures.set(context, enclosure);
+    invocation.beginTry();
+    const earlier = invocation.enclosure;
+    const enclosure = invocation.openEnclosure();
+    const start: StartHandler = (execution, around) => {
+      invocation.noteAttempt(context, execution.attempt);
+      return startHandler(execution, around).pipe(
+        tap({ complete: () => execution.encloseIn(enclosure) }),
+      );
+    };
+
     let hasAnswered = false;
     const noteAnswer = (): void => void (hasAnswered = true);
     // The interceptors have timed out, or get an error of ours. Neither says that they undid the work.
     const letStand = (): void => void (hasAnswered || enclosure.end('stands'));
-    const replies = defer(() =>
-      claim((execution, around) =>
-        start(execution, around).pipe(tap({ complete: () => execution.encloseIn(enclosure) })),
-      ),
-    ).pipe(tap({ next: noteAnswer, complete: noteAnswer, error: letStand }), finalize(letStand));
+    const replies = defer(() => claim(invocation, context, start)).pipe(
+      tap({ next: noteAnswer, complete: noteAnswer, error: letStand }),
+      finalize(letStand),
+    );
     // An interceptor that tries again after a success has met a failure of its own.
     return earlier?.isAwaited
       ? from(earlier.end('unknown')).pipe(mergeMap(() => replies))
       : replies;
+  });
+}
+
+/** Tells the key how the interceptors have ended, and passes their result on once it is stored. */
+function holdUntilStored(
+  invocation: Invocation,
+  context: ExecutionContext,
+  chain: Observable<unknown>,
+): Observable<unknown> {
+  return new Observable((caller) => {
+    const held: unknown[] = [];
+    const fail = async (error: unknown): Promise<void> => {
+      await invocation.enclosure?.end(classifyFailure(error) === 'timeout' ? 'stands' : 'unknown');
+      caller.error(error);
+    };
+    const succeed = async (): Promise<void> => {
+      try {
+        if ((await invocation.enclosure?.end('stands')) === false) {
+          await throwRefusal(refuse.claimLost(invocation.handler.settings.retryAfter), context);
+        }
+        from(held).subscribe(caller);
+      } catch (error) {
+        invocation.noteRefusal(error as Error);
+        caller.error(error);
+      }
+    };
+    const subscription = chain.subscribe({
+      next: (value) => (invocation.enclosure?.isAwaited ? held.push(value) : caller.next(value)),
+      error: (error: unknown) => void fail(error),
+      complete: () => void succeed(),
+    });
+    return () => {
+      // A key that waits must still learn how the interceptors end.
+      if (!invocation.enclosure?.isAwaited) subscription.unsubscribe();
+    };
   });
 }

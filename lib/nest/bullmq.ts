@@ -1,11 +1,11 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { DelayedError, type Job } from 'bullmq';
 import { isRefusal } from '../errors.js';
-import type { IdempotentOptions, Selector } from '../options/options.js';
 import { Idempotent } from '../idempotent.decorator.js';
 import { countsStarts, describeJob, postpone } from '../messaging/consumers/bullmq.js';
 import type { Consumer } from '../messaging/consumers/consumer.js';
 import { OWN_CONSUMER } from '../messaging/consumers/index.js';
+import type { IdempotentOptions, Selector } from '../options/options.js';
 
 /** The members of a BullMQ job that are used. */
 export type PostponableJob = Pick<Job, 'moveToDelayed' | 'token'>;

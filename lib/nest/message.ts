@@ -1,94 +1,91 @@
+// A @MessagePattern() or @EventPattern() handler: from Nest's interceptor to `deliver`, and back.
 import type { ExecutionContext } from '@nestjs/common';
 import { defer, finalize, from, mergeAll, Observable, tap, type ObservableInput } from 'rxjs';
 import type { Call } from '../engine/call.js';
 import { isRefusal, misuse } from '../errors.js';
-import type { MaybeAsync } from '../maybe-async.js';
-import type { Runtime } from '../runtime.js';
 import { deliver } from '../messaging/delivery.js';
-import { buildMessageCall } from '../messaging/message-key.js';
 import type { CallerState } from '../messaging/message.js';
-import { toTransportError } from '../messaging/transports/transport.js';
+import { buildMessageCall } from '../messaging/message-key.js';
+import { describeMessage } from '../messaging/transports/index.js';
+import { toTransportError, type RpcMessage } from '../messaging/transports/transport.js';
 import type { Handler } from './discovery/handler.js';
-import { emissionsOf, withAttempt } from './emissions.js';
-import type { StartHandler } from './handler-entry.js';
-import { stateOf } from './internals/call-state.js';
 import { takesOnlyPayload } from './internals/metadata.js';
-import { keepPromise, promisedReplay } from './promised-replays.js';
-import { messageOf, refusals } from './refusals.js';
+import { wasEmitted } from './internals/rpc-servers.js';
+import type { Invocation } from './invocation.js';
+import { collectResults, type StartHandler } from './method-entry.js';
 
+/** Runs the handler once per key, and gives the replies for the sender. */
 export function handleMessage(
-  runtime: Runtime,
-  handler: Handler,
+  invocation: Invocation,
   context: ExecutionContext,
   start: StartHandler,
 ): Observable<unknown> {
-  return defer(() => {
-    const { host, name } = handler.member;
-    const caller: CallerState = {
-      hasStoppedWaiting: false,
-      passesOnlyPayload: takesOnlyPayload(host, name),
-      isReplayOnly: promisedReplay(context, handler) !== undefined,
-    };
-    return from(repliesTo(runtime, handler, context, start, caller)).pipe(
-      mergeAll(),
-      finalize(() => (caller.hasStoppedWaiting = true)),
-    );
-  });
-}
+  const { handler } = invocation;
+  const message = readMessage(context, handler.isEvent);
+  if (message.isBidirectional && handler.settings.transactional) throw cannotStream(handler);
+  const caller: CallerState = {
+    hasStoppedWaiting: false,
+    passesOnlyPayload: takesOnlyPayload(handler.member.host, handler.member.name),
+    isReplayOnly: invocation.replayFoundByGuard !== undefined,
+  };
 
-async function repliesTo(
-  runtime: Runtime,
-  handler: Handler,
-  context: ExecutionContext,
-  start: StartHandler,
-  caller: CallerState,
-): Promise<ObservableInput<unknown>> {
-  const message = messageOf(context, handler.isEvent);
-  const state = stateOf(context) ?? {};
-  const run = withAttempt(start, state);
-  const answer = async (onEmit?: (value: unknown) => void): Promise<ObservableInput<unknown>> => {
-    const ending = await deliver(
-      runtime,
+  /** With `sendAtOnce`, a first run's replies go there, and do not wait until they are stored. */
+  const deliverAndReply = async (
+    sendAtOnce?: (reply: unknown) => void,
+  ): Promise<ObservableInput<unknown>> => {
+    const result = await deliver(
+      handler.runtime,
       handler,
       message,
       {
         context,
         isEvent: handler.isEvent,
-        call: () => keepPromise(context, handler, callOfRpc(handler, context, message)),
-        handle: emissionsOf(onEmit ? (...given) => run(...given).pipe(tap(onEmit)) : run),
+        call: async () =>
+          invocation.applyReplayCheck(await buildRpcCall(handler, context, message)),
+        handle: (execution, around) =>
+          collectResults(start(execution, around).pipe(tap(sendAtOnce))),
       },
       caller,
     );
-    if ('execution' in ending) return run(ending.execution);
-    state.isReplay = ending.outcome === 'settled';
-    if ('emitted' in ending) return onEmit && !state.isReplay ? [] : ending.emitted;
-    // Nobody would hear that the result is gone.
-    if (state.isReplay && !message.isAwaited) return [undefined];
-    state.isReplay = false;
+    if ('execution' in result) return start(result.execution);
+    const isDone = result.outcome === 'settled';
+    invocation.noteReplay(isDone && ('emitted' in result || !message.isAwaited));
+    if ('emitted' in result) return sendAtOnce && !isDone ? [] : result.emitted;
+    // The result of an earlier run is gone, but nobody waits for it.
+    if (isDone && !message.isAwaited) return [undefined];
 
-    const { outcome, error } = ending;
+    const { outcome, error } = result;
     const exception = isRefusal(error) ? await toTransportError(message, error) : error;
     if (message.mayThrow?.(outcome) === false) return [undefined];
-    // Nobody waits for an event, so an app may drop one that could never be accepted.
+    // Nobody waits for an event, so an interceptor may drop one that could never be accepted.
     if (isRefusal(error) && (error.retryable || message.isAwaited)) {
-      refusals.set(context, exception as Error);
+      invocation.noteRefusal(exception as Error);
     }
     throw exception;
   };
 
-  if (!message.isBidirectional) return answer();
-  if (handler.settings.transactional) throw cannotConverse(handler);
-  return new Observable((subscriber) => {
-    const rest = answer((value) => subscriber.next(value));
-    return from(rest).pipe(mergeAll()).subscribe(subscriber);
-  });
+  const replies = message.isBidirectional
+    ? new Observable((subscriber) =>
+        from(deliverAndReply((reply) => subscriber.next(reply)))
+          .pipe(mergeAll())
+          .subscribe(subscriber),
+      )
+    : defer(() => deliverAndReply()).pipe(mergeAll());
+  return replies.pipe(finalize(() => (caller.hasStoppedWaiting = true)));
 }
 
-export function callOfRpc(
+export function readMessage(context: ExecutionContext, isEvent = false): RpcMessage {
+  const [payload, transportContext, call] = context.getArgs<unknown[]>();
+  const isAwaited = !isEvent && !wasEmitted(transportContext);
+  return describeMessage({ payload, context: transportContext, call, isAwaited });
+}
+
+/** Reduces a message to a call, or to nothing if it has no key. */
+export function buildRpcCall(
   handler: Handler,
   context: ExecutionContext,
-  message = messageOf(context, handler.isEvent),
-): MaybeAsync<Call | undefined> {
+  message = readMessage(context, handler.isEvent),
+): Promise<Call | undefined> {
   const { payload } = message;
   return buildMessageCall(handler, message, {
     kind: message.isAwaited ? 'request' : 'event',
@@ -101,7 +98,7 @@ export function callOfRpc(
   });
 }
 
-function cannotConverse({ name }: Handler): Error {
+function cannotStream({ name }: Handler): Error {
   return misuse(
     `${name} is a bidirectional stream, which would send replies before its commit. ` +
       'Remove transactional from it, and call IdempotencyService.execute() for each message.',

@@ -1,15 +1,20 @@
+// The wrapper that `@Idempotent()` puts around a method. The decorator applies it, since BullMQ and the
+// scheduler take hold of methods before any discovery could.
 import { Inject } from '@nestjs/common';
-import { CallAttempt } from '../engine/attempt.js';
 import type { Class } from '../codecs/codec.js';
+import { CallAttempt } from '../engine/attempt.js';
 import { misuse } from '../errors.js';
-import { callDecorators } from './app-decorators.js';
-import { withDelivered } from './delivered.js';
+import { attemptIndexOf } from './discovery/declarations.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
-import { attemptIndexOf, wrappers } from './discovery/declarations.js';
-import { enterHandler } from './handler-entry.js';
-import { declaredParameterCount, entryRequestIn } from './internals/entry-parameter.js';
-import { copyMethodMetadata, roleOf, type Method } from './internals/metadata.js';
-import { callMethod } from './method.js';
+import {
+  copyMethodMetadata,
+  declaredParameterCount,
+  readHiddenRequest,
+  roleOf,
+  type Method,
+} from './internals/metadata.js';
+import { callMethod, DecoratedCall } from './method.js';
+import { enterHandler } from './method-entry.js';
 import { RouteDriver } from './route-driver.js';
 
 /** Nest prints this description if it cannot inject the property. */
@@ -19,6 +24,12 @@ export const REGISTRY = Symbol(
 
 export type Injected = { [REGISTRY]?: HandlerRegistry };
 
+/**
+ * Our wrappers, by identity, since other decorators copy a method's metadata. The outermost one of a route
+ * knows how many parameters its method declares.
+ */
+const wrappers = new WeakMap<Method, { readonly routeParameters?: number }>();
+
 /** Has Nest give each instance of a class its own app's registry. */
 export function injectRegistry(owner: object): void {
   if (Reflect.hasOwnMetadata(REGISTRY, owner)) return;
@@ -27,56 +38,60 @@ export function injectRegistry(owner: object): void {
 }
 
 /**
- * The one wrapper of a protected method. On a handler it runs after the pipes, and opens any
- * transaction. On a provider's method, which no interceptor reaches, it is the whole protection. The decorator
- * applies it, since BullMQ and the scheduler take hold of methods before any discovery could.
+ * On a provider's method, the wrapper is the whole protection. On a handler, an interceptor has made the
+ * claim, and the wrapper only marks the end of the pipes and opens any transaction.
  */
-export function wrapMethod(owner: object, name: string, method: Method, isAdded = false): Method {
+export function wrapMethod(
+  owner: object,
+  name: string,
+  method: Method,
+  { isAboveDecorators = false } = {},
+): Method {
   const wrapper: Method = function (...args) {
-    const count = wrappers.get(wrapper)?.routeParameters;
-    const request = count === undefined ? undefined : entryRequestIn(args);
+    const routeParameters = wrappers.get(wrapper)?.routeParameters;
+    const isRoute = routeParameters !== undefined;
+    const request = isRoute && readHiddenRequest(args);
     if (request) {
-      const driver = RouteDriver.of(request);
-      if (driver) driver.hasHandlerStarted = true;
-      return enterHandler(this, name, method, args.slice(0, count));
+      RouteDriver.find(request)?.noteHandlerStarted();
+      return enterHandler(this, name, method, args.slice(0, routeParameters));
     }
+
     const registry = (this as Injected | undefined)?.[REGISTRY];
-    if (registry && isMock(registry)) return method.apply(this, withAnAttempt(args, owner, name));
-    const handler = registry?.findMethod({ host: this.constructor as Class, owner, name });
-    if (registry && handler?.origin.source === 'method') {
-      if (isAdded) return callDecorators(handler, method.bind(this), args);
-      return withDelivered(handler, (delivered) =>
-        callMethod(registry, handler, method.bind(this), args, delivered),
-      );
+    if (!registry) {
+      // A unit test may call a handler by hand. A provider's method must not silently run unprotected.
+      const isHandler = isRoute || roleOf(Reflect.get(owner, name) as Method, true) !== 'method';
+      if (isHandler) return enterHandler(this, name, method, args);
+      return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
     }
-    // An interceptor protects every other kind of handler, which a unit test may also call by hand.
-    const isHandler =
-      registry ??
-      (count !== undefined || roleOf(Reflect.get(owner, name) as Method, true) !== 'method');
-    if (isHandler) return enterHandler(this, name, method, args);
-    return Promise.reject(notInjected(`${owner.constructor.name}.${name}`));
+    if (isMock(registry)) return method.apply(this, addMissingAttempt(args, owner, name));
+
+    const handler = registry.findMethod({ host: this.constructor as Class, owner, name });
+    if (handler?.origin.source !== 'method') return enterHandler(this, name, method, args);
+    return isAboveDecorators
+      ? DecoratedCall.run(handler, method.bind(this), args)
+      : callMethod(registry, handler, method.bind(this), args);
   };
   wrappers.set(wrapper, {});
   return copyMethodMetadata(wrapper, method);
 }
 
-/** Makes sure that the outermost wrapper of a handler is ours. */
+/** Adds a second wrapper if the app's decorators have wrapped our first. */
 export function wrapOutermost(holder: object, name: string): Method {
   const method = Reflect.get(holder, name) as Method;
   if (wrappers.has(method)) return method;
-  const wrapper = wrapMethod(holder, name, method, true);
+  const wrapper = wrapMethod(holder, name, method, { isAboveDecorators: true });
   Object.defineProperty(holder, name, { value: wrapper });
   return wrapper;
 }
 
-/** A route's wrapper also takes the entry parameter off. */
+/** Has a route's outermost wrapper take the hidden parameter off. */
 export function wrapRoute(holder: object, name: string): void {
   const routeParameters = declaredParameterCount(holder.constructor, name);
   wrappers.set(wrapOutermost(holder, name), { routeParameters });
 }
 
 /** A unit test may pass an attempt of its own. */
-function withAnAttempt(args: unknown[], owner: object, name: string): unknown[] {
+function addMissingAttempt(args: unknown[], owner: object, name: string): unknown[] {
   const index = attemptIndexOf({ owner, name });
   if (index === undefined || args[index] !== undefined) return args;
   return Object.assign([...args], { [index]: new CallAttempt() });

@@ -1,72 +1,84 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { HttpException, type CallHandler, type ExecutionContext } from '@nestjs/common';
+import type { ApplicationConfig } from '@nestjs/core';
 import { Observable, type Observer, type Subscriber } from 'rxjs';
 import type { Attempt } from '../engine/attempt.js';
-import type { Call, Origin } from '../engine/call.js';
+import type { Call } from '../engine/call.js';
 import type { ResponseRecord } from '../engine/record.js';
 import { isRefusal } from '../errors.js';
-import type { MaybeAsync } from '../maybe-async.js';
+import { isTimeoutStatus } from '../http/outcome.js';
 import type { ProtectedRequest } from '../http/protected-request.js';
-import { serveRequest } from '../http/serve-request.js';
+import type { HttpRequest } from '../http/request/request.js';
+import {
+  buildRequestCall,
+  type RequestCallOptions,
+  type Routing,
+} from '../http/request/request-call.js';
 import {
   getRequestState,
   setRequestState,
   type RequestState,
 } from '../http/request/request-state.js';
-import type { HttpRequest } from '../http/request/request.js';
 import { discardUploads } from '../http/request/uploads.js';
+import { isGone, onceClosed } from '../http/response/connection.js';
+import { isFailing } from '../http/response/detach.js';
 import { removeRefusalHeaders } from '../http/response/problem.js';
 import type { HttpReplay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
-import { awaitPromises, failureOf, whileIntercepted } from './app-interceptors.js';
+import { serveRequest, type RequestDriver } from '../http/serve-request.js';
+import { awaitPromises } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
-import { starterOf } from './handler-entry.js';
-import { IdempotencyHttpException, toHttpException } from './http-exception.js';
-import { HandleLater } from './internals/handle-later.js';
-import { refusals } from './refusals.js';
-import { replayResponse } from './replay-response.js';
-import { RouteTry, type Tries } from './route-try.js';
+import {
+  classifyFailure,
+  classifyHandlerError,
+  IdempotencyHttpException,
+  toHttpException,
+} from './exceptions.js';
+import { versionOf } from './internals/container.js';
+import { captureAsyncContext } from './internals/execution-context.js';
+import type { Invocation } from './invocation.js';
+import { deferHandler, type StartHandler } from './method-entry.js';
 
-/** An interceptor may try again after each, without end. */
+/** An interceptor that retries gets this many errors after a replay. Only a try with no error ends an endless retry. */
 const MAX_REPLAY_ERRORS = 20;
 
-type ReplayPast = (record: ResponseRecord, inner: Subscriber<unknown>) => void;
-
 /**
- * Drives a request's lifecycle from Nest's interceptors. The key is claimed inside all the others,
- * where uploads are parsed and no timeout hides the handler's end. A recorded response is replayed
- * from the global interceptor, so that those between the two see no result.
+ * Connects one request's interceptors to its lifecycle. The key is claimed inside all the app's interceptors,
+ * and a recorded response is replayed from the global one, so that those between the two see no result.
+ *
+ * One of them may retry. Each try has its own `chain`, which takes its result to the interceptors above.
  */
-export class RouteDriver implements RequestState, Tries {
+export class RouteDriver implements RequestState {
   attempt?: Attempt;
   isReplay = false;
-  /** The try that holds the key. */
+  /** The latest try that has won the key. */
   holder?: ProtectedRequest;
-  /** Set by the method's wrapper, once the pipes have passed. */
-  hasHandlerStarted = false;
-  /** By timeout middleware, before the handler could start. */
-  wasAnsweredEarly = false;
   /** The client has the recorded bytes, so nothing may write to the response again. */
   hasSentReplay = false;
   private readonly request: HttpRequest;
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly routeStatus: number;
   private readonly startedAt = Date.now();
-  /** Kept for an interceptor's retry, since the handler may have changed the request by then. */
-  private call?: MaybeAsync<Call | undefined>;
-  private isWatched = false;
-  /** Set if there are interceptors between the global one and the innermost. */
-  private replayPast?: ReplayPast;
+  /** Kept for a retry, since the handler may have changed the request by then. */
+  private call?: Promise<Call | undefined>;
+  /** Takes the global interceptor's result. Set only if there are interceptors between that one and the claim. */
+  private outside?: Subscriber<unknown>;
+  /** Interceptors outside the global one will read the result of a replay. */
+  private hasOuterInterceptors = false;
+  /** The holder's pipes have passed. */
+  private hasHandlerStarted = false;
+  /** By timeout middleware, before the handler could start. */
+  private wasAnsweredEarly = false;
   private hasRefusalHead = false;
   private replayErrors = 0;
 
   constructor(
     readonly context: ExecutionContext,
-    private readonly handler: Pick<Handler, 'member' | 'origin' | 'usesTransactions'>,
+    private readonly invocation: Invocation,
     readonly route: Route,
-    readonly response: ResponseAdapter,
-    private readonly makeCall: () => MaybeAsync<Call | undefined>,
+    private readonly response: ResponseAdapter,
+    private readonly buildCall: () => Promise<Call | undefined>,
   ) {
     this.request = context.getArgByIndex(0);
     this.earlierHeaders = response.headers();
@@ -74,138 +86,250 @@ export class RouteDriver implements RequestState, Tries {
     setRequestState(this.request, this);
   }
 
-  get origin(): Origin {
-    return this.handler.origin;
+  static find(request: object): RouteDriver | undefined {
+    const state = getRequestState(request);
+    return state instanceof RouteDriver ? state : undefined;
   }
 
-  static of(request: object): RouteDriver | undefined {
-    const protection = getRequestState(request);
-    return protection instanceof RouteDriver ? protection : undefined;
-  }
-
-  /** For the global interceptor. `isWatched` says whether interceptors outside it will read the result. */
-  outside(
-    next: CallHandler,
-    { isInnermost, isWatched }: Record<'isInnermost' | 'isWatched', boolean>,
-  ): Observable<unknown> {
-    this.isWatched = isWatched;
+  /** For the global interceptor. It is told where the route has other interceptors. */
+  intercept(next: CallHandler, others: { outer: boolean; inner: boolean }): Observable<unknown> {
+    this.hasOuterInterceptors = others.outer;
     this.hasSentReplay = false;
-    if (isInnermost) return this.claim(next);
-    const later = new HandleLater(next);
+    if (!others.inner) return this.claim(next);
+    const inThisContext = captureAsyncContext();
     return new Observable((outside) => {
-      const replayPast: ReplayPast = (record, inner) => {
-        this.hasSentReplay = true;
-        replayResponse(this.response, record, outside, isWatched);
-        // Not while Fastify's hooks hold the head, which the interceptors in between could still change.
-        const end = (): unknown =>
-          this.response.raw.headersSent || outside.closed
-            ? this.endReplayed(inner)
-            : setTimeout(end, 1);
-        end();
+      this.outside = outside;
+      const subscription = this.invocation
+        .trackInterceptors(() => awaitPromises(inThisContext(() => next.handle())))
+        .subscribe(this.relayTo(outside));
+      return () => {
+        // After a replay, the interceptors in between have yet to be ended.
+        if (!this.hasSentReplay) subscription.unsubscribe();
       };
-      this.replayPast = replayPast;
-      const results = whileIntercepted(this.context, later.handle().pipe(awaitPromises()));
-      const subscription = results.subscribe(this.relayTo(outside));
-      return () => void (this.hasSentReplay || subscription.unsubscribe());
     });
   }
 
-  /** For the innermost interceptor. Another route that the request reaches by `next()` runs under this claim. */
-  inside(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    if (!this.replayPast || context !== this.context) return next.handle();
-    return this.claim(next);
+  /** Whether the global interceptor of this very route has left the claim to the innermost one. */
+  claimsInside(context: ExecutionContext): boolean {
+    return context === this.context && this.outside !== undefined;
   }
 
   /** Each subscription is one try. */
-  private claim(next: CallHandler): Observable<unknown> {
-    const start = starterOf(this.handler, next);
+  claim(next: CallHandler): Observable<unknown> {
+    const start = deferHandler(this.invocation.handler, next);
     return new Observable((chain) => {
-      // An interceptor in between has tried again after the error that ended it.
-      if (this.hasSentReplay) return this.endReplayed(chain);
+      // In these two cases an interceptor has tried again after the error that was to end it.
+      if (this.hasSentReplay) return this.endAfterReplay(chain);
       if (this.wasAnsweredEarly) return chain.complete();
-      const { route, response, earlierHeaders } = this;
-      serveRequest(route, response, earlierHeaders, new RouteTry(this, start, chain));
+      serveRequest(this.route, this.response, this.earlierHeaders, this.createTry(start, chain));
     });
   }
 
-  /** An interceptor that has opened a transaction closes it only on a result or an error, and it gets no result. */
-  private endReplayed(chain: Subscriber<unknown>): void {
-    if (++this.replayErrors > MAX_REPLAY_ERRORS) return chain.complete();
-    chain.error(new Error('The request was answered from its record, so its handler has not run.'));
+  /** For the method's wrapper. */
+  noteHandlerStarted(): void {
+    this.hasHandlerStarted = true;
   }
 
-  beginTry(): MaybeAsync<Call | undefined> {
-    refusals.delete(this.context);
+  private createTry(start: StartHandler, chain: Subscriber<unknown>): RequestDriver {
+    const { raw } = this.response;
+    let attempt: Attempt | undefined;
+    let statusAtStart = 0;
+    return {
+      context: this.context,
+      origin: () => this.invocation.handler.origin,
+      call: () => {
+        const call = this.beginTry();
+        statusAtStart = raw.statusCode;
+        return call;
+      },
+      // While an earlier try holds the key, a new status is its handler's, and not a timeout's.
+      isWaiting: () =>
+        !chain.closed && !isFailing(raw, this.holder ? raw.statusCode : statusAtStart),
+      giveUp: () => this.giveUp(chain),
+      runHandler: (execution, holder) => {
+        this.attempt = attempt = execution.attempt;
+        if (!holder) return chain.add(start(execution).subscribe(this.relayTo(chain)));
+        this.holder = holder;
+        this.hasHandlerStarted = false;
+        // The handler's end must be seen even if the interceptors above unsubscribe.
+        chain.add(() => holder.callerStoppedWaiting());
+        start(execution).subscribe(this.reportTo(holder, chain));
+      },
+      replay: (replay) => this.replay(replay, chain),
+      fail: (error) => this.fail(error, chain),
+      onFinished: () => {
+        // An interceptor may have tried again since.
+        if (this.attempt === attempt) this.holder = this.attempt = undefined;
+      },
+      hasOpenInterceptors: () => this.invocation.hasOpenInterceptors,
+      hasHandlerStarted: () => this.hasHandlerStarted,
+      mayBeTimeout: isTimeoutStatus,
+    };
+  }
+
+  /** Clears what an earlier try has left, and gives the call. On a first try the selectors run at once. */
+  private beginTry(): Promise<Call | undefined> {
+    this.invocation.beginTry();
     if (this.hasRefusalHead && !this.response.raw.headersSent) {
       this.hasRefusalHead = false;
       this.response.raw.statusCode = this.routeStatus;
       removeRefusalHeaders(this.response, this.earlierHeaders);
     }
-    return this.holder?.beforeRetry().then(() => this.call) ?? (this.call = this.nextCall());
-  }
-
-  /** A selector that has thrown is asked again. A refusal stands, since the body may be gone by now. */
-  private nextCall(): MaybeAsync<Call | undefined> {
-    if (!this.call) return this.makeCall();
-    return Promise.resolve(this.call).catch((error: unknown) => {
+    if (this.holder) return this.holder.beforeRetry().then(() => this.call);
+    if (!this.call) return (this.call = this.buildCall());
+    // A selector that has thrown is asked again. A refusal stands, since the body may be gone by now.
+    return (this.call = this.call.catch((error: unknown) => {
       if (isRefusal(error)) throw error;
-      return this.makeCall();
-    });
+      return this.buildCall();
+    }));
   }
 
-  relayTo(outside: Subscriber<unknown>): Observer<unknown> {
+  /** Tells the lifecycle how the handler has ended, and then the interceptors. */
+  private reportTo(holder: ProtectedRequest, chain: Subscriber<unknown>): Observer<unknown> {
+    let result: unknown;
+    const emit = (): void => {
+      chain.next(result);
+      chain.complete();
+    };
+    return {
+      next: (value) => (result = value),
+      error: (error: unknown) => {
+        // A pipe's error says nothing of the work.
+        const ending = this.hasHandlerStarted
+          ? classifyHandlerError(error, isGone(this.response.raw))
+          : ({ kind: 'notCounted' } as const);
+        holder.handlerThrew(error, ending);
+        chain.error(this.toException(error));
+      },
+      complete: () => {
+        // `return res.status(500).send()` returns no value of the handler's own.
+        const pending = holder.handlerReturned(this.response.wraps(result) ? undefined : result);
+        if (pending) void pending.then(emit);
+        else emit();
+      },
+    };
+  }
+
+  /** Passes on what the app's interceptors give, or a handler with no key. A refusal that they swallow stands. */
+  private relayTo(subscriber: Subscriber<unknown>): Observer<unknown> {
     const unlessRefused = (succeed: () => void): void => {
       if (this.hasSentReplay) return;
-      const refusal = refusals.get(this.context);
-      if (refusal) outside.error(refusal);
+      if (this.invocation.refusal) subscriber.error(this.invocation.refusal);
       else succeed();
     };
     return {
       next: (value) => {
         this.holder?.callerStoppedWaiting();
-        unlessRefused(() => outside.next(value));
+        unlessRefused(() => subscriber.next(value));
       },
       error: (error: unknown) => {
         if (this.hasSentReplay) return;
-        this.holder?.callerStoppedWaiting(failureOf(error));
-        outside.error(this.toException(error));
+        this.holder?.callerStoppedWaiting(classifyFailure(error));
+        subscriber.error(this.toException(error));
       },
-      complete: () => unlessRefused(() => outside.complete()),
+      complete: () => unlessRefused(() => subscriber.complete()),
     };
   }
 
-  replay(replay: HttpReplay, chain: Subscriber<unknown>): void {
+  private replay(replay: HttpReplay, chain: Subscriber<unknown>): void {
     this.isReplay = true;
     discardUploads(this.request, this.startedAt);
     if (replay.kind === 'response') {
-      if (this.replayPast) return this.replayPast(replay, chain);
-      this.hasSentReplay = true;
-      return replayResponse(this.response, replay, chain, this.isWatched);
+      this.sendRecord(replay, this.outside ?? chain);
+      if (this.outside) this.endOnceHeadIsSent(chain, this.outside);
+    } else if (replay.kind === 'error') {
+      chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
+    } else {
+      // Nest sends nothing for a @Res() handler.
+      const isManual = this.route.style === 'manualResponse';
+      if (isManual) this.response.sendValue(replay.value);
+      chain.next(isManual ? undefined : replay.value);
+      chain.complete();
     }
-    if (replay.kind === 'error') {
-      return chain.error(new HttpException(replay.value as string, this.response.raw.statusCode));
-    }
-    // Nest sends nothing for a @Res() handler.
-    const ownsResponse = this.route.style === 'manualResponse';
-    if (ownsResponse) this.response.sendValue(replay.value);
-    chain.next(ownsResponse ? undefined : replay.value);
-    chain.complete();
   }
 
-  fail(error: unknown, chain: Subscriber<unknown>): void {
+  /** Sends the recorded bytes. Nest still expects a result, so it gets one once the response can be muted. */
+  private sendRecord(record: ResponseRecord, outside: Subscriber<unknown>): void {
+    const { response, hasOuterInterceptors } = this;
+    const finish = (): void => {
+      if (outside.closed) return;
+      response.mute();
+      const body = hasOuterInterceptors ? parseBody(record) : undefined;
+      if (hasOuterInterceptors && record.threw) {
+        return outside.error(new HttpException(body as string, record.head.status));
+      }
+      outside.next(body);
+      outside.complete();
+    };
+    this.hasSentReplay = true;
+    response.send(record);
+    // Compression and Fastify's hooks may still be at work, and an interceptor could disturb them.
+    const { raw } = response;
+    if (isGone(raw) || (raw.writableEnded && !hasOuterInterceptors)) finish();
+    else onceClosed(raw.on('finish', finish), finish);
+  }
+
+  /** While Fastify's hooks hold the head, the interceptors in between could still change it. */
+  private endOnceHeadIsSent(chain: Subscriber<unknown>, outside: Subscriber<unknown>): void {
+    if (this.response.raw.headersSent || outside.closed) this.endAfterReplay(chain);
+    else setTimeout(() => this.endOnceHeadIsSent(chain, outside), 1);
+  }
+
+  /** An interceptor that has opened a transaction closes it only on a result or an error, and it gets no result. */
+  private endAfterReplay(chain: Subscriber<unknown>): void {
+    if (++this.replayErrors > MAX_REPLAY_ERRORS) return chain.complete();
+    chain.error(new Error('The request was answered from its record, so its handler has not run.'));
+  }
+
+  /** The interceptors above must still end, since one may hold a transaction. */
+  private giveUp(chain: Subscriber<unknown>): void {
+    if (chain.closed) return;
+    this.wasAnsweredEarly = true;
+    chain.error(new Error('The request was answered early, so its handler has not run.'));
+  }
+
+  private fail(error: unknown, chain: Subscriber<unknown>): void {
+    // This try was given up, and another may hold the key by now.
+    if (chain.closed) return;
     discardUploads(this.request, this.startedAt);
     // What a filter writes next is no answer of an earlier try's handler.
     this.holder?.callerStoppedWaiting('error');
     chain.error(this.toException(error, { isShared: this.holder !== undefined }));
   }
 
-  toException(error: unknown, { isShared = false } = {}): unknown {
+  private toException(error: unknown, { isShared = false } = {}): unknown {
     const { response, route } = this;
     const exception = toHttpException(error, response, route.documentationUrl, { isShared });
     if (exception !== error && exception instanceof IdempotencyHttpException) {
-      refusals.set(this.context, exception);
+      this.invocation.noteRefusal(exception);
       this.hasRefusalHead ||= !isShared;
     }
     return exception;
+  }
+}
+
+/** Reduces a request to a call, with what Nest's router knows of it. */
+export function buildRouteCall(
+  handler: Handler,
+  context: ExecutionContext,
+  application: ApplicationConfig,
+  { headerKey, pause }: Omit<RequestCallOptions, 'routing'>,
+): Promise<Call | undefined> {
+  const request = context.getArgByIndex<HttpRequest & { hostname: string }>(0);
+  const routing = (): Routing => ({
+    host: handler.isHostBound ? request.hostname : undefined,
+    version: versionOf(application, request),
+  });
+  return buildRequestCall(handler, [request, context], { headerKey, routing, pause });
+}
+
+function parseBody({ head, body }: ResponseRecord): unknown {
+  if (body.length === 0) return undefined;
+  const type = String(head.headers['content-type']);
+  if (!type.includes('json')) return type.startsWith('text/') ? body.toString() : body;
+  try {
+    return JSON.parse(body.toString());
+  } catch {
+    return body;
   }
 }

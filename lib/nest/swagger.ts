@@ -1,15 +1,15 @@
 import type { INestApplication } from '@nestjs/common';
 import { type OpenAPIObject } from '@nestjs/swagger';
 import { Matches } from 'class-validator';
+import { REFUSAL_STATUS } from '../http/response/problem.js';
 import { isPlainObject } from '../identity/fingerprint.js';
 import { check, Rule } from '../options/check.js';
 import { durationInWords } from '../options/duration.js';
-import { REFUSAL_STATUS } from '../http/response/problem.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { routesOf, type Operation } from './internals/swagger-routes.js';
+import { locateRoutes, type ApiOperation } from './internals/swagger-routes.js';
 
-type Response = Exclude<Operation['responses'][string], { $ref: string } | undefined>;
+type Response = Exclude<ApiOperation['responses'][string], { $ref: string } | undefined>;
 
 const PROBLEM_MEDIA_TYPE = 'application/problem+json';
 const PROBLEM = 'IdempotencyProblem';
@@ -62,17 +62,17 @@ export function documentIdempotency(
       schema: errorSchema ?? addProblemSchema(document),
     },
   };
-  const routes = routesOf(app, document);
+  const routes = locateRoutes(app, document);
   const handlers = app.get(HandlerRegistry).handlers.filter(({ settings }) => settings.enabled);
   for (const [path, item] of Object.entries(document.paths)) {
-    for (const [method, operation] of Object.entries(item) as [string, Operation][]) {
+    for (const [method, operation] of Object.entries(item) as [string, ApiOperation][]) {
       // Hosts, header versions and `include` let routes share a path. Swagger shows the last.
       const here = routes.filter((route) => route.path === path && route.method === method);
       const shown = here.filter(({ operationId }) => operationId === operation.operationId);
       const { host, name } = (shown.at(-1) ?? here.at(-1))?.member ?? {};
       const handler = handlers.find(({ member }) => member.host === host && member.name === name);
       if (handler?.settings.methods.includes(method.toUpperCase())) {
-        describe(operation, handler, refusal);
+        documentOperation(operation, handler, refusal);
       }
     }
   }
@@ -98,7 +98,7 @@ function addProblemSchema(document: OpenAPIObject): { $ref: string } {
   return { $ref: `#/components/schemas/${PROBLEM}` };
 }
 
-function describe(operation: Operation, handler: Handler, refusal: Content): void {
+function documentOperation(operation: ApiOperation, handler: Handler, refusal: Content): void {
   const { header, required, key, keyMaxLength, ttl } = handler.settings;
   const retention = `A retry within ${durationInWords(ttl)} gets the first response, and has no further effect.`;
   if (header === false) {
@@ -142,7 +142,7 @@ function describe(operation: Operation, handler: Handler, refusal: Content): voi
     const headers = { ...response.headers, [handler.snapshot.replayHeader]: replayed };
     responses[status] = { ...response, headers };
   }
-  for (const [status, description] of refusalsOf(handler)) {
+  for (const [status, description] of listRefusals(handler)) {
     const response = responses[status] ?? {};
     if (!('$ref' in response)) {
       responses[status] = withRefusal(response, status, description, refusal);
@@ -154,11 +154,11 @@ function describe(operation: Operation, handler: Handler, refusal: Content): voi
 function isReplayed(handler: Handler, status: string, { description }: Response): boolean {
   const code = Number(status.replace(/X/g, '0'));
   // An earlier call may have added it.
-  const isRefusal = refusalsOf(handler).some(([, refusal]) => refusal === description);
+  const isRefusal = listRefusals(handler).some(([, refusal]) => refusal === description);
   return !isRefusal && !Number.isNaN(code) && handler.route?.cacheable(code) === true;
 }
 
-function refusalsOf({
+function listRefusals({
   settings,
   webhook,
   route,

@@ -144,6 +144,14 @@ it("a message's interceptor that tries again after its commit has failed does no
   expect(await app.call()).toEqual({ run: 2, takeover: true });
 });
 
+it("records a message that an interceptor of a hybrid app's microservice has tried again", async () => {
+  const app = await startMessage((given) => (given.run === 1 ? down() : numbered(given)), {
+    options: { onConflict: 'reject' },
+    microserviceInterceptor: { intercept: (_context, next) => next.handle().pipe(retry(1)) },
+  });
+  expect([await app.call(), await app.call()]).toEqual([{ run: 2 }, { run: 2 }]);
+});
+
 describe.each(ADAPTERS)('on %s', (adapter) => {
   const PLACES: [string, (interceptor) => object][] = [
     ['on the route', (interceptor) => ({ decorators: [UseInterceptors(interceptor)] })],

@@ -1,4 +1,4 @@
-import { Controller } from '@nestjs/common';
+import { Controller, type NestInterceptor } from '@nestjs/common';
 import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { lastValueFrom } from 'rxjs';
 import { startApp, startContext } from './apps.js';
@@ -17,7 +17,13 @@ export async function startMethod(handle: (given) => unknown, spec: CallSpec = {
 }
 
 /** Over TCP, in a hybrid app that does not share its global interceptors. */
-export async function startMessage(handle: (given) => unknown, spec: CallSpec = {}) {
+export async function startMessage(
+  handle: (given) => unknown,
+  {
+    microserviceInterceptor,
+    ...spec
+  }: CallSpec & { microserviceInterceptor?: NestInterceptor } = {},
+) {
   const { counter, Things } = things(handle, spec, [MessagePattern('create')]);
   Payload()(Things.prototype, 'create', 0);
   Controller()(Things);
@@ -28,7 +34,12 @@ export async function startMessage(handle: (given) => unknown, spec: CallSpec = 
   const started = await startApp('Express', {
     ...spec,
     controllers: [Things],
-    setUp: (app) => (app.connectMicroservice(transport), app.startAllMicroservices()),
+    setUp(app) {
+      const deferInitialization = Boolean(microserviceInterceptor);
+      const microservice = app.connectMicroservice(transport, { deferInitialization });
+      if (microserviceInterceptor) microservice.useGlobalInterceptors(microserviceInterceptor);
+      return app.startAllMicroservices();
+    },
   });
   const client = ClientProxyFactory.create(transport);
   afterTest(() => client.close());

@@ -1,19 +1,21 @@
 // All that the library changes on the app's classes after they are decorated.
 import type { Class } from '../../codecs/codec.js';
-import { CallInterceptor, claimInterceptor } from '../claim.interceptor.js';
-import { addEntryParameter, hasEntryParameter } from '../internals/entry-parameter.js';
-import { arrangeInterceptors, interceptorsOf } from '../internals/interceptor-lists.js';
+import { CallInterceptor, claimInterceptor } from '../interceptors.js';
+import {
+  addHiddenParameter,
+  hasHiddenParameter,
+  interceptorsOf,
+  setInterceptors,
+} from '../internals/metadata.js';
 import { wrapOutermost, wrapRoute } from '../method-wrapper.js';
 import { membersOf, methodOf } from './declarations.js';
-import type { Handler } from './handler.js';
-import { misplaced } from './plan.js';
+import { misplaced, type Handler } from './handler.js';
 
 const OURS: unknown[] = [CallInterceptor, claimInterceptor];
 
 /** Puts the app's own interceptors of each message handler and mutation between our two. */
-export function bindCalls(handlers: Handler[]): void {
-  handlers.forEach(bindMethod);
-  for (const { name, member } of handlers.filter(isCall)) {
+export function bindMessagesAndMutations(handlers: Handler[]): void {
+  for (const { name, member } of handlers.filter(isMessageOrMutation)) {
     wrapOutermost(member.owner, member.name);
     const method = methodOf(member);
     if (![method, member.host].flatMap(interceptorsOf).includes(CallInterceptor)) {
@@ -22,9 +24,9 @@ export function bindCalls(handlers: Handler[]): void {
         'An override or another decorator has replaced the decorated method. Write @Idempotent() on this one, above its other decorators.',
       );
     }
-    arrangeInterceptors(method, OURS, { first: CallInterceptor, last: claimInterceptor });
+    arrangeInterceptors(method, { first: CallInterceptor, last: claimInterceptor });
     if (hasAppInterceptors(member.host)) {
-      arrangeInterceptors(member.host, OURS, { first: CallInterceptor });
+      arrangeInterceptors(member.host, { first: CallInterceptor });
     }
   }
 }
@@ -36,36 +38,45 @@ export function bindMethod({ origin, member }: Handler): void {
 
 /**
  * Each interceptor costs Nest 10 and 11 more than a claim does. So a route gets the inner one only if
- * another lies between it and the global one. Says whether that is so.
+ * another lies between it and the global one. Returns whether that is so.
  */
 export function bindRoute(handler: Handler, isLastGlobal: boolean): boolean {
   const { host, owner, name } = handler.member;
-  addEntryParameter(owner.constructor, name);
+  addHiddenParameter(owner.constructor, name);
   wrapRoute(owner, name);
 
   const method = methodOf(handler.member);
   const needsInner = !isLastGlobal || [host, method].some(hasAppInterceptors);
   // Another class or another app may have bound it to this same method, and still need it.
   const isBound = needsInner || isClaimBound(handler);
-  arrangeInterceptors(method, OURS, { last: isBound && claimInterceptor });
+  arrangeInterceptors(method, { last: isBound && claimInterceptor });
   return needsInner;
 }
 
-/** An override inherits the entry parameter, and so does a bound copy on the instance. Neither may see it. */
-export function hideEntryParameter(host: Class, controller: object): void {
+/** An override inherits the hidden parameter, and so does a bound copy on the instance. Neither may see it. */
+export function hideParameterFromOverrides(host: Class, controller: object): void {
   for (const { owner, name } of membersOf(host)) {
-    if (!hasEntryParameter(host, name)) continue;
+    if (!hasHiddenParameter(host, name)) continue;
     wrapRoute(owner, name);
     if (Object.hasOwn(controller, name)) wrapRoute(controller, name);
   }
 }
 
-function isCall({ origin }: Handler): boolean {
+function isMessageOrMutation({ origin }: Handler): boolean {
   return origin.source === 'message' || origin.source === 'graphql';
 }
 
 export function isClaimBound({ member }: Handler): boolean {
   return interceptorsOf(methodOf(member)).includes(claimInterceptor);
+}
+
+/** Decorators add interceptors in the order in which they were written. This moves ours to the ends of the list. */
+function arrangeInterceptors(
+  target: object,
+  { first, last }: { first?: unknown; last?: unknown },
+): void {
+  const others = interceptorsOf(target).filter((each) => !OURS.includes(each));
+  setInterceptors(target, [first, ...others, last].filter(Boolean));
 }
 
 function hasAppInterceptors(target: object): boolean {

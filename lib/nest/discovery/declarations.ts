@@ -1,5 +1,7 @@
-import type { IdempotentOptions } from '../../options/options.js';
+// What the library's decorators have said of the app's classes. It is read once the app boots.
+import { MetadataScanner } from '@nestjs/core';
 import type { Class } from '../../codecs/codec.js';
+import type { IdempotentOptions } from '../../options/options.js';
 import type { Method } from '../internals/metadata.js';
 
 /** What a decorator said of a class or a method. */
@@ -32,7 +34,7 @@ export function declaredOn(prototype: object, name = 'constructor'): Declaration
 
 /** Declarations from the furthest base class to `prototype`. Without a name, those of the classes. */
 export function inheritedBy(prototype: object, name?: string): Declaration[] {
-  return chainOf(prototype)
+  return prototypeChain(prototype)
     .reverse()
     .flatMap((link) => declaredOn(link, name));
 }
@@ -50,28 +52,21 @@ export function attemptIndexOf({ owner, name }: Omit<Member, 'host'>): number | 
   return Reflect.getOwnMetadata(ATTEMPT_INDEX, owner, name) as number | undefined;
 }
 
+/** The methods of a class, inherited ones too. */
 export function membersOf(host: Class): Member[] {
-  const members = new Map<string, Member>();
-  for (const owner of chainOf(host.prototype as object)) {
-    for (const [name, { value }] of Object.entries(Object.getOwnPropertyDescriptors(owner))) {
-      if (name === 'constructor' || typeof value !== 'function' || members.has(name)) continue;
-      members.set(name, { host, owner, name });
-    }
-  }
-  return [...members.values()];
+  const prototype = host.prototype as object;
+  const chain = prototypeChain(prototype);
+  return new MetadataScanner().getAllMethodNames(prototype).flatMap((name) => {
+    const owner = chain.find((link) => Object.hasOwn(link, name));
+    return owner ? [{ host, owner, name }] : [];
+  });
 }
 
 export function methodOf({ owner, name }: Member): Method {
   return Reflect.get(owner, name) as Method;
 }
 
-function chainOf(prototype: object): object[] {
+function prototypeChain(prototype: object): object[] {
   const base = Object.getPrototypeOf(prototype) as object | null;
-  return base ? [prototype, ...chainOf(base)] : [];
+  return base ? [prototype, ...prototypeChain(base)] : [];
 }
-
-/**
- * The library's own wrappers, by identity, since other decorators copy a method's metadata. One on
- * a route knows how many parameters its method declares.
- */
-export const wrappers = new WeakMap<Method, { readonly routeParameters?: number }>();

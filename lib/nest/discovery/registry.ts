@@ -1,13 +1,12 @@
 import type { ExecutionContext } from '@nestjs/common';
-import { IdempotencyConfigError } from '../../options/config.error.js';
 import type { Class } from '../../codecs/codec.js';
+import type { ConsumerHost } from '../../messaging/consumers/consumer.js';
+import { IdempotencyConfigError } from '../../options/config.error.js';
 import { merge } from '../../options/settings.js';
 import type { Runtime } from '../../runtime.js';
-import type { ConsumerHost } from '../../messaging/consumers/consumer.js';
-import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
-import { hasDefaultProcess, type Handler } from './handler.js';
 import { metadata, roleOf } from '../internals/metadata.js';
-import { checkClass, misplaced, planHandler } from './plan.js';
+import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
+import { checkClass, misplaced, planHandler, type Handler } from './handler.js';
 
 /** Metadata rather than the function's identity, which other libraries' wrappers change. */
 const METHOD_NAME = Symbol('idempotency method name');
@@ -30,15 +29,16 @@ export function isMock(registry: HandlerRegistry): boolean {
 export class HandlerRegistry {
   readonly mark: symbol = REAL;
   readonly handlers: Handler[] = [];
-  /** Routes with no interceptor inside the global one, which therefore makes the claim too. */
-  readonly claimedGlobally = new Set<Handler>();
+  /** Unset if a test has replaced it. */
   globalInterceptor?: object;
+  /** Kept for each app, since another app may bind the inner interceptor to the same class later. */
+  private readonly withoutInnerInterceptors = new Set<Handler>();
   private readonly classes = new Map<Class, Map<string, Handler> | undefined>();
-  /** For each class with handlers. Every request asks, and reading metadata is slow. */
+  /** A cache for `find`, which every request calls. Reading metadata is slow. */
   private readonly byCallback = new Map<Class, WeakMap<Callback, Handler | undefined>>();
   private readonly overridden: Handler[] = [];
-  /** By each process that the app has not written for that very handler. */
-  private readonly unnamed = new Map<string, Handler>();
+  /** The handlers whose process is a default or is inherited, so that two could share it by accident. */
+  private readonly byImplicitProcess = new Map<string, Handler>();
 
   constructor(
     readonly runtime: Runtime,
@@ -80,7 +80,22 @@ export class HandlerRegistry {
     const [host, callback] = [context.getClass(), context.getHandler()];
     const known = this.byCallback.get(host);
     if (known?.has(callback) === false) known.set(callback, this.identify(host, callback));
-    return known?.get(callback);
+    const handler = known?.get(callback);
+    // Under `routes: 'all'`, a route's method may be a message handler too, which is not protected.
+    return handler?.route && context.getType() !== 'http' ? undefined : handler;
+  }
+
+  noteGlobalInterceptor(interceptor: object): void {
+    this.globalInterceptor = interceptor;
+  }
+
+  /** Whether a route has interceptors inside the global one. If it has none, that one makes the claim. */
+  hasInnerInterceptors(handler: Handler): boolean {
+    return !this.withoutInnerInterceptors.has(handler);
+  }
+
+  noteNoInnerInterceptors(handler: Handler): void {
+    this.withoutInnerInterceptors.add(handler);
   }
 
   /**
@@ -139,7 +154,7 @@ export class HandlerRegistry {
     const { name, origin, member, settings } = handler;
     const isInherited = member.owner !== member.host.prototype && settings.process !== undefined;
     if (!settings.enabled || !(isInherited || hasDefaultProcess(handler))) return;
-    const other = this.unnamed.get(origin.process);
+    const other = this.byImplicitProcess.get(origin.process);
     if (other) {
       const fix =
         `${other.name} has the same one, ${origin.process}, so they would get each other's results. Give this handler a name of its own` +
@@ -149,7 +164,7 @@ export class HandlerRegistry {
       const fault = { option: 'process', value: settings.process, handler: name, fix };
       throw new IdempotencyConfigError('INVALID_OPTION', fault);
     }
-    this.unnamed.set(origin.process, handler);
+    this.byImplicitProcess.set(origin.process, handler);
   }
 
   private refuseIdleDecorator(host: Class, isController: boolean): void {
@@ -162,6 +177,11 @@ export class HandlerRegistry {
         (isController ? 'Remove it.' : 'Put it on each method, with a key.'),
     );
   }
+}
+
+/** Whether its keys are stored under a default process. A header's key has no process. */
+function hasDefaultProcess({ origin, settings }: Handler): boolean {
+  return settings.process === undefined && (origin.source !== 'http' || settings.key !== undefined);
 }
 
 function refuseReplaced({ name, member, settings }: Handler): void {

@@ -1,59 +1,48 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7.
-import { VersioningType, type NestInterceptor } from '@nestjs/common';
-import { APP_INTERCEPTOR, type ApplicationConfig, type ModulesContainer } from '@nestjs/core';
+import { VersioningType } from '@nestjs/common';
+import {
+  APP_INTERCEPTOR,
+  DiscoveryService,
+  type ApplicationConfig,
+  type ModulesContainer,
+} from '@nestjs/core';
 import type { Class } from '../../codecs/codec.js';
 import { rawOf, type HttpRequest } from '../../http/request/request.js';
 import { metadata, NEST } from './metadata.js';
 
 /** A request-scoped class has only a stand-in as its `instance`, on which no constructor has run. */
-export function controllersOf(
+export function listControllers(
   modules: ModulesContainer,
 ): { host: Class; instance: object; modulePath?: string; isScoped: () => boolean }[] {
-  return [...modules.values()].flatMap((module) =>
-    Array.from(module.controllers.values(), (wrapper) => ({
-      host: wrapper.metatype as Class,
-      instance: wrapper.instance,
-      modulePath: metadata(NEST.modulePath + modules.applicationId, module.metatype) as
-        string | undefined,
-      isScoped: () => !wrapper.isDependencyTreeStatic(),
-    })),
-  );
+  const pathKey = NEST.modulePath + modules.applicationId;
+  return new DiscoveryService(modules).getControllers().map((wrapper) => ({
+    host: wrapper.metatype as Class,
+    instance: wrapper.instance as object,
+    modulePath: wrapper.host && (metadata(pathKey, wrapper.host.metatype) as string | undefined),
+    isScoped: () => !wrapper.isDependencyTreeStatic(),
+  }));
 }
 
 /** There is no `host` for what `useFactory` and `useValue` provide. */
-export function providersOf(
+export function listProviders(
   modules: ModulesContainer,
 ): { token: unknown; host?: Class; instance: unknown }[] {
-  return [...modules.values()].flatMap((module) =>
-    Array.from(module.providers.values(), ({ token, metatype, inject, instance }) => ({
-      token,
-      host: metatype?.prototype && !inject ? (metatype as Class) : undefined,
-      instance,
-    })),
-  );
-}
-
-export function countModulesProviding(modules: ModulesContainer, token: Class): number {
-  return [...modules.values()].filter((module) => module.providers.has(token)).length;
+  return new DiscoveryService(modules).getProviders().map((wrapper) => ({
+    token: wrapper.token,
+    host: wrapper.metatype?.prototype && !wrapper.inject ? (wrapper.metatype as Class) : undefined,
+    instance: wrapper.instance as unknown,
+  }));
 }
 
 /**
- * Nest registers the `APP_INTERCEPTOR` providers in the order of their modules, once all providers
- * exist. If any comes before the module that provides `ours`, this puts `guard` before them all.
+ * Whether an `APP_INTERCEPTOR` will come before that of the module which provides `ours`. Nest registers
+ * them in the order of their modules, once all providers exist.
  */
-export function guardEarlierInterceptors(
-  application: ApplicationConfig,
-  modules: ModulesContainer,
-  ours: Class,
-  guard: NestInterceptor,
-): void {
-  for (const { providers } of modules.values()) {
-    if (providers.has(ours)) return;
-    const tokens = [...providers.keys()];
-    if (tokens.some((token) => typeof token === 'string' && token.startsWith(APP_INTERCEPTOR))) {
-      return application.addGlobalInterceptor(guard);
-    }
-  }
+export function hasEarlierGlobalInterceptor(modules: ModulesContainer, ours: Class): boolean {
+  const first = new DiscoveryService(modules)
+    .getProviders()
+    .find(({ token }) => typeof token === 'string' && token.startsWith(APP_INTERCEPTOR));
+  return first !== undefined && !first.host?.providers.has(ours);
 }
 
 /**

@@ -1,4 +1,6 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7.
+//
+// Reads and writes the metadata that Nest's decorators put on classes and methods.
 import { RequestMethod } from '@nestjs/common';
 import type { HandlerStyle } from '../../http/outcome.js';
 
@@ -22,12 +24,12 @@ export const NEST = {
   gatewayMessage: 'websockets:message_mapping',
 } as const;
 
-export const PARAMETER = { request: 0, response: 1, next: 2, payload: 3 } as const;
+const PARAMETER = { request: 0, response: 1, next: 2, payload: 3 } as const;
 const EVENT_PATTERN = 2;
 const GRPC_STREAM_CALL = 'pt_stream';
 
 export type Method = (this: object, ...args: unknown[]) => unknown;
-export type Parameters = Record<string, { index: number }>;
+type ParameterMetadata = Record<string, { index: number }>;
 
 /** What calls a method. Nothing in Nest calls a plain `method`. */
 export type Role = 'http' | 'message' | 'graphql' | 'query' | 'gateway' | 'method';
@@ -38,7 +40,7 @@ export function metadata(key: string | symbol, target: object, property?: string
     : Reflect.getMetadata(key, target, property);
 }
 
-/** What decorators have put on a method's function, and under its name. Those of its class count for `handle`, which CQRS calls. */
+/** All that decorators have put on a method, and on its class, since that is where CQRS marks a handler. */
 export function allMetadataOf(
   host: object,
   owner: object,
@@ -112,8 +114,8 @@ export function hostOf(controller: object, method: Method): unknown {
   return metadata(NEST.host, controller) ?? constraints?.host;
 }
 
-export function parametersOf(host: object, name: string): Parameters {
-  return (metadata(NEST.parameters, host, name) ?? {}) as Parameters;
+function parametersOf(host: object, name: string): ParameterMetadata {
+  return (metadata(NEST.parameters, host, name) ?? {}) as ParameterMetadata;
 }
 
 export function takesOnlyPayload(host: object, name: string): boolean {
@@ -146,4 +148,42 @@ export function copyMethodMetadata(wrapper: Method, original: Method): Method {
     name: { value: original.name },
     length: { value: original.length },
   });
+}
+
+/** Nest runs a class's interceptors and then a method's, each in the order of its list. */
+export function interceptorsOf(target: object): unknown[] {
+  return (metadata(NEST.interceptors, target) ?? []) as unknown[];
+}
+
+export function setInterceptors(target: object, interceptors: unknown[]): void {
+  Reflect.defineMetadata(NEST.interceptors, interceptors, target);
+}
+
+/** Far past any real parameter, so that no call by the app itself is taken for Nest's. */
+const HIDDEN_INDEX = 31;
+const HIDDEN_KEY = `${PARAMETER.request}:${HIDDEN_INDEX}`;
+
+/**
+ * Has Nest pass the request to a route as one more parameter, which the method's wrapper takes off. Pipes run
+ * inside the innermost interceptor, so only that wrapper knows that the handler has started. This tells it
+ * for which request, without the cost of an AsyncLocalStorage.
+ */
+export function addHiddenParameter(host: object, name: string): void {
+  const hidden = { [HIDDEN_KEY]: { index: HIDDEN_INDEX, pipes: [] } };
+  Reflect.defineMetadata(NEST.parameters, { ...parametersOf(host, name), ...hidden }, host, name);
+}
+
+/** A subclass that overrides the method inherits the parameter. */
+export function hasHiddenParameter(host: object, name: string): boolean {
+  return HIDDEN_KEY in parametersOf(host, name);
+}
+
+/** The request, if this is Nest calling a route. */
+export function readHiddenRequest(args: readonly unknown[]): object | undefined {
+  return args.length === HIDDEN_INDEX + 1 ? (args[HIDDEN_INDEX] as object) : undefined;
+}
+
+export function declaredParameterCount(host: object, name: string): number {
+  const indexes = Object.values(parametersOf(host, name)).map(({ index }) => index);
+  return Math.max(-1, ...indexes.filter((index) => index !== HIDDEN_INDEX)) + 1;
 }

@@ -3,11 +3,6 @@ import type { ModulesContainer } from '@nestjs/core';
 import { reviveByName } from '../../codecs/classes.js';
 import type { MessageRetryQueue } from '../../engine/message-retry-queue.js';
 import {
-  expectManualAck,
-  type Channel,
-  type QueueOptions,
-} from '../../messaging/transports/rabbitmq.js';
-import {
   queueEvents,
   type ConsumerConfig,
   type ConsumerOptions,
@@ -21,17 +16,22 @@ import {
   type KafkaConsumer,
   type KafkaRecord,
 } from '../../messaging/transports/kafka.js';
+import {
+  expectManualAck,
+  type Channel,
+  type QueueOptions,
+} from '../../messaging/transports/rabbitmq.js';
 
 /** Nest links the handlers of one event. */
-interface Chain {
-  readonly next?: Chain;
+interface HandlerChain {
+  readonly next?: HandlerChain;
 }
 
 interface RpcServer {
   readonly transportId?: unknown;
   /** Nest 12 has it, for a server that is closing. */
   waitForHandlersInFlight?(...args: unknown[]): Promise<void>;
-  getHandlerByPattern(pattern: string): Chain | null;
+  getHandlerByPattern(pattern: string): HandlerChain | null;
   handleEvent(pattern: string, packet: unknown, context: object, ...rest: unknown[]): unknown;
   /** Nest 12's TCP server has it, and passes only some of its events to `handleEvent`. */
   dispatchMessage?(
@@ -60,7 +60,7 @@ interface JetStreamServer {
   readonly nc: { jetstream: (options: unknown) => JetStreamClient };
   getHandlers(): Map<
     string,
-    Parameters<typeof queueEvents>[0] & Chain & { isEventHandler?: boolean }
+    Parameters<typeof queueEvents>[0] & HandlerChain & { isEventHandler?: boolean }
   >;
   listen(...args: unknown[]): unknown;
   bindEventHandlers(): Promise<void>;
@@ -81,6 +81,7 @@ export function wasEmitted(transportContext: unknown): boolean {
   return emitted.has(transportContext as object);
 }
 
+/** Patches each microservice server, so that the library learns how its messages are acknowledged. */
 export async function watchServers(
   modules: ModulesContainer,
   retryQueue: MessageRetryQueue,
@@ -91,23 +92,23 @@ export async function watchServers(
   const { ServerKafka, ServerMqtt, ServerNats, ServerRedis, ServerRMQ, ServerTCP } = nest;
   const builtIn = [ServerKafka, ServerMqtt, ServerNats, ServerRedis, ServerRMQ, ServerTCP];
   const onServer = (server: unknown): void => {
-    if (!isNew(server as object)) return;
+    if (!markWatched(server as object)) return;
     if (String((server as RpcServer).transportId) === JETSTREAM) {
       watchJetStream(server as JetStreamServer);
     }
     if (!builtIn.some((kind) => server instanceof kind)) return;
-    noteEvents(server as RpcServer);
+    watchEmitted(server as RpcServer);
     if (server instanceof ServerRMQ) watchRabbit(ServerRMQ.prototype as unknown as RabbitServer);
     if (server instanceof ServerKafka) watchKafka(server as unknown as KafkaServer);
   };
   (modules as Partial<ModulesContainer>).getRpcTargetRegistry?.().subscribe((server) => {
     onServer(server);
-    endHoldsOnClose(server as RpcServer, retryQueue);
+    stopHoldingOnClose(server as RpcServer, retryQueue);
   });
 
   // Only from 11.1.4 on does @nestjs/microservices list its servers, so each is also met as it gets its handlers.
   const { prototype } = nest.Server;
-  if (!isNew(prototype)) return;
+  if (!markWatched(prototype)) return;
   const addHandler = Reflect.get(prototype, 'addHandler');
   prototype.addHandler = function (...args): void {
     onServer(this);
@@ -116,7 +117,7 @@ export async function watchServers(
 }
 
 /** A plain microservice closes its server before any shutdown hook runs. */
-function endHoldsOnClose(server: RpcServer, retryQueue: MessageRetryQueue): void {
+function stopHoldingOnClose(server: RpcServer, retryQueue: MessageRetryQueue): void {
   const wait = server.waitForHandlersInFlight?.bind(server);
   if (wait) {
     server.waitForHandlersInFlight = (...args): Promise<void> =>
@@ -124,7 +125,8 @@ function endHoldsOnClose(server: RpcServer, retryQueue: MessageRetryQueue): void
   }
 }
 
-function noteEvents(server: RpcServer): void {
+/** Notes which messages are events, for `wasEmitted`. */
+function watchEmitted(server: RpcServer): void {
   const handleEvent = server.handleEvent.bind(server);
   server.handleEvent = (pattern, packet, context, ...rest): unknown => {
     if (Object(context) === context) emitted.add(context);
@@ -140,14 +142,14 @@ function noteEvents(server: RpcServer): void {
 
 /** On the class, since a subclass may pass it a changed copy of the message. */
 function watchRabbit(prototype: RabbitServer): void {
-  if (!isNew(prototype)) return;
+  if (!markWatched(prototype)) return;
   const handleMessage = Reflect.get(prototype, 'handleMessage');
   prototype.handleMessage = function (message, channel): unknown {
     // As amqplib reads it. Nest's default does not replace `noAck: undefined`.
     if (message && !this.noAck) {
       expectManualAck(message, channel, {
         queueOptions: this.queueOptions,
-        countHandlers: (pattern) => lengthOf(this.getHandlerByPattern(pattern)),
+        countHandlers: (pattern) => countHandlers(this.getHandlerByPattern(pattern)),
       });
     }
     return handleMessage.call(this, message, channel);
@@ -166,7 +168,7 @@ function watchKafka(server: KafkaServer): void {
   server.handleEvent = (pattern, packet, context, ...rest): unknown =>
     handleKafkaEvent(
       context,
-      lengthOf(server.getHandlerByPattern(pattern)),
+      countHandlers(server.getHandlerByPattern(pattern)),
       async () => await handleEvent(pattern, packet, context, ...rest),
     );
   server.handleMessage = allowSettingAside(
@@ -187,7 +189,7 @@ function watchJetStream(server: JetStreamServer): void {
       if (!handler.isEventHandler || watched.has(handler)) continue;
       const { receive, queue } = queueEvents(
         handler,
-        lengthOf(handler),
+        countHandlers(handler),
         (error) => server.logger.error(error),
         () => configs.get(subject),
         server.options.consumerOptions,
@@ -227,10 +229,11 @@ function collectConfigs(server: JetStreamServer): Map<string, ConsumerConfig | u
   return configs;
 }
 
-function isNew(target: object): boolean {
+/** Returns false if it was watched already. */
+function markWatched(target: object): boolean {
   return !watched.has(target) && Boolean(watched.add(target));
 }
 
-function lengthOf(chain: Chain | null | undefined): number {
-  return chain ? 1 + lengthOf(chain.next) : 0;
+function countHandlers(chain: HandlerChain | null | undefined): number {
+  return chain ? 1 + countHandlers(chain.next) : 0;
 }

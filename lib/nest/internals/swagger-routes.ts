@@ -6,21 +6,21 @@ import type { Class } from '../../codecs/codec.js';
 import { membersOf, methodOf, type Member } from '../discovery/declarations.js';
 import { metadata, NEST, roleOf } from './metadata.js';
 
-export type Operation = NonNullable<OpenAPIObject['paths'][string]['post']>;
+export type ApiOperation = NonNullable<OpenAPIObject['paths'][string]['post']>;
 
 const OPERATION_METADATA = 'swagger/apiOperation';
 /** All that decides where a route appears in a document, if it does. */
 const ROUTING_METADATA = [
   NEST.path,
   NEST.method,
-  '__version__',
+  NEST.version,
   'swagger/apiExcludeController',
   'swagger/apiExcludeEndpoint',
   'swagger/apiWebhook',
 ];
 
 /** One place in a document where a controller's method appears. */
-interface Route {
+interface DocumentedRoute {
   readonly path: string;
   readonly method: string;
   /** Its own, or Swagger's default. */
@@ -32,7 +32,10 @@ interface Route {
  * A document does not say which handler is behind an operation, and prefixes, versions and custom
  * ids rule out a guess. So Swagger is asked where it puts each route, with the prefix and without.
  */
-export function routesOf(app: INestApplication, { openapi, info }: OpenAPIObject): Route[] {
+export function locateRoutes(
+  app: INestApplication,
+  { openapi, info }: OpenAPIObject,
+): DocumentedRoute[] {
   const modules = app.get(ModulesContainer);
   const members = [...modules.values()].flatMap((module) =>
     [...module.controllers.values()]
@@ -43,14 +46,14 @@ export function routesOf(app: INestApplication, { openapi, info }: OpenAPIObject
 
   return [true, false].flatMap((ignoreGlobalPrefix) =>
     members.flatMap(({ module, member }) => {
-      const alone = withOneController(app, modules, module, standInFor(member));
+      const alone = withOneController(app, modules, module, createStandIn(member));
       const { paths } = SwaggerModule.createDocument(
         alone,
         { openapi, info },
         { ignoreGlobalPrefix },
       );
       return Object.entries(paths).flatMap(([path, item]) =>
-        (Object.entries(item) as [string, Operation][]).map(([method, { operationId }]) => ({
+        (Object.entries(item) as [string, ApiOperation][]).map(([method, { operationId }]) => ({
           path,
           method,
           operationId,
@@ -65,7 +68,7 @@ export function routesOf(app: INestApplication, { openapi, info }: OpenAPIObject
  * A controller with the same route and nothing else. The real one has schemas, which may convert
  * only under the options that the app gave to `createDocument`, and we do not have those.
  */
-function standInFor(member: Member): Class {
+function createStandIn(member: Member): Class {
   const method = methodOf(member);
   const standInMethod = Object.defineProperty(() => undefined, 'name', { value: method.name });
   const standIn = Object.defineProperty(class {}, 'name', { value: member.host.name });
@@ -74,7 +77,7 @@ function standInFor(member: Member): Class {
     Reflect.defineMetadata(key, metadata(key, member.host), standIn);
     Reflect.defineMetadata(key, metadata(key, method), standInMethod);
   }
-  const { operationId } = (metadata(OPERATION_METADATA, method) ?? {}) as Partial<Operation>;
+  const { operationId } = (metadata(OPERATION_METADATA, method) ?? {}) as Partial<ApiOperation>;
   if (operationId) Reflect.defineMetadata(OPERATION_METADATA, { operationId }, standInMethod);
   return standIn;
 }

@@ -1,14 +1,72 @@
 // Checked against Nest 10.0, 10.4, 11.2 and 12.7, for when each hook runs and when the adapter exists.
+//
+// The library's part in an app's boot, in the order in which it happens.
+import { scheduler } from 'node:timers/promises';
 import { Inject, Module, type NestModule, type OnModuleInit } from '@nestjs/common';
-import { ApplicationConfig, HttpAdapterHost, ModulesContainer } from '@nestjs/core';
+import { ApplicationConfig, HttpAdapterHost, ModulesContainer, RouterModule } from '@nestjs/core';
 import type { Class } from '../../codecs/codec.js';
 import { misuse } from '../../errors.js';
 import { addCaptureHook, type OnSendHooks } from '../../http/platforms/fastify.adapter.js';
-import { controllersOf, isLastGlobal, providersOf } from './container.js';
-import { REGISTRY, type Injected } from '../method-wrapper.js';
-import { bindMethod, bindRoute, hideEntryParameter, isClaimBound } from '../discovery/bind.js';
-import { watchMutations } from '../mutation-answer.js';
+import { keepJsonBodies } from '../../http/request/fingerprint.js';
+import type { Runtime } from '../../runtime.js';
+import {
+  bindMessagesAndMutations,
+  bindMethod,
+  bindRoute,
+  hideParameterFromOverrides,
+  isClaimBound,
+} from '../discovery/bind.js';
 import { HandlerRegistry } from '../discovery/registry.js';
+import { watchMutations } from '../graphql/answer.js';
+import { createFrontInterceptor } from '../interceptors.js';
+import { REGISTRY, type Injected } from '../method-wrapper.js';
+import {
+  hasEarlierGlobalInterceptor,
+  isLastGlobal,
+  listControllers,
+  listProviders,
+  whenInstancesExist,
+} from './container.js';
+import { watchServers } from './rpc-servers.js';
+
+/** Runs as a provider's factory: by `onModuleInit`, Nest has already built the routes. */
+export async function discoverHandlers(
+  runtime: Runtime,
+  modules: ModulesContainer,
+  application: ApplicationConfig,
+): Promise<HandlerRegistry> {
+  const countProviders = (wanted: Class): number =>
+    listProviders(modules).filter(({ token }) => token === wanted).length;
+  if (countProviders(HandlerRegistry) > 1) {
+    throw misuse(
+      'IdempotencyModule is imported more than once. It is global, so import it in the root module only.',
+    );
+  }
+
+  const registry = new HandlerRegistry(runtime, (isWanted) =>
+    listProviders(modules).flatMap(({ token, instance }) => (isWanted(token) ? [instance] : [])),
+  );
+  // RouterModule's constructor, which runs beside this factory, gives the modules their paths.
+  if (countProviders(RouterModule) > 0) await scheduler.yield();
+  for (const { host, modulePath } of listControllers(modules)) registry.add(host, true, modulePath);
+  for (const { host } of listProviders(modules)) if (host) registry.add(host, false);
+
+  registry.handlers.forEach(bindMethod);
+  bindMessagesAndMutations(registry.handlers);
+  if (hasEarlierGlobalInterceptor(modules, HandlerRegistry)) {
+    application.addGlobalInterceptor(createFrontInterceptor(registry));
+  }
+  if (registry.handlers.some(({ route, origin }) => route || origin.source === 'graphql')) {
+    keepJsonBodies(runtime);
+  }
+  whenInstancesExist(application, () =>
+    runtime.transactions.findLibraries(listProviders(modules).map(({ instance }) => instance)),
+  );
+  if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
+    await watchServers(modules, runtime.retryQueue);
+  }
+  return registry;
+}
 
 /** What cannot be wired until the HTTP adapter, the global interceptors or the providers' instances exist. */
 @Module({})
@@ -28,20 +86,21 @@ export class WiringModule implements NestModule, OnModuleInit {
 
   /** Nest calls this after `useGlobalInterceptors`, and just before it builds the routes. */
   configure(): void {
-    const { handlers, globalInterceptor, claimedGlobally } = this.registry;
-    for (const handler of handlers.filter(({ route }) => route)) {
-      const needsInner = bindRoute(handler, isLastGlobal(this.application, globalInterceptor));
-      if (!needsInner) claimedGlobally.add(handler);
+    const { registry } = this;
+    const isLast = isLastGlobal(this.application, registry.globalInterceptor);
+    for (const handler of registry.handlers.filter(({ route }) => route)) {
+      const hasInner = bindRoute(handler, isLast);
+      if (!hasInner) registry.noteNoInnerInterceptors(handler);
     }
-    for (const { host, instance } of controllersOf(this.modules)) {
-      hideEntryParameter(host, instance);
+    for (const { host, instance } of listControllers(this.modules)) {
+      hideParameterFromOverrides(host, instance);
     }
   }
 
   onModuleInit(): void {
     this.hookFastify();
-    for (const { instance } of providersOf(this.modules)) this.adopt(instance);
-    for (const { host, instance, isScoped } of controllersOf(this.modules)) {
+    for (const { instance } of listProviders(this.modules)) this.adopt(instance);
+    for (const { host, instance, isScoped } of listControllers(this.modules)) {
       this.registry.refuseReplacedMethods(host, isScoped() ? undefined : instance);
     }
   }
@@ -49,7 +108,7 @@ export class WiringModule implements NestModule, OnModuleInit {
   /** GraphQLModule has built its schema by now. */
   onApplicationBootstrap(): void {
     if (!this.registry.handlers.some(({ origin }) => origin.source === 'graphql')) return;
-    for (const { host, instance } of providersOf(this.modules)) {
+    for (const { host, instance } of listProviders(this.modules)) {
       if (host?.name === 'GraphQLSchemaHost') watchMutations(instance);
     }
   }

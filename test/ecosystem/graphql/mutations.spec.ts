@@ -2,7 +2,14 @@ import { describe, expect, it } from '@jest/globals';
 import { ApolloDriver } from '@nestjs/apollo';
 import { UseGuards } from '@nestjs/common';
 import { APP_INTERCEPTOR } from '@nestjs/core';
-import { GqlExecutionContext, GraphQLModule, Mutation, Query, Resolver } from '@nestjs/graphql';
+import {
+  GqlExecutionContext,
+  GraphQLModule,
+  GraphQLSchemaHost,
+  Mutation,
+  Query,
+  Resolver,
+} from '@nestjs/graphql';
 import { CurrentAttempt, Idempotent } from 'nestjs-idempotency';
 import { catchError, of } from 'rxjs';
 import { AT, collect } from '../../on-call/support.js';
@@ -183,6 +190,22 @@ it('a global interceptor cannot turn the refusal of a mutation into a value', as
   });
   await app.call({ id: 1, data: 'a' });
   expect((await failureOf(app.call({ id: 1, data: 'b' }))).code).toBe('IDEMPOTENCY_KEY_REUSED');
+});
+
+it('records both calls of a directive that calls a resolver twice at once', async () => {
+  const slow = gate();
+  const app = await startMutation(({ run }) => (run === 2 ? slow.pass().then(() => run) : run), {
+    // With `onReplay`, each call replays its own value, and not the field's answer.
+    options: { onConflict: 'reject', onReplay: (value) => value },
+  });
+  const field = app.app.get(GraphQLSchemaHost).schema.getMutationType()!.getFields().create;
+  const resolve = field.resolve!;
+  field.resolve = (source, _args, context, info) =>
+    Promise.all([
+      Promise.resolve(resolve(source, { id: 'a' }, context, info)).finally(() => slow.open()),
+      resolve(source, { id: 'b' }, context, info),
+    ]);
+  expect([await app.call(), await app.call()]).toEqual(Array(2).fill([1, 2]));
 });
 
 it("counts the digits of such an integer in a mutation's variables", async () => {

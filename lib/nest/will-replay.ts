@@ -2,18 +2,18 @@ import { Inject, Injectable, type ExecutionContext } from '@nestjs/common';
 import { ApplicationConfig } from '@nestjs/core';
 import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
+import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
+import { needsProtection, readHeaderKey } from '../http/request/request-key.js';
+import { getRequestState } from '../http/request/request-state.js';
+import { isRead } from '../http/request/unread-body.js';
 import type { CallContext } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
-import { getRequestState } from '../http/request/request-state.js';
-import { hasBody, rawOf, type HttpRequest } from '../http/request/request.js';
-import { readHeaderKey, needsProtection } from '../http/request/request-key.js';
-import { isRead } from '../http/request/unread-body.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';
-import { callOfRpc } from './message.js';
-import { buildMutationCall } from './mutation-call.js';
-import { isSameCall, noteForecast, promisedReplay } from './promised-replays.js';
-import { buildRouteCall } from './route-call.js';
+import { buildMutationCall } from './graphql/mutation.js';
+import { Invocation, isSameCall } from './invocation.js';
+import { buildRpcCall } from './message.js';
+import { buildRouteCall } from './route-driver.js';
 
 const CONTEXT_TYPES: Partial<Record<Handler['origin']['source'], string>> = {
   http: 'http',
@@ -23,7 +23,7 @@ const CONTEXT_TYPES: Partial<Record<Handler['origin']['source'], string>> = {
 
 /** The service's `willReplay`. Whatever goes wrong here gives `false`, and shows when the key is claimed. */
 @Injectable()
-export class ReplayForecaster {
+export class ReplayCheck {
   readonly runtime: Runtime;
 
   constructor(
@@ -41,19 +41,20 @@ export class ReplayForecaster {
     const handler = this.registry.find(context);
     if (!handler || !this.canKnow(handler, context)) return false;
 
-    const call = await this.callOf(muted(handler), context).catch(() => undefined);
-    if (!promisedReplay(context, handler)) {
-      // A record that is tied to nobody may be another caller's, and the guard may be all that protects it.
-      const replay = call?.hasScope
+    const invocation = Invocation.findOrCreate(context, handler);
+    const call = await this.buildCall(withoutLog(handler), context).catch(() => undefined);
+    if (!invocation.replayFoundByGuard) {
+      // A record with no scope may be another caller's, and the guard may be all that protects it.
+      const found = call?.hasScope
         ? await this.runtime.lookup.findReplay(call).catch(() => undefined)
         : undefined;
-      noteForecast(context, handler, replay ?? call);
+      invocation.noteReplayCheck(found ?? call);
     }
-    const promised = promisedReplay(context, handler);
-    return promised !== undefined && isSameCall(promised, call);
+    const replay = invocation.replayFoundByGuard;
+    return replay !== undefined && isSameCall(replay, call);
   }
 
-  /** False too unless the claim is still to come, and is ours to make. */
+  /** Whether the call can be built now, and its claim is still to come and is ours to make. */
   private canKnow(handler: Handler, context: ExecutionContext): boolean {
     const { settings, origin } = handler;
     if (!settings.enabled || CONTEXT_TYPES[origin.source] !== context.getType()) return false;
@@ -70,7 +71,7 @@ export class ReplayForecaster {
     );
   }
 
-  private async callOf(handler: Handler, context: ExecutionContext): Promise<Call | undefined> {
+  private async buildCall(handler: Handler, context: ExecutionContext): Promise<Call | undefined> {
     switch (handler.origin.source) {
       case 'http': {
         const headerKey = readHeaderKey(handler, context.getArgByIndex(0));
@@ -79,13 +80,13 @@ export class ReplayForecaster {
       case 'graphql':
         return buildMutationCall(handler, context);
       default:
-        return callOfRpc(handler, context);
+        return buildRpcCall(handler, context);
     }
   }
 }
 
 /** A later guard may yet sign the user in, so what is missing now is no cause for a warning. */
-function muted(handler: Handler): Handler {
+function withoutLog(handler: Handler): Handler {
   const ignore = (): void => undefined;
   return { ...handler, log: { warnOnce: ignore, error: ignore } };
 }

@@ -1,22 +1,29 @@
+// Refusals as each kind of caller expects them, and what the app's own exceptions say of its work.
 import { inspect } from 'node:util';
-import { BadRequestException, HttpException } from '@nestjs/common';
+import * as nest from '@nestjs/common';
+import { BadRequestException, HttpException, type ExecutionContext } from '@nestjs/common';
 import {
   mentionsTryAgain,
+  retryAfterSeconds,
   saysTryAgain,
   type IdempotencyError,
+  type Refusal,
   type RefusalCode,
 } from '../errors.js';
+import type { InterceptorFailure } from '../http/lifecycle.js';
 import type { HandlerEnding } from '../http/outcome.js';
+import { createAdapter } from '../http/platforms/index.js';
 import { getRequestState } from '../http/request/request-state.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
-  setRefusalHeaders,
-  PROBLEM_TYPE,
   buildProblem,
+  PROBLEM_TYPE,
   REFUSAL_STATUS,
+  setRefusalHeaders,
 } from '../http/response/problem.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
-import { readRefusal } from '../messaging/transports/transport.js';
+import { readRefusal, toTransportError } from '../messaging/transports/transport.js';
+import { readMessage } from './message.js';
 
 /**
  * A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`.
@@ -76,6 +83,39 @@ export function toHttpException(
   return exception;
 }
 
+/** Nest 11 and later log no error of this kind. It is not an HttpException, whose code Apollo's driver replaces. */
+const ExpectedError = (nest as Partial<typeof nest>).IntrinsicException ?? Error;
+
+/** graphql-js sends a thrown error's `extensions` to the client. */
+export function toGraphqlError(refusal: Refusal): Error {
+  const { code, message, retryable } = refusal;
+  const extensions = {
+    code,
+    status: REFUSAL_STATUS[code],
+    retryable,
+    retryAfter: retryAfterSeconds(refusal),
+  };
+  return Object.assign(new ExpectedError(message, { cause: refusal }), { code, extensions });
+}
+
+/** Throws a refusal as the caller's transport expects it. */
+export async function throwRefusal(
+  refusal: Refusal,
+  context: ExecutionContext,
+  documentationUrl?: string,
+): Promise<never> {
+  switch (context.getType<string>()) {
+    case 'http':
+      throw toHttpException(refusal, createAdapter(context.getArgByIndex(1)), documentationUrl);
+    case 'graphql':
+      throw toGraphqlError(refusal);
+    case 'rpc':
+      throw await toTransportError(readMessage(context), refusal);
+    default:
+      throw refusal;
+  }
+}
+
 /** What a stream pipeline throws at a handler whose client has gone. */
 const HANG_UP_CODES = new Set<unknown>([
   'ERR_STREAM_PREMATURE_CLOSE',
@@ -84,9 +124,10 @@ const HANG_UP_CODES = new Set<unknown>([
 ]);
 
 /** What an error that a handler threw says of its work. */
-export function endingOf(error: unknown, hasClientHungUp: boolean): HandlerEnding {
-  if (readRefusal(error) || error instanceof IdempotencyHttpException)
+export function classifyHandlerError(error: unknown, hasClientHungUp: boolean): HandlerEnding {
+  if (readRefusal(error) || error instanceof IdempotencyHttpException) {
     return { kind: 'notCounted' };
+  }
   if (hasClientHungUp && HANG_UP_CODES.has((error as { code?: unknown } | undefined)?.code)) {
     return { kind: 'threwAtHangUp' };
   }
@@ -97,4 +138,12 @@ export function endingOf(error: unknown, hasClientHungUp: boolean): HandlerEndin
   return isPassedOn
     ? { kind: 'notCounted' }
     : { kind: 'threwHttpError', status: error.getStatus(), body };
+}
+
+/** For an error of an interceptor or a decorator. A timeout only stops waiting. After any other failure, the work may have been rolled back. */
+export function classifyFailure(error: unknown): InterceptorFailure {
+  const status = error instanceof HttpException ? error.getStatus() : undefined;
+  const isTimeout =
+    status === 408 || status === 504 || (error as Error | undefined)?.name === 'TimeoutError';
+  return isTimeout ? 'timeout' : 'error';
 }

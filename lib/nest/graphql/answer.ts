@@ -2,17 +2,15 @@
 // So the schema's resolvers are wrapped. On a first run they note what each selected field gave, and on a
 // replay they give that again, without calling the app. Checked against graphql 16 and Apollo Server 5.
 import type { ExecutionContext } from '@nestjs/common';
-import type { Call } from '../engine/call.js';
-import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
-import { settlesWithin } from '../time.js';
-import type { Values } from '../codecs/values.js';
-import type { Execution } from '../engine/execution.js';
-import { valueFormat, type Operation } from '../engine/operation.js';
-import { refuse } from '../errors.js';
-import type { Reporter } from '../events/events.js';
-import { digest, isPlainObject } from '../identity/fingerprint.js';
-import { toGraphqlError } from './graphql-refusal.js';
-import { refusals } from './refusals.js';
+import type { Call } from '../../engine/call.js';
+import type { Execution } from '../../engine/execution.js';
+import { valueFormat, type Operation } from '../../engine/operation.js';
+import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../../engine/record.js';
+import { refuse } from '../../errors.js';
+import { digest, isPlainObject } from '../../identity/fingerprint.js';
+import { settlesWithin } from '../../time.js';
+import { toGraphqlError } from '../exceptions.js';
+import type { Invocation } from '../invocation.js';
 
 type Resolver = (source: unknown, args: unknown, context: unknown, info: Info) => unknown;
 
@@ -102,10 +100,10 @@ const wrapped = new WeakSet<object>();
 /** Records a first run's answer beside its value, and replays it to a retry with the same selection. */
 export function withAnswer(
   operation: Operation,
+  invocation: Invocation,
   context: ExecutionContext,
-  values: Values,
-  reporter: Reporter,
 ): Operation {
+  const { values, hub } = invocation.handler.runtime;
   const info = context.getArgByIndex<Info>(3);
   const fieldRun = fieldRuns.get(info.path);
   const selection = fieldRun && digestSelection(info);
@@ -115,8 +113,8 @@ export function withAnswer(
   dropAnswer(context);
   const { type } = operation.settings;
   const format = valueFormat(values, type);
-  let claim: Execution | undefined;
-  let loss: { readonly error: unknown } | undefined;
+  let execution: Execution | undefined;
+  let encodeFailure: { readonly error: unknown } | undefined;
 
   const recordValue = (emitted: unknown[], call: Call): IdempotencyRecord => {
     // As after a timeout. The client was answered without this result.
@@ -127,18 +125,18 @@ export function withAnswer(
       const fits = record.body.length <= call.policy.maxResponseSize;
       return fits ? { ...record, many } : DONE_FOR_NOW;
     } catch (error) {
-      loss = { error };
+      encodeFailure = { error };
       return DONE_FOR_NOW;
     }
   };
 
   const save = async (call: Call, first: IdempotencyRecord, answer?: Part): Promise<void> => {
-    if (!claim || refusals.has(context)) return;
-    const { pendingCommit = Promise.resolve(true) } = claim;
+    if (!execution || invocation.refusal) return;
+    const { pendingCommit = Promise.resolve(true) } = execution;
     const record = joinAnswer(first, selection, answer, call.policy.maxResponseSize);
-    const write = record && claim.replaceResult(record);
+    const write = record && execution.replaceResult(record);
     void pendingCommit.then((stands) => {
-      if (stands && loss && !record) reporter.error(call, 'encode', loss.error);
+      if (stands && encodeFailure && !record) hub.error(call, 'encode', encodeFailure.error);
     });
     if (write && (await settlesWithin(pendingCommit, COMMIT_WAIT))) await write;
   };
@@ -166,7 +164,7 @@ export function withAnswer(
 
   return {
     ...operation,
-    run: (given) => operation.run((claim = given)),
+    run: (given) => operation.run((execution = given)),
     format: { toRecord, fromRecord },
   };
 }
@@ -210,14 +208,14 @@ function wrapMutation(resolve: Resolver): Resolver {
       fieldRun.stage = 'ended';
     }
     const { replay, save } = fieldRun;
-    if (replay) return give(replay.answer);
+    if (replay) return replayPart(replay.answer);
     if (!save) return result;
 
     let finish!: () => void;
     const saved = new Promise<void>((done) => (finish = done)).then(() => save(recording.answer));
     const recording: Recording = (fieldRun.recording = { pending: 0, saved, finish });
     const put = (part: Part): unknown => (recording.answer = part);
-    return note({ recording, context, info }, info.returnType, () => result, put);
+    return recordPart({ recording, context, info }, info.returnType, () => result, put);
   };
   // Apollo's cache control gives every field a resolver to wrap. Other servers may compile theirs away.
   return (source, args, context, info) => {
@@ -260,7 +258,7 @@ function wrapField(resolve: Resolver): Resolver {
   return (source, args, context, info) => {
     const { prev, key } = info.path;
     if (isReplayed(source)) {
-      return give(
+      return replayPart(
         Object.hasOwn(source.fields, key) ? (source.fields[key] as Part) : { error: null },
       );
     }
@@ -272,7 +270,7 @@ function wrapField(resolve: Resolver): Resolver {
     if (key in fields) return produce();
     fields[key] = { error: null };
     const put = (part: Part): unknown => (fields[key] = part);
-    return note({ recording, context, info }, info.returnType, produce, put);
+    return recordPart({ recording, context, info }, info.returnType, produce, put);
   };
 }
 
@@ -286,7 +284,7 @@ interface Scope {
  * Notes what a field or a list's item gives, and passes it on. Whatever has no fields below it waits
  * until the answer is stored, so that no client can retry before that.
  */
-async function note(
+async function recordPart(
   scope: Scope,
   declared: Type,
   produce: () => unknown,
@@ -312,7 +310,7 @@ async function note(
       hasFields = items.length > 0;
       return items.map((item, index) => {
         const putItem = (part: Part): unknown => (parts[index] = part);
-        return note(scope, type.ofType, () => item, putItem);
+        return recordPart(scope, type.ofType, () => item, putItem);
       });
     } else put({ error: null });
     return value;
@@ -320,13 +318,13 @@ async function note(
     put(toFailedPart(error));
     throw error;
   } finally {
-    release(recording);
+    endPending(recording);
     if (!hasFields) await recording.saved;
   }
 }
 
 /** graphql starts the next resolvers in microtasks, so an answer is whole if none has started after those. */
-function release(recording: Recording): void {
+function endPending(recording: Recording): void {
   if (--recording.pending > 0) return;
   setImmediate(() => recording.pending === 0 && recording.finish());
 }
@@ -336,7 +334,7 @@ function keepOpen(info: Info, result: unknown): unknown {
   const recording = typeof result === 'object' && findRecording(info.path);
   if (!recording) return result;
   recording.pending++;
-  return Promise.resolve(result).finally(() => release(recording));
+  return Promise.resolve(result).finally(() => endPending(recording));
 }
 
 function findRecording(path: Path): Recording | undefined {
@@ -380,9 +378,9 @@ function toFailedPart(error: unknown): FailedPart {
 }
 
 /** What a resolver returns on a replay. graphql throws an error that it is given. */
-function give(part: Part): unknown {
+function replayPart(part: Part): unknown {
   if (typeof part !== 'object' || part === null) return part;
-  if (Array.isArray(part)) return part.map(give);
+  if (Array.isArray(part)) return part.map(replayPart);
   if ('error' in part) {
     return part.error
       ? Object.assign(new Error(part.error.message), { extensions: part.error.extensions })
@@ -453,13 +451,13 @@ function digestSelection(info: Info): string | undefined {
   for (const name of fragments) texts.push(print(info.fragments[name]));
   try {
     const values = Array.from(variables, (name) => ({ [name]: info.variableValues[name] }));
-    return digest(JSON.stringify([info.fieldName, texts, values], showState));
+    return digest(JSON.stringify([info.fieldName, texts, values], refuseHiddenState));
   } catch {
     return undefined;
   }
 }
 
-function showState(_key: string, value: unknown): unknown {
+function refuseHiddenState(_key: string, value: unknown): unknown {
   if (typeof value === 'bigint') return String(value);
   if (typeof value !== 'object' || !value || Array.isArray(value) || isPlainObject(value)) {
     return value;

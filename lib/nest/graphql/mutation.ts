@@ -1,32 +1,38 @@
-// The call of one field of a GraphQL mutation.
+// One field of a GraphQL mutation: its call, and how it is run.
 import type { ExecutionContext } from '@nestjs/common';
-import { isThenable } from '../callbacks.js';
-import type { Call } from '../engine/call.js';
-import { misuse } from '../errors.js';
-import { callerEntries, callerPart } from '../http/request/caller.js';
+import { defer, mergeAll, type Observable, type ObservableInput } from 'rxjs';
+import { isThenable } from '../../callbacks.js';
+import type { Call } from '../../engine/call.js';
+import type { Operation } from '../../engine/operation.js';
+import { isRefusal, misuse } from '../../errors.js';
+import { callerEntries, callerPart } from '../../http/request/caller.js';
 import {
   fingerprintRequest,
   writeContent,
   type RequestContent,
-} from '../http/request/fingerprint.js';
-import { parseHeaderKey } from '../http/request/request-key.js';
-import { userOf, type HttpRequest } from '../http/request/request.js';
+} from '../../http/request/fingerprint.js';
+import { userOf, type HttpRequest } from '../../http/request/request.js';
+import { parseHeaderKey } from '../../http/request/request-key.js';
 import {
   buildCall,
   type Address,
   type CallerId,
   type Identity,
   type Part,
-} from '../identity/build-call.js';
-import { readScope } from '../identity/keys.js';
+} from '../../identity/build-call.js';
+import { readScope } from '../../identity/keys.js';
 import {
   acceptKey,
   refuseIfNothing,
   select,
   tenantPart,
   type HandlerRules,
-} from '../identity/selectors.js';
-import { buildStoreKey, subKeyOf } from '../identity/store-key.js';
+} from '../../identity/selectors.js';
+import { buildStoreKey, subKeyOf } from '../../identity/store-key.js';
+import { toGraphqlError } from '../exceptions.js';
+import type { Invocation } from '../invocation.js';
+import { collectResults, type StartHandler } from '../method-entry.js';
+import { dropAnswer, withAnswer } from './answer.js';
 
 /** Where a field is in the answer. Its `key` is the alias, if it has one. */
 interface FieldPath {
@@ -40,6 +46,48 @@ interface GraphqlContext {
   readonly request?: HttpRequest;
   readonly reply?: { readonly request?: HttpRequest };
   readonly user?: unknown;
+}
+
+/** Runs the resolver once per key, and gives its result. */
+export function handleMutation(
+  invocation: Invocation,
+  context: ExecutionContext,
+  start: StartHandler,
+): Observable<unknown> {
+  return defer(() => runMutation(invocation, context, start)).pipe(mergeAll());
+}
+
+async function runMutation(
+  invocation: Invocation,
+  context: ExecutionContext,
+  start: StartHandler,
+): Promise<ObservableInput<unknown>> {
+  const { handler } = invocation;
+  const { name, settings, runtime } = handler;
+  const operation: Operation = {
+    name,
+    settings,
+    context,
+    run: (execution) => collectResults(start(execution)),
+  };
+  let call: Call | undefined;
+  try {
+    const built = settings.enabled ? await buildMutationCall(handler, context) : undefined;
+    call = invocation.applyReplayCheck(built);
+    if (!call) return start(runtime.engine.beginUnprotected(operation));
+    // What `onReplay` returns must reach the client, so no recorded answer may take its place.
+    const answered = settings.onReplay ? operation : withAnswer(operation, invocation, context);
+    const { value, replayed } = await runtime.engine.runOnce(call, answered);
+    invocation.noteReplay(replayed);
+    return value;
+  } catch (error) {
+    dropAnswer(context);
+    if (!isRefusal(error)) throw error;
+    runtime.hub.refused(error, handler.origin, call);
+    const exception = toGraphqlError(error);
+    invocation.noteRefusal(exception);
+    throw exception;
+  }
 }
 
 /** Reduces a mutation's field to a call, or to nothing if it has no key. */
