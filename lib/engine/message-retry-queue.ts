@@ -1,21 +1,27 @@
+import { Sleeper } from '../time.js';
 import type { Call } from './call.js';
 import type { StoreClient } from './store-client.js';
-import { Sleeper } from '../time.js';
 
 export interface HoldLimits {
   /** Milliseconds for which one message is held. */
   readonly time: number;
-  /** Counts only those that nobody would deliver again. A broker limits its own, and would send them straight back. */
+  /** Counts only messages that nothing redelivers. A broker limits its own, and would send them straight back. */
   readonly messages: number;
 }
 
-/** The messages that wait in this process for another try. */
+/** One read of the store, shared by all the messages that wait out an outage. */
+interface StoreProbe {
+  readonly calls: Call[];
+  readonly isUp: Promise<boolean>;
+}
+
+/** Paces and limits the messages that are held in this process for another try, and lets them go at a shutdown. */
 export class MessageRetryQueue {
-  private pauses = new Sleeper();
+  private sleeper = new Sleeper();
   private readonly deliveries = new Set<Promise<unknown>>();
-  private lastCopies = 0;
-  private storeCheck?: { readonly calls: Call[]; readonly isBack: Promise<boolean> };
-  private checks = 0;
+  private heldLastCopies = 0;
+  private probe?: StoreProbe;
+  private probeCount = 0;
   private serverClosing?: Promise<void>;
   private isShutDown = false;
 
@@ -24,76 +30,80 @@ export class MessageRetryQueue {
     private readonly limits: HoldLimits,
   ) {}
 
-  get isEnded(): boolean {
-    return this.pauses.isEnded;
+  /** True while a server is closing, and for good once the app shuts down. */
+  get isStopped(): boolean {
+    return this.sleeper.isEnded;
   }
 
-  /** Has shutdown wait for this delivery, which may be between two tries, or run with no claim. */
+  /** Makes shutdown wait for this delivery. The engine does not know of one that is between tries, or has no claim. */
   track<T>(delivery: Promise<T>): Promise<T> {
     this.deliveries.add(delivery);
     return delivery.finally(() => this.deliveries.delete(delivery));
   }
 
-  /** Repeats `tryAgain` for as long as it resolves to true and the limits allow. */
+  /** Holds a message: repeats `tryAgain` for as long as it resolves to true and the limits allow. */
   async hold(
     isLastCopy: boolean,
-    tryAgain: (isOver: () => boolean) => Promise<boolean>,
+    tryAgain: (isTimeUp: () => boolean) => Promise<boolean>,
   ): Promise<void> {
-    if (isLastCopy && this.lastCopies >= this.limits.messages) return;
+    if (isLastCopy && this.heldLastCopies >= this.limits.messages) return;
     const end = performance.now() + this.limits.time;
-    const isOver = (): boolean => this.isEnded || performance.now() >= end;
-    this.lastCopies += Number(isLastCopy);
-    while (!isOver() && (await tryAgain(isOver)));
-    this.lastCopies -= Number(isLastCopy);
+    const isTimeUp = (): boolean => this.isStopped || performance.now() >= end;
+    if (isLastCopy) this.heldLastCopies++;
+    while (!isTimeUp()) {
+      if (!(await tryAgain(isTimeUp))) break;
+    }
+    if (isLastCopy) this.heldLastCopies--;
   }
 
-  /** Resolves to false if shutdown has cut it short. */
-  pause(milliseconds: number): Promise<boolean> {
-    return this.pauses.sleep(milliseconds);
+  /** Resolves to false if the queue has stopped. */
+  sleep(milliseconds: number): Promise<boolean> {
+    return this.sleeper.sleep(milliseconds);
   }
 
-  /** A pause that only the app's shutdown cuts short. It starts again after one server has closed. */
-  async delay(...given: Parameters<Sleeper['sleep']>): Promise<boolean> {
-    while (!(await this.pauses.sleep(...given))) {
+  /** Resolves to false only if the app shuts down. If just one server closes, the sleep starts over after that. */
+  async sleepUnlessShutDown(...given: Parameters<Sleeper['sleep']>): Promise<boolean> {
+    while (!(await this.sleeper.sleep(...given))) {
       if (this.isShutDown) return false;
       await this.serverClosing;
     }
     return true;
   }
 
-  /** Sleeper, and says whether a try is worth it. All who wait share one read, so a sick store is not flooded. */
-  isStoreBack(call: Call): Promise<boolean> {
-    if (!this.storeCheck) {
+  /** Sleeps, and then says whether the store answers. All who wait share one read, so a sick store is not flooded. */
+  probeStore(call: Call): Promise<boolean> {
+    if (!this.probe) {
       const calls: Call[] = [];
-      const isBack = this.checkStore(calls, call.policy.retryAfter);
-      this.storeCheck = { calls, isBack: isBack.finally(() => (this.storeCheck = undefined)) };
+      const isUp = this.readAfter(call.policy.retryAfter, calls);
+      this.probe = { calls, isUp: isUp.finally(() => (this.probe = undefined)) };
     }
-    this.storeCheck.calls.push(call);
-    return this.storeCheck.isBack;
+    this.probe.calls.push(call);
+    return this.probe.isUp;
   }
 
-  /** Gives each held message a last try, and holds no more. */
+  /** Wakes each held message for a last try, and holds no more. */
   async end(): Promise<void> {
     this.isShutDown = true;
-    this.pauses.end();
+    this.sleeper.end();
     const deliveries = [...this.deliveries];
-    // Shutdown asks twice, and one that outlasts the first wait is not waited for again.
+    // Shutdown calls this twice. A delivery that outlasts the first wait is not waited for again.
     this.deliveries.clear();
     await Promise.allSettled(deliveries);
   }
 
-  /** The same while a server waits for its handlers. It may be started again. */
-  stopHoldingUntil(closing: Promise<unknown>): Promise<void> {
-    this.pauses.end();
-    return (this.serverClosing = closing.then(() => {
-      if (!this.isShutDown && this.isEnded) this.pauses = new Sleeper();
-    }));
+  /** Wakes each held message too, but holds again once a server has closed, since the app may go on. */
+  stopHoldingUntil(closed: Promise<unknown>): Promise<void> {
+    this.sleeper.end();
+    this.serverClosing = closed.then(() => {
+      if (!this.isShutDown && this.isStopped) this.sleeper = new Sleeper();
+    });
+    return this.serverClosing;
   }
 
-  private async checkStore(calls: Call[], pause: number): Promise<boolean> {
-    if (!(await this.pauses.sleep(pause))) return false;
+  private async readAfter(milliseconds: number, calls: Call[]): Promise<boolean> {
+    if (!(await this.sleep(milliseconds))) return false;
     // Each key in turn, since only some shards may be down.
-    return this.store.get(calls[this.checks++ % calls.length] as Call).then(
+    return this.store.get(calls[this.probeCount++ % calls.length] as Call).then(
       () => true,
       () => false,
     );

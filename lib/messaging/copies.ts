@@ -2,14 +2,26 @@ import type { Call } from '../engine/call.js';
 
 const byApp = new WeakMap<object, Map<string, Copies>>();
 
-/** The copies of one event that this process has at the same time. While the store is down, they know only of each other. */
+/** What a copy does when it can be held no longer. */
+export type LastResort =
+  /** For the copy that is running, which may yet fail. */
+  | 'wait'
+  /** Another copy has done the work. */
+  | 'skip'
+  /** Another attempt was last seen to have the key. */
+  | 'drop'
+  | 'run unprotected';
+
+/**
+ * The copies of one event that this process has at the same time, where nothing redelivers. Such an event runs
+ * with no claim rather than be lost, so the store cannot keep its copies apart. This class does: a copy defers to
+ * each run that the store cannot tell it of, and runs only if that has failed.
+ */
 export class Copies {
-  /** It is `taken` if an attempt was last known to have the key. */
-  state: 'open' | 'taken' | 'done' = 'open';
-  /** Set while one of them runs. */
-  running?: Promise<boolean>;
-  /** Whether the latest run that had no claim succeeds. The store will know nothing of it. */
-  unprotectedRun?: Promise<boolean>;
+  private state: 'open' | 'key in use' | 'done' = 'open';
+  /** Each resolves to whether the run has succeeded. */
+  private currentRun?: Promise<boolean>;
+  private latestUnprotectedRun?: Promise<boolean>;
   private members = 0;
 
   private constructor(private readonly forget: () => void) {}
@@ -27,18 +39,39 @@ export class Copies {
     if (--this.members === 0) this.forget();
   }
 
-  noteTaken(): void {
-    if (this.state === 'open') this.state = 'taken';
+  /** For a copy that is about to claim the key. The store will tell it of every other run. */
+  wasDoneUnprotected(): Promise<boolean> | false {
+    return this.latestUnprotectedRun ?? false;
   }
 
-  /** Gives the function to call when the run has ended. */
-  startRun(isProtected: boolean): (hasSucceeded: boolean) => void {
+  /** For a copy that could not claim the key. If it is to run, call `startRun` at once, or another may be told the same. */
+  chooseLastResort(mayWait: boolean): LastResort {
+    if (this.currentRun && mayWait) return 'wait';
+    if (this.state === 'done') return 'skip';
+    return this.state === 'key in use' ? 'drop' : 'run unprotected';
+  }
+
+  get runEnded(): Promise<unknown> | undefined {
+    return this.currentRun;
+  }
+
+  get isDone(): boolean {
+    return this.state === 'done';
+  }
+
+  noteKeyInUse(): void {
+    if (this.state === 'open') this.state = 'key in use';
+  }
+
+  /** Returns the function to call when the run has ended. */
+  startRun({ isProtected }: { isProtected: boolean }): (hasSucceeded: boolean) => void {
     let wake: (hasSucceeded: boolean) => void;
-    const run = (this.running = new Promise<boolean>((resolve) => (wake = resolve)));
-    if (!isProtected) this.unprotectedRun = run;
+    const run = new Promise<boolean>((resolve) => (wake = resolve));
+    this.currentRun = run;
+    if (!isProtected) this.latestUnprotectedRun = run;
     return (hasSucceeded) => {
       if (this.state !== 'done') this.state = hasSucceeded ? 'done' : 'open';
-      if (this.running === run) this.running = undefined;
+      if (this.currentRun === run) this.currentRun = undefined;
       wake(hasSucceeded);
     };
   }

@@ -1,30 +1,29 @@
-import { backoffDelays } from '../time.js';
 import type { Call } from '../engine/call.js';
 import { codeOf, isRefusal, refuse } from '../errors.js';
-import { idDigest, subKeyOf } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
-import { andThen, type MaybeAsync } from '../maybe-async.js';
+import { idDigest, subKeyOf } from '../identity/store-key.js';
 import type { Runtime } from '../runtime.js';
+import { backoffDelays } from '../time.js';
 import { Copies } from './copies.js';
 import { reportUnprotected } from './message-key.js';
-import type { CallerState, Custody, Message, Redelivery } from './message.js';
+import type { Acknowledger, CallerState, DeliveryOutcome, Message, Redelivery } from './message.js';
 import {
   tryDelivery,
   type Delivery,
   type DeliveryResult,
   type NoKey,
-  type Setback,
-  type Try,
+  type RetryReason,
+  type TryReport,
 } from './try.js';
 
 /** The pauses of a held message grow to this many times `retryAfter`. */
 const MAX_BACKOFF = 8;
 
-/** What the library waits out itself, before it gives a message back. */
-const HELD_THROUGH: Record<Redelivery, readonly Setback[]> = {
+/** The more it costs to give a message back, the more reasons there are to hold it instead. */
+const REASONS_TO_HOLD: Record<Redelivery, readonly RetryReason[]> = {
   free: [],
-  counted: ['outage', 'in use', 'lookup'],
-  never: ['outage', 'in use', 'lookup', 'interrupted'],
+  counted: ['store down', 'key in use', 'lookup failed'],
+  never: ['store down', 'key in use', 'lookup failed', 'interrupted'],
 };
 
 /** Runs the handler once per key. The message ends settled, given back for later, or rejected. */
@@ -35,15 +34,16 @@ export function deliver(
   delivery: Delivery,
   caller: CallerState = { hasStoppedWaiting: false },
 ): Promise<DeliveryResult | NoKey> {
-  return runtime.retryQueue.track(new Courier(runtime, rules, message, delivery, caller).run());
+  const runner = new DeliveryRunner(runtime, rules, message, delivery, caller);
+  return runtime.retryQueue.track(runner.run());
 }
 
 /** Takes one message to one handler, through as many tries as that needs. */
-class Courier {
-  private readonly custody: Custody;
-  private last!: Try;
+class DeliveryRunner {
+  private readonly acknowledger: Acknowledger;
+  private lastTry!: TryReport;
   private hasWaited = false;
-  /** Its key was used for an event with another fingerprint. */
+  /** Its key was used for an event with another fingerprint, so it gets a store key of its own. */
   private isOtherWork = false;
   /** Only for an event that nothing redelivers, once it has a key. */
   private copies?: Copies;
@@ -55,134 +55,79 @@ class Courier {
     private readonly delivery: Delivery,
     private readonly caller: CallerState,
   ) {
-    const terms = {
-      policy: rules.settings,
-      holds: runtime.retryQueue,
-      caller,
-      hasWaited: () => this.hasWaited,
-      warn: (text: string) => rules.log.warnOnce(`${rules.name} ${text}`),
-    };
-    this.custody = message.takeCustody?.(terms) ?? {};
+    this.acknowledger =
+      message.createAcknowledger?.({
+        settings: rules.settings,
+        retryQueue: runtime.retryQueue,
+        caller,
+        hasWaited: () => this.hasWaited,
+        warn: (text) => rules.log.warnOnce(`${rules.name} ${text}`),
+      }) ?? {};
   }
 
   async run(): Promise<DeliveryResult | NoKey> {
-    await this.tryAndHold();
-    // An event is never refused into nothing: a possible duplicate is better than a certain loss.
-    if (!this.message.isAwaited && !this.caller.isReplayOnly) await this.rescue();
-    this.copies?.leave();
-
-    const { ending, pendingCommit } = this.last;
-    const finish = (hasCommitted = true): void =>
-      this.custody.finish?.(hasCommitted ? ending.outcome : 'not committed');
-    if (pendingCommit) void pendingCommit.then(finish);
-    else finish();
-    reportRejection(this.runtime, this.rules, this.message, this.last);
-    return ending;
-  }
-
-  private async tryAndHold(): Promise<void> {
-    const { runtime, rules, message } = this;
-    const { retryQueue: holds } = runtime;
     await this.tryProtected();
-    if (!this.shouldHold) return;
-    this.hasWaited = true;
-    reportFailedLookup(runtime, rules, message, this.last);
-
-    const interval = rules.settings.retryAfter;
-    const maxInterval = interval * MAX_BACKOFF;
-    const backoff = backoffDelays({ retries: Infinity, interval, multiplier: 2, maxInterval });
-    await holds.hold(message.redelivery === 'never', async (isOver) => {
-      const { setback, call } = this.last;
-      const isDue = await (setback === 'outage' && call
-        ? holds.isStoreBack(call)
-        : holds.pause(backoff.next().value ?? maxInterval));
-      if ((isDue || isOver()) && this.isWanted) await this.tryProtected();
-      return this.shouldHold;
-    });
+    if (this.shouldHold) await this.holdAndRetry();
+    if (!this.message.isAwaited && !this.caller.isReplayOnly) await this.rescueEvent();
+    this.copies?.leave();
+    this.settle();
+    return this.lastTry.result;
   }
 
-  /** Handles an event after all, if nobody would keep it. */
-  private async rescue(): Promise<void> {
-    const { message, rules } = this;
-    const { refusal } = this.last;
-    if (refusal && !(await message.keepsRejected?.())) {
-      if (refusal === 'unidentified') return this.runUnprotected();
-      const line = `${rules.name} took a message for other work, since its key was used with another fingerprint.`;
-      rules.log.error(line, line);
-      this.isOtherWork = true;
-      await this.tryAndHold();
-    }
-    // The caller would start the handler, but has timed out.
-    if (this.last.ending.outcome === 'no key' && this.caller.hasStoppedWaiting)
-      return this.runUnprotected();
-    if (message.redelivery !== 'never' || !this.last.setback) return;
-
-    // A copy that runs here may yet fail. A limit is no time to wait for one that has its claim.
-    const { copies } = this;
-    while (copies?.running && (this.last.setback === 'outage' || this.runtime.retryQueue.isEnded)) {
-      await copies.running;
-      if (copies.state !== 'done') await this.tryProtected();
-      if (!this.last.setback) return;
-    }
-    if (copies?.state === 'done') {
-      this.last = { ending: { outcome: 'settled', emitted: [undefined] } };
-    } else if (copies?.state !== 'taken') await this.runUnprotected();
-  }
+  // 1. Try.
 
   private tryProtected(): Promise<void> {
-    const call = (): MaybeAsync<Call | undefined> =>
-      andThen(this.delivery.call(), (made) => made && this.unlessDone(this.adapt(made)));
-    return this.tryOnce({ ...this.delivery, call });
+    return this.tryOnce(() => this.buildCall(), { isProtected: true });
   }
 
-  private runUnprotected(): Promise<void> {
-    const { ending, call } = this.last;
-    if ('error' in ending) reportUnprotected(this.rules, causeOf(ending.error));
-    // It keeps its key, so that a provider can still tell a duplicate by a derived one.
-    const storeless = call && { ...call, policy: { ...call.policy, enabled: false } };
-    return this.tryOnce({ ...this.delivery, call: () => storeless, mustRun: true });
-  }
-
-  private async tryOnce(delivery: Delivery): Promise<void> {
-    // At once if it must run, so that no other copy decides to run meanwhile.
-    let endRun = delivery.mustRun ? this.copies?.startRun(false) : undefined;
-    const handle: Delivery['handle'] = (...given) => {
-      endRun ??= this.copies?.startRun(true);
-      return delivery.handle(...given);
-    };
-    this.last = await tryDelivery(this.runtime, this.rules, { ...delivery, handle }, this.custody);
-
-    const { ending, pendingCommit = Promise.resolve(true) } = this.last;
-    if (endRun && ending.outcome === 'ran') void pendingCommit.then(endRun);
-    else endRun?.(false);
-    if ('error' in ending && codeOf(ending.error) === 'IDEMPOTENCY_KEY_IN_USE') this.noteKeyInUse();
-  }
-
-  private noteKeyInUse(): void {
-    this.copies?.noteTaken();
-    this.custody.noteKeyInUse?.();
-  }
-
-  private adapt(made: Call): Call {
+  private async buildCall(): Promise<Call | undefined> {
+    const built = await this.delivery.call();
+    if (!built) return undefined;
     const isLastCopy = this.message.redelivery === 'never';
-    if (isLastCopy) this.copies ??= Copies.join(this.runtime, made);
-    const call = { ...made, isLastCopy, pause: (time: number) => this.waitForKey(time) };
+    if (isLastCopy) this.copies ??= Copies.join(this.runtime, built);
+    if (await this.copies?.wasDoneUnprotected()) throw refuse.resultUnavailable();
+
+    const call = { ...built, isLastCopy, pause: (time: number) => this.waitForKey(time) };
     if (!this.isOtherWork) return call;
-    const content = idDigest(String([made.fingerprint, made.context?.digests]));
-    return { ...call, storeKey: subKeyOf(made.storeKey, 'for', content), formerKeys: undefined };
+    const content = idDigest(String([built.fingerprint, built.context?.digests]));
+    return { ...call, storeKey: subKeyOf(built.storeKey, 'for', content), formerKeys: undefined };
   }
 
-  private unlessDone(call: Call): MaybeAsync<Call> {
-    const run = this.copies?.unprotectedRun;
-    return (
-      run?.then((isDone) => (isDone ? Promise.reject(refuse.resultUnavailable()) : call)) ?? call
-    );
+  private async tryOnce(call: Delivery['call'], run: { isProtected: boolean }): Promise<void> {
+    // The other copies learn of a protected run when its handler starts, and of an unprotected one at once.
+    const mustRun = !run.isProtected;
+    let endRun = mustRun ? this.copies?.startRun(run) : undefined;
+    const handle: Delivery['handle'] = (...given) => {
+      endRun ??= this.copies?.startRun(run);
+      return this.delivery.handle(...given);
+    };
+    const delivery = { ...this.delivery, call, handle, mustRun };
+    this.lastTry = await tryDelivery(this.runtime, this.rules, delivery, this.acknowledger);
+
+    const { result, pendingCommit = Promise.resolve(true) } = this.lastTry;
+    if (endRun && result.outcome === 'ran') void pendingCommit.then(endRun);
+    else endRun?.(false);
+    if ('error' in result && codeOf(result.error) === 'IDEMPOTENCY_KEY_IN_USE') this.noteKeyInUse();
   }
 
+  /** The engine's pause under `onConflict: 'wait'`. Resolves to false if it must stop waiting. */
   private async waitForKey(milliseconds: number): Promise<boolean> {
     this.hasWaited = true;
     this.noteKeyInUse();
-    return (await this.runtime.retryQueue.pause(milliseconds)) && this.isWanted;
+    return (await this.runtime.retryQueue.sleep(milliseconds)) && this.isWanted;
+  }
+
+  private noteKeyInUse(): void {
+    this.copies?.noteKeyInUse();
+    this.acknowledger.noteKeyInUse?.();
+  }
+
+  // 2. Hold, and try again.
+
+  private get shouldHold(): boolean {
+    const { retryReason } = this.lastTry;
+    if (!retryReason) return false;
+    return REASONS_TO_HOLD[this.message.redelivery].includes(retryReason) && this.isWanted;
   }
 
   /** A sender that has been answered with a timeout does not expect its request to run later. */
@@ -190,55 +135,123 @@ class Courier {
     return !(this.caller.hasStoppedWaiting && this.message.isAwaited);
   }
 
-  private get shouldHold(): boolean {
-    const { setback } = this.last;
-    return (
-      setback !== undefined &&
-      HELD_THROUGH[this.message.redelivery].includes(setback) &&
-      this.isWanted
-    );
+  private async holdAndRetry(): Promise<void> {
+    const { retryQueue } = this.runtime;
+    this.hasWaited = true;
+    this.reportFailedLookup();
+
+    const interval = this.rules.settings.retryAfter;
+    const maxInterval = interval * MAX_BACKOFF;
+    const backoff = backoffDelays({ retries: Infinity, interval, multiplier: 2, maxInterval });
+    await retryQueue.hold(this.message.redelivery === 'never', async (isTimeUp) => {
+      const { retryReason, call } = this.lastTry;
+      const isDue = await (retryReason === 'store down' && call
+        ? retryQueue.probeStore(call)
+        : retryQueue.sleep(backoff.next().value ?? maxInterval));
+      // At a limit or a shutdown, the message gets a last try.
+      if ((isDue || isTimeUp()) && this.isWanted) await this.tryProtected();
+      return this.shouldHold;
+    });
+  }
+
+  /** Nothing else would say why this message waits. */
+  private reportFailedLookup(): void {
+    const { result, retryReason } = this.lastTry;
+    if (!('error' in result) || retryReason !== 'lookup failed') return;
+    const { name } = this.rules;
+    const line = `${name} is holding ${nameMessage(this.message)}. ${explain(result.error)}`;
+    this.runtime.log.error(`hold ${name}`, line);
+  }
+
+  // 3. Rescue an event that nobody would keep. A possible duplicate is better than a certain loss.
+
+  private async rescueEvent(): Promise<void> {
+    const { message, rules } = this;
+    const { keyFault } = this.lastTry;
+    if (keyFault && !(await message.keepsRejected?.())) {
+      if (keyFault === 'unusable') return this.runUnprotected();
+      const line = `${rules.name} took a message for other work, since its key was used with another fingerprint.`;
+      rules.log.error(line, line);
+      this.isOtherWork = true;
+      await this.tryProtected();
+      if (this.shouldHold) await this.holdAndRetry();
+    }
+
+    const { result, retryReason } = this.lastTry;
+    // With no key, the caller would start the handler, but it has timed out.
+    if (result.outcome === 'no key' && this.caller.hasStoppedWaiting) return this.runUnprotected();
+    if (retryReason && message.redelivery === 'never') await this.takeLastResort();
+  }
+
+  /** For an event that can be held no longer, and that nothing redelivers. */
+  private async takeLastResort(): Promise<void> {
+    const { copies } = this;
+    if (!copies) return this.runUnprotected();
+    while (this.lastTry.retryReason) {
+      // At a limit, waiting for a copy that has its claim would only be more holding.
+      const mayWait =
+        this.lastTry.retryReason === 'store down' || this.runtime.retryQueue.isStopped;
+      switch (copies.chooseLastResort(mayWait)) {
+        case 'wait':
+          await copies.runEnded;
+          if (!copies.isDone) await this.tryProtected();
+          break;
+        case 'skip':
+          this.lastTry = { result: { outcome: 'settled', emitted: [undefined] } };
+          return;
+        case 'drop':
+          return;
+        case 'run unprotected':
+          return this.runUnprotected();
+      }
+    }
+  }
+
+  private runUnprotected(): Promise<void> {
+    const { result, call } = this.lastTry;
+    if ('error' in result) reportUnprotected(this.rules, explain(result.error));
+    // It keeps its key, so that a provider can still tell a duplicate by a derived one.
+    const storeless = call && { ...call, policy: { ...call.policy, enabled: false } };
+    return this.tryOnce(() => storeless, { isProtected: false });
+  }
+
+  // 4. Settle with the broker.
+
+  private settle(): void {
+    const { result, pendingCommit } = this.lastTry;
+    const finish = (hasCommitted: boolean): void =>
+      this.acknowledger.finish?.(hasCommitted ? result.outcome : 'not committed');
+    if (pendingCommit) void pendingCommit.then(finish);
+    else finish(true);
+    if ('error' in result) this.reportError(result.outcome, result.error);
+  }
+
+  /** An event that is lost also gets a log line, which may be the only trace of it. */
+  private reportError(outcome: DeliveryOutcome, error: unknown): void {
+    const { message } = this;
+    const { hub, log } = this.runtime;
+    const { name, origin } = this.rules;
+    const { call } = this.lastTry;
+    const isDropped = outcome === 'again later' && message.redelivery === 'never';
+    if (outcome !== 'rejected' && !isDropped) {
+      const isReplied = message.repliesWithRefusal?.(outcome) ?? message.isAwaited;
+      if (isReplied) hub.refused(error, origin, call);
+      return;
+    }
+    if (message.isAwaited && isRefusal(error)) return hub.refused(error, origin, call);
+    hub.rejected(error, origin, call);
+    if (message.isAwaited) return;
+    const action = isDropped
+      ? `dropped ${nameMessage(message)} that it could hold no longer`
+      : `rejected ${nameMessage(message)}`;
+    log.loss(`${name} ${action}. ${codeOf(error)}: ${explain(error)}`);
   }
 }
 
-/** Nothing else would say why this message waits. */
-function reportFailedLookup(
-  { log }: Runtime,
-  { name }: HandlerRules,
-  message: Message,
-  { ending, setback }: Try,
-): void {
-  if (!('error' in ending) || setback !== 'lookup') return;
-  log.error(`hold ${name}`, `${name} is holding ${inWords(message)}. ${causeOf(ending.error)}`);
-}
-
-/** A message that is lost gets a line of its own too, which may be the only trace of it. */
-function reportRejection(
-  { hub, log }: Runtime,
-  { name, origin }: HandlerRules,
-  message: Message,
-  { ending, call }: Try,
-): void {
-  if (!('error' in ending)) return;
-  const { outcome, error } = ending;
-  const isDropped = outcome === 'again later' && message.redelivery === 'never';
-  if (outcome !== 'never' && !isDropped) {
-    if (message.repliesWithRefusal?.(outcome) ?? message.isAwaited)
-      hub.refused(error, origin, call);
-    return;
-  }
-  if (message.isAwaited && isRefusal(error)) return hub.refused(error, origin, call);
-  hub.rejected(error, origin, call);
-  if (message.isAwaited) return;
-  const fate = isDropped
-    ? `dropped ${inWords(message)} that it could hold no longer`
-    : `rejected ${inWords(message)}`;
-  log.loss(`${name} ${fate}. ${codeOf(error)}: ${causeOf(error)}`);
-}
-
-function inWords({ place }: Message): string {
+function nameMessage({ place }: Message): string {
   return place ? `a message (${place})` : 'a message';
 }
 
-function causeOf(error: unknown): string {
+function explain(error: unknown): string {
   return error instanceof Error ? error.message : 'An option threw.';
 }

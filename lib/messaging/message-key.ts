@@ -116,11 +116,11 @@ function acceptMessageKey(rules: HandlerRules, found: unknown, isEvent: boolean)
 }
 
 function bytesAsText(value: unknown): unknown {
-  return Buffer.isBuffer(value) ? textOf(value) : value;
+  return Buffer.isBuffer(value) ? toText(value) : value;
 }
 
 /** Hex unless the bytes are UTF-8. Binary ids, decoded as text, would all become the same run of `LOST_BYTES`. */
-export function textOf(bytes: Buffer): string {
+export function toText(bytes: Buffer): string {
   return bytes.toString(isUtf8(bytes) ? 'utf8' : 'hex');
 }
 

@@ -2,7 +2,7 @@
 import { IdempotencyError, isRefusal } from '../../errors.js';
 import type { ConsumerInput } from '../message-call.js';
 import type { DeliveryResult } from '../try.js';
-import { passOn, type ConsumerAdapter, type MethodMessage } from './consumer.js';
+import { returnOrThrow, type ConsumerAdapter, type MethodMessage } from './consumer.js';
 
 /** Whether failed jobs are removed, or how many are kept. */
 type Removal = boolean | number | { readonly count?: number };
@@ -51,11 +51,11 @@ export function describeJob(job: unknown, delayed: () => Error): MethodMessage {
     keepsRejected: () =>
       removal !== true && (typeof removal === 'object' ? removal.count : removal) !== 0,
     place: `job ${id}`,
-    async answer(ending): Promise<unknown> {
-      const mayPostpone = ending.outcome !== 'settled' && 'error' in ending;
-      return mayPostpone && (await postpone(job, ending.error))
+    async answer(result): Promise<unknown> {
+      const mayPostpone = result.outcome !== 'settled' && 'error' in result;
+      return mayPostpone && (await postpone(job, result.error))
         ? Promise.reject(delayed())
-        : resultOf(ending);
+        : endJob(result);
     },
   };
 }
@@ -70,7 +70,10 @@ export async function postpone(given: unknown, error: unknown): Promise<boolean>
   return true;
 }
 
-/** Whether postponing would bring the job nearer to failing. A worker that is closing waits for it, so it must let go. */
+/**
+ * Whether a postponement counts towards the worker's `maxStartedAttempts`, so that the job should be held instead.
+ * Not if the worker is closing, since that would wait for a held job.
+ */
 export function countsStarts(job: unknown): boolean {
   const { queue } = Object(job) as Job;
   return Boolean(queue?.opts?.maxStartedAttempts) && !queue?.closing;
@@ -92,12 +95,13 @@ export function readJob([first]: unknown[]): Partial<ConsumerInput> | undefined 
   };
 }
 
-function resultOf(ending: DeliveryResult): unknown {
-  if (!('error' in ending)) return passOn(ending);
-  if (ending.outcome === 'settled') return undefined;
-  if (ending.outcome === 'never' && ending.error instanceof IdempotencyError) {
+/** BullMQ completes the job if this returns, and fails it if this throws. */
+function endJob(result: DeliveryResult): unknown {
+  if (!('error' in result)) return returnOrThrow(result);
+  if (result.outcome === 'settled') return undefined;
+  if (result.outcome === 'rejected' && result.error instanceof IdempotencyError) {
     // BullMQ fails a job at once for an error of this name, and the app's listeners still get its class and code.
-    Object.assign(ending.error, { name: 'UnrecoverableError' });
+    Object.assign(result.error, { name: 'UnrecoverableError' });
   }
-  throw ending.error;
+  throw result.error;
 }

@@ -1,3 +1,4 @@
+// What the adapters share for libraries that call a provider's method, such as BullMQ.
 import type { ConsumerInput } from '../message-call.js';
 import type { Message } from '../message.js';
 import type { DeliveryResult } from '../try.js';
@@ -15,8 +16,8 @@ export interface MethodMessage extends Message, Pick<ConsumerInput, 'pathStart' 
   readonly content?: unknown[];
   /** If it was sent with several arguments. */
   readonly payloads?: unknown[];
-  /** Returns or throws what has the library settle the message. `pause` waits for `retryAfter`. */
-  answer(ending: DeliveryResult, pause: () => Promise<unknown>): unknown;
+  /** Returns or throws whatever makes the queue library settle the message accordingly. `pause` waits for `retryAfter`. */
+  answer(result: DeliveryResult, pause: () => Promise<unknown>): unknown;
 }
 
 /** A provider's method that a queue library calls. */
@@ -45,8 +46,8 @@ export function isClassWith(...methods: string[]): (token: unknown) => boolean {
     methods.every((method) => method in Object((token as { prototype?: object }).prototype));
 }
 
-/** What the handler itself has returned or thrown. */
-export function passOn(ending: DeliveryResult): unknown {
-  if ('error' in ending) throw ending.error;
-  return ending.emitted[0];
+/** Ends as the handler itself has. */
+export function returnOrThrow(result: DeliveryResult): unknown {
+  if ('error' in result) throw result.error;
+  return result.emitted[0];
 }

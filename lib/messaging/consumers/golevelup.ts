@@ -1,19 +1,29 @@
 // Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
 import { isRefusal } from '../../errors.js';
-import { areManyPatterns, type Custody, type DeliveryOutcome, type Terms } from '../message.js';
+import {
+  areManyPatterns,
+  type Acknowledger,
+  type DeliveryOutcome,
+  type DeliveryContext,
+} from '../message.js';
 import {
   hasDeadLetterExchange,
-  headersOf,
-  messageIdOf,
-  oversee,
+  readHeaders,
+  readMessageId,
+  interceptAcks,
   type AmqpMessage,
   type Channel,
   type QueueOptions,
 } from '../transports/rabbitmq.js';
-import { sendPaced, type Request, type Settlement } from '../transports/manual-ack.js';
-import { replyOf } from '../transports/transport.js';
+import { sendPaced, type SettleRequest, type Settlement } from '../transports/manual-ack.js';
+import { toReply } from '../transports/transport.js';
 import type { DeliveryResult } from '../try.js';
-import { CANNOT_PROTECT_BATCH, isClassWith, passOn, type ConsumerAdapter } from './consumer.js';
+import {
+  CANNOT_PROTECT_BATCH,
+  isClassWith,
+  returnOrThrow,
+  type ConsumerAdapter,
+} from './consumer.js';
 
 interface HandlerConfig {
   readonly type: 'subscribe' | 'rpc';
@@ -38,18 +48,18 @@ interface ConnectionManager {
   getConnections(): Connection[];
 }
 
-/** What the library sends, whatever was asked for. */
-const OVERRULED: Partial<Record<DeliveryOutcome, Settlement>> = {
+/** What is sent after these outcomes, whatever golevelup asks for. */
+const FORCED_SETTLEMENT: Partial<Record<DeliveryOutcome, Settlement>> = {
   'again later': 'requeue',
   'not committed': 'retry',
 };
 
-/** The same if it was asked for while the message still waited, which only an interceptor's timeout does. */
-const AFTER_TIMEOUT: Partial<Record<DeliveryOutcome, Settlement>> = {
-  ...OVERRULED,
+/** What is sent in the end if golevelup has asked while the message still waited, as after an interceptor's timeout. */
+const SETTLEMENT_AFTER_TIMEOUT: Partial<Record<DeliveryOutcome, Settlement>> = {
+  ...FORCED_SETTLEMENT,
   ran: 'ack',
   settled: 'ack',
-  never: 'dead-letter',
+  rejected: 'dead-letter',
 };
 
 /** `@RabbitSubscribe` and `@RabbitRPC`, which are called with the payload, the AMQP message and its headers. */
@@ -80,59 +90,68 @@ export const golevelup: ConsumerAdapter = (key, config: HandlerConfig) => {
         content: [payload],
         pattern: hasManyPatterns ? messages[0]?.fields?.routingKey : undefined,
         redelivery: 'counted',
-        keepsRejected: () => isRpc || connections.some((each) => deadLetters(config, each)),
+        keepsRejected: () => isRpc || connections.some((each) => declaresDeadLetters(config, each)),
         repliesWithRefusal: (outcome) => isRpc && outcome === 'settled',
-        headers: () => (isBatch ? [] : headersOf(messages[0])),
-        messageId: () => (isBatch ? undefined : messageIdOf(messages[0])),
-        takeCustody: (terms) => overrule(channels, messages, terms, isRpc),
-        answer: (ending) => answer(ending, isRpc, channels.length > 0),
+        headers: () => (isBatch ? [] : readHeaders(messages[0])),
+        messageId: () => (isBatch ? undefined : readMessageId(messages[0])),
+        createAcknowledger: (delivery) => correctSettlements(channels, messages, delivery, isRpc),
+        answer: (result) => answer(result, isRpc, channels.length > 0),
       };
     },
   };
 };
 
-function answer(ending: DeliveryResult, isRpc: boolean, canOverrule: boolean): unknown {
-  if (ending.outcome === 'settled') {
+function answer(result: DeliveryResult, isRpc: boolean, interceptsAcks: boolean): unknown {
+  if (result.outcome === 'settled') {
     if (!isRpc) return undefined;
-    if ('error' in ending) return isRefusal(ending.error) ? replyOf(ending.error) : undefined;
+    if ('error' in result) return isRefusal(result.error) ? toReply(result.error) : undefined;
   }
-  // An error handler might count this as a failed try. An RPC must throw, or it would be answered.
-  if (ending.outcome === 'again later' && !isRpc && canOverrule) return undefined;
-  return passOn(ending);
+  // golevelup then acks, which is turned into a requeue. If this threw, an error handler might count a failed try.
+  // An RPC must throw all the same, or it would be answered.
+  if (result.outcome === 'again later' && !isRpc && interceptsAcks) return undefined;
+  return returnOrThrow(result);
 }
 
-/** The app's `errorBehavior` is meant for its own errors, and would drop a refused message or loop on it. */
-function overrule(channels: Channel[], messages: object[], terms: Terms, isRpc: boolean): Custody {
+/**
+ * golevelup settles every message itself, and after an error it follows the app's `errorBehavior`. That is meant
+ * for the app's own errors, and would drop a refused message or loop on it. So its acks and nacks are corrected here.
+ */
+function correctSettlements(
+  channels: Channel[],
+  messages: object[],
+  delivery: DeliveryContext,
+  isRpc: boolean,
+): Acknowledger {
   let stage: 'waiting' | 'running' | DeliveryOutcome = 'waiting';
-  const early: Request[] = [];
-  const send = (request: Request): void => {
+  const afterTimeout: SettleRequest[] = [];
+  const send = (request: SettleRequest): void => {
     if (stage === 'waiting') {
-      terms.caller.hasStoppedWaiting = true;
-      return void early.push(request);
+      delivery.caller.hasStoppedWaiting = true;
+      return void afterTimeout.push(request);
     }
     const { settlement: asked } = request;
-    const overruled = stage === 'running' ? undefined : OVERRULED[stage];
-    const wouldLoop = stage === 'never' && asked === 'requeue';
-    void sendPaced(request, wouldLoop ? 'dead-letter' : (overruled ?? asked), terms);
+    const forced = stage === 'running' ? undefined : FORCED_SETTLEMENT[stage];
+    const wouldLoop = stage === 'rejected' && asked === 'requeue';
+    void sendPaced(request, wouldLoop ? 'dead-letter' : (forced ?? asked), delivery);
   };
-  for (const message of messages) oversee(channels, message, send);
+  for (const message of messages) interceptAcks(channels, message, send);
   return {
     start: () => void (stage = 'running'),
     wasGivenBack: ([result]) => isNack(result),
     finish(outcome): void {
       stage = outcome;
-      const settlement = AFTER_TIMEOUT[outcome] ?? 'retry';
+      const settlement = SETTLEMENT_AFTER_TIMEOUT[outcome] ?? 'retry';
       // Only a redelivery can still be given the reply.
       const needsReply = isRpc && settlement === 'ack';
-      for (const request of early) {
-        void sendPaced(request, needsReply ? 'requeue' : settlement, terms);
+      for (const request of afterTimeout) {
+        void sendPaced(request, needsReply ? 'requeue' : settlement, delivery);
       }
     },
   };
 }
 
 /** The queue may be declared by the decorator, by the module's `handlers` or by its `queues`. */
-function deadLetters(config: HandlerConfig, { configuration }: Connection): boolean {
+function declaresDeadLetters(config: HandlerConfig, { configuration }: Connection): boolean {
   const { handlers = {}, queues = [], defaultHandler = '' } = configuration;
   const configs = [config, handlers[config.name ?? defaultHandler] ?? []].flat();
   const declared = queues.filter(({ name }) => configs.some(({ queue }) => queue === name));

@@ -1,8 +1,8 @@
-// Checked against @nestjs/event-emitter 12 and @nestjs/cqrs 12. Their senders never hear of a refusal.
+// Checked against @nestjs/event-emitter 12 and @nestjs/cqrs 12. A refusal never reaches whoever emitted the event.
 import { classNameOf } from '../../codecs/instances.js';
 import { isPlainObject } from '../../identity/fingerprint.js';
 import { areManyPatterns } from '../message.js';
-import { passOn, type ConsumerAdapter } from './consumer.js';
+import { returnOrThrow, type ConsumerAdapter } from './consumer.js';
 
 const ON_EVENT = 'EVENT_LISTENER_METADATA';
 const EVENTS_HANDLER = '__eventsHandler__';
@@ -21,8 +21,8 @@ export const listeners: ConsumerAdapter = (key, declared: unknown[], method) => 
       payloads: [payload, ...others],
       pattern: hasManyPatterns && !isPlainObject(payload) ? classNameOf(payload) : undefined,
       redelivery: 'never',
-      answer: (ending) =>
-        ending.outcome === 'settled' && 'error' in ending ? undefined : passOn(ending),
+      answer: (result) =>
+        result.outcome === 'settled' && 'error' in result ? undefined : returnOrThrow(result),
     }),
   };
 };

@@ -1,8 +1,9 @@
 // Checked against @ssut/nestjs-sqs 3.0, and the sqs-consumer 11 that it uses.
-import { whileWaiting, type Custody } from '../message.js';
+import type { Acknowledger } from '../message.js';
+import { combine, repeatWhileWaiting } from '../waiting.js';
 import {
   isClassWith,
-  passOn,
+  returnOrThrow,
   type ConsumerAdapter,
   type ConsumerHost,
   type MethodMessage,
@@ -48,20 +49,20 @@ export const sqs: ConsumerAdapter = (key, handler: { name: string; batch?: boole
         terminateVisibilityTimeout = false,
       } = queue?.consumer ?? {};
       const resultCounts = !alwaysAcknowledge && shouldDeleteMessages !== false;
-      const custody: Custody = {
-        wasGivenBack: ([result]) => resultCounts && isKept(message, result, host),
-      };
       return {
-        ...contentsOf(message),
+        ...readContents(message),
         redelivery: 'counted',
         keepsRejected: () => queue?.keepsRejected() ?? true,
         place: `id ${message.MessageId}`,
-        takeCustody: () => queue?.hideWhileWaiting(message, custody) ?? custody,
-        async answer(ending, pause): Promise<unknown> {
-          if (ending.outcome === 'settled') return delivered;
-          // Otherwise the visibility timeout is the pause.
-          if ('error' in ending && terminateVisibilityTimeout !== false) await pause();
-          return passOn(ending);
+        createAcknowledger: () => ({
+          ...queue?.hideWhileWaiting(message),
+          wasGivenBack: ([result]) => resultCounts && asksForRedelivery(message, result, host),
+        }),
+        async answer(result, pause): Promise<unknown> {
+          if (result.outcome === 'settled') return delivered;
+          // With this option SQS redelivers at once. Without it, the visibility timeout is the pause.
+          if ('error' in result && terminateVisibilityTimeout !== false) await pause();
+          return returnOrThrow(result);
         },
       };
     },
@@ -69,28 +70,32 @@ export const sqs: ConsumerAdapter = (key, handler: { name: string; batch?: boole
 };
 
 /** A message reads the same whether or not SNS has wrapped it. */
-function contentsOf(message: SqsMessage): Contents {
+function readContents(message: SqsMessage): Contents {
   const { MessageId: id = '', Body } = message;
   const body = parse(Body);
   const envelope = isSnsEnvelope(body) ? body : undefined;
   const payload = envelope ? parse(envelope.Message) : body;
   const MessageAttributes = {
     ...message.MessageAttributes,
-    ...(envelope && attributesIn(envelope)),
+    ...(envelope && readEnvelopeAttributes(envelope)),
   };
   return {
     payload,
     // A path may also name a field of the SQS message, such as MessageId.
     pathStart: { ...(typeof payload === 'object' && payload), ...message, MessageAttributes },
     content: [envelope?.Message ?? Body],
-    headers: () => attributesOf({ MessageAttributes }),
+    headers: () => toHeaders({ MessageAttributes }),
     // It is the same in each redelivery, but not when a sender sends twice.
     messageId: (isRequired) => (isRequired ? undefined : (envelope?.MessageId ?? id)),
     former: { id, envelope: envelope && Body },
   };
 }
 
-function isKept({ MessageId }: SqsMessage, result: unknown, { warn }: ConsumerHost): boolean {
+function asksForRedelivery(
+  { MessageId }: SqsMessage,
+  result: unknown,
+  { warn }: ConsumerHost,
+): boolean {
   if (Object(result) !== result) return false;
   const returned = result as SqsMessage;
   if (returned.MessageId === undefined && Object.keys(returned).length > 0) {
@@ -110,7 +115,7 @@ function isSnsEnvelope(body: unknown): body is SnsEnvelope {
   );
 }
 
-function attributesOf({ MessageAttributes = {} }: SqsMessage): [string, unknown][] {
+function toHeaders({ MessageAttributes = {} }: SqsMessage): [string, unknown][] {
   return Object.entries(MessageAttributes).map(([name, { StringValue, BinaryValue }]) => [
     name,
     BinaryValue ? Buffer.from(BinaryValue) : StringValue,
@@ -118,7 +123,9 @@ function attributesOf({ MessageAttributes = {} }: SqsMessage): [string, unknown]
 }
 
 /** As SQS would give them under raw delivery. */
-function attributesIn({ MessageAttributes }: SnsEnvelope): SqsMessage['MessageAttributes'] {
+function readEnvelopeAttributes({
+  MessageAttributes,
+}: SnsEnvelope): SqsMessage['MessageAttributes'] {
   return Object.fromEntries(
     Object.entries(MessageAttributes ?? {}).map(([name, { Type, Value }]) => [
       name,
@@ -157,7 +164,7 @@ const DEFAULT_VISIBILITY = 30;
 const FIRST_EXTENSION = 500;
 
 /** One consumer's queue. SQS is asked about it only when a message waits or is rejected. */
-export class SqsQueue {
+class SqsQueue {
   readonly consumer: SqsConsumer;
   private readonly waiting = new WeakSet<object>();
   private readonly changeVisibility: SqsConsumer['changeVisibilityTimeout'];
@@ -190,7 +197,7 @@ export class SqsQueue {
   }
 
   /** Keeps the message from other consumers while it waits, since each receive counts towards the redrive policy. */
-  hideWhileWaiting(message: object, custody: Custody): Custody {
+  hideWhileWaiting(message: object): Acknowledger {
     const extend = async (): Promise<number> => {
       const given =
         this.consumer.visibilityTimeout ?? (await this.readAttributes())?.VisibilityTimeout;
@@ -202,7 +209,11 @@ export class SqsQueue {
       return (seconds * 1000) / 3;
     };
     this.waiting.add(message);
-    return whileWaiting(custody, FIRST_EXTENSION, extend, () => this.waiting.delete(message));
+    const endWait = (): void => void this.waiting.delete(message);
+    return combine(repeatWhileWaiting(FIRST_EXTENSION, extend), {
+      start: endWait,
+      finish: endWait,
+    });
   }
 
   /** Undefined if SQS does not say, as when the app's role may not ask. */

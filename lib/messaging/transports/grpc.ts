@@ -1,8 +1,8 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import type { Refusal, RefusalCode } from '../../errors.js';
 import { withoutRepeats } from '../../identity/keys.js';
-import type { Custody, Terms } from '../message.js';
-import { replyOf, rpcException, TRAILER, type Transport } from './transport.js';
+import type { Acknowledger, DeliveryContext } from '../message.js';
+import { toReply, createRpcException, TRAILER, type Transport } from './transport.js';
 
 interface Metadata {
   getMap?(): Record<string, string | Buffer>;
@@ -10,14 +10,14 @@ interface Metadata {
 }
 
 /** The chain of a call's interceptors, at whose end grpc-js 1.14 keeps the kind of method. */
-interface Link {
-  readonly nextCall?: Link;
+interface InterceptorLink {
+  readonly nextCall?: InterceptorLink;
   readonly handler?: { readonly type?: string };
 }
 
 /** A call is readable if the client streams. */
 interface ServerCall {
-  readonly call?: Link;
+  readonly call?: InterceptorLink;
   readonly cancelled?: boolean;
   readonly readableEnded?: boolean;
   readonly read?: unknown;
@@ -36,7 +36,7 @@ const STATUS = {
   DATA_LOSS: 15,
 };
 
-const STATUS_OF: Record<RefusalCode, number> = {
+const STATUS_BY_CODE: Record<RefusalCode, number> = {
   IDEMPOTENCY_KEY_REQUIRED: STATUS.INVALID_ARGUMENT,
   IDEMPOTENCY_KEY_INVALID: STATUS.INVALID_ARGUMENT,
   IDEMPOTENCY_KEY_REUSED: STATUS.FAILED_PRECONDITION,
@@ -56,7 +56,8 @@ export const grpc: Transport<Metadata> = {
     return {
       payload,
       isAwaited: true,
-      isBidirectional: read !== undefined && write !== undefined && kindOf(link) !== 'clientStream',
+      isBidirectional:
+        read !== undefined && write !== undefined && findMethodType(link) !== 'clientStream',
       redelivery: 'free',
       // Metadata are HTTP headers, which a proxy may repeat.
       headers: () =>
@@ -67,8 +68,10 @@ export const grpc: Transport<Metadata> = {
       // The field's name under the loader's `keepCase`.
       fallbackKey: (payload as { idempotency_key?: unknown } | undefined)?.idempotency_key,
       readKey: (value) => (isUnset(value) ? undefined : value),
-      takeCustody: read ? (terms) => custodyOfStream(call as ServerCall, terms) : undefined,
-      toTransportError: (refusal) => statusOf(refusal, metadata),
+      createAcknowledger: read
+        ? (delivery) => pauseUntilHandlerStarts(call as ServerCall, delivery)
+        : undefined,
+      toTransportError: (refusal) => toStatusError(refusal, metadata),
     };
   },
 };
@@ -78,25 +81,26 @@ function isUnset(value: unknown): boolean {
   return value === '' || value === 0 || (Buffer.isBuffer(value) && value.length === 0);
 }
 
-function kindOf(link: Link | undefined): string | undefined {
-  return link?.nextCall ? kindOf(link.nextCall) : link?.handler?.type;
+function findMethodType(link: InterceptorLink | undefined): string | undefined {
+  return link?.nextCall ? findMethodType(link.nextCall) : link?.handler?.type;
 }
 
-function custodyOfStream(call: ServerCall, { policy }: Terms): Custody {
-  // Nest 11 loses a stream that ends before its handler has subscribed, which is a turn after it is entered.
+/** Keeps a client's streamed messages waiting while the key is claimed, and while a transaction begins. */
+function pauseUntilHandlerStarts(call: ServerCall, { settings }: DeliveryContext): Acknowledger {
+  // Nest 11 loses a stream that ends before its handler has subscribed, which is one event loop turn after it starts.
   call.pause();
   let isFinished = false;
-  const resumeOnce = async (isEntered: () => boolean): Promise<void> => {
+  const resumeWhen = async (isEntered: () => boolean): Promise<void> => {
     while (!isFinished && !isEntered()) await sleep(1);
     await nextTurn();
     call.resume();
   };
   return {
     start: (isInTransaction) =>
-      void resumeOnce(policy.transactional ? isInTransaction : () => true),
+      void resumeWhen(settings.transactional ? isInTransaction : () => true),
     finish(): void {
       isFinished = true;
-      void resumeOnce(() => true);
+      void resumeWhen(() => true);
     },
     wasGivenBack: watchForBreak(call),
   };
@@ -105,6 +109,7 @@ function custodyOfStream(call: ServerCall, { policy }: Terms): Custody {
 /**
  * Nest ends a broken stream as if it were whole, so its handler succeeds on a part of the request.
  * A closed connection even emits `end`, and is known by the cancellation in that same turn.
+ * Returns a function that says whether the stream broke.
  */
 function watchForBreak(call: ServerCall): () => Promise<boolean> {
   let isWhole = call.readableEnded === true && !call.cancelled;
@@ -112,11 +117,11 @@ function watchForBreak(call: ServerCall): () => Promise<boolean> {
   return () => nextTurn().then(() => call.cancelled === true && !isWhole);
 }
 
-function statusOf(refusal: Refusal, received: Metadata): Promise<Error> {
+function toStatusError(refusal: Refusal, received: Metadata): Promise<Error> {
   const { code, retryAfter } = refusal;
   const metadata = new (received.constructor as new () => Metadata)();
   metadata.set(TRAILER.code, code);
   // A client with a retry policy waits this long.
   if (retryAfter) metadata.set(TRAILER.pushback, String(Math.ceil(retryAfter)));
-  return rpcException({ ...replyOf(refusal), code: STATUS_OF[code], metadata });
+  return createRpcException({ ...toReply(refusal), code: STATUS_BY_CODE[code], metadata });
 }

@@ -1,37 +1,39 @@
+// Finds the adapter for a message of one of Nest's transports. Those that acknowledge nothing are here too.
 import { grpc } from './grpc.js';
 import { jetStream } from './jetstream.js';
 import { kafka } from './kafka.js';
 import { rabbitmq } from './rabbitmq.js';
 import {
-  deliveredOnce,
-  metadataOf,
+  describeDeliveredOnce,
+  readMetadata,
   type Received,
   type RpcMessage,
   type Transport,
 } from './transport.js';
 
-export const tcp: Transport<{ getSocketRef?(): unknown }> = {
+const tcp: Transport<{ getSocketRef?(): unknown }> = {
   recognizes: (context) => context.getSocketRef !== undefined,
-  describe: (received) => deliveredOnce(received, () => metadataOf(received.context)),
+  describe: (received) => describeDeliveredOnce(received, () => readMetadata(received.context)),
 };
 
-export const redis: Transport<{ getChannel?(): unknown }> = {
+const redis: Transport<{ getChannel?(): unknown }> = {
   // A custom transport's context may give a channel too, but not as its name.
   recognizes: (context) => typeof context.getChannel?.() === 'string',
-  describe: (received) => deliveredOnce(received, () => metadataOf(received.context)),
+  describe: (received) => describeDeliveredOnce(received, () => readMetadata(received.context)),
 };
 
-export const nats: Transport<{ getHeaders?(): Iterable<[string, string[]]> | undefined }> = {
+const nats: Transport<{ getHeaders?(): Iterable<[string, string[]]> | undefined }> = {
   recognizes: (context) => context.getHeaders !== undefined,
-  describe: (received) => deliveredOnce(received, () => received.context.getHeaders?.() ?? []),
+  describe: (received) =>
+    describeDeliveredOnce(received, () => received.context.getHeaders?.() ?? []),
 };
 
 /** At any QoS, the client acknowledges a message before Nest has handled it. */
-export const mqtt: Transport<{ getPacket?(): { properties?: { userProperties?: object } } }> = {
+const mqtt: Transport<{ getPacket?(): { properties?: { userProperties?: object } } }> = {
   recognizes: (context) => context.getPacket !== undefined,
   // MQTT 5 has user properties, and earlier versions have nothing like a header.
   describe: (received) =>
-    deliveredOnce(received, () =>
+    describeDeliveredOnce(received, () =>
       Object.entries(received.context.getPacket?.().properties?.userProperties ?? {}),
     ),
 };
@@ -42,7 +44,7 @@ export function describeMessage(received: Received<unknown>): RpcMessage {
   const { context } = received;
   const transport = TRANSPORTS.find((each) => context && each.recognizes(context as never));
   const message = transport?.describe(received as Received<never>) ?? describeCustom(received);
-  return Object.assign(message, { pattern: message.pattern ?? patternIn(context) });
+  return Object.assign(message, { pattern: message.pattern ?? readPattern(context) });
 }
 
 /** A custom transport gets each refusal as an error, and decides what becomes of the message. */
@@ -53,8 +55,8 @@ function describeCustom({ payload, context, isAwaited }: Received<unknown>): Rpc
     redelivery: 'free',
     keepsRejected: () => true,
     repliesWithRefusal: () => true,
-    headers: () => metadataOf(context),
-    takeCustody: ({ warn }) => ({
+    headers: () => readMetadata(context),
+    createAcknowledger: ({ warn }) => ({
       finish(outcome): void {
         if (outcome === 'settled' && !isAwaited) {
           warn(
@@ -73,8 +75,8 @@ function describeCustom({ payload, context, isAwaited }: Received<unknown>): Rpc
   };
 }
 
-/** Each of Nest's contexts has one of these. */
-function patternIn(context: unknown): string | undefined {
+/** Each of Nest's contexts gives the pattern through one of these getters. */
+function readPattern(context: unknown): string | undefined {
   const getters = Object(context) as Partial<Record<string, () => unknown>>;
   const name = ['getPattern', 'getTopic', 'getSubject', 'getChannel'].find((each) => getters[each]);
   const pattern = name && getters[name]?.();

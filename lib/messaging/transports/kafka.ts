@@ -1,8 +1,10 @@
+// Checked against kafkajs 2.2. Kafka has no nack: kafkajs commits a record unless its handling throws.
 import { isUtf8 } from 'node:buffer';
 import type { Refusal } from '../../errors.js';
-import { LOST_BYTES, textOf } from '../message-key.js';
-import { whileWaiting, type Custody, type Terms } from '../message.js';
-import { replyOf, rpcException, type Transport } from './transport.js';
+import { LOST_BYTES, toText } from '../message-key.js';
+import type { Acknowledger, DeliveryContext } from '../message.js';
+import { combine, PendingHandlers, repeatWhileWaiting } from '../waiting.js';
+import { createRpcException, toReply, type Transport } from './transport.js';
 
 export interface KafkaRecord {
   readonly key?: unknown;
@@ -18,28 +20,30 @@ interface KafkaContext {
 }
 
 /** An event that the server is handling, with what its protected handlers have decided. */
-interface WatchedEvent {
-  readonly handlers: number;
-  /** They go on after an interceptor's timeout, which ends the event's handling. */
-  readonly waits: Promise<void>[];
-  isWantedAgain?: boolean;
-  /** Its error is our rejection, or the timeout of a wait that has ended since. */
-  isErrorMoot?: boolean;
+interface KafkaEvent {
+  readonly handlerCount: number;
+  readonly pending: PendingHandlers;
+  mustComeAgain?: boolean;
+  /** Its error must not stop the commit: that is our rejection, or the timeout of a wait that has ended since. */
+  isErrorDismissed?: boolean;
 }
 
-/** A partition that was paused may not be fetched again for seconds, so a short wait is sat out in place. */
+/** A partition that was paused may not be fetched again for seconds, so a shorter wait than this does not pause it. */
 const SET_ASIDE_AFTER = 500;
 /** A try that is only slow gets half of the shortest session that a broker allows. */
 const SLOW_TRY = 3000;
 
-const undecoded = new WeakMap<KafkaRecord, KafkaRecord>();
-const watchedEvents = new WeakMap<object, WatchedEvent>();
+const rawRecords = new WeakMap<KafkaRecord, KafkaRecord>();
+/** By Nest's context. */
+const events = new WeakMap<object, KafkaEvent>();
+/** By raw record, the function that sets it aside. */
+const setAsideTriggers = new WeakMap<object, () => void>();
 
 export const kafka: Transport<KafkaContext> = {
   recognizes: (context) => context.getMessage?.()?.headers !== undefined,
   describe({ payload, context, isAwaited }) {
     const record = context.getMessage?.() ?? {};
-    const raw = undecoded.get(record) ?? {};
+    const raw = rawRecords.get(record) ?? {};
     return {
       payload,
       isAwaited,
@@ -47,7 +51,7 @@ export const kafka: Transport<KafkaContext> = {
       repliesWithRefusal: (outcome) => isAwaited && outcome !== 'again later',
       // kafkajs leaves its group after five errors.
       redelivery: 'counted',
-      // It has the record key of what it deletes.
+      // A tombstone has the same record key as the record that it deletes.
       variant: raw.value === null ? 'tombstone' : undefined,
       place: `topic ${record.topic}, partition ${record.partition}, offset ${record.offset}`,
       headers: () =>
@@ -55,99 +59,93 @@ export const kafka: Transport<KafkaContext> = {
           const bytes = raw.headers?.[name];
           return [name, [bytes].flat().some(isBinary) ? bytes : text];
         }),
-      readKey: (key) => undecode(key, record, raw),
-      takeCustody: (terms) => {
-        const limit = performance.now() + SLOW_TRY;
-        return whileWaiting(custodyOf(context, terms), SET_ASIDE_AFTER, () =>
-          terms.hasWaited() || performance.now() > limit ? setAside(raw) : SET_ASIDE_AFTER,
-        );
-      },
+      readKey: (key) => recoverRawKey(key, record, raw),
+      createAcknowledger: (delivery) =>
+        combine(setAsideIfWaiting(raw, delivery), decideCommit(context, delivery)),
       toTransportError,
-      mayThrow: (outcome) => isAwaited || outcome !== 'never' || dismissError(context),
+      // An error that stops the commit of a rejected event would block its partition for good.
+      mayThrow: (outcome) => isAwaited || outcome !== 'rejected' || dismissError(context),
     };
   },
 };
 
-/** Nest reads a record's key and headers as UTF-8, after which different binary ids look alike. */
-export function rememberRawRecord(decoded: KafkaRecord, raw: KafkaRecord): void {
-  undecoded.set(decoded, raw);
-}
+// Whether an event is committed.
 
-/** kafkajs commits an event unless its handling throws. No filter or timeout may change that for one that waits. */
+/** Wraps the server's handling of an event, so that no filter or timeout can commit one that has not been handled. */
 export async function handleKafkaEvent(
   context: object,
-  handlers: number,
+  handlerCount: number,
   handle: () => Promise<unknown>,
 ): Promise<void> {
-  const event: WatchedEvent = { handlers, waits: [] };
-  watchedEvents.set(context, event);
+  const event: KafkaEvent = { handlerCount, pending: new PendingHandlers() };
+  events.set(context, event);
   const [handled] = await Promise.allSettled([handle()]);
-  await Promise.all(event.waits);
+  await event.pending.wait();
   if (handled.status === 'rejected') {
     const error: unknown = handled.reason;
     // A filter that could not forward a rejected event may ask for it again.
-    if (!event.isErrorMoot || error instanceof (await retriableException())) throw error;
+    if (!event.isErrorDismissed || error instanceof (await loadRetriableException())) throw error;
   }
-  if (!event.isWantedAgain) return;
-  throw new (await retriableException())('The event has not been handled, and must come again.');
+  if (!event.mustComeAgain) return;
+  const RetriableException = await loadRetriableException();
+  throw new RetriableException('The event has not been handled, and must come again.');
 }
 
-/** The app's filters decide after a handler's failure, unless a timeout has answered them before it started. */
-function custodyOf(context: KafkaContext, { caller }: Terms): Custody {
-  const event = watchedEvents.get(context);
-  let endWait: (() => void) | undefined;
-  event?.waits.push(new Promise((resolve) => (endWait = resolve)));
-  let hasStartedInTime = false;
-  return {
-    start(): void {
-      hasStartedInTime = !caller.hasStoppedWaiting;
-      if (hasStartedInTime) endWait?.();
-    },
-    finish(outcome): void {
-      const isLate = caller.hasStoppedWaiting && !hasStartedInTime;
-      const hasFailed = outcome === 'failed' || outcome === 'not committed';
-      if (event) event.isWantedAgain ||= outcome === 'again later' || (isLate && hasFailed);
-      if (isLate) dismissError(context);
-      endWait?.();
-    },
-  };
+/** The app's filters decide what follows a handler's failure. Those of a late handler have seen only its timeout. */
+function decideCommit(context: KafkaContext, { caller }: DeliveryContext): Acknowledger {
+  const event = events.get(context);
+  if (!event) return {};
+  return event.pending.add(caller, (outcome, isLate) => {
+    const hasFailed = outcome === 'failed' || outcome === 'not committed';
+    if (outcome === 'again later' || (isLate && hasFailed)) event.mustComeAgain = true;
+    if (isLate) dismissError(context);
+  });
 }
 
-/** Among several handlers, this error could not be told from another's, which must not be dropped. */
+/** Returns false if the event has several handlers. Its error may then be another's, which must not be dropped. */
 function dismissError(context: object): boolean {
-  const event = watchedEvents.get(context);
-  if (event?.handlers !== 1) return false;
-  event.isErrorMoot = true;
+  const event = events.get(context);
+  if (event?.handlerCount !== 1) return false;
+  event.isErrorDismissed = true;
   return true;
 }
 
-async function retriableException(): Promise<new (error: string | object) => Error> {
+async function toTransportError(refusal: Refusal): Promise<Error> {
+  const reply = toReply(refusal);
+  if (!refusal.retryable) return createRpcException(reply);
+  const RetriableException = await loadRetriableException();
+  return Object.assign(new RetriableException(reply), reply);
+}
+
+async function loadRetriableException(): Promise<new (error: string | object) => Error> {
   return (await import('@nestjs/microservices')).KafkaRetriableException;
 }
 
-async function toTransportError(refusal: Refusal): Promise<Error> {
-  const reply = replyOf(refusal);
-  if (!refusal.retryable) return rpcException(reply);
-  return Object.assign(new (await retriableException())(reply), reply);
+// Binary keys. Nest reads a record's key and headers as UTF-8, after which different binary ids look alike.
+
+export function rememberRawRecord(decoded: KafkaRecord, raw: KafkaRecord): void {
+  rawRecords.set(decoded, raw);
 }
 
-/** For a key that a selector has taken from the record's key or from a header. Nest parses what looks like JSON. */
-function undecode(key: unknown, record: KafkaRecord, raw: KafkaRecord): unknown {
+/** For a key that a selector has taken from the record's key or from a header. */
+function recoverRawKey(key: unknown, record: KafkaRecord, raw: KafkaRecord): unknown {
+  // Nest parses a record key that looks like JSON.
   if (Object(key) === key && key === record.key) return raw.key ?? key;
-  if (Array.isArray(key)) return key.map((part) => undecode(part, record, raw));
+  if (Array.isArray(key)) return key.map((part) => recoverRawKey(part, record, raw));
   if (typeof key !== 'string' || !key.includes(LOST_BYTES)) return key;
   const sources = [raw.key, ...Object.values(raw.headers ?? {})]
     .filter(isBinary)
     .filter((bytes) => bytes.toString() === key);
-  return sources.length > 0 ? [...new Set(sources.map(textOf))].join('.') : key;
+  return sources.length > 0 ? [...new Set(sources.map(toText))].join('.') : key;
 }
 
 function isBinary(value: unknown): value is Buffer {
   return Buffer.isBuffer(value) && !isUtf8(value);
 }
 
-// Checked against kafkajs 2.2. It fetches nothing more from a broker, and sends no heartbeat, until each
-// record that it has is handled. So a record that must wait is set aside, and only its partition waits with it.
+// Setting a record aside. kafkajs fetches nothing more from a broker, and sends no heartbeat, until each record that
+// it has is handled. So for one that must wait, we pause its partition, seek back to it, and let kafkajs go on. The
+// handling goes on too, and then resumes the partition. kafkajs fetches the record again, and commits it if it was handled.
 
 interface Partitions {
   readonly topic: string;
@@ -170,7 +168,7 @@ export interface Fetched {
 
 type EachMessage = (fetched: Fetched) => Promise<unknown>;
 
-interface SetAside {
+interface SetAsideRecord {
   readonly topic: string;
   readonly partition: number;
   readonly offset: string;
@@ -179,54 +177,59 @@ interface SetAside {
   isPausedByApp?: boolean;
 }
 
-const triggers = new WeakMap<object, (isSetAside: true) => void>();
-
-/** Lets kafkajs go on with other partitions, while the handling of this record goes on too. */
-export function setAside(record: object): void {
-  triggers.get(record)?.(true);
+function setAsideIfWaiting(raw: KafkaRecord, { hasWaited }: DeliveryContext): Acknowledger {
+  const limit = performance.now() + SLOW_TRY;
+  return repeatWhileWaiting(SET_ASIDE_AFTER, () =>
+    hasWaited() || performance.now() > limit ? setAsideTriggers.get(raw)?.() : SET_ASIDE_AFTER,
+  );
 }
 
-/** Once a record that was set aside has ended, kafkajs fetches it again, and commits it if it was handled. */
+/** Wraps the server's `eachMessage`, so that it returns early for a record that is set aside. */
 export function allowSettingAside(handle: EachMessage, consumer: () => KafkaConsumer): EachMessage {
-  const byPartition = new Map<string, SetAside>();
-  const watched = new WeakMap<KafkaConsumer, KafkaConsumer>();
-  const ownControls = (): KafkaConsumer => {
+  const byPartition = new Map<string, SetAsideRecord>();
+  const unwrapped = new WeakMap<KafkaConsumer, KafkaConsumer>();
+  const realConsumer = (): KafkaConsumer => {
     const current = consumer();
-    if (!watched.has(current)) watched.set(current, watchPauses(current, byPartition));
-    return watched.get(current) as KafkaConsumer;
+    if (!unwrapped.has(current)) unwrapped.set(current, watchAppPauses(current, byPartition));
+    return unwrapped.get(current) as KafkaConsumer;
   };
   return async (fetched) => {
     const { topic, partition, message } = fetched;
     const place = `${topic} ${partition}`;
     const earlier = byPartition.get(place);
     // The app has resumed the partition, or the consumer has restarted.
-    if (earlier?.state === 'waiting') return pauseAt(earlier.offset, fetched, ownControls());
+    if (earlier?.state === 'waiting') return pauseAt(earlier.offset, fetched, realConsumer());
     byPartition.delete(place);
     if (earlier?.state === 'handled' && earlier.offset === message.offset) return;
 
-    const isSetAside = new Promise<true>((resolve) => triggers.set(message, resolve));
+    const isSetAside = new Promise<true>((resolve) => {
+      setAsideTriggers.set(message, () => resolve(true));
+    });
     const handling = handle(fetched);
     if (!(await Promise.race([handling.then(() => false), isSetAside]))) return;
 
-    const record: SetAside = { topic, partition, offset: message.offset, state: 'waiting' };
-    record.isPausedByApp = includes(ownControls().paused(), record);
+    const record: SetAsideRecord = { topic, partition, offset: message.offset, state: 'waiting' };
+    record.isPausedByApp = includes(realConsumer().paused(), record);
     byPartition.set(place, record);
     void handling
       .then(
         () => (record.state = 'handled'),
         () => (record.state = 'failed'),
       )
-      .then(
-        () => record.isPausedByApp || ownControls().resume([{ topic, partitions: [partition] }]),
-      )
+      .then(() => {
+        if (!record.isPausedByApp) realConsumer().resume([{ topic, partitions: [partition] }]);
+      })
       // The consumer has stopped, so the record goes to the partition's next owner.
       .catch(() => undefined);
-    pauseAt(record.offset, fetched, ownControls());
+    pauseAt(record.offset, fetched, realConsumer());
   };
 }
 
-/** Notes the app's own pauses. Gives the methods to use for ours. */
-function watchPauses(consumer: KafkaConsumer, records: Map<string, SetAside>): KafkaConsumer {
+/** Notes the app's own calls of `pause` and `resume`. Returns the unwrapped methods, for ours. */
+function watchAppPauses(
+  consumer: KafkaConsumer,
+  records: Map<string, SetAsideRecord>,
+): KafkaConsumer {
   const real: KafkaConsumer = {
     pause: consumer.pause.bind(consumer),
     resume: consumer.resume.bind(consumer),
@@ -244,7 +247,7 @@ function watchPauses(consumer: KafkaConsumer, records: Map<string, SetAside>): K
   return real;
 }
 
-function includes(given: Partitions[], record: SetAside): boolean {
+function includes(given: Partitions[], record: SetAsideRecord): boolean {
   return given.some(
     ({ topic, partitions }) =>
       topic === record.topic && (partitions?.includes(record.partition) ?? true),

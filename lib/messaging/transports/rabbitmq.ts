@@ -1,48 +1,6 @@
-import { ManualAck, type Request, type Settlement } from './manual-ack.js';
-import { deliveredOnce, type Transport } from './transport.js';
-
-interface RabbitContext {
-  getMessage?(): AmqpMessage | undefined;
-  getPattern(): string;
-}
-
-/** What the server knows of a message's queue. */
-interface Source {
-  readonly queueOptions?: QueueOptions;
-  countHandlers(pattern: string): number;
-}
-
-const unacknowledged = new WeakMap<object, { manualAck: ManualAck; source: Source }>();
-
-export const rabbitmq: Transport<RabbitContext> = {
-  recognizes: (context) => context.getMessage?.()?.properties !== undefined,
-  describe(received) {
-    const { context } = received;
-    const raw = context.getMessage?.() ?? {};
-    const isAwaited = received.isAwaited && raw.properties?.replyTo !== undefined;
-    const message = {
-      ...deliveredOnce({ ...received, isAwaited }, () => headersOf(raw)),
-      messageId: () => messageIdOf(raw),
-    };
-    const expected = unacknowledged.get(raw);
-    if (!expected) return message;
-    const { manualAck, source } = expected;
-    return {
-      ...message,
-      redelivery: isAwaited || manualAck.isGone ? message.redelivery : 'counted',
-      keepsRejected: () => !manualAck.isGone && hasDeadLetterExchange(source.queueOptions),
-      takeCustody: (terms) =>
-        manualAck.enter(source.countHandlers(context.getPattern()), terms, isAwaited),
-    };
-  },
-};
-
-/** Notes that this message must be acknowledged by hand, which a handler's context does not say. */
-export function expectManualAck(message: object, channel: Channel, source: Source): void {
-  const manualAck = new ManualAck((settlement) => settle(channel, message, settlement));
-  oversee([channel], message, (request) => manualAck.request(request));
-  unacknowledged.set(message, { manualAck, source });
-}
+// Nest's RabbitMQ transport, and the channels of amqplib.
+import { ManualAck, type SettleRequest, type Settlement } from './manual-ack.js';
+import { describeDeliveredOnce, type Transport } from './transport.js';
 
 type Settle = (message: object, ...flags: (boolean | undefined)[]) => void;
 export type Channel = Record<'ack' | 'nack' | 'reject', Settle>;
@@ -61,37 +19,82 @@ export interface QueueOptions {
   readonly arguments?: Record<string, unknown>;
 }
 
-const overseers = new WeakMap<object, (request: Request) => void>();
-/** The methods that each channel had before it was watched. */
+interface RabbitContext {
+  getMessage?(): AmqpMessage | undefined;
+  getPattern(): string;
+}
+
+/** What the server knows of a message's queue. */
+interface QueueInfo {
+  readonly queueOptions?: QueueOptions;
+  countHandlers(pattern: string): number;
+}
+
+const unacknowledged = new WeakMap<object, { manualAck: ManualAck; queue: QueueInfo }>();
+
+export const rabbitmq: Transport<RabbitContext> = {
+  recognizes: (context) => context.getMessage?.()?.properties !== undefined,
+  describe(received) {
+    const { context } = received;
+    const raw = context.getMessage?.() ?? {};
+    const isAwaited = received.isAwaited && raw.properties?.replyTo !== undefined;
+    const message = {
+      ...describeDeliveredOnce({ ...received, isAwaited }, () => readHeaders(raw)),
+      messageId: () => readMessageId(raw),
+    };
+    const expected = unacknowledged.get(raw);
+    if (!expected) return message;
+    const { manualAck, queue } = expected;
+    return {
+      ...message,
+      redelivery: isAwaited || manualAck.isGone ? message.redelivery : 'counted',
+      keepsRejected: () => !manualAck.isGone && hasDeadLetterExchange(queue.queueOptions),
+      createAcknowledger: (delivery) =>
+        manualAck.join(queue.countHandlers(context.getPattern()), delivery, isAwaited),
+    };
+  },
+};
+
+/** Notes that this message must be acknowledged by hand, which a handler's context does not say. */
+export function expectManualAck(message: object, channel: Channel, queue: QueueInfo): void {
+  const manualAck = new ManualAck((settlement) => settle(channel, message, settlement));
+  interceptAcks([channel], message, (request) => manualAck.request(request));
+  unacknowledged.set(message, { manualAck, queue });
+}
+
+// The rest is shared with the adapter for golevelup.
+
+const interceptors = new WeakMap<object, (request: SettleRequest) => void>();
+/** The methods that each channel had before it was wrapped. */
 const realMethods = new WeakMap<Channel, Channel>();
 
-export function headersOf(message: AmqpMessage | undefined): [string, unknown][] {
+export function readHeaders(message: AmqpMessage | undefined): [string, unknown][] {
   return Object.entries(message?.properties?.headers ?? {});
 }
 
-/** Its sender sets it, if anybody does. */
-export function messageIdOf(message: AmqpMessage | undefined): string | undefined {
+/** The broker makes none up, so it is there only if the sender has set it. */
+export function readMessageId(message: AmqpMessage | undefined): string | undefined {
   return message?.properties?.messageId || undefined;
 }
 
-/** A client is not told of an exchange that a policy sets. */
+/** It misses an exchange that a policy sets, since the broker does not tell its clients of that. */
 export function hasDeadLetterExchange(options: QueueOptions | undefined): boolean {
   const exchange = options?.deadLetterExchange ?? options?.arguments?.['x-dead-letter-exchange'];
   return exchange !== undefined;
 }
 
-/** Has whatever settles this message on one of the channels go through `overseer`. */
-export function oversee(
+/** From now on, an ack, nack or reject of this message on any of the channels goes to `intercept` instead. */
+export function interceptAcks(
   channels: Channel[],
   message: object,
-  overseer: (request: Request) => void,
+  intercept: (request: SettleRequest) => void,
 ): void {
-  overseers.set(message, overseer);
-  for (const channel of channels) if (!realMethods.has(channel)) watch(channel);
+  interceptors.set(message, intercept);
+  for (const channel of channels) if (!realMethods.has(channel)) wrapChannel(channel);
 }
 
-/** Goes past the message's overseer. */
-export function settle(channel: Channel, message: object, settlement: Settlement): void {
+/** Sends a settlement to the broker, without it being intercepted. */
+function settle(channel: Channel, message: object, settlement: Settlement): void {
   const real = realMethods.get(channel) ?? channel;
   if (settlement === 'ack') real.ack(message);
   // From RabbitMQ 4.3 on, a reject counts towards the delivery limit, and a nack does not.
@@ -99,7 +102,7 @@ export function settle(channel: Channel, message: object, settlement: Settlement
   else real.nack(message, false, settlement === 'requeue');
 }
 
-function watch(channel: Channel): void {
+function wrapChannel(channel: Channel): void {
   const real: Channel = {
     ack: channel.ack.bind(channel),
     nack: channel.nack.bind(channel),
@@ -108,10 +111,10 @@ function watch(channel: Channel): void {
   realMethods.set(channel, real);
   for (const method of ['ack', 'nack', 'reject'] as const) {
     channel[method] = (message, ...flags): void => {
-      const overseer = overseers.get(message);
-      if (!overseer) return real[method](message, ...flags);
+      const intercept = interceptors.get(message);
+      if (!intercept) return real[method](message, ...flags);
       const [allUpTo = false, requeue = true] = method === 'reject' ? [false, ...flags] : flags;
-      overseer({
+      intercept({
         settlement: method === 'ack' ? 'ack' : requeue ? 'requeue' : 'dead-letter',
         coversOthers: allUpTo,
         send: (instead) =>

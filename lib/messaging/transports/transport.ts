@@ -1,3 +1,4 @@
+// What the adapters of Nest's transports share, and how a refusal travels from a server to its client.
 import { isRefusal, refuse, retryAfterSeconds, type Refusal } from '../../errors.js';
 import type { DeliveryOutcome, Message } from '../message.js';
 
@@ -17,7 +18,7 @@ export interface RpcMessage extends Message {
   readonly isBidirectional?: boolean;
   /** The error that this transport takes for a refusal. By default an `RpcException`. */
   toTransportError?(refusal: Refusal): Promise<Error>;
-  /** False if an error after this outcome would block the queue. */
+  /** Asked before the error of this outcome is thrown at Nest. False if it must be swallowed, or it would block the queue. */
   mayThrow?(outcome: DeliveryOutcome): boolean;
 }
 
@@ -28,7 +29,7 @@ export interface Transport<Context = never> {
 }
 
 /** A message that is delivered once, and never acknowledged. */
-export function deliveredOnce(
+export function describeDeliveredOnce(
   { payload, isAwaited }: Received<unknown>,
   headers: Message['headers'],
 ): RpcMessage {
@@ -36,16 +37,16 @@ export function deliveredOnce(
 }
 
 /** The packet's metadata, which Nest has from version 12 on. */
-export function metadataOf(context: unknown): [string, unknown][] {
+export function readMetadata(context: unknown): [string, unknown][] {
   return Object.entries((Object(context) as { getMetadata?(): object }).getMetadata?.() ?? {});
 }
 
-export function replyOf(refusal: Refusal): object {
+export function toReply(refusal: Refusal): object {
   const { code, message, retryable } = refusal;
   return { status: 'error', code, message, retryable, retryAfter: retryAfterSeconds(refusal) };
 }
 
-/** What a client throws for a reply of `replyOf`. gRPC has the fields in its trailers. */
+/** What a client throws for a reply of `toReply`. gRPC has the fields in its trailers. */
 interface RefusedReply {
   readonly code?: unknown;
   readonly retryable?: unknown;
@@ -55,7 +56,10 @@ interface RefusedReply {
 
 export const TRAILER = { code: 'idempotency-error-code', pushback: 'grpc-retry-pushback-ms' };
 
-/** A refusal of our own, or another service's that says to try again. Its other refusals are this app's fault. */
+/**
+ * Gives the refusal that an error is, or that another service has replied with if it says to try again.
+ * Any other refusal from a service means that this app has called it wrongly, and stays an ordinary error.
+ */
 export function readRefusal(error: unknown): Refusal | undefined {
   if (isRefusal(error)) return error;
   const { code, retryable, retryAfter, metadata } = Object(error) as RefusedReply;
@@ -75,11 +79,11 @@ export function readRefusal(error: unknown): Refusal | undefined {
 }
 
 /** The package is optional, so it is loaded only once a message needs it. */
-export async function rpcException(reply: object): Promise<Error> {
+export async function createRpcException(reply: object): Promise<Error> {
   const { RpcException } = await import('@nestjs/microservices');
   return new RpcException(reply);
 }
 
 export function toTransportError(message: RpcMessage, refusal: Refusal): Promise<Error> {
-  return message.toTransportError?.(refusal) ?? rpcException(replyOf(refusal));
+  return message.toTransportError?.(refusal) ?? createRpcException(toReply(refusal));
 }
