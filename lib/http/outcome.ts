@@ -4,15 +4,30 @@ export type HandlerEnding =
   | { readonly kind: 'returned'; readonly status: number; readonly value?: unknown }
   /** It threw an error that has a status, such as an HttpException. */
   | { readonly kind: 'threwHttpError'; readonly status: number; readonly body?: unknown }
-  /** It threw any other error. */
-  | { readonly kind: 'threw' }
   /** It was streaming its response, and threw because the client hung up. */
   | { readonly kind: 'threwAtHangUp' }
-  /** It does not count: a pipe or this library refused it, or an interceptor tries again. */
+  /** It threw any other error. */
+  | { readonly kind: 'threw' }
+  /** A pipe or this library refused the request, or an interceptor tries it again. */
   | { readonly kind: 'notCounted' };
 
-/** How a handler answers: it returns a value, it may also touch the response, or it sends that itself. */
-export type HandlerStyle = 'returns' | 'passthrough' | 'manualResponse';
+/** How a handler answers. */
+export type HandlerStyle =
+  | 'returns'
+  /** It returns a value, and may also touch the response: `@Res({ passthrough: true })`. */
+  | 'passthrough'
+  /** It sends the response itself: a `@Res()` handler, or any handler outside Nest. */
+  | 'manualResponse';
+
+export interface ResponseFacts {
+  readonly status: number;
+  /** It ended unbroken, and within `maxResponseSize`. */
+  readonly isWhole: boolean;
+  /** The handler wrote it, and not the framework for the handler. */
+  readonly byHandler: boolean;
+  /** The handler ran on after it was sent. */
+  readonly isEarly: boolean;
+}
 
 /** What is known once a request is over. */
 export interface RequestFacts {
@@ -21,15 +36,8 @@ export interface RequestFacts {
   readonly needsSuccess?: boolean;
   /** Undefined if the handler has answered and is still running. */
   readonly ending?: HandlerEnding;
-  /** The response, unless there was none or something else sent it while the handler ran. */
-  readonly response?: {
-    readonly status: number;
-    readonly isWhole: boolean;
-    /** The handler wrote it, and not the framework for the handler. */
-    readonly byHandler: boolean;
-    /** The handler ran on after it was sent. */
-    readonly isEarly: boolean;
-  };
+  /** Undefined if there was no response, or something else sent it while the handler ran. */
+  readonly response?: ResponseFacts;
 }
 
 export type Decision =

@@ -1,19 +1,21 @@
+// Protects a route outside Nest, for the middleware and the Fastify plugin.
 import { executionAsyncResource } from 'node:async_hooks';
 import type { OutgoingHttpHeaders } from 'node:http';
 import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import { isRefusal } from '../errors.js';
-import { routeName } from '../identity/store-key.js';
 import type { HandlerRules } from '../identity/selectors.js';
-import type { IdempotentOptions } from '../options/options.js';
+import { routeName } from '../identity/store-key.js';
+import { IdempotencyConfigError } from '../options/config.error.js';
+import type { CallContext, IdempotentOptions } from '../options/options.js';
+import { checkOptions, refuseIdleOptions, type Settings } from '../options/settings.js';
+import type { Runtime } from '../runtime.js';
 import { afterArrivals } from './arrivals.js';
-import { serveRequest, type RequestDriver } from './serve-request.js';
 import { isTimeoutStatus } from './outcome.js';
-import { PlainContext } from './plain-context.js';
 import { createAdapter } from './platforms/index.js';
 import type { ProtectedRequest } from './protected-request.js';
-import { withBodyPreview } from './request/unread-body.js';
+import { keepJsonBodies } from './request/fingerprint.js';
 import {
   findOptionConflict,
   getRequestState,
@@ -23,16 +25,14 @@ import {
 import { hasBody, rawOf, splitUrl, userOf, type HttpRequest } from './request/request.js';
 import { buildRequestCall } from './request/request-call.js';
 import { readHeaderKey, needsProtection } from './request/request-key.js';
-import { isGone } from './response/connection.js';
+import { withBodyPreview } from './request/unread-body.js';
+import { isGone, isMarkedTimedOut } from './response/connection.js';
 import { isFailing } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
 import type { HttpReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
 import { buildRoute, type Route } from './route.js';
-import { IdempotencyConfigError } from '../options/config.error.js';
-import { checkOptions, refuseIdleOptions, type Settings } from '../options/settings.js';
-import type { Runtime } from '../runtime.js';
-import { keepJsonBodies } from './request/fingerprint.js';
+import { serveRequest, type RequestDriver } from './serve-request.js';
 
 /** One request as middleware or a Fastify hook has it. */
 export interface Exchange {
@@ -44,24 +44,51 @@ export interface Exchange {
   readonly constraints?: readonly string[];
   /** Goes on to the handler, or with an error to the app's error handling. */
   readonly next: (error?: unknown) => void;
-  /** Whether a timeout has fired on this request. */
-  readonly hasTimedOut: () => boolean;
+  /** Whether the framework's own timeout has fired on this request. */
+  readonly hasTimedOut?: () => boolean;
 }
 
 export type Protect = (exchange: Exchange) => void;
 
-/** Protects requests outside Nest. The handler finds its attempt at `request.idempotency`. */
-export function plainRoute(rules: HandlerRules, route: Route): Protect {
-  return (exchange) => {
-    const { request, next } = exchange;
-    if (needsProtection(rules, request)) {
-      const earlier = getRequestState(request);
-      if (earlier) return next(findOptionConflict(earlier, rules));
-      return new PlainDriver(rules, route, exchange).start();
-    }
+export interface Mount {
+  readonly protect: Protect;
+  readonly settings: Settings;
+}
+
+/** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
+export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
+  checkOptions('handler', options, name);
+  const rules = runtime.rulesFor({ name, hasWaitingSender: true }, { source: 'http' }, [options]);
+  const { settings, snapshot: config, origin } = rules;
+  if (settings.header === false && settings.key === undefined) {
+    const fix = "With header: false, write where the key is, such as key: 'body.id'.";
+    throw new IdempotencyConfigError('INVALID_OPTION', {
+      option: 'key',
+      value: undefined,
+      handler: name,
+      fix,
+    });
+  }
+  if (settings.enabled) refuseIdleOptions(options, name, [{ source: 'http', settings }]);
+  keepJsonBodies(runtime);
+  // A node:http server may ask for its middleware anew on each request.
+  if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
+    runtime.handlers.push({ name, ...origin, config });
+  }
+  const route = buildRoute(rules, 'manualResponse', runtime);
+  return { protect: (exchange) => protect(rules, route, exchange), settings };
+}
+
+/** The handler finds its attempt at `request.idempotency`, whether or not the request needs protection. */
+function protect(rules: HandlerRules, route: Route, exchange: Exchange): void {
+  const { request, next } = exchange;
+  if (!needsProtection(rules, request)) {
     request.idempotency ??= new CallAttempt();
-    next();
-  };
+    return next();
+  }
+  const earlier = getRequestState(request);
+  if (earlier) next(findOptionConflict(earlier, rules));
+  else new PlainDriver(rules, route, exchange).start();
 }
 
 /** Nothing shows when a plain handler ends, so it counts as one that answers from a callback. */
@@ -70,7 +97,6 @@ class PlainDriver implements RequestDriver, RequestState {
   holder?: ProtectedRequest;
   isReplay = false;
   readonly context: PlainContext;
-  readonly hidesHandlerErrors = true;
   private readonly response: ResponseAdapter;
   private readonly earlierHeaders: OutgoingHttpHeaders;
   private readonly earlierStatus: number;
@@ -98,7 +124,7 @@ class PlainDriver implements RequestDriver, RequestState {
     const { request, response } = this.exchange;
     const { key, tenant, scope, fingerprint, maxRequestSize } = this.rules.settings;
     const headerKey = readHeaderKey(this.rules, request);
-    // A sender's key reads the body itself, if it needs to.
+    // The body may be unparsed, and is read only if a selector may need it. A webhook's sender reads it for itself.
     const selectsKey = headerKey === undefined && !this.rules.webhook?.sender;
     const mayReadBody = selectsKey ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
@@ -106,7 +132,7 @@ class PlainDriver implements RequestDriver, RequestState {
     return buildRequestCall(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
   }
 
-  /** Not the path, which here is any text that a client with no valid key has sent. */
+  /** With no pattern, the path is left out: any client could fill the metrics with paths of its choice. */
   origin(): Origin {
     return this.exchange.pattern === undefined ? this.rules.origin : this.rulesOfRoute().origin;
   }
@@ -124,7 +150,7 @@ class PlainDriver implements RequestDriver, RequestState {
   runHandler({ attempt }: Execution, request?: ProtectedRequest): void {
     this.exchange.request.idempotency = this.attempt = attempt;
     this.holder = request;
-    // With no key here, a later protection may still find one.
+    // If this middleware found no key, a later one may still protect the request.
     if (attempt.key !== undefined) setRequestState(this.exchange.request, this);
     if (request) this.watchForLateUser();
     void request?.handlerReturned();
@@ -153,7 +179,8 @@ class PlainDriver implements RequestDriver, RequestState {
   }
 
   mayBeTimeout(status: number): boolean {
-    if (status >= 400 && this.exchange.hasTimedOut()) return true;
+    const hasTimedOut = isMarkedTimedOut(this.response.raw) || this.exchange.hasTimedOut?.();
+    if (status >= 400 && hasTimedOut) return true;
     if (!isTimeoutStatus(status)) return false;
     // A timeout of the app's own sets no flag, but it answers from a timer's callback.
     const isFromTimer = executionAsyncResource().constructor?.name === 'Timeout';
@@ -163,6 +190,7 @@ class PlainDriver implements RequestDriver, RequestState {
     return isFromTimer || isErrorPage;
   }
 
+  /** Warns if the app signs users in after this middleware, which is too late to scope the key. */
   private watchForLateUser(): void {
     const { request } = this.exchange;
     const { name, settings, log } = this.rules;
@@ -195,30 +223,30 @@ class PlainDriver implements RequestDriver, RequestState {
   }
 }
 
-export interface Mount {
-  readonly protect: Protect;
-  readonly settings: Settings;
-}
+/** Stands in for Nest's `ExecutionContext`, so that one set of options serves routes with Nest and without. */
+class PlainContext implements CallContext {
+  constructor(
+    private readonly request: object,
+    private readonly response: object,
+  ) {}
 
-/** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
-export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
-  checkOptions('handler', options, name);
-  const rules = runtime.rulesFor({ name, hasWaitingSender: true }, { source: 'http' }, [options]);
-  const { settings, snapshot: config, origin } = rules;
-  if (settings.header === false && settings.key === undefined) {
-    const fix = "With header: false, write where the key is, such as key: 'body.id'.";
-    throw new IdempotencyConfigError('INVALID_OPTION', {
-      option: 'key',
-      value: undefined,
-      handler: name,
-      fix,
-    });
+  getType(): string {
+    return 'http';
   }
-  if (settings.enabled) refuseIdleOptions(options, name, [{ source: 'http', settings }]);
-  keepJsonBodies(runtime);
-  // A node:http server may ask for its middleware anew on each request.
-  if (!runtime.handlers.some((other) => String(other.config) === String(config))) {
-    runtime.handlers.push({ name, ...origin, config });
+
+  getArgByIndex<T>(index: number): T {
+    return [this.request, this.response][index] as T;
   }
-  return { protect: plainRoute(rules, buildRoute(rules, 'manualResponse', runtime)), settings };
+
+  switchToHttp(): this {
+    return this;
+  }
+
+  getRequest<T>(): T {
+    return this.request as T;
+  }
+
+  getResponse<T>(): T {
+    return this.response as T;
+  }
 }

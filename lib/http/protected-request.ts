@@ -1,35 +1,29 @@
 import type { OutgoingHttpHeaders } from 'node:http';
 import { scheduler } from 'node:timers/promises';
 import type { Call } from '../engine/call.js';
-import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from '../engine/record.js';
-import { startTimer } from '../time.js';
-import type { Execution, ExecutionOptions } from '../engine/execution.js';
-import { isRefusal, refuse, saysTryAgain, type Refusal } from '../errors.js';
-import { isAnswerToRecord, recordOf, responseFactsOf } from './captured.js';
-import type { Driver } from './driver.js';
+import type { Execution } from '../engine/execution.js';
+import { DONE, type IdempotencyRecord } from '../engine/record.js';
+import { refuse, saysTryAgain } from '../errors.js';
 import {
   answersFromCallback,
   awaitsCallback,
   awaitsResponseEnd,
+  isResponseToRecord,
   START,
   transition,
-  type RequestEvent,
   type InterceptorFailure,
-  type RequestState,
+  type LifecycleEvent,
+  type LifecycleState,
 } from './lifecycle.js';
 import { decideOutcome, type Decision, type HandlerEnding } from './outcome.js';
-import { changedReplay } from './response/changed-replay.js';
-import { isGone, onceClosed } from './response/connection.js';
-import { statusOf } from './response/detach.js';
-import type { LiveHead } from './response/head.js';
+import { isGone, isMarkedTimedOut, onceClosed } from './response/connection.js';
+import { handlerStatus } from './response/detach.js';
 import { sendRefusal } from './response/problem.js';
-import type { RecordingListener } from './response/recording.js';
-import { markReplay, openReplay, type HttpReplay } from './response/replay.js';
 import type { ResponseAdapter } from './response/response-adapter.js';
-import { ResponseCapture } from './response/response-capture.js';
-import { ResponseDeadline } from './response-deadline.js';
+import { ResponseCapture, type ResponseListener } from './response/response-capture.js';
+import type { ResponseRecorder } from './response/response-recorder.js';
+import { ResponseTimer } from './response-timer.js';
 import type { Route } from './route.js';
-import { acknowledgementOf, wasHandled } from './webhook-answers.js';
 
 /** How long a framework gets to write a result after a hang-up, before the value is kept instead. */
 const FRAMEWORK_GRACE = 1000;
@@ -37,138 +31,113 @@ const FRAMEWORK_GRACE = 1000;
 /** A stream that has outgrown `maxResponseSize` gets this long to end, which saves a second write to the store. */
 const OVERSIZE_GRACE = 1000;
 
-/** The handler has returned another service's "still running" as its own result. */
-const PASSED_ON: Decision = { keep: 'nothing', status: 409 };
-
-/** What a request has while it holds its key. */
-interface Holding {
-  readonly execution: Execution;
-  readonly capture: ResponseCapture;
-  readonly deadline: ResponseDeadline;
-  /** Takes the store's answer. */
-  readonly finish: (mayAnswer: Promise<boolean>) => void;
+/** What only the framework around the handler can tell. */
+export interface FrameworkProbe {
+  /** False while pipes run. */
+  hasHandlerStarted(): boolean;
+  /** Whether timeout middleware may have sent this status. */
+  mayBeTimeout(status: number): boolean;
+  /** Whether the client hung up before the app had read the body, which Node then throws away. */
+  hasLostBody?(): boolean;
+  /** Whether the app's interceptors have yet to end, and may still roll the work back. */
+  hasOpenInterceptors?(): boolean;
+  /** Is told that the store has answered and the response has closed. */
+  onFinished?(): void;
 }
 
-/** Takes one request through the stages in lifecycle.ts, and does what each stage calls for. */
-export class ProtectedRequest implements ExecutionOptions, RecordingListener {
-  readonly transactional: boolean | undefined;
-  readonly context: unknown;
-  private state: RequestState = START;
-  private call!: Call;
-  private holding!: Holding;
-  private lingerTimer?: NodeJS.Timeout;
-  private markedDone?: Promise<void>;
-  private refusal?: Refusal;
-  /** Resolves once the store has answered, to whether this request's response may go out. */
-  private readonly finished: Promise<boolean>;
+/**
+ * A request that holds its key. The driver, the response and a timer report events, which move it through
+ * the stages in lifecycle.ts. At the last stage it completes or releases the key.
+ */
+export class ProtectedRequest implements ResponseListener {
+  private state: LifecycleState = START;
+  private readonly call: Call;
+  private capture: ResponseCapture;
+  private recorder: ResponseRecorder;
+  /** Set at the last stage. Resolves once the store has answered, to whether the response may go out. */
+  private stored?: Promise<boolean>;
+  /** Its deadline is `maxRunTime`, when the claim would lapse and a retry would run the handler again. */
+  private readonly timer: ResponseTimer;
+  private isMarkedDone = false;
 
   constructor(
     private readonly route: Route,
+    private readonly execution: Execution,
     private readonly response: ResponseAdapter,
     private readonly earlierHeaders: OutgoingHttpHeaders,
-    private readonly driver: Driver<ProtectedRequest>,
+    private readonly framework: FrameworkProbe,
+    private readonly reportRefusal: (error: unknown) => void,
   ) {
-    this.transactional = route.transactional;
-    this.context = driver.context;
-    this.finished = this.serve();
+    this.call = execution.call as Call;
+    this.timer = new ResponseTimer(this.call.policy.maxRunTime, (isSilent) =>
+      this.onLate(isSilent),
+    );
+    this.capture = new ResponseCapture(response, earlierHeaders, route.maxResponseSize, this);
+    this.recorder = response.startRecording(this.capture);
+    onceClosed(response.raw, () => this.onClose());
   }
 
-  // What a driver reports.
+  // 1. What the driver reports.
 
-  /** If this gives a promise, the interceptors above must not get the result before it resolves. */
+  /** If this gives a promise, the interceptors must not get the result before it resolves. */
   handlerReturned(value?: unknown): Promise<void> | undefined {
-    const { capture, execution } = this.holding;
-    const pending = execution.transaction.noteWorkEnded({
-      hasCallerTimedOut: this.state.stage === 'unheard',
-    });
-    this.handlerEnded({ kind: 'returned', status: capture.noteHandlerHead(), value });
+    const hasCallerTimedOut = this.state.stage === 'callerTimedOut';
+    const pending = this.execution.transaction.noteWorkEnded({ hasCallerTimedOut });
+    this.handlerEnded({ kind: 'returned', status: this.capture.noteHandlerHead(), value });
     return pending;
   }
 
   handlerThrew(error: unknown, ending: HandlerEnding): void {
     this.reportRefusal(error);
-    this.holding.capture.noteHandlerHead();
+    this.capture.noteHandlerHead();
     this.handlerEnded(ending);
   }
 
-  /** The handler has ended well, but its server will write nothing of that. */
+  private handlerEnded(ending: HandlerEnding): void {
+    this.on({ type: 'handler-ended', ending });
+    if (isGone(this.response.raw)) this.on({ type: 'hang-up' });
+  }
+
+  /** The handler threw, and nothing will answer for it. Resolves once the store knows. */
+  async handlerCrashed(): Promise<void> {
+    this.on({ type: 'handler-crashed' });
+    await this.stored;
+  }
+
+  /** The handler has succeeded after a timeout, and Fastify will write nothing of its result. */
   resultWasDiscarded(): void {
-    if (this.isDecided || !this.route.cacheable(statusOf(this.response.raw))) return;
-    this.markedDone ??= this.holding.execution.markDone();
+    if (!this.stored && this.route.cacheable(handlerStatus(this.response.raw))) this.markDone();
   }
 
   callerStoppedWaiting(failure?: InterceptorFailure): void {
-    if (!this.state.ending) this.holding.capture.noteHandlerHead();
+    if (!this.state.ending) this.capture.noteHandlerHead();
     this.on({ type: 'caller-stopped-waiting', failure });
   }
 
-  /** Resolves when another try may ask for the key. */
+  /** Resolves when an interceptor's next try may ask for the key. */
   async beforeRetry(): Promise<void> {
-    const isUndone =
-      this.state.ending?.kind === 'returned' && (await this.holding.execution.isUndone());
+    const isUndone = this.state.ending?.kind === 'returned' && (await this.execution.isUndone());
     this.on({ type: 'retried', isUndone });
-    if (this.state.stage === 'recording') await this.finished;
+    await this.stored;
   }
 
-  // What the engine asks.
+  // 2. What the response reports.
 
-  onAttemptError(error: unknown): void {
-    if (this.driver.hidesHandlerErrors) this.reportRefusal(error);
-  }
-
-  /** A failure that the handler returns frees the key, so its work must not commit. */
-  mayCommit(emitted: unknown[]): boolean {
-    const isClaimed = this.state.stage !== 'unprotected';
-    const status = isClaimed
-      ? this.holding.capture.noteHandlerHead()
-      : this.response.raw.statusCode;
-    const ending = { kind: 'returned', status, value: this.valueIn(emitted) } as const;
-    const { style, cacheable } = this.route;
-    const decision = isClaimed ? this.decide(ending) : decideOutcome({ style, ending }, cacheable);
-    return decision.keep !== 'nothing' || (decision.status ?? 0) < 400;
-  }
-
-  /** The real response replaces this once it is sent, so a value that cannot be kept is no fault. */
-  encodeResults(emitted: unknown[]): IdempotencyRecord {
-    if (this.route.style === 'manualResponse' || this.state.author === 'handler')
-      return DONE_FOR_NOW;
-    try {
-      return this.encodeValue(this.valueIn(emitted));
-    } catch {
-      return DONE_FOR_NOW;
-    }
-  }
-
-  encodeValue(value: unknown): IdempotencyRecord {
-    const { capture } = this.holding;
-    capture.noteHandlerHead();
-    return capture.withHead(this.route.values.encode(this.call, value, this.route.type));
-  }
-
-  // What the response reports.
-
-  onBegin({ status }: LiveHead): boolean {
-    const mayBeTimeout = this.driver.mayBeTimeout(status) && !this.isCacheable(status);
-    this.on({
-      type: 'response-began',
-      status,
-      mayBeTimeout,
-      isBeforeHandler: !this.driver.hasHandlerStarted(),
-    });
-    return isAnswerToRecord(this.state) && !this.isDecided;
+  onBegin(status: number): boolean {
+    const mayBeTimeout = this.framework.mayBeTimeout(status) && !this.isCacheable(status);
+    const isBeforeHandler = !this.framework.hasHandlerStarted();
+    this.on({ type: 'response-began', status, mayBeTimeout, isBeforeHandler });
+    return isResponseToRecord(this.state) && !this.stored;
   }
 
   onProgress(): void {
-    this.lingerTimer?.refresh();
-    this.updateDeadline();
+    this.restartTimer();
   }
 
-  onEnd(): Promise<boolean> {
-    const { status } = this.holding.capture.current.head as LiveHead;
+  onEnd(status: number): Promise<boolean> {
     this.on({ type: 'response-ended', isCacheable: this.isCacheable(status) });
-    if (this.isDecided) return this.finished;
-    // Most handlers return right after they have sent a failure. Then the key is freed before it goes out.
-    return scheduler.yield().then(() => (this.isDecided ? this.finished : true));
+    // Most handlers return right after they have sent a failure. Wait a turn, to free the key before it goes out.
+    return this.stored ?? scheduler.yield().then(() => this.stored ?? true);
   }
 
   onSent(): void {
@@ -181,209 +150,169 @@ export class ProtectedRequest implements ExecutionOptions, RecordingListener {
     sendRefusal(this.response, refusal, this.route, this.earlierHeaders);
   }
 
-  private async serve(): Promise<boolean> {
-    try {
-      const execution = await this.begin();
-      return execution !== undefined && (await this.run(execution));
-    } finally {
-      this.on({ type: 'stored' });
-    }
-  }
-
-  /** Gives nothing if the request has been answered with a replay or a refusal. */
-  private async begin(): Promise<Execution | undefined> {
-    try {
-      const call = await this.driver.call();
-      if (call) this.call = call;
-      const begun = await this.route.engine.begin(call, this);
-      if (begun.kind === 'execution') return begun;
-      await this.replay(begun.record);
-    } catch (error) {
-      await this.turnAway(error);
-    }
-    return undefined;
-  }
-
-  /** Starts the handler. Resolves once the key is completed or released, to whether the response may go out. */
-  private async run(execution: Execution): Promise<boolean> {
-    const { driver, response } = this;
-    if (!driver.isWaiting()) {
-      this.on({ type: 'admitted', to: 'refused' });
-      driver.giveUp?.();
-      return execution.release();
-    }
-    if (!execution.isProtected) {
-      this.on({ type: 'admitted', to: 'unprotected' });
-      driver.runHandler(execution);
-      return true;
-    }
-    try {
-      return await new Promise((finish) => {
-        const limit = this.route.maxResponseSize;
-        const capture = new ResponseCapture(response, this.earlierHeaders, limit, this);
-        const deadline = new ResponseDeadline(this.call.policy.maxRunTime, () => this.markIfDone());
-        this.holding = { execution, capture, deadline, finish };
-        onceClosed(response.raw, () => this.onClose());
-        this.on({ type: 'admitted', to: 'working' });
-        driver.runHandler(execution, this);
-      });
-    } catch (error) {
-      await execution.release();
-      if (isRefusal(error)) return false;
-      // A bare node:http handler threw. Nothing would have caught that without the library either.
-      throw error;
-    }
-  }
-
-  private async replay(record: KeptRecord): Promise<void> {
-    const { route, response } = this;
-    const opened = openReplay(route, this.call, record);
-    this.sendReplay(
-      route.onReplay ? await changedReplay(route, response, opened, this.context) : opened,
-    );
-  }
-
-  private async turnAway(error: unknown): Promise<void> {
-    const { webhook, storeClient } = this.route;
-    this.reportRefusal(error);
-    if (webhook && this.call && (await wasHandled(storeClient, this.call, error))) {
-      return this.sendReplay(acknowledgementOf(webhook));
-    }
-    this.on({ type: 'admitted', to: 'refused' });
-    this.driver.fail(error);
-  }
-
-  private sendReplay(replay: HttpReplay): void {
-    const { route, response, driver } = this;
-    if (driver.isWaiting()) {
-      markReplay(response, replay, route.replayHeader);
-      driver.replay(replay);
-    } else {
-      driver.giveUp?.();
-    }
-    this.on({ type: 'admitted', to: 'replayed' });
-  }
-
-  /** Only the first, since the answer to a handler's refusal may be dropped for another. */
-  private reportRefusal(error: unknown): void {
-    if (this.refusal || !isRefusal(error)) return;
-    this.refusal = error;
-    this.route.hub.refused(error, this.driver.origin(), this.call);
-  }
-
-  private handlerEnded(ending: HandlerEnding): void {
-    this.on({ type: 'handler-ended', ending });
-    if (isGone(this.response.raw)) this.on({ type: 'hang-up' });
-  }
-
   private onClose(): void {
-    if (!this.isDecided) {
-      this.holding.capture.noteHangUp();
-      this.on({ type: 'hang-up' });
-    } else if (this.state.stage === 'recorded') {
-      // Node's request and response outlive the young collections, and so would all that they refer to.
-      this.holding.capture.stop();
-      this.driver.onFinished?.();
-    }
+    if (this.stored) return void this.stored.then(() => this.dispose());
+    this.recorder.noteHangUp();
+    this.on({ type: 'hang-up' });
   }
 
-  /** The only place where the state changes. */
-  private on(event: RequestEvent): void {
+  private dispose(): void {
+    this.capture.dispose();
+    this.framework.onFinished?.();
+  }
+
+  // 3. The only place where the state changes.
+
+  private on(event: LifecycleEvent): void {
     const before = this.state;
     const state = (this.state = transition(before, event, this.route.style));
-    if (state.answeredBy && !before.answeredBy) this.holding.capture.detach();
-    if (state !== before && before.stage !== 'claiming') this.updateDeadline();
-    if (state.stage === before.stage) return;
+    if (state === before) return;
+    if (state.sentEarlyBy && !before.sentEarlyBy) this.switchToScratchResponse();
+    this.restartTimer();
+    if (state.stage === 'recording') this.stored = this.store();
+    else if (state.stage === 'overdue' && before.stage !== 'overdue') this.giveUpOnCallback();
+  }
 
-    clearTimeout(this.lingerTimer);
-    this.lingerTimer = undefined;
-    if (state.stage === 'lingering') {
-      const { lease, style } = this.route;
-      const wait = answersFromCallback(state, style) ? lease : Math.min(lease, FRAMEWORK_GRACE);
-      this.lingerTimer = startTimer(wait, () => this.endLingering()).unref();
-    } else if (state.stage === 'overdue') {
-      this.giveUpWaiting();
-    } else if (state.stage === 'recording') {
-      const decision = this.decide();
-      const { capture, execution, finish } = this.holding;
-      if (decision.keep === 'nothing') return finish(execution.release(decision.status));
-      const record = recordOf(decision, state, capture, this.route, this.call);
-      finish(execution.complete(record, { isInDoubt: state.isInDoubt }));
+  /** The client has been answered. The handler goes on with a response that is recorded, but sent nowhere. */
+  private switchToScratchResponse(): void {
+    this.response.detach(this.capture.handlerHead);
+    this.capture = this.capture.startOver();
+    this.recorder = this.response.startRecording(this.capture);
+  }
+
+  // 4. What the key remembers.
+
+  private store(): Promise<boolean> {
+    const decision = this.decide();
+    return decision.keep === 'nothing'
+      ? this.execution.release(decision.status)
+      : this.execution.complete(this.buildRecord(decision), { isInDoubt: this.state.isInDoubt });
+  }
+
+  private decide(ending = this.state.ending): Decision {
+    // The handler has returned another service's "still running" as its own result.
+    if (ending?.kind === 'returned' && saysTryAgain(ending.value)) {
+      return { keep: 'nothing', status: 409 };
     }
-  }
-
-  private endLingering(): void {
-    const isTooSoon = this.driver.hasOpenInterceptors?.() && !this.holding.execution.signal.aborted;
-    if (isTooSoon) this.lingerTimer?.refresh();
-    else this.on({ type: 'wait-over' });
-  }
-
-  private updateDeadline(): void {
-    const { state, route } = this;
-    const { capture, deadline } = this.holding;
-    // A callback that has sent nothing may have done nothing.
-    const isDue = awaitsResponseEnd(state) && !awaitsCallback(state, route.style);
-    if (this.markedDone || !isDue) return deadline.stop();
-    const { isOverLimit, isDeclaredOverLimit } = capture.current;
-    if (isOverLimit) deadline.limitTo(isDeclaredOverLimit ? 0 : OVERSIZE_GRACE);
-    deadline.restart(state.ending ? route.lease : Infinity);
-  }
-
-  /** Whether the work must not run again, even if its response is never finished. */
-  private countsAsDone(): boolean {
-    const { state } = this;
-    if (awaitsCallback(state, this.route.style)) {
-      return state.answeredBy !== 'unknown' && !this.driver.hasLostBody?.();
-    }
-    const mayRollBack = state.ending
-      ? state.isInDoubt || (state.author !== 'handler' && this.driver.hasOpenInterceptors?.())
-      : this.holding.execution.tx !== undefined;
-    return !mayRollBack && this.decide().keep !== 'nothing';
-  }
-
-  /** The response goes on. If it is finished after all, its record replaces this one. */
-  private markIfDone(): void {
-    if (this.countsAsDone()) this.markedDone ??= this.holding.execution.markDone();
-  }
-
-  private giveUpWaiting(): void {
-    // "Done" would end a sender's retries, and the callback may yet fail. So the claim stays, up to `maxRunTime`.
-    if (this.route.webhook && awaitsCallback(this.state, this.route.style) && this.countsAsDone()) {
-      return;
-    }
-    this.markIfDone();
-    if (this.markedDone) return;
-    this.holding.execution.stopRenewing();
-    if (this.state.answeredBy !== 'unknown') return;
-    const { route, process } = this.call.origin;
-    this.route.warnOnce(
-      `A request to ${route ?? process} was answered with a timeout's status, and its handler gave no other answer within ` +
-        'one lease. Its key becomes abandoned. In Nest, await the work in the handler. Otherwise raise lease.',
-    );
+    const { style, webhook } = this.route;
+    // After connect-timeout's mark, a failure that was sent is known not to be the handler's.
+    const needsSuccess = webhook && !isMarkedTimedOut(this.response.raw);
+    const facts = { style, ending, needsSuccess, response: this.capture.describe(this.state) };
+    return decideOutcome(facts, (status) => this.isCacheable(status));
   }
 
   private isCacheable(status: number): boolean {
     if (!this.route.cacheable(status)) return false;
     // An error for a body that never arrived says nothing of the request that the retry will bring.
-    return status < 400 || !(this.driver.hasLostBody?.() || this.holding.capture.saysTryAgain());
+    return status < 400 || !(this.framework.hasLostBody?.() || this.capture.saysTryAgain());
   }
 
-  private get isDecided(): boolean {
-    return this.state.stage === 'recording' || this.state.stage === 'recorded';
+  private buildRecord({ keep }: Decision): IdempotencyRecord {
+    const { capture, call } = this;
+    const { ending, author } = this.state;
+    const { values, type } = this.route;
+    if (keep === 'response') {
+      return capture.toRecord({ threw: author === 'framework' && ending?.kind !== 'returned' });
+    }
+    if (capture.isOverLimit) return DONE;
+    if (keep === 'value' && ending?.kind === 'returned') {
+      return capture.withHandlerHead(values.toRecord(call, ending.value, type));
+    }
+    if (keep === 'error' && ending?.kind === 'threwHttpError') {
+      return capture.withHandlerHead(values.toRecord(call, ending.body), ending.status);
+    }
+    return DONE;
   }
 
-  private valueIn(emitted: unknown[]): unknown {
-    const last = emitted.at(-1);
-    return this.response.wraps(last) ? undefined : last;
+  // 5. A response that is late.
+
+  private restartTimer(): void {
+    const { timer, capture, mayMarkDone } = this;
+    if (mayMarkDone && capture.isOverLimit) {
+      timer.limitTo(capture.isDeclaredOverLimit ? 0 : OVERSIZE_GRACE);
+    }
+    timer.restart(this.allowedSilence(), { hasDeadline: mayMarkDone });
   }
 
-  private decide(ending = this.state.ending): Decision {
-    if (ending?.kind === 'returned' && saysTryAgain(ending.value)) return PASSED_ON;
-    const response = responseFactsOf(this.state, this.holding.capture);
-    const { style, webhook } = this.route;
-    // connect-timeout leaves this mark, so its failure is known not to be the handler's.
-    const { timedout } = this.response.raw.req as { timedout?: boolean };
-    const facts = { style, ending, response, needsSuccess: webhook && !timedout };
-    return decideOutcome(facts, (status) => this.isCacheable(status));
+  private allowedSilence(): number {
+    const { lease } = this.route;
+    if (this.state.stage === 'awaitingLateResponse') {
+      return this.answersFromCallback ? lease : Math.min(lease, FRAMEWORK_GRACE);
+    }
+    // A handler that still runs may take its time between chunks.
+    return this.state.ending && this.mayMarkDone ? lease : Infinity;
+  }
+
+  private onLate(isSilent: boolean): void {
+    const hasNoClient = this.state.stage === 'awaitingLateResponse';
+    const awaitsInterceptors =
+      this.framework.hasOpenInterceptors?.() && !this.execution.signal.aborted;
+    if (hasNoClient && isSilent && !awaitsInterceptors) return this.on({ type: 'response-late' });
+    if (this.mayMarkDone && this.hasSucceeded()) this.markDone();
+    if (hasNoClient) this.timer.restart(this.allowedSilence(), { hasDeadline: false });
+  }
+
+  /** Not while a callback has sent nothing, since it may have done nothing. */
+  private get mayMarkDone(): boolean {
+    const { state, route } = this;
+    return !this.isMarkedDone && awaitsResponseEnd(state) && !awaitsCallback(state, route.style);
+  }
+
+  /** Whether the work must not run again, even if its response is never finished. */
+  private hasSucceeded(): boolean {
+    const { ending, author, isInDoubt } = this.state;
+    const mayRollBack = ending
+      ? isInDoubt || (author !== 'handler' && this.framework.hasOpenInterceptors?.())
+      : this.execution.tx !== undefined;
+    return !mayRollBack && this.decide().keep !== 'nothing';
+  }
+
+  /** Records "done, result not kept". If the response is finished after all, its record replaces that. */
+  private markDone(): void {
+    if (!this.isMarkedDone) void this.execution.markDone();
+    this.isMarkedDone = true;
+  }
+
+  /** Marks the key as done if the work has probably taken effect. Otherwise lets it become abandoned. */
+  private giveUpOnCallback(): void {
+    const { state, route } = this;
+    const hasSentNothing = awaitsCallback(state, route.style);
+    const mayHaveTimedOut = state.sentEarlyBy === 'unknown';
+    const countsAsDone = hasSentNothing
+      ? !mayHaveTimedOut && !this.framework.hasLostBody?.()
+      : this.hasSucceeded();
+    // "Done" would end a sender's retries, and the callback may yet fail. So the claim stays, up to `maxRunTime`.
+    if (countsAsDone && hasSentNothing && route.webhook) return;
+    if (countsAsDone || this.isMarkedDone) return this.markDone();
+
+    this.execution.stopRenewing();
+    if (!mayHaveTimedOut) return;
+    const { origin } = this.call;
+    route.warnOnce(
+      `A request to ${origin.route ?? origin.process} was answered with a timeout's status, and its handler gave no other answer within ` +
+        'one lease. Its key becomes abandoned. In Nest, await the work in the handler. Otherwise raise lease.',
+    );
+  }
+
+  // 6. What steps and transactions ask, before the request is over.
+
+  get answersFromCallback(): boolean {
+    return answersFromCallback(this.state, this.route.style);
+  }
+
+  get sendsOwnResponse(): boolean {
+    return this.route.style === 'manualResponse' || this.state.author === 'handler';
+  }
+
+  /** What the key would remember if the handler returned this value now. */
+  decideIfReturned(value: unknown): Decision {
+    return this.decide({ kind: 'returned', status: this.capture.noteHandlerHead(), value });
+  }
+
+  /** The record of a value, with the status and the headers that are set now. Throws if it cannot be kept. */
+  encodeValue(value: unknown): IdempotencyRecord {
+    const { values, type } = this.route;
+    this.capture.noteHandlerHead();
+    return this.capture.withHandlerHead(values.encode(this.call, value, type));
   }
 }

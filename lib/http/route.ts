@@ -8,8 +8,7 @@ import { isCacheableByDefault } from '../options/option-table.js';
 import type { ConfigSnapshot } from '../options/snapshot.js';
 import type { Runtime } from '../runtime.js';
 import type { HandlerStyle } from './outcome.js';
-import { REFUSAL_STATUS, type RefusalStatuses } from './response/problem.js';
-import { refusalStatusesOf } from './webhook-answers.js';
+import { REFUSAL_STATUS, webhookStatuses, type RefusalStatuses } from './response/problem.js';
 
 /** What a protected request needs to know of its route. */
 export interface Route extends Pick<
@@ -35,13 +34,7 @@ export interface Route extends Pick<
 export function buildRoute(
   { name, settings, snapshot, webhook }: HandlerRules & { snapshot: ConfigSnapshot },
   style: HandlerStyle,
-  {
-    engine,
-    values,
-    storeClient,
-    hub,
-    log,
-  }: Pick<Runtime, 'engine' | 'values' | 'storeClient' | 'hub' | 'log'>,
+  runtime: Pick<Runtime, 'engine' | 'values' | 'storeClient' | 'hub' | 'log'>,
 ): Route {
   if (settings.transactional && style === 'manualResponse') {
     const fix =
@@ -54,6 +47,7 @@ export function buildRoute(
       fix,
     });
   }
+  const { engine, values, storeClient, hub, log } = runtime;
   const { replayHeader, documentationUrl, lease, maxResponseSize } = snapshot;
   const cacheable = (status: number): boolean => {
     try {
@@ -74,7 +68,7 @@ export function buildRoute(
     storeClient,
     hub,
     webhook,
-    refusalStatuses: webhook ? refusalStatusesOf(webhook) : REFUSAL_STATUS,
+    refusalStatuses: webhook ? webhookStatuses(webhook) : REFUSAL_STATUS,
     style,
     transactional: settings.transactional,
     type: settings.type,

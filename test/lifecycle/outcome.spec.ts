@@ -5,7 +5,7 @@ const cacheable = (status) => status < 500;
 const returned = (status = 201, value: unknown = 'value') =>
   ({ kind: 'returned', status, value }) as const;
 const nothingReturned = { kind: 'returned', status: 201 } as const;
-const declined = (status) => ({ kind: 'threwHttpError', status }) as const;
+const threwHttpError = (status) => ({ kind: 'threwHttpError', status }) as const;
 const failed = { kind: 'threw' } as const;
 const byNest = (status, more = {}) => ({
   status,
@@ -16,7 +16,7 @@ const byNest = (status, more = {}) => ({
 });
 const byHandler = (status, more = {}) => byNest(status, { byHandler: true, ...more });
 const [broken, early] = [{ isWhole: false }, { isEarly: true }];
-const [owns, passthrough] = [{ style: 'manualResponse' }, { style: 'passthrough' }] as const;
+const [manual, passthrough] = [{ style: 'manualResponse' }, { style: 'passthrough' }] as const;
 const free = (status?: number) => ({ keep: 'nothing', status }) as const;
 
 const CASES: [string, Partial<RequestFacts>, Decision['keep'] | Decision][] = [
@@ -41,16 +41,16 @@ const CASES: [string, Partial<RequestFacts>, Decision['keep'] | Decision][] = [
     { ending: returned(), response: byNest(201, broken) },
     'value',
   ],
-  ['owns the response, and sends none', { ...owns, ending: nothingReturned }, 'done'],
+  ['owns the response, and sends none', { ...manual, ending: nothingReturned }, 'done'],
 
-  ['sends a 201 and still runs', { ...owns, response: byHandler(201) }, 'response'],
+  ['sends a 201 and still runs', { ...manual, response: byHandler(201) }, 'response'],
   [
     'sends a 201 and then throws',
-    { ...owns, ending: failed, response: byHandler(201) },
+    { ...manual, ending: failed, response: byHandler(201) },
     'response',
   ],
-  ['sends half of a 200', { ...owns, ending: failed, response: byHandler(200, broken) }, 'done'],
-  ['sends a 500', { ...owns, ending: nothingReturned, response: byHandler(500) }, free(500)],
+  ['sends half of a 200', { ...manual, ending: failed, response: byHandler(200, broken) }, 'done'],
+  ['sends a 500', { ...manual, ending: nothingReturned, response: byHandler(500) }, free(500)],
   [
     'sends a 500 and returns nothing',
     { ...passthrough, ending: nothingReturned, response: byHandler(500) },
@@ -74,14 +74,18 @@ const CASES: [string, Partial<RequestFacts>, Decision['keep'] | Decision][] = [
 
   [
     'throws a 402, which a filter sends',
-    { ending: declined(402), response: byNest(402) },
+    { ending: threwHttpError(402), response: byNest(402) },
     'response',
   ],
-  ['throws a 402, and nothing is sent', { ending: declined(402) }, 'error'],
-  ['throws a 402, and the filter fails', { ending: declined(402), response: byNest(500) }, 'error'],
+  ['throws a 402, and nothing is sent', { ending: threwHttpError(402) }, 'error'],
+  [
+    'throws a 402, and the filter fails',
+    { ending: threwHttpError(402), response: byNest(500) },
+    'error',
+  ],
   [
     'throws a 503, which a filter makes a 200',
-    { ending: declined(503), response: byNest(200) },
+    { ending: threwHttpError(503), response: byNest(200) },
     free(503),
   ],
   ['throws an error of its own', { ending: failed, response: byNest(500) }, free(500)],

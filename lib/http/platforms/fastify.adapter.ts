@@ -1,20 +1,34 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { pipeline, Readable, Transform } from 'node:stream';
+import type { ReadableStream } from 'node:stream/web';
 import type { ResponseRecord } from '../../engine/record.js';
-import { detach, mute, returnThis, statusOf } from '../response/detach.js';
+import { detach, mute, handlerStatus } from '../response/detach.js';
 import {
-  frozenHeaders,
+  snapshotHeaders,
   isBodiless,
   isSendable,
-  statusMessageOf,
+  readStatusMessage,
   type LiveHead,
 } from '../response/head.js';
 import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';
+import type { ResponseCapture } from '../response/response-capture.js';
 import { ResponseRecorder } from '../response/response-recorder.js';
-import type { Recording } from '../response/recording.js';
-import type { ReadableStream } from 'node:stream/web';
 
-type Senders = Record<'code' | 'status' | 'send' | 'redirect' | 'view', unknown>;
+/** Where the `onSend` hook finds the capture of a reply. */
+const WATCH = Symbol('idempotency watch');
+
+export interface FastifyReply {
+  readonly raw: ServerResponse;
+  readonly sent: boolean;
+  getHeaders(): OutgoingHttpHeaders;
+  hasHeader(name: string): boolean;
+  header(name: string, value: unknown): unknown;
+  removeHeader(name: string): unknown;
+  hijack(): unknown;
+  send(payload?: unknown): unknown;
+  redirect(...args: unknown[]): unknown;
+  [WATCH]?: { capture: ResponseCapture; recorder: ResponseRecorder };
+}
 
 /** Fastify compresses in hooks, so its replies are captured in a hook that runs before them. */
 export class FastifyAdapter implements ResponseAdapter {
@@ -29,7 +43,7 @@ export class FastifyAdapter implements ResponseAdapter {
   }
 
   headers(): OutgoingHttpHeaders {
-    return frozenHeaders(this.reply.getHeaders());
+    return snapshotHeaders(this.reply.getHeaders());
   }
 
   setHeader(name: string, value: OutgoingHttpHeader): void {
@@ -42,10 +56,10 @@ export class FastifyAdapter implements ResponseAdapter {
     this.raw.removeHeader(name);
   }
 
-  capture(recording: Recording): ResponseRecorder {
-    // `reply.raw` and `hijack()` pass the hooks by.
-    const recorder = new ResponseRecorder(this.raw, recording, true);
-    watchReply(this.reply, recording, recorder);
+  startRecording(capture: ResponseCapture): ResponseRecorder {
+    // For `reply.raw` and `hijack()`, which bypass the hooks.
+    const recorder = new ResponseRecorder(this.raw, capture, true);
+    this.reply[WATCH] = { capture, recorder };
     return recorder;
   }
 
@@ -79,9 +93,7 @@ export class FastifyAdapter implements ResponseAdapter {
   }
 
   mute(): void {
-    // By name, since every replay does this, and a loop over the names is several times slower.
-    const reply = this.reply as unknown as Senders;
-    reply.code = reply.status = reply.send = reply.redirect = reply.view = returnThis;
+    mute(this.reply, ['code', 'status', 'send', 'redirect', 'view']);
   }
 
   detach(head: LiveHead): void {
@@ -95,26 +107,11 @@ export class FastifyAdapter implements ResponseAdapter {
     for (const method of ['send', 'redirect'] as const) {
       const original = reply[method].bind(reply);
       reply[method] = (...args: unknown[]): unknown => {
-        raw.statusCode = statusOf(raw);
+        raw.statusCode = handlerStatus(raw);
         return original(...args);
       };
     }
   }
-}
-
-const WATCH = Symbol('idempotency watch');
-
-export interface FastifyReply {
-  readonly raw: ServerResponse;
-  readonly sent: boolean;
-  getHeaders(): OutgoingHttpHeaders;
-  hasHeader(name: string): boolean;
-  header(name: string, value: unknown): unknown;
-  removeHeader(name: string): unknown;
-  hijack(): unknown;
-  send(payload?: unknown): unknown;
-  redirect(...args: unknown[]): unknown;
-  [WATCH]?: { recording: Recording; recorder: ResponseRecorder };
 }
 
 type Done = (error: null, payload: unknown) => void;
@@ -123,33 +120,26 @@ export interface OnSendHooks {
   addHook(name: 'onSend', hook: typeof onSend): unknown;
 }
 
-export function watchReply(
-  reply: FastifyReply,
-  recording: Recording,
-  recorder: ResponseRecorder,
-): void {
-  reply[WATCH] = { recording, recorder };
-}
-
+/** It must be the first `onSend` hook, to see a body before it is compressed. */
 export function addCaptureHook(instance: OnSendHooks): void {
   instance.addHook('onSend', onSend);
 }
 
 function onSend(_request: unknown, reply: FastifyReply, payload: unknown, done: Done): void {
   const watch = reply[WATCH];
-  if (!watch || watch.recording.head) return done(null, payload);
+  if (!watch || watch.capture.head) return done(null, payload);
 
-  const { recording, recorder } = watch;
+  const { capture, recorder } = watch;
   const body = payload instanceof Response ? unwrapResponse(reply, payload) : payload;
-  const status = statusOf(reply.raw);
-  const headers = frozenHeaders(reply.getHeaders());
+  const status = handlerStatus(reply.raw);
+  const headers = snapshotHeaders(reply.getHeaders());
   const isBytes = typeof body === 'string' || Buffer.isBuffer(body);
-  const source = isBytes || isBodiless(status) ? undefined : streamOf(body);
+  const source = isBytes || isBodiless(status) ? undefined : asStream(body);
   const hasBody = body !== undefined && body !== null && !isBodiless(status);
-  // Fastify is about to throw, and must do so at the sender. The recorder records what goes out instead.
+  // Fastify is about to throw at the sender, so hold nothing back. The recorder captures what goes out instead.
   if (
     (hasBody && !isBytes && !source) ||
-    !isSendable(status, statusMessageOf(reply.raw), headers)
+    !isSendable(status, readStatusMessage(reply.raw), headers)
   ) {
     return done(null, source ?? body);
   }
@@ -157,12 +147,12 @@ function onSend(_request: unknown, reply: FastifyReply, payload: unknown, done: 
   recorder.isBypassed = true;
   // Fastify counts the bytes itself, whatever length was declared.
   if (!source) headers['content-length'] = undefined;
-  recording.begin({ status, headers }, { text: typeof body === 'string' });
+  capture.begin({ status, headers }, { text: typeof body === 'string' });
 
-  if (!recording.isActive) return done(null, source ?? body);
-  if (source) return done(null, copyStream(source, recording));
-  if (isBytes) recording.add(body);
-  recorder.hold(true, true, () => done(null, body));
+  if (!capture.isActive) return done(null, source ?? body);
+  if (source) return done(null, copyStream(source, capture));
+  if (isBytes) capture.add(body);
+  recorder.holdEnd(() => done(null, body));
 }
 
 function unwrapResponse(reply: FastifyReply, response: Response): unknown {
@@ -171,35 +161,35 @@ function unwrapResponse(reply: FastifyReply, response: Response): unknown {
   return response.body;
 }
 
-function streamOf(body: unknown): NodeJS.ReadableStream | undefined {
+function asStream(body: unknown): NodeJS.ReadableStream | undefined {
   if (typeof body !== 'object' || body === null) return undefined;
   if ('pipe' in body) return body as NodeJS.ReadableStream;
   return 'getReader' in body ? Readable.fromWeb(body as ReadableStream) : undefined;
 }
 
 /** Passes chunks on as they come. Only the one that completes the response waits for the store. */
-function copyStream(source: NodeJS.ReadableStream, recording: Recording): Transform {
+function copyStream(source: NodeJS.ReadableStream, capture: ResponseCapture): Transform {
   const finish = (callback: (error: Error | null) => void): void => {
-    if (!recording.isActive) return callback(null);
-    void recording
-      .end(true)
+    if (!capture.isActive) return callback(null);
+    void capture
+      .end()
       .then((mayBeSent) =>
         callback(mayBeSent ? null : new Error('The idempotency key was taken over.')),
       );
   };
   const copy = new Transform({
-    // Room for all that can be kept, so that recording it does not wait for a slow client.
-    readableHighWaterMark: recording.isOverLimit ? undefined : recording.limit + 1,
+    // Room for all that can be kept, so that capture it does not wait for a slow client.
+    readableHighWaterMark: capture.isOverLimit ? undefined : capture.limit + 1,
     transform(chunk: Buffer, _encoding, callback): void {
-      if (!recording.isActive) return callback(null, chunk);
-      recording.add(chunk);
-      if (recording.looksComplete) finish((error) => callback(error, chunk));
-      else if (recording.readsAhead) callback(null, chunk);
+      if (!capture.isActive) return callback(null, chunk);
+      capture.add(chunk);
+      if (capture.looksComplete) finish((error) => callback(error, chunk));
+      else if (capture.readsAhead) callback(null, chunk);
       else setImmediate(callback, null, chunk);
     },
     flush: finish,
   });
   return pipeline(source, copy, () => {
-    if (recording.isActive) void recording.end(false);
+    if (capture.isActive) void capture.end({ isBroken: true });
   });
 }

@@ -9,11 +9,10 @@ export type IdempotencyMiddleware = (
   next: (error?: unknown) => void,
 ) => void;
 
-/** What Express and connect-timeout add to a request. */
+/** What Express adds to a request. */
 interface ExpressRequest extends HttpRequest {
   readonly baseUrl?: string;
   readonly route?: { readonly path: unknown };
-  readonly timedout?: boolean;
 }
 
 export function createMiddleware(
@@ -31,7 +30,6 @@ export function createMiddleware(
         typeof path === 'string' && !path.includes('*')
           ? (request.baseUrl ?? '') + path
           : undefined,
-      hasTimedOut: () => request.timedout === true,
       next(error): void {
         if (error === undefined) return next();
         if (next.length > 0) return next(error);

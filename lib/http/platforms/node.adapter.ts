@@ -1,10 +1,10 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { JSON_TYPE, type ResponseRecord } from '../../engine/record.js';
 import { detach, mute } from '../response/detach.js';
-import { frozenHeaders, isBodiless, type LiveHead } from '../response/head.js';
+import { snapshotHeaders, isBodiless, type LiveHead } from '../response/head.js';
 import { applyHead, type ResponseAdapter } from '../response/response-adapter.js';
+import type { ResponseCapture } from '../response/response-capture.js';
 import { ResponseRecorder } from '../response/response-recorder.js';
-import type { Recording } from '../response/recording.js';
 
 /** Node's response, to which Express adds these. */
 export interface NodeResponse extends ServerResponse {
@@ -26,10 +26,10 @@ const SENDERS = [
 ];
 
 /**
- * Express swaps the prototypes of each request and response. V8 then gives each a hidden class of its own,
- * and every property that is read or added misses its caches. Deleting one makes it a plain hash table.
+ * For speed only. Express swaps the prototype of each request and response, so V8 builds a new hidden class for
+ * every property that the library adds. Deleting a property turns the object into a hash table, which has none.
  */
-function makeCheapToUse<T extends object>(object: T, property: keyof T): void {
+function makeDictionary<T extends object>(object: T, property: keyof T): void {
   const value = object[property];
   Reflect.deleteProperty(object, property);
   object[property] = value;
@@ -38,10 +38,10 @@ function makeCheapToUse<T extends object>(object: T, property: keyof T): void {
 /** For node:http, and for Express, whose response is Node's own. */
 export class NodeAdapter implements ResponseAdapter {
   constructor(readonly raw: NodeResponse) {
-    // HTTP/2's objects have accessors in the place of these properties.
+    // Only for Express on HTTP/1. HTTP/2's objects have accessors in the place of these properties.
     if (!raw.send || !Object.hasOwn(raw, 'sendDate')) return;
-    makeCheapToUse(raw, 'sendDate');
-    makeCheapToUse(raw.req, 'httpVersionMajor');
+    makeDictionary(raw, 'sendDate');
+    makeDictionary(raw.req, 'httpVersionMajor');
   }
 
   wraps(value: unknown): boolean {
@@ -49,7 +49,7 @@ export class NodeAdapter implements ResponseAdapter {
   }
 
   headers(): OutgoingHttpHeaders {
-    return frozenHeaders(this.raw.getHeaders());
+    return snapshotHeaders(this.raw.getHeaders());
   }
 
   setHeader(name: string, value: OutgoingHttpHeader): void {
@@ -60,8 +60,8 @@ export class NodeAdapter implements ResponseAdapter {
     this.raw.removeHeader(name);
   }
 
-  capture(recording: Recording): ResponseRecorder {
-    return new ResponseRecorder(this.raw, recording, false);
+  startRecording(capture: ResponseCapture): ResponseRecorder {
+    return new ResponseRecorder(this.raw, capture, false);
   }
 
   send({ head, body }: ResponseRecord): void {

@@ -5,11 +5,11 @@ const LATE_STATUS = Symbol('idempotency late status');
 type Detached = ServerResponse & { [LATE_STATUS]?: number };
 
 /** The status that the handler has set, even if the client was sent another. */
-export function statusOf(raw: Detached): number {
+export function handlerStatus(raw: Detached): number {
   return raw[LATE_STATUS] ?? raw.statusCode;
 }
 
-/** Whether a failure has been sent, or begun since the status was `earlierStatus`. Fastify's hooks may hold one back. */
+/** Whether a failure has been sent, or is on its way: Fastify's hooks may delay one, so a new status counts too. */
 export function isFailing(raw: ServerResponse, earlierStatus: number): boolean {
   return raw.statusCode >= 400 && (raw.headersSent || raw.statusCode !== earlierStatus);
 }
@@ -47,9 +47,5 @@ export function detach(raw: Detached, head: LiveHead): void {
 
 /** Turns methods into no-ops that can be chained. */
 export function mute(target: object, methods: readonly string[]): void {
-  for (const method of methods) (target as Record<string, unknown>)[method] = returnThis;
-}
-
-export function returnThis(this: unknown): unknown {
-  return this;
+  for (const method of methods) Reflect.set(target, method, () => target);
 }

@@ -33,8 +33,8 @@ const NEVER_STORED = new Set([
 const DESCRIBES_BODY =
   /^(?:content-(?:type|language|encoding|disposition|location|range|digest)|etag|last-modified)$/;
 
-/** Node hands out its own arrays, which `appendHeader` then changes. */
-export function frozenHeaders(headers: OutgoingHttpHeaders): OutgoingHttpHeaders {
+/** Copies the lists in a result of `getHeaders()`. They are Node's own, and `appendHeader` would change them. */
+export function snapshotHeaders(headers: OutgoingHttpHeaders): OutgoingHttpHeaders {
   for (const name in headers) {
     const value = headers[name];
     if (Array.isArray(value)) headers[name] = [...value];
@@ -42,8 +42,11 @@ export function frozenHeaders(headers: OutgoingHttpHeaders): OutgoingHttpHeaders
   return headers;
 }
 
-/** What changed since `earlier`. The rest (CORS, request ids, rate limits) is fresh on a replay. */
-export function headSince(earlier: OutgoingHttpHeaders, { status, headers: now }: LiveHead): Head {
+/** The status, and the headers that changed since `earlier`. The rest (CORS, request ids, rate limits) is fresh on a replay. */
+export function headToStore(
+  earlier: OutgoingHttpHeaders,
+  { status, headers: now }: LiveHead,
+): Head {
   const namedByConnection = now.connection
     ?.toString()
     .toLowerCase()
@@ -104,6 +107,6 @@ export function headersInArguments(args: unknown[]): OutgoingHttpHeaders {
 }
 
 /** The reason phrase that the app has set. HTTP/2 has none, and warns of a read. */
-export function statusMessageOf(raw: ServerResponse): string | undefined {
+export function readStatusMessage(raw: ServerResponse): string | undefined {
   return Object.hasOwn(raw, 'statusMessage') ? raw.statusMessage : undefined;
 }

@@ -1,11 +1,13 @@
 import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
 import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../errors.js';
+import type { Webhook } from '../../options/webhook.js';
 import type { ResponseAdapter } from './response-adapter.js';
 
 export const PROBLEM_TYPE = 'application/problem+json; charset=utf-8';
 
 export type RefusalStatuses = Readonly<Record<RefusalCode, number>>;
 
+/** Every refusal's code, and its status on a route. */
 export const REFUSAL_STATUS: RefusalStatuses = {
   IDEMPOTENCY_KEY_REQUIRED: 400,
   IDEMPOTENCY_KEY_INVALID: 400,
@@ -18,6 +20,19 @@ export const REFUSAL_STATUS: RefusalStatuses = {
   IDEMPOTENCY_RECORD_UNREADABLE: 500,
   IDEMPOTENCY_STORE_UNAVAILABLE: 503,
 };
+
+/** A webhook's sender reads only the status, and a 410 may make it disable the endpoint. */
+export function webhookStatuses({ sender }: Webhook): RefusalStatuses {
+  const inUse = sender?.retriesOnly5xx ? 503 : 409;
+  return {
+    ...REFUSAL_STATUS,
+    IDEMPOTENCY_KEY_IN_USE: inUse,
+    IDEMPOTENCY_WAIT_EXHAUSTED: inUse,
+    // Only for a call inside the handler. A delivery whose own result is unavailable gets a 200.
+    IDEMPOTENCY_RESULT_UNAVAILABLE: 500,
+    IDEMPOTENCY_OUTCOME_UNKNOWN: 500,
+  };
+}
 
 /** The body of a refusal, as RFC 9457 has it. All refusals share one `type`, and `code` tells them apart. */
 export function buildProblem(

@@ -5,7 +5,7 @@ import { JSON_TYPE, type KeptRecord, type ResponseRecord } from '../../engine/re
 import type { Class } from '../../codecs/codec.js';
 import type { Values } from '../../codecs/values.js';
 import { misuse } from '../../errors.js';
-import { headSince, isSendable } from './head.js';
+import { headToStore, isSendable } from './head.js';
 
 /** What `resolve` records: what the handler would have returned, or for a route the response itself. */
 export type Resolution = { readonly value: unknown } | { readonly response: GivenResponse };
@@ -37,21 +37,21 @@ export function encodeResolution(
     throw misuse('resolve() takes either { value } or { response } as its second argument.');
   }
   return 'response' in given
-    ? recordOfResponse(given.response)
+    ? encodeResponse(given.response)
     : values.encodeResolved(call, given.value, type);
 }
 
-function recordOfResponse(given: GivenResponse): ResponseRecord {
+function encodeResponse(given: GivenResponse): ResponseRecord {
   const { status, headers, body } = Object(given) as GivenResponse;
   const unknown = Object.keys(Object(given) as object).find((field) => !FIELDS.includes(field));
   if (unknown) throw fault(`a field named ${JSON.stringify(unknown)}`);
 
-  const { bytes, type } = encode(body);
+  const { bytes, type } = encodeBody(body);
   const isList = Symbol.iterator in Object(headers);
   const entries = isList ? [...(headers as unknown as Headers)] : Object.entries(headers ?? {});
   const named = entries.map(([name, value]) => [name.toLowerCase(), value] as const);
   const all = { 'content-type': type, ...Object.fromEntries(named) };
-  const head = headSince({}, { status, headers: all });
+  const head = headToStore({}, { status, headers: all });
   if (!Number.isInteger(status) || status < 200 || status > 599) {
     throw fault('no status from 200 to 599');
   }
@@ -59,7 +59,7 @@ function recordOfResponse(given: GivenResponse): ResponseRecord {
   return { kind: 'response', head, body: bytes };
 }
 
-function encode(body: unknown): { bytes: Buffer; type?: string } {
+function encodeBody(body: unknown): { bytes: Buffer; type?: string } {
   if (body === undefined) return { bytes: Buffer.alloc(0) };
   if (typeof body === 'string') {
     return { bytes: Buffer.from(body), type: 'text/plain; charset=utf-8' };

@@ -1,8 +1,8 @@
 import type { OutgoingHttpHeader, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { Head, ResponseRecord } from '../../engine/record.js';
 import type { LiveHead } from './head.js';
+import type { ResponseCapture } from './response-capture.js';
 import type { ResponseRecorder } from './response-recorder.js';
-import type { Recording } from './recording.js';
 
 /** A response, behind what differs between Node, Express and Fastify. */
 export interface ResponseAdapter {
@@ -12,8 +12,8 @@ export interface ResponseAdapter {
   headers(): OutgoingHttpHeaders;
   setHeader(name: string, value: OutgoingHttpHeader): void;
   removeHeader(name: string): void;
-  /** Starts to copy the response into `recording`, at the layer before compression. */
-  capture(recording: Recording): ResponseRecorder;
+  /** Starts to copy the response into `capture`, at the layer before compression. */
+  startRecording(capture: ResponseCapture): ResponseRecorder;
   /** Sends a recorded response, through the layer that captured it. */
   send(response: ResponseRecord): void;
   /** Sends a value as the framework would. */
@@ -26,6 +26,7 @@ export interface ResponseAdapter {
   detach(head: LiveHead): void;
 }
 
+/** Sets a recorded status and headers. An empty list removes its header. */
 export function applyHead(response: ResponseAdapter, { status, headers }: Head): void {
   response.raw.statusCode = status;
   for (const name in headers) {

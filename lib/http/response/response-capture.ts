@@ -1,80 +1,170 @@
-import type { OutgoingHttpHeaders } from 'node:http';
+import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { IdempotencyRecord, ResponseRecord } from '../../engine/record.js';
 import { mentionsTryAgain } from '../../errors.js';
-import { statusOf } from './detach.js';
-import { headSince, type LiveHead } from './head.js';
-import { Recording, type RecordingListener } from './recording.js';
-import type { ResponseAdapter } from './response-adapter.js';
-import type { ResponseRecorder } from './response-recorder.js';
+import { isResponseToRecord, type LifecycleState } from '../lifecycle.js';
+import type { ResponseFacts } from '../outcome.js';
+import { handlerStatus } from './detach.js';
+import { headToStore, isBodiless, type LiveHead } from './head.js';
 
-/** All that a claimed request writes to its response. Records get the headers set since `earlierHeaders`. */
+/** Where and in what form a response was captured, which is how it is replayed. */
+type CaptureLayer = Pick<ResponseRecord, 'direct' | 'text'>;
+
+/** Who is told what becomes of a response. */
+export interface ResponseListener {
+  /** Its head is fixed. Returns false if the response is not to be copied or held back. */
+  onBegin(status: number): boolean;
+  /** A chunk has been written. */
+  onProgress(): void;
+  /** Its last bytes are held back until this settles, and dropped if it resolves to false. */
+  onEnd(status: number): Promise<boolean>;
+  /** It has been handed to Node, whoever wrote it. */
+  onSent(): void;
+  /** It was held back and dropped, and the client still needs an answer. */
+  onDropped(): void;
+}
+
+const NOBODY: ResponseListener = {
+  onBegin: () => false,
+  onProgress: () => undefined,
+  onEnd: () => Promise.resolve(true),
+  onSent: () => undefined,
+  onDropped: () => undefined,
+};
+
+/** A source that is in memory gives all its chunks in one turn of the event loop, unless it is made to wait. */
+const CHUNKS_AHEAD = 1000;
+
+/** A copy of a response as it goes out, up to a size limit. A `ResponseRecorder` or Fastify's hook fills it. */
 export class ResponseCapture {
-  /** What is written to the client's response. */
-  readonly sent: Recording;
-  /** The same, until `detach`. After that, what is written to the scratch response. */
-  current: Recording;
-  private recorder: ResponseRecorder;
+  /** Set once the response has begun. */
+  head?: LiveHead;
   /** The head as the handler left it, before a filter or a timeout wrote over it. */
-  private handlerHead: LiveHead;
+  handlerHead: LiveHead;
+  /** False before the response begins, once it has ended, and if the listener has no use for it. */
+  isActive = false;
+  private layer?: CaptureLayer;
+  private chunks: Buffer[] = [];
+  private size = 0;
+  private declaredSize = NaN;
+  private sizeAtHangUp?: number;
+  private isWhole = false;
+  /** What the client was sent, if this is the copy of a scratch response. */
+  private earlyStatus?: number;
 
   constructor(
-    private readonly response: ResponseAdapter,
+    private readonly response: { readonly raw: ServerResponse; headers(): OutgoingHttpHeaders },
     private readonly earlierHeaders: OutgoingHttpHeaders,
-    private readonly limit: number,
-    listener: RecordingListener,
+    readonly limit: number,
+    public listener: ResponseListener,
   ) {
     this.handlerHead = { status: response.raw.statusCode, headers: earlierHeaders };
-    this.sent = this.current = new Recording(limit, listener);
-    this.recorder = response.capture(this.current);
   }
 
-  /** Notes the status and the headers as the handler's, unless a response has begun. Gives that status. */
+  /** Notes the status and the headers as the handler's, unless a response has begun. Gives the handler's status. */
   noteHandlerHead(): number {
-    if (!this.current.head) {
-      this.handlerHead = { status: statusOf(this.response.raw), headers: this.response.headers() };
+    const { response } = this;
+    if (!this.head) {
+      this.handlerHead = { status: handlerStatus(response.raw), headers: response.headers() };
     }
     return this.handlerHead.status;
   }
 
-  /** The client has been answered. The handler goes on with a scratch response, which is recorded too. */
-  detach(): void {
-    this.response.detach(this.handlerHead);
-    this.current = new Recording(this.limit, this.sent.listener);
-    this.recorder = this.response.capture(this.current);
+  begin(head: LiveHead, layer: CaptureLayer): void {
+    this.head = head;
+    this.layer = layer;
+    this.declaredSize = isBodiless(head.status) ? 0 : Number(head.headers['content-length']);
+    this.isActive = this.listener.onBegin(head.status);
+  }
+
+  add(chunk: string | Uint8Array, encoding?: BufferEncoding): void {
+    this.size += Buffer.byteLength(chunk, encoding);
+    if (this.isOverLimit) this.chunks = [];
+    else if (typeof chunk === 'string') this.chunks.push(Buffer.from(chunk, encoding));
+    // Copied, since a writer may reuse its buffer.
+    else this.chunks.push(Buffer.from(chunk));
+    this.listener.onProgress();
   }
 
   noteHangUp(): void {
-    const { current } = this;
-    current.noteHangUp();
-    this.recorder.onClose();
-    // A writer that waits for room would wait for good.
-    if (current.isActive && !current.isOverLimit) this.response.raw.emit('drain');
+    if (this.isActive) this.sizeAtHangUp = this.size;
   }
 
-  /** Drops the copy of the response, and tells the listener no more. */
-  stop(): void {
-    this.sent.stop();
-    this.current.stop();
+  /** Resolves to whether the last bytes may be sent. */
+  end({ isBroken = false } = {}): Promise<boolean> {
+    this.isActive = false;
+    // With no declared length, a writer that fell silent at a hang-up has probably stopped early.
+    const isShort = Number.isNaN(this.declaredSize)
+      ? this.size === this.sizeAtHangUp
+      : !this.looksComplete;
+    this.isWhole = !isBroken && !this.isOverLimit && !isShort;
+    return this.listener.onEnd((this.head as LiveHead).status);
+  }
+
+  /** An empty copy, for what the handler goes on to write after this response has been sent. */
+  startOver(): ResponseCapture {
+    const next = new ResponseCapture(this.response, this.earlierHeaders, this.limit, this.listener);
+    next.handlerHead = this.handlerHead;
+    next.earlyStatus = this.head?.status;
+    return next;
+  }
+
+  /** Node's response stays in memory until a full garbage collection. This lets the rest of the request go sooner. */
+  dispose(): void {
+    this.chunks = [];
+    this.listener = NOBODY;
+  }
+
+  /** Whether the client would take what has been added so far for the whole response. */
+  get looksComplete(): boolean {
+    return this.size >= this.declaredSize;
+  }
+
+  get isDeclaredOverLimit(): boolean {
+    return this.declaredSize > this.limit;
+  }
+
+  get isOverLimit(): boolean {
+    return this.size > this.limit || this.isDeclaredOverLimit;
+  }
+
+  /** Whether the next chunk may be read without waiting. */
+  get readsAhead(): boolean {
+    return this.chunks.length < CHUNKS_AHEAD;
   }
 
   /** Whether a failure asks for a retry: by its header, or by passing on a retryable refusal of another service. */
   saysTryAgain(): boolean {
-    const { headers } = this.current.head ?? this.handlerHead;
-    return 'retry-after' in headers || mentionsTryAgain(this.current.body().toString());
+    const { headers } = this.head ?? this.handlerHead;
+    return 'retry-after' in headers || mentionsTryAgain(Buffer.concat(this.chunks).toString());
   }
 
-  responseRecord(threw: boolean): ResponseRecord {
-    const { current } = this;
-    const head = headSince(this.earlierHeaders, current.head as LiveHead);
-    const { direct, text } = current.layer ?? {};
-    return { kind: 'response', head, body: current.body(), threw, direct, text };
+  /** What `decideOutcome` needs to know: of this response, or else of one that the handler sent early. */
+  describe(state: LifecycleState): ResponseFacts | undefined {
+    const { head, isWhole, earlyStatus } = this;
+    if (head && isResponseToRecord(state)) {
+      return {
+        status: head.status,
+        isWhole,
+        byHandler: state.author === 'handler',
+        isEarly: false,
+      };
+    }
+    if (earlyStatus === undefined || state.sentEarlyBy !== 'handler') return undefined;
+    return { status: earlyStatus, isWhole: false, byHandler: true, isEarly: true };
+  }
+
+  /** `threw` if an exception filter wrote the response. */
+  toRecord({ threw }: { threw: boolean }): ResponseRecord {
+    const head = headToStore(this.earlierHeaders, this.head as LiveHead);
+    const { direct, text } = this.layer ?? {};
+    return { kind: 'response', head, body: Buffer.concat(this.chunks), threw, direct, text };
   }
 
   /** Adds the handler's head to a value. With `errorStatus`, the value is the body of a thrown error. */
-  withHead(record: IdempotencyRecord, errorStatus?: number): IdempotencyRecord {
+  withHandlerHead(record: IdempotencyRecord, errorStatus?: number): IdempotencyRecord {
     if (record.kind !== 'value') return record;
     const { status, headers } = this.handlerHead;
-    const head = headSince(this.earlierHeaders, { status: errorStatus ?? status, headers });
+    const head = headToStore(this.earlierHeaders, { status: errorStatus ?? status, headers });
     return { ...record, head, threw: errorStatus !== undefined };
   }
 }
