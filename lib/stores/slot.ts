@@ -1,5 +1,6 @@
 import { refuse } from '../errors.js';
 import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../engine/store.js';
+import { answerClaim } from './claim-rule.js';
 
 /**
  * A key in a store that has no logic of its own. The functions here are the store contract:
@@ -28,13 +29,9 @@ export function claimSlot(
   now: number,
   encoding: BufferEncoding,
 ): Change<ClaimResult> {
-  if (!slot) return acquire(claim, false, now);
-  const entry = entryOf(slot, now, encoding);
-  if (entry.state === 'completed') return { answer: entry };
-  if (slot.token === claim.token) return acquire(claim, slot.takeover, now);
-  const isOpen =
-    entry.state === 'abandoned' && claim.mayTakeOver && slot.fingerprint === claim.fingerprint;
-  return isOpen ? acquire(claim, true, now) : { answer: entry };
+  const answer = answerClaim(slot && { ...slot, entry: entryOf(slot, now, encoding) }, claim);
+  if (!answer) return acquire(claim, slot !== undefined, now);
+  return answer.state === 'acquired' ? acquire(claim, answer.takeover, now) : { answer };
 }
 
 export function renewSlot(slot: Slot | undefined, claim: Claim, now: number): Change<boolean> {
