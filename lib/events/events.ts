@@ -1,4 +1,4 @@
-import type { Call, Origin } from '../engine/call.js';
+import type { Origin } from '../engine/call.js';
 import type { IdempotencyErrorCode } from '../errors.js';
 
 /** What happened. `duration` is the attempt's and `storeTime` one store call's, in milliseconds. */
@@ -37,10 +37,3 @@ export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['typ
   /** Addresses the key with `from: 'ref'`. Missing if the call was refused before its key or its scope was known. */
   readonly ref?: string;
 } & Extract<EventDetail, { type: Type }>;
-
-/** Deprecated: use `EventHub`. */
-export interface Reporter {
-  emit(call: Call, detail: EventDetail): void;
-  error(call: Call, operation: FailedOperation, cause: unknown): void;
-  readonly warnOnce: (message: string) => void;
-}

@@ -1,9 +1,8 @@
 import type { INestApplication } from '@nestjs/common';
 import { type OpenAPIObject } from '@nestjs/swagger';
-import { Matches } from 'class-validator';
 import { REFUSAL_STATUS } from '../http/response/problem.js';
 import { isPlainObject } from '../identity/fingerprint.js';
-import { check, Rule } from '../options/check.js';
+import { checkFields, is, rule } from '../options/check.js';
 import { durationInWords } from '../options/duration.js';
 import type { Handler } from './discovery/handler.js';
 import { HandlerRegistry } from './discovery/registry.js';
@@ -14,15 +13,10 @@ type Response = Exclude<ApiOperation['responses'][string], { $ref: string } | un
 const PROBLEM_MEDIA_TYPE = 'application/problem+json';
 const PROBLEM = 'IdempotencyProblem';
 
-class Schema {
-  @Rule(
-    (value) =>
-      !isPlainObject(value) && 'Write a schema, such as { $ref: getSchemaPath(ApiError) }.',
-  )
-  errorSchema: unknown;
-  @Matches(/^\S+\/\S/, { message: "Write a media type, such as 'application/json'." })
-  errorMediaType: unknown;
-}
+const RULES = {
+  errorSchema: rule(isPlainObject, 'Write a schema, such as { $ref: getSchemaPath(ApiError) }.'),
+  errorMediaType: is.matching(/^\S+\/\S/, "Write a media type, such as 'application/json'."),
+};
 
 /** Options of `documentIdempotency`, for an app whose exception filter gives refusals a shape of its own. */
 export interface DocumentOptions {
@@ -55,7 +49,7 @@ export function documentIdempotency(
   document: OpenAPIObject,
   options: DocumentOptions = {},
 ): OpenAPIObject {
-  check(Schema, options, { parent: 'documentIdempotency' });
+  checkFields(RULES, options, { parent: 'documentIdempotency' });
   const { errorSchema, errorMediaType } = options;
   const refusal: Content = {
     [errorMediaType ?? (errorSchema ? 'application/json' : PROBLEM_MEDIA_TYPE)]: {

@@ -463,31 +463,37 @@ export type ConfigValidator = (
 ) => boolean | string | Error | undefined | void;
 
 /** Every option in effect, as data. Durations are milliseconds, and a function is `'function'`. */
-export type ConfigData = {
-  // An option of the module that is plain data, and has a default, needs no line of its own below.
-  readonly [
-    Name in keyof Omit<IdempotencyOptions, 'documentationUrl'> as IdempotencyOptions[Name] extends
-      string | number | boolean | readonly string[] | undefined
-      ? Name
-      : never
-  ]-?: Duration extends IdempotencyOptions[Name] ? number : IdempotencyOptions[Name];
-} & {
+export interface ConfigData {
   /** `Class.method`, in a handler's snapshot. */
   readonly handler?: string;
   readonly store: StoreInfo;
+  readonly routes: 'decorated' | 'all';
+  readonly enabled: boolean;
+  readonly strict: boolean;
+  readonly transactional: boolean;
   /** Which of `run` and `current` are set. */
   readonly transactions: readonly string[];
+  readonly header: string | false;
+  readonly replayHeader: string;
   readonly documentationUrl?: string;
+  readonly methods: readonly string[];
   readonly key?: string;
   readonly process?: string;
+  readonly required: boolean;
+  readonly keyMaxLength: number;
+  readonly hashKey: boolean;
   /** `false` where the module's is turned off. */
   readonly tenant?: 'function' | false;
   /** `'default'`, a path, `'function'` or `false`. */
   readonly scope: string | false;
   readonly fingerprint: string | boolean;
+  readonly ttl: number;
+  readonly lease: number;
+  readonly maxRunTime: number;
   readonly cacheable: 'default' | 'function';
   readonly recordIf?: 'function';
   readonly onReplay?: 'function';
+  readonly onConflict: 'reject' | 'wait';
   /** A consumer's default has no `retries`, and ends after `maxTotal` instead. */
   readonly wait: {
     readonly retries?: number;
@@ -496,6 +502,14 @@ export type ConfigData = {
     readonly maxInterval?: number;
     readonly maxTotal?: number;
   };
+  readonly retryAfter: number;
+  readonly onAbandoned: 'retry' | 'reject';
+  readonly onStoreError: 'reject' | 'proceed';
+  readonly storeTimeout: number;
+  readonly maxHoldTime: number;
+  readonly maxHeldMessages: number;
+  readonly maxResponseSize: number;
+  readonly maxRequestSize: number;
   /** The class's name. */
   readonly type?: string;
   readonly codec: string;
@@ -505,7 +519,7 @@ export type ConfigData = {
   readonly hooks: readonly string[];
   /** How many validators there are. */
   readonly validators: number;
-};
+}
 
 /**
  * A frozen `ConfigData` that can be printed. `toJSON()` and `toString()` write durations as text,
