@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { connect, createServer, type Socket } from 'node:net';
+import { Worker } from 'node:worker_threads';
 import { freePort, LOOPBACK } from './process.js';
 
 export interface Proxy {
@@ -61,4 +62,21 @@ export async function startProxy(targetPort: number): Promise<Proxy> {
   };
   await once(server.listen(proxy.port, LOOPBACK), 'listening');
   return proxy;
+}
+
+/**
+ * Adds `latency` milliseconds to each round trip. It has a thread of its own, so that like a real
+ * network it carries on while the app's event loop is busy.
+ */
+export async function startSlowProxy(targetPort: number, latency: number) {
+  const depth = new Int32Array(new SharedArrayBuffer(4));
+  const workerData = { host: LOOPBACK, port: await freePort(), targetPort, latency, depth };
+  const worker = new Worker(new URL('slow-proxy.js', import.meta.url), { workerData });
+  await once(worker, 'message');
+  return {
+    port: workerData.port,
+    /** The length of the longest chain so far, in which each request came after the reply to the last. */
+    roundTripsInARow: () => Atomics.load(depth, 0),
+    close: () => worker.terminate(),
+  };
 }
