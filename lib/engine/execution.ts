@@ -217,8 +217,9 @@ export class Execution implements AttemptRunner {
     const settle = async (): Promise<boolean> => {
       const isOurs = await this.settle(held, ending);
       // The entry point has ended by now, and cannot report this refusal.
-      if (!isOurs)
-        {parts.events.emit(held.call, { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' });}
+      if (!isOurs) {
+        parts.events.emit(held.call, { type: 'rejected', code: 'IDEMPOTENCY_KEY_IN_USE' });
+      }
       end(
         transaction.stage === 'none'
           ? this.verdict === 'stands'

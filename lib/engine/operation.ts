@@ -93,8 +93,9 @@ export class ResultRecorder implements ExecutionOptions {
     this.operation.onStage?.('replaying');
     if (!settings.onReplay) return recorded;
     const changed: unknown[] = [];
-    for (const result of recorded)
-      {changed.push(await changeReplay(settings.onReplay, name, result, context));}
+    for (const result of recorded) {
+      changed.push(await changeReplay(settings.onReplay, name, result, context));
+    }
     return changed;
   }
 

@@ -10,6 +10,7 @@ import type { HeldClaim } from './held-claim.js';
 import type { Enclosure } from './enclosure.js';
 import type { Execution } from './execution.js';
 import { refuseObservable, valueFormat, type Operation, type RunResult } from './operation.js';
+import type { Shutdown } from './shutdown.js';
 import { newClaim } from './store.js';
 import type { StoreClient } from './store-client.js';
 
@@ -17,6 +18,7 @@ interface StepParts {
   readonly store: StoreClient;
   readonly values: Values;
   readonly transactions: Transactions;
+  readonly shutdown: Shutdown;
   readonly runOnce: (call: Call, operation: Operation) => Promise<RunResult<unknown[]>>;
 }
 
@@ -62,7 +64,7 @@ export class Steps {
     fn: StepFunction<T>,
     { type, transactional }: StepOptions,
   ): Promise<T> {
-    const { transactions } = this.parts;
+    const { transactions, shutdown } = this.parts;
     const { held, transaction } = this.execution;
     const tx = transactional === false ? undefined : transaction.innermost();
     const transact = (recorder?: Recorder<T>): Promise<T> =>
@@ -70,14 +72,20 @@ export class Steps {
     if (!held) return transactional ? transact() : fn();
 
     const step = { held, name, type, call: stepCall(held.call, 'step', name) };
-    if (!transactional) {
-      if (tx !== undefined) throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
-      return this.runClaimed(step, fn);
+    // It may outlive its attempt, as when one beside it has failed.
+    shutdown.waitFor(step);
+    try {
+      if (!transactional) {
+        if (tx !== undefined) throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
+        return await this.runClaimed(step, fn);
+      }
+      const watched = transaction.holdsRecord(tx) ? undefined : transactions.watch(tx);
+      return await (watched && !(await watched.canJoin(false))
+        ? this.runClaimed(step, transact, watched.enclosure)
+        : this.runInTransaction(step, transact));
+    } finally {
+      shutdown.stopWaitingFor(step);
     }
-    const watched = transaction.holdsRecord(tx) ? undefined : transactions.watch(tx);
-    return watched && !(await watched.canJoin(false))
-      ? this.runClaimed(step, transact, watched.enclosure)
-      : this.runInTransaction(step, transact);
   }
 
   private async runClaimed<T>(
@@ -114,7 +122,8 @@ export class Steps {
     transact: (recorder: Recorder<T>) => Promise<T>,
   ): Promise<T> {
     const { store, values } = this.parts;
-    const insert = store.prepareInsertIn(call, newClaim(call));
+    const claim = newClaim(call);
+    const insert = store.prepareInsertIn(call, claim);
     await this.index(held.call, name);
     const entry = await store.get(call);
     const record = entry?.state === 'completed' ? store.readForRetry(call, entry) : undefined;
@@ -129,12 +138,14 @@ export class Steps {
         // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
         await refuseIfCompletedElsewhere(held);
         const result = values.encode(call, refuseObservable(call, value), type);
-        if (!(await insert(tx, store.fit(call, result))))
-          {throw refuse.claimLost(call.policy.retryAfter);}
+        if (!(await insert(tx, store.fit(call, result)))) {
+          throw refuse.claimLost(call.policy.retryAfter);
+        }
       },
+      // On a completed key, a renewal only says whose record it is.
       commitStatus: () =>
-        store.get(call).then(
-          (found) => (found?.state === 'completed' ? 'committed' : 'lost'),
+        store.renew(call, claim).then(
+          (isOurs) => (isOurs ? 'committed' : 'lost'),
           () => 'open',
         ),
     });

@@ -62,8 +62,9 @@ export function createTestAttempt<Tx = unknown>({
   ): Promise<T> => {
     const run = (): T | Promise<T> => (transactional ? fn(tx as never) : fn());
     if (!call) return run();
-    if (tx !== undefined && transactional === undefined)
-      {throw undeclaredTransaction(`A step of ${PROCESS}`);}
+    if (tx !== undefined && transactional === undefined) {
+      throw undeclaredTransaction(`A step of ${PROCESS}`);
+    }
     if (Object.hasOwn(steps, name)) return steps[name] as T;
     // A real step asks the store first, so it never starts before `step()` has returned.
     return refuseObservable(`the step ${JSON.stringify(name)}`, await Promise.resolve().then(run));

@@ -216,9 +216,13 @@ export class AttemptTransaction {
     const { signal } = held.lease;
     return new Promise((resolve, reject) => {
       const giveUp = (): void => {
-        held.stop();
+        held.lease.stop();
         const slept = this.parts.sleeper.sleep(held.claim.lease, { holdProcess: false });
-        void slept.then((isOver) => isOver && reject(signal.reason as Error));
+        void slept.then((isOver) => {
+          if (!isOver || !this.running) return;
+          held.stop();
+          reject(signal.reason as Error);
+        });
       };
       if (signal.aborted) giveUp();
       signal.addEventListener('abort', giveUp);

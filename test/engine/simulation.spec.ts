@@ -24,16 +24,6 @@ const RESTARTS = { restarts: true };
 const EVERYTHING = { ...STEPS, ...TRANSACTIONS, ...RESTARTS };
 const WORST = { ...EVERYTHING, ...STORM };
 
-/** The engine breaks these promises, as with these seeds. The scenarios pass over them. */
-const KNOWN_FAULTS = [
-  {
-    promise: 'a shutdown waits for a step that outlives its attempt',
-    weather: EVERYTHING,
-    seed: 2,
-  },
-];
-const isNew = ({ promise }) => KNOWN_FAULTS.every((fault) => fault.promise !== promise);
-
 useFakeClock();
 beforeEach(trackTimers);
 afterEach(() => void jest.restoreAllMocks());
@@ -63,7 +53,7 @@ it.each([
     const seen = new Set();
     for (let seed = 0; seed < SEEDS; seed++) {
       const { broken, answers } = await simulate(seed, weather);
-      expect({ seed, broken: broken.filter(isNew) }).toEqual({ seed, broken: [] });
+      expect({ seed, broken }).toEqual({ seed, broken: [] });
       for (const answer of answers) seen.add(answer);
     }
     const refusal = weather === TRANSACTIONS ? 'rolled back' : 'STORE_UNAVAILABLE';
@@ -71,14 +61,6 @@ it.each([
     expect([...seen]).toEqual(expect.arrayContaining(kinds));
   },
   SEEDS * 1000,
-);
-
-it.failing.each(KNOWN_FAULTS)(
-  'keeps the promise that $promise',
-  async ({ promise, weather, seed }) => {
-    const { broken } = await simulate(seed, weather);
-    expect(broken).not.toContainEqual(expect.objectContaining({ promise }));
-  },
 );
 
 async function expectBroken(promise, weather, sabotage?) {

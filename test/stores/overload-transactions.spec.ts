@@ -56,7 +56,12 @@ for (const database of databases.filter(({ name }) =>
     // The first two join the handler's transaction, as test/transactions shows.
     const ways = Object.keys(SECOND_TRANSACTIONS).slice(IS_LONG_RUN ? 0 : 2);
 
-    it.each(setUps.flatMap((setUp) => ways.map((way) => [setUp, way])))(
+    // The library knows neither the size of the pool behind `transactions.run`, nor who else draws on it.
+    const drawsOnRunsPool = (setUp, way) =>
+      setUp === 'transactions.run' && /stays out|own code/.test(way);
+    const cases = setUps.flatMap((setUp) => ways.map((way) => [setUp, way]));
+
+    it.each(cases.filter(([setUp, way]) => !drawsOnRunsPool(setUp, way)))(
       'with %s, serves twelve handlers that each open a second transaction through %s',
       async (setUp, way) => {
         const { distant, client } = await connect();

@@ -94,6 +94,41 @@ function joinedCases(rig: Rig) {
 }
 
 function stepCases(rig: Rig) {
+  const booking = (value: string) => (attempt: Attempt) =>
+    attempt.step('book', (tx) => rig.pay(tx).then(() => value), { transactional: true });
+
+  it('has its value if its commit succeeds and the answer is lost', async () => {
+    const { service } = await rig.startApp({
+      transactions: { run: (work) => rig.client.transaction(work).then(down) },
+    });
+    expect({
+      value: await service.execute('key', booking('mine'), { process: 'default' }),
+      effects: await rig.server.effects(),
+    }).toEqual({ value: 'mine', effects: ['payment'] });
+  });
+
+  it("fails if its commit fails, although another attempt's has succeeded since", async () => {
+    const [failure, options] = [gate(), { process: 'default' }];
+    let transactions = 0;
+    const run = (work) =>
+      transactions++ > 0
+        ? rig.client.transaction(work)
+        : rig.client.transaction((tx) => work(tx).then(down)).finally(failure.pass);
+    const { service } = await rig.startApp({ transactions: { run } });
+    const first = failureOf(service.execute('key', booking('rolled back'), options));
+    await failure.reached;
+    await service.forget('key', { ...options, keepSteps: true });
+    await failureOf(
+      service.execute('key', (each) => booking('committed')(each).then(down), options),
+    );
+    failure.open();
+    expect({
+      error: (await first).message,
+      retry: await service.execute('key', booking('again'), options),
+      effects: await rig.server.effects(),
+    }).toEqual({ error: 'down', retry: 'committed', effects: ['payment'] });
+  });
+
   it('commits in a transaction of its own if none is open', async () => {
     const { service } = await rig.startApp();
     let runs = 0;

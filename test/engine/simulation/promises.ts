@@ -145,7 +145,7 @@ function ofShutdown(shutdown: Shutdown, history: History): Promises {
     'a shutdown loses no result': successes.every(({ key }) => history.recordedAt(key) < endedAt),
     'a shutdown leaves no claim': !shutdown.claimsLeft,
     'a shutdown waits for a step that outlives its attempt': openSteps.length === 0,
-    'a shutdown leaves no timer': openSteps.length > 0 || !shutdown.timersLeft,
+    'a shutdown leaves no timer': !shutdown.timersLeft,
   };
 }
 
