@@ -71,7 +71,8 @@ export type LifecycleEvent =
   /** It comes again after `handler-ended` if the client was gone by then. */
   | { readonly type: 'hang-up' };
 
-export const START: LifecycleState = { stage: 'working' };
+/** Has the fields that every request sets, since a spread that adds a field is far slower than one that replaces it. */
+export const START: LifecycleState = { stage: 'working', ending: undefined, author: undefined };
 
 /** The state after an event. An event that means nothing at this stage changes nothing. */
 export function transition(

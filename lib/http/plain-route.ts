@@ -179,8 +179,8 @@ class PlainDriver implements RequestDriver, RequestState {
   }
 
   mayBeTimeout(status: number): boolean {
-    const hasTimedOut = isMarkedTimedOut(this.response.raw) || this.exchange.hasTimedOut?.();
-    if (status >= 400 && hasTimedOut) return true;
+    if (status < 400) return false;
+    if (isMarkedTimedOut(this.response.raw) || this.exchange.hasTimedOut?.()) return true;
     if (!isTimeoutStatus(status)) return false;
     // A timeout of the app's own sets no flag, but it answers from a timer's callback.
     const isFromTimer = executionAsyncResource().constructor?.name === 'Timeout';

@@ -26,8 +26,9 @@ export function decodeReplay(
   if (record.kind === 'response') return record;
   const value = values.decode(call, record, record.threw ? undefined : type);
   // Where the handler sends the response, no serializer would hide an instance's fields.
-  if (style === 'manualResponse' && findInstance(value, () => true))
+  if (style === 'manualResponse' && findInstance(value, () => true)) {
     throw refuse.resultUnavailable();
+  }
   return { kind: record.threw ? 'error' : 'value', head: record.head, value };
 }
 
