@@ -41,7 +41,7 @@ export interface FrameworkProbe {
   hasLostBody?(): boolean;
   /** Whether the app's interceptors have yet to end, and may still roll the work back. */
   hasOpenInterceptors?(): boolean;
-  /** Is told that the store has answered and the response has closed. */
+  /** The store has answered and the response has closed. A driver that lets go of the request now spares the garbage collector. */
   onFinished?(): void;
 }
 
