@@ -42,7 +42,7 @@ export function memcachedStore(servers: string): IdempotencyStore {
     delete: remove,
     lock: async (key, action) => {
       // The lock expires in case its holder dies. A holder that stalls for longer is not excluded.
-      const take = () => memcached.ask((c) => c.add(`lock:${key}`, '', { expires: 10 }));
+      const take = () => memcached.ask((c) => c.add(`lock:${key}`, '', { expires: 20 }));
       while (!(await take())) await sleep(5);
       return action().finally(() => remove(`lock:${key}`));
     },

@@ -8,14 +8,15 @@ import { newClaim, type Claim, type ClaimResult } from './store.js';
 import type { StoreClient } from './store-client.js';
 import { NotSent, StoreTimeout, type Lane } from './store-limiter.js';
 
-/** What the key should hold. Under `'done'` the result has been given up, and any completed record will do. */
-type Wanted = IdempotencyRecord | 'done' | 'released' | 'abandoned';
+/** What the key should hold. `'completed'` is for a result that has been given up: any record will do, even a "done" mark. */
+type Wanted = IdempotencyRecord | 'completed' | 'released' | 'abandoned';
 
 /**
- * How one try has ended. `failed`: the store did not take the write, or did not say so. `contested`: another
- * attempt has the key, and may yet fail. `lost`: the key is another's for good.
+ * How one try has ended. `marked`: the key is safe from a rerun, but the result is still to be written.
+ * `failed`: the store did not take the write, or did not say so. `contested`: another attempt has the key,
+ * and may yet fail. `lost`: the key is another's for good.
  */
-export type TryResult = 'stored' | 'failed' | 'contested' | 'lost';
+export type TryResult = 'stored' | 'marked' | 'failed' | 'contested' | 'lost';
 
 /** A write that has timed out. The store may still carry it out, and answer. */
 interface LateWrite {
@@ -65,8 +66,8 @@ export class ClaimWriter {
   private lastTry?: Promise<TryResult>;
   private lateWrite?: LateWrite;
   private hasSentRecord = false;
-  /** How often the store has taken a mark in the place of the result. */
-  private marks = 0;
+  /** How often the key was left completed, but without the wanted result. */
+  private rejections = 0;
   private reservedBytes = 0;
 
   constructor(
@@ -76,7 +77,7 @@ export class ClaimWriter {
   ) {}
 
   get isMarkedDone(): boolean {
-    return this.marks > 0;
+    return this.rejections > 0;
   }
 
   /** Asks for the key. A claim that fails may still have reached the store, so it is discarded. */
@@ -110,9 +111,9 @@ export class ClaimWriter {
     const attempt = async (last?: TryResult): Promise<TryResult> => {
       if (last && this.isSettled) return last;
       const sentAt = performance.now();
-      if (isResult(this.wanted) && !this.mayKeep(this.wanted)) this.wanted = 'done';
-      const isQueued = this.lateWrite?.state === 'unanswered';
-      if (isQueued && !(await this.isStoreAnswering())) return 'failed';
+      if (isResult(this.wanted) && !this.reserveRoom(this.wanted)) this.wanted = 'completed';
+      const isUnanswered = this.lateWrite?.state === 'unanswered';
+      if (isUnanswered && !(await this.isStoreAnswering())) return 'failed';
 
       const { version } = this;
       const result = await this.write(this.wanted as Wanted).catch((): TryResult => 'failed');
@@ -124,8 +125,10 @@ export class ClaimWriter {
     return (this.lastTry = this.lastTry?.then(attempt) ?? attempt());
   }
 
+  /** A store that has taken a mark is answering, so the result need not wait behind writes that are stuck. */
   private get lane(): Lane {
-    return this.isRetrying || this.call.isQuiet ? 'retry' : 'running';
+    const isDiscarded = this.listener === undefined;
+    return isDiscarded || (this.isRetrying && !this.isMarkedDone) ? 'retry' : 'running';
   }
 
   private async drive(wanted: Wanted): Promise<TryResult> {
@@ -175,7 +178,8 @@ export class ClaimWriter {
       await this.send(wanted, store.abandon(this.call, this.claim));
       return 'stored';
     }
-    if (wanted === 'done' || (isResult(wanted) && late === 'unanswered')) return this.markDone();
+    if (wanted === 'completed' || (isResult(wanted) && late === 'unanswered'))
+      return this.markDone();
     try {
       return await this.writeRecord(wanted);
     } catch (error) {
@@ -184,8 +188,8 @@ export class ClaimWriter {
     }
   }
 
-  /** A result always gets its first try, unless the store is down. To be kept for another, it needs room. */
-  private mayKeep(result: KeptRecord): boolean {
+  /** False if the result must be given up. It needs room to be kept for another try, but not for its first. */
+  private reserveRoom(result: KeptRecord): boolean {
     const { backlog, store } = this.parts;
     const bytes = result.body.length + OVERHEAD;
     // One result always fits, whatever `maxResponseSize` allows.
@@ -205,19 +209,21 @@ export class ClaimWriter {
     const entry = await store.get(call, this.lane);
     this.hasStoredResult =
       entry?.state === 'completed' && store.decode(call, entry).record.kind !== 'done';
-    if (this.marks + 1 >= MAX_REJECTIONS && version === this.version) this.wanted = 'done';
-    const isLast = this.wanted === 'done';
+    if (this.rejections + 1 >= MAX_REJECTIONS && version === this.version)
+      this.wanted = 'completed';
+    const isLast = this.wanted === 'completed';
     if (this.hasStoredResult) {
       if (!(await store.renew(call, claim))) return 'lost';
       this.lateWrite = undefined;
-      this.marks++;
+      this.rejections++;
     } else {
+      // DONE_FOR_NOW makes a retry wait a moment for the result, and DONE does not.
       const result = await (isLast
-        ? this.writeRecord(DONE, 'done')
+        ? this.writeRecord(DONE, 'completed')
         : this.writeRecord(DONE_FOR_NOW));
       if (result !== 'stored') return result;
     }
-    return isLast ? 'stored' : 'failed';
+    return isLast ? 'stored' : 'marked';
   }
 
   private async writeRecord(record: IdempotencyRecord, what: Wanted = record): Promise<TryResult> {
@@ -290,9 +296,9 @@ export class ClaimWriter {
   }
 
   private noteStored(what: LateWrite['what']): void {
-    if (what !== 'done' && typeof what !== 'object') return;
+    if (what !== 'completed' && typeof what !== 'object') return;
     this.hasStoredResult = isResult(what);
-    if (!this.hasStoredResult) this.marks++;
+    if (!this.hasStoredResult) this.rejections++;
   }
 }
 
@@ -302,6 +308,7 @@ function isResult(wanted: Wanted | undefined): wanted is KeptRecord {
 
 /** Reads the answer to any write: a boolean, a claim's result, or nothing. */
 function tookEffect(answer: unknown): boolean {
-  const { state = 'acquired' } = Object(answer) as Partial<ClaimResult>;
-  return answer !== false && state === 'acquired';
+  if (typeof answer === 'object' && answer !== null)
+    return (answer as ClaimResult).state === 'acquired';
+  return answer !== false;
 }

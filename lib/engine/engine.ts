@@ -117,7 +117,7 @@ export class Engine {
       }
       if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
       if (!found) {
-        if (!shutdown.mayStart(call)) throw shuttingDown(call);
+        if (!shutdown.accepts(call)) throw shuttingDown(call);
         continue;
       }
 
@@ -192,7 +192,7 @@ export class Engine {
     const isOld = wonAt - askedAt > claim.lease / 2;
     const isRenewed = isOld ? await store.renew(call, claim).catch(() => undefined) : undefined;
     if (isRenewed === false) return undefined;
-    if (!shutdown.mayStart(call)) {
+    if (!shutdown.accepts(call)) {
       void writer.discard();
       return undefined;
     }
@@ -203,26 +203,36 @@ export class Engine {
 
   /** Past a few claims in flight for one key, a call shares the answer to another's, so that a crowd costs the store little. */
   private async acquireOrShare(writer: ClaimWriter): Promise<ClaimResult> {
-    const { claiming } = this;
     const { call } = writer;
-    for (let turn = 0; ; turn++) {
-      const claims = claiming.get(call.storeKey) ?? [];
-      const latest = claims[MAX_CLAIMS_PER_KEY - 1];
-      if (!latest) {
-        const answer = writer.acquire().finally(() => {
-          claims.splice(claims.indexOf(own), 1);
-          if (claims.length === 0) claiming.delete(call.storeKey);
-        });
-        const own: ClaimInFlight = { call, answer };
-        claims.push(own);
-        claiming.set(call.storeKey, claims);
-        return answer;
-      }
-      const found = await latest.answer;
-      if (found.state === 'acquired') return running(latest.call);
-      // A claim that was sent before this call came may have an answer that is out of date. The next has not.
-      if (turn > 0) return copyOf(found);
-    }
+    let earlier = this.claiming.get(call.storeKey)?.[MAX_CLAIMS_PER_KEY - 1];
+    if (!earlier) return this.acquire(writer);
+    // That claim was sent before this call came, so any other answer may be out of date. The next one's is not.
+    if ((await earlier.answer.catch(() => undefined))?.state === 'acquired')
+      return running(earlier.call);
+    earlier = this.claiming.get(call.storeKey)?.[MAX_CLAIMS_PER_KEY - 1];
+    if (!earlier) return this.acquire(writer);
+
+    const found = await earlier.answer.catch(() => {
+      // It is a known duplicate, so it must not run unprotected.
+      const cause = new Overloaded(
+        'the claim of a duplicate has failed, and this one was not sent',
+      );
+      throw refuse.storeUnavailable(call.policy.retryAfter, cause);
+    });
+    return found.state === 'acquired' ? running(earlier.call) : copyOf(found);
+  }
+
+  private acquire(writer: ClaimWriter): Promise<ClaimResult> {
+    const { call } = writer;
+    const claims = this.claiming.get(call.storeKey) ?? [];
+    const answer = writer.acquire().finally(() => {
+      claims.splice(claims.indexOf(own), 1);
+      if (claims.length === 0) this.claiming.delete(call.storeKey);
+    });
+    const own: ClaimInFlight = { call, answer };
+    claims.push(own);
+    this.claiming.set(call.storeKey, claims);
+    return answer;
   }
 
   /** Takes over with a second claim. The first may have been delayed by an outage, so its view of the lease is stale. */

@@ -4,7 +4,7 @@ import { Lease } from './lease.js';
 import type { IdempotencyRecord } from './record.js';
 import type { Claim } from './store.js';
 
-/** A key that this instance has won. Its lease is renewed until the writer has stored how the work ended. */
+/** A key that this instance has won. Its lease is renewed until the writer has stored how the work ended, for `maxRunTime` at most. */
 export class HeldClaim {
   readonly call: Call;
   readonly claim: Claim;
@@ -29,6 +29,7 @@ export class HeldClaim {
     });
     writer.listener = this;
     parts.shutdown.addRunning(this);
+    parts.shutdown.waitFor(writer);
   }
 
   /**
@@ -40,7 +41,7 @@ export class HeldClaim {
     this.ending = 'completed';
     this.isReported = false;
     const result = await writer.set(this.parts.store.fit(call, record));
-    if (result !== 'failed') return result === 'stored';
+    if (result !== 'failed') return result === 'stored' || result === 'marked';
     // The write has time to land, since nobody else can take a key that is marked as done, or whose lease holds.
     if (writer.isMarkedDone || lease.state === 'held') return true;
     // A retry during the outage would run unprotected, which is worse than an answer that is not recorded.

@@ -27,9 +27,9 @@ export class Shutdown {
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
   private readonly nested = new AsyncLocalStorage<true>();
 
-  /** Has the next round wait until `stopWaitingFor(task)`. */
+  /** Has shutdown wait until `stopWaitingFor(task)`. Call it again after progress, and the task gets another round. */
   waitFor(task: object): void {
-    if (!this.busy.has(task)) this.busy.set(task, []);
+    this.busy.set(task, [...(this.busy.get(task) ?? [])]);
   }
 
   stopWaitingFor(task: object): void {
@@ -45,15 +45,11 @@ export class Shutdown {
     this.running.delete(work);
   }
 
+  /** Is asked before a call's claim, and again before its work starts. */
   accepts(call: Call): boolean {
-    if (!this.refused.has(call.origin.source)) return true;
-    // Refusing these would lose work, or fail work that is half done.
-    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.mayStart(call);
-  }
-
-  /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
-  mayStart({ isStep }: Call): boolean {
-    return this.stage !== 'closed' || isStep === true;
+    // Refusing any of these would lose work, or fail work that is half done.
+    if (!this.refused.has(call.origin.source) || call.isStep) return true;
+    return this.stage !== 'closed' && (call.isLastCopy || this.mayBeNested(call));
   }
 
   /** Runs work so that the calls which it makes are still accepted. */
@@ -87,7 +83,7 @@ export class Shutdown {
     const waited = [...this.busy];
     const ends = waited.map(([, rounds]) => new Promise<void>((wake) => rounds.push(wake)));
     await settlesWithin(Promise.all([...ends, alongside]), SHUTDOWN_GRACE);
-    // What has outlasted one round is hung, and is not waited for again.
+    // What has made no progress in a round is hung, and is not waited for again.
     for (const [task, rounds] of waited) {
       if (this.busy.get(task) === rounds) this.stopWaitingFor(task);
     }

@@ -4,8 +4,8 @@ import type { StoreHealth } from './store-health.js';
 
 /**
  * Each kind of call waits in a line of its own, so that calls which are stuck in one hold up no other.
- * `new`: work that has not begun, and may be shed. `running`: work that has. `retry`: a write that has failed
- * before. A lease's `renewal` never waits, since a late one could let the work run twice.
+ * `new`: work that has not begun, and may be shed. `running`: work that has, of which only large results wait.
+ * `retry`: a write that the store has not answered before. `renewal`: a lease's, which never waits.
  */
 export type Lane = 'new' | 'running' | 'retry' | 'renewal';
 
@@ -56,17 +56,23 @@ export class Overloaded extends NotSent {
   }
 }
 
+interface Ticket {
+  readonly number: number;
+  /** The cost of the calls in flight once this one had joined them. */
+  readonly load: number;
+}
+
 interface Waiter {
   readonly cost: number;
   readonly since: number;
-  readonly admit: (ticket: number) => void;
+  readonly admit: (ticket: Ticket) => void;
   readonly drop: (reason: NotSent) => void;
 }
 
 /** The calls of one lane. */
 class Line {
   readonly waiting: Waiter[] = [];
-  /** The cost of all its calls so far. A call's ticket is this sum at the moment it was let in. */
+  /** The cost of all its calls so far. A ticket's number is this sum at the moment it was let in. */
   issued = 0;
   /** The latest ticket to have ended. An earlier call that is still out is stuck, and in nobody's way. */
   ended = 0;
@@ -86,6 +92,7 @@ export class StoreLimiter {
   /** In the order in which they get room. */
   private readonly lines = {
     running: new Line(),
+    large: new Line(),
     retry: new Line(),
     new: new Line(),
     renewal: new Line(),
@@ -103,25 +110,27 @@ export class StoreLimiter {
   /** Rejects with `NotSent`, with `StoreTimeout`, or with the store's own error. */
   async run<T>(request: StoreRequest<T>): Promise<T> {
     const { lane, resultBytes } = request;
-    const line = this.lines[lane];
+    const cost = Math.min(1 + Math.floor((resultBytes ?? 0) / BYTES_PER_CALL), NARROWEST);
+    const line = this.lines[lane === 'running' && cost > 1 ? 'large' : lane];
     const { isDown } = this.health;
     const isProbe = isDown && resultBytes === undefined;
     if (isProbe) {
       if (performance.now() < line.nextProbeAt) throw storeDown();
       line.nextProbeAt = performance.now() + PROBE_INTERVAL;
     }
-    const cost = Math.min(1 + Math.floor((resultBytes ?? 0) / BYTES_PER_CALL), NARROWEST);
-    const mayGo = isDown || lane === 'renewal' || (line.waiting.length === 0 && this.hasRoom(line));
-    const ticket = mayGo ? (line.issued += cost) : await this.wait(line, cost);
+    // There is one such call for each piece of running work, and to delay it could let that work run twice.
+    const isUrgent = lane === 'renewal' || (lane === 'running' && cost === 1);
+    const mayGo = isDown || isUrgent || (line.waiting.length === 0 && this.hasRoom(line));
+    const ticket = mayGo ? this.issue(line, cost) : await this.wait(line, cost);
 
     const sentAt = performance.now();
     try {
       return await this.sendInTime(request);
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
-      line.ended = Math.max(line.ended, ticket);
-      this.adaptWidth(performance.now() - sentAt, cost);
-      if (this.waiting > 0) for (const each of Object.values(this.lines)) this.advance(each);
+      line.ended = Math.max(line.ended, ticket.number);
+      this.adaptWidth(performance.now() - sentAt, cost, ticket.load);
+      if (this.waiting > 0) this.advanceAll();
     }
   }
 
@@ -150,42 +159,57 @@ export class StoreLimiter {
     });
   }
 
+  private get load(): number {
+    const { running, large, retry, new: fresh } = this.lines;
+    return running.inFlight + large.inFlight + retry.inFlight + fresh.inFlight;
+  }
+
   /** The lanes share the width. Each always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
-    const { running, retry, new: fresh } = this.lines;
-    return (
-      line.inFlight < NARROWEST || running.inFlight + retry.inFlight + fresh.inFlight < this.width
-    );
+    return line.inFlight < NARROWEST || this.load < this.width;
+  }
+
+  private issue(line: Line, cost: number): Ticket {
+    line.issued += cost;
+    return { number: line.issued, load: this.load };
   }
 
   /** Aims at answers that take half of the timeout, and lets them take three quarters. */
-  private adaptWidth(took: number, cost: number): void {
+  private adaptWidth(took: number, cost: number, load: number): void {
     const aim = this.timeout / 2;
-    let change: number;
-    if (took > aim) change = took > aim * 1.5 ? -1 : 0;
-    else if (this.waiting > 0) change = Math.min(aim / took - 1, MAX_WIDENING);
-    else change = Math.sign(USUAL - this.width);
-    this.width = Math.max(NARROWEST, this.width + change * cost);
+    if (took > aim * 1.5) {
+      this.width = Math.max(NARROWEST, this.width - cost);
+    } else if (this.waiting > 0) {
+      // The first call of a burst is fast on any store. So an answer counts only for the load that it met.
+      const proven = (load * aim) / took;
+      if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
+    } else if (took <= aim) {
+      this.width += Math.sign(USUAL - this.width);
+    }
   }
 
-  private wait(line: Line, cost: number): Promise<number> {
-    if (line === this.lines.new) this.measureLine();
+  private wait(line: Line, cost: number): Promise<Ticket> {
+    const { length } = line.waiting;
+    if (line === this.lines.new) {
+      if (length >= MAX_WAITING) throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
+      if (length === 0) this.trend = { at: performance.now(), length, growths: 0 };
+    }
     return new Promise((admit, drop) => {
       this.waiting++;
       line.waiting.push({ cost, since: performance.now(), admit, drop });
     });
   }
 
-  /** A burst makes a long line that then shrinks, and all of it is served. Overload makes one that keeps growing. */
-  private measureLine(): void {
-    const { length } = this.lines.new.waiting;
-    if (length >= MAX_WAITING) throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
+  /** Runs whenever a call ends, which each does within a timeout. So a waiter needs no timer. */
+  private advanceAll(): void {
+    // A burst makes a long line that then shrinks, and all of it is served. Overload makes one that keeps growing.
     const { trend } = this;
+    const { length } = this.lines.new.waiting;
     const at = performance.now();
-    if (length === 0) this.trend = { at, length, growths: 0 };
-    else if (!this.isOverloaded && at - trend.at >= this.timeout) {
+    if (!this.isOverloaded && at - trend.at >= this.timeout) {
       this.trend = { at, length, growths: length > trend.length ? trend.growths + 1 : 0 };
     }
+    for (const line of Object.values(this.lines)) this.advance(line);
   }
 
   /** It stays so until the line has emptied. */
@@ -193,7 +217,6 @@ export class StoreLimiter {
     return this.trend.growths >= GROWTHS_OF_OVERLOAD;
   }
 
-  /** Runs whenever a call ends, which each does within a timeout. So a waiter needs no timer. */
   private advance(line: Line): void {
     const longest = this.timeout * (line === this.lines.new && this.isOverloaded ? 1 : MAX_WAIT);
     const now = performance.now();
@@ -201,7 +224,7 @@ export class StoreLimiter {
     for (const { cost, since, admit, drop } of line.waiting) {
       if (this.health.isDown) drop(storeDown());
       else if (now - since > longest) drop(new Overloaded(`the call waited ${longest} ms, unsent`));
-      else if (this.hasRoom(line)) admit((line.issued += cost));
+      else if (this.hasRoom(line)) admit(this.issue(line, cost));
       else break;
       count++;
     }

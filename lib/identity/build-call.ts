@@ -50,15 +50,18 @@ export interface CallParts<Content> {
 }
 
 /**
- * Nothing is awaited before the app's data has been read, unless a selector is async. Even one `await` would
- * let the next request's guards change what a selector reads, or a method's caller change its arguments.
+ * The selectors run in order, since one may read what an earlier one has looked up. Only an async one is
+ * awaited. Even one needless `await` would let the next request's guards change what a selector reads.
  */
 export async function buildCall<Content>(
   { settings, origin }: { settings: Call['policy']; origin: Call['origin'] },
   parts: CallParts<Content>,
 ): Promise<Call> {
-  const values = readTogether(parts.tenant, parts.caller, parts.content);
-  const [tenant, caller, content] = isThenable(values) ? await values : values;
+  let tenant = readPart(parts.tenant);
+  if (isThenable(tenant)) tenant = await tenant;
+  let caller = readPart(parts.caller);
+  if (isThenable(caller)) caller = await caller;
+  const content = await readPart(parts.content);
   const identity: Identity = { key: parts.key, tenant, ...caller };
 
   const address = parts.locate(identity);
@@ -80,28 +83,7 @@ export async function buildCall<Content>(
   };
 }
 
-/** Calls the selectors in one synchronous block, which a throw ends. Gives a promise only if it has to. */
-function readTogether<Values extends unknown[]>(
-  ...parts: { [Index in keyof Values]: Part<Values[Index]> }
-): Values | Promise<Values> {
-  const values: unknown[] = [];
-  try {
-    for (const { select, read } of parts) {
-      const selected = select?.();
-      values.push(isThenable(selected) ? selected.then(read) : read(selected));
-    }
-  } catch (error) {
-    // An earlier selector may yet reject, and its error comes first.
-    values.push(Promise.reject(error as Error));
-  }
-  return (values.some(isThenable) ? awaitInOrder(values) : values) as Values | Promise<Values>;
-}
-
-/** Like `Promise.all`, but if several fail, the error is that of the first in the list, however late it comes. */
-async function awaitInOrder(pending: unknown[]): Promise<unknown[]> {
-  // This marks every rejection as handled, including those that the loop never reaches.
-  void Promise.allSettled(pending);
-  const values: unknown[] = [];
-  for (const value of pending) values.push(await value);
-  return values;
+function readPart<T>({ select, read }: Part<T>): T | PromiseLike<T> {
+  const selected = select?.();
+  return isThenable(selected) ? selected.then(read) : read(selected);
 }

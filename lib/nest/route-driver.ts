@@ -285,6 +285,8 @@ export class RouteDriver implements RequestState {
   private giveUp(chain: Subscriber<unknown>): void {
     if (chain.closed) return;
     this.wasAnsweredEarly = true;
+    // Or the exception filter would answer again, while Fastify's hooks hold the first answer back.
+    this.response.mute();
     chain.error(new Error('The request was answered early, so its handler has not run.'));
   }
 

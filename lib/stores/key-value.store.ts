@@ -58,9 +58,10 @@ class CacheBackend implements CompareAndSetBackend<string> {
     (cache as KeyvFields).store?.on?.('error', (cause) => (this.lastErrorEvent = { cause }));
   }
 
-  /** It queues too, so that a renewal does not find its key missing just before `restore`. */
+  /** It waits for this process's writes, so that a renewal does not find its key missing just before `restore`. */
   async read(key: string): Promise<VersionedValue<string> | undefined> {
-    const value = await this.enqueue(key, () => this.get(key));
+    await this.mutexes.get(key)?.waitForUnlock();
+    const value = await this.get(key);
     return value === undefined ? undefined : { value, version: value };
   }
 

@@ -1,7 +1,7 @@
-import { describe, expect, it } from '@jest/globals';
+import { describe, expect, it, jest } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { pass, sleep, useFakeClock } from '../support/clock.js';
-import { instanceOn, keys, lineTo, tally } from '../support/instances.js';
+import { instanceOn, keys, lineTo, slowStore, tally } from '../support/instances.js';
 import { down, gate, STORE_METHODS, tampered, TRANSACTION_METHODS } from '../support/tools.js';
 
 useFakeClock();
@@ -89,6 +89,26 @@ describe('a store that has stopped answering', () => {
   });
 });
 
+it.each([
+  ['one', 1, 2],
+  ['every', Infinity, 8],
+])(
+  'runs no crowd of duplicates unprotected if %s claim fails',
+  async (_name, failures, mostRuns) => {
+    const store = new MemoryStore();
+    let claims = 0;
+    const fails = () => (failures === 1 ? ++claims === 4 : true);
+    const claim = (key, given) =>
+      fails() ? sleep(5).then(down) : sleep(5).then(() => store.claim(key, given));
+    const app = instanceOn(tampered(store, { claim }), { onStoreError: 'proceed' });
+    const calls = keys(50).map(() => app.call('key'));
+    await pass(5000);
+    await Promise.all(calls);
+    expect(app.runs).toBeGreaterThan(0);
+    expect(app.runs).toBeLessThanOrEqual(mostRuns);
+  },
+);
+
 it('serves the shards that answer, while the writes of many calls are stuck on one that does not', async () => {
   const store = new MemoryStore();
   let isShardSilent = false;
@@ -99,13 +119,18 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
         ? new Promise(() => undefined)
         : sleep(5).then(() => store[method](key, ...rest));
   const app = instanceOn(Object.fromEntries(STORE_METHODS.map((name) => [name, onShards(name)])));
-  const stuck = keys(600, 'silent').map((key) => app.call(key, () => sleep(1000)));
-  const slow = app.call('slow', () => sleep(45_000).then(() => 'ran'));
+  for (const key of keys(600, 'silent')) void app.call(key, () => sleep(3300));
+  const slow = app.call('slow', () => sleep(40_000).then(() => 'ran'));
   await pass(500);
   isShardSilent = true;
   for (const key of keys(600, 'silent-late')) void app.call(key);
-  await pass(5000);
-  await Promise.all(stuck);
+  // The results are on their way, and none has timed out yet.
+  await pass(3000);
+
+  let quick: unknown;
+  void app.call('quick').then((answer) => (quick = answer));
+  await pass(100);
+  expect(quick).toBe('ran');
 
   const calls = await steadyCalls(app, { ticks: 400, perTick: 1 });
   await pass(1000);
@@ -118,21 +143,11 @@ describe('a store that is slower than the calls that arrive', () => {
   it.each(['reject', 'proceed'])(
     'keeps serving at its own rate under onStoreError: %s',
     async (onStoreError) => {
-      const store = new MemoryStore();
-      let busyUntil = 0;
-      // 100 operations a second, in order, which is 50 calls.
-      const slow =
-        (method) =>
-        async (...args) => {
-          busyUntil = Math.max(busyUntil, performance.now()) + 10;
-          await sleep(busyUntil - performance.now());
-          return store[method](...args);
-        };
-      const methods = ['claim', 'complete', 'release', 'renew', 'get'];
-      const slowed = tampered(store, Object.fromEntries(methods.map((m) => [m, slow(m)])));
+      // 100 operations a second, which is 50 calls.
+      const slowed = slowStore(new MemoryStore(), 10);
       const app = instanceOn(slowed, { onStoreError });
       const calls = await steadyCalls(app, { ticks: 300, perTick: 10 });
-      expect(busyUntil - performance.now()).toBeLessThan(2000);
+      expect(slowed.backlog()).toBeLessThan(2000);
       await pass(5000);
       const { ran, STORE_UNAVAILABLE: refused } = tally(await Promise.all(calls));
       expect(ran).toBeGreaterThan(0.9 * 50 * 30);
@@ -140,6 +155,22 @@ describe('a store that is slower than the calls that arrive', () => {
       expect(refused).toBeGreaterThan(1000);
     },
   );
+
+  it('serves a burst that was started while the event loop stood still', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 1));
+    const calls: Promise<unknown>[] = [];
+    const now = performance.now.bind(performance);
+    let stalled = 0;
+    const clock = jest.spyOn(performance, 'now').mockImplementation(() => now() + stalled);
+    for (const key of keys(3500)) {
+      calls.push(app.call(key));
+      // Two milliseconds of CPU for each, with no turn of the event loop in between.
+      stalled += await Promise.resolve(2);
+    }
+    await pass(20_000);
+    clock.mockRestore();
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 3500 });
+  });
 
   it('refuses a call whose transaction has not begun in 10 seconds, and never runs it', async () => {
     const [store, connection] = [new MemoryStore(), gate()];

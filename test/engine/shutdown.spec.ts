@@ -1,8 +1,8 @@
 import { describe, expect, it } from '@jest/globals';
 import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
-import { pass, useFakeClock } from '../support/clock.js';
-import { instanceOn, keys, lineTo, outcomeOf, tally } from '../support/instances.js';
+import { pass, sleep, useFakeClock } from '../support/clock.js';
+import { instanceOn, keys, lineTo, outcomeOf, slowStore, tally } from '../support/instances.js';
 import { gate } from '../support/tools.js';
 
 useFakeClock();
@@ -114,6 +114,21 @@ describe.each(Object.entries(HOSTS))('shutdown under %s', (_, host) => {
     });
   });
 
+  it('gives a result that comes late in a round its own time', async () => {
+    const { line, close, next, start } = await setUp(host);
+    const run = start('late');
+    await run.reached;
+    const closed = close();
+    await pass(9500);
+    line.state = 'cut';
+    run.open();
+    await pass(1000);
+    line.restore();
+    await pass(1000);
+    await closed;
+    expect([await run.outcome, await next.call('late')]).toEqual(['late', 'late']);
+  });
+
   it('ends although the store and the work never do', async () => {
     const { line, close, start } = await setUp(host);
     await start('stuck').reached;
@@ -139,6 +154,20 @@ it('starts no run whose claim comes after the last wait, and releases that claim
   expect([await answer, app.runs]).toEqual(['STORE_UNAVAILABLE', 0]);
   await pass(0);
   expect(await instanceOn(store).service.inspect('key')).toBeUndefined();
+});
+
+it('leaves no work running, although a long line of calls is still waiting for the store', async () => {
+  const app = instanceOn(slowStore(new MemoryStore(), 10));
+  let ended = 0;
+  for (const key of keys(2000)) void app.call(key, () => sleep(3000).then(() => ended++));
+  await pass(100);
+  const running = app.service.close().then(() => app.runs - ended);
+  await pass(70_000);
+  expect({ running: await running, startedLater: app.runs - ended }).toEqual({
+    running: 0,
+    startedLater: 0,
+  });
+  expect(app.runs).toBeGreaterThan(300);
 });
 
 it('takes the calls of an attempt that began before shutdown, however long it runs', async () => {

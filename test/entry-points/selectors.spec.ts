@@ -4,19 +4,30 @@ import { HANDLERS, numbered } from '../support/entry-points.js';
 import { failureOf, gate } from '../support/tools.js';
 
 describe.each(HANDLERS)('the selectors of $kind', ({ start }) => {
-  it.each([
-    ['synchronous', (value) => value],
-    ['async', async (value) => value],
-  ])('run in one block when they are %s', async (_name, give) => {
+  it('run in one block', async () => {
     const calls: string[] = [];
     const selector = (name: string) => () => {
       if (calls.push(name) === 1) queueMicrotask(() => calls.push('other work'));
-      return give(name);
+      return name;
     };
     const [tenant, scope, fingerprint] = ['tenant', 'scope', 'fingerprint'].map(selector);
     const app = await start(numbered, { options: { tenant, scope, fingerprint } });
     await app.call();
     expect(calls).toEqual(['tenant', 'scope', 'fingerprint', 'other work']);
+  });
+
+  it('each wait for an async one before them, which may look up what they read', async () => {
+    const users = ['ann', 'bob'];
+    let session: { user?: string } = {};
+    const tenant = async () => {
+      session = {};
+      session = { user: await Promise.resolve(users.shift()) };
+      return 'acme';
+    };
+    const app = await start(numbered, { options: { tenant, scope: () => session.user } });
+    await app.call();
+    await app.call();
+    expect(app.runs).toBe(2);
   });
 
   it('are not called if there is no key', async () => {
@@ -48,15 +59,4 @@ it("gives the tenant's error when all selectors fail, although it comes last", a
     message: expect.stringContaining('no tenant'),
     runs: 0,
   });
-});
-
-it("reads a method's arguments before its caller changes them, while the tenant is looked up", async () => {
-  const app = await startMethod(numbered, {
-    options: { tenant: async () => 'acme', scope: 'user', fingerprint: true },
-  });
-  const order = { id: 'key-1', user: 'ann', total: 1 };
-  const first = app.call(order);
-  Object.assign(order, { user: 'bob', total: 2 });
-  await first;
-  expect(await app.call({ id: 'key-1', user: 'ann', total: 1 })).toEqual({ run: 1 });
 });

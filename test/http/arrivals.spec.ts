@@ -74,6 +74,6 @@ it('runs no handler for a request that times out before its turn, while a hook h
   const answer = app.send();
   await app.seen('release');
   hook.open();
-  await answer;
-  expect(app.runs).toBe(0);
+  const { status, text } = await answer;
+  expect({ status, text, runs: app.runs }).toEqual({ status: 503, text: 'too slow', runs: 0 });
 });

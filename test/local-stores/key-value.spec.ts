@@ -1,6 +1,6 @@
 import { describe, expect, it } from '@jest/globals';
 import { keyValueStore } from 'nestjs-idempotency';
-import { pass, useFakeClock } from '../support/clock.js';
+import { pass, sleep, useFakeClock } from '../support/clock.js';
 import { instanceOn } from '../support/instances.js';
 
 useFakeClock();
@@ -90,6 +90,16 @@ it('keeps its lock for a write that lands within 5 seconds, however slow the rea
   await pass(60_000);
   await peer.call('key');
   expect({ runs: app.runs + peer.runs }).toEqual({ runs: 1 });
+});
+
+it('lets reads of one key run side by side', async () => {
+  const values = new Map();
+  const get = (key) => sleep(20).then(() => values.get(key));
+  const set = (key, value) => values.set(key, value);
+  const { service } = instanceOn(keyValueStore({ get, set, delete: (key) => values.delete(key) }));
+  const lookups = Promise.all(Array.from({ length: 200 }, () => service.inspect('key')));
+  await pass(2000);
+  expect(new Set(await lookups)).toEqual(new Set([undefined]));
 });
 
 it('leaves no backlog on a key whose cache answers nothing for a minute', async () => {

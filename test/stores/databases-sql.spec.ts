@@ -21,7 +21,8 @@ const newTable = () => `t${randomUUID().replaceAll('-', '')}`;
 const ON_POSTGRES = {
   entry: 'postgres',
   Store: PostgresStore,
-  newPool: (url) => poolFor(url, { max: 10 }),
+  newPool: (url, max = 10) => poolFor(url, { max }),
+  noLimit: Infinity,
   transactOn: inTransaction,
   rowsOf: (answer) => answer.rows,
   migrations: POSTGRES_MIGRATIONS,
@@ -31,7 +32,8 @@ const ON_POSTGRES = {
 const ON_MYSQL = {
   entry: 'mysql',
   Store: MysqlStore,
-  newPool: (uri) => mysql.createPool({ uri, connectionLimit: 10 }),
+  newPool: (uri, connectionLimit = 10) => mysql.createPool({ uri, connectionLimit }),
+  noLimit: 0,
   transactOn: inMysqlTransaction,
   rowsOf: (answer) => answer[0],
   migrations: MYSQL_MIGRATIONS,
@@ -44,8 +46,8 @@ for (const database of [POSTGRES, ...MYSQL_DATABASES]) {
   describeWith(database.programs, `on ${database.name}`, () => {
     const server = useServer(async () => database.start());
 
-    function newPool() {
-      const pool = kind.newPool(server().url);
+    function newPool(size?: number) {
+      const pool = kind.newPool(server().url, size);
       afterTest(() => pool.end());
       return pool;
     }
@@ -108,6 +110,31 @@ for (const database of [POSTGRES, ...MYSQL_DATABASES]) {
         expect(await store.complete('key', claimOf('token'), Buffer.from('receipt'))).toBe(true);
         await store.onShutdown();
       });
+    });
+
+    it('opens transactions on a pool that has no limit', async () => {
+      const store = newStore(newTable(), newPool(kind.noLimit));
+      expect(await store.transaction(async () => 'paid')).toBe('paid');
+    });
+
+    it('has no deadlock when a transaction that has outlived its handler opens a second', async () => {
+      // Each level of nesting gets one connection.
+      const store = newStore(newTable(), newPool(4));
+      const [followUp, handler] = [gate(), gate()];
+      const second = () => store.transaction(async () => 'done');
+      let outlived!: Promise<unknown>;
+      await store.transaction(async () => {
+        outlived = store.transaction(() => followUp.pass().then(second));
+        await followUp.reached;
+      });
+      const next = store.transaction(() => handler.pass().then(second));
+      await handler.reached;
+      handler.open();
+      followUp.open();
+      expect(await within('both', () => Promise.all([outlived, next]), 10_000)).toEqual([
+        'done',
+        'done',
+      ]);
     });
 
     it.each([

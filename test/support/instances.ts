@@ -1,5 +1,6 @@
 import { createIdempotency } from 'nestjs-idempotency/core';
 import { observe } from './apps.js';
+import { sleep } from './clock.js';
 import { down, gate, logger, STORE_METHODS } from './tools.js';
 
 /**
@@ -29,6 +30,20 @@ export function lineTo(store) {
     ),
   };
   return line;
+}
+
+/** A store that takes this long over each call, and serves one at a time. */
+export function slowStore(store, milliseconds: number) {
+  let busyUntil = 0;
+  const slow =
+    (method) =>
+    async (...args) => {
+      busyUntil = Math.max(busyUntil, performance.now()) + milliseconds;
+      await sleep(busyUntil - performance.now());
+      return store[method](...args);
+    };
+  const backlog = () => busyUntil - performance.now();
+  return { ...Object.fromEntries(STORE_METHODS.map((name) => [name, slow(name)])), backlog };
 }
 
 /** A call's value, or the code of its refusal without the prefix. */

@@ -178,7 +178,7 @@ function copyStream(source: NodeJS.ReadableStream, capture: ResponseCapture): Tr
       );
   };
   const copy = new Transform({
-    // Room for all that can be kept, so that capture it does not wait for a slow client.
+    // Room for all that can be kept, so that capturing it does not wait for a slow client.
     readableHighWaterMark: capture.isOverLimit ? undefined : capture.limit + 1,
     transform(chunk: Buffer, _encoding, callback): void {
       if (!capture.isActive) return callback(null, chunk);

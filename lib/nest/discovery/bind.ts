@@ -8,7 +8,7 @@ import {
   setInterceptors,
 } from '../internals/metadata.js';
 import { wrapOutermost, wrapRoute } from '../method-wrapper.js';
-import { membersOf, methodOf } from './declarations.js';
+import { listMembers, methodOf } from './declarations.js';
 import { misplaced, type Handler } from './handler.js';
 
 const OURS: unknown[] = [CallInterceptor, claimInterceptor];
@@ -55,7 +55,7 @@ export function bindRoute(handler: Handler, isLastGlobal: boolean): boolean {
 
 /** An override inherits the hidden parameter, and so does a bound copy on the instance. Neither may see it. */
 export function hideParameterFromOverrides(host: Class, controller: object): void {
-  for (const { owner, name } of membersOf(host)) {
+  for (const { owner, name } of listMembers(host)) {
     if (!hasHiddenParameter(host, name)) continue;
     wrapRoute(owner, name);
     if (Object.hasOwn(controller, name)) wrapRoute(controller, name);

@@ -40,7 +40,7 @@ export function inheritedBy(prototype: object, name?: string): Declaration[] {
 }
 
 /** The options that no later `@SkipIdempotency()` cancels. */
-export function layersOf(declarations: Declaration[]): IdempotentOptions[] {
+export function optionLayersOf(declarations: Declaration[]): IdempotentOptions[] {
   return declarations.slice(declarations.lastIndexOf(SKIP) + 1) as IdempotentOptions[];
 }
 
@@ -53,7 +53,7 @@ export function attemptIndexOf({ owner, name }: Omit<Member, 'host'>): number | 
 }
 
 /** The methods of a class, inherited ones too. */
-export function membersOf(host: Class): Member[] {
+export function listMembers(host: Class): Member[] {
   const prototype = host.prototype as object;
   const chain = prototypeChain(prototype);
   return new MetadataScanner().getAllMethodNames(prototype).flatMap((name) => {

@@ -30,7 +30,7 @@ import {
   attemptIndexOf,
   declaredOn,
   inheritedBy,
-  layersOf,
+  optionLayersOf,
   methodOf,
   SKIP,
   type Member,
@@ -80,11 +80,11 @@ export function planHandler(
   const name = `${className}.${methodName}`;
   const ofClass = inheritedBy(host.prototype as object);
   const ofMethod = inheritedBy(owner, methodName);
-  const layers = [...layersOf(ofClass), ...layersOf(ofMethod)];
+  const layers = [...optionLayersOf(ofClass), ...optionLayersOf(ofMethod)];
   const isEnabled = merge([runtime.configuration.options, ...layers]).enabled !== false;
   // A plain method is protected by its wrapper, which an override does not inherit.
   const isDecorated =
-    layersOf(role === 'method' ? declaredOn(owner, methodName) : ofMethod).length > 0;
+    optionLayersOf(role === 'method' ? declaredOn(owner, methodName) : ofMethod).length > 0;
 
   if (declaredOn(owner, methodName).length > 1) {
     throw misplaced(name, 'Give a method one @Idempotent() or one @SkipIdempotency().');
@@ -98,7 +98,7 @@ export function planHandler(
   const isCovered =
     role !== 'method' && ofMethod.at(-1) !== SKIP && (layers.length > 0 || coversAll);
   if (!isDecorated && !isCovered) {
-    if (role === 'method' && isEnabled && layersOf(ofMethod).length > 0) {
+    if (role === 'method' && isEnabled && optionLayersOf(ofMethod).length > 0) {
       throw misplaced(
         name,
         'It overrides an @Idempotent() method, so only what it calls through super is protected. ' +
@@ -160,7 +160,8 @@ export function planHandler(
   if (role === 'method') checkMethod(handler);
   if (route && !isProtectable(handler, isDecorated, layers.length > 0)) return undefined;
   if (isEnabled) {
-    for (const layer of layersOf(ofMethod)) refuseIdleOptions(layer, name, [targetOf(handler)]);
+    for (const layer of optionLayersOf(ofMethod))
+      refuseIdleOptions(layer, name, [targetOf(handler)]);
     if (subject.defaultProcess === undefined) requireProcess(handler);
   }
   return handler;
@@ -169,7 +170,7 @@ export function planHandler(
 /** Checks what a class's decorator says against all the handlers that it covers. */
 export function checkClass(host: Class, handlers: Handler[]): void {
   const enabled = handlers.filter(({ settings }) => settings.enabled);
-  for (const layer of layersOf(inheritedBy(host.prototype as object))) {
+  for (const layer of optionLayersOf(inheritedBy(host.prototype as object))) {
     // An option on the class is idle only if no handler has a use for it.
     refuseIdleOptions(layer, host.name, enabled.map(targetOf));
     if (layer.process === undefined || handlers.length === 1) continue;

@@ -5,7 +5,7 @@ import { IdempotencyConfigError } from '../../options/config.error.js';
 import { merge } from '../../options/settings.js';
 import type { Runtime } from '../../runtime.js';
 import { metadata, roleOf } from '../internals/metadata.js';
-import { inheritedBy, layersOf, membersOf, methodOf, type Member } from './declarations.js';
+import { inheritedBy, optionLayersOf, listMembers, methodOf, type Member } from './declarations.js';
 import { checkClass, misplaced, planHandler, type Handler } from './handler.js';
 
 /** Metadata rather than the function's identity, which other libraries' wrappers change. */
@@ -50,7 +50,7 @@ export class HandlerRegistry {
     if (this.classes.has(host)) return this.classes.get(host);
 
     const planned = new Map<string, Handler>();
-    for (const member of membersOf(host)) {
+    for (const member of listMembers(host)) {
       const role = roleOf(methodOf(member), isController);
       const handler = planHandler(this.runtime, member, role, { modulePath });
       if (!handler) continue;
@@ -168,7 +168,7 @@ export class HandlerRegistry {
   }
 
   private refuseIdleDecorator(host: Class, isController: boolean): void {
-    const layers = layersOf(inheritedBy(host.prototype as object));
+    const layers = optionLayersOf(inheritedBy(host.prototype as object));
     const { enabled = true } = merge([this.runtime.configuration.options, ...layers]);
     if (layers.length === 0 || (isController && !enabled)) return;
     throw misplaced(

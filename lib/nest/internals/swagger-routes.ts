@@ -3,7 +3,7 @@ import type { INestApplication } from '@nestjs/common';
 import { ModulesContainer } from '@nestjs/core';
 import { SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
 import type { Class } from '../../codecs/codec.js';
-import { membersOf, methodOf, type Member } from '../discovery/declarations.js';
+import { listMembers, methodOf, type Member } from '../discovery/declarations.js';
 import { metadata, NEST, roleOf } from './metadata.js';
 
 export type ApiOperation = NonNullable<OpenAPIObject['paths'][string]['post']>;
@@ -39,7 +39,7 @@ export function locateRoutes(
   const modules = app.get(ModulesContainer);
   const members = [...modules.values()].flatMap((module) =>
     [...module.controllers.values()]
-      .flatMap(({ metatype }) => membersOf(metatype as Class))
+      .flatMap(({ metatype }) => listMembers(metatype as Class))
       .filter((member) => roleOf(methodOf(member), true) === 'http')
       .map((member) => ({ module, member })),
   );

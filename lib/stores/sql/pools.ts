@@ -14,6 +14,8 @@ export interface SqlPools<Pool> {
 
 const STORE_CONNECTIONS = 5;
 const TRANSACTION_CONNECTIONS = 10;
+/** For a pool with no limit. A semaphore's release takes time in proportion to its size. */
+const MAX_TRANSACTIONS = 1000;
 const CLOSE_WAIT = 1000;
 
 /**
@@ -21,7 +23,7 @@ const CLOSE_WAIT = 1000;
  * connection, from the store or straight from the pool, and one is still free for the store.
  */
 export function sharePool<Pool>(pool: Pool, size: number): SqlPools<Pool> {
-  const half = Math.max(1, Math.floor((size - 1) / 2));
+  const half = Math.max(1, Math.min(Math.floor((size - 1) / 2), MAX_TRANSACTIONS));
   const limits = [new Semaphore(half), new Semaphore(half)];
   return {
     forStore: () => pool,
@@ -54,11 +56,10 @@ export function openPools<Pool extends { end(): Promise<void> }>(
 /** The transactions from whose work the current code was called. */
 const enclosing = new AsyncLocalStorage<{ level: number; isOpen: boolean }[]>();
 
-/** Runs a transaction at the lowest level that no open transaction around it has. */
+/** Runs a transaction one level above the open ones around it. Nobody waits for a lower level, so there is no cycle. */
 async function atNextLevel<T>(run: (level: number) => Promise<T>): Promise<T> {
   const around = (enclosing.getStore() ?? []).filter(({ isOpen }) => isOpen);
-  const own = { level: 0, isOpen: true };
-  while (around.some(({ level }) => level === own.level)) own.level++;
+  const own = { level: (around.at(-1)?.level ?? -1) + 1, isOpen: true };
   try {
     return await enclosing.run([...around, own], run, own.level);
   } finally {

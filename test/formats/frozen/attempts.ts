@@ -120,6 +120,7 @@ export const hangsAt =
 /** The store is asked for a lease of 1 ms. The engine knows only the long one, and so never renews. */
 const briefLease = (store) => ({
   claim: (key, claim) => store.claim(key, { ...claim, lease: 1 }),
+  complete: (key, claim, record) => store.complete(key, { ...claim, lease: 1 }, record),
 });
 
 export const diesAt = (effect: string, changes?: Changes) =>
