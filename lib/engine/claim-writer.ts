@@ -6,7 +6,7 @@ import { DONE, DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './r
 import type { Shutdown } from './shutdown.js';
 import { newClaim, type Claim, type ClaimResult } from './store.js';
 import type { StoreClient } from './store-client.js';
-import { NotSent, StoreTimeout, type Lane } from './store-limiter.js';
+import { NotSent, Overloaded, StoreTimeout, type Lane } from './store-limiter.js';
 
 /** What the key should hold. `'completed'` is for a result that has been given up: any record will do, even a "done" mark. */
 type Wanted = IdempotencyRecord | 'completed' | 'released' | 'abandoned';
@@ -255,7 +255,14 @@ export class ClaimWriter {
 
   private sendClaim(mayTakeOver: boolean, lane?: Lane): Promise<ClaimResult> {
     const claim = mayTakeOver ? { ...this.claim, mayTakeOver } : this.claim;
-    return this.send('claim', this.parts.store.claim(this.call, claim, lane));
+    const { store, shutdown } = this.parts;
+    // A long line can outlast a shutdown, which would leave behind the claims that are sent at its end.
+    const afterWaiting = (): void => {
+      if (!shutdown.accepts(this.call))
+        throw new Overloaded('the call was still waiting at shutdown');
+      shutdown.waitFor(this);
+    };
+    return this.send('claim', store.claim(this.call, claim, lane, lane ? undefined : afterWaiting));
   }
 
   /** Every write goes through here, so that one which times out is followed to its end. */

@@ -2,6 +2,7 @@ import type { Values } from '../codecs/values.js';
 import { codeOf, isRefusal, refuse } from '../errors.js';
 import { backoffDelays } from '../time.js';
 import type { Call } from './call.js';
+import { ChurnMap } from './churn-map.js';
 import { ClaimWriter, type WriterParts } from './claim-writer.js';
 import { Execution, type ExecutionOptions, type ExecutionParts } from './execution.js';
 import { HeldClaim } from './held-claim.js';
@@ -48,7 +49,7 @@ export interface EngineParts extends Omit<
 export class Engine {
   private readonly parts: EngineParts & WriterParts & ExecutionParts;
   /** By store key, the oldest first. */
-  private readonly claiming = new Map<string, ClaimInFlight[]>();
+  private readonly claiming = new ChurnMap<string, ClaimInFlight[]>();
 
   constructor(parts: EngineParts) {
     this.parts = {
@@ -117,7 +118,7 @@ export class Engine {
       }
       if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
       if (!found) {
-        if (!shutdown.accepts(call)) throw shuttingDown(call);
+        if (!shutdown.mayStart(call)) throw shuttingDown(call);
         continue;
       }
 
@@ -192,7 +193,7 @@ export class Engine {
     const isOld = wonAt - askedAt > claim.lease / 2;
     const isRenewed = isOld ? await store.renew(call, claim).catch(() => undefined) : undefined;
     if (isRenewed === false) return undefined;
-    if (!shutdown.accepts(call)) {
+    if (!shutdown.mayStart(call)) {
       void writer.discard();
       return undefined;
     }

@@ -1,6 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { settlesWithin } from '../time.js';
 import type { Call, Origin } from './call.js';
+import { ChurnMap } from './churn-map.js';
 
 /** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
@@ -21,9 +22,9 @@ export class Shutdown {
   private stage: 'open' | 'draining' | 'closed' = 'open';
   private readonly refused = new Set<Origin['source']>();
   /** What a round has to wait for, each with the rounds that are waiting for it. */
-  private readonly busy = new Map<object, (() => void)[]>();
+  private readonly busy = new ChurnMap<object, (() => void)[]>();
   /** Each with whether it is traced. If not, its own calls cannot be told from new ones. */
-  private readonly running = new Map<RunningWork, boolean>();
+  private readonly running = new ChurnMap<RunningWork, boolean>();
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
   private readonly nested = new AsyncLocalStorage<true>();
 
@@ -45,11 +46,15 @@ export class Shutdown {
     this.running.delete(work);
   }
 
-  /** Is asked before a call's claim, and again before its work starts. */
   accepts(call: Call): boolean {
-    // Refusing any of these would lose work, or fail work that is half done.
-    if (!this.refused.has(call.origin.source) || call.isStep) return true;
-    return this.stage !== 'closed' && (call.isLastCopy || this.mayBeNested(call));
+    if (!this.refused.has(call.origin.source)) return true;
+    // Refusing these would lose work, or fail work that is half done.
+    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.mayStart(call);
+  }
+
+  /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
+  mayStart({ isStep }: Call): boolean {
+    return this.stage !== 'closed' || isStep === true;
   }
 
   /** Runs work so that the calls which it makes are still accepted. */
@@ -74,13 +79,13 @@ export class Shutdown {
     await this.round([]);
     await this.releaseDiscarded();
     this.nested.disable();
-    for (const work of this.running.keys()) work.stop();
+    for (const [work] of this.running.entries()) work.stop();
   }
 
   private async round(refuse: Origin['source'][], alongside?: Promise<unknown>): Promise<void> {
     if (this.stage === 'open') this.stage = 'draining';
     for (const source of refuse) this.refused.add(source);
-    const waited = [...this.busy];
+    const waited = this.busy.entries();
     const ends = waited.map(([, rounds]) => new Promise<void>((wake) => rounds.push(wake)));
     await settlesWithin(Promise.all([...ends, alongside]), SHUTDOWN_GRACE);
     // What has made no progress in a round is hung, and is not waited for again.
@@ -100,7 +105,10 @@ export class Shutdown {
   }
 
   private mayBeNested(call: Call): boolean {
-    return isDirect(call) && (this.nested.getStore() ?? [...this.running.values()].includes(false));
+    return (
+      isDirect(call) &&
+      (this.nested.getStore() ?? this.running.entries().some(([, isTraced]) => !isTraced))
+    );
   }
 }
 

@@ -22,7 +22,7 @@ import {
   type StoreEntry,
 } from './store.js';
 import { StoreHealth } from './store-health.js';
-import { StoreLimiter, type Lane } from './store-limiter.js';
+import { StoreLimiter, type Lane, type StoreRequest } from './store-limiter.js';
 
 type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
 
@@ -43,8 +43,15 @@ export class StoreClient {
     this.limiter = new StoreLimiter(timeout, this.health);
   }
 
-  claim(call: Call, claim: Claim, lane = usualLane(call)): Promise<ClaimResult> {
-    return this.send(call, 'claim', lane, () => this.store.claim(call.storeKey, claim));
+  claim(
+    call: Call,
+    claim: Claim,
+    lane = usualLane(call),
+    afterWaiting?: () => void,
+  ): Promise<ClaimResult> {
+    return this.send(call, 'claim', lane, () => this.store.claim(call.storeKey, claim), {
+      afterWaiting,
+    });
   }
 
   async renew(call: Call, claim: Claim, lane: Lane = 'renewal'): Promise<boolean> {
@@ -71,8 +78,8 @@ export class StoreClient {
     // Encoded only when it is sent, so that a result which waits is not in memory twice.
     const complete = (): Promise<boolean> =>
       this.store.complete(call.storeKey, claim, this.encode(call, record));
-    const bytes = record.kind === 'done' ? 0 : record.body.length;
-    return this.send(call, 'complete', lane, complete, bytes);
+    const resultBytes = record.kind === 'done' ? 0 : record.body.length;
+    return this.send(call, 'complete', lane, complete, { resultBytes });
   }
 
   release(call: Call, claim: Claim, lane: Lane): Promise<void> {
@@ -207,10 +214,10 @@ export class StoreClient {
     operation: FailedOperation,
     lane: Lane,
     send: () => Promise<T>,
-    resultBytes?: number,
+    extra?: Pick<StoreRequest<T>, 'resultBytes' | 'afterWaiting'>,
   ): Promise<T> {
     return this.limiter
-      .run({ lane, key: call.storeKey, resultBytes, send })
+      .run({ lane, key: call.storeKey, send, ...extra })
       .catch((error: unknown) => {
         throw this.report(call, operation, error);
       });

@@ -4,8 +4,9 @@ import type { StoreHealth } from './store-health.js';
 
 /**
  * Each kind of call waits in a line of its own, so that calls which are stuck in one hold up no other.
- * `new`: work that has not begun, and may be shed. `running`: work that has, of which only large results wait.
- * `retry`: a write that the store has not answered before. `renewal`: a lease's, which never waits.
+ * `new`: work that has not begun, and may be shed. `running`: work that has. Its large results wait apart.
+ * `retry`: a write that the store has not answered before. `renewal`: a lease's. That never waits, since a late
+ * one could let the work run twice.
  */
 export type Lane = 'new' | 'running' | 'retry' | 'renewal';
 
@@ -14,6 +15,8 @@ export interface StoreRequest<T> {
   readonly key: string;
   /** Set for a result, which is sent even to a store that is down: its driver delivers it on reconnecting. */
   readonly resultBytes?: number;
+  /** Called if the call had to wait, just before it is sent. It may throw `NotSent`. */
+  readonly afterWaiting?: () => void;
   send(): Promise<T>;
 }
 
@@ -118,14 +121,18 @@ export class StoreLimiter {
       if (performance.now() < line.nextProbeAt) throw storeDown();
       line.nextProbeAt = performance.now() + PROBE_INTERVAL;
     }
-    // There is one such call for each piece of running work, and to delay it could let that work run twice.
-    const isUrgent = lane === 'renewal' || (lane === 'running' && cost === 1);
-    const mayGo = isDown || isUrgent || (line.waiting.length === 0 && this.hasRoom(line));
+    const mayGo = isDown || lane === 'renewal' || (line.waiting.length === 0 && this.hasRoom(line));
     const ticket = mayGo ? this.issue(line, cost) : await this.wait(line, cost);
 
     const sentAt = performance.now();
+    const { running } = this.lines;
+    const runningBefore = line === running ? 0 : running.issued;
     try {
-      return await this.sendInTime(request);
+      if (!mayGo) request.afterWaiting?.();
+      const answer = await this.sendInTime(request);
+      // The store works. So running work that was sent before this call, and is still out, is stuck.
+      running.ended = Math.max(running.ended, runningBefore);
+      return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
       line.ended = Math.max(line.ended, ticket.number);

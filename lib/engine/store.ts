@@ -1,4 +1,4 @@
-import { randomBytes } from 'node:crypto';
+import { randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
 import type { Call } from './call.js';
 
@@ -18,7 +18,8 @@ export interface Claim {
 
 /** Short, since Redis keeps one for each key, and MySQL's column has room for 32 bytes. */
 export function newToken(): string {
-  return randomBytes(9).toString('base64url');
+  // Node makes UUIDs in bulk, which `randomBytes` does not. The last nine bytes have 70 random bits.
+  return Buffer.from(randomUUID().replaceAll('-', ''), 'hex').toString('base64url', 7);
 }
 
 export function newClaim({ fingerprint, policy: { lease, ttl } }: Call): Claim {

@@ -165,13 +165,16 @@ function tenantHeadersIn(headers: HeaderList): unknown[] {
 
 /** The headers that count and that a retry would not change, sorted by their names in lower case. */
 function pickHeaders(headers: HeaderList, counts: (name: string) => boolean): [string, unknown][] {
-  return Array.from(headers, ([name, value]): [string, unknown] => [name.toLowerCase(), value])
-    .filter(([name]) => counts(name) && !CHANGING_HEADER.test(name))
-    .map(([name, value]): [string, unknown] => [
+  const picked: [string, unknown][] = [];
+  for (const [sentName, value] of headers) {
+    const name = sentName.toLowerCase();
+    if (!counts(name) || CHANGING_HEADER.test(name)) continue;
+    picked.push([
       name,
       typeof value === 'string' ? withoutRepeats(value).replace(CERTIFICATE_HASH, '') : value,
-    ])
-    .sort(([a], [b]) => Number(a > b) - Number(a < b));
+    ]);
+  }
+  return picked.sort(([a], [b]) => Number(a > b) - Number(a < b));
 }
 
 const MAX_NESTING = 3;

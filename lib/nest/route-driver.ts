@@ -27,6 +27,7 @@ import type { HttpReplay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
 import { serveRequest, type RequestDriver } from '../http/serve-request.js';
+import { startTimer } from '../time.js';
 import { awaitPromises } from './app-interceptors.js';
 import type { Handler } from './discovery/handler.js';
 import {
@@ -42,6 +43,8 @@ import { deferHandler, type StartHandler } from './method-entry.js';
 
 /** An interceptor that retries gets this many errors after a replay. Only a try with no error ends an endless retry. */
 const MAX_REPLAY_ERRORS = 20;
+/** How long an answer that has only set its status gets to be sent. */
+const EARLY_ANSWER_WAIT = 5000;
 
 /**
  * Connects one request's interceptors to its lifecycle. The key is claimed inside all the app's interceptors,
@@ -285,9 +288,15 @@ export class RouteDriver implements RequestState {
   private giveUp(chain: Subscriber<unknown>): void {
     if (chain.closed) return;
     this.wasAnsweredEarly = true;
-    // Or the exception filter would answer again, while Fastify's hooks hold the first answer back.
-    this.response.mute();
-    chain.error(new Error('The request was answered early, so its handler has not run.'));
+    const { raw } = this.response;
+    const end = (): void => {
+      clearTimeout(limit);
+      chain.error(new Error('The request was answered early, so its handler has not run.'));
+    };
+    // Not before that answer has gone out, or the exception filter would send another in its place.
+    const limit = startTimer(EARLY_ANSWER_WAIT, end).unref();
+    if (raw.headersSent || isGone(raw)) end();
+    else onceClosed(raw.on('finish', end), end);
   }
 
   private fail(error: unknown, chain: Subscriber<unknown>): void {

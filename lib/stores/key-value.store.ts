@@ -52,16 +52,20 @@ export function keyValueStore(cache: KeyValueCache): IdempotencyStore {
 class CacheBackend implements CompareAndSetBackend<string> {
   /** For each key that this process is using. */
   private readonly mutexes = new Map<string, Mutex>();
+  private restores = 0;
   private lastErrorEvent?: { cause: unknown };
 
   constructor(private readonly cache: KeyValueCache) {
     (cache as KeyvFields).store?.on?.('error', (cause) => (this.lastErrorEvent = { cause }));
   }
 
-  /** It waits for this process's writes, so that a renewal does not find its key missing just before `restore`. */
   async read(key: string): Promise<VersionedValue<string> | undefined> {
+    const { restores } = this;
     await this.mutexes.get(key)?.waitForUnlock();
-    const value = await this.get(key);
+    let value = await this.get(key);
+    // A write that was refused meanwhile may have dropped the value, until `restore` puts it back.
+    const mayBeDropped = this.mutexes.has(key) || this.restores !== restores;
+    if (value === undefined && mayBeDropped) value = await this.enqueue(key, () => this.get(key));
     return value === undefined ? undefined : { value, version: value };
   }
 
@@ -95,6 +99,7 @@ class CacheBackend implements CompareAndSetBackend<string> {
 
   /** Memcached drops the old value when it refuses a new one, and a retry would find the key free. */
   private async restore(key: string, old: string): Promise<void> {
+    this.restores++;
     if ((await this.get(key)) !== undefined) return;
     await this.set(key, old, Math.max(1, slotFromText(old).expiresAt - Date.now()));
   }

@@ -127,10 +127,12 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
   // The results are on their way, and none has timed out yet.
   await pass(3000);
 
-  let quick: unknown;
-  void app.call('quick').then((answer) => (quick = answer));
-  await pass(100);
-  expect(quick).toBe('ran');
+  const quick: unknown[] = [];
+  for (const key of keys(5, 'quick')) {
+    void app.call(key).then((answer) => quick.push(answer));
+    await pass(100);
+  }
+  expect(tally(quick)).toEqual({ ran: 5 });
 
   const calls = await steadyCalls(app, { ticks: 400, perTick: 1 });
   await pass(1000);
@@ -155,6 +157,21 @@ describe('a store that is slower than the calls that arrive', () => {
       expect(refused).toBeGreaterThan(1000);
     },
   );
+
+  it('serves 3,000 parallel steps, and replays another key meanwhile', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 1), { onStoreError: 'proceed' });
+    void app.call('paid', () => 'once');
+    await pass(100);
+    const steps = (attempt) => Promise.all(keys(3000).map((name) => attempt.step(name, () => 1)));
+    const batch = app.call('batch', steps);
+    await pass(100);
+    const retry = app.call('paid', () => 'twice');
+    await pass(15_000);
+    expect({ steps: tally([await batch].flat()), retry: await retry }).toEqual({
+      steps: { 1: 3000 },
+      retry: 'once',
+    });
+  });
 
   it('serves a burst that was started while the event loop stood still', async () => {
     const app = instanceOn(slowStore(new MemoryStore(), 1));

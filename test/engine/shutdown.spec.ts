@@ -3,7 +3,7 @@ import { MemoryStore } from 'nestjs-idempotency';
 import { startContext } from '../support/apps.js';
 import { pass, sleep, useFakeClock } from '../support/clock.js';
 import { instanceOn, keys, lineTo, outcomeOf, slowStore, tally } from '../support/instances.js';
-import { gate } from '../support/tools.js';
+import { gate, tampered } from '../support/tools.js';
 
 useFakeClock();
 
@@ -156,18 +156,41 @@ it('starts no run whose claim comes after the last wait, and releases that claim
   expect(await instanceOn(store).service.inspect('key')).toBeUndefined();
 });
 
-it('leaves no work running, although a long line of calls is still waiting for the store', async () => {
-  const app = instanceOn(slowStore(new MemoryStore(), 10));
+it('leaves no work running and no claim, although a long line of calls is still waiting for the store', async () => {
+  const store = new MemoryStore();
+  const line = lineTo(slowStore(store, 10));
+  const app = instanceOn(line.store);
   let ended = 0;
   for (const key of keys(2000)) void app.call(key, () => sleep(3000).then(() => ended++));
   await pass(100);
-  const running = app.service.close().then(() => app.runs - ended);
+  const running = app.service.close().then(() => ((line.state = 'cut'), app.runs - ended));
   await pass(70_000);
   expect({ running: await running, startedLater: app.runs - ended }).toEqual({
     running: 0,
     startedLater: 0,
   });
   expect(app.runs).toBeGreaterThan(300);
+  const next = instanceOn(store, { onAbandoned: 'reject' });
+  const retries = await Promise.all(keys(2000).map((key) => next.call(key)));
+  expect(tally(retries).OUTCOME_UNKNOWN).toBeUndefined();
+});
+
+it('runs a call that an attempt starts in the last round, and does not wait for', async () => {
+  const store = new MemoryStore();
+  // So that the attempt has ended by the time that its call wins the key.
+  const claim = (key, given) => sleep(10).then(() => store.claim(key, given));
+  const app = instanceOn(tampered(store, { claim }));
+  let receipt: Promise<unknown> | undefined;
+  void app.call('order', () => sleep(25_000).then(() => void (receipt = app.call('receipt'))));
+  await pass(100);
+  const closed = app.service.close();
+  for (const key of ['in round 1', 'in round 2']) {
+    await pass(8500);
+    void app.call(key, () => sleep(9000));
+  }
+  await pass(20_000);
+  await closed;
+  expect(await receipt).toBe('ran');
 });
 
 it('takes the calls of an attempt that began before shutdown, however long it runs', async () => {

@@ -77,3 +77,22 @@ it('runs no handler for a request that times out before its turn, while a hook h
   const { status, text } = await answer;
   expect({ status, text, runs: app.runs }).toEqual({ status: 503, text: 'too slow', runs: 0 });
 });
+
+it.each(['Express', 'Fastify'])(
+  'lets a timeout on %s send its answer a moment after its status',
+  async (adapter) => {
+    const rendering = gate();
+    const timeOut = (res) => (
+      res.status(503),
+      rendering.pass().then(() => void res.send('too slow'))
+    );
+    const app = await startRoute(adapter, () => 'ran', {
+      guard: ({ res }) => (setImmediate(timeOut, res), true),
+    });
+    const answer = app.send();
+    await app.seen('release');
+    rendering.open();
+    const { status, text } = await answer;
+    expect({ status, text, runs: app.runs }).toEqual({ status: 503, text: 'too slow', runs: 0 });
+  },
+);

@@ -102,6 +102,30 @@ it('lets reads of one key run side by side', async () => {
   expect(new Set(await lookups)).toEqual(new Set([undefined]));
 });
 
+it('does not take a key for missing if a slow read has met a write that was refused', async () => {
+  const values = new Map();
+  const delays = [0, 0, 100];
+  const get = (key) =>
+    sleep(delays.shift() ?? 0)
+      .then(() => sleep(1))
+      .then(() => values.get(key));
+  const set = async (key, value) => {
+    if (value.length < 1000) return values.set(key, value);
+    // As Memcached does with a value that is too large.
+    values.delete(key);
+    await sleep(200);
+    return false;
+  };
+  const store = keyValueStore({ get, set, delete: (key) => values.delete(key) });
+  const claim = { token: 'token', fingerprint: '', lease: 30_000, ttl: 60_000, mayTakeOver: false };
+  void store.claim('key', claim);
+  await pass(50);
+  const renewal = store.renew('key', claim);
+  void store.complete('key', claim, Buffer.alloc(2000)).catch(() => undefined);
+  await pass(1000);
+  expect(await renewal).toBe(true);
+});
+
 it('leaves no backlog on a key whose cache answers nothing for a minute', async () => {
   const values = new Map();
   let isSilent = true;

@@ -117,6 +117,16 @@ for (const database of [POSTGRES, ...MYSQL_DATABASES]) {
       expect(await store.transaction(async () => 'paid')).toBe('paid');
     });
 
+    it('keeps few connections for a chain of transactions, each of which starts the next', async () => {
+      const store = newStore(newTable());
+      const chain = (left: number) =>
+        new Promise((resolve, reject) => {
+          store.transaction(async () => resolve(left > 0 ? chain(left - 1) : 'done')).catch(reject);
+        });
+      // More than the server allows at once.
+      expect(await chain(200)).toBe('done');
+    });
+
     it('has no deadlock when a transaction that has outlived its handler opens a second', async () => {
       // Each level of nesting gets one connection.
       const store = newStore(newTable(), newPool(4));

@@ -16,6 +16,8 @@ const STORE_CONNECTIONS = 5;
 const TRANSACTION_CONNECTIONS = 10;
 /** For a pool with no limit. A semaphore's release takes time in proportion to its size. */
 const MAX_TRANSACTIONS = 1000;
+/** A transaction that is nested deeper is rare, and takes a connection by itself. */
+const POOLED_LEVELS = 2;
 const CLOSE_WAIT = 1000;
 
 /**
@@ -24,16 +26,16 @@ const CLOSE_WAIT = 1000;
  */
 export function sharePool<Pool>(pool: Pool, size: number): SqlPools<Pool> {
   const half = Math.max(1, Math.min(Math.floor((size - 1) / 2), MAX_TRANSACTIONS));
-  const limits = [new Semaphore(half), new Semaphore(half)];
+  const limits = Array.from({ length: POOLED_LEVELS }, () => new Semaphore(half));
   return {
     forStore: () => pool,
     forTransaction: (use) =>
-      atNextLevel((level) => (limits[level] ??= new Semaphore(1)).runExclusive(() => use(pool))),
+      atNextLevel((level) => limits[level]?.runExclusive(() => use(pool)) ?? use(pool)),
     close: () => undefined,
   };
 }
 
-/** A pool for the store and one for each level of transactions, each opened when it is first needed. */
+/** A pool for the store and one for each pooled level of transactions, each opened when it is first needed. */
 export function openPools<Pool extends { end(): Promise<void> }>(
   open: (size: number, purpose: 'store' | 'transactions') => Promise<Pool>,
 ): SqlPools<Pool> {
@@ -41,9 +43,12 @@ export function openPools<Pool extends { end(): Promise<void> }>(
   return {
     forStore: () => (pools.store ??= open(STORE_CONNECTIONS, 'store')),
     forTransaction: (use) =>
-      atNextLevel(async (level) =>
-        use(await (pools[level] ??= open(TRANSACTION_CONNECTIONS, 'transactions'))),
-      ),
+      atNextLevel(async (level) => {
+        if (level < POOLED_LEVELS)
+          return use(await (pools[level] ??= open(TRANSACTION_CONNECTIONS, 'transactions')));
+        const single = await open(1, 'transactions');
+        return use(single).finally(() => void single.end().catch(() => undefined));
+      }),
     async close(): Promise<void> {
       const ended = Object.values(pools).map(async (pool) => (await pool).end());
       pools = {};
