@@ -52,7 +52,7 @@ export class Runtime {
   readonly eventProcesses = new Set<string>();
   /** Run at shutdown. */
   readonly cleanUps = new Set<() => void>();
-  private readonly shutdown = new Shutdown();
+  private readonly shutdown: Shutdown;
   private readonly storeCheck: StoreCheck;
 
   constructor(
@@ -63,10 +63,11 @@ export class Runtime {
     this.log = new QuietLog(logger);
     this.configuration = new Configuration(options, store);
     this.hub = new EventHub(this.log, options);
-    const { hub: events, sleeper, shutdown } = this;
+    const { hub: events, sleeper } = this;
     const { storeTimeout, holdLimits } = this.configuration;
     const encryption = options.encryption && encryptionOf(options.encryption);
     const client = (this.storeClient = new StoreClient(store, storeTimeout, events, encryption));
+    const shutdown = (this.shutdown = new Shutdown(client));
     const values = (this.values = new Values(options.codec ?? jsonCodec(), events));
     const transactions = (this.transactions = new Transactions(store, options.transactions));
     const storeCheck = (this.storeCheck = new StoreCheck(store, this.log, sleeper));

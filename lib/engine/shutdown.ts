@@ -5,6 +5,8 @@ import { ChurnMap } from './churn-map.js';
 
 /** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
+/** A round goes on while results are in line for the store, which is not for longer than a minute. */
+const MAX_EXTENSIONS = 5;
 
 const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
 /** Any running work may make these, so they are accepted for longest. */
@@ -25,8 +27,11 @@ export class Shutdown {
   private readonly busy = new ChurnMap<object, (() => void)[]>();
   /** Each with whether it is traced. If not, its own calls cannot be told from new ones. */
   private readonly running = new ChurnMap<RunningWork, boolean>();
+  private untraced = 0;
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
   private readonly nested = new AsyncLocalStorage<true>();
+
+  constructor(private readonly store: { readonly hasWaitingWork: boolean }) {}
 
   /** Has shutdown wait until `stopWaitingFor(task)`. Call it again after progress, and the task gets another round. */
   waitFor(task: object): void {
@@ -39,10 +44,13 @@ export class Shutdown {
   }
 
   addRunning(work: RunningWork): void {
-    this.running.set(work, this.traces(work.call));
+    const isTraced = this.traces(work.call);
+    this.running.set(work, isTraced);
+    if (!isTraced) this.untraced++;
   }
 
   removeRunning(work: RunningWork): void {
+    if (this.running.get(work) === false) this.untraced--;
     this.running.delete(work);
   }
 
@@ -87,7 +95,10 @@ export class Shutdown {
     for (const source of refuse) this.refused.add(source);
     const waited = this.busy.entries();
     const ends = waited.map(([, rounds]) => new Promise<void>((wake) => rounds.push(wake)));
-    await settlesWithin(Promise.all([...ends, alongside]), SHUTDOWN_GRACE);
+    const ended = Promise.all([...ends, alongside]);
+    for (let extensions = 0; !(await settlesWithin(ended, SHUTDOWN_GRACE)); extensions++) {
+      if (!this.store.hasWaitingWork || extensions === MAX_EXTENSIONS) break;
+    }
     // What has made no progress in a round is hung, and is not waited for again.
     for (const [task, rounds] of waited) {
       if (this.busy.get(task) === rounds) this.stopWaitingFor(task);
@@ -105,10 +116,7 @@ export class Shutdown {
   }
 
   private mayBeNested(call: Call): boolean {
-    return (
-      isDirect(call) &&
-      (this.nested.getStore() ?? this.running.entries().some(([, isTraced]) => !isTraced))
-    );
+    return isDirect(call) && (this.nested.getStore() ?? this.untraced > 0);
   }
 }
 

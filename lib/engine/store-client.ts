@@ -43,6 +43,10 @@ export class StoreClient {
     this.limiter = new StoreLimiter(timeout, this.health);
   }
 
+  get hasWaitingWork(): boolean {
+    return this.limiter.hasWaitingWork;
+  }
+
   claim(
     call: Call,
     claim: Claim,

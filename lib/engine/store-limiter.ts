@@ -27,6 +27,8 @@ const USUAL = 256;
 const MAX_WIDENING = 3;
 /** A write counts as one more call for each so many bytes, up to a full window at its narrowest. */
 const BYTES_PER_CALL = 64 * 1024;
+/** A line is stuck if it has had no answer for this share of the timeout, while another has. */
+const STUCK_SHARE = 1 / 8;
 const PROBE_INTERVAL = 1000;
 const MAX_WAITING = 100_000;
 /** A line that has grown for this many timeouts in a row is not going to clear. Then a new call waits only one. */
@@ -79,6 +81,8 @@ class Line {
   issued = 0;
   /** The latest ticket to have ended. An earlier call that is still out is stuck, and in nobody's way. */
   ended = 0;
+  /** When it last had an answer, or got a call after having none. */
+  activeAt = 0;
   /** While the store is down, when the next call may go to see whether it is back. */
   nextProbeAt = -Infinity;
 
@@ -110,6 +114,11 @@ export class StoreLimiter {
     private readonly health: StoreHealth,
   ) {}
 
+  /** Whether results, steps or releases are waiting their turn. */
+  get hasWaitingWork(): boolean {
+    return this.lines.running.waiting.length + this.lines.large.waiting.length > 0;
+  }
+
   /** Rejects with `NotSent`, with `StoreTimeout`, or with the store's own error. */
   async run<T>(request: StoreRequest<T>): Promise<T> {
     const { lane, resultBytes } = request;
@@ -124,14 +133,25 @@ export class StoreLimiter {
     const mayGo = isDown || lane === 'renewal' || (line.waiting.length === 0 && this.hasRoom(line));
     const ticket = mayGo ? this.issue(line, cost) : await this.wait(line, cost);
 
-    const sentAt = performance.now();
-    const { running } = this.lines;
-    const runningBefore = line === running ? 0 : running.issued;
     try {
       if (!mayGo) request.afterWaiting?.();
+    } catch (error) {
+      // Its room is free again, and it says nothing of the store.
+      line.ended = Math.min(line.ended + cost, line.issued);
+      this.advanceAll();
+      throw error;
+    }
+
+    const sentAt = performance.now();
+    const { running } = this.lines;
+    const runningBefore = running.issued;
+    try {
       const answer = await this.sendInTime(request);
-      // The store works. So running work that was sent before this call, and is still out, is stuck.
-      running.ended = Math.max(running.ended, runningBefore);
+      line.activeAt = performance.now();
+      // The store answers this, and none of the running work before it, as when one shard is silent.
+      if (line.activeAt - running.activeAt > this.timeout * STUCK_SHARE) {
+        running.ended = Math.max(running.ended, runningBefore);
+      }
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
@@ -177,6 +197,7 @@ export class StoreLimiter {
   }
 
   private issue(line: Line, cost: number): Ticket {
+    if (line.inFlight === 0 && line.waiting.length === 0) line.activeAt = performance.now();
     line.issued += cost;
     return { number: line.issued, load: this.load };
   }

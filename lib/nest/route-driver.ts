@@ -291,11 +291,12 @@ export class RouteDriver implements RequestState {
     const { raw } = this.response;
     const end = (): void => {
       clearTimeout(limit);
+      if (raw.writableFinished) this.response.mute();
       chain.error(new Error('The request was answered early, so its handler has not run.'));
     };
     // Not before that answer has gone out, or the exception filter would send another in its place.
     const limit = startTimer(EARLY_ANSWER_WAIT, end).unref();
-    if (raw.headersSent || isGone(raw)) end();
+    if (raw.writableFinished || isGone(raw)) end();
     else onceClosed(raw.on('finish', end), end);
   }
 

@@ -130,7 +130,7 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
   const quick: unknown[] = [];
   for (const key of keys(5, 'quick')) {
     void app.call(key).then((answer) => quick.push(answer));
-    await pass(100);
+    await pass(200);
   }
   expect(tally(quick)).toEqual({ ran: 5 });
 
@@ -171,6 +171,20 @@ describe('a store that is slower than the calls that arrive', () => {
       steps: { 1: 3000 },
       retry: 'once',
     });
+  });
+
+  it('serves parallel steps whose writes are slow, although other calls are answered at once', async () => {
+    const store = new MemoryStore();
+    const slow = slowStore(store, 5) as unknown as MemoryStore;
+    const app = instanceOn(tampered(store, { complete: slow.complete }));
+    const batch = app.call('batch', (attempt) =>
+      Promise.all(keys(1000).map((name) => attempt.step(name, () => 1))),
+    );
+    for (let tick = 0; tick < 70; tick++) {
+      void app.service.inspect('other');
+      await pass(200);
+    }
+    expect(tally([await batch].flat())).toEqual({ 1: 1000 });
   });
 
   it('serves a burst that was started while the event loop stood still', async () => {

@@ -175,6 +175,44 @@ it('leaves no work running and no claim, although a long line of calls is still 
   expect(tally(retries).OUTCOME_UNKNOWN).toBeUndefined();
 });
 
+it('waits for results that are still in line for a store that answers', async () => {
+  const store = new MemoryStore();
+  const slow = slowStore(store, 5) as unknown as MemoryStore;
+  const line = lineTo(tampered(store, { complete: slow.complete }));
+  const app = instanceOn(line.store, { lease: '10m' });
+  for (const key of keys(2500)) void app.call(key, () => sleep(100).then(() => 'first'));
+  await pass(200);
+  const closed = app.service.close().then(() => (line.state = 'cut'));
+  await pass(20_000);
+  await closed;
+  const next = instanceOn(store, { onConflict: 'reject' });
+  expect(tally(await Promise.all(keys(2500).map((key) => next.call(key))))).toEqual({
+    first: 2500,
+  });
+});
+
+it('lets no more calls at the store for having refused those that were in line', async () => {
+  const store = new MemoryStore();
+  const claims = { inFlight: 0, most: 0 };
+  const claim = async (key, given) => {
+    claims.most = Math.max(claims.most, ++claims.inFlight);
+    // Slow enough that the limiter does not widen.
+    await sleep(1200);
+    claims.inFlight--;
+    return store.claim(key, given);
+  };
+  const complete = (key, given, record) =>
+    sleep(1200).then(() => store.complete(key, given, record));
+  const app = instanceOn(tampered(store, { claim, complete }), { lease: '10m' });
+  void app.call('running', () => sleep(5000));
+  await pass(1500);
+  void app.service.close();
+  for (const key of keys(5000)) void app.call(key, () => app.call(`receipt-${key}`));
+  await pass(60_000);
+  expect(claims.most).toBeGreaterThan(0);
+  expect(claims.most).toBeLessThan(300);
+});
+
 it('runs a call that an attempt starts in the last round, and does not wait for', async () => {
   const store = new MemoryStore();
   // So that the attempt has ended by the time that its call wins the key.

@@ -16,8 +16,8 @@ const STORE_CONNECTIONS = 5;
 const TRANSACTION_CONNECTIONS = 10;
 /** For a pool with no limit. A semaphore's release takes time in proportion to its size. */
 const MAX_TRANSACTIONS = 1000;
-/** A transaction that is nested deeper is rare, and takes a connection by itself. */
-const POOLED_LEVELS = 2;
+/** Deeper ones share this level. A chain of transactions that each start the next has no end. */
+const DEEPEST_LEVEL = 2;
 const CLOSE_WAIT = 1000;
 
 /**
@@ -26,16 +26,16 @@ const CLOSE_WAIT = 1000;
  */
 export function sharePool<Pool>(pool: Pool, size: number): SqlPools<Pool> {
   const half = Math.max(1, Math.min(Math.floor((size - 1) / 2), MAX_TRANSACTIONS));
-  const limits = Array.from({ length: POOLED_LEVELS }, () => new Semaphore(half));
+  const limits: Semaphore[] = [];
   return {
     forStore: () => pool,
     forTransaction: (use) =>
-      atNextLevel((level) => limits[level]?.runExclusive(() => use(pool)) ?? use(pool)),
+      atNextLevel((level) => (limits[level] ??= new Semaphore(half)).runExclusive(() => use(pool))),
     close: () => undefined,
   };
 }
 
-/** A pool for the store and one for each pooled level of transactions, each opened when it is first needed. */
+/** A pool for the store and one for each level of transactions, each opened when it is first needed. */
 export function openPools<Pool extends { end(): Promise<void> }>(
   open: (size: number, purpose: 'store' | 'transactions') => Promise<Pool>,
 ): SqlPools<Pool> {
@@ -43,12 +43,9 @@ export function openPools<Pool extends { end(): Promise<void> }>(
   return {
     forStore: () => (pools.store ??= open(STORE_CONNECTIONS, 'store')),
     forTransaction: (use) =>
-      atNextLevel(async (level) => {
-        if (level < POOLED_LEVELS)
-          return use(await (pools[level] ??= open(TRANSACTION_CONNECTIONS, 'transactions')));
-        const single = await open(1, 'transactions');
-        return use(single).finally(() => void single.end().catch(() => undefined));
-      }),
+      atNextLevel(async (level) =>
+        use(await (pools[level] ??= open(TRANSACTION_CONNECTIONS, 'transactions'))),
+      ),
     async close(): Promise<void> {
       const ended = Object.values(pools).map(async (pool) => (await pool).end());
       pools = {};
@@ -64,7 +61,7 @@ const enclosing = new AsyncLocalStorage<{ level: number; isOpen: boolean }[]>();
 /** Runs a transaction one level above the open ones around it. Nobody waits for a lower level, so there is no cycle. */
 async function atNextLevel<T>(run: (level: number) => Promise<T>): Promise<T> {
   const around = (enclosing.getStore() ?? []).filter(({ isOpen }) => isOpen);
-  const own = { level: (around.at(-1)?.level ?? -1) + 1, isOpen: true };
+  const own = { level: Math.min((around.at(-1)?.level ?? -1) + 1, DEEPEST_LEVEL), isOpen: true };
   try {
     return await enclosing.run([...around, own], run, own.level);
   } finally {
