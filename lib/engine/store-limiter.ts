@@ -87,7 +87,7 @@ class Line {
   nextProbeAt = -Infinity;
 
   get inFlight(): number {
-    return this.issued - this.ended;
+    return Math.max(0, this.issued - this.ended);
   }
 }
 
@@ -136,8 +136,8 @@ export class StoreLimiter {
     try {
       if (!mayGo) request.afterWaiting?.();
     } catch (error) {
-      // Its room is free again, and it says nothing of the store.
-      line.ended = Math.min(line.ended + cost, line.issued);
+      // It gives its ticket back, and says nothing of the store.
+      line.issued -= cost;
       this.advanceAll();
       throw error;
     }
@@ -155,7 +155,7 @@ export class StoreLimiter {
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
-      line.ended = Math.max(line.ended, ticket.number);
+      line.ended = Math.min(Math.max(line.ended, ticket.number), line.issued);
       this.adaptWidth(performance.now() - sentAt, cost, ticket.load);
       if (this.waiting > 0) this.advanceAll();
     }
