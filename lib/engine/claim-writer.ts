@@ -178,8 +178,9 @@ export class ClaimWriter {
       await this.send(wanted, store.abandon(this.call, this.claim));
       return 'stored';
     }
-    if (wanted === 'completed' || (isResult(wanted) && late === 'unanswered'))
+    if (wanted === 'completed' || (isResult(wanted) && late === 'unanswered')) {
       return this.markDone();
+    }
     try {
       return await this.writeRecord(wanted);
     } catch (error) {
@@ -209,8 +210,9 @@ export class ClaimWriter {
     const entry = await store.get(call, this.lane);
     this.hasStoredResult =
       entry?.state === 'completed' && store.decode(call, entry).record.kind !== 'done';
-    if (this.rejections + 1 >= MAX_REJECTIONS && version === this.version)
+    if (this.rejections + 1 >= MAX_REJECTIONS && version === this.version) {
       this.wanted = 'completed';
+    }
     const isLast = this.wanted === 'completed';
     if (this.hasStoredResult) {
       if (!(await store.renew(call, claim))) return 'lost';
@@ -258,8 +260,9 @@ export class ClaimWriter {
     const { store, shutdown } = this.parts;
     // A long line can outlast a shutdown, which would leave behind the claims that are sent at its end.
     const afterWaiting = (): void => {
-      if (!shutdown.accepts(this.call))
+      if (!shutdown.accepts(this.call)) {
         throw new Overloaded('the call was still waiting at shutdown');
+      }
       shutdown.waitFor(this);
     };
     return this.send('claim', store.claim(this.call, claim, lane, lane ? undefined : afterWaiting));
@@ -315,7 +318,8 @@ function isResult(wanted: Wanted | undefined): wanted is KeptRecord {
 
 /** Reads the answer to any write: a boolean, a claim's result, or nothing. */
 function tookEffect(answer: unknown): boolean {
-  if (typeof answer === 'object' && answer !== null)
+  if (typeof answer === 'object' && answer !== null) {
     return (answer as ClaimResult).state === 'acquired';
+  }
   return answer !== false;
 }

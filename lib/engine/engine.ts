@@ -208,8 +208,9 @@ export class Engine {
     let earlier = this.claiming.get(call.storeKey)?.[MAX_CLAIMS_PER_KEY - 1];
     if (!earlier) return this.acquire(writer);
     // That claim was sent before this call came, so any other answer may be out of date. The next one's is not.
-    if ((await earlier.answer.catch(() => undefined))?.state === 'acquired')
+    if ((await earlier.answer.catch(() => undefined))?.state === 'acquired') {
       return running(earlier.call);
+    }
     earlier = this.claiming.get(call.storeKey)?.[MAX_CLAIMS_PER_KEY - 1];
     if (!earlier) return this.acquire(writer);
 

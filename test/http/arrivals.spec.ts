@@ -87,7 +87,7 @@ it.each(['Express', 'Fastify'])(
       rendering.pass().then(() => void res.send('too slow'))
     );
     const app = await startRoute(adapter, () => 'ran', {
-      guard: ({ res }) => (setImmediate(timeOut, res), true),
+      guard: ({ res }) => (setImmediate(() => void timeOut(res)), true),
     });
     const answer = app.send();
     await app.seen('release');

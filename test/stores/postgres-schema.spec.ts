@@ -78,6 +78,25 @@ describeWith(['postgres'], 'PostgresStore', () => {
       (await pool.query(`SELECT obj_description($1::regclass, 'pg_class') AS text`, [table]))
         .rows[0].text;
 
+    it("is not taken for another library's while a second instance is creating it", async () => {
+      const warnings = new Set<string>();
+      for (let round = 0; round < 25; round++) {
+        const store = new PostgresStore(pool, { table: `racing_${round}` });
+        let isCreated = false;
+        const look = async () => {
+          while (!isCreated) for (const text of await warningsOf(store)) warnings.add(text);
+        };
+        await Promise.all([
+          look(),
+          look(),
+          look(),
+          store.migrate().finally(() => (isCreated = true)),
+        ]);
+      }
+      expect(warnings.size).toBeGreaterThan(0);
+      expect([...warnings].filter((text) => text.includes('lacks the columns'))).toEqual([]);
+    });
+
     it('is upgraded in place from the first release, beside an open transaction, and its columns stay', async () => {
       await pool.query(readFileSync('test/fixtures/v1/postgres.sql', 'utf8'));
       const columns = async () =>

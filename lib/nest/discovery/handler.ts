@@ -160,8 +160,9 @@ export function planHandler(
   if (role === 'method') checkMethod(handler);
   if (route && !isProtectable(handler, isDecorated, layers.length > 0)) return undefined;
   if (isEnabled) {
-    for (const layer of optionLayersOf(ofMethod))
+    for (const layer of optionLayersOf(ofMethod)) {
       refuseIdleOptions(layer, name, [targetOf(handler)]);
+    }
     if (subject.defaultProcess === undefined) requireProcess(handler);
   }
   return handler;

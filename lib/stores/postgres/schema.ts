@@ -41,10 +41,14 @@ const TIME = 'timestamp with time zone';
 const LEASE_COLUMNS = ['key text', 'token text', `lease_end ${TIME}`, `expires_at ${TIME}`];
 const RECORD_COLUMNS = [...LEASE_COLUMNS, 'fingerprint text', 'takeover boolean', 'record bytea'];
 
-/** Takes the two tables' names. It needs no privilege on them, and takes no lock. */
+/**
+ * Takes the two tables' names. It needs no privilege on them, and takes no lock. `to_regclass` also sees a
+ * table that is newer than the statement's snapshot, which would seem to have no columns. So `pg_class` decides.
+ */
 const DESCRIBE = `
   SELECT json_build_object(
-    'name', name, 'exists', id IS NOT NULL, 'comment', obj_description(id, 'pg_class'),
+    'name', name, 'exists', EXISTS (SELECT FROM pg_class WHERE oid = id),
+    'comment', obj_description(id, 'pg_class'),
     'columns', ARRAY(SELECT attname || ' ' || format_type(atttypid, NULL) FROM pg_attribute WHERE attrelid = id),
     'denied', ARRAY(SELECT privilege FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
                     WHERE NOT has_table_privilege(id, privilege)))::text AS json
