@@ -175,8 +175,8 @@ describe('a store that is slower than the calls that arrive', () => {
 
   it('serves parallel steps whose writes are slow, although other calls are answered at once', async () => {
     const store = new MemoryStore();
-    const slow = slowStore(store, 5) as unknown as MemoryStore;
-    const app = instanceOn(tampered(store, { complete: slow.complete }));
+    const { complete } = slowStore(store, 5);
+    const app = instanceOn(tampered(store, { complete }));
     const batch = app.call('batch', (attempt) =>
       Promise.all(keys(1000).map((name) => attempt.step(name, () => 1))),
     );

@@ -177,8 +177,8 @@ it('leaves no work running and no claim, although a long line of calls is still 
 
 it('waits for results that are still in line for a store that answers', async () => {
   const store = new MemoryStore();
-  const slow = slowStore(store, 5) as unknown as MemoryStore;
-  const line = lineTo(tampered(store, { complete: slow.complete }));
+  const { complete } = slowStore(store, 5);
+  const line = lineTo(tampered(store, { complete }));
   const app = instanceOn(line.store, { lease: '10m' });
   for (const key of keys(2500)) void app.call(key, () => sleep(100).then(() => 'first'));
   await pass(200);

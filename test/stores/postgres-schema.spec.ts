@@ -79,22 +79,13 @@ describeWith(['postgres'], 'PostgresStore', () => {
         .rows[0].text;
 
     it("is not taken for another library's while a second instance is creating it", async () => {
-      const warnings = new Set<string>();
-      for (let round = 0; round < 25; round++) {
-        const store = new PostgresStore(pool, { table: `racing_${round}` });
-        let isCreated = false;
-        const look = async () => {
-          while (!isCreated) for (const text of await warningsOf(store)) warnings.add(text);
-        };
-        await Promise.all([
-          look(),
-          look(),
-          look(),
-          store.migrate().finally(() => (isCreated = true)),
-        ]);
-      }
-      expect(warnings.size).toBeGreaterThan(0);
-      expect([...warnings].filter((text) => text.includes('lacks the columns'))).toEqual([]);
+      // Its snapshot is older than the table, as that of a statement which is under way.
+      const early = otherPool({ max: 1 });
+      await early.query('BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+      await new PostgresStore(pool, { table: 'racing' }).migrate();
+      const warnings = await warningsOf(new PostgresStore(early, { table: 'racing' }));
+      await early.query('ROLLBACK');
+      expect(warnings).toEqual([expect.stringContaining('migrate()')]);
     });
 
     it('is upgraded in place from the first release, beside an open transaction, and its columns stay', async () => {

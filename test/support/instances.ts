@@ -43,7 +43,8 @@ export function slowStore(store, milliseconds: number) {
       return store[method](...args);
     };
   const backlog = () => busyUntil - performance.now();
-  return { ...Object.fromEntries(STORE_METHODS.map((name) => [name, slow(name)])), backlog };
+  const methods = Object.fromEntries(STORE_METHODS.map((name) => [name, slow(name)]));
+  return Object.assign(methods, { backlog });
 }
 
 /** A call's value, or the code of its refusal without the prefix. */
