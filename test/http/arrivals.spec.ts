@@ -78,7 +78,7 @@ it('runs no handler for a request that times out before its turn, while a hook h
   expect({ status, text, runs: app.runs }).toEqual({ status: 503, text: 'too slow', runs: 0 });
 });
 
-it.each(['Express', 'Fastify'])(
+it.each(['Express', 'Fastify'] as const)(
   'lets a timeout on %s send its answer a moment after its status',
   async (adapter) => {
     const rendering = gate();
