@@ -31,7 +31,7 @@ export class Sleeper {
   }
 }
 
-const DEADLINE_PARTS = 4;
+const DEADLINE_PARTS = 10;
 
 /**
  * Calls `expire` after `timeout`, unless the function that it returns is called first. The time is counted
@@ -39,10 +39,11 @@ const DEADLINE_PARTS = 4;
  */
 export function deadline(timeout: number, expire: () => void): () => void {
   const part = Math.ceil(timeout / DEADLINE_PARTS);
-  let partsLeft = DEADLINE_PARTS;
+  let left = timeout;
   const countPart = (): void => {
-    if (--partsLeft === 0) expire();
-    else timer = startTimer(part, countPart);
+    left -= part;
+    if (left <= 0) expire();
+    else timer = startTimer(Math.min(part, left), countPart);
   };
   let timer = startTimer(part, countPart);
   return () => clearTimeout(timer);
