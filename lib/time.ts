@@ -5,7 +5,7 @@ export function startTimer(milliseconds: number, callback: () => void): NodeJS.T
   return setTimeout(callback, Math.min(milliseconds, LONGEST_TIMER));
 }
 
-/** Sleeper that shutdown can cut short, so that it leaves no timer behind. */
+/** Sleeps that shutdown can cut short, so that it leaves no timer behind. */
 export class Sleeper {
   private readonly pending = new Set<(elapsed: boolean) => void>();
   isEnded = false;

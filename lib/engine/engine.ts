@@ -158,7 +158,7 @@ export class Engine {
     return new Execution(this.parts, new ResultRecorder(operation, undefined, values, events));
   }
 
-  /** For `resolve`, `forget` and `ping`, which claim a key and run no work. */
+  /** Public for `resolve`, `forget` and `ping`, which claim a key and run no work. */
   createWriter(call: Call, claim?: Claim): ClaimWriter {
     return new ClaimWriter(this.parts, call, claim);
   }

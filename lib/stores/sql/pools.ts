@@ -3,8 +3,8 @@ import { Semaphore } from 'async-mutex';
 import { settlesWithin } from '../../time.js';
 
 /**
- * Where connections come from. Whoever holds one must never wait for another that its like could all be
- * holding. So the store's own statements have their share, and so has each level of nested transactions.
+ * Where connections come from. If every holder of one waited for a second from the same share, they would
+ * deadlock. So the store's own statements have their share, and so has each level of nested transactions.
  */
 export interface SqlPools<Pool> {
   forStore(): Pool | Promise<Pool>;
@@ -58,7 +58,7 @@ export function openPools<Pool extends { end(): Promise<void> }>(
 /** The transactions from whose work the current code was called. */
 const enclosing = new AsyncLocalStorage<{ level: number; isOpen: boolean }[]>();
 
-/** Runs a transaction one level above the open ones around it. Nobody waits for a lower level, so there is no cycle. */
+/** Runs a transaction one level above the open ones around it. Only those at the deepest level can wait for each other. */
 async function atNextLevel<T>(run: (level: number) => Promise<T>): Promise<T> {
   const around = (enclosing.getStore() ?? []).filter(({ isOpen }) => isOpen);
   const own = { level: Math.min((around.at(-1)?.level ?? -1) + 1, DEEPEST_LEVEL), isOpen: true };
