@@ -20,6 +20,8 @@ export async function startMysql(
   const common = [
     '--no-defaults',
     `--datadir=${join(folder, 'data')}`,
+    // A server that starts deletes the temporary tables that it finds there, even another server's.
+    `--tmpdir=${folder}`,
     '--innodb-buffer-pool-size=64M',
     ...(process.getuid?.() === 0 ? ['--user=root'] : []),
   ];
