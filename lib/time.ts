@@ -1,6 +1,11 @@
 /** Node fires a longer timer at once. */
 const LONGEST_TIMER = 2 ** 31 - 1;
 
+interface TimerOptions {
+  /** False lets the process exit meanwhile. */
+  readonly holdProcess?: boolean;
+}
+
 export function startTimer(milliseconds: number, callback: () => void): NodeJS.Timeout {
   return setTimeout(callback, Math.min(milliseconds, LONGEST_TIMER));
 }
@@ -11,7 +16,7 @@ export class Sleeper {
   isEnded = false;
 
   /** Resolves to false if the pause was cut short. */
-  sleep(milliseconds: number, { holdProcess = true } = {}): Promise<boolean> {
+  sleep(milliseconds: number, { holdProcess = true }: TimerOptions = {}): Promise<boolean> {
     if (this.isEnded) return Promise.resolve(false);
     return new Promise((resolve) => {
       const wake = (elapsed: boolean): void => {
@@ -37,24 +42,28 @@ const DEADLINE_PARTS = 10;
  * Calls `expire` after `timeout`, unless the function that it returns is called first. The time is counted
  * in parts, so a stall of the event loop uses up only one, and an answer that waits in a socket is still read.
  */
-export function deadline(timeout: number, expire: () => void): () => void {
+export function deadline(
+  timeout: number,
+  expire: () => void,
+  { holdProcess = true }: TimerOptions = {},
+): () => void {
   const part = Math.ceil(timeout / DEADLINE_PARTS);
   let left = timeout;
-  const countPart = (): void => {
-    left -= part;
-    if (left <= 0) expire();
-    else timer = startTimer(Math.min(part, left), countPart);
+  let timer: NodeJS.Timeout;
+  const startPart = (): void => {
+    timer = startTimer(Math.min(part, left), () => ((left -= part) > 0 ? startPart() : expire()));
+    if (!holdProcess) timer.unref();
   };
-  let timer = startTimer(part, countPart);
+  startPart();
   return () => clearTimeout(timer);
 }
 
-/** Waits for a promise, but no longer than `limit`. Resolves to whether it settled in time. */
-export function settlesWithin(promise: Promise<unknown>, limit: number): Promise<boolean> {
+/** Resolves to whether a promise has settled by its `deadline`. */
+export function settlesWithin(promise: Promise<unknown>, timeout: number): Promise<boolean> {
   return new Promise((resolve) => {
-    const timer = startTimer(limit, () => resolve(false));
+    const cancel = deadline(timeout, () => resolve(false));
     const settled = (): void => {
-      clearTimeout(timer);
+      cancel();
       resolve(true);
     };
     promise.then(settled, settled);
@@ -66,9 +75,10 @@ export function withTimeout<T>(
   promise: PromiseLike<T>,
   timeout: number,
   timedOut: () => Error,
+  options?: TimerOptions,
 ): Promise<T> {
   return new Promise((resolve, reject) => {
-    const cancel = deadline(timeout, () => reject(timedOut()));
+    const cancel = deadline(timeout, () => reject(timedOut()), options);
     void promise.then(resolve, reject).then(cancel);
   });
 }

@@ -4,17 +4,13 @@ import { sleep } from '../support/clock.js';
 import { keys, tally } from '../support/instances.js';
 import { until } from '../support/servers/process.js';
 import { IS_LONG_RUN } from '../support/tier.js';
+import { block } from '../support/tools.js';
 import { describeDistant, inGroups, sqlKinds, TIME_LIMIT } from './distant.js';
 
 jest.setTimeout(TIME_LIMIT);
 
 const LARGE = 'x'.repeat(900_000);
 const shorten = (answer) => (answer === LARGE ? 'large' : answer);
-
-/** Stops the event loop as computing would, and takes no CPU from the other tests. */
-function block(milliseconds: number) {
-  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds);
-}
 
 /** Calls a new key every 50 ms until `crowd` has been answered. Gives the answers that are no result. */
 async function refusalsBeside(app, crowd: Promise<unknown>) {

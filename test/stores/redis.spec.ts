@@ -6,7 +6,7 @@ import { appOn, at, trafficOf } from '../support/redis-app.js';
 import { until } from '../support/servers/process.js';
 import { ask, startRedis } from '../support/servers/redis.js';
 import { claimOf } from '../support/store-contract.js';
-import { describeWith, failureOf, logged, warningsOf } from '../support/tools.js';
+import { block, describeWith, failureOf, logged, warningsOf } from '../support/tools.js';
 
 const UNAVAILABLE = 'IDEMPOTENCY_STORE_UNAVAILABLE';
 
@@ -154,6 +154,14 @@ describeWith(['redis-server'], 'RedisStore', () => {
       expect({ value: await call(), warnings: logged('warn') }).toEqual({ value: 1, warnings: [] });
     },
   );
+
+  it('stops the boot if Redis evicts, although the event loop stalls during the check', async () => {
+    const client = new Redis(at(await startRedis(EVICTS)));
+    await client.ping();
+    // After the stall, Node runs the timers before it reads what Redis has answered.
+    client.stream.once('data', () => setImmediate(block, 3100));
+    await expect(appOn(client)).rejects.toThrow('volatile-lru');
+  });
 
   it('reads the eviction policy where CONFIG is forbidden, as on managed Redis', async () => {
     const managed = await startRedis([...EVICTS, '--rename-command', 'CONFIG', '']);

@@ -94,3 +94,8 @@ export function pretendProduction() {
   process.env.NODE_ENV = 'production';
   afterTest(() => (process.env.NODE_ENV = 'test'));
 }
+
+/** Stops the event loop as computing would, and takes no CPU from the other tests. */
+export function block(milliseconds: number) {
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds);
+}

@@ -1,6 +1,6 @@
 // Finds the servers behind a client, and their settings, for the boot check and for listing. It writes nothing.
 import { randomUUID } from 'node:crypto';
-import { startTimer } from '../../time.js';
+import { withTimeout } from '../../time.js';
 import { runScript, type ScriptSender } from './driver.js';
 import { defineScript } from './scripts.js';
 
@@ -60,11 +60,8 @@ function readInfo(
   return runScript(sender, READ_INFO, key, [section, field]).then(String);
 }
 
-/** Unlike `withTimeout`, it does not keep alive a process that closes during the boot check. */
 function inTime<T>(answer: Promise<T>): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const expire = (): void => reject(new Error(`Redis did not answer INFO within ${TIMEOUT} ms.`));
-    const timer = startTimer(TIMEOUT, expire).unref();
-    void answer.then(resolve, reject).finally(() => clearTimeout(timer));
-  });
+  const timedOut = (): Error => new Error(`Redis did not answer INFO within ${TIMEOUT} ms.`);
+  // The app may close during the boot check.
+  return withTimeout(answer, TIMEOUT, timedOut, { holdProcess: false });
 }
