@@ -3,10 +3,10 @@ import type { EventHub } from '../events/event-hub.js';
 import { retry, type Sleeper } from '../time.js';
 import type { Call } from './call.js';
 import { DONE, DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
-import type { Shutdown } from './shutdown.js';
+import { shuttingDown, type Shutdown } from './shutdown.js';
 import { newClaim, type Claim, type ClaimResult } from './store.js';
 import type { StoreClient } from './store-client.js';
-import { NotSent, Overloaded, StoreTimeout, type Lane } from './store-limiter.js';
+import { NotSent, StoreTimeout, type Lane } from './store-limiter.js';
 
 /** What the key should hold. `'completed'` is for a result that has been given up: any record will do, even a "done" mark. */
 type Wanted = IdempotencyRecord | 'completed' | 'released' | 'abandoned';
@@ -260,9 +260,7 @@ export class ClaimWriter {
     const { store, shutdown } = this.parts;
     // A long line can outlast a shutdown, which would leave behind the claims that are sent at its end.
     const afterWaiting = (): void => {
-      if (!shutdown.accepts(this.call)) {
-        throw new Overloaded('the call was still waiting at shutdown');
-      }
+      if (!shutdown.accepts(this.call)) throw shuttingDown();
       shutdown.waitFor(this);
     };
     return this.send('claim', store.claim(this.call, claim, lane, lane ? undefined : afterWaiting));

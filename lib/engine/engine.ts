@@ -8,10 +8,11 @@ import { Execution, type ExecutionOptions, type ExecutionParts } from './executi
 import { HeldClaim } from './held-claim.js';
 import { ResultRecorder, type Operation, type Outcome, type RunResult } from './operation.js';
 import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
+import { shuttingDown } from './shutdown.js';
 import { Steps } from './steps.js';
 import type { Claim, ClaimResult, StoreEntry } from './store.js';
 import type { StoreCheck } from './store-check.js';
-import { Overloaded } from './store-limiter.js';
+import { NotSent, StoreDown } from './store-limiter.js';
 
 /** About a second, in which a route that has just committed records its response. */
 const RESPONSE_WAIT = { retries: 6, interval: 15, multiplier: 2 };
@@ -99,7 +100,7 @@ export class Engine {
       events.emit(call, { type: 'hit', storeTime: call.found.storeTime });
       return { kind: 'replay', record: call.found.record };
     }
-    if (!shutdown.accepts(call)) throw shuttingDown(call);
+    if (!shutdown.accepts(call)) throw refuse.storeUnavailable(policy.retryAfter, shuttingDown());
     if (storeCheck.pending) await storeCheck.pending;
     if (storeCheck.fault) throw refuse.storeUnavailable(policy.retryAfter, storeCheck.fault);
 
@@ -118,7 +119,8 @@ export class Engine {
       }
       if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
       if (!found) {
-        if (!shutdown.mayStart(call)) throw shuttingDown(call);
+        if (!shutdown.mayStart(call))
+          throw refuse.storeUnavailable(policy.retryAfter, shuttingDown());
         continue;
       }
 
@@ -216,9 +218,7 @@ export class Engine {
 
     const found = await earlier.answer.catch(() => {
       // It is a known duplicate, so it must not run unprotected.
-      const cause = new Overloaded(
-        'the claim of a duplicate has failed, and this one was not sent',
-      );
+      const cause = new NotSent('The store has failed for a duplicate, so the call was not sent.');
       throw refuse.storeUnavailable(call.policy.retryAfter, cause);
     });
     return found.state === 'acquired' ? running(earlier.call) : copyOf(found);
@@ -288,10 +288,6 @@ function copyOf(entry: StoreEntry): StoreEntry {
 }
 
 function isOutage(error: unknown): boolean {
-  if (!isRefusal(error) || error.cause instanceof Overloaded) return false;
-  return error.code === 'IDEMPOTENCY_STORE_UNAVAILABLE';
-}
-
-function shuttingDown(call: Call): Error {
-  return refuse.storeUnavailable(call.policy.retryAfter, new Error('The app is shutting down.'));
+  if (!isRefusal(error) || error.code !== 'IDEMPOTENCY_STORE_UNAVAILABLE') return false;
+  return error.cause instanceof StoreDown || !(error.cause instanceof NotSent);
 }

@@ -2,6 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { settlesWithin } from '../time.js';
 import type { Call, Origin } from './call.js';
 import { ChurnMap } from './churn-map.js';
+import { NotSent } from './store-limiter.js';
 
 /** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
@@ -11,6 +12,13 @@ const MAX_EXTENSIONS = 5;
 const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
 /** Any running work may make these, so they are accepted for longest. */
 const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
+
+interface Task {
+  /** Counts up, so that a round can tell slow work from hung work. */
+  progress: number;
+  /** Tells each round that is waiting for it. */
+  readonly onEnd: (() => void)[];
+}
 
 interface RunningWork {
   readonly call: Call;
@@ -23,9 +31,9 @@ export class Shutdown {
   readonly discarded = new Set<{ tryOnce(): Promise<unknown> }>();
   private stage: 'open' | 'draining' | 'closed' = 'open';
   private readonly refused = new Set<Origin['source']>();
-  /** What a round has to wait for, each with the rounds that are waiting for it. */
-  private readonly busy = new ChurnMap<object, (() => void)[]>();
-  /** Each with whether it is traced. If not, its own calls cannot be told from new ones. */
+  /** What a round has to wait for. */
+  private readonly tasks = new ChurnMap<object, Task>();
+  /** Even work that is no longer waited for, each with whether it is traced. If not, its own calls look like new ones. */
   private readonly running = new ChurnMap<RunningWork, boolean>();
   private untraced = 0;
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
@@ -33,14 +41,16 @@ export class Shutdown {
 
   constructor(private readonly store: { readonly hasWaitingWork: boolean }) {}
 
-  /** Has shutdown wait until `stopWaitingFor(task)`. Call it again after progress, and the task gets another round. */
-  waitFor(task: object): void {
-    this.busy.set(task, [...(this.busy.get(task) ?? [])]);
+  /** Has shutdown wait until `stopWaitingFor(owner)`. Call it again after progress, and the wait gets another round. */
+  waitFor(owner: object): void {
+    const task = this.tasks.get(owner);
+    if (task) task.progress++;
+    else this.tasks.set(owner, { progress: 0, onEnd: [] });
   }
 
-  stopWaitingFor(task: object): void {
-    this.busy.get(task)?.forEach((wake) => wake());
-    this.busy.delete(task);
+  stopWaitingFor(owner: object): void {
+    this.tasks.get(owner)?.onEnd.forEach((tell) => tell());
+    this.tasks.delete(owner);
   }
 
   addRunning(work: RunningWork): void {
@@ -75,8 +85,8 @@ export class Shutdown {
     await this.round([], messages);
     this.refused.add('message');
     // Under steady traffic, there would otherwise be no end.
-    if (this.busy.size > 0) await this.round(REQUESTS);
-    if (this.busy.size > 0) await this.round(DIRECT_CALLS);
+    if (this.tasks.size > 0) await this.round(REQUESTS);
+    if (this.tasks.size > 0) await this.round(DIRECT_CALLS);
     await this.releaseDiscarded();
   }
 
@@ -93,15 +103,17 @@ export class Shutdown {
   private async round(refuse: Origin['source'][], alongside?: Promise<unknown>): Promise<void> {
     if (this.stage === 'open') this.stage = 'draining';
     for (const source of refuse) this.refused.add(source);
-    const waited = this.busy.entries();
-    const ends = waited.map(([, rounds]) => new Promise<void>((wake) => rounds.push(wake)));
+    const waited = this.tasks
+      .entries()
+      .map(([owner, task]) => ({ owner, task, at: task.progress }));
+    const ends = waited.map(({ task }) => new Promise<void>((end) => task.onEnd.push(end)));
     const ended = Promise.all([...ends, alongside]);
     for (let extensions = 0; !(await settlesWithin(ended, SHUTDOWN_GRACE)); extensions++) {
       if (!this.store.hasWaitingWork || extensions === MAX_EXTENSIONS) break;
     }
     // What has made no progress in a round is hung, and is not waited for again.
-    for (const [task, rounds] of waited) {
-      if (this.busy.get(task) === rounds) this.stopWaitingFor(task);
+    for (const { owner, task, at } of waited) {
+      if (this.tasks.get(owner) === task && task.progress === at) this.stopWaitingFor(owner);
     }
   }
 
@@ -118,6 +130,10 @@ export class Shutdown {
   private mayBeNested(call: Call): boolean {
     return isDirect(call) && (this.nested.getStore() ?? this.untraced > 0);
   }
+}
+
+export function shuttingDown(): NotSent {
+  return new NotSent('The app is shutting down.');
 }
 
 function isDirect({ origin }: Call): boolean {

@@ -51,13 +51,12 @@ export class StoreTimeout extends Error {
   }
 }
 
-/** A call that never reached the store. */
+/** A call that never reached the store. By itself that is no outage, and so no reason to run it unprotected. */
 export class NotSent extends Error {}
 
-/** A call was dropped to spare a store that works. That is no reason to run it unprotected. */
-export class Overloaded extends NotSent {
-  constructor(sign: string) {
-    super(`The store is overloaded: ${sign}.`);
+export class StoreDown extends NotSent {
+  constructor() {
+    super('The store has stopped answering, so the call was not sent.');
   }
 }
 
@@ -127,7 +126,7 @@ export class StoreLimiter {
     const { isDown } = this.health;
     const isProbe = isDown && resultBytes === undefined;
     if (isProbe) {
-      if (performance.now() < line.nextProbeAt) throw storeDown();
+      if (performance.now() < line.nextProbeAt) throw new StoreDown();
       line.nextProbeAt = performance.now() + PROBE_INTERVAL;
     }
     const mayGo = isDown || lane === 'renewal' || (line.waiting.length === 0 && this.hasRoom(line));
@@ -219,7 +218,7 @@ export class StoreLimiter {
   private wait(line: Line, cost: number): Promise<Ticket> {
     const { length } = line.waiting;
     if (line === this.lines.new) {
-      if (length >= MAX_WAITING) throw new Overloaded(`${MAX_WAITING} calls are waiting for it`);
+      if (length >= MAX_WAITING) throw overloaded(`${MAX_WAITING} calls are waiting for it`);
       if (length === 0) this.trend = { at: performance.now(), length, growths: 0 };
     }
     return new Promise((admit, drop) => {
@@ -250,8 +249,8 @@ export class StoreLimiter {
     const now = performance.now();
     let count = 0;
     for (const { cost, since, admit, drop } of line.waiting) {
-      if (this.health.isDown) drop(storeDown());
-      else if (now - since > longest) drop(new Overloaded(`the call waited ${longest} ms, unsent`));
+      if (this.health.isDown) drop(new StoreDown());
+      else if (now - since > longest) drop(overloaded(`the call waited ${longest} ms, unsent`));
       else if (this.hasRoom(line)) admit(this.issue(line, cost));
       else break;
       count++;
@@ -261,6 +260,6 @@ export class StoreLimiter {
   }
 }
 
-function storeDown(): NotSent {
-  return new NotSent('The store has stopped answering, so the call was not sent.');
+function overloaded(sign: string): NotSent {
+  return new NotSent(`The store is overloaded: ${sign}.`);
 }

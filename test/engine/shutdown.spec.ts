@@ -175,6 +175,22 @@ it('leaves no work running and no claim, although a long line of calls is still 
   expect(tally(retries).OUTCOME_UNKNOWN).toBeUndefined();
 });
 
+it('tells the calls that were still in line that the app is shutting down, and runs none unprotected', async () => {
+  const { service } = instanceOn(slowStore(new MemoryStore(), 5), { onStoreError: 'proceed' });
+  const events: string[] = [];
+  service.events$.subscribe(({ type }) => events.push(type));
+  let runs = 0;
+  const calls = keys(4000).map((key) =>
+    service.execute(key, () => void runs++, { process: 'default' }).catch(({ cause }) => cause),
+  );
+  await pass(100);
+  void service.close();
+  await pass(70_000);
+  const causes = (await Promise.all(calls)).filter(Boolean).map(({ message }) => message);
+  expect([...new Set(causes)]).toEqual(['The app is shutting down.']);
+  expect(runs).toBe(events.filter((type) => type === 'miss').length);
+});
+
 it('waits for results that are still in line for a store that answers', async () => {
   const store = new MemoryStore();
   const { complete } = slowStore(store, 5);
