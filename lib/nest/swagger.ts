@@ -159,7 +159,10 @@ function listRefusals({
 }: Handler): [status: number, description: string][] {
   const statuses = route?.refusalStatuses ?? REFUSAL_STATUS;
   return [
-    [400, `The idempotency key is ${settings.required ? 'missing or ' : ''}not valid.`],
+    [
+      statuses.IDEMPOTENCY_KEY_INVALID,
+      `The idempotency key is ${settings.required ? 'missing or ' : ''}not valid.`,
+    ],
     [
       statuses.IDEMPOTENCY_KEY_IN_USE,
       'The first request with this idempotency key is still running.',
@@ -170,10 +173,19 @@ function listRefusals({
         ? 'An earlier delivery may or may not have taken effect.'
         : 'The idempotency key was used, but the result is not available.',
     ],
-    [413, 'The request is too large to be compared with its retries.'],
-    [422, 'The idempotency key was used for a different request.'],
-    [500, 'The record under the idempotency key cannot be read.'],
-    [503, 'The idempotency store is unavailable. Nothing was done.'],
+    [
+      statuses.IDEMPOTENCY_REQUEST_TOO_LARGE,
+      'The request is too large to be compared with its retries.',
+    ],
+    [statuses.IDEMPOTENCY_KEY_REUSED, 'The idempotency key was used for a different request.'],
+    [
+      statuses.IDEMPOTENCY_RECORD_UNREADABLE,
+      'The record under the idempotency key cannot be read.',
+    ],
+    [
+      statuses.IDEMPOTENCY_STORE_UNAVAILABLE,
+      'The idempotency store is unavailable. Nothing was done.',
+    ],
   ];
 }
 
