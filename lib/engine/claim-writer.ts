@@ -258,10 +258,12 @@ export class ClaimWriter {
   private sendClaim(mayTakeOver: boolean, lane?: Lane): Promise<ClaimResult> {
     const claim = mayTakeOver ? { ...this.claim, mayTakeOver } : this.claim;
     const { store, shutdown } = this.parts;
+    const { isNested } = shutdown;
     // A long line can outlast a shutdown, which would leave behind the claims that are sent at its end.
-    const afterWaiting = (): void => {
-      if (!shutdown.accepts(this.call)) throw shuttingDown();
+    const afterWaiting = (): NotSent | undefined => {
+      if (!shutdown.accepts(this.call, isNested)) return shuttingDown();
       shutdown.waitFor(this);
+      return undefined;
     };
     return this.send('claim', store.claim(this.call, claim, lane, lane ? undefined : afterWaiting));
   }

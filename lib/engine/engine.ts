@@ -100,7 +100,7 @@ export class Engine {
       events.emit(call, { type: 'hit', storeTime: call.found.storeTime });
       return { kind: 'replay', record: call.found.record };
     }
-    if (!shutdown.accepts(call)) throw refuse.storeUnavailable(policy.retryAfter, shuttingDown());
+    if (!shutdown.accepts(call)) throw tooLate(call);
     if (storeCheck.pending) await storeCheck.pending;
     if (storeCheck.fault) throw refuse.storeUnavailable(policy.retryAfter, storeCheck.fault);
 
@@ -119,8 +119,7 @@ export class Engine {
       }
       if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
       if (!found) {
-        if (!shutdown.mayStart(call))
-          throw refuse.storeUnavailable(policy.retryAfter, shuttingDown());
+        if (!shutdown.mayStart(call)) throw tooLate(call);
         continue;
       }
 
@@ -216,10 +215,13 @@ export class Engine {
     earlier = this.claiming.get(call.storeKey)?.[MAX_CLAIMS_PER_KEY - 1];
     if (!earlier) return this.acquire(writer);
 
-    const found = await earlier.answer.catch(() => {
+    const found = await earlier.answer.catch((cause: unknown) => {
       // It is a known duplicate, so it must not run unprotected.
-      const cause = new NotSent('The store has failed for a duplicate, so the call was not sent.');
-      throw refuse.storeUnavailable(call.policy.retryAfter, cause);
+      const notSent = new NotSent(
+        'The claim of a duplicate has failed, so the call was not sent.',
+        { cause },
+      );
+      throw refuse.storeUnavailable(call.policy.retryAfter, notSent);
     });
     return found.state === 'acquired' ? running(earlier.call) : copyOf(found);
   }
@@ -290,4 +292,8 @@ function copyOf(entry: StoreEntry): StoreEntry {
 function isOutage(error: unknown): boolean {
   if (!isRefusal(error) || error.code !== 'IDEMPOTENCY_STORE_UNAVAILABLE') return false;
   return error.cause instanceof StoreDown || !(error.cause instanceof NotSent);
+}
+
+function tooLate({ policy }: Call): Error {
+  return refuse.storeUnavailable(policy.retryAfter, shuttingDown());
 }

@@ -6,7 +6,7 @@ import { NotSent } from './store-limiter.js';
 
 /** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
-/** A round goes on while results are in line for the store, which is not for longer than a minute. */
+/** A round goes on while results have a long line for the store. None waits there for over a minute. */
 const MAX_EXTENSIONS = 5;
 
 const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
@@ -39,7 +39,7 @@ export class Shutdown {
   /** Marks the calls of work that began during the shutdown. It slows every promise, so it is off until then. */
   private readonly nested = new AsyncLocalStorage<true>();
 
-  constructor(private readonly store: { readonly hasWaitingWork: boolean }) {}
+  constructor(private readonly store: { readonly hasBacklog: boolean }) {}
 
   /** Has shutdown wait until `stopWaitingFor(owner)`. Call it again after progress, and the wait gets another round. */
   waitFor(owner: object): void {
@@ -64,10 +64,16 @@ export class Shutdown {
     this.running.delete(work);
   }
 
-  accepts(call: Call): boolean {
+  /** Whether the current code was called by traced work. */
+  get isNested(): boolean {
+    return this.nested.getStore() === true;
+  }
+
+  accepts(call: Call, isNested = this.isNested): boolean {
     if (!this.refused.has(call.origin.source)) return true;
+    const mayBeNested = isDirect(call) && (isNested || this.untraced > 0);
     // Refusing these would lose work, or fail work that is half done.
-    return (call.isStep || call.isLastCopy || this.mayBeNested(call)) && this.mayStart(call);
+    return (call.isStep || call.isLastCopy || mayBeNested) && this.mayStart(call);
   }
 
   /** Whether a call that has won its key may run. A step belongs to an attempt that has begun. */
@@ -109,7 +115,7 @@ export class Shutdown {
     const ends = waited.map(({ task }) => new Promise<void>((end) => task.onEnd.push(end)));
     const ended = Promise.all([...ends, alongside]);
     for (let extensions = 0; !(await settlesWithin(ended, SHUTDOWN_GRACE)); extensions++) {
-      if (!this.store.hasWaitingWork || extensions === MAX_EXTENSIONS) break;
+      if (!this.store.hasBacklog || extensions === MAX_EXTENSIONS) break;
     }
     // What has made no progress in a round is hung, and is not waited for again.
     for (const { owner, task, at } of waited) {
@@ -125,10 +131,6 @@ export class Shutdown {
   /** Only a direct call can be traced, since Nest starts a handler in a context of its own. */
   private traces(call: Call): boolean {
     return this.stage === 'draining' && isDirect(call);
-  }
-
-  private mayBeNested(call: Call): boolean {
-    return isDirect(call) && (this.nested.getStore() ?? this.untraced > 0);
   }
 }
 

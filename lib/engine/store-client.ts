@@ -43,15 +43,15 @@ export class StoreClient {
     this.limiter = new StoreLimiter(timeout, this.health);
   }
 
-  get hasWaitingWork(): boolean {
-    return this.limiter.hasWaitingWork;
+  get hasBacklog(): boolean {
+    return this.limiter.hasBacklog;
   }
 
   claim(
     call: Call,
     claim: Claim,
     lane = usualLane(call),
-    afterWaiting?: () => void,
+    afterWaiting?: StoreRequest<ClaimResult>['afterWaiting'],
   ): Promise<ClaimResult> {
     return this.send(call, 'claim', lane, () => this.store.claim(call.storeKey, claim), {
       afterWaiting,

@@ -15,8 +15,8 @@ export interface StoreRequest<T> {
   readonly key: string;
   /** Set for a result, which is sent even to a store that is down: its driver delivers it on reconnecting. */
   readonly resultBytes?: number;
-  /** Called if the call had to wait, just before it is sent. It may throw `NotSent`. */
-  readonly afterWaiting?: () => void;
+  /** Called when the call has waited and its turn has come, in another call's async context. It may give a reason not to send it. */
+  readonly afterWaiting?: () => NotSent | undefined;
   send(): Promise<T>;
 }
 
@@ -25,6 +25,11 @@ const NARROWEST = 16;
 const USUAL = 256;
 /** A fast answer lets in this many more calls, so that a burst is through in a few round trips. */
 const MAX_WIDENING = 3;
+/** An answer is slow past this share of the timeout, and narrows its line past the next. */
+const SLOW = 1 / 2;
+const TOO_SLOW = 3 / 4;
+/** A line widens until a call takes this share of the timeout and a few round trips. A longer queue in the driver gains nothing. */
+const AIM = { share: 1 / 8, roundTrips: 4 };
 /** A write counts as one more call for each so many bytes, up to a full window at its narrowest. */
 const BYTES_PER_CALL = 64 * 1024;
 /** A line is stuck if it has had no answer for this share of the timeout, while another has. */
@@ -62,20 +67,26 @@ export class StoreDown extends NotSent {
 
 interface Ticket {
   readonly number: number;
-  /** The cost of the calls in flight once this one had joined them. */
-  readonly load: number;
+  readonly cost: number;
+  /** The line's `answered` when the call was let in. */
+  readonly answeredBefore: number;
 }
 
 interface Waiter {
   readonly cost: number;
   readonly since: number;
+  readonly afterWaiting: StoreRequest<unknown>['afterWaiting'];
   readonly admit: (ticket: Ticket) => void;
   readonly drop: (reason: NotSent) => void;
 }
 
 /** The calls of one lane. */
 class Line {
-  readonly waiting: Waiter[] = [];
+  /**
+   * The load, of all lanes together, up to which it sends. Only its own answers change this, since one
+   * kind of call can overtake another in a store, and then says nothing of how long the other takes.
+   */
+  width = USUAL;
   /** The cost of all its calls so far. A ticket's number is this sum at the moment it was let in. */
   issued = 0;
   /** The latest ticket to have ended. An earlier call that is still out is stuck, and in nobody's way. */
@@ -84,9 +95,60 @@ class Line {
   activeAt = 0;
   /** While the store is down, when the next call may go to see whether it is back. */
   nextProbeAt = -Infinity;
+  /** The cost of the calls that were answered in time, and the fastest of them. */
+  private answered = 0;
+  private roundTrip = Infinity;
+  /** Those before `head` have left. To shift a long array for each would take seconds. */
+  private waiters: Waiter[] = [];
+  private head = 0;
 
   get inFlight(): number {
-    return Math.max(0, this.issued - this.ended);
+    return this.issued - this.ended;
+  }
+
+  get waiting(): number {
+    return this.waiters.length - this.head;
+  }
+
+  get first(): Waiter | undefined {
+    return this.waiters[this.head];
+  }
+
+  add(waiter: Waiter): void {
+    this.waiters.push(waiter);
+  }
+
+  removeFirst(): void {
+    if (++this.head < this.waiting) return;
+    this.waiters = this.waiters.slice(this.head);
+    this.head = 0;
+  }
+
+  issue(cost: number): Ticket {
+    if (this.inFlight === 0 && this.waiting === 0) this.activeAt = performance.now();
+    this.issued += cost;
+    return { number: this.issued, cost, answeredBefore: this.answered };
+  }
+
+  /** `took`, here and below, is the share of the timeout that the call has used. */
+  noteAnswer(cost: number, took: number): void {
+    this.answered += cost;
+    this.roundTrip = Math.min(this.roundTrip, took);
+    this.activeAt = performance.now();
+  }
+
+  end({ number, cost, answeredBefore }: Ticket, took: number): void {
+    this.ended = Math.max(this.ended, number);
+    if (took > TOO_SLOW) {
+      this.width = Math.max(NARROWEST, this.width - cost);
+    } else if (this.waiting > 0) {
+      const aim = Math.min(AIM.share + AIM.roundTrips * this.roundTrip, SLOW);
+      // The first call of a burst is fast on any store. So only the rate of answers during its flight counts.
+      const proven = ((this.answered - answeredBefore) / took) * aim;
+      if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
+    } else if (took <= SLOW) {
+      this.width += Math.sign(USUAL - this.width);
+    }
   }
 }
 
@@ -104,7 +166,6 @@ export class StoreLimiter {
     renewal: new Line(),
   };
   private waiting = 0;
-  private width = USUAL;
   /** The line of new work as it was last measured, and how many times in a row it had grown. */
   private trend = { at: 0, length: 0, growths: 0 };
 
@@ -113,9 +174,12 @@ export class StoreLimiter {
     private readonly health: StoreHealth,
   ) {}
 
-  /** Whether results, steps or releases are waiting their turn. */
-  get hasWaitingWork(): boolean {
-    return this.lines.running.waiting.length + this.lines.large.waiting.length > 0;
+  /** Whether results, steps or releases have been waiting their turn for over a timeout. */
+  get hasBacklog(): boolean {
+    const longAgo = performance.now() - this.timeout;
+    return [this.lines.running, this.lines.large].some(
+      ({ first }) => first && first.since < longAgo,
+    );
   }
 
   /** Rejects with `NotSent`, with `StoreTimeout`, or with the store's own error. */
@@ -129,24 +193,16 @@ export class StoreLimiter {
       if (performance.now() < line.nextProbeAt) throw new StoreDown();
       line.nextProbeAt = performance.now() + PROBE_INTERVAL;
     }
-    const mayGo = isDown || lane === 'renewal' || (line.waiting.length === 0 && this.hasRoom(line));
-    const ticket = mayGo ? this.issue(line, cost) : await this.wait(line, cost);
-
-    try {
-      if (!mayGo) request.afterWaiting?.();
-    } catch (error) {
-      // It gives its ticket back, and says nothing of the store.
-      line.issued -= cost;
-      this.advanceAll();
-      throw error;
-    }
+    const mayGo = isDown || lane === 'renewal' || (line.waiting === 0 && this.hasRoom(line));
+    const ticket = mayGo ? line.issue(cost) : await this.wait(line, cost, request);
 
     const sentAt = performance.now();
+    const took = (): number => (performance.now() - sentAt) / this.timeout;
     const { running } = this.lines;
     const runningBefore = running.issued;
     try {
       const answer = await this.sendInTime(request);
-      line.activeAt = performance.now();
+      line.noteAnswer(cost, took());
       // The store answers this, and none of the running work before it, as when one shard is silent.
       if (line.activeAt - running.activeAt > this.timeout * STUCK_SHARE) {
         running.ended = Math.max(running.ended, runningBefore);
@@ -154,8 +210,7 @@ export class StoreLimiter {
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
-      line.ended = Math.min(Math.max(line.ended, ticket.number), line.issued);
-      this.adaptWidth(performance.now() - sentAt, cost, ticket.load);
+      line.end(ticket, took());
       if (this.waiting > 0) this.advanceAll();
     }
   }
@@ -190,40 +245,21 @@ export class StoreLimiter {
     return running.inFlight + large.inFlight + retry.inFlight + fresh.inFlight;
   }
 
-  /** The lanes share the width. Each always has a little room, since the others' calls may be stuck. */
+  /** New work gives way to every other line. Each line always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
-    return line.inFlight < NARROWEST || this.load < this.width;
+    const givesWay = line === this.lines.new && this.waiting > line.waiting;
+    return line.inFlight < NARROWEST || (!givesWay && this.load < line.width);
   }
 
-  private issue(line: Line, cost: number): Ticket {
-    if (line.inFlight === 0 && line.waiting.length === 0) line.activeAt = performance.now();
-    line.issued += cost;
-    return { number: line.issued, load: this.load };
-  }
-
-  /** Aims at answers that take half of the timeout, and lets them take three quarters. */
-  private adaptWidth(took: number, cost: number, load: number): void {
-    const aim = this.timeout / 2;
-    if (took > aim * 1.5) {
-      this.width = Math.max(NARROWEST, this.width - cost);
-    } else if (this.waiting > 0) {
-      // The first call of a burst is fast on any store. So an answer counts only for the load that it met.
-      const proven = (load * aim) / took;
-      if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
-    } else if (took <= aim) {
-      this.width += Math.sign(USUAL - this.width);
-    }
-  }
-
-  private wait(line: Line, cost: number): Promise<Ticket> {
-    const { length } = line.waiting;
+  private wait(line: Line, cost: number, { afterWaiting }: StoreRequest<unknown>): Promise<Ticket> {
     if (line === this.lines.new) {
-      if (length >= MAX_WAITING) throw overloaded(`${MAX_WAITING} calls are waiting for it`);
-      if (length === 0) this.trend = { at: performance.now(), length, growths: 0 };
+      if (line.waiting >= MAX_WAITING) throw overloaded(`${MAX_WAITING} calls are waiting for it`);
+      // Every line begins by growing, so the first measure is only what the next is compared with.
+      if (line.waiting === 0) this.trend = { at: performance.now(), length: Infinity, growths: 0 };
     }
     return new Promise((admit, drop) => {
       this.waiting++;
-      line.waiting.push({ cost, since: performance.now(), admit, drop });
+      line.add({ cost, since: performance.now(), afterWaiting, admit, drop });
     });
   }
 
@@ -231,7 +267,7 @@ export class StoreLimiter {
   private advanceAll(): void {
     // A burst makes a long line that then shrinks, and all of it is served. Overload makes one that keeps growing.
     const { trend } = this;
-    const { length } = this.lines.new.waiting;
+    const length = this.lines.new.waiting;
     const at = performance.now();
     if (!this.isOverloaded && at - trend.at >= this.timeout) {
       this.trend = { at, length, growths: length > trend.length ? trend.growths + 1 : 0 };
@@ -247,16 +283,19 @@ export class StoreLimiter {
   private advance(line: Line): void {
     const longest = this.timeout * (line === this.lines.new && this.isOverloaded ? 1 : MAX_WAIT);
     const now = performance.now();
-    let count = 0;
-    for (const { cost, since, admit, drop } of line.waiting) {
-      if (this.health.isDown) drop(new StoreDown());
-      else if (now - since > longest) drop(overloaded(`the call waited ${longest} ms, unsent`));
-      else if (this.hasRoom(line)) admit(this.issue(line, cost));
+    for (let waiter = line.first; waiter; waiter = line.first) {
+      let reason: NotSent | undefined;
+      if (this.health.isDown) reason = new StoreDown();
+      else if (now - waiter.since > longest) {
+        reason = overloaded(`the call waited ${longest} ms, unsent`);
+      } else if (this.hasRoom(line)) reason = waiter.afterWaiting?.();
       else break;
-      count++;
+
+      if (reason) waiter.drop(reason);
+      else waiter.admit(line.issue(waiter.cost));
+      line.removeFirst();
+      this.waiting--;
     }
-    line.waiting.splice(0, count);
-    this.waiting -= count;
   }
 }
 

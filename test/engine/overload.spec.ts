@@ -187,6 +187,41 @@ describe('a store that is slower than the calls that arrive', () => {
     expect(tally([await batch].flat())).toEqual({ 1: 1000 });
   });
 
+  it.each(['claim', 'complete', 'release'])(
+    'lets no call of a burst time out if only %s is slow, and the other calls overtake it',
+    async (method) => {
+      const store = new MemoryStore();
+      const app = instanceOn(tampered(store, { [method]: slowStore(store, 2)[method] }));
+      const work = method === 'release' ? () => Promise.reject(new Error('failed')) : () => 'ran';
+      const calls = keys(5000).map((key) => app.call(key, work));
+      await pass(12_000);
+      expect(tally(await Promise.all(calls))).toEqual({
+        [method === 'release' ? 'failed' : 'ran']: 5000,
+      });
+      expect(app.events.filter(({ type }) => type === 'error').length).toBe(0);
+    },
+  );
+
+  it('lets no call of a burst time out if it becomes three times as slow midway', async () => {
+    const slowed = slowStore(new MemoryStore(), 1);
+    const app = instanceOn(slowed);
+    const calls = keys(4000).map((key) => app.call(key));
+    await pass(3500);
+    slowed.pace.milliseconds = 3;
+    await pass(20_000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 4000 });
+    expect(app.events.filter(({ type }) => type === 'error').length).toBe(0);
+  });
+
+  it('does not take a second burst for overload, if the first is still in line', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 1));
+    const first = keys(4000, 'first').map((key) => app.call(key));
+    await pass(3000);
+    const second = keys(2000, 'second').map((key) => app.call(key));
+    await pass(12_000);
+    expect(tally(await Promise.all([...first, ...second]))).toEqual({ ran: 6000 });
+  });
+
   it('serves a burst that was started while the event loop stood still', async () => {
     const app = instanceOn(slowStore(new MemoryStore(), 1));
     const calls: Promise<unknown>[] = [];

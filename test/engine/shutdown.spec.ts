@@ -191,6 +191,20 @@ it('tells the calls that were still in line that the app is shutting down, and r
   expect(runs).toBe(events.filter((type) => type === 'miss').length);
 });
 
+it('does not prolong a round for results that are in line for only a moment', async () => {
+  const app = instanceOn(slowStore(new MemoryStore(), 2), { lease: '10m' });
+  void app.call('hung', () => new Promise(() => undefined));
+  const work = gate();
+  const calls = keys(600).map((key) => app.call(key, () => work.pass().then(() => 'ran')));
+  await pass(2000);
+  let isClosed = false;
+  void app.service.close().then(() => (isClosed = true));
+  await pass(9900);
+  work.open();
+  await pass(3000);
+  expect({ isClosed, ...tally(await Promise.all(calls)) }).toEqual({ isClosed: true, ran: 600 });
+});
+
 it('waits for results that are still in line for a store that answers', async () => {
   const store = new MemoryStore();
   const { complete } = slowStore(store, 5);

@@ -34,17 +34,18 @@ export function lineTo(store) {
 
 /** A store that takes this long over each call, and serves one at a time. */
 export function slowStore(store, milliseconds: number) {
+  const pace = { milliseconds };
   let busyUntil = 0;
   const slow =
     (method) =>
     async (...args) => {
-      busyUntil = Math.max(busyUntil, performance.now()) + milliseconds;
+      busyUntil = Math.max(busyUntil, performance.now()) + pace.milliseconds;
       await sleep(busyUntil - performance.now());
       return store[method](...args);
     };
   const backlog = () => busyUntil - performance.now();
   const methods = Object.fromEntries(STORE_METHODS.map((name) => [name, slow(name)]));
-  return Object.assign(methods, { backlog });
+  return Object.assign(methods, { backlog, pace });
 }
 
 /** A call's value, or the code of its refusal without the prefix. */
