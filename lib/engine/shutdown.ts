@@ -6,7 +6,7 @@ import { NotSent } from './store-limiter.js';
 
 /** How long one round of the shutdown waits. */
 export const SHUTDOWN_GRACE = 10_000;
-/** A round goes on while results have a long line for the store. None waits there for over a minute. */
+/** A round goes on while results or steps keep queuing for the store. None waits there for over a minute. */
 const MAX_EXTENSIONS = 5;
 
 const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];

@@ -25,11 +25,13 @@ const NARROWEST = 16;
 const USUAL = 256;
 /** A fast answer lets in this many more calls, so that a burst is through in a few round trips. */
 const MAX_WIDENING = 3;
-/** An answer is slow past this share of the timeout, and narrows its line past the next. */
+/**
+ * Shares of the timeout. A line widens until its answers take `AIM`, which leaves room for a store that
+ * slows down. It returns to the usual width unless they are `SLOW`, and narrows if they are `TOO_SLOW`.
+ */
+const AIM = 1 / 4;
 const SLOW = 1 / 2;
 const TOO_SLOW = 3 / 4;
-/** A line widens until a call takes this share of the timeout and a few round trips. A longer queue in the driver gains nothing. */
-const AIM = { share: 1 / 8, roundTrips: 4 };
 /** A write counts as one more call for each so many bytes, up to a full window at its narrowest. */
 const BYTES_PER_CALL = 64 * 1024;
 /** A line is stuck if it has had no answer for this share of the timeout, while another has. */
@@ -68,6 +70,8 @@ export class StoreDown extends NotSent {
 interface Ticket {
   readonly number: number;
   readonly cost: number;
+  /** The cost of the calls in flight, in all lanes, once this one had joined them. */
+  readonly load: number;
   /** The line's `answered` when the call was let in. */
   readonly answeredBefore: number;
 }
@@ -83,21 +87,22 @@ interface Waiter {
 /** The calls of one lane. */
 class Line {
   /**
-   * The load, of all lanes together, up to which it sends. Only its own answers change this, since one
+   * The load, of all lanes together, up to which it sends. Only its own answers raise this, since one
    * kind of call can overtake another in a store, and then says nothing of how long the other takes.
    */
   width = USUAL;
   /** The cost of all its calls so far. A ticket's number is this sum at the moment it was let in. */
   issued = 0;
+  /** The cost of those that were answered in time. */
+  answered = 0;
   /** The latest ticket to have ended. An earlier call that is still out is stuck, and in nobody's way. */
   ended = 0;
   /** When it last had an answer, or got a call after having none. */
   activeAt = 0;
   /** While the store is down, when the next call may go to see whether it is back. */
   nextProbeAt = -Infinity;
-  /** The cost of the calls that were answered in time, and the fastest of them. */
-  private answered = 0;
-  private roundTrip = Infinity;
+  /** When it was last empty. */
+  private filledAt = 0;
   /** Those before `head` have left. To shift a long array for each would take seconds. */
   private waiters: Waiter[] = [];
   private head = 0;
@@ -114,7 +119,13 @@ class Line {
     return this.waiters[this.head];
   }
 
+  /** For how long it has had waiters without a break. */
+  get busyFor(): number {
+    return this.waiting === 0 ? 0 : performance.now() - this.filledAt;
+  }
+
   add(waiter: Waiter): void {
+    if (this.waiting === 0) this.filledAt = waiter.since;
     this.waiters.push(waiter);
   }
 
@@ -124,31 +135,27 @@ class Line {
     this.head = 0;
   }
 
-  issue(cost: number): Ticket {
+  issue(cost: number, loadBefore: number): Ticket {
     if (this.inFlight === 0 && this.waiting === 0) this.activeAt = performance.now();
     this.issued += cost;
-    return { number: this.issued, cost, answeredBefore: this.answered };
+    return { number: this.issued, cost, load: loadBefore + cost, answeredBefore: this.answered };
   }
 
-  /** `took`, here and below, is the share of the timeout that the call has used. */
-  noteAnswer(cost: number, took: number): void {
-    this.answered += cost;
-    this.roundTrip = Math.min(this.roundTrip, took);
-    this.activeAt = performance.now();
-  }
-
-  end({ number, cost, answeredBefore }: Ticket, took: number): void {
-    this.ended = Math.max(this.ended, number);
-    if (took > TOO_SLOW) {
-      this.width = Math.max(NARROWEST, this.width - cost);
-    } else if (this.waiting > 0) {
-      const aim = Math.min(AIM.share + AIM.roundTrips * this.roundTrip, SLOW);
-      // The first call of a burst is fast on any store. So only the rate of answers during its flight counts.
-      const proven = ((this.answered - answeredBefore) / took) * aim;
-      if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
-    } else if (took <= SLOW) {
-      this.width += Math.sign(USUAL - this.width);
+  /** After a call that was not too slow. `took` is the share of the timeout that it has used. */
+  widen({ cost, load, answeredBefore }: Ticket, took: number): void {
+    if (this.waiting === 0) {
+      if (took <= SLOW) this.width += Math.sign(USUAL - this.width);
+      return;
     }
+    // The first call of a burst is fast on any store, so an answer counts only for the load that it has met.
+    // It may have overtaken that load, so its own line's answers must make up half, as claims do beside results.
+    const met = Math.min(load, 2 * (this.answered - answeredBefore));
+    const proven = (met / took) * (this.width < USUAL ? SLOW : AIM);
+    if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
+  }
+
+  narrow({ cost }: Ticket): void {
+    this.width = Math.max(NARROWEST, this.width - cost);
   }
 }
 
@@ -174,12 +181,9 @@ export class StoreLimiter {
     private readonly health: StoreHealth,
   ) {}
 
-  /** Whether results, steps or releases have been waiting their turn for over a timeout. */
+  /** Whether results, steps or releases have had a line for over a timeout. */
   get hasBacklog(): boolean {
-    const longAgo = performance.now() - this.timeout;
-    return [this.lines.running, this.lines.large].some(
-      ({ first }) => first && first.since < longAgo,
-    );
+    return Math.max(this.lines.running.busyFor, this.lines.large.busyFor) > this.timeout;
   }
 
   /** Rejects with `NotSent`, with `StoreTimeout`, or with the store's own error. */
@@ -194,15 +198,15 @@ export class StoreLimiter {
       line.nextProbeAt = performance.now() + PROBE_INTERVAL;
     }
     const mayGo = isDown || lane === 'renewal' || (line.waiting === 0 && this.hasRoom(line));
-    const ticket = mayGo ? line.issue(cost) : await this.wait(line, cost, request);
+    const ticket = mayGo ? line.issue(cost, this.load) : await this.wait(line, cost, request);
 
     const sentAt = performance.now();
-    const took = (): number => (performance.now() - sentAt) / this.timeout;
     const { running } = this.lines;
     const runningBefore = running.issued;
     try {
       const answer = await this.sendInTime(request);
-      line.noteAnswer(cost, took());
+      line.answered += cost;
+      line.activeAt = performance.now();
       // The store answers this, and none of the running work before it, as when one shard is silent.
       if (line.activeAt - running.activeAt > this.timeout * STUCK_SHARE) {
         running.ended = Math.max(running.ended, runningBefore);
@@ -210,7 +214,10 @@ export class StoreLimiter {
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
-      line.end(ticket, took());
+      line.ended = Math.max(line.ended, ticket.number);
+      const took = (performance.now() - sentAt) / this.timeout;
+      if (took > TOO_SLOW) Object.values(this.lines).forEach((each) => each.narrow(ticket));
+      else line.widen(ticket, took);
       if (this.waiting > 0) this.advanceAll();
     }
   }
@@ -245,9 +252,10 @@ export class StoreLimiter {
     return running.inFlight + large.inFlight + retry.inFlight + fresh.inFlight;
   }
 
-  /** New work gives way to every other line. Each line always has a little room, since the others' calls may be stuck. */
+  /** New work gives way to work that has begun. Each line always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
-    const givesWay = line === this.lines.new && this.waiting > line.waiting;
+    const { running, large, new: fresh } = this.lines;
+    const givesWay = line === fresh && running.waiting + large.waiting > 0;
     return line.inFlight < NARROWEST || (!givesWay && this.load < line.width);
   }
 
@@ -292,7 +300,7 @@ export class StoreLimiter {
       else break;
 
       if (reason) waiter.drop(reason);
-      else waiter.admit(line.issue(waiter.cost));
+      else waiter.admit(line.issue(waiter.cost, this.load));
       line.removeFirst();
       this.waiting--;
     }

@@ -9,10 +9,10 @@ useFakeClock();
 const MEGABYTE = 'x'.repeat(1_000_000);
 
 /** Starts `perTick` new keys every 100 ms, and gives their calls. */
-async function steadyCalls(app, { ticks, perTick }) {
+async function steadyCalls(app, { ticks, perTick, prefix = 'tick' }) {
   const calls: Promise<unknown>[] = [];
   for (let tick = 0; tick < ticks; tick++) {
-    calls.push(...keys(perTick, `tick-${tick}`).map((key) => app.call(key)));
+    calls.push(...keys(perTick, `${prefix}-${tick}`).map((key) => app.call(key)));
     await pass(100);
   }
   return calls;
@@ -139,6 +139,20 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
   const { ran } = tally(await Promise.all([...calls, slow]));
   expect(ran).toBeGreaterThan(395);
   expect(app.events.filter(({ type, key }) => type === 'lease-lost' && key === 'slow')).toEqual([]);
+});
+
+it('refuses no call to the shards that answer, while a third of the traffic goes to one that does not', async () => {
+  const store = new MemoryStore();
+  const onShards =
+    (method) =>
+    (key, ...rest) =>
+      Number(/\d+$/.exec(key)) % 3 === 0
+        ? new Promise(() => undefined)
+        : sleep(40).then(() => store[method](key, ...rest));
+  const app = instanceOn(Object.fromEntries(STORE_METHODS.map((name) => [name, onShards(name)])));
+  const calls = await steadyCalls(app, { ticks: 140, perTick: 48 });
+  await pass(5000);
+  expect(tally(await Promise.all(calls)).ran).toBe(140 * 32);
 });
 
 describe('a store that is slower than the calls that arrive', () => {
@@ -280,6 +294,32 @@ describe('a store that is far away, and keeps up', () => {
     await pass(3000);
     expect(tally(await Promise.all(calls))).toEqual({ ran: 1000 });
   });
+
+  it.each([
+    [100, 300, 0],
+    [20, 300, 3000],
+    [10, 700, 3000],
+  ])(
+    'serves %i calls each 100 ms again once it has moved to %i ms away, with an outage of %i ms',
+    async (perTick, latency, outage) => {
+      const store = new MemoryStore();
+      let distance = 1;
+      const delayed =
+        (method) =>
+        (...args) =>
+          sleep(distance).then(() => store[method](...args));
+      const line = lineTo(Object.fromEntries(STORE_METHODS.map((name) => [name, delayed(name)])));
+      const app = instanceOn(line.store);
+      void (await steadyCalls(app, { ticks: 5, perTick, prefix: 'near' }));
+      line.state = 'frozen';
+      void (await steadyCalls(app, { ticks: outage / 100, perTick, prefix: 'away' }));
+      distance = latency;
+      line.restore();
+      const calls = await steadyCalls(app, { ticks: 100, perTick });
+      await pass(4000);
+      expect(tally(await Promise.all(calls.slice(-20 * perTick)))).toEqual({ ran: 20 * perTick });
+    },
+  );
 
   it('keeps every result of a burst that is past the limit on unwritten ones', async () => {
     const app = distant(200);

@@ -205,6 +205,20 @@ it('does not prolong a round for results that are in line for only a moment', as
   expect({ isClosed, ...tally(await Promise.all(calls)) }).toEqual({ isClosed: true, ran: 600 });
 });
 
+it('waits for attempts whose steps keep the line full, although none waits for long', async () => {
+  const app = instanceOn(slowStore(new MemoryStore(), 2), { lease: '10m' });
+  let ended = 0;
+  const steps = async (attempt) => {
+    for (const name of keys(8)) await attempt.step(name, () => 1);
+    ended++;
+  };
+  for (const key of keys(500)) void app.call(key, steps);
+  await pass(3000);
+  const atClose = app.service.close().then(() => ended);
+  await pass(40_000);
+  expect({ started: app.runs, ended: await atClose }).toEqual({ started: 500, ended: 500 });
+});
+
 it('waits for results that are still in line for a store that answers', async () => {
   const store = new MemoryStore();
   const { complete } = slowStore(store, 5);
