@@ -58,6 +58,8 @@ export class ClaimWriter {
   listener?: { onTry(result: TryResult, sentAt: number): void; stop(): void };
   /** Whether the key is known to hold a result, and not just a "done" mark. */
   hasStoredResult = false;
+  /** When the latest claim had its turn. Its lease began no earlier than that. */
+  claimedAt = 0;
   private wanted?: Wanted;
   /** Counts up whenever `wanted` must be sent anew. A write that was sent before then proves nothing. */
   private version = 0;
@@ -263,8 +265,10 @@ export class ClaimWriter {
     const afterWaiting = (): NotSent | undefined => {
       if (!shutdown.accepts(this.call, isNested)) return shuttingDown();
       shutdown.waitFor(this);
+      this.claimedAt = performance.now();
       return undefined;
     };
+    this.claimedAt = performance.now();
     return this.send('claim', store.claim(this.call, claim, lane, lane ? undefined : afterWaiting));
   }
 

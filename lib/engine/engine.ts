@@ -188,10 +188,10 @@ export class Engine {
     askedAt: number,
   ): Promise<HeldClaim | undefined> {
     const { store, events, shutdown } = this.parts;
-    const { call, claim } = writer;
+    const { call, claim, claimedAt } = writer;
     const wonAt = performance.now();
-    // After a long wait or a stall, the key may have been taken over since it was won, and even completed.
-    const isOld = wonAt - askedAt > claim.lease / 2;
+    // After a slow answer or a stall, the key may have been taken over since it was won, and even completed.
+    const isOld = wonAt - claimedAt > claim.lease / 2;
     const isRenewed = isOld ? await store.renew(call, claim).catch(() => undefined) : undefined;
     if (isRenewed === false) return undefined;
     if (!shutdown.mayStart(call)) {
@@ -200,7 +200,7 @@ export class Engine {
     }
     events.emit(call, { type: 'miss', storeTime: wonAt - askedAt });
     if (takeover) events.emit(call, { type: 'takeover' });
-    return new HeldClaim(this.parts, writer, takeover, isRenewed ? wonAt : askedAt);
+    return new HeldClaim(this.parts, writer, takeover, isRenewed ? wonAt : claimedAt);
   }
 
   /** Past a few claims in flight for one key, a call shares the answer to another's, so that a crowd costs the store little. */

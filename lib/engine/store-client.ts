@@ -234,7 +234,7 @@ export class StoreClient {
 }
 
 function usualLane({ isStep }: Call): Lane {
-  return isStep ? 'running' : 'new';
+  return isStep ? 'step' : 'new';
 }
 
 /** What an encrypted record is tied to, so that it cannot be moved to another key or request. */

@@ -4,11 +4,11 @@ import type { StoreHealth } from './store-health.js';
 
 /**
  * Each kind of call waits in a line of its own, so that calls which are stuck in one hold up no other.
- * `new`: work that has not begun, and may be shed. `running`: work that has. Its large results wait apart.
- * `retry`: a write that the store has not answered before. `renewal`: a lease's. That never waits, since a late
- * one could let the work run twice.
+ * `new`: work that has not begun, and may be shed. `step`: the claim of a step, which may not.
+ * `running`: work that holds its key. Its large results wait apart. `retry`: a write that the store has not
+ * answered before. `renewal`: a lease's. That never waits, since a late one could let the work run twice.
  */
-export type Lane = 'new' | 'running' | 'retry' | 'renewal';
+export type Lane = 'new' | 'step' | 'running' | 'retry' | 'renewal';
 
 export interface StoreRequest<T> {
   readonly lane: Lane;
@@ -25,10 +25,7 @@ const NARROWEST = 16;
 const USUAL = 256;
 /** A fast answer lets in this many more calls, so that a burst is through in a few round trips. */
 const MAX_WIDENING = 3;
-/**
- * Shares of the timeout. A line widens until its answers take `AIM`, which leaves room for a store that
- * slows down. It returns to the usual width unless they are `SLOW`, and narrows if they are `TOO_SLOW`.
- */
+/** Shares of the timeout. A queue in the driver may add `AIM` to a call, which leaves room for a store that slows down. */
 const AIM = 1 / 4;
 const SLOW = 1 / 2;
 const TOO_SLOW = 3 / 4;
@@ -69,11 +66,9 @@ export class StoreDown extends NotSent {
 
 interface Ticket {
   readonly number: number;
-  readonly cost: number;
-  /** The cost of the calls in flight, in all lanes, once this one had joined them. */
+  /** The cost of the calls in flight once this one had joined them: in all lines, and in its own. */
   readonly load: number;
-  /** The line's `answered` when the call was let in. */
-  readonly answeredBefore: number;
+  readonly ownLoad: number;
 }
 
 interface Waiter {
@@ -84,17 +79,33 @@ interface Waiter {
   readonly drop: (reason: NotSent) => void;
 }
 
+/** How much may be in flight. It follows how long the calls take, as a share of the timeout. */
+class Window {
+  width = USUAL;
+  /** Since calls began to wait. That much is distance, and no queue. */
+  private fastest = Infinity;
+
+  /** After a call that has met `load`. `demand` is what is in flight now, if more calls are waiting. */
+  adapt(took: number, cost: number, load: number, demand?: number): void {
+    this.fastest = demand === undefined || took > TOO_SLOW ? took : Math.min(this.fastest, took);
+    if (took > TOO_SLOW) {
+      this.width = Math.max(NARROWEST, this.width - cost);
+    } else if (demand === undefined) {
+      if (took <= SLOW) this.width += Math.sign(USUAL - this.width);
+    } else if (demand >= this.width) {
+      // The first call of a burst is fast on any store. So an answer counts only for the load that it met.
+      const proven = (load / took) * Math.min(this.fastest + AIM, SLOW);
+      if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
+    }
+  }
+}
+
 /** The calls of one lane. */
 class Line {
-  /**
-   * The load, of all lanes together, up to which it sends. Only its own answers raise this, since one
-   * kind of call can overtake another in a store, and then says nothing of how long the other takes.
-   */
-  width = USUAL;
+  /** One kind of call can overtake another in a store. Its fast answers must not let in more of the slow kind. */
+  readonly window = new Window();
   /** The cost of all its calls so far. A ticket's number is this sum at the moment it was let in. */
   issued = 0;
-  /** The cost of those that were answered in time. */
-  answered = 0;
   /** The latest ticket to have ended. An earlier call that is still out is stuck, and in nobody's way. */
   ended = 0;
   /** When it last had an answer, or got a call after having none. */
@@ -138,24 +149,7 @@ class Line {
   issue(cost: number, loadBefore: number): Ticket {
     if (this.inFlight === 0 && this.waiting === 0) this.activeAt = performance.now();
     this.issued += cost;
-    return { number: this.issued, cost, load: loadBefore + cost, answeredBefore: this.answered };
-  }
-
-  /** After a call that was not too slow. `took` is the share of the timeout that it has used. */
-  widen({ cost, load, answeredBefore }: Ticket, took: number): void {
-    if (this.waiting === 0) {
-      if (took <= SLOW) this.width += Math.sign(USUAL - this.width);
-      return;
-    }
-    // The first call of a burst is fast on any store, so an answer counts only for the load that it has met.
-    // It may have overtaken that load, so its own line's answers must make up half, as claims do beside results.
-    const met = Math.min(load, 2 * (this.answered - answeredBefore));
-    const proven = (met / took) * (this.width < USUAL ? SLOW : AIM);
-    if (proven > this.width) this.width = Math.min(proven, this.width + MAX_WIDENING * cost);
-  }
-
-  narrow({ cost }: Ticket): void {
-    this.width = Math.max(NARROWEST, this.width - cost);
+    return { number: this.issued, load: loadBefore + cost, ownLoad: this.inFlight };
   }
 }
 
@@ -169,9 +163,11 @@ export class StoreLimiter {
     running: new Line(),
     large: new Line(),
     retry: new Line(),
+    step: new Line(),
     new: new Line(),
     renewal: new Line(),
   };
+  private readonly window = new Window();
   private waiting = 0;
   /** The line of new work as it was last measured, and how many times in a row it had grown. */
   private trend = { at: 0, length: 0, growths: 0 };
@@ -183,7 +179,8 @@ export class StoreLimiter {
 
   /** Whether results, steps or releases have had a line for over a timeout. */
   get hasBacklog(): boolean {
-    return Math.max(this.lines.running.busyFor, this.lines.large.busyFor) > this.timeout;
+    const { running, large, step } = this.lines;
+    return Math.max(running.busyFor, large.busyFor, step.busyFor) > this.timeout;
   }
 
   /** Rejects with `NotSent`, with `StoreTimeout`, or with the store's own error. */
@@ -205,7 +202,6 @@ export class StoreLimiter {
     const runningBefore = running.issued;
     try {
       const answer = await this.sendInTime(request);
-      line.answered += cost;
       line.activeAt = performance.now();
       // The store answers this, and none of the running work before it, as when one shard is silent.
       if (line.activeAt - running.activeAt > this.timeout * STUCK_SHARE) {
@@ -214,10 +210,10 @@ export class StoreLimiter {
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
-      line.ended = Math.max(line.ended, ticket.number);
       const took = (performance.now() - sentAt) / this.timeout;
-      if (took > TOO_SLOW) Object.values(this.lines).forEach((each) => each.narrow(ticket));
-      else line.widen(ticket, took);
+      this.window.adapt(took, cost, ticket.load, this.waiting > 0 ? this.load : undefined);
+      line.window.adapt(took, cost, ticket.ownLoad, line.waiting > 0 ? line.inFlight : undefined);
+      line.ended = Math.max(line.ended, ticket.number);
       if (this.waiting > 0) this.advanceAll();
     }
   }
@@ -248,15 +244,17 @@ export class StoreLimiter {
   }
 
   private get load(): number {
-    const { running, large, retry, new: fresh } = this.lines;
-    return running.inFlight + large.inFlight + retry.inFlight + fresh.inFlight;
+    const { running, large, retry, step, new: fresh } = this.lines;
+    return running.inFlight + large.inFlight + retry.inFlight + step.inFlight + fresh.inFlight;
   }
 
-  /** New work gives way to work that has begun. Each line always has a little room, since the others' calls may be stuck. */
+  /** A call needs room in the shared window and in its line's. Each line always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
-    const { running, large, new: fresh } = this.lines;
-    const givesWay = line === fresh && running.waiting + large.waiting > 0;
-    return line.inFlight < NARROWEST || (!givesWay && this.load < line.width);
+    const { running, step, new: fresh } = this.lines;
+    if (line.inFlight < NARROWEST) return true;
+    // Each claim leads to a result, so more of them would only lengthen that line.
+    if (running.waiting > 0 && (line === fresh || line === step)) return false;
+    return this.load < this.window.width && line.inFlight < line.window.width;
   }
 
   private wait(line: Line, cost: number, { afterWaiting }: StoreRequest<unknown>): Promise<Ticket> {

@@ -227,6 +227,48 @@ describe('a store that is slower than the calls that arrive', () => {
     expect(app.events.filter(({ type }) => type === 'error').length).toBe(0);
   });
 
+  it('serves a burst whole although its last calls wait for over half a lease', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 5));
+    const calls = keys(2000).map((key) => app.call(key));
+    await pass(25_000);
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 2000 });
+  });
+
+  it('finishes parallel steps before it starts more, so that their leases need no renewal', async () => {
+    const slowed = slowStore(new MemoryStore(), 5);
+    const renewed = new Set();
+    const renew = (key, claim) => (renewed.add(key), slowed.renew(key, claim));
+    const app = instanceOn({ ...slowed, renew });
+    const batch = app.call('batch', (attempt) =>
+      Promise.all(keys(3000).map((name) => attempt.step(name, () => 1))),
+    );
+    await pass(50_000);
+    expect(tally([await batch].flat())).toEqual({ 1: 3000 });
+    expect(renewed.size).toBeLessThan(5);
+  });
+
+  it('keeps every large result if only those are slow, and serves small calls meanwhile', async () => {
+    const store = new MemoryStore();
+    const slowed = slowStore(store, 30);
+    const complete = (key, claim, record) =>
+      (record.length > 1000 ? slowed : store).complete(key, claim, record);
+    const app = instanceOn(tampered(store, { complete }));
+    for (const key of keys(400, 'large')) void app.call(key, () => MEGABYTE.slice(0, 300_000));
+    const calls = await steadyCalls(app, { ticks: 130, perTick: 10 });
+    expect(tally(await Promise.all(calls))).toEqual({ ran: 1300 });
+    const kept = app.events.flatMap((event) => (event.type === 'complete' ? [event.kept] : []));
+    expect(tally(kept)).toEqual({ true: 1700 });
+  });
+
+  it('starts work no faster than its results are written', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 0.5));
+    let unwritten = 0;
+    const work = () => sleep(500).then(() => unwritten++);
+    for (const key of keys(6000)) void app.call(key, work).then(() => unwritten--);
+    await pass(4000);
+    expect(unwritten).toBeLessThan(1500);
+  });
+
   it('does not take a second burst for overload, if the first is still in line', async () => {
     const app = instanceOn(slowStore(new MemoryStore(), 1));
     const first = keys(4000, 'first').map((key) => app.call(key));
@@ -269,17 +311,16 @@ describe('a store that is slower than the calls that arrive', () => {
 });
 
 describe('a store that is far away, and keeps up', () => {
-  function distant(latency, options = {}) {
+  function distantStore(latency: () => number) {
     const store = new MemoryStore();
     const delayed =
       (method) =>
       (...args) =>
-        sleep(latency).then(() => store[method](...args));
-    return instanceOn(
-      tampered(store, { claim: delayed('claim'), complete: delayed('complete') }),
-      options,
-    );
+        sleep(latency()).then(() => store[method](...args));
+    return Object.fromEntries(STORE_METHODS.map((name) => [name, delayed(name)]));
   }
+
+  const distant = (latency) => instanceOn(distantStore(() => latency));
 
   it('serves a large burst whole', async () => {
     const app = distant(200);
@@ -298,17 +339,12 @@ describe('a store that is far away, and keeps up', () => {
   it.each([
     [100, 300, 0],
     [20, 300, 3000],
-    [10, 700, 3000],
+    [30, 700, 3000],
   ])(
     'serves %i calls each 100 ms again once it has moved to %i ms away, with an outage of %i ms',
     async (perTick, latency, outage) => {
-      const store = new MemoryStore();
       let distance = 1;
-      const delayed =
-        (method) =>
-        (...args) =>
-          sleep(distance).then(() => store[method](...args));
-      const line = lineTo(Object.fromEntries(STORE_METHODS.map((name) => [name, delayed(name)])));
+      const line = lineTo(distantStore(() => distance));
       const app = instanceOn(line.store);
       void (await steadyCalls(app, { ticks: 5, perTick, prefix: 'near' }));
       line.state = 'frozen';
@@ -320,6 +356,21 @@ describe('a store that is far away, and keeps up', () => {
       expect(tally(await Promise.all(calls.slice(-20 * perTick)))).toEqual({ ran: 20 * perTick });
     },
   );
+
+  it('writes the results of an outage at once, although new calls keep coming', async () => {
+    const line = lineTo(distantStore(() => 300));
+    const app = instanceOn(line.store);
+    const work = gate();
+    for (const key of keys(1500, 'held')) void app.call(key, work.pass);
+    await pass(2000);
+    line.state = 'cut';
+    work.open();
+    await pass(3000);
+    line.restore();
+    void (await steadyCalls(app, { ticks: 50, perTick: 50 }));
+    const written = app.events.filter(({ type, key }) => type === 'complete' && /held/.test(key));
+    expect(written.length).toBe(1500);
+  });
 
   it('keeps every result of a burst that is past the limit on unwritten ones', async () => {
     const app = distant(200);
