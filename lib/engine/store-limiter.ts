@@ -146,6 +146,11 @@ class Line {
     this.head = 0;
   }
 
+  /** The store has answered a later call, and none of these `since`, as when one shard is silent. */
+  passIfStuck(upTo: number, since: number): void {
+    if (this.activeAt < since) this.ended = Math.max(this.ended, upTo);
+  }
+
   issue(cost: number, loadBefore: number): Ticket {
     if (this.inFlight === 0 && this.waiting === 0) this.activeAt = performance.now();
     this.issued += cost;
@@ -198,15 +203,14 @@ export class StoreLimiter {
     const ticket = mayGo ? line.issue(cost, this.load) : await this.wait(line, cost, request);
 
     const sentAt = performance.now();
-    const { running } = this.lines;
-    const runningBefore = running.issued;
+    const { running, step } = this.lines;
+    const [runningBefore, stepBefore] = [running.issued, step.issued];
     try {
       const answer = await this.sendInTime(request);
       line.activeAt = performance.now();
-      // The store answers this, and none of the running work before it, as when one shard is silent.
-      if (line.activeAt - running.activeAt > this.timeout * STUCK_SHARE) {
-        running.ended = Math.max(running.ended, runningBefore);
-      }
+      const longAgo = line.activeAt - this.timeout * STUCK_SHARE;
+      running.passIfStuck(runningBefore, longAgo);
+      step.passIfStuck(stepBefore, longAgo);
       return answer;
     } finally {
       if (isProbe) line.nextProbeAt = -Infinity;
@@ -251,6 +255,11 @@ export class StoreLimiter {
   /** A call needs room in the shared window and in its line's. Each line always has a little room, since the others' calls may be stuck. */
   private hasRoom(line: Line): boolean {
     const { running, step, new: fresh } = this.lines;
+    const begun = running.first ?? step.first;
+    // One call may have many steps, so even a little new work could keep the rest from ever ending.
+    if (line === fresh && begun && performance.now() - begun.since > this.timeout) {
+      return line.inFlight === 0;
+    }
     if (line.inFlight < NARROWEST) return true;
     // Each claim leads to a result, so more of them would only lengthen that line.
     if (running.waiting > 0 && (line === fresh || line === step)) return false;

@@ -141,6 +141,24 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
   expect(app.events.filter(({ type, key }) => type === 'lease-lost' && key === 'slow')).toEqual([]);
 });
 
+it('serves the steps of other calls, while those of one call are stuck on its shard', async () => {
+  const store = new MemoryStore();
+  const claim = (key, given) =>
+    /silent.*step/.test(key) ? new Promise(() => undefined) : store.claim(key, given);
+  const app = instanceOn(tampered(store, { claim }));
+  void app.call('silent', (attempt) =>
+    Promise.all(keys(600).map((name) => attempt.step(name, () => 1))),
+  );
+  await pass(300);
+  const answers: unknown[] = [];
+  for (const key of keys(5)) {
+    const call = app.call(key, (attempt) => attempt.step('only', () => 'ran'));
+    void call.then((answer) => answers.push(answer));
+    await pass(200);
+  }
+  expect(tally(answers)).toEqual({ ran: 5 });
+});
+
 it('refuses no call to the shards that answer, while a third of the traffic goes to one that does not', async () => {
   const store = new MemoryStore();
   const onShards =
@@ -267,6 +285,20 @@ describe('a store that is slower than the calls that arrive', () => {
     for (const key of keys(6000)) void app.call(key, work).then(() => unwritten--);
     await pass(4000);
     expect(unwritten).toBeLessThan(1500);
+  });
+
+  it('sheds new calls rather than fail those whose steps have begun', async () => {
+    const app = instanceOn(slowStore(new MemoryStore(), 10));
+    const steps = (attempt) =>
+      Promise.all(keys(12).map((name) => attempt.step(name, () => 1))).then(() => 'ran');
+    const calls: Promise<unknown>[] = [];
+    for (const key of keys(360)) {
+      calls.push(app.call(key, steps));
+      await pass(125);
+    }
+    await pass(90_000);
+    expect(app.events.filter(({ type }) => type === 'lease-lost').length).toBe(0);
+    expect(tally(await Promise.all(calls)).ran).toBeGreaterThan(0.9 * app.runs);
   });
 
   it('does not take a second burst for overload, if the first is still in line', async () => {
