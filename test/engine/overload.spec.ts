@@ -18,6 +18,18 @@ async function steadyCalls(app, { ticks, perTick, prefix = 'tick' }) {
   return calls;
 }
 
+const never = () => new Promise(() => undefined);
+
+/** A store that carries out each call after `wait`. */
+function delayedStore(wait: (key: string) => Promise<unknown>) {
+  const store = new MemoryStore();
+  const delayed =
+    (method) =>
+    (key, ...rest) =>
+      wait(key).then(() => store[method](key, ...rest));
+  return Object.fromEntries(STORE_METHODS.map((name) => [name, delayed(name)]));
+}
+
 function setUp(options = {}) {
   const store = new MemoryStore();
   const line = lineTo(store);
@@ -110,15 +122,10 @@ it.each([
 );
 
 it('serves the shards that answer, while the writes of many calls are stuck on one that does not', async () => {
-  const store = new MemoryStore();
   let isShardSilent = false;
-  const onShards =
-    (method) =>
-    (key, ...rest) =>
-      isShardSilent && key.includes('silent')
-        ? new Promise(() => undefined)
-        : sleep(5).then(() => store[method](key, ...rest));
-  const app = instanceOn(Object.fromEntries(STORE_METHODS.map((name) => [name, onShards(name)])));
+  const app = instanceOn(
+    delayedStore((key) => (isShardSilent && key.includes('silent') ? never() : sleep(5))),
+  );
   for (const key of keys(600, 'silent')) void app.call(key, () => sleep(3300));
   const slow = app.call('slow', () => sleep(40_000).then(() => 'ran'));
   await pass(500);
@@ -143,8 +150,7 @@ it('serves the shards that answer, while the writes of many calls are stuck on o
 
 it('serves the steps of other calls, while those of one call are stuck on its shard', async () => {
   const store = new MemoryStore();
-  const claim = (key, given) =>
-    /silent.*step/.test(key) ? new Promise(() => undefined) : store.claim(key, given);
+  const claim = (key, given) => (/silent.*step/.test(key) ? never() : store.claim(key, given));
   const app = instanceOn(tampered(store, { claim }));
   void app.call('silent', (attempt) =>
     Promise.all(keys(600).map((name) => attempt.step(name, () => 1))),
@@ -160,14 +166,9 @@ it('serves the steps of other calls, while those of one call are stuck on its sh
 });
 
 it('refuses no call to the shards that answer, while a third of the traffic goes to one that does not', async () => {
-  const store = new MemoryStore();
-  const onShards =
-    (method) =>
-    (key, ...rest) =>
-      Number(/\d+$/.exec(key)) % 3 === 0
-        ? new Promise(() => undefined)
-        : sleep(40).then(() => store[method](key, ...rest));
-  const app = instanceOn(Object.fromEntries(STORE_METHODS.map((name) => [name, onShards(name)])));
+  const app = instanceOn(
+    delayedStore((key) => (Number(/\d+$/.exec(key)) % 3 === 0 ? never() : sleep(40))),
+  );
   const calls = await steadyCalls(app, { ticks: 140, perTick: 48 });
   await pass(5000);
   expect(tally(await Promise.all(calls)).ran).toBe(140 * 32);
@@ -343,16 +344,7 @@ describe('a store that is slower than the calls that arrive', () => {
 });
 
 describe('a store that is far away, and keeps up', () => {
-  function distantStore(latency: () => number) {
-    const store = new MemoryStore();
-    const delayed =
-      (method) =>
-      (...args) =>
-        sleep(latency()).then(() => store[method](...args));
-    return Object.fromEntries(STORE_METHODS.map((name) => [name, delayed(name)]));
-  }
-
-  const distant = (latency) => instanceOn(distantStore(() => latency));
+  const distant = (latency) => instanceOn(delayedStore(() => sleep(latency)));
 
   it('serves a large burst whole', async () => {
     const app = distant(200);
@@ -376,7 +368,7 @@ describe('a store that is far away, and keeps up', () => {
     'serves %i calls each 100 ms again once it has moved to %i ms away, with an outage of %i ms',
     async (perTick, latency, outage) => {
       let distance = 1;
-      const line = lineTo(distantStore(() => distance));
+      const line = lineTo(delayedStore(() => sleep(distance)));
       const app = instanceOn(line.store);
       void (await steadyCalls(app, { ticks: 5, perTick, prefix: 'near' }));
       line.state = 'frozen';
@@ -390,7 +382,7 @@ describe('a store that is far away, and keeps up', () => {
   );
 
   it('writes the results of an outage at once, although new calls keep coming', async () => {
-    const line = lineTo(distantStore(() => 300));
+    const line = lineTo(delayedStore(() => sleep(300)));
     const app = instanceOn(line.store);
     const work = gate();
     for (const key of keys(1500, 'held')) void app.call(key, work.pass);
