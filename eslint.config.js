@@ -4,7 +4,7 @@ import ts from 'typescript-eslint';
 import { noImportCycle } from './scripts/no-import-cycle.js';
 
 /** These know no framework and no database, and every other folder may import them. */
-const CORE = '{engine,transactions,identity,options,codecs,events,admin}/**';
+const CORE = '{engine,transactions,identity,options,codecs,events,admin,follow-ups}/**';
 
 const DYNAMODB = 'stores/dynamodb/**';
 

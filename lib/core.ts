@@ -8,6 +8,7 @@ export type {
   ClaimResult,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   SqlFunction,
   StoredKey,
   StoreEntry,

@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
+import type { Outbox, OutboxRow } from '../follow-ups/outbox.js';
 import type { Call } from './call.js';
 
 /** One attempt's bid for a key. Every store call of that attempt is given the same claim. */
@@ -45,6 +46,15 @@ export interface StoredKey {
 
 /** The key, or the entry that stood in the way. */
 export type ClaimResult = { readonly state: 'acquired'; readonly takeover: boolean } | StoreEntry;
+
+/** A new record for a completed key, which keeps its fingerprint. */
+export interface RecordChange {
+  readonly record: Buffer;
+  /** The key's new token, so that the claim which completed it can write no more. Without one, it keeps its own. */
+  readonly token?: string;
+  /** Milliseconds for which the key is kept from now on. Without this, it expires when it would have. */
+  readonly ttl?: number;
+}
 
 /** What a store says of itself in the boot log and the configuration snapshot. */
 export interface StoreInfo {
@@ -93,6 +103,8 @@ export interface IdempotencyStore {
 
   /** Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. */
   deleteIf?(key: string, state: KeyState, token?: string): Promise<boolean>;
+  /** Replaces the record of a completed key, only if it is still `old`. Says whether it did. */
+  replaceRecord?(key: string, old: Buffer, change: RecordChange): Promise<boolean>;
   /** @internal Ends this claim's lease now. For a store on which a renewal cannot shorten one. */
   abandon?(key: string, claim: Claim): Promise<void>;
   /** Milliseconds until a key expires, or undefined if it is absent. */
@@ -114,10 +126,26 @@ export interface IdempotencyStore {
 
 /** A store in the app's own database. `tx` is the transaction object of its driver, or of an ORM. */
 export interface TransactionalStore extends IdempotencyStore {
-  /** Stores the record inside the app's transaction. False unless the key is this claim's. */
-  completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  readonly outbox: Outbox;
+  /**
+   * Stores the record inside the app's transaction. False unless the key is this claim's. The `rows` commit
+   * with the record or not at all. One that this transaction has inserted already is skipped.
+   */
+  completeIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows?: readonly OutboxRow[],
+  ): Promise<boolean>;
   /** Like `completeIn`, for a transactional step, whose key has no claim. False if the key is completed. */
-  insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean>;
+  insertIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows?: readonly OutboxRow[],
+  ): Promise<boolean>;
   /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
   commitStatus(key: string, claim: Claim): Promise<CommitStatus>;
   /** Rejects unless `tx` is an open transaction that the store can write in. */
