@@ -7,6 +7,20 @@ import { afterTest } from '../support/tools.js';
 
 export const RECORD = Buffer.from('secret receipt');
 
+/** An outbox row that is due. */
+export function rowOf(id: string, fields = {}) {
+  return {
+    key: 'joined',
+    id,
+    version: 'v',
+    name: '$paid',
+    dueIn: -1,
+    state: '{}',
+    data: RECORD,
+    ...fields,
+  };
+}
+
 export function connect(url: string, options: MongoClientOptions = {}, Client = MongoClient) {
   const client = new Client(url, options);
   afterTest(() => client.close());
@@ -33,7 +47,7 @@ export function driverCases(url: () => string, Client = MongoClient) {
   keepsTheContract(url, Client);
 
   it("overrides the client's defaults and a collation", async () => {
-    for (const name of ['collated', 'collated_commits']) {
+    for (const name of ['collated', 'collated_commits', 'collated_outbox']) {
       await connect(url(), {}, Client)
         .db()
         .createCollection(name, { collation: { locale: 'en', strength: 1 } });
@@ -70,14 +84,38 @@ export function driverCases(url: () => string, Client = MongoClient) {
     const claim = claimOf('token');
     const key = 'joined';
     await store.claim(key, claim);
-    await store.transaction((session) => store.completeIn(session, key, claim, RECORD));
+    const rows = [rowOf('a'), rowOf('B', { name: '$PAID' })];
+    await store.transaction((session) => store.completeIn(session, key, claim, Buffer.of(1), rows));
+    await store.replaceRecord(key, Buffer.of(1), { record: RECORD });
     const joined = await store.get(key);
+    const { outbox } = store;
+    await outbox.insert(rowOf('a', { key: 'JOINED', name: '$PAID', dueIn: 60_000 }));
+    const ids = (found: { id: string }[]) => found.map(({ id }) => id);
+    expect({
+      removed: await outbox.remove(rowOf('a', { version: 'V' })),
+      read: await outbox.read(key),
+      due: ids(await outbox.due(['other', '$paid'], 10)),
+      names: await outbox.names(),
+      page: ids(await outbox.page({ key, id: 'B' })),
+    }).toEqual({
+      removed: false,
+      read: rows.toReversed().map((row) => ({ ...row, dueIn: expect.any(Number) })),
+      due: ['a'],
+      names: ['$PAID', '$paid'],
+      page: ['a'],
+    });
     await store.delete(key);
     expect({ failures, sent: [...sent].sort(), joined }).toEqual({
       failures: [],
-      sent: ['commitTransaction', 'createIndexes', 'delete', 'find', 'update'].map(
-        (name) => `${name} majority`,
-      ),
+      sent: [
+        'aggregate',
+        'commitTransaction',
+        'createIndexes',
+        'delete',
+        'distinct',
+        'find',
+        'update',
+      ].map((name) => `${name} majority`),
       joined: { state: 'completed', fingerprint: '', record: RECORD },
     });
   });

@@ -23,7 +23,7 @@ import {
   logger,
   warningsOf,
 } from '../support/tools.js';
-import { connect, driverCases, keepsTheContract, RECORD } from './mongodb-cases.js';
+import { connect, driverCases, keepsTheContract, RECORD, rowOf } from './mongodb-cases.js';
 
 const RAN = { value: 'receipt', replayed: false };
 const REPLAYED = { value: 'receipt', replayed: true };
@@ -191,6 +191,158 @@ describeWith([MONGOD], 'MongoStore', () => {
         indexes: 1,
       });
     });
+
+    it('adds the outbox beside existing records, for a store that is in use', async () => {
+      const store = await server().newStore();
+      await store.complete('plain', claimOf('t'), RECORD);
+      await store.transaction((tx) => store.insertIn(tx, 'step', claimOf('t'), RECORD));
+      await store.outbox.names();
+      await db().dropCollection('keys_outbox');
+      const documents = () =>
+        Promise.all(['keys', 'keys_commits'].map((name) => db().collection(name).find().toArray()));
+      const before = await documents();
+      const refusals = [
+        await failureOf(store.outbox.insert(rowOf('a'))),
+        await failureOf(store.outbox.read('joined')),
+      ];
+      const warnings = await warningsOf(store);
+      await store.migrate();
+      expect({
+        refusals: refusals.map(({ message }) => message),
+        warnings,
+        inserted: await store.outbox.insert(rowOf('a')),
+        documents: await documents(),
+        expiring: (await db().collection('keys_outbox').indexes()).filter(
+          (index) => 'expireAfterSeconds' in index,
+        ),
+      }).toEqual({
+        refusals: Array(2).fill(expect.stringMatching(/"keys_outbox".*store\.migrate\(\)/)),
+        warnings: [],
+        inserted: true,
+        documents: before,
+        expiring: [],
+      });
+    });
+
+    it("passes over an outbox that is someone else's", async () => {
+      await db().collection('late_outbox').drop();
+      await db().collection('late_outbox').insertOne({ event: 'theirs' });
+      const store = new MongoStore(db(), { collection: 'late' });
+      await store.migrate();
+      expect({
+        warnings: await warningsOf(store),
+        refusal: (await failureOf(store.outbox.names())).message,
+        indexes: (await db().collection('late_outbox').indexes()).length,
+      }).toEqual({
+        warnings: [],
+        refusal: expect.stringContaining('collection option'),
+        indexes: 1,
+      });
+    });
+  });
+
+  describe('the outbox', () => {
+    const commits = (session: ClientSession) =>
+      session.commitTransaction().then(
+        () => true,
+        () => false,
+      );
+
+    it('examines no row that is not due, or has another name', async () => {
+      const { outbox } = await server().newStore();
+      afterTest(() => db().dropCollection('keys_outbox'));
+      const profiled = connect(server().url, { appName: 'profiled' }).db();
+      const reader = new MongoStore(profiled, { collection: 'keys' }).outbox;
+      async function addRows(from: number, count: number) {
+        // Half of them are not due, and half are another name's.
+        const documents = Array.from({ length: count }, (_, index) => ({
+          key: `other-${from + index}`,
+          id: 'a',
+          name: ['paid', 'unknown', 'refund', 'unknown'][index % 4],
+          dueAt: new Date(index % 2 ? 0 : Date.now() + 86_400_000),
+        }));
+        await db().collection('keys_outbox').insertMany(documents);
+      }
+      async function measure(call: () => Promise<unknown[]>) {
+        await db().command({ profile: 2 });
+        const found = (await call().finally(() => db().command({ profile: 0 }))).length;
+        const [{ keysExamined, docsExamined }] = (await db()
+          .collection('system.profile')
+          .find({ appName: 'profiled', keysExamined: { $exists: true } })
+          .sort({ $natural: -1 })
+          .toArray()) as never as [Record<string, number>];
+        return { found, keysExamined, docsExamined };
+      }
+      const costs = async () => ({
+        due: await measure(() => reader.due(['paid', 'refund'], 100)),
+        names: await measure(() => reader.names()),
+        read: await measure(() => reader.read('joined')),
+      });
+      for (const name of ['paid', 'refund']) await outbox.insert(rowOf(name, { name }));
+      await addRows(-10, 10);
+      const few = await costs();
+      for (let from = 0; from < (IS_LONG_RUN ? 2_000_000 : 20_000); from += 20_000) {
+        await addRows(from, 20_000);
+      }
+      expect({ few, many: await costs() }).toMatchObject({
+        few: { due: { found: 2, docsExamined: 2 }, names: { found: 3, docsExamined: 0 } },
+        many: few,
+      });
+    }, 600_000);
+
+    it('quotes no data that the server has refused, and lets nothing commit', async () => {
+      const store = await server().newStore();
+      await db().command({ collMod: 'keys_outbox', validator: { data: { $type: 'int' } } });
+      afterTest(() => db().command({ collMod: 'keys_outbox', validator: {} }));
+      const session = begin();
+      const rows = [rowOf('a'), rowOf('b')];
+      const errors = [
+        await failureOf(store.outbox.insert(rowOf('a'))),
+        await failureOf(store.insertIn(session, 'joined', claimOf('t'), RECORD, rows)),
+      ];
+      expect({
+        codes: errors.map(({ code }) => code),
+        isCommitted: await commits(session),
+      }).toEqual({ codes: [121, 121], isCommitted: false });
+      expect(inspect(errors, { depth: null, showHidden: true })).not.toMatch(QUOTED_RECORD);
+    });
+
+    it('lets nothing commit if neither the rows nor the abort reach the server', async () => {
+      const store = await server().newStore();
+      const session = begin();
+      const fail = (mode: unknown) =>
+        server()
+          .client.db('admin')
+          .command({
+            configureFailPoint: 'failCommand',
+            mode,
+            data: { failCommands: ['update', 'insert'], closeConnection: true },
+          });
+      await fail({ skip: 1 });
+      const { code } = await failureOf(
+        store
+          .insertIn(session, 'joined', claimOf('cut'), RECORD, [rowOf('a')])
+          .finally(() => fail('off')),
+      );
+      expect({ code, isCommitted: await commits(session) }).toEqual({
+        code: 'IDEMPOTENCY_STORE_UNAVAILABLE',
+        isCommitted: false,
+      });
+    });
+
+    it('lets withTransaction try again after a conflict on the rows', async () => {
+      const store = await server().newStore();
+      let runs = 0;
+      await store.transaction(async (session) => {
+        if (++runs === 1)
+          await failOnce('update', { errorCode: 112, namespace: 'app.keys_outbox' });
+        await store.insertIn(session, 'joined', claimOf('again'), RECORD, [rowOf('a')]);
+      });
+      expect({ runs, rows: (await store.outbox.read('joined')).length }).toEqual({
+        runs: 2,
+        rows: 1,
+      });
+    });
   });
 
   describe('while a transaction holds a record', () => {
@@ -263,6 +415,80 @@ describeWith([MONGOD], 'MongoStore', () => {
       expect(await store.claim('key', claimOf('next'))).toEqual({
         state: 'acquired',
         takeover: false,
+      });
+    });
+
+    describe('replaceRecord', () => {
+      const record = Buffer.from('erased');
+      const copies = async (of: Buffer) =>
+        (await db().collection('keys').countDocuments({ record: of })) +
+        (await db().collection('keys_commits').countDocuments({ record: of }));
+
+      it('leaves no copy of a committed record, and keeps its expiry and its commit', async () => {
+        const { store, claim, session } = await hold({ ttl: 60_000, lease: 600_000 });
+        const whileOpen = await store.replaceRecord('key', RECORD, { record });
+        await session.commitTransaction();
+        expect({
+          whileOpen,
+          replaced: await store.replaceRecord('key', RECORD, { record }),
+          copies: await copies(RECORD),
+          entry: await store.get('key'),
+          fate: await store.commitStatus('key', claim),
+          minutesLeft: Math.ceil(Number(await store.timeLeft('key')) / 60_000),
+        }).toEqual({
+          whileOpen: false,
+          replaced: true,
+          copies: 0,
+          entry: { state: 'completed', fingerprint: '', record },
+          fate: 'committed',
+          minutesLeft: 1,
+        });
+      });
+
+      it('keeps a new ttl through a renewal, and after the commit has gone', async () => {
+        const { store, claim, session } = await hold();
+        await session.commitTransaction();
+        await store.replaceRecord('key', RECORD, { record, ttl: 400 * 86_400_000 });
+        await store.renew('key', claim);
+        await db().collection('keys_commits').deleteMany();
+        expect({
+          entry: await store.get('key'),
+          daysLeft: Math.ceil(Number(await store.timeLeft('key')) / 86_400_000),
+        }).toMatchObject({ entry: { record }, daysLeft: 400 });
+      });
+
+      it('finds the commit behind a later record, and under an earlier token', async () => {
+        const { store, claim, session } = await hold();
+        await session.commitTransaction();
+        await store.complete('key', claim, RECORD);
+        await store.replaceRecord('key', RECORD, { record, token: 'new' });
+        await store.replaceRecord('key', record, { record: Buffer.of(1) });
+        const left = [await copies(RECORD), await copies(record)];
+        await store.delete('key');
+        expect([...left, await copies(Buffer.of(1))]).toEqual([0, 0, 0]);
+      });
+
+      it('does not wait for a second transaction that holds the commit', async () => {
+        const { store, claim, session } = await hold();
+        await session.commitTransaction();
+        await store.completeIn(begin(), 'key', claim, Buffer.of(1));
+        expect({
+          replaced: await store.replaceRecord('key', RECORD, { record }),
+          entry: await store.get('key'),
+        }).toMatchObject({ replaced: false, entry: { record: RECORD } });
+      });
+
+      it('has one winner', async () => {
+        const { store, session } = await hold();
+        await session.commitTransaction();
+        const records = [1, 2, 3].map((byte) => Buffer.of(byte));
+        const won = await Promise.all(
+          records.map((each) => store.replaceRecord('key', RECORD, { record: each })),
+        );
+        expect({
+          winners: won.filter(Boolean).length,
+          copies: await Promise.all(records.map(copies)),
+        }).toEqual({ winners: 1, copies: won.map((has) => (has ? 2 : 0)) });
       });
     });
 
@@ -675,6 +901,47 @@ describeWith([MONGOD], 'MongoStore', () => {
         read: [expect.stringContaining('may not use the collection "idempotency_records"')],
         readWrite: [],
       });
+    });
+
+    it('lets a user migrate who may not set up the outbox, or use it', async () => {
+      await new MongoStore(root.db()).migrate();
+      await root.db().dropCollection('idempotency_records_outbox');
+      const privileges = ['idempotency_records', 'idempotency_records_commits'].map(
+        (collection) => ({
+          resource: { db: 'app', collection },
+          actions: ['find', 'insert', 'update', 'remove', 'listIndexes'],
+        }),
+      );
+      await root.db('admin').command({ createRole: 'narrow', privileges, roles: [] });
+      await root.db('admin').command({ createUser: 'narrow', pwd: 'password', roles: ['narrow'] });
+      const storeOf = (user: string) => new MongoStore(connect(urlOf(user)).db());
+      const [narrow, reader] = [storeOf('narrow'), storeOf('read')];
+      await Promise.all([narrow.migrate(), reader.migrate()]);
+      const refusals = await Promise.all(
+        [narrow, reader].map(({ outbox }) => failureOf(outbox.read('key'))),
+      );
+      await storeOf('readWrite').migrate();
+      refusals.push(await failureOf(reader.outbox.insert(rowOf('a'))));
+      expect({
+        warnings: await warningsOf(narrow),
+        refusals: refusals.map(({ message }) => message),
+      }).toEqual({
+        warnings: [],
+        refusals: ['Grant it', 'store.migrate()', 'Grant it'].map((fix) =>
+          expect.stringContaining(fix),
+        ),
+      });
+    });
+
+    it('quotes no record that the user may not write', async () => {
+      await new MongoStore(root.db()).complete('done', claimOf('t'), RECORD);
+      const store = new MongoStore(connect(urlOf('read')).db());
+      const errors = await Promise.all([
+        failureOf(store.replaceRecord('done', RECORD, { record: RECORD })),
+        ...['a', 'b'].map((key) => failureOf(store.complete(key, claimOf('t'), RECORD))),
+      ]);
+      expect(errors.map(({ code }) => code)).toEqual([13, 13, 13]);
+      expect(inspect(errors, { depth: null, showHidden: true })).not.toMatch(QUOTED_RECORD);
     });
 
     it.each([

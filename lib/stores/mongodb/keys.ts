@@ -1,4 +1,4 @@
-import { newToken, type Claim, type StoreEntry } from '../../engine/store.js';
+import { newToken, type Claim, type RecordChange, type StoreEntry } from '../../engine/store.js';
 import { batched, type BatchItem } from '../batcher.js';
 import type { HeldKey, KeyClaim } from '../claim-rule.js';
 import { commitId, type Commit, type Commits } from './transactions.js';
@@ -6,11 +6,13 @@ import {
   CODE,
   hasCode,
   hasPassed,
+  ifMissing,
   isOutage,
   later,
   throwWithoutDocument,
-  TIME_LEFT,
+  timeUntil,
   type BinaryIdDocument,
+  type ClientSession,
   type Collection,
   type Document,
 } from './driver.js';
@@ -29,6 +31,8 @@ interface KeyDocument {
   /** False for a transactional step, whose key counts only once its transaction has committed. */
   readonly claimed: boolean;
   readonly record?: Buffer;
+  /** The id of its commit, once the record has been replaced. The token may have changed since. */
+  readonly commit?: Buffer;
   readonly lapsed: boolean;
   readonly expired: boolean;
 }
@@ -37,6 +41,10 @@ interface KeyDocument {
 export interface FoundKey extends HeldKey {
   readonly key: string;
   readonly version: string;
+  /** Where a transaction's copy of the record is, if there is one. */
+  readonly commitId: string;
+  /** When the record expires, if it is a transaction's. */
+  readonly committedUntil?: Date;
   /** The id of a record that a transaction has written, and has not been seen to commit. */
   readonly awaitedCommit?: string;
 }
@@ -49,6 +57,7 @@ const PROJECTION = {
   joined: 1,
   claimed: 1,
   record: 1,
+  commit: 1,
   lapsed: hasPassed('leaseEnd'),
   expired: hasPassed('expiresAt'),
 };
@@ -68,7 +77,7 @@ const SUMMARY = {
   claimed: 1,
   lapsed: hasPassed('leaseEnd'),
   hasRecord: { $ne: [{ $type: '$record' }, 'missing'] },
-  timeLeft: TIME_LEFT,
+  timeLeft: timeUntil('expiresAt'),
 };
 
 export function runningFields(
@@ -115,7 +124,7 @@ interface Update {
 }
 
 /**
- * The collection of keys. No transaction ever writes to it, so no write here waits for one.
+ * The collection of keys. No transaction of the app ever writes to it, so no write here waits for one.
  * What a request needs is batched. The server counts the documents that a batch has matched, and does not
  * name them. So `replace` and `removeClaim` may answer false for a write that happened: read the key again.
  */
@@ -150,6 +159,28 @@ export class Keys {
   /** Removes a document, unless it has changed since it was read. */
   async remove({ key, version }: FoundKey): Promise<boolean> {
     return (await this.collection.deleteOne({ _id: Buffer.from(key), version })).deletedCount === 1;
+  }
+
+  /** Puts a new record in the key's own document, unless the key has changed or expired since it was read. */
+  async replaceRecord(
+    seen: FoundKey,
+    { record, token = seen.token, ttl }: RecordChange,
+    session?: ClientSession,
+  ): Promise<boolean> {
+    const { key, version, committedUntil: expiry = '$expiresAt' } = seen;
+    const fields = {
+      version: newToken(),
+      token: Buffer.from(token),
+      record,
+      joined: false,
+      commit: session && Buffer.from(seen.commitId),
+      expiresAt: ttl === undefined ? expiry : later(ttl),
+    };
+    const filter = { _id: Buffer.from(key), version, $expr: { $gt: [expiry, '$$NOW'] } };
+    const { matchedCount } = await this.collection
+      .updateOne(filter, [{ $set: fields }], { session })
+      .catch(throwWithoutDocument);
+    return matchedCount === 1;
   }
 
   private async readAll(items: BatchItem[]): Promise<(FoundKey | undefined)[]> {
@@ -257,9 +288,8 @@ export class Keys {
     const [only] = updates;
     if (!only || updates.length > 1) {
       const operations = updates.map((updateOne) => ({ updateOne }));
-      return this.collection.bulkWrite(operations, { ordered: false });
+      return this.collection.bulkWrite(operations, { ordered: false }).catch(throwWithoutDocument);
     }
-    // A caller sees this error, and that of `bulkWrite` would quote the whole operation.
     try {
       const { filter, update, upsert } = only;
       const result = await this.collection.updateOne(filter, update, { upsert });
@@ -276,9 +306,17 @@ export class Keys {
 
 function toFoundKey(key: string, document: KeyDocument, commit?: Commit): FoundKey {
   const { version, takeover, token, joined } = document;
-  const awaitedCommit = joined && !commit ? commitId(key, token) : undefined;
-  const entry = toEntry(document, commit);
-  return { key, version, takeover, token: token.toString(), entry, awaitedCommit };
+  const id = commitId(key, token);
+  return {
+    key,
+    version,
+    takeover,
+    token: token.toString(),
+    entry: toEntry(document, commit),
+    commitId: joined ? id : (document.commit?.toString() ?? id),
+    committedUntil: commit?.expiresAt,
+    awaitedCommit: joined && !commit ? id : undefined,
+  };
 }
 
 function toEntry(document: KeyDocument, commit: Commit | undefined): StoreEntry | undefined {
@@ -296,9 +334,4 @@ function heldBy(key: string, { token }: Claim): Document {
 
 function whole(fields: Document): Document {
   return { _id: '$_id', version: newToken(), ...fields };
-}
-
-function ifMissing(field: string, replacement: Document): Document {
-  const isMissing = { $eq: [{ $type: `$${field}` }, 'missing'] };
-  return { $replaceWith: { $cond: [isMissing, replacement, '$$ROOT'] } };
 }

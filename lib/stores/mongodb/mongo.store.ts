@@ -5,12 +5,14 @@ import type {
   CommitStatus,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
 } from '../../engine/store.js';
 import { refuse } from '../../errors.js';
+import type { OutboxRow } from '../../follow-ups/outbox.js';
 import { checkFields, rule, type Rules } from '../../options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
 import { OtherDatabaseError } from '../../transactions/adapters/adapter.js';
@@ -29,6 +31,7 @@ import {
   type FoundKey,
 } from './keys.js';
 import { Listing } from './listing.js';
+import { MongoOutbox } from './outbox.js';
 import { MongoSchema } from './schema.js';
 
 /** A `Db` of the MongoDB driver, as Mongoose's `connection.db` is. It is told by these members. */
@@ -71,6 +74,8 @@ export class MongoStore implements IdempotencyStore {
   readonly info: StoreInfo;
   /** A document holds 16 MiB. */
   readonly maxRecordSize: number = 15 * 1024 * 1024;
+  /** @internal */
+  readonly outbox: MongoOutbox;
   private readonly db: Db;
   private readonly keys: Keys;
   private readonly commits: Commits;
@@ -84,15 +89,17 @@ export class MongoStore implements IdempotencyStore {
     checkFields(RULES, options, { parent: 'MongoStore' });
     const { collection = 'idempotency_records' } = options;
     const commits = `${collection}_commits`;
+    const outbox = `${collection}_outbox`;
     this.commits = new Commits(this.db, commits);
     this.keys = new Keys(openCollection(this.db, collection), this.commits);
     this.listing = new Listing(this.keys, this.commits);
     this.sessions = new Sessions(this.db, this.commits, commits);
-    this.schema = new MongoSchema(this.db, collection, commits);
+    this.schema = new MongoSchema(this.db, collection, commits, outbox);
+    this.outbox = new MongoOutbox(this.db, outbox, this.schema);
     this.info = { type: 'MongoStore', shared: true, atomic: true, prefix: collection };
   }
 
-  /** Creates the collections and their TTL indexes if they are missing. Many instances may run it at once. */
+  /** Creates the collections and their indexes if they are missing. Many instances may run it at once. */
   migrate(): Promise<void> {
     return this.schema.migrate();
   }
@@ -153,7 +160,7 @@ export class MongoStore implements IdempotencyStore {
       const seen = await this.keys.read({ key });
       if (!seen) return false;
       if (!(await this.keys.remove(seen))) continue;
-      await this.commits.remove(commitId(key, seen.token));
+      await this.commits.remove(seen.commitId);
       return seen.entry !== undefined;
     }
   }
@@ -164,8 +171,21 @@ export class MongoStore implements IdempotencyStore {
       if (seen?.entry?.state !== state || (token ?? seen.token) !== seen.token) return false;
       if (await this.mayStillCommit(seen)) return false;
       if (!(await this.keys.remove(seen))) continue;
-      if (state === 'completed') await this.commits.remove(commitId(key, seen.token));
+      if (state === 'completed') await this.commits.remove(seen.commitId);
       return true;
+    }
+  }
+
+  async replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    for (;;) {
+      const seen = await this.keys.read({ key });
+      if (seen?.entry?.state !== 'completed' || !seen.entry.record.equals(old)) return false;
+      if (await this.mayStillCommit(seen)) return false;
+      const hasCommit = await this.commits.isCommitted({ key: seen.commitId });
+      const outcome = hasCommit
+        ? await this.replaceBothCopies(seen, change)
+        : await this.keys.replaceRecord(seen, change);
+      if (outcome) return outcome !== 'held';
     }
   }
 
@@ -178,16 +198,28 @@ export class MongoStore implements IdempotencyStore {
   }
 
   /** @internal */
-  completeIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return this.writeIn(session, key, claim, record, () =>
+  completeIn(
+    session: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
+    return this.writeIn(session, key, claim, record, rows, () =>
       this.keys.amend({ key, claim, fields: joinedFields(claim) }),
     );
   }
 
   /** @internal */
-  insertIn(session: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  insertIn(
+    session: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
     const fields = { ...runningFields(claim, false), ...joinedFields(claim), claimed: false };
-    return this.writeIn(session, key, claim, record, async () => {
+    return this.writeIn(session, key, claim, record, rows, async () => {
       for (;;) {
         const seen = await this.keys.read({ key });
         if (seen?.entry?.state === 'completed') return false;
@@ -252,14 +284,22 @@ export class MongoStore implements IdempotencyStore {
     key: string,
     { token, ttl }: Claim,
     record: Buffer,
+    rows: readonly OutboxRow[],
     join: () => Promise<boolean>,
   ): Promise<boolean> {
     const session = await this.sessions.verify(tx);
     try {
       await this.commits.writeIn(session, commitId(key, token), record, ttl);
+      if (rows.length > 0)
+        await this.outbox.insertIn(session, this.commits.databaseFor(session), rows);
     } catch (error) {
       // A network error leaves the transaction open. The session stays usable, for `withTransaction` to retry.
-      await this.commits.abort(session);
+      const isAborted = await this.commits.abort(session);
+      if (!isAborted && rows.length > 0) {
+        // Otherwise an app that swallows the error could commit the record without its rows.
+        await session.endSession();
+        throw refuse.storeUnavailable(RETRY_AFTER, error);
+      }
       // The app's own `withTransaction` may be around this, and would go on for two minutes.
       rerunsOf(session)?.countAbort(error);
       throw error;
@@ -272,6 +312,24 @@ export class MongoStore implements IdempotencyStore {
     } finally {
       if (!isJoined) await this.sessions.refuse(session);
     }
+  }
+
+  /**
+   * The commit is overwritten and not removed, since `commitStatus` looks for it, and so does a read that has
+   * seen the key's old document. False if the key has changed, and `held` if another transaction has the commit.
+   */
+  private async replaceBothCopies(seen: FoundKey, change: RecordChange): Promise<boolean | 'held'> {
+    let outcome: boolean | 'held' = false;
+    await this.transaction(async (tx) => {
+      const session = tx as ClientSession;
+      outcome = await this.keys.replaceRecord(seen, change, session);
+      if (!outcome) return;
+      if (await this.commits.replaceIn(session, seen.commitId, seen.committedUntil, change.record))
+        return;
+      outcome = 'held';
+      await session.abortTransaction();
+    });
+    return outcome;
   }
 
   private async mayStillCommit(seen: FoundKey | undefined): Promise<boolean> {

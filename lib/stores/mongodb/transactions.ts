@@ -11,7 +11,7 @@ import {
   later,
   openCollection,
   throwWithoutDocument,
-  TIME_LEFT,
+  timeUntil,
   type BinaryIdDocument,
   type ClientSession,
   type Collection,
@@ -30,6 +30,7 @@ export const TRANSACTION_OPTIONS: TransactionOptions = {
 export interface Commit {
   readonly _id: Buffer;
   readonly record: Buffer;
+  readonly expiresAt: Date;
   readonly expired: boolean;
 }
 
@@ -60,14 +61,15 @@ export class Commits {
   }
 
   async read(ids: string[]): Promise<Map<string, Commit>> {
-    const commits = await this.find<Commit>(ids, { record: 1, expired: hasPassed('expiresAt') });
+    const projection = { record: 1, expiresAt: 1, expired: hasPassed('expiresAt') };
+    const commits = await this.find<Commit>(ids, projection);
     return new Map(commits.map((commit) => [commit._id.toString(), commit]));
   }
 
   /** The milliseconds that each committed record has left. */
   async timesLeft(ids: string[]): Promise<Map<string, number>> {
     const commits = await this.find<BinaryIdDocument & { timeLeft: number }>(ids, {
-      timeLeft: TIME_LEFT,
+      timeLeft: timeUntil('expiresAt'),
     });
     return new Map(commits.map(({ _id, timeLeft }) => [_id.toString(), timeLeft]));
   }
@@ -81,6 +83,22 @@ export class Commits {
     await this.collectionFor(session)
       .updateOne({ _id: Buffer.from(id) }, update, { upsert: true, session })
       .catch(throwWithoutDocument);
+  }
+
+  /** False if another transaction holds the commit, or has written it since it had that `expiresAt`. */
+  async replaceIn(
+    session: ClientSession,
+    id: string,
+    expiresAt: Date | undefined,
+    record: Buffer,
+  ): Promise<boolean> {
+    try {
+      const filter = { _id: Buffer.from(id), expiresAt };
+      const result = await this.collection.updateOne(filter, { $set: { record } }, { session });
+      return result.matchedCount === 1;
+    } catch (error) {
+      return hasCode(error, CODE.writeConflict) ? false : throwWithoutDocument(error);
+    }
   }
 
   /**
@@ -113,7 +131,7 @@ export class Commits {
       .insertMany([document, document], { session })
       .then(
         () => false,
-        (error) => hasCode(error, CODE.duplicateKey),
+        (error) => hasCode(error, CODE.duplicateKey, CODE.noSuchTransaction),
       );
   }
 
