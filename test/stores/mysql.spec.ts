@@ -7,6 +7,7 @@ import type { PoolConnection } from 'mysql2/promise';
 import { IdempotencyService, type Attempt, type Claim } from 'nestjs-idempotency';
 import { MysqlStore, type MysqlStoreOptions } from 'nestjs-idempotency/mysql';
 import { book, idempotencyOn } from '../../docs/snippets/mysql.js';
+import { NoOutboxError, type OutboxRow } from '../../lib/follow-ups/outbox.js';
 import { startContext } from '../support/apps.js';
 import { MYSQL_DATABASES } from '../support/databases/index.js';
 import { inTransaction } from '../support/databases/mysql/mysql2.js';
@@ -15,6 +16,7 @@ import { useServer } from '../support/databases/suites.js';
 import { chance } from '../support/random.js';
 import { until } from '../support/servers/process.js';
 import { startProxy } from '../support/servers/proxy.js';
+import { IS_LONG_RUN } from '../support/tier.js';
 import { afterTest, describeWith, down, failureOf, gate, warningsOf } from '../support/tools.js';
 
 const RECORD = Buffer.from('secret');
@@ -30,6 +32,16 @@ const newClaim = (fields: Partial<Claim> = {}): Claim => ({
   lease: 60_000,
   ttl: 60_000,
   mayTakeOver: true,
+  ...fields,
+});
+const newRow = (fields: Partial<OutboxRow> = {}): OutboxRow => ({
+  key: 'key',
+  id: 'id',
+  version: 'first',
+  name: 'paid',
+  dueIn: 0,
+  state: '{}',
+  data: Buffer.from([0, 39, 92, 255]),
   ...fields,
 });
 /** A claim starts the store's own pruning. The app's pool stays open. */
@@ -178,6 +190,29 @@ for (const database of MYSQL_DATABASES) {
           expect(await brokenRules(() => poolWith(options, session))).toEqual([]);
         });
 
+        it('keeps follow-ups, and replaces a record', async () => {
+          const store = await newStore(poolWith(options, session));
+          const { outbox } = store;
+          const row = newRow({ key: `a'\\?:b`, name: '🧾'.repeat(100), state: '"é?"' });
+          await store.transaction((tx) => store.insertIn(tx, row.key, newClaim(), RECORD, [row]));
+          const change = { version: 'second', name: 'É ', state: '[]' };
+          expect({
+            rows: await outbox.read(row.key),
+            isUpdated: await outbox.update(row, change),
+            names: await outbox.names(),
+            due: (await outbox.due(['É ', 'É', 'é '], 10)).length,
+            isRemoved: await outbox.remove({ ...row, ...change }),
+            isReplaced: await store.replaceRecord(row.key, RECORD, { record: RECORD }),
+          }).toEqual({
+            rows: [{ ...row, dueIn: expect.any(Number) }],
+            isUpdated: true,
+            names: ['É '],
+            due: 1,
+            isRemoved: true,
+            isReplaced: true,
+          });
+        });
+
         it('records in a transaction, and prunes', async () => {
           const store = await newStore(poolWith(options, session));
           const [key, claim] = [`a'\\?:b`, newClaim()];
@@ -229,6 +264,74 @@ for (const database of MYSQL_DATABASES) {
         expect(await warningsOf(clerks)).toEqual([
           expect.stringContaining('DELETE command denied'),
         ]);
+      });
+
+      it('adds the outbox beside records that a transaction holds, and leaves their table as it is', async () => {
+        const [old, tx] = [await newStore(), await begin()];
+        await server().pool.query(`DROP TABLE \`${old.info.prefix}_outbox\``);
+        await old.complete('key', newClaim(), RECORD);
+        await old.insertIn(tx, 'step', newClaim(), RECORD);
+        const definition = () => server().select(`SHOW CREATE TABLE ${old.table}`);
+        const before = await definition();
+        const store = storeOn(server().url, { table: old.info.prefix });
+        await expect(store.outbox.names()).rejects.toThrow('store.migrate()');
+        await store.migrate();
+        expect({
+          definition: await definition(),
+          comment: /COMMENT='(.*)'/.exec(before[0]['Create Table'])?.[1],
+          entry: await store.get('key'),
+          isInserted: await store.outbox.insert(newRow()),
+        }).toEqual({
+          definition: before,
+          comment: 'nestjs-idempotency 1',
+          entry: { state: 'completed', fingerprint: 'same', record: RECORD },
+          isInserted: true,
+        });
+      });
+
+      it.each([
+        { outbox: 'missing', change: 'DROP TABLE $outbox', advice: 'store.migrate()' },
+        { outbox: 'denied', change: 'DO 0', advice: 'grant' },
+        {
+          outbox: 'partly denied',
+          change: 'GRANT SELECT, INSERT, UPDATE ON $outbox TO $user',
+          advice: 'DELETE',
+        },
+        {
+          outbox: 'foreign',
+          change:
+            "ALTER TABLE $outbox COMMENT 'nestjs-idempotency 1'; GRANT ALL ON $outbox TO $user",
+          advice: 'Rename it',
+        },
+      ])('with an outbox that is $outbox, only follow-ups fail', async ({ change, advice }) => {
+        const table = (await newStore()).info.prefix!;
+        const name = table.slice(0, 20);
+        const script =
+          `CREATE USER $user; GRANT SELECT, INSERT, UPDATE, DELETE ON \`${table}\` TO $user;
+          GRANT SELECT, INSERT, UPDATE, DELETE ON \`${table}_leases\` TO $user; ${change}`
+            .replaceAll('$user', `'${name}'@'127.0.0.1'`)
+            .replaceAll('$outbox', `\`${table}_outbox\``);
+        for (const sql of script.split(';')) await server().pool.query(sql);
+        const store = storeOn(server().url.replace('root@', `${name}@`), { table });
+        await store.migrate();
+        const tx = await begin();
+        await pay(tx);
+        const errors = [
+          await failureOf(store.outbox.read('key')),
+          await failureOf(store.insertIn(tx, 'key', newClaim(), RECORD, [newRow()])),
+        ];
+        await failureOf(tx.commit());
+        expect({
+          advice: errors.map((error) => error instanceof NoOutboxError && error.message),
+          effects: await server().effects(),
+          warnings: await warningsOf(store),
+          isWritten: await store.transaction((tx) => store.insertIn(tx, 'key', newClaim(), RECORD)),
+        }).toEqual({
+          advice: Array(2).fill(expect.stringContaining(advice)),
+          effects: [],
+          warnings: [],
+          isWritten: true,
+        });
       });
 
       it.each(['SET autocommit = 0', 'SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED'])(
@@ -287,6 +390,73 @@ for (const database of MYSQL_DATABASES) {
         stored: [true, true, true],
       });
     });
+
+    it('replaces a record of maxRecordSize, and refuses follow-ups that no packet holds', async () => {
+      await server().pool.query('SET GLOBAL max_allowed_packet = 262144');
+      afterTest(() => server().pool.query('SET GLOBAL max_allowed_packet = DEFAULT'));
+      const store = await newStore();
+      const [old, record] = ['a', 'b'].map((fill) => Buffer.alloc(store.maxRecordSize!, fill));
+      const write = (key: string, ids: string[]) => {
+        const rows = ids.map((id) => newRow({ key, id, data: old }));
+        return store.transaction((tx) => store.insertIn(tx, key, newClaim(), old, rows));
+      };
+      expect({
+        isWritten: await write('key', ['one']),
+        isReplaced: await store.replaceRecord('key', old, { record, token: 'new', ttl: 60_000 }),
+        refusal: (await failureOf(write('other', ['one', 'two']))).message,
+        other: await store.get('other'),
+      }).toEqual({
+        isWritten: true,
+        isReplaced: true,
+        refusal: expect.stringContaining('max_allowed_packet is 262144'),
+        other: undefined,
+      });
+    });
+
+    it(
+      'finds due rows and names in a large outbox with as few reads as in a small one',
+      async () => {
+        const pool = poolWith({ connectionLimit: 1 }).promise();
+        const { outbox, info } = await newStore(pool.pool);
+        const table = `\`${info.prefix}_outbox\``;
+        // The statistics stay those of an empty table, until they are asked for.
+        await pool.query(`ALTER TABLE ${table} STATS_AUTO_RECALC = 0`);
+        const fill = (prefix: string, thousands: number, each: number) => {
+          const numbers = (count: number) =>
+            `JSON_TABLE('${JSON.stringify(keys(count))}', '$[*]' COLUMNS (n FOR ORDINALITY))`;
+          // Half are not due, and half are due under another name.
+          return pool.query(`INSERT INTO ${table} (store_key, id, version, name, due_at, state, data)
+          SELECT CONCAT('${prefix}', LPAD(a.n, 4, '0')), LPAD(b.n, 4, '0'), '', IF(b.n % 2, 'paid', 'other'),
+            IF(b.n % 2, '2999-01-01', '2001-01-01'), '{}', ''
+          FROM ${numbers(thousands)} a STRAIGHT_JOIN ${numbers(each)} b`);
+        };
+        async function readsOf(action: () => Promise<unknown[]>) {
+          const count = async () => {
+            const [rows] = await pool.query(`SHOW SESSION STATUS WHERE Variable_name
+            RLIKE '^Handler_(read_(first|key|next|prev|last)|icp_attempts)$'`);
+            return (rows as { Value: string }[]).reduce((sum, { Value }) => sum + Number(Value), 0);
+          };
+          const before = await count();
+          return { found: (await action()).length, reads: (await count()) - before };
+        }
+        const costs = async () => ({
+          due: await readsOf(() => outbox.due(['paid', 'refund'], 5)),
+          limited: await readsOf(() => outbox.due(['other'], 3)),
+          names: await readsOf(() => outbox.names()),
+        });
+        await outbox.insert(newRow());
+        await fill('a', 1, 10);
+        const small = await costs();
+        await fill('b', IS_LONG_RUN ? 2000 : 50, 1000);
+        const stale = await costs();
+        await pool.query(`ANALYZE TABLE ${table}`);
+        const page = await readsOf(() => outbox.page({ key: 'b0040', id: '0900' }));
+        expect({ stale, fresh: await costs() }).toEqual({ stale: small, fresh: small });
+        expect([small.due.found, small.names.found, page.found]).toEqual([1, 2, 500]);
+        expect(Math.max(small.due.reads, page.reads - page.found)).toBeLessThan(10);
+      },
+      IS_LONG_RUN ? 240_000 : undefined,
+    );
 
     it('fails only the key at fault in a batch, and quotes no record', async () => {
       const store = await newStore();
@@ -351,6 +521,15 @@ for (const database of MYSQL_DATABASES) {
         expect(await store.deleteIf('key', 'running')).toBe(false);
       });
 
+      it('replaceRecord does not wait, and leaves the record', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        await store.complete('key', newClaim(), RECORD);
+        await tx.query(`SELECT 1 FROM ${store.table} FOR UPDATE`);
+        expect(await store.replaceRecord('key', RECORD, { record: Buffer.from('new') })).toBe(
+          false,
+        );
+      });
+
       it('the other keys of a batch are claimed and completed', async () => {
         const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
         await store.claim('key-2', claim);
@@ -402,7 +581,7 @@ for (const database of MYSQL_DATABASES) {
             expect({ key, ...(await store.claim(key, claim)) }).toEqual({ key, ...ACQUIRED });
             // The records fill many pages.
             await store.insertIn(tx, `${key}:step`, claim, Buffer.alloc(1000, 'x'));
-            await store.completeIn(tx, key, claim, Buffer.alloc(1000, 'x'));
+            await store.completeIn(tx, key, claim, Buffer.alloc(1000, 'x'), [newRow({ key })]);
             expect({ key, fate: await store.commitStatus(key, claim) }).toEqual({
               key,
               fate: 'open',
@@ -418,6 +597,99 @@ for (const database of MYSQL_DATABASES) {
           }).toEqual({ pruned: 0, rows: 148 * 2 });
         },
       );
+
+      it('leaves no gap lock in the outbox, whatever is done to the rows around its own', async () => {
+        const store = storeOn(server().url, { table: newTable() });
+        await store.migrate();
+        const { outbox } = store;
+        const tx = await begin();
+        // The rows fill many pages.
+        const rowOf = (key: string) => newRow({ key, data: Buffer.alloc(2000) });
+        for (let number = 0; number < 60; number++) {
+          const key = `key-${chance(number)}`;
+          const [before, own, after] = ['a', 'b', 'c'].map((end) => rowOf(key + end));
+          await store.insertIn(tx, own.key, newClaim(), RECORD, [own]);
+          const change = { version: 'second', name: 'paid', state: '{}', dueIn: -number };
+          expect([
+            await outbox.remove(before),
+            await outbox.update(before, change),
+            await outbox.remove(own),
+            await outbox.insert(before),
+            await outbox.insert(before),
+            await outbox.insert(after),
+            await outbox.update(before, change),
+            await outbox.remove(after),
+          ]).toEqual([false, false, false, true, false, true, true, true]);
+        }
+        // Only an explicit lock can spread to a gap, and with the outbox alone the server counts none.
+        const counted = await begin();
+        await outbox.insertIn(counted, [rowOf('m')], ['TRUE']);
+        await tx.commit();
+        await outbox.remove(rowOf('l'));
+        await outbox.insert(rowOf('l'));
+        await outbox.update(rowOf('l'), { version: 'first', name: 'other', state: '{}' });
+        await outbox.remove(rowOf('l'));
+        const [{ Status }] = await server().select('SHOW ENGINE INNODB STATUS');
+        expect(Status.match(/\d+ row lock\(s\), undo/g)).toEqual(['0 row lock(s), undo']);
+      });
+
+      it('commits thousands of follow-ups with one more statement, and none without them', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        const rows = keys(3000).map((id) => newRow({ id }));
+        let statements = 0;
+        const counted = (sql: string, values: unknown[]) => (statements++, tx.query(sql, values));
+        await store.insertIn(counted, 'none', newClaim(), RECORD, []);
+        const without = statements;
+        await store.insertIn(counted, 'key', newClaim(), RECORD, rows);
+        await tx.commit();
+        expect({
+          without,
+          withRows: statements - without,
+          rows: (await store.outbox.read('key')).length,
+        }).toEqual({ without: 2, withRows: 3, rows: 3000 });
+      });
+
+      it.each([0, 1, 2])(
+        'an unseen deadlock before statement %i leaves no follow-up',
+        async (at) => {
+          const [store, tx, claim] = [await newStore(), await begin(), newClaim()];
+          // The key has a record with this token already, so only the transaction's own mark can tell.
+          await store.complete('key', claim, RECORD);
+          await tx.query("SET sql_mode = ''");
+          let count = 0;
+          const unlucky = async (sql: string, values: unknown[]) => {
+            if (count++ === at) await loseDeadlock(tx);
+            return tx.query(sql, values);
+          };
+          const rows = keys(2).map((id) => newRow({ id }));
+          expect({
+            isWritten: await store
+              .completeIn(unlucky, 'key', claim, RECORD, rows)
+              .catch(() => false),
+            rows: await store.outbox.read('key'),
+          }).toEqual({ isWritten: false, rows: [] });
+        },
+      );
+
+      it('nothing commits after a follow-up is refused, and no error quotes its data', async () => {
+        const [store, tx] = [await newStore(), await begin()];
+        await server().pool.query(
+          `ALTER TABLE \`${store.info.prefix}_outbox\` ADD CHECK (name = 'paid')`,
+        );
+        const [good, bad] = [newRow(), newRow({ id: 'bad', name: 'bad', data: RECORD })];
+        await store.outbox.insert(good);
+        await pay(tx);
+        const errors = [
+          await failureOf(store.outbox.insert(bad)),
+          await failureOf(store.outbox.update(good, { ...bad, version: 'second' })),
+          await failureOf(store.insertIn(tx, 'key', newClaim(), Buffer.from('done'), [good, bad])),
+        ];
+        await failureOf(tx.commit());
+        expect(await server().effects()).toEqual([]);
+        expect(inspect(errors, { depth: 9 })).not.toMatch(
+          RegExp(`secret|${RECORD.toString('hex')}`),
+        );
+      });
 
       it('work that a swallowed deadlock has rolled back is not recorded', async () => {
         const service = await startApp();

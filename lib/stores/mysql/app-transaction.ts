@@ -14,13 +14,16 @@ import {
 } from './connection.js';
 import { encode, microseconds, NOW, text } from './literals.js';
 
-interface TransactionWrite {
+export interface TransactionWrite {
   readonly key: string;
   readonly claim: Claim;
   readonly record: Buffer;
   /** Whether the key must be the claim's. Otherwise it must not be completed. */
   readonly isClaimed: boolean;
 }
+
+/** A string is the store's own SQL. Bytes and numbers are values, which the library binds. */
+export type SqlPiece = string | Buffer | number;
 
 /** It sorts after every character that a key may have, and so appears only in a spacer. */
 const HIGHEST = '\x7f';
@@ -54,16 +57,18 @@ export async function requireTransaction(tx: unknown): Promise<void> {
 /**
  * A deadlock in any of the app's statements ends its transaction, and what comes next commits by itself. So
  * the row is first marked with a witness, which is harmless if it commits. Then the transaction is checked,
- * and the record is written only if the witness is still there, as after a rollback it is not.
+ * and the rows and the record are written only if the witness is still there, as after a rollback it is not.
  */
 export async function recordIn(
   tx: unknown,
   table: string,
   result: TransactionWrite,
+  insertRows: (guard: SqlPiece[]) => Promise<void>,
 ): Promise<boolean> {
   const witness = encode(newToken());
   try {
     await requireOpen(tx, await executeIn(tx, setWitness(table, result.key, witness)));
+    await insertRows(requireWitness(table, result.key, witness));
     const write = (record: Buffer): Statement => writeRecord(table, { ...result, record }, witness);
     // Checked again, since a rollback takes away a row that the first statement inserted, and the write then finds none.
     await requireOpen(tx, await untraced(() => writeRecordIn(tx, result.record, write)));
@@ -124,6 +129,12 @@ function writeRecord(table: string, result: TransactionWrite, witness: Buffer): 
     WHERE id = ${encode(key)}`;
 }
 
+/** An expression that is true, or else overflows as in `writeRecord`. */
+function requireWitness(table: string, key: string, witness: Buffer): SqlPiece[] {
+  const select = `SELECT 1 FROM ${table} FORCE INDEX (PRIMARY)`;
+  return [`~0 + (NOT EXISTS (${select} WHERE id = `, encode(key), ' AND witness = ', witness, '))'];
+}
+
 /** `answer` is what the library gave for the last statement. */
 async function requireOpen(tx: unknown, answer: unknown): Promise<void> {
   const [header] = [answer].flat() as ({ serverStatus?: number } | undefined)[];
@@ -150,13 +161,10 @@ async function askStatus(tx: unknown): Promise<number> {
   return AUTOCOMMIT | (isOpen ? IN_TRANSACTION : 0);
 }
 
-/** A string is the store's own SQL. Bytes and numbers are values, which the library binds. */
-function sql(texts: TemplateStringsArray, ...inserts: (string | Buffer | number)[]): Statement {
+export function sql(texts: TemplateStringsArray, ...inserts: (SqlPiece | SqlPiece[])[]): Statement {
+  const pieces = inserts.flatMap((insert, index) => [insert, texts[index + 1] ?? ''].flat());
   const parts = [texts[0]?.trimStart() ?? ''];
-  inserts.forEach((insert, index) => {
-    const before = typeof insert === 'string' ? `${parts.pop()}${insert}` : '';
-    parts.push(`${before}${texts[index + 1]}`);
-  });
-  const values = inserts.filter((insert) => typeof insert !== 'string');
+  for (const piece of pieces) parts.push(typeof piece === 'string' ? `${parts.pop()}${piece}` : '');
+  const values = pieces.filter((piece) => typeof piece !== 'string');
   return new Statement(parts, values, () => '?');
 }

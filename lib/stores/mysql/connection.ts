@@ -9,6 +9,8 @@ export const ERRNO = {
   denied: [1044, 1045, 1142, 1143],
   duplicateKey: [1062],
   noTable: [1046, 1049, 1146],
+  /** The user may log in, but this one table is missing or denied. */
+  unusableTable: [1142, 1143, 1146],
   /** A timeout, which is also MariaDB's answer to NOWAIT, and MySQL's answer to it. */
   locked: [1205, 3572],
   deadlock: [1213],

@@ -3,6 +3,9 @@
 /** The server's clock, whatever the session's time zone. It stands still for one statement. */
 export const NOW = 'UTC_TIMESTAMP(6)';
 
+/** Only MariaDB reads this. Its safe-update mode takes a one-row subquery, or WHERE FALSE, for a table scan. */
+export const NO_SAFE_UPDATES = '/*M! SET STATEMENT sql_safe_updates = 0 FOR */';
+
 /** The width of the columns for keys, tokens and fingerprints. */
 export const MAX_TEXT_BYTES = 255;
 

@@ -5,11 +5,13 @@ import type {
   CommitStatus,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
 } from '../../engine/store.js';
+import type { OutboxRow } from '../../follow-ups/outbox.js';
 import { checkFields, is, type Rules } from '../../options/check.js';
 import { toMilliseconds, type Duration } from '../../options/duration.js';
 import { backoffDelays } from '../../time.js';
@@ -19,8 +21,15 @@ import { listKeys, readTimeLeft } from '../sql/listing.js';
 import type { SqlPools } from '../sql/pools.js';
 import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
-import { abort, canJoin, recordIn, requireTransaction } from './app-transaction.js';
+import {
+  abort,
+  canJoin,
+  recordIn,
+  requireTransaction,
+  type TransactionWrite,
+} from './app-transaction.js';
 import { ERRNO, hasErrno, MysqlStoreConnection } from './connection.js';
+import { MysqlOutbox } from './outbox.js';
 import { borrow, createPools, type MysqlCallbackPool, type MysqlPool } from './pools.js';
 import { MysqlRows } from './rows.js';
 import { MysqlSchema } from './schema.js';
@@ -40,7 +49,7 @@ export interface MysqlStoreOptions {
 }
 
 const RULES: Rules<MysqlStoreOptions> = {
-  // MySQL allows a name 64 characters, and `_leases` is added to this one.
+  // MySQL allows a name 64 characters, and `_leases` or `_outbox` is added to this one.
   table: is.matching(
     /^([\w-]{1,64}\.)?[\w-]{1,57}$/,
     "Write a name of at most 57 letters, digits, _ and -, such as 'idempotency_records' or 'billing.idempotency_records'.",
@@ -63,6 +72,8 @@ export class MysqlStore implements IdempotencyStore {
   readonly info: StoreInfo;
   /** @internal */
   readonly onFailover?: Set<() => void>;
+  /** @internal */
+  readonly outbox: MysqlOutbox;
   private readonly pools: SqlPools<MysqlPool>;
   private readonly connection: MysqlStoreConnection;
   private readonly schema: MysqlSchema;
@@ -88,6 +99,7 @@ export class MysqlStore implements IdempotencyStore {
     const { table = 'idempotency_records', cleanupInterval = '1m' } = options;
     this.connection = new MysqlStoreConnection(this.pools);
     this.schema = new MysqlSchema(this.connection, table);
+    this.outbox = new MysqlOutbox(this.connection, this.schema);
     this.pruner = new Pruner(toMilliseconds(cleanupInterval), async (signal) =>
       (await this.openRows()).prunePage(signal),
     );
@@ -170,6 +182,16 @@ export class MysqlStore implements IdempotencyStore {
     }).catch(ifLocked(false));
   }
 
+  /** Leaves a locked row, as `deleteIf` does. */
+  async replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    const rows = await this.openRows();
+    return retryWhileLocked(WRITE_RETRIES, async () => {
+      const entry = (await rows.read({ key }))?.entry;
+      if (entry?.state !== 'completed' || !entry.record.equals(old)) return false;
+      return rows.replaceRecord(key, old, change);
+    }).catch(ifLocked(false));
+  }
+
   async timeLeft(key: string): Promise<number | undefined> {
     return readTimeLeft(await this.openRows(), key);
   }
@@ -179,16 +201,26 @@ export class MysqlStore implements IdempotencyStore {
   }
 
   /** @internal */
-  async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  completeIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
     this.hasWritten.add(claim);
-    const { tables } = await this.openRows();
-    return recordIn(tx, tables.records, { key, claim, record, isClaimed: true });
+    return this.writeIn(tx, { key, claim, record, isClaimed: true }, rows);
   }
 
   /** @internal */
-  async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const { tables } = await this.openRows();
-    return recordIn(tx, tables.records, { key, claim, record, isClaimed: false });
+  insertIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
+    return this.writeIn(tx, { key, claim, record, isClaimed: false }, rows);
   }
 
   /** @internal */
@@ -252,6 +284,17 @@ export class MysqlStore implements IdempotencyStore {
         return { state: 'acquired', takeover: write.takeover };
       }
     }
+  }
+
+  private async writeIn(
+    tx: unknown,
+    write: TransactionWrite,
+    rows: readonly OutboxRow[],
+  ): Promise<boolean> {
+    const { tables } = await this.openRows();
+    return recordIn(tx, tables.records, write, async (guard) => {
+      if (rows.length > 0) await this.outbox.insertIn(tx, rows, guard);
+    });
   }
 
   private async giveUp(key: string, claim: Claim, abandon: boolean): Promise<void> {

@@ -1,11 +1,12 @@
-import type { CommitStatus, StoreEntry } from '../../engine/store.js';
+import { createHash } from 'node:crypto';
+import type { CommitStatus, RecordChange, StoreEntry } from '../../engine/store.js';
 import { batched, firstPerKey, sortByKey, type BatchItem, type RunBatch } from '../batcher.js';
 import { KeyLockedError, type HeldKey, type KeyClaim } from '../claim-rule.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
 import type { PrunedPage } from '../sql/pruner.js';
 import { IS_SPACER } from './app-transaction.js';
 import { ERRNO, hasErrno, isOutage, type MysqlStoreConnection } from './connection.js';
-import { bytes, caseByKey, keyList, later, NOW, text } from './literals.js';
+import { bytes, caseByKey, keyList, later, NO_SAFE_UPDATES, NOW, text } from './literals.js';
 import type { LocatedTables } from './schema.js';
 
 /** A key's row as it was read, with its renewal counted in. */
@@ -34,9 +35,6 @@ const COLUMNS = ['token', 'fingerprint', 'takeover', 'lease_end', 'expires_at', 
 type Values = Record<(typeof COLUMNS)[number], string>;
 
 const PRUNE_ROWS = 500;
-
-/** Only MariaDB reads this. Its safe-update mode takes the read of a one-row subquery for a table scan. */
-const NO_SAFE_UPDATES = '/*M! SET STATEMENT sql_safe_updates = 0 FOR */';
 
 /**
  * The statements that the store runs on its own connections. Those that a request needs are batched.
@@ -179,14 +177,32 @@ export class MysqlRows {
     return (await this.deleteWhere(this.tables.records, [{ key }], 'TRUE')) === 1;
   }
 
-  /** Deletes a row unless it has changed since it was read. A DELETE takes no NOWAIT, so a subquery locks the row. */
+  /** Deletes a row unless it has changed since it was read. */
   async deleteUnchanged(key: string, row: KeyRow): Promise<boolean> {
-    const { records } = this.tables;
-    const sql = `
-      ${NO_SAFE_UPDATES} DELETE ${records}
-      FROM (SELECT id FROM ${this.byKey} WHERE id = ${text(key)} AND ${row.unchanged} LIMIT 1 FOR UPDATE NOWAIT) free
-      STRAIGHT_JOIN ${this.byKey} ON ${records}.id = free.id`;
+    const sql = `${NO_SAFE_UPDATES} DELETE ${this.tables.records} FROM ${this.unlockedRow(key, row.unchanged)}`;
     return (await this.connection.write(sql).catch(explainLock)) === 1;
+  }
+
+  /** The old record is sent as its hash, since a packet may have room for only one. */
+  async replaceRecord(
+    key: string,
+    old: Buffer,
+    { record, token, ttl }: RecordChange,
+  ): Promise<boolean> {
+    const hash = createHash('sha256').update(old).digest();
+    const condition = `expires_at > ${NOW} AND UNHEX(SHA2(record, 256)) = ${bytes(hash)}`;
+    // A completed key has no use for `lease_end`. With it the row changes, and so counts, even if its record does not.
+    const changes = [`record = ${bytes(record)}`, `lease_end = ${NOW}`];
+    if (token !== undefined) changes.push(`token = ${text(token)}`);
+    if (ttl !== undefined) changes.push(`expires_at = ${later(ttl)}`);
+    const sql = `${NO_SAFE_UPDATES} UPDATE ${this.unlockedRow(key, condition)} SET ${changes.join(', ')}`;
+    return (await this.connection.write(sql, { hasRecord: true }).catch(explainLock)) === 1;
+  }
+
+  /** The tables of a write to one row, which fails if that is locked. A write takes no NOWAIT, but a subquery does. */
+  private unlockedRow(key: string, condition: string): string {
+    return `(SELECT id FROM ${this.byKey} WHERE id = ${text(key)} AND ${condition} LIMIT 1 FOR UPDATE NOWAIT) free
+      STRAIGHT_JOIN ${this.byKey} ON ${this.tables.records}.id = free.id`;
   }
 
   sortsAsBytes(): boolean {

@@ -1,5 +1,6 @@
+import { NoOutboxError } from '../../follow-ups/outbox.js';
 import { ERRNO, hasErrno, type MysqlStoreConnection } from './connection.js';
-import { MAX_TEXT_BYTES, quote } from './literals.js';
+import { MAX_TEXT_BYTES, NO_SAFE_UPDATES, quote } from './literals.js';
 
 /** The quoted names of the store's tables. */
 interface TableNames {
@@ -10,6 +11,11 @@ interface TableNames {
 /** The names include the database, since a tenant's connection may be using another. */
 export interface LocatedTables extends TableNames {
   readonly maxRecordSize: number;
+}
+
+export interface LocatedOutbox {
+  readonly table: string;
+  readonly maxPacket: number;
 }
 
 /** Each table's comment is this and a version. It tells the table from another library's. */
@@ -46,6 +52,20 @@ export const MIGRATIONS: ((tables: TableNames) => string[])[] = [
   ],
 ];
 
+/** Its own comment tells it from the records of a store whose `table` happens to end in `_outbox`. */
+const OUTBOX_MARK = `${MARK} outbox 1`;
+const OUTBOX = `(
+  store_key ${TEXT},
+  id VARBINARY(64) NOT NULL,
+  version ${TEXT},
+  name VARBINARY(400) NOT NULL,
+  due_at DATETIME(6) NOT NULL,
+  state LONGBLOB NOT NULL,
+  data LONGBLOB NOT NULL,
+  PRIMARY KEY (store_key, id),
+  INDEX due (name, due_at)
+) ENGINE = InnoDB COMMENT = '${OUTBOX_MARK}'`;
+
 /** Bytes of a packet that are kept for the rest of a statement. */
 const STATEMENT_ROOM = 8192;
 
@@ -74,6 +94,19 @@ export class MysqlSchema {
 
   async migrate(): Promise<void> {
     const prefix = this.database ? `${quote(this.database)}.` : '';
+    await this.migrateKeys(prefix);
+    if (await this.describe(`${this.name}_outbox`)) return;
+    try {
+      await this.connection.write(
+        `CREATE TABLE IF NOT EXISTS ${prefix}${quote(`${this.name}_outbox`)} ${OUTBOX}`,
+      );
+    } catch (error) {
+      // Only follow-ups need this table, and they say so when it is missing.
+      if (!hasErrno(error, ERRNO.denied, ERRNO.readOnly)) throw error;
+    }
+  }
+
+  private async migrateKeys(prefix: string): Promise<void> {
     const records = prefix + quote(this.name);
     const leases = prefix + quote(`${this.name}_leases`);
     // Looked up first, so that nothing is made beside a foreign table, and no right to CREATE is needed later.
@@ -94,21 +127,39 @@ export class MysqlSchema {
         `The table "${this.name}" has schema ${records.version}. Call await store.migrate().`,
       );
     }
-    const packet = Number((await this.requireSafeSettings()).get('max_allowed_packet'));
+    const packet = await this.readMaxPacket();
     // A byte is sent as two hexadecimal digits.
     const maxRecordSize = Math.floor((packet - STATEMENT_ROOM) / 2);
     return { records: records.qualifiedName, leases: leases.qualifiedName, maxRecordSize };
+  }
+
+  async locateOutbox(): Promise<LocatedOutbox> {
+    const found = await this.describe(`${this.name}_outbox`);
+    if (!found) throw this.noOutbox();
+    if (found.mark !== OUTBOX_MARK) {
+      throw new NoOutboxError(
+        `Follow-ups need the table "${this.name}_outbox", but that is not one that MysqlStore made: ` +
+          `those use InnoDB and have the comment '${OUTBOX_MARK}'. Rename it, and call await store.migrate().`,
+      );
+    }
+    // A follow-up that could be taken but not removed would run again and again.
+    await this.tryWrites(found.qualifiedName);
+    return { table: found.qualifiedName, maxPacket: await this.readMaxPacket() };
+  }
+
+  /** The server hides a table from a user with no rights on it, so the advice covers both. */
+  noOutbox(): NoOutboxError {
+    return new NoOutboxError(
+      `Follow-ups need the table "${this.name}_outbox", which is missing or denied. Call await store.migrate() ` +
+        "as a user who may create tables, and grant the app's user SELECT, INSERT, UPDATE and DELETE on it.",
+    );
   }
 
   /** What would make every call fail. An outage gives no warning here, since the claims report it. */
   async findFaults(): Promise<string[]> {
     try {
       const { records, leases } = await this.locate();
-      for (const table of [records, leases]) {
-        await this.connection.write(`INSERT INTO ${table} SELECT * FROM ${table} WHERE FALSE`);
-        await this.connection.write(`UPDATE ${table} SET token = token WHERE FALSE LIMIT 1`);
-        await this.connection.write(`DELETE FROM ${table} WHERE FALSE LIMIT 1`);
-      }
+      for (const table of [records, leases]) await this.tryWrites(table);
       return [];
     } catch (error) {
       if (error instanceof SetUpError) return [error.message];
@@ -118,6 +169,14 @@ export class MysqlSchema {
           `The server said: ${(error as Error).message}`,
       ];
     }
+  }
+
+  private async tryWrites(table: string): Promise<void> {
+    await this.connection.write(`INSERT INTO ${table} SELECT * FROM ${table} WHERE FALSE`);
+    await this.connection.write(
+      `${NO_SAFE_UPDATES} UPDATE ${table} SET id = id WHERE FALSE LIMIT 1`,
+    );
+    await this.connection.write(`${NO_SAFE_UPDATES} DELETE FROM ${table} WHERE FALSE LIMIT 1`);
   }
 
   /** 0 if a table is missing. */
@@ -135,14 +194,24 @@ export class MysqlSchema {
     );
   }
 
-  private async find(name: string): Promise<FoundTable | undefined> {
+  /** `mark` is the comment of an InnoDB table. */
+  private async describe(
+    name: string,
+  ): Promise<{ qualifiedName: string; mark?: string } | undefined> {
     const [row] = await this.connection.read(`
       SELECT CAST(CONVERT(table_schema USING utf8mb4) AS BINARY), table_comment, engine FROM information_schema.tables
       WHERE table_schema = ${this.database ? `'${this.database}'` : 'DATABASE()'} AND table_name = '${name}'`);
     if (!row) return undefined;
     const [database = '', comment, engine] = row.map(String);
-    const version = Number(new RegExp(`^${MARK} (\\d+)$`).exec(comment ?? '')?.[1]);
-    if (!version || engine !== 'InnoDB') {
+    const qualifiedName = `${quote(database)}.${quote(name)}`;
+    return { qualifiedName, mark: engine === 'InnoDB' ? comment : undefined };
+  }
+
+  private async find(name: string): Promise<FoundTable | undefined> {
+    const found = await this.describe(name);
+    if (!found) return undefined;
+    const version = Number(new RegExp(`^${MARK} (\\d+)$`).exec(found.mark ?? '')?.[1]);
+    if (!version) {
       throw new SetUpError(
         `The table "${name}" is not one that MysqlStore made: those use InnoDB and have the comment '${MARK} 1'. ` +
           'Give the store another name with its table option.',
@@ -153,10 +222,11 @@ export class MysqlSchema {
         `The table "${name}" has schema ${version}, from a later release. Upgrade nestjs-idempotency.`,
       );
     }
-    return { qualifiedName: `${quote(database)}.${quote(name)}`, version };
+    return { qualifiedName: found.qualifiedName, version };
   }
 
-  private async requireSafeSettings(): Promise<Map<string, string>> {
+  /** It also refuses unsafe settings. */
+  private async readMaxPacket(): Promise<number> {
     const rows = await this.connection.read(`SHOW SESSION VARIABLES WHERE Variable_name IN
       ('autocommit', 'max_allowed_packet', 'transaction_isolation', 'tx_isolation')`);
     const settings = new Map(rows.map(([name, value]) => [String(name), String(value)]));
@@ -167,6 +237,6 @@ export class MysqlSchema {
         'MysqlStore needs connections with autocommit on, and an isolation level above READ UNCOMMITTED.',
       );
     }
-    return settings;
+    return Number(settings.get('max_allowed_packet'));
   }
 }
