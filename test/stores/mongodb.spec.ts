@@ -334,8 +334,9 @@ describeWith([MONGOD], 'MongoStore', () => {
       const store = await server().newStore();
       let runs = 0;
       await store.transaction(async (session) => {
-        if (++runs === 1)
+        if (++runs === 1) {
           await failOnce('update', { errorCode: 112, namespace: 'app.keys_outbox' });
+        }
         await store.insertIn(session, 'joined', claimOf('again'), RECORD, [rowOf('a')]);
       });
       expect({ runs, rows: (await store.outbox.read('joined')).length }).toEqual({

@@ -290,8 +290,9 @@ export class MongoStore implements IdempotencyStore {
     const session = await this.sessions.verify(tx);
     try {
       await this.commits.writeIn(session, commitId(key, token), record, ttl);
-      if (rows.length > 0)
+      if (rows.length > 0) {
         await this.outbox.insertIn(session, this.commits.databaseFor(session), rows);
+      }
     } catch (error) {
       // A network error leaves the transaction open. The session stays usable, for `withTransaction` to retry.
       const isAborted = await this.commits.abort(session);
@@ -324,8 +325,11 @@ export class MongoStore implements IdempotencyStore {
       const session = tx as ClientSession;
       outcome = await this.keys.replaceRecord(seen, change, session);
       if (!outcome) return;
-      if (await this.commits.replaceIn(session, seen.commitId, seen.committedUntil, change.record))
+      if (
+        await this.commits.replaceIn(session, seen.commitId, seen.committedUntil, change.record)
+      ) {
         return;
+      }
       outcome = 'held';
       await session.abortTransaction();
     });

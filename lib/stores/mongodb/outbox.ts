@@ -94,7 +94,7 @@ export class MongoOutbox implements Outbox {
   due(names: readonly string[], limit: number): Promise<ListedRow[]> {
     return this.use(async () => {
       // Not every version of the server can bound an index scan by `$$NOW`.
-      const { localTime } = await this.db.command({ hello: 1 });
+      const { localTime } = (await this.db.command({ hello: 1 })) as { localTime: Date };
       const [first, ...others] = names.map((name) => [
         { $match: { name, dueAt: { $lte: localTime } } },
         { $sort: { dueAt: 1 } },
@@ -109,7 +109,7 @@ export class MongoOutbox implements Outbox {
   }
 
   names(): Promise<string[]> {
-    return this.use(() => this.collection.distinct('name', {}, { collation: BYTEWISE }));
+    return this.use<string[]>(() => this.collection.distinct('name', {}, { collation: BYTEWISE }));
   }
 
   page(after?: RowId): Promise<ListedRow[]> {

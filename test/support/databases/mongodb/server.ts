@@ -30,8 +30,9 @@ async function serverAt(url: string) {
     async newStore({ table: collection = 'keys' } = {}) {
       const store = new MongoStore(db, { collection });
       await store.migrate();
-      for (const name of [collection, `${collection}_outbox`])
+      for (const name of [collection, `${collection}_outbox`]) {
         await db.collection(name).deleteMany();
+      }
       return store;
     },
     effects: async () => (await effects.find().toArray()).map(({ name }) => name).sort(),
