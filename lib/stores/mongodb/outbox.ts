@@ -108,8 +108,9 @@ export class MongoOutbox implements Outbox {
     });
   }
 
-  names(): Promise<string[]> {
-    return this.use<string[]>(() => this.collection.distinct('name', {}, { collation: BYTEWISE }));
+  async names(): Promise<string[]> {
+    const options = { collation: BYTEWISE };
+    return (await this.use(() => this.collection.distinct('name', {}, options))) as string[];
   }
 
   page(after?: RowId): Promise<ListedRow[]> {
