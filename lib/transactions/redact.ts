@@ -1,4 +1,4 @@
-// Keeps a record, and so a response body, out of what drivers and ORMs throw and log.
+// Keeps a response body, or a follow-up's data, out of what drivers and ORMs throw and log.
 import { inspect } from 'node:util';
 import { layersOf } from './error-layers.js';
 
@@ -21,17 +21,22 @@ export function conceal(record: Buffer): Buffer {
 
 /**
  * Takes a statement's values out of its error. The error is changed in place, and keeps its class and
- * its codes, by which an app knows a deadlock. `record` is needed if the statement had it as a parameter.
+ * its codes, by which an app knows a deadlock. `secrets` are needed if the statement had them as parameters.
  */
-export function redact(error: unknown, record?: Buffer): unknown {
-  const copies = record
-    ? [record.toString(), record.toString('hex'), record.toString('base64'), record.join()]
-    : [];
+export function redact(error: unknown, secrets: Buffer | Buffer[] = []): unknown {
+  const copies = [secrets]
+    .flat()
+    .flatMap((each) => [
+      each.toString(),
+      each.toString('hex'),
+      each.toString('base64'),
+      each.join(),
+    ])
+    .filter((copy) => copy.length > CODE_LENGTH)
+    // One secret may be part of another, which would no longer be found once that part was gone.
+    .sort((a, b) => b.length - a.length);
   const clean = (text: string): string =>
-    copies
-      .filter((copy) => copy.length > CODE_LENGTH)
-      .reduce((rest, copy) => rest.replaceAll(copy, GAP), text)
-      .replace(QUOTES, GAP);
+    copies.reduce((rest, copy) => rest.replaceAll(copy, GAP), text).replace(QUOTES, GAP);
 
   const layers = new Set<unknown>(layersOf(error));
   for (const layer of layers as Set<Record<string, unknown>>) {

@@ -14,6 +14,13 @@ export class Statement {
     return new Statement(parts.with(-1, parts.at(-1) + after), this.values, this.placeholder);
   }
 
+  /** This statement, and then the text and values of another. */
+  concat(next: Statement): Statement {
+    const [first = '', ...rest] = next.parts;
+    const parts = [...this.between('', first).parts, ...rest];
+    return new Statement(parts, [...this.values, ...next.values], this.placeholder);
+  }
+
   /** `escape` protects what the library would take for a placeholder, as in a table's name. */
   text(placeholder = this.placeholder, escape = (part: string): string => part): string {
     return this.parts

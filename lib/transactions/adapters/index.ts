@@ -36,16 +36,16 @@ export async function executeIn(tx: unknown, statement: Statement): Promise<unkn
   return adapter.execute(tx as never, statement);
 }
 
-/** Runs a statement that holds a record. Neither the library's query log nor its error may show that. */
+/** Runs a statement that holds a record or follow-ups' data. Neither the library's query log nor its error may show those. */
 export async function writeRecordIn(
   tx: unknown,
-  record: Buffer,
-  toStatement: (record: Buffer) => Statement,
+  secrets: Buffer | Buffer[],
+  toStatement: (...secrets: Buffer[]) => Statement,
 ): Promise<unknown> {
   try {
-    return await executeIn(tx, toStatement(conceal(record)));
+    return await executeIn(tx, toStatement(...[secrets].flat().map(conceal)));
   } catch (error) {
-    throw redact(error, record);
+    throw redact(error, secrets);
   }
 }
 
