@@ -22,10 +22,22 @@ CREATE TABLE IF NOT EXISTS "idempotency_records_leases" (
   PRIMARY KEY (key, token)
 );
 
+CREATE TABLE IF NOT EXISTS "idempotency_records_outbox" (
+  key text COLLATE "C" NOT NULL,
+  id text COLLATE "C" NOT NULL,
+  version text NOT NULL,
+  name text COLLATE "C" NOT NULL,
+  due_at timestamptz NOT NULL,
+  state text NOT NULL,
+  data bytea NOT NULL,
+  PRIMARY KEY (key, id)
+);
+CREATE INDEX IF NOT EXISTS "idempotency_records_due" ON "idempotency_records_outbox" (name, due_at);
+
 -- Closes the tables to the roles of an HTTP API, such as Supabase's anon, if they are open to any.
 DO $$
 DECLARE
-  tables regclass[] := ARRAY[E'"idempotency_records"', E'"idempotency_records_leases"'];
+  tables regclass[] := ARRAY[E'"idempotency_records"', E'"idempotency_records_leases"', E'"idempotency_records_outbox"'];
   target regclass;
   acl aclitem[];
   revoked text;

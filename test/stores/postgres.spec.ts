@@ -71,16 +71,21 @@ describeWith(['postgres'], 'PostgresStore', () => {
       const client = await pool.connect();
       const statements: string[] = [];
       const query = (sql, values?) => (statements.push(sql), client.query(sql, values));
-      const watched = Object.assign(Object.create(client), { query });
+      afterTest(() => client.release());
+      const watched = Object.assign(Object.create(client), { query, release() {} });
       await new PostgresStore({
         totalCount: 0,
         query: (sql, values) => pool.query(sql, values),
         connect: async () => watched,
       }).migrate();
       // A table with no comment is version 1, so the file needs none until there is a version 2.
-      const script = statements.filter((sql) => !/^(BEGIN|COMMIT)|json_build|schema 1'/.test(sql));
+      const [lock, keys, close, , outbox] = statements.filter(
+        (sql) => !/^(BEGIN|COMMIT)|json_build|schema 1'/.test(sql),
+      );
+      // The file closes all three tables at once.
+      const closeAll = close.replace(`"']`, `"', E'"idempotency_records_outbox"']`);
       expect(readFileSync('postgres.sql', 'utf8').replace(/^(--.*\n)+\n/, '')).toBe(
-        script.join('\n'),
+        [lock, keys + outbox.replaceAll('public.', ''), closeAll].join('\n'),
       );
     });
 

@@ -1,4 +1,5 @@
 import type { Claim } from '../../engine/store.js';
+import type { OutboxRow } from '../../follow-ups/outbox.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
 import {
   adapterFor,
@@ -9,6 +10,7 @@ import {
 import { layersOf } from '../../transactions/error-layers.js';
 import { Statement } from '../../transactions/statement.js';
 import { hasState, SQL_STATE, type PostgresStoreConnection } from './connection.js';
+import { explainOutbox } from './schema.js';
 
 /** Tells one database from every other, and from a copy or a replica of itself. */
 const DATABASE_ID = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint || '/' ||
@@ -24,15 +26,17 @@ export class AppTransaction {
     connection: PostgresStoreConnection,
     records: string,
   ): Promise<AppTransaction> {
-    const [table] = await connection.select<'name'>(`
-      SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_class
+    const [table] = await connection.select<'name' | 'outbox'>(`
+      SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name,
+             format('%s.%I', relnamespace::regnamespace, relname || '_outbox') AS outbox FROM pg_class
       WHERE reltype = pg_typeof((SELECT r FROM ${records} r LIMIT 0))::oid`);
-    return new AppTransaction(connection, String(table?.name));
+    return new AppTransaction(connection, String(table?.name), String(table?.outbox));
   }
 
   private constructor(
     private readonly connection: PostgresStoreConnection,
     private readonly table: string,
+    private readonly outbox: string,
   ) {}
 
   /** LOCK fails outside a transaction. It takes no snapshot, and only the lock that the write takes anyway. */
@@ -53,10 +57,17 @@ export class AppTransaction {
    * Completes the claim's row. An UPDATE would read the table, and under SERIALIZABLE that read would make
    * transactions on unrelated keys fail. ON CONFLICT finds the row without one.
    */
-  complete(tx: unknown, key: string, { token, ttl }: Claim, record: Buffer): Promise<boolean> {
+  complete(
+    tx: unknown,
+    key: string,
+    { token, ttl }: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[],
+  ): Promise<boolean> {
     return this.insertOrFail(
       tx,
       record,
+      rows,
       (bytes) => sql`
       VALUES (${key}, '', '', false, statement_timestamp(),
               statement_timestamp() + ${ttl}::float8 * interval '1 millisecond', ${bytes})
@@ -66,10 +77,17 @@ export class AppTransaction {
   }
 
   /** Writes a key that has no claim, unless another transaction has completed it. */
-  insert(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
+  insert(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[],
+  ): Promise<boolean> {
     return this.insertOrFail(
       tx,
       record,
+      rows,
       (bytes) => sql`
       VALUES (${key}, ${claim.token}, ${claim.fingerprint}, false, statement_timestamp(),
               statement_timestamp() + ${claim.ttl}::float8 * interval '1 millisecond', ${bytes})
@@ -111,22 +129,46 @@ export class AppTransaction {
   private async insertOrFail(
     tx: unknown,
     record: Buffer,
+    rows: readonly OutboxRow[],
     rest: (bytes: Buffer) => Statement,
   ): Promise<boolean> {
     // Outside a transaction the record would commit by itself, whatever became of the work.
     await this.requireOpen(tx);
-    const write = (bytes: Buffer): Statement =>
-      rest(bytes).between(
-        `WITH written AS (INSERT INTO ${this.table} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)`,
-        ` RETURNING r.token) SELECT (1 / count(*))::int AS recorded FROM written WHERE token <> ''`,
-      );
+    const write = (bytes: Buffer, data: Buffer): Statement =>
+      rest(bytes)
+        .between(
+          `WITH written AS (INSERT INTO ${this.table} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)`,
+          ' RETURNING r.token)',
+        )
+        .concat(rows.length > 0 ? this.insertRows(rows, data) : statement(''))
+        .between('', ` SELECT (1 / count(*))::int AS recorded FROM written WHERE token <> ''`);
     try {
-      await writeRecordIn(tx, record, write);
+      await writeRecordIn(tx, [record, Buffer.concat(rows.map(({ data }) => data))], write);
       return true;
     } catch (error) {
       if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
-      throw error;
+      throw rows.length > 0 ? explainOutbox(error, this.outbox) : error;
     }
+  }
+
+  /**
+   * One more CTE. However many rows there are, it has two parameters, of types that every library can send:
+   * `data` has the bytes of all the rows, and a JSON text has the rest, with each row's place in `data`.
+   */
+  private insertRows(rows: readonly OutboxRow[], data: Buffer): Statement {
+    let end = 0;
+    const fields = rows.map(({ key, id, version, name, dueIn, state, data: { length } }) => {
+      end += length;
+      return { key, id, version, name, due_in: dueIn, state, skip: end - length, length };
+    });
+    return sql`
+      SELECT key, id, version, name, statement_timestamp() + due_in * interval '1 millisecond', state,
+             substr(${data}::bytea, skip + 1, length)
+      FROM json_to_recordset(${JSON.stringify(fields)}::text::json)
+        AS f (key text, id text, version text, name text, due_in float8, state text, skip int, length int)`.between(
+      `, queued AS (INSERT INTO ${this.outbox} (key, id, version, name, due_at, state, data)`,
+      ' ON CONFLICT DO NOTHING)',
+    );
   }
 }
 

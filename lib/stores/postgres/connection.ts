@@ -23,6 +23,7 @@ export const SQL_STATE = {
   serializationFailure: '40001',
   insufficientPrivilege: '42501',
   undefinedTable: '42P01',
+  undefinedColumn: '42703',
 } as const;
 
 /** The statements that are under way may be waiting for a lock. */

@@ -4,11 +4,13 @@ import type {
   CommitStatus,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
   StoreInfo,
   StoreWarning,
 } from '../../engine/store.js';
+import type { Outbox, OutboxRow } from '../../follow-ups/outbox.js';
 import { checkFields, is, rule, type Rules } from '../../options/check.js';
 import { toMilliseconds, type Duration } from '../../options/duration.js';
 import { KeyLockedError, type KeyClaim } from '../claim-rule.js';
@@ -19,6 +21,7 @@ import { Pruner } from '../sql/pruner.js';
 import { transactOn } from '../sql/transaction.js';
 import { AppTransaction } from './app-transaction.js';
 import { PostgresStoreConnection } from './connection.js';
+import { PostgresOutbox } from './outbox.js';
 import { borrow, createPools, type PostgresPool } from './pools.js';
 import { PostgresRows } from './rows.js';
 import { PostgresSchema } from './schema.js';
@@ -42,7 +45,7 @@ export interface PostgresStoreOptions {
   prepare?: boolean;
 }
 
-/** PostgreSQL cuts a name at 63 bytes, and two more names are made from this one. */
+/** PostgreSQL cuts a name at 63 bytes, and longer names are made from this one. */
 const MAX_TABLE_BYTES = 56;
 
 const RULES: Rules<PostgresStoreOptions> = {
@@ -64,6 +67,8 @@ const RULES: Rules<PostgresStoreOptions> = {
 export class PostgresStore implements IdempotencyStore {
   readonly info: StoreInfo;
   /** @internal */
+  readonly outbox: Outbox;
+  /** @internal */
   readonly onFailover?: Set<() => void>;
   /** @internal */
   pingPooler?: () => Promise<unknown>;
@@ -83,6 +88,7 @@ export class PostgresStore implements IdempotencyStore {
     const connection = new PostgresStoreConnection(this.pools, table, prepare);
     this.schema = new PostgresSchema(connection, table);
     this.rows = new PostgresRows(connection, this.schema.tables);
+    this.outbox = new PostgresOutbox(connection, this.schema);
     this.pruner = new Pruner(toMilliseconds(cleanupInterval), (signal) =>
       this.rows.prunePage(signal),
     );
@@ -137,6 +143,10 @@ export class PostgresStore implements IdempotencyStore {
     return this.rows.deleteIf(key, state, token);
   }
 
+  replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    return this.rows.replaceRecord(key, old, change);
+  }
+
   timeLeft(key: string): Promise<number | undefined> {
     return readTimeLeft(this.rows, key);
   }
@@ -146,15 +156,27 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   /** @internal */
-  async completeIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    const isWritten = await (await this.appTransaction()).complete(tx, key, claim, record);
+  async completeIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
+    const isWritten = await (await this.appTransaction()).complete(tx, key, claim, record, rows);
     if (isWritten) this.writtenInTransaction.add(claim);
     return isWritten;
   }
 
   /** @internal */
-  async insertIn(tx: unknown, key: string, claim: Claim, record: Buffer): Promise<boolean> {
-    return (await this.appTransaction()).insert(tx, key, claim, record);
+  async insertIn(
+    tx: unknown,
+    key: string,
+    claim: Claim,
+    record: Buffer,
+    rows: readonly OutboxRow[] = [],
+  ): Promise<boolean> {
+    return (await this.appTransaction()).insert(tx, key, claim, record, rows);
   }
 
   /** @internal */

@@ -1,4 +1,10 @@
-import type { ClaimResult, CommitStatus, KeyState, StoreEntry } from '../../engine/store.js';
+import type {
+  ClaimResult,
+  CommitStatus,
+  KeyState,
+  RecordChange,
+  StoreEntry,
+} from '../../engine/store.js';
 import { batched, firstPerKey, sortByKey, type BatchItem, type RunBatch } from '../batcher.js';
 import { answerClaim, inUse, type HeldKey, type KeyClaim } from '../claim-rule.js';
 import { PAGE_ROWS, type ListedRow } from '../sql/listing.js';
@@ -13,7 +19,7 @@ export interface Completion extends KeyClaim {
 }
 
 /** `now()` stands still for a whole transaction, and the app's may be long. */
-const NOW = 'statement_timestamp()';
+export const NOW = 'statement_timestamp()';
 
 /** Of a row of `seen`. */
 const STATE = `CASE WHEN expired THEN 'expired' WHEN record IS NOT NULL THEN 'completed'
@@ -270,6 +276,18 @@ export class PostgresRows {
     return rowCount === 1;
   }
 
+  /** Leaves a locked row, as `deleteIf` does. */
+  async replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    const { rowCount } = await this.connection.query(
+      `UPDATE ${this.records}
+       SET record = $3, token = coalesce($4::text, token), expires_at = coalesce(${later('$5::float8')}, expires_at)
+       WHERE key = $1 AND EXISTS (
+         SELECT FROM ${this.records} WHERE key = $1 AND record = $2 AND expires_at > ${NOW} FOR UPDATE SKIP LOCKED)`,
+      [key, old, change.record, change.token ?? null, change.ttl ?? null],
+    );
+    return rowCount === 1;
+  }
+
   /** A page of keys without their records. */
   async readPage(comparison: '=' | '>=' | '>', key: string): Promise<ListedRow[]> {
     const rows = await this.connection.select<'key' | 'state' | 'time_left'>(
@@ -347,7 +365,7 @@ function limitLockWait(items: unknown[]): string {
     : '';
 }
 
-function later(milliseconds: string): string {
+export function later(milliseconds: string): string {
   return `${NOW} + (${milliseconds}) * interval '1 millisecond'`;
 }
 

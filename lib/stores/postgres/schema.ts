@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import type { StoreWarning } from '../../engine/store.js';
 import { misuse } from '../../errors.js';
+import { NoOutboxError } from '../../follow-ups/outbox.js';
 import { closeToApiRoles, fromOpenTables, HAS_AUTHENTICATOR } from './api-roles.js';
 import { hasState, SQL_STATE, type PostgresStoreConnection } from './connection.js';
 
@@ -38,14 +39,41 @@ CREATE TABLE IF NOT EXISTS ${leases} (
 `,
 ];
 
+/** This is no migration: earlier releases refuse a higher version, and only follow-ups need the table. */
+export function createOutbox(outbox: string, name: string): string {
+  return `
+CREATE TABLE IF NOT EXISTS ${outbox} (
+  key text COLLATE "C" NOT NULL,
+  id text COLLATE "C" NOT NULL,
+  version text NOT NULL,
+  name text COLLATE "C" NOT NULL,
+  due_at timestamptz NOT NULL,
+  state text NOT NULL,
+  data bytea NOT NULL,
+  PRIMARY KEY (key, id)
+);
+CREATE INDEX IF NOT EXISTS ${quote(`${name}_due`)} ON ${outbox} (name, due_at);
+`;
+}
+
 /** A table that lacks one of these columns is another library's. */
 const TIME = 'timestamp with time zone';
 const LEASE_COLUMNS = ['key text', 'token text', `lease_end ${TIME}`, `expires_at ${TIME}`];
 const RECORD_COLUMNS = [...LEASE_COLUMNS, 'fingerprint text', 'takeover boolean', 'record bytea'];
+const OUTBOX_COLUMNS = [
+  'key text',
+  'id text',
+  'version text',
+  'name text',
+  `due_at ${TIME}`,
+  'state text',
+  'data bytea',
+];
 
 /**
- * Takes the two tables' names. It needs no privilege on them, and takes no lock. `to_regclass` also sees a
+ * Takes the tables' names. It needs no privilege on them, and takes no lock. `to_regclass` also sees a
  * table that is newer than the statement's snapshot, which would seem to have no columns. So `pg_class` decides.
+ * The outbox is in the schema of the records, so that instances which share those share it, whatever their path.
  */
 const DESCRIBE = `
   SELECT json_build_object(
@@ -56,7 +84,9 @@ const DESCRIBE = `
                     WHERE NOT has_table_privilege(id, privilege)),
     'hasAuthenticator', ${HAS_AUTHENTICATOR},
     'openTo', ARRAY(SELECT rolname ${fromOpenTables('ARRAY[id]')} ORDER BY rolname))::text AS json
-  FROM (VALUES (1, $1::text), (2, $2::text)) t (position, name), to_regclass(name) id ORDER BY position`;
+  FROM (VALUES (1, $1::text), (2, $2::text),
+               (3, (SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass($1::text)) || '.' || $3::text)
+       ) t (position, name), to_regclass(name) id ORDER BY position`;
 
 interface TableDescription {
   readonly name: string;
@@ -71,9 +101,20 @@ interface TableDescription {
   readonly openTo: string[];
 }
 
+interface Description {
+  /** The records and the leases. */
+  readonly found: TableDescription[];
+  /** It has no name until the records table exists. */
+  readonly outbox: TableDescription;
+}
+
+type Client = Pick<PostgresStoreConnection, 'query'>;
+
 /** Creates, upgrades and checks the store's tables. A comment on the records table holds the version. */
 export class PostgresSchema {
   readonly tables: Tables;
+  /** Quoted, and without its schema. */
+  readonly outboxName: string;
   private readonly name: string;
 
   constructor(
@@ -83,11 +124,30 @@ export class PostgresSchema {
     const [name = '', schema] = table.split('.').reverse();
     const prefix = schema ? `${quote(schema)}.` : '';
     this.name = name;
+    this.outboxName = quote(`${name}_outbox`);
     this.tables = { records: prefix + quote(name), leases: prefix + quote(`${name}_leases`) };
   }
 
   async migrate(): Promise<void> {
-    const found = await this.describe();
+    const { found, outbox } = await this.describe();
+    await this.migrateKeys(found);
+    if (outbox.exists && !(isOurs(outbox) && outbox.openTo.length > 0)) return;
+    await this.setUpOutbox().catch((error: unknown) => {
+      // Only follow-ups need the table, and they say so if it is missing.
+      if (!hasState(error, SQL_STATE.insufficientPrivilege, SQL_STATE.readOnly)) throw error;
+    });
+  }
+
+  /** The outbox's name, if the role has every right there. A row that it could not remove would run for ever. */
+  async locateOutbox(): Promise<string> {
+    const { outbox } = await this.describe();
+    if (!outbox.exists) throw missingOutbox(this.outboxName);
+    if (!isOurs(outbox)) throw foreignOutbox(outbox.name);
+    if (outbox.denied.length > 0) throw deniedOutbox(outbox.name);
+    return outbox.name;
+  }
+
+  private async migrateKeys(found: TableDescription[]): Promise<void> {
     const isCurrent = findVersion(found) === MIGRATIONS.length;
     const isClosed = found.every(({ openTo }) => openTo.length === 0);
     if (isCurrent && isClosed && found[0]?.comment !== null) return;
@@ -101,7 +161,7 @@ export class PostgresSchema {
   async findFaults(): Promise<StoreWarning[]> {
     const warn = (message: string): StoreWarning => ({ message });
     try {
-      const found = await this.describe();
+      const { found, outbox } = await this.describe();
       const conflicts = found.flatMap(findConflict);
       if (conflicts.length > 0) return conflicts.map(warn);
       const version = findVersion(found);
@@ -113,7 +173,8 @@ export class PostgresSchema {
           ),
         ];
       }
-      return [...findExposure(found), ...found.flatMap(findMissingPrivileges).map(warn)];
+      const exposure = findExposure(isOurs(outbox) ? [...found, outbox] : found);
+      return [...exposure, ...found.flatMap(findMissingPrivileges).map(warn)];
     } catch (error) {
       if (!hasState(error, SQL_STATE.insufficientPrivilege)) return [];
       return [
@@ -125,12 +186,8 @@ export class PostgresSchema {
   /** Runs only those that are due: CREATE INDEX waits for open transactions even if the index exists. */
   private applyMigrations(): Promise<void> {
     const { tables, name } = this;
-    const lock = BigInt(`0x${hash('sha256', name).slice(0, 15)}`);
-    return this.connection.readCommitted(async (client) => {
-      await client.query(`SELECT pg_advisory_xact_lock(${lock});`);
-      // Read again, since another instance may have migrated while this one waited for the lock.
-      const version = findVersion(await this.describe(client));
-      for (const migration of MIGRATIONS.slice(version)) {
+    return this.underLock(async (client, { found }) => {
+      for (const migration of MIGRATIONS.slice(findVersion(found))) {
         await client.query(migration(tables, name));
       }
       await client.query(
@@ -141,14 +198,63 @@ export class PostgresSchema {
     });
   }
 
-  private async describe(
-    client: Pick<PostgresStoreConnection, 'query'> = this.connection,
-  ): Promise<TableDescription[]> {
-    const { rows } = await client.query(DESCRIBE, [this.tables.records, this.tables.leases]);
-    return (rows as { json: string }[]).map(
+  /** In a transaction of its own, since it takes other rights than a migration, and locks no other table. */
+  private setUpOutbox(): Promise<void> {
+    return this.underLock(async (client, { outbox }) => {
+      if (!outbox.exists) await client.query(createOutbox(outbox.name, this.name));
+      if (!outbox.exists || isOurs(outbox)) await client.query(closeToApiRoles([outbox.name]));
+    });
+  }
+
+  private underLock(change: (client: Client, now: Description) => Promise<void>): Promise<void> {
+    const lock = BigInt(`0x${hash('sha256', this.name).slice(0, 15)}`);
+    return this.connection.readCommitted(async (client) => {
+      await client.query(`SELECT pg_advisory_xact_lock(${lock});`);
+      // Read again, since another instance may have migrated while this one waited for the lock.
+      await change(client, await this.describe(client));
+    });
+  }
+
+  private async describe(client: Client = this.connection): Promise<Description> {
+    const { records, leases } = this.tables;
+    const { rows } = await client.query(DESCRIBE, [records, leases, this.outboxName]);
+    const tables = (rows as { json: string }[]).map(
       ({ json }) => JSON.parse(String(json)) as TableDescription,
     );
+    return { found: tables.slice(0, 2), outbox: tables[2] as TableDescription };
   }
+}
+
+/** Turns the error of a statement that could not use the outbox into advice. */
+export function explainOutbox(error: unknown, table: string): unknown {
+  if (hasState(error, SQL_STATE.undefinedTable)) return missingOutbox(table);
+  if (hasState(error, SQL_STATE.undefinedColumn)) return foreignOutbox(table);
+  return hasState(error, SQL_STATE.insufficientPrivilege) ? deniedOutbox(table) : error;
+}
+
+function missingOutbox(table: string): NoOutboxError {
+  return new NoOutboxError(
+    `Follow-ups need the table ${table}, which does not exist. As a role that may create tables, ` +
+      'call await store.migrate(), or run nestjs-idempotency/postgres.sql again.',
+  );
+}
+
+function foreignOutbox(table: string): NoOutboxError {
+  return new NoOutboxError(
+    `Follow-ups need the table ${table}, but the one of that name is not this library's. ` +
+      'Rename it, and call await store.migrate().',
+  );
+}
+
+function deniedOutbox(table: string): NoOutboxError {
+  return new NoOutboxError(
+    `Follow-ups need the table ${table}, which the database role may not use. ` +
+      `As its owner, run: GRANT SELECT, INSERT, UPDATE, DELETE ON ${table} TO <the app's role>;`,
+  );
+}
+
+function isOurs({ columns }: TableDescription): boolean {
+  return OUTBOX_COLUMNS.every((column) => columns.includes(column));
 }
 
 /** 0 if a table is missing. Throws if the tables are not this release's to change. */

@@ -1,0 +1,143 @@
+import {
+  NoOutboxError,
+  type ListedRow,
+  type Outbox,
+  type OutboxRow,
+  type RowChange,
+  type RowVersion,
+} from '../../follow-ups/outbox.js';
+import { batched, firstPerKey, type BatchItem } from '../batcher.js';
+import { lazy } from '../sql/lazy.js';
+import { PAGE_ROWS } from '../sql/listing.js';
+import { isOutage, type PostgresStoreConnection } from './connection.js';
+import { later, NOW } from './rows.js';
+import { explainOutbox, type PostgresSchema } from './schema.js';
+
+/** The columns that `toListed` reads, of a row `o`. */
+const LISTED = `o.key, o.id, o.version, o.name, o.state, floor(extract(epoch FROM o.due_at - ${NOW}) * 1000)::text AS due_in`;
+
+type ListedColumn = 'key' | 'id' | 'version' | 'name' | 'state' | 'due_in';
+
+const IS_UNCHANGED = 'key = $1 AND id = $2 AND version = $3';
+
+/** The follow-ups' table. No statement is prepared, since a plan that was made for an empty table would scan a full one. */
+export class PostgresOutbox implements Outbox {
+  private readonly locate = lazy(() => this.schema.locateOutbox());
+  private readonly readBatched = batched((items: BatchItem[]) => this.readAll(items), {
+    isOutage: (error) => error instanceof NoOutboxError || isOutage(error),
+  });
+
+  constructor(
+    private readonly connection: PostgresStoreConnection,
+    private readonly schema: PostgresSchema,
+  ) {}
+
+  insert({ key, id, version, name, dueIn, state, data }: OutboxRow): Promise<boolean> {
+    return this.write(
+      (table) => `
+        INSERT INTO ${table} (key, id, version, name, due_at, state, data)
+        VALUES ($1, $2, $3, $4, ${later('$5::float8')}, $6, $7) ON CONFLICT DO NOTHING`,
+      [key, id, version, name, dueIn, state, data],
+    );
+  }
+
+  update(seen: RowVersion, { version, name, state, dueIn, data }: RowChange): Promise<boolean> {
+    return this.write(
+      (table) => `
+        UPDATE ${table} SET version = $4, name = $5, state = $6,
+          due_at = coalesce(${later('$7::float8')}, due_at), data = coalesce($8::bytea, data)
+        WHERE ${IS_UNCHANGED}`,
+      [seen.key, seen.id, seen.version, version, name, state, dueIn ?? null, data ?? null],
+    );
+  }
+
+  remove({ key, id, version }: RowVersion): Promise<boolean> {
+    return this.write((table) => `DELETE FROM ${table} WHERE ${IS_UNCHANGED}`, [key, id, version]);
+  }
+
+  read(key: string): Promise<OutboxRow[]> {
+    return this.readBatched({ key });
+  }
+
+  due(names: readonly string[], limit: number): Promise<ListedRow[]> {
+    return this.list(
+      (table) => `
+        SELECT ${LISTED} FROM unnest($1::text[]) wanted (name), LATERAL (
+          SELECT key, id, version, name, state, due_at FROM ${table}
+          WHERE name = wanted.name AND due_at <= ${NOW} ORDER BY due_at LIMIT $2) o
+        ORDER BY o.due_at`,
+      [[...new Set(names)], limit],
+    );
+  }
+
+  /** It hops from name to name. DISTINCT would read every row. */
+  names(): Promise<string[]> {
+    return this.withTable(async (table) => {
+      const rows = await this.connection.select<'name'>(`
+        WITH RECURSIVE found (name) AS (
+          (SELECT name FROM ${table} ORDER BY name LIMIT 1)
+          UNION ALL
+          SELECT next.name FROM found, LATERAL (SELECT name FROM ${table} WHERE name > found.name ORDER BY name LIMIT 1) next)
+        SELECT name FROM found`);
+      return rows.map(({ name }) => name);
+    });
+  }
+
+  page({ key, id }: Pick<RowVersion, 'key' | 'id'> = { key: '', id: '' }): Promise<ListedRow[]> {
+    return this.list(
+      (table) =>
+        `SELECT ${LISTED} FROM ${table} o WHERE (key, id) > ($1, $2) ORDER BY key, id LIMIT ${PAGE_ROWS}`,
+      [key, id],
+    );
+  }
+
+  /** OFFSET keeps the subquery a look-up of each key. For a join, the planner might read the whole table. */
+  private readAll(items: BatchItem[]): Promise<OutboxRow[][]> {
+    return this.withTable(async (table) => {
+      const found = await this.connection.queryBatch<ListedColumn | 'data'>(
+        firstPerKey(items).map(({ key }) => ({ key })),
+        (c) => `
+          SELECT ${LISTED}, encode(o.data, 'base64') AS data
+          FROM ${c}, LATERAL (SELECT * FROM ${table} WHERE key = c.key OFFSET 0) o`,
+      );
+      const rows = found.map((row) => ({
+        ...toListed(row),
+        data: Buffer.from(row.data, 'base64'),
+      }));
+      return items.map(({ key }) => rows.filter((row) => row.key === key));
+    });
+  }
+
+  private list(toSql: (table: string) => string, values: unknown[]): Promise<ListedRow[]> {
+    return this.withTable(async (table) =>
+      (await this.connection.select<ListedColumn>(toSql(table), values)).map(toListed),
+    );
+  }
+
+  private write(toSql: (table: string) => string, values: unknown[]): Promise<boolean> {
+    return this.withTable(
+      async (table) => (await this.connection.query(toSql(table), values)).rowCount === 1,
+    );
+  }
+
+  private async withTable<T>(use: (table: string) => Promise<T>): Promise<T> {
+    let table = this.schema.outboxName;
+    try {
+      table = await this.locate();
+      return await use(table);
+    } catch (error) {
+      throw explainOutbox(error, table);
+    }
+  }
+}
+
+function toListed({
+  due_in,
+  key,
+  id,
+  version,
+  name,
+  state,
+}: Record<ListedColumn, string>): ListedRow {
+  return { key, id, version, name, state, dueIn: Number(due_in) };
+}
