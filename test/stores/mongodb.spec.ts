@@ -353,7 +353,6 @@ describeWith([MONGOD], 'MongoStore', () => {
         claimOf('holder', fields),
         begin(),
       ];
-      await db().collection('keys_commits').deleteMany();
       await store.claim('key', claim);
       expect(await store.completeIn(session, 'key', claim, RECORD)).toBe(true);
       return { store, claim, session };

@@ -30,7 +30,7 @@ async function serverAt(url: string) {
     async newStore({ table: collection = 'keys' } = {}) {
       const store = new MongoStore(db, { collection });
       await store.migrate();
-      for (const name of [collection, `${collection}_outbox`]) {
+      for (const name of [collection, `${collection}_commits`, `${collection}_outbox`]) {
         await db.collection(name).deleteMany();
       }
       return store;
