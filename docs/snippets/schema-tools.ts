@@ -18,6 +18,12 @@ export const mikroOrm = {
 export const prisma = {
   // #region prisma
   experimental: { externalTables: true },
-  tables: { external: ['public.idempotency_records', 'public.idempotency_records_leases'] },
+  tables: {
+    external: [
+      'public.idempotency_records',
+      'public.idempotency_records_leases',
+      'public.idempotency_records_outbox',
+    ],
+  },
   // #endregion
 } satisfies PrismaConfig;

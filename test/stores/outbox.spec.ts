@@ -1,6 +1,6 @@
 // What follow-ups need of a database store: its outbox, rows that commit with a record, and replaceRecord.
 import { beforeEach, describe, expect, it } from '@jest/globals';
-import type { TransactionalStore } from '../../lib/engine/store.js';
+import { newToken, type Claim, type TransactionalStore } from '../../lib/engine/store.js';
 import type { ListedRow, Outbox, OutboxRow } from '../../lib/follow-ups/outbox.js';
 import { KeyLockedError } from '../../lib/stores/claim-rule.js';
 import { DATABASES } from '../support/databases/index.js';
@@ -44,11 +44,12 @@ for (const database of DATABASES) {
     const server = useServer(async () => database.start());
 
     describeLibrary(database.driver, server, (rig) => {
-      let store: Required<TransactionalStore>, outbox: Outbox;
+      let store: Required<TransactionalStore>, outbox: Outbox, claim: Claim;
       beforeEach(async () => {
         store = (await server().newStore()) as typeof store;
         ({ outbox } = store);
-        afterTest(() => store.onShutdown());
+        claim = claimOf(newToken(), { fingerprint: 'print', ttl: HOUR });
+        afterTest(() => store.onShutdown?.());
       });
 
       const read = async (key = 'key') =>
@@ -143,7 +144,7 @@ for (const database of DATABASES) {
           const ids = Array.from({ length: 1500 }, (_, n) => `${n}`).sort();
           const rows = ['K', 'k'].flatMap((key) => ids.map((id) => rowOf(id, { key })));
           await rig.client.transaction((tx) =>
-            store.insertIn(tx, 'key', claimOf('token'), RECORD, rows.toReversed()),
+            store.insertIn(tx, 'key', claim, RECORD, rows.toReversed()),
           );
           const pages = [await outbox.page()];
           while (pages.at(-1)!.length > 0) pages.push(await outbox.page(pages.at(-1)!.at(-1)));
@@ -156,7 +157,6 @@ for (const database of DATABASES) {
       });
 
       describe.each(['completeIn', 'insertIn'] as const)('the rows of %s', (method) => {
-        const claim = claimOf('token');
         const prepare = async (key = 'key') => method === 'completeIn' && store.claim(key, claim);
         const write = (tx: unknown, rows = ODD_ROWS, key = 'key') =>
           store[method](tx, key, claim, RECORD, rows);
@@ -251,7 +251,6 @@ for (const database of DATABASES) {
       });
 
       describe('replaceRecord', () => {
-        const claim = claimOf('token', { fingerprint: 'print', ttl: HOUR });
         async function complete(key = 'key', own = claim) {
           await store.claim(key, own);
           await store.complete(key, own, RECORD);

@@ -23,7 +23,12 @@ const ROLES = `
   CREATE ROLE backup LOGIN IN ROLE pg_read_all_data`;
 const SUPABASE = 'anon, authenticated, service_role';
 const CLIENTS = ['anon', 'authenticated', 'anonymous', 'editor'];
-const TABLES = ['idempotency_records', 'idempotency_records_leases'];
+const FIRST_TABLES = ['idempotency_records', 'idempotency_records_leases'];
+const TABLES = [...FIRST_TABLES, 'idempotency_records_outbox'];
+const VALUES = {
+  idempotency_records_leases: `'k', 't', now(), now()`,
+  idempotency_records_outbox: `'k', 'i', 'v', 'paid', now(), '{}', ''`,
+};
 const FIRST_SCHEMA = readFileSync('test/fixtures/v1/postgres.sql', 'utf8');
 const CLAIM = { token: 't', fingerprint: '', lease: 60_000, ttl: 60_000, mayTakeOver: true };
 
@@ -56,8 +61,8 @@ describeWith(['postgres'], 'PostgresStore beside an HTTP API', () => {
       const client = await admin.connect();
       for (const role of CLIENTS) {
         for (const table of tables) {
-          const columns = table.endsWith('leases') ? `'k', 't'` : `'k', 't', '', false`;
-          const insert = `INSERT INTO ${table} VALUES (${columns}, now(), now())`;
+          const values = VALUES[table] ?? `'k', 't', '', false, now(), now()`;
+          const insert = `INSERT INTO ${table} VALUES (${values})`;
           const statements = [`TABLE ${table}`, `DELETE FROM ${table}`, insert.replace('k', 'new')];
           for (const sql of statements) {
             await client.query(`BEGIN; ${insert}; SET LOCAL ROLE ${role}`);
@@ -116,9 +121,14 @@ describeWith(['postgres'], 'PostgresStore beside an HTTP API', () => {
       const { as, owner, findLeaks } = await createDatabase(grantees);
       await setUp(owner);
       const store = new PostgresStore(as(role));
-      expect({ leaks: await findLeaks(), app: await countRuns(store) }).toEqual({
+      expect({
+        leaks: await findLeaks(),
+        app: await countRuns(store),
+        followUps: await store.outbox.names(),
+      }).toEqual({
         leaks: [],
         app: WORKS,
+        followUps: [],
       });
       await owner.query(`GRANT ALL ON ALL TABLES IN SCHEMA public TO PUBLIC, ${SUPABASE}`);
       expect(await store.check()).toEqual([expect.objectContaining({ mayRunTwice: true })]);
@@ -152,6 +162,19 @@ describeWith(['postgres'], 'PostgresStore beside an HTTP API', () => {
     afterTest(() => root.query('DROP ROLE staff'));
     await new PostgresStore(owner).migrate();
     expect(await findLeaks()).toEqual([]);
+  });
+
+  it('finds and closes an outbox that alone is open', async () => {
+    const { owner, findLeaks } = await createDatabase('backend');
+    const store = new PostgresStore(owner);
+    await store.migrate();
+    await owner.query('GRANT ALL ON idempotency_records_outbox TO anon');
+    const check = await store.check();
+    await store.migrate();
+    expect({ check, leaks: await findLeaks() }).toEqual({
+      check: [{ message: expect.stringMatching(/REVOKE ALL.*_outbox/), mayRunTwice: true }],
+      leaks: [],
+    });
   });
 
   const SECURED = 'ALTER TABLE idempotency_records ENABLE ROW LEVEL SECURITY';
@@ -198,10 +221,10 @@ describeWith(['postgres'], 'PostgresStore beside an HTTP API', () => {
     await owner.query(FIRST_SCHEMA);
     const running = new PostgresStore(as('member'));
     await running.complete('old', CLAIM, Buffer.from('receipt'));
-    expect(await findLeaks()).toContain('anon: TABLE idempotency_records');
+    expect(await findLeaks(FIRST_TABLES)).toContain('anon: TABLE idempotency_records');
 
     await inTransaction(as('member'), async (tx) => {
-      await tx.query(`LOCK TABLE ${TABLES.join()} IN ROW EXCLUSIVE MODE`);
+      await tx.query(`LOCK TABLE ${FIRST_TABLES.join()} IN ROW EXCLUSIVE MODE`);
       await Promise.all(Array.from({ length: 8 }, () => new PostgresStore(owner).migrate()));
       await running.insertIn(tx, 'during', CLAIM, Buffer.from('receipt'));
       expect(await findLeaks()).toEqual([]);
@@ -241,7 +264,7 @@ describeWith(['postgres'], 'PostgresStore beside an HTTP API', () => {
     expect(message).toMatch(/roles anon, authenticated can.*migrate\(\)/);
 
     await owner.query(/REVOKE.*;/.exec(message)![0]);
-    expect({ leaks: await findLeaks(), app: await countRuns(store) }).toEqual({
+    expect({ leaks: await findLeaks(FIRST_TABLES), app: await countRuns(store) }).toEqual({
       leaks: [],
       app: WORKS,
     });

@@ -73,7 +73,9 @@ for (const { name, program, start, connect, Store } of [
         const retry = await pay(store);
         const tool = await open(url);
         await tool.sync();
-        await query('SELECT 1 FROM orders, idempotency_records_leases, idempotency_records_later');
+        await query(
+          'SELECT 1 FROM orders, idempotency_records_leases, idempotency_records_outbox, idempotency_records_later',
+        );
         expect({ drift: await tool.findDrift(), ...(await retry()) }).toEqual({
           drift: '',
           ...KEPT,
@@ -115,7 +117,7 @@ for (const { name, program, start, connect, Store } of [
         expect(stdout + stderr).toMatch(threat);
 
         await openPrisma(url, shadow.url)(command);
-        await query('SELECT 1 FROM orders, idempotency_records_leases');
+        await query('SELECT 1 FROM orders, idempotency_records_leases, idempotency_records_outbox');
         expect(await retry()).toEqual(KEPT);
       },
     );
@@ -130,7 +132,8 @@ for (const { name, program, start, connect, Store } of [
       const next = readFileSync(await kit.generate(), 'utf8');
       await kit.run('migrate');
       const { rows } = await query(
-        `SELECT has_table_privilege('anon', 'idempotency_records', 'SELECT') AS open`,
+        `SELECT has_table_privilege('anon', 'idempotency_records', 'SELECT')
+          OR has_table_privilege('anon', 'idempotency_records_outbox', 'SELECT') AS open`,
       );
       expect({
         named: next.match(/orders|idempotency/g),
