@@ -6,8 +6,7 @@ import {
   type RowChange,
   type RowVersion,
 } from '../../follow-ups/outbox.js';
-import { executeIn } from '../../transactions/adapters/index.js';
-import { conceal, redact } from '../../transactions/redact.js';
+import { writeRecordIn } from '../../transactions/adapters/index.js';
 import type { Statement } from '../../transactions/statement.js';
 import { batched, type BatchItem } from '../batcher.js';
 import { lazy } from '../sql/lazy.js';
@@ -72,7 +71,7 @@ export class MysqlOutbox implements Outbox {
     return this.withTable(({ table, maxPacket }) => {
       requireFit(rows.map(toValues), maxPacket);
       const secrets = rows.map(({ data }) => data);
-      const toStatement = (concealed: Buffer[]): Statement => {
+      const toStatement = (...concealed: Buffer[]): Statement => {
         const tuples = rows.flatMap((row, index) => [
           index === 0 ? '(' : ', (',
           ...toValues({ ...row, data: concealed[index] as Buffer }).flatMap((each) => [each, ', ']),
@@ -83,11 +82,7 @@ export class MysqlOutbox implements Outbox {
         ]);
         return sql`INSERT ${table} (${COLUMNS}) VALUES ${tuples} ON DUPLICATE KEY UPDATE id = id`;
       };
-      return untraced(() => executeIn(tx, toStatement(secrets.map(conceal)))).catch(
-        (error: unknown) => {
-          throw secrets.reduce(redact, error);
-        },
-      );
+      return untraced(() => writeRecordIn(tx, secrets, toStatement));
     });
   }
 
