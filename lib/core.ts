@@ -25,12 +25,17 @@ export {
 } from './errors.js';
 export type { EventDetail, FailedOperation, IdempotencyEvent } from './events/events.js';
 export type { IdempotencyLogger } from './events/quiet-log.js';
+export type { Erasure } from './admin/erase.js';
 export type { ListedKey } from './admin/key-list.js';
-export type { Inspection } from './admin/lookup.js';
-export type { StepInspection } from './admin/step-index.js';
+export type { Inspection, StepInspection } from './admin/lookup.js';
 export { IdempotencyConfigError } from './options/config.error.js';
 export type { Duration } from './options/duration.js';
-export type { ForgetOptions, ListOptions, ResolveOptions } from './options/options.js';
+export type {
+  EraseOptions,
+  ForgetOptions,
+  ListOptions,
+  ResolveOptions,
+} from './options/options.js';
 export type {
   CallContext,
   EncryptionOptions,

@@ -7,11 +7,13 @@ import { misuse } from './errors.js';
 import type { IdempotencyEvent } from './events/events.js';
 import { buildServiceCall, checkLookupAddress, serviceOrigin } from './service-call.js';
 import { isNothing } from './identity/selectors.js';
+import { erase, type Erasure } from './admin/erase.js';
 import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
 import type { Inspection } from './admin/lookup.js';
 import { ping } from './admin/ping.js';
 import type {
   CallContext,
+  EraseOptions,
   ExecuteOptions,
   ForgetOptions,
   IdempotentOptions,
@@ -186,8 +188,8 @@ export class IdempotencyService {
   }
 
   /**
-   * Records the result of a key that is abandoned or absent, and says whether it did. It never touches
-   * a running or completed key. An absent key's result replays for any call with that key and scope, or
+   * Records the result of a key that is abandoned, failed or absent, and says whether it did. It never
+   * touches a running or completed key. An absent key's result replays for any call with that key and scope, or
    * if it is from a header, for any request to its `route`.
    *
    * @example
@@ -221,6 +223,20 @@ export class IdempotencyService {
     if (options.ifState) checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     return settings.enabled && this.runtime.repair.forget(call, options);
+  }
+
+  /**
+   * Removes the results and step values of one caller or tenant. Each finished key stays done, so no
+   * retry runs again. It counts what it has erased, and what it has had to leave.
+   *
+   * @example
+   * ```ts
+   * const { erased, running } = await idempotency.erase({ tenant: shop.id, scope: user.id });
+   * ```
+   */
+  async erase(owner: EraseOptions): Promise<Erasure> {
+    checkOptions('erase', owner ?? {});
+    return erase(this.runtime, owner ?? {});
   }
 
   /**

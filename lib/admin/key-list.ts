@@ -1,12 +1,10 @@
 import type { Call } from '../engine/call.js';
 import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
-import { withTimeout } from '../time.js';
-import { StoreTimeout } from '../engine/store-limiter.js';
-import { IdempotencyError, misuse, refuse } from '../errors.js';
-import { createKeyFilter, parseStoreKey, refOf } from '../identity/store-key.js';
-import type { ConfigSnapshot } from '../options/snapshot.js';
+import { misuse } from '../errors.js';
+import { createKeyFilter, refOf, subKeyOf } from '../identity/store-key.js';
 import type { ListOptions } from '../options/options.js';
 import type { ProtectedHandler, Runtime } from '../runtime.js';
+import { prefixesOf, Scan } from './scan.js';
 
 /** One key, as `list` gives it. */
 export interface ListedKey {
@@ -18,7 +16,8 @@ export interface ListedKey {
   readonly process?: string;
   /** Of a mutation: the field's name, or for a key from the header its alias. */
   readonly field?: string;
-  readonly state: KeyState;
+  /** `failed`: its handler threw after a step had started, and no retry has finished it. */
+  readonly state: KeyState | 'failed';
   readonly expiresAt: Date;
 }
 
@@ -27,44 +26,51 @@ const SHORTENED_KEY_WARNING =
   'or process. To see it, filter by state alone.';
 
 /** Asks for one page at a time, and only when the last has been used up. */
-export async function* listKeys(
-  { store, configuration, handlers, log }: Runtime,
-  options: ListOptions,
-): AsyncGenerator<ListedKey> {
+export async function* listKeys(runtime: Runtime, options: ListOptions): AsyncGenerator<ListedKey> {
+  const { store, handlers, log } = runtime;
   const filter = createKeyFilter(options);
   if (!options.from) warningsOfHeaderKeys(handlers, options.process).forEach(log.warnOnce);
   if (!store.list) throw misuse(`${storeNameOf(store)} cannot list its keys: it has no list().`);
+  const scan = new Scan(runtime);
+  const wants = (state: ListedKey['state']): boolean => (options.state ?? state) === state;
 
-  for await (const page of inTime(store.list(filter.prefix), configuration.snapshot)) {
-    const readAt = Date.now();
-    for (const { key: storeKey, state, timeLeft } of page) {
-      const parts = (options.state ?? state) === state && parseStoreKey(storeKey);
-      if (!parts) continue;
-      const { key, process, field } = parts;
-      if (!filter.matches(parts)) {
-        if (key === undefined) log.warnOnce(SHORTENED_KEY_WARNING);
-        continue;
-      }
-      yield {
-        ref: refOf(storeKey),
-        ...(key !== undefined && { key, process }),
-        ...(field !== undefined && { field }),
-        state,
-        expiresAt: new Date(readAt + timeLeft),
-      };
+  const describe = async (stored: StoredKey, readAt: number): Promise<ListedKey | undefined> => {
+    const mayBeFailed = wants('failed') && stored.state === 'completed';
+    const place = (wants(stored.state) || mayBeFailed) && (await scan.locate(stored));
+    if (!place) return undefined;
+    const { kind, callKey, parts } = place;
+    // A failed key is absent, so its first slot stands for it.
+    if (kind !== 'call' && stored.key !== subKeyOf(callKey, 'slot', '0')) return undefined;
+    const state = kind === 'call' ? stored.state : 'failed';
+    if (!wants(state)) return undefined;
+    const { key, process, field } = parts;
+    if (!filter.matches(parts)) {
+      if (key === undefined) log.warnOnce(SHORTENED_KEY_WARNING);
+      return undefined;
     }
-  }
+    if (state === 'failed' && (await scan.has(callKey))) return undefined;
+    return {
+      ref: refOf(callKey),
+      ...(key !== undefined && { key, process }),
+      ...(field !== undefined && { field }),
+      state,
+      expiresAt: new Date(readAt + stored.timeLeft),
+    };
+  };
+  const prefixes = wants('failed') ? prefixesOf(filter) : [filter.prefix];
+  for await (const listed of scan.map(prefixes, describe)) if (listed) yield listed;
 }
 
 /** An event's store key may end in its context, which whoever looks it up by its key does not know. */
 export async function findEventKey(runtime: Runtime, call: Call): Promise<Call> {
-  const { store, storeClient, configuration, eventProcesses } = runtime;
+  const { store, storeClient, eventProcesses } = runtime;
   const mayHaveContext = call.policy.enabled && eventProcesses.has(call.origin.process);
   if (!mayHaveContext || !store.list || (await storeClient.get(call))) return call;
   const found = new Set<string>();
-  for await (const page of inTime(store.list(`${call.storeKey}:for:`), configuration.snapshot)) {
-    // A key whose handler threw is left only in those of its steps.
-    for (const { key } of page) found.add(key.split(/:(?:step|slot):[^:]+$/, 1).join());
+  const scan = new Scan(runtime);
+  // A failed key is left only in those of its steps.
+  for await (const place of scan.map([`${call.storeKey}:for:`], (each) => scan.locate(each))) {
+    if (place) found.add(place.callKey);
   }
   const [storeKey = call.storeKey, other] = found;
   if (other === undefined) return { ...call, storeKey };
@@ -84,24 +90,4 @@ function warningsOfHeaderKeys(handlers: ProtectedHandler[], wanted?: string): st
         `list() by process misses the keys that ${name} took from its header, which belong to no process. ` +
         "List those with from: 'header'.",
     );
-}
-
-/** Not through the limiter: a listing that fails says little of the store, and must not hold back requests. */
-async function* inTime(
-  listing: AsyncIterable<readonly StoredKey[]>,
-  { storeTimeout, retryAfter }: ConfigSnapshot,
-): AsyncGenerator<readonly StoredKey[]> {
-  const pages = listing[Symbol.asyncIterator]();
-  const nextPage = (): Promise<IteratorResult<readonly StoredKey[]>> => {
-    const page = pages.next();
-    return withTimeout(page, storeTimeout, () => new StoreTimeout(storeTimeout, page));
-  };
-  try {
-    for (let page = await nextPage(); !page.done; page = await nextPage()) yield page.value;
-  } catch (error) {
-    throw error instanceof IdempotencyError ? error : refuse.storeUnavailable(retryAfter, error);
-  } finally {
-    // Not awaited, since it waits for a page that has timed out.
-    pages.return?.().catch(() => undefined);
-  }
 }

@@ -3,11 +3,20 @@ import type { KeyState, StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import type { Class } from '../codecs/codec.js';
 import type { Values } from '../codecs/values.js';
-import type { StepIndex, StepInspection } from './step-index.js';
+import { unlessUnreadable, type FoundStep, type StepIndex } from './step-index.js';
+
+/** One step of a key. A step that threw, or was rolled back, has left nothing to show. */
+export interface StepInspection {
+  readonly name: string;
+  readonly state: KeyState;
+  /** What it returned. Missing if it has not finished, or its value was erased, not kept or cannot be decoded. */
+  readonly value?: unknown;
+}
 
 /** What the store knows of a key. */
 export interface Inspection {
-  readonly state: KeyState;
+  /** `failed`: its handler threw after a step had started, and no retry has finished it. */
+  readonly state: KeyState | 'failed';
   /** When the store forgets the key. Missing if the store has no `timeLeft`. */
   readonly expiresAt?: Date;
   /** In the order in which they began. */
@@ -34,11 +43,14 @@ export class Lookup {
 
   async inspect(call: Call, type?: Class): Promise<Inspection | undefined> {
     const entry = await this.store.get(call);
-    if (!entry) return undefined;
-    const result = this.resultIn(call, entry, type);
-    const timeLeft = await this.store.timeLeft(call);
+    const stored = entry ? call : (await this.index.firstSlot(call))?.slot;
+    if (!stored) return undefined;
+    const result = entry && this.resultIn(call, entry, type);
+    const timeLeft = await this.store.timeLeft(stored);
     const expiry = timeLeft !== undefined && { expiresAt: new Date(Date.now() + timeLeft) };
-    return { state: entry.state, ...expiry, steps: await this.index.stepsOf(call), ...result };
+    const found = await this.index.stepsOf(call);
+    const steps = await Promise.all(found.map((step) => this.inspectStep(step)));
+    return { state: entry?.state ?? 'failed', ...expiry, steps, ...result };
   }
 
   /** The call with its record, if it would be a replay. It may throw the refusal that the call would get. */
@@ -51,6 +63,11 @@ export class Lookup {
     const record = entry && store.readForRetry(located, entry);
     if (!record || record.kind === 'done') return undefined;
     return { ...call, found: { record, storeTime: performance.now() - askedAt } };
+  }
+
+  private async inspectStep({ name, step, entry }: FoundStep): Promise<StepInspection> {
+    const kept = await unlessUnreadable(() => this.resultIn(step, entry));
+    return { name, state: entry.state, ...(kept?.result === 'value' && { value: kept.value }) };
   }
 
   private resultIn(call: Call, entry: StoreEntry, type?: Class): Result {

@@ -3,7 +3,6 @@ import type { Call } from '../engine/call.js';
 import type { Engine } from '../engine/engine.js';
 import { MAX_TAKEOVER_DELAY } from '../engine/store-health.js';
 import type { KeptRecord } from '../engine/record.js';
-import { stepCall } from '../engine/steps.js';
 import { newClaim, type Claim, type StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
@@ -32,14 +31,21 @@ export class Repair {
         `The result given to resolve() has ${record.body.length} bytes, which is more than maxResponseSize or the store allows.`,
       );
     }
+    const first = await this.index.firstSlot(call);
     // What cannot read the attempt's records would write one that the app cannot read.
-    const kept = (await this.index.readContext(call)) ?? '';
+    const kept = (first && store.decode(first.slot, first.entry).context) ?? '';
     // A record has one field for its type's checksum and its head, so one that has a checksum has no room for a context.
     const hasRoom = record.kind === 'response' || !record.typeChecksum;
     const context = hasRoom
       ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
       : undefined;
+    const complete: Act = (held, claim) => {
+      // The handler's own ttl is not known here, and may be longer than the module's.
+      const ttl = Math.max(claim.ttl, call.policy.ttl);
+      return store.complete({ ...held, context }, { ...claim, ttl }, record);
+    };
     if (!(await store.get(call))) {
+      if (first) return this.holdFailed(call, complete);
       const isFromHeader =
         from === 'header' || parseStoreKey(call.storeKey)?.process === HEADER_PROCESS;
       if (route === undefined && isFromHeader) {
@@ -55,11 +61,7 @@ export class Repair {
       };
       return store.complete(absent, newClaim(absent), { ...record, anyRequest: !route });
     }
-    return this.takeOver(call, await this.waitUntilAbandoned(call), (held, claim) => {
-      // The handler's own ttl is not known here, and may be longer than the module's.
-      const ttl = Math.max(claim.ttl, call.policy.ttl);
-      return store.complete({ ...held, context }, { ...claim, ttl }, record);
-    });
+    return this.takeOver(call, await this.waitUntilAbandoned(call), complete);
   }
 
   async forget(call: Call, { ifState, keepSteps = false }: ForgetOptions): Promise<boolean> {
@@ -78,6 +80,14 @@ export class Repair {
         return this.deleteHeld(held, claim);
       });
     }
+    if (ifState === 'failed') {
+      let hadSteps = false;
+      await this.holdFailed(call, async () => {
+        hadSteps = await clearSteps();
+        return false;
+      });
+      return hadSteps;
+    }
 
     // Such a key cannot be claimed, so it goes first. A retry that then wins the claim keeps the steps.
     const remove = store.prepareDeleteIf(call, ifState);
@@ -90,31 +100,57 @@ export class Repair {
 
   /** Under `onAbandoned: 'reject'`, such a step would refuse every rerun. */
   private async clearAbandonedSteps(parent: Call): Promise<boolean> {
-    const { store } = this;
     const remove: Act = (held, claim) => this.deleteHeld(held, claim);
     let hasCleared = false;
-    for (const { name, state } of await this.index.stepsOf(parent)) {
-      if (state !== 'abandoned') continue;
-      const step = stepCall(parent, 'step', name);
-      if (await this.takeOver(step, await store.get(step), remove)) hasCleared = true;
+    for (const { step, entry } of await this.index.stepsOf(parent)) {
+      if (await this.takeOver(step, entry, remove)) hasCleared = true;
     }
     return hasCleared;
   }
 
   /** The entry of an abandoned key, once its attempt shows no sign of life. Undefined for any other key. */
-  private async waitUntilAbandoned(call: Call): Promise<StoreEntry | undefined> {
+  private waitUntilAbandoned(call: Call): Promise<StoreEntry | undefined> {
+    return this.waitUntilIdle(call, async () => {
+      const entry = await this.store.get(call);
+      return entry?.state === 'abandoned' ? entry : undefined;
+    });
+  }
+
+  /** What `find` gives, once the key's attempt shows no sign of life. Undefined as soon as it finds nothing. */
+  private async waitUntilIdle<T>(
+    call: Call,
+    find: () => Promise<T | undefined>,
+  ): Promise<T | undefined> {
     const backoff = backoffDelays(untilLapse(Math.max(call.policy.lease, MAX_TAKEOVER_DELAY)));
     for (;;) {
-      const entry = await this.store.get(call);
-      if (entry?.state !== 'abandoned') return undefined;
+      const found = await find();
+      if (!found) return undefined;
       // A step has a lease of its own, which can outlast its attempt's.
       const mayBeAlive =
         this.store.health.delaysTakeover(call.storeKey) ||
-        (await this.index.stepsOf(call)).some(({ state }) => state === 'running');
-      if (!mayBeAlive) return entry;
+        (await this.index.stepsOf(call)).some(({ entry }) => entry.state === 'running');
+      if (!mayBeAlive) return found;
       const pause = backoff.next().value;
       if (pause === undefined || !(await this.sleeper.sleep(pause))) return undefined;
     }
+  }
+
+  /** Claims a failed key for the request that made its steps. Unless `act` ends the claim, the key is absent again. */
+  private async holdFailed(call: Call, act: Act): Promise<boolean> {
+    const { store, index } = this;
+    const first = await this.waitUntilIdle(call, async () =>
+      (await store.get(call)) ? undefined : index.firstSlot(call),
+    );
+    if (!first) return false;
+    const ttl = Math.ceil((await store.timeLeft(first.slot)) || call.policy.ttl);
+    const held = { ...call, fingerprint: first.entry.fingerprint };
+    return this.whileHolding(held, { ...newClaim(held), ttl }, async (_, claim) => {
+      // Before the claim, the key may have been forgotten, and used by another request.
+      const slot = (await index.firstSlot(call))?.entry;
+      const isSame =
+        slot?.fingerprint === held.fingerprint && slot.record.equals(first.entry.record);
+      return isSame && act(held, claim);
+    });
   }
 
   /** False unless the key is still abandoned. If `act` fails, the key is abandoned again. */

@@ -1,17 +1,18 @@
 import type { Call } from '../engine/call.js';
 import { stepCall } from '../engine/steps.js';
-import type { KeyState, StoreEntry } from '../engine/store.js';
-import type { StoreClient } from '../engine/store-client.js';
+import type { StoreEntry } from '../engine/store.js';
+import type { CompletedEntry, StoreClient } from '../engine/store-client.js';
 import type { Values } from '../codecs/values.js';
 import { isRefusal } from '../errors.js';
 
 /** The index is read in pages, so that a slot that has expired hides no later one. */
 const PAGE = 16;
 
-/** One step of a key. A step that threw, or was rolled back, has left nothing to show. */
-export interface StepInspection {
+/** A step that threw, or was rolled back, has left no entry. */
+export interface FoundStep {
   readonly name: string;
-  readonly state: KeyState;
+  readonly step: Call;
+  readonly entry: StoreEntry;
 }
 
 interface IndexEntry {
@@ -28,24 +29,25 @@ export class StepIndex {
   ) {}
 
   /** In the order in which they first began. */
-  async stepsOf(parent: Call): Promise<StepInspection[]> {
-    const inspect = async ({ name }: IndexEntry): Promise<StepInspection[]> => {
+  async stepsOf(parent: Call): Promise<FoundStep[]> {
+    const find = async ({ name }: IndexEntry): Promise<FoundStep[]> => {
       if (name === undefined) return [];
-      const entry = await this.store.get(stepCall(parent, 'step', name));
-      return entry ? [{ name, state: entry.state }] : [];
+      const step = stepCall(parent, 'step', name);
+      const entry = await this.store.get(step);
+      return entry ? [{ name, step, entry }] : [];
     };
-    const steps = new Map<string, StepInspection>();
+    const steps = new Map<string, FoundStep>();
     for (const page of await this.pages(parent)) {
-      for (const step of (await Promise.all(page.map(inspect))).flat()) steps.set(step.name, step);
+      for (const found of (await Promise.all(page.map(find))).flat()) steps.set(found.name, found);
     }
     return [...steps.values()];
   }
 
-  /** The context that the first step has kept. Throws if this instance cannot read that, as when it lacks the encryption keys. */
-  async readContext(parent: Call): Promise<string | undefined> {
+  /** It has the fingerprint and the context of the key. A key that is absent, and has this, is failed. */
+  async firstSlot(parent: Call): Promise<{ slot: Call; entry: CompletedEntry } | undefined> {
     const slot = stepCall(parent, 'slot', '0');
     const entry = await this.store.get(slot);
-    return entry?.state === 'completed' ? this.store.decode(slot, entry).context : undefined;
+    return entry?.state === 'completed' ? { slot, entry } : undefined;
   }
 
   /** Removes the steps and the index. False if there were none. */
@@ -56,7 +58,11 @@ export class StepIndex {
     };
     const pages = await this.pages(parent);
     // The last first, since after a failure an empty page would hide those behind it.
-    for (const page of pages.toReversed()) await Promise.all(page.map(remove));
+    // The first slot goes after all others, so that until then the key is still listed as failed.
+    const [first = [], ...later] = pages;
+    for (const page of [...later.toReversed(), first.slice(1), first.slice(0, 1)]) {
+      await Promise.all(page.map(remove));
+    }
     return pages.length > 0;
   }
 
@@ -64,7 +70,7 @@ export class StepIndex {
     const read = async (number: number): Promise<IndexEntry[]> => {
       const slot = stepCall(parent, 'slot', String(number));
       const entry = await this.store.get(slot);
-      return entry ? [{ slot, name: this.nameIn(slot, entry) }] : [];
+      return entry ? [{ slot, name: await this.nameIn(slot, entry) }] : [];
     };
     const pages: IndexEntry[][] = [];
     for (let first = 0; ; first += PAGE) {
@@ -75,13 +81,21 @@ export class StepIndex {
     }
   }
 
-  private nameIn(slot: Call, entry: StoreEntry): string | undefined {
-    if (entry.state !== 'completed') return undefined;
-    try {
-      return this.values.decodeStepName(this.store.decode(slot, entry).record);
-    } catch (error) {
-      if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') return undefined;
-      throw error;
-    }
+  private nameIn(slot: Call, entry: StoreEntry): Promise<string | undefined> {
+    return unlessUnreadable(() =>
+      entry.state === 'completed'
+        ? this.values.decodeStepName(this.store.decode(slot, entry).record)
+        : undefined,
+    );
+  }
+}
+
+/** Undefined if `read` meets a record that cannot be read. Any other failure is thrown. */
+export async function unlessUnreadable<T>(read: () => T | Promise<T>): Promise<T | undefined> {
+  try {
+    return await read();
+  } catch (error) {
+    if (isRefusal(error) && error.code === 'IDEMPOTENCY_RECORD_UNREADABLE') return undefined;
+    throw error;
   }
 }

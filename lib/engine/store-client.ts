@@ -2,7 +2,7 @@ import type { Encryption } from '../codecs/encryption.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import type { FailedOperation } from '../events/events.js';
-import { subKeyOf } from '../identity/store-key.js';
+import { storedContextOf, subKeyOf } from '../identity/store-key.js';
 import { noteStoreCall } from '../transactions/admission.js';
 import type { Call } from './call.js';
 import {
@@ -20,12 +20,13 @@ import {
   type CommitStatus,
   type IdempotencyStore,
   type KeyState,
+  type RecordChange,
   type StoreEntry,
 } from './store.js';
 import { StoreHealth } from './store-health.js';
 import { StoreLimiter, type Lane, type StoreRequest } from './store-limiter.js';
 
-type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
+export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
 
 /**
  * The library's one way to the store. It sends each call through the limiter, turns records into bytes
@@ -131,6 +132,21 @@ export class StoreClient {
     return this.send(call, 'delete', 'running', remove);
   }
 
+  /** Replaces the record of a completed key, unless it has changed since `entry` was read. Says whether it did. */
+  async replaceRecord(
+    call: Call,
+    entry: CompletedEntry,
+    { record, context }: StoredRecord,
+    change: Omit<RecordChange, 'record'> = {},
+  ): Promise<boolean> {
+    const replace = this.store.replaceRecord?.bind(this.store);
+    if (!replace) throw misuse(`${storeNameOf(this.store)} has no replaceRecord().`);
+    const bytes = this.seal(call, entry.fingerprint, encodeRecord(record, context));
+    return this.send(call, 'complete', 'running', () =>
+      replace(call.storeKey, entry.record, { ...change, record: bytes }),
+    );
+  }
+
   // A write in the app's transaction skips the limiter: it is on the app's connection, under the app's limits.
 
   completeIn(tx: unknown, call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
@@ -195,7 +211,8 @@ export class StoreClient {
     if (entry.state !== 'completed') return undefined;
 
     const { record, context } = this.decode(call, entry);
-    if (!isSame && (record.kind === 'done' || !record.anyRequest)) throw refuse.reused();
+    // One that was erased no longer says so, and must stay done: a reused event would run.
+    if (!isSame && record.kind !== 'done' && !record.anyRequest) throw refuse.reused();
     const difference = call.context?.differenceFrom(context);
     if (difference) throw refuse.reused(difference);
     return record;
@@ -210,8 +227,11 @@ export class StoreClient {
   }
 
   private encode(call: Call, record: IdempotencyRecord): Buffer {
-    const bytes = encodeRecord(record, call.context?.kept());
-    return this.encryption?.seal(bytes, binding(call, call.fingerprint)) ?? bytes;
+    return this.seal(call, call.fingerprint, encodeRecord(record, storedContextOf(call)));
+  }
+
+  private seal(call: Call, fingerprint: string, bytes: Buffer): Buffer {
+    return this.encryption?.seal(bytes, binding(call, fingerprint)) ?? bytes;
   }
 
   private send<T>(

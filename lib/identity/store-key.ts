@@ -1,10 +1,14 @@
 // The key under which a call is stored: how it is written, and how it is read back. Stored records depend on every byte.
+import type { Call } from '../engine/call.js';
 import { misuse } from '../errors.js';
 import { digest } from './fingerprint.js';
 import { readId, type Id } from './keys.js';
 
 /** The process of keys that come from an HTTP header. No app can name it. */
 export const HEADER_PROCESS = '';
+
+/** How a store key begins that was shortened to a hash. */
+export const SHORTENED = '#';
 
 const MAX_STORE_KEY_LENGTH = 200;
 const ID_DIGEST_LENGTH = 16;
@@ -32,7 +36,7 @@ export function idDigest(id: string | undefined): string {
 }
 
 function shorten(storeKey: string): string {
-  return storeKey.length > MAX_STORE_KEY_LENGTH ? `#${digest(storeKey)}` : storeKey;
+  return storeKey.length > MAX_STORE_KEY_LENGTH ? SHORTENED + digest(storeKey) : storeKey;
 }
 
 function escape(part: string): string {
@@ -79,6 +83,41 @@ export function parseStoreKey(storeKey: string): KeyParts | undefined {
   const [, tenant = '', scope = '', process = '', key, field] = WHOLE_KEY.exec(storeKey) ?? [];
   if (key === undefined) return undefined;
   return { tenant, scope, process: unescape(process), key: unescape(key), ...fieldOf(field) };
+}
+
+/** Whether nothing but a hash is left of it. It may then be a call's key, a step's or a slot's. */
+export function isBareHash(storeKey: string): boolean {
+  return storeKey.startsWith(SHORTENED) && !storeKey.includes(':');
+}
+
+/** What a key of the store holds, and for which call. */
+export interface KeyPlace {
+  readonly kind: 'call' | 'step' | 'slot';
+  /** The store key of the call. */
+  readonly callKey: string;
+  readonly parts: KeyParts;
+}
+
+/** Undefined for text that is no store key. `context` is that of the key's record, and tells where a bare hash belongs. */
+export function placeOf(storeKey: string, context = ''): KeyPlace | undefined {
+  const entry = context.split('.').find((each) => each.startsWith(PARENT_ENTRY));
+  const path = entry ? Buffer.from(entry.slice(1), 'base64url').toString() : storeKey;
+  const own = parseStoreKey(path);
+  if (own) return { kind: 'call', callKey: path, parts: own };
+  const [, callKey = '', kind] = /^(.+):(step|slot):[^:]*$/.exec(path) ?? [];
+  const parts = parseStoreKey(callKey);
+  return parts && { kind: kind as KeyPlace['kind'], callKey, parts };
+}
+
+/** The letter of a context entry that is compared with nothing. */
+const PARENT_ENTRY = 'k';
+
+/** The context to store. A step or a slot whose key is a bare hash adds its call's key, for `placeOf`. */
+export function storedContextOf({ context, storeKey, parentKey, step }: Call): string | undefined {
+  const kept = context?.kept();
+  if (parentKey === undefined || !isBareHash(storeKey)) return kept;
+  const path = `${parentKey}:${step === undefined ? 'slot' : 'step'}:`;
+  return `${kept ? `${kept}.` : ''}${PARENT_ENTRY}${Buffer.from(path).toString('base64url')}`;
 }
 
 /** A ref is the store key, with `~` for the two characters that a URL would need escaped. */

@@ -69,7 +69,7 @@ export function isCacheableByDefault(status: number): boolean {
 }
 
 const isBytes = is.count(0, 'Write a whole number of bytes, such as 1024 * 1024.');
-const isKeyState = is.oneOf('running', 'abandoned', 'completed');
+const isKeyState = is.oneOf('running', 'abandoned', 'completed', 'failed');
 /** It may be empty, as `list` shows it for a key from a header. */
 const isListedProcess = rule(isString, "Write a name, such as 'fulfil'.");
 
@@ -406,4 +406,5 @@ export const LEVELS = {
     scope: { check: is.anything },
     tenant: { check: is.anything },
   } satisfies Table<ListOptions>,
+  erase: { scope: { check: is.anything }, tenant: { check: is.anything } },
 };

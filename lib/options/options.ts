@@ -264,7 +264,7 @@ export interface ListOptions {
    * Only the keys in this state.
    * @default every state
    */
-  state?: KeyState;
+  state?: KeyState | 'failed';
   /**
    * Only this operation's keys. A key that a route took from its header belongs to none.
    * @default every process
@@ -287,6 +287,9 @@ export interface ListOptions {
   tenant?: unknown;
 }
 
+/** Whose results `IdempotencyService.erase` removes. At least one of the two must be an id. */
+export type EraseOptions = Pick<ListOptions, 'scope' | 'tenant'>;
+
 /** Options of `IdempotencyService.resolve`. */
 export interface ResolveOptions extends LookupOptions {
   /**
@@ -303,7 +306,7 @@ export interface ForgetOptions extends LookupOptions {
    * Removes the key only if it is in this state. The key is checked and removed in one step.
    * @default any state
    */
-  ifState?: KeyState;
+  ifState?: KeyState | 'failed';
   /**
    * Keeps the finished steps, so that the next run skips them.
    * @default false

@@ -4,6 +4,7 @@ import type {
   ClaimResult,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
 } from '../engine/store.js';
@@ -21,6 +22,7 @@ import {
   entryOf,
   releaseSlot,
   renewSlot,
+  replaceSlotRecord,
   slotFromText,
   slotToText,
   storedKeyOf,
@@ -64,6 +66,7 @@ export function bindMethods(store: CompareAndSetStore): IdempotencyStore {
     get: store.get.bind(store),
     delete: store.delete.bind(store),
     deleteIf: store.deleteIf.bind(store),
+    replaceRecord: store.replaceRecord.bind(store),
     timeLeft: store.timeLeft.bind(store),
   };
 }
@@ -127,6 +130,10 @@ export class CompareAndSetStore implements IdempotencyStore {
       target = slot;
       return deleteSlotIf(slot, state, token, now);
     });
+  }
+
+  replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    return this.change(key, (slot, now) => replaceSlotRecord(slot, old, change, now, ENCODING));
   }
 
   timeLeft(key: string): Promise<number | undefined> {

@@ -6,6 +6,7 @@ import type {
   ClaimResult,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -18,6 +19,7 @@ import {
   entryOf,
   releaseSlot,
   renewSlot,
+  replaceSlotRecord,
   storedKeyOf,
   timeLeftOf,
   type Change,
@@ -107,6 +109,10 @@ export class MemoryStore implements IdempotencyStore {
 
   deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
     return this.change(key, (slot, now) => deleteSlotIf(slot, state, token, now));
+  }
+
+  replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    return this.change(key, (slot, now) => replaceSlotRecord(slot, old, change, now, ENCODING));
   }
 
   timeLeft(key: string): Promise<number | undefined> {

@@ -1,5 +1,12 @@
 import { refuse } from '../errors.js';
-import type { Claim, ClaimResult, KeyState, StoredKey, StoreEntry } from '../engine/store.js';
+import type {
+  Claim,
+  ClaimResult,
+  KeyState,
+  RecordChange,
+  StoredKey,
+  StoreEntry,
+} from '../engine/store.js';
 import { answerClaim } from './claim-rule.js';
 
 /**
@@ -69,6 +76,24 @@ export function deleteSlotIf(
 ): Change<boolean> {
   const isMet = slot && stateOf(slot, now) === state && (token ?? slot.token) === slot.token;
   return isMet ? { answer: true, next: null } : { answer: false };
+}
+
+export function replaceSlotRecord(
+  slot: Slot | undefined,
+  old: Buffer,
+  { record, token, ttl }: RecordChange,
+  now: number,
+  encoding: BufferEncoding,
+): Change<boolean> {
+  if (slot?.record !== old.toString(encoding)) return { answer: false };
+  const next = {
+    ...slot,
+    token: token ?? slot.token,
+    leaseEnd: 0,
+    expiresAt: ttl === undefined ? slot.expiresAt : now + ttl,
+    record: record.toString(encoding),
+  };
+  return { answer: true, next };
 }
 
 export function storedKeyOf(key: string, slot: Slot, now: number): StoredKey {

@@ -3,6 +3,7 @@ import type { StoredKey } from '../engine/store.js';
 import { abandon, assertEntry, hold, type CaseContext } from './cases.js';
 
 const RECORD = Buffer.from('first');
+const OTHER = Buffer.from([0, 32, 255]);
 const MINUTE = 60_000;
 /** For a slow call, and for a clock that counts whole seconds. */
 const SLACK = 10_000;
@@ -17,6 +18,12 @@ function assertAbout(timeLeft: number | undefined, expected: number): void {
 
 async function complete(context: CaseContext, ttl = MINUTE): Promise<void> {
   await context.store.complete(context.key, await hold(context, { ttl }), RECORD);
+}
+
+async function assertRecord({ store, key }: CaseContext, record?: Buffer): Promise<void> {
+  const entry = await store.get(key);
+  const found = entry?.state === 'completed' && [entry.fingerprint, entry.record.toString('hex')];
+  deepStrictEqual(found, ['same', record?.toString('hex')]);
 }
 
 /** The rules of the optional methods. A store that lacks a method passes its cases. */
@@ -61,6 +68,52 @@ export const OPTIONAL_CASES: Record<string, (context: CaseContext) => Promise<vo
     };
     if (!store.deleteIf) return;
     await Promise.all(Array.from({ length: RACES }, (_, index) => race(`${context.key}-${index}`)));
+  },
+
+  async 'replaceRecord, if there is one, changes only a completed key that has the old record'(
+    context,
+  ) {
+    const { store, peer, key } = context;
+    if (!peer.replaceRecord) return;
+    equal(await peer.replaceRecord(key, RECORD, { record: OTHER }), false);
+    assertEntry(await peer.get(key), 'absent');
+    const holder = await hold(context, { ttl: 5 * MINUTE });
+    equal(await peer.replaceRecord(key, RECORD, { record: OTHER }), false);
+    assertEntry(await peer.get(key), 'running same');
+    await store.complete(key, holder, RECORD);
+    equal(await peer.replaceRecord(key, Buffer.from('FIRST'), { record: OTHER }), false);
+    equal(await peer.replaceRecord(key, RECORD, { record: OTHER }), true);
+    await assertRecord(context, OTHER);
+    equal(await store.renew(key, holder), true, 'the key has lost its token');
+    if (store.timeLeft) assertAbout(await store.timeLeft(key), 5 * MINUTE);
+  },
+
+  async 'replaceRecord, if there is one, sets the token and the ttl that it is given'(context) {
+    const { store, peer, key, newClaim } = context;
+    if (!peer.replaceRecord) return;
+    const [holder, next] = [await hold(context), newClaim()];
+    await store.complete(key, holder, RECORD);
+    const change = { record: OTHER, token: next.token, ttl: 5 * MINUTE };
+    equal(await peer.replaceRecord(key, RECORD, change), true);
+    equal(await store.complete(key, holder, RECORD), false, 'the old claim could still write');
+    await assertRecord(context, OTHER);
+    equal(await store.renew(key, next), true, 'the key does not have the new token');
+    if (store.timeLeft) assertAbout(await store.timeLeft(key), 5 * MINUTE);
+  },
+
+  async 'replaceRecord, if there is one, lets one of several racing changes win'(context) {
+    const { store, peer, key } = context;
+    if (!peer.replaceRecord) return;
+    await complete(context);
+    const records = Array.from({ length: RACES }, (_, index) => Buffer.from(`record ${index}`));
+    const answers = await Promise.all(
+      records.map(async (record, at) =>
+        (at % 2 ? store : peer).replaceRecord?.(key, RECORD, { record }),
+      ),
+    );
+    const winners = records.filter((_, at) => answers[at]);
+    equal(winners.length, 1);
+    await assertRecord(context, winners[0]);
   },
 
   async 'timeLeft, if there is one, counts the lease and the ttl, and then the ttl alone'(context) {

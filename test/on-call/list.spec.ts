@@ -159,9 +159,9 @@ it('lists and addresses every key that the first release wrote', async () => {
     }
     const { service } = await startContext({ module: { store } });
     const listed = await collect(service.list());
-    const own = new Set(writes.map(({ key }) => key).filter((key) => !/:(step|slot):/.test(key)));
+    const own = new Set(writes.map(({ key }) => key.replace(/:(step|slot):.*/, '')));
     expect(listed).toHaveLength(own.size);
-    for (const { ref } of listed) await service.forget(ref, { ...AT, ifState: 'completed' });
+    for (const { ref, state } of listed) await service.forget(ref, { ...AT, ifState: state });
     expect(await collect(service.list())).toEqual([]);
   }
 });

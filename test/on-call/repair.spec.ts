@@ -87,11 +87,11 @@ it('refuses to resolve from a script that lacks the encryption keys', async () =
   const { service } = await startContext({ module: { store } });
   for (const [key, state] of [
     ['key', 'abandoned'],
-    ['freed', undefined],
+    ['freed', 'failed'],
   ]) {
     expect({
-      code: await codeOf(service.resolve(key!, { value: 1 }, PAY)),
-      state: (await service.inspect(key!, PAY))?.state,
+      code: await codeOf(service.resolve(key, { value: 1 }, PAY)),
+      state: (await service.inspect(key, PAY))?.state,
     }).toEqual({ code: 'IDEMPOTENCY_RECORD_UNREADABLE', state });
   }
 });

@@ -63,6 +63,17 @@ export async function halfway({ attempt, hang }) {
   await attempt.step('ship', hang);
 }
 
+/** Throws after its first step, which gives `'ch_1'`. */
+export const fail = (service, key = 'key', options = {}) =>
+  failureOf(
+    service.execute(key, (attempt) => attempt.step('charge', () => 'ch_1').then(down), {
+      ...PAY,
+      ...options,
+    }),
+  );
+
+export const NOTHING_LEFT = { running: 0, unreadable: 0, unknownOwner: 0 };
+
 /** Runs the same steps, and says which of them really ran. */
 export async function rerun(service, key = 'key') {
   const ran: string[] = [];

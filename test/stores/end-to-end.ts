@@ -10,8 +10,10 @@ import {
   codeOf,
   collect,
   daysLeft,
+  fail,
   halfway,
   never,
+  NOTHING_LEFT,
   onCall,
   ORDER,
   PAY,
@@ -235,9 +237,48 @@ function onCallCases(newStore: NewStore) {
       state: 'abandoned',
       expiresAt: 2,
       steps: [
-        { name: 'reserve', state: 'completed' },
+        { name: 'reserve', state: 'completed', value: 1 },
         { name: 'charge', state: expect.stringMatching(/abandoned|running/) },
       ],
+    });
+  });
+
+  it("lists a failed key, and erases one caller's results while its keys stay done", async () => {
+    const { service } = await onCall(await newStore(), SEALED);
+    const [ann, bob] = ['ann', 'bob'].map((scope) => ({
+      ...ORDER,
+      tenant: 'shop',
+      scope,
+      ttl: '2h' as const,
+    }));
+    // So long that the keys of its step and its slot are shortened.
+    const long = 'k'.repeat(160);
+    const work = (attempt) => attempt.step('charge', () => 'secret');
+    await Promise.all([
+      service.execute('key', work, ann),
+      service.execute('key', work, bob),
+      fail(service, long, ann),
+    ]);
+    const failed = await collect(service.list({ state: 'failed', tenant: 'shop' }));
+    const { steps } = (await service.inspect(long, ann))!;
+    expect({
+      failed: failed.map(({ key }) => key),
+      steps,
+      erasure: await service.erase({ tenant: 'shop', scope: 'ann' }),
+      hoursLeft: hoursLeft((await service.inspect('key', ann)) as never),
+      retry: await codeOf(service.execute('key', never, ann)),
+      retryOfFailed: await codeOf(service.execute(long, work, ann)),
+      bob: await service.execute('key', never, bob),
+      isForgotten: await service.forget(long, { ...ann, ifState: 'failed' }),
+    }).toEqual({
+      failed: [long],
+      steps: [{ name: 'charge', state: 'completed', value: 'ch_1' }],
+      erasure: { erased: 3, ...NOTHING_LEFT },
+      hoursLeft: 2,
+      retry: 'IDEMPOTENCY_RESULT_UNAVAILABLE',
+      retryOfFailed: 'IDEMPOTENCY_OUTCOME_UNKNOWN',
+      bob: 'secret',
+      isForgotten: true,
     });
   });
 

@@ -6,6 +6,7 @@ import type {
   ClaimResult,
   IdempotencyStore,
   KeyState,
+  RecordChange,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -32,6 +33,7 @@ import {
   readReply,
   RELEASE,
   RENEW,
+  REPLACE_RECORD,
   TIME_LEFT,
   type Script,
 } from './scripts.js';
@@ -139,6 +141,13 @@ export class RedisStore implements IdempotencyStore {
   async deleteIf(key: string, state: KeyState, token?: string): Promise<boolean> {
     const owner = token === undefined ? (await this.readHead(key)).subarray(1) : Buffer.from(token);
     return isYes(await this.run(DELETE_IF, key, [state, hideFromTraces(owner)]));
+  }
+
+  async replaceRecord(key: string, old: Buffer, change: RecordChange): Promise<boolean> {
+    const { record, token = '', ttl } = change;
+    const secrets = [old.subarray(), record.subarray(), Buffer.from(token)].map(hideFromTraces);
+    const args = [...secrets, ttl === undefined ? '' : String(Math.ceil(ttl))];
+    return isYes(await this.run(REPLACE_RECORD, key, args, this.writer));
   }
 
   async timeLeft(key: string): Promise<number | undefined> {

@@ -100,6 +100,16 @@ if found.letter == 'r' then return redis.call('DEL', key) end
 write('t', '', ttl, ttl)
 return ${YES}`);
 
+/** Takes the old record, the new one, a token and a ttl. An empty token or ttl keeps the key's own. */
+export const REPLACE_RECORD = defineScript(`${READ}
+local function completed(token, record) return 'c' .. token .. ' ' .. found.fingerprint .. ' ' .. record end
+if not found or value ~= completed(found.token, ARGV[1]) then return ${NO} end
+local expiry = ARGV[4] ~= '' and ARGV[4] or string.format('%d', math.max(1, redis.call('PTTL', key)))
+-- A full Redis lets a script go on once it has written.
+redis.call('PEXPIRE', key, expiry)
+redis.call('SET', key, completed(ARGV[3] ~= '' and ARGV[3] or found.token, ARGV[2]), 'PX', expiry)
+return ${YES}`);
+
 export const GET = defineScript(`${READ}
 return found and entry(stateOf(key, found)) or ${NO}`);
 

@@ -1,0 +1,83 @@
+import type { Call } from '../engine/call.js';
+import { DONE } from '../engine/record.js';
+import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
+import type { StoreClient } from '../engine/store-client.js';
+import { misuse } from '../errors.js';
+import { createKeyFilter } from '../identity/store-key.js';
+import type { EraseOptions } from '../options/options.js';
+import type { Runtime } from '../runtime.js';
+import { prefixesOf, Scan } from './scan.js';
+import { unlessUnreadable } from './step-index.js';
+
+/** How many results and step values `erase` has removed, and how many it has left. Nothing is left if the last three are 0. */
+export interface Erasure {
+  readonly erased: number;
+  /** Of work that is still running. Call `erase` again when that has ended. */
+  readonly running: number;
+  /** This instance cannot read them, as when it lacks their encryption key. */
+  readonly unreadable: number;
+  /** Under keys so long that the store has only their hash. They may be anybody's. */
+  readonly unknownOwner: number;
+}
+
+type Outcome = keyof Erasure | 'nothing';
+
+/** A write is refused because the record has just changed, which it does once or twice at most. */
+const MAX_TRIES = 3;
+
+export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Erasure> {
+  const { store, storeClient, configuration } = runtime;
+  const filter = createKeyFilter(owner);
+  if (![owner.scope, owner.tenant].some((id) => id !== undefined && id !== false)) {
+    throw misuse('erase() needs the id of a scope or a tenant, as in erase({ scope: user.id }).');
+  }
+  const counts = { erased: 0, running: 0, unreadable: 0, unknownOwner: 0 };
+  if (!configuration.snapshot.enabled) return counts;
+  const missing = (['list', 'replaceRecord'] as const).filter((name) => !store[name]);
+  if (missing.length > 0) {
+    throw misuse(`${storeNameOf(store)} cannot erase: it has no ${missing.join('() and no ')}().`);
+  }
+
+  const scan = new Scan(runtime);
+  const visit = async (stored: StoredKey): Promise<Outcome> => {
+    const place = await scan.locate(stored);
+    // A slot holds only the name of a step.
+    if (!place || place.kind === 'slot') return 'nothing';
+    const call = scan.callFor(stored.key);
+    if (place.parts.key === undefined) {
+      return (await isEmpty(storeClient, call)) ? 'nothing' : 'unknownOwner';
+    }
+    if (!filter.matches(place.parts)) return 'nothing';
+    const parent = place.kind === 'step' ? scan.callFor(place.callKey) : undefined;
+    return (await unlessUnreadable(() => eraseKey(storeClient, call, parent))) ?? 'unreadable';
+  };
+  for await (const outcome of scan.map(prefixesOf(filter), visit)) {
+    if (outcome !== 'nothing') counts[outcome]++;
+  }
+  return counts;
+}
+
+/** Erases the result of a call, or with `parent` the value of a step. Neither is removed, or it would run again. */
+async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<Outcome> {
+  // Running work may need its steps again, as when its transaction is rerun.
+  if (parent && (await store.get(parent))?.state === 'running') return 'running';
+  for (let tries = 0; tries < MAX_TRIES; tries++) {
+    const entry = await store.get(call);
+    if (entry?.state !== 'completed') return entry?.state === 'running' ? 'running' : 'nothing';
+    const { record, context } = store.decode(call, entry);
+    // A "done" mark gets a new token too, since its attempt may still write a result over it.
+    if (await store.replaceRecord(call, entry, { record: DONE, context }, { token: newToken() })) {
+      return record.kind === 'done' ? 'nothing' : 'erased';
+    }
+  }
+  return 'running';
+}
+
+/** Whether a key is known to hold no result, and to have none on its way. */
+function isEmpty(store: StoreClient, call: Call): Promise<boolean | undefined> {
+  return unlessUnreadable(async () => {
+    const entry = await store.get(call);
+    if (entry?.state !== 'completed') return entry?.state !== 'running';
+    return store.decode(call, entry).record === DONE;
+  });
+}
