@@ -28,6 +28,13 @@ export async function address(idempotency: IdempotencyService, ref: string): Pro
   // #endregion
 }
 
+export async function eraseUser(idempotency: IdempotencyService): Promise<void> {
+  // #region erase
+  const { running } = await idempotency.erase({ tenant: 'shop-7', scope: 'user-42' });
+  if (running > 0) throw new Error('A request of this user is still running. Try again.');
+  // #endregion
+}
+
 export async function resolveRoute(idempotency: IdempotencyService, ref: string): Promise<void> {
   // #region response
   const response = { status: 201, headers: { Location: '/payments/7' }, body: { id: 7 } };

@@ -198,14 +198,14 @@ describe('IdempotencyService', () => {
 
   it('refuses an Observable, whose work has not begun, from an operation and from a step', async () => {
     const { service } = await startContext();
-    for (const operation of [
-      () => defer(fail),
-      (attempt) => attempt.step('call', () => defer(fail)),
-    ]) {
+    for (const [operation, state] of [
+      [() => defer(fail), undefined],
+      [(attempt) => attempt.step('call', () => defer(fail)), 'failed'],
+    ] as const) {
       expect(
         (await failureOf(service.execute('key', operation, { process: 'default' }))).message,
       ).toContain('lastValueFrom()');
-      expect(await service.inspect('key')).toBeUndefined();
+      expect((await service.inspect('key'))?.state).toBe(state);
     }
   });
 

@@ -54,9 +54,9 @@ describe('the methods for whoever is on call', () => {
       listing: onCallMethodsOf(storeWith({ list: async function* () {} })),
       cache: onCallMethodsOf(keyValueStore(new Map())),
     }).toEqual({
-      plain: ['deleteIf', 'timeLeft'],
-      listing: ['deleteIf', 'timeLeft', 'list'],
-      cache: ['deleteIf', 'timeLeft'],
+      plain: ['deleteIf', 'replaceRecord', 'timeLeft'],
+      listing: ['deleteIf', 'replaceRecord', 'timeLeft', 'list'],
+      cache: ['deleteIf', 'replaceRecord', 'timeLeft'],
     });
   });
 

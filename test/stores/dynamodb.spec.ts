@@ -199,7 +199,7 @@ describe('a listing', () => {
     });
     const { keys, pages } = await listingOf(inPagesOfTwo);
     expect({ methods: onCallMethodsOf(store), keys, pages, asked: [...asked] }).toEqual({
-      methods: ['deleteIf', 'timeLeft', 'list'],
+      methods: ['deleteIf', 'replaceRecord', 'timeLeft', 'list'],
       keys: written,
       pages: 4,
       asked: ['consistent: true, limit: 500'],

@@ -16,7 +16,7 @@ describeWith(['redis-server'], 'listing one Redis server', () => {
   const newStore = (options = unique()) => storeOn(new Redis(at(server)), options);
 
   it('has every method for whoever is on call', () => {
-    expect(onCallMethodsOf(newStore())).toEqual(['deleteIf', 'timeLeft', 'list']);
+    expect(onCallMethodsOf(newStore())).toEqual(['deleteIf', 'replaceRecord', 'timeLeft', 'list']);
   });
 
   it.each([

@@ -188,8 +188,12 @@ for (const binary of [
       const end = await app.begin('small', 'paid');
       const claim = { token: 't', fingerprint: '', lease: 9000, ttl: 9000, mayTakeOver: true };
       await store.claim('held', claim);
+      await store.complete('old', claim, Buffer.from('result'));
       await leaveRoom(-300_000);
       expect(await app.call('new')).toBe('STORE_UNAVAILABLE');
+      expect(
+        await store.replaceRecord('old', Buffer.from('result'), { record: Buffer.of(1, 0) }),
+      ).toBe(true);
       expect(await store.renew('held', claim)).toBe(true);
       await store.release('held', claim);
       expect(await store.get('held')).toBeUndefined();

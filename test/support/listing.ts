@@ -10,7 +10,9 @@ const CLAIM = {
 
 /** The contract passes a store that lacks these, so each store's tests say which it has. */
 export const onCallMethodsOf = (store: IdempotencyStore) =>
-  ['deleteIf', 'timeLeft', 'list'].filter((name) => typeof store[name] === 'function');
+  ['deleteIf', 'replaceRecord', 'timeLeft', 'list'].filter(
+    (name) => typeof store[name] === 'function',
+  );
 
 /** Completes `count` keys, and gives them in the order of `listingOf`. */
 export async function fill(store: IdempotencyStore, count: number, record = Buffer.from('done')) {

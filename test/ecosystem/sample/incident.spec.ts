@@ -136,7 +136,7 @@ describeWith(['postgres'], 'the sample, after a process was killed in mid-paymen
       expect((await admin('GET', `/${ref}`)).json).toEqual({
         state: 'abandoned',
         expiresAt: expect.any(String),
-        steps: [{ name: 'charge', state: step }],
+        steps: [expect.objectContaining({ name: 'charge', state: step })],
       });
       const settled = await settle(ref);
 

@@ -67,7 +67,16 @@ export const tokenShape = (token: Buffer | string | null) =>
 /** The id of MySQL's spacer and that of MongoDB's commit end in a token. */
 export const idShape = (id: Buffer) => String(id).replace(/(?<=[ \x7f])[\w-]+$/, 'random');
 
-export function recordShape(record?: Buffer | null) {
+/** The context of a shortened step names its call. Every release passes over a context that it does not know. */
+function withoutCallKey(record: Buffer) {
+  const [head = ''] =
+    /^\{"context-of-call\.k[\w-]+":\[\]\}/.exec(record.toString('latin1', 9)) ?? [];
+  if (!head) return record;
+  return Buffer.concat([record.subarray(0, 5), Buffer.alloc(4), record.subarray(9 + head.length)]);
+}
+
+export function recordShape(stored?: Buffer | null) {
+  const record = stored && withoutCallKey(stored);
   if (!record) return record;
   const text = record.toString('latin1');
   if (text.startsWith('\x01\x03')) return 'sealed';
