@@ -41,7 +41,7 @@ async function start(
     }
     return runs;
   }
-  return { ...app, emit };
+  return { ...app, emit, client };
 }
 
 const paid = (name, fields = {}): [string, object] => ['paid', { name, orderId: 1, ...fields }];
@@ -84,6 +84,17 @@ it('skips an event whose key is stored with no context, and stores nothing there
   await service.execute(1, () => undefined, { process: 'orders' });
   expect(await emit(paid('old'), paid('new', { orderId: 2 }))).toEqual(['new']);
   expect(await service.inspect(':orders:2', { from: 'ref' })).toBeUndefined();
+});
+
+it('still skips an event whose result was erased', async () => {
+  const { emit, service, client } = await start({ scope: () => 'ann' });
+  await emit(paid('first'));
+  await service.resolve(2, { value: 'imported' }, { process: 'orders', scope: 'ann' });
+  const { erased } = await service.erase({ scope: 'ann' });
+  // These publish nothing to wait for, so two later events on the same connection stand in.
+  for (const copy of [paid('again'), paid('imported', { orderId: 2 })]) client.emit(...copy);
+  const runs = await emit(paid('third', { orderId: 3 }), paid('fourth', { orderId: 4 }));
+  expect({ erased, runs }).toEqual({ erased: 2, runs: ['first', 'third', 'fourth'] });
 });
 
 it('lets whoever is on call find an event by its key, or by its ref if the key has several', async () => {

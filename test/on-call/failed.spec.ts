@@ -99,8 +99,9 @@ describe('list', () => {
     const { service } = await onCall(tampered(store, { list, get }));
     await Promise.all([fail(service), rerun(service, 'done')]);
     get.mockClear();
-    for (const state of ['running', 'abandoned', 'completed'] as const)
+    for (const state of ['running', 'abandoned', 'completed'] as const) {
       await collect(service.list({ state }));
+    }
     const readsForOthers = get.mock.calls.length;
     expect({ readsForOthers, failed: await statesOf(service.list({ state: 'failed' })) }).toEqual({
       readsForOthers: 0,
