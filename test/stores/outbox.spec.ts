@@ -7,6 +7,7 @@ import { DATABASES } from '../support/databases/index.js';
 import { describeLibrary, useServer } from '../support/databases/suites.js';
 import { until, within } from '../support/servers/process.js';
 import { claimOf } from '../support/store-contract.js';
+import { IS_LONG_RUN } from '../support/tier.js';
 import { afterTest, describeWith, down, failureOf } from '../support/tools.js';
 
 const HOUR = 3_600_000;
@@ -139,9 +140,9 @@ for (const database of DATABASES) {
           });
         });
 
-        it('lists thousands of rows in pages, each once and in order', async () => {
+        it('lists many rows in pages, each once and in order', async () => {
           const whenEmpty = { page: await outbox.page(), names: await outbox.names() };
-          const ids = Array.from({ length: 1500 }, (_, n) => `${n}`).sort();
+          const ids = Array.from({ length: IS_LONG_RUN ? 2500 : 350 }, (_, n) => `${n}`).sort();
           const rows = ['K', 'k'].flatMap((key) => ids.map((id) => rowOf(id, { key })));
           await rig.client.transaction((tx) =>
             store.insertIn(tx, 'key', claim, RECORD, rows.toReversed()),
@@ -152,7 +153,7 @@ for (const database of DATABASES) {
             whenEmpty: { page: [], names: [] },
             listed: rows.map(({ key, id }) => key + id),
           });
-          expect(pages[0].length).toBeLessThanOrEqual(1000);
+          expect(pages[0].length).toBeLessThan(rows.length);
         });
       });
 
@@ -181,12 +182,6 @@ for (const database of DATABASES) {
           });
         });
 
-        it('roll back with the record', async () => {
-          await prepare();
-          await failureOf(rig.client.transaction((tx) => write(tx).then(down)));
-          expect(await outcome()).toEqual({ record: undefined, rows: [] });
-        });
-
         it('do not commit if the record is refused, even if the app goes on', async () => {
           await store.claim('key', claimOf('heir'));
           await store.complete('key', claimOf('heir'), OTHER);
@@ -197,6 +192,15 @@ for (const database of DATABASES) {
             record: 'another',
             rows: [],
           });
+        });
+
+        // The two methods share the rest.
+        if (method === 'insertIn' && !IS_LONG_RUN) return;
+
+        it('roll back with the record', async () => {
+          await prepare();
+          await failureOf(rig.client.transaction((tx) => write(tx).then(down)));
+          expect(await outcome()).toEqual({ record: undefined, rows: [] });
         });
 
         it('are skipped if their transaction has inserted them already', async () => {

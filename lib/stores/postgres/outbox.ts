@@ -59,12 +59,18 @@ export class PostgresOutbox implements Outbox {
     return this.readBatched({ key });
   }
 
+  /**
+   * The inner limit is hidden from the planner, which then walks the index in order. Otherwise, if it expected
+   * fewer rows than that, it would fetch and sort a whole backlog. The outer one keeps its estimate below that for JIT.
+   */
   due(names: readonly string[], limit: number): Promise<ListedRow[]> {
     return this.list(
       (table) => `
         SELECT ${LISTED} FROM unnest($1::text[]) wanted (name), LATERAL (
-          SELECT key, id, version, name, state, due_at FROM ${table}
-          WHERE name = wanted.name AND due_at <= ${NOW} ORDER BY due_at LIMIT $2) o
+          SELECT * FROM (
+            SELECT key, id, version, name, state, due_at FROM ${table}
+            WHERE name = wanted.name AND due_at <= ${NOW} ORDER BY due_at LIMIT (SELECT $2::int)) oldest
+          ORDER BY due_at LIMIT $2::int) o
         ORDER BY o.due_at`,
       [[...new Set(names)], limit],
     );
