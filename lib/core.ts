@@ -24,14 +24,17 @@ export {
   type RefusalCode,
 } from './errors.js';
 export type { EventDetail, FailedOperation, IdempotencyEvent } from './events/events.js';
+export type { FollowUpCall } from './follow-ups/runner.js';
 export type { IdempotencyLogger } from './events/quiet-log.js';
 export type { Erasure } from './admin/erase.js';
+export type { ListedFollowUp } from './admin/follow-up-list.js';
 export type { ListedKey } from './admin/key-list.js';
 export type { Inspection, StepInspection } from './admin/lookup.js';
 export { IdempotencyConfigError } from './options/config.error.js';
 export type { Duration } from './options/duration.js';
 export type {
   EraseOptions,
+  FollowUpListOptions,
   ForgetOptions,
   ListOptions,
   ResolveOptions,

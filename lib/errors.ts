@@ -8,6 +8,7 @@ export type RefusalCode =
   | 'IDEMPOTENCY_REQUEST_TOO_LARGE'
   | 'IDEMPOTENCY_RESULT_UNAVAILABLE'
   | 'IDEMPOTENCY_OUTCOME_UNKNOWN'
+  | 'IDEMPOTENCY_UNDONE'
   | 'IDEMPOTENCY_STORE_UNAVAILABLE'
   | 'IDEMPOTENCY_RECORD_UNREADABLE';
 
@@ -142,6 +143,11 @@ export const refuse = {
     refusal(
       'IDEMPOTENCY_OUTCOME_UNKNOWN',
       'An earlier call with this key was interrupted, and may or may not have taken effect.',
+    ),
+  undone: (): Refusal =>
+    refusal(
+      'IDEMPOTENCY_UNDONE',
+      'An earlier call with this key was never finished, and is being undone. To try again, use a new key.',
     ),
   storeUnavailable: (retryAfter: number, cause: unknown): Refusal =>
     refusal(

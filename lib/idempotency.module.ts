@@ -82,7 +82,12 @@ function createNestRuntime(
     error: (message) => logger.error(message),
   });
   return Object.assign(runtime, {
-    onApplicationBootstrap: () => runtime.start().then((fault) => fault && Promise.reject(fault)),
+    async onApplicationBootstrap(): Promise<void> {
+      const fault = await runtime.start();
+      if (!fault) return;
+      runtime.followUps.stop();
+      throw fault;
+    },
     // Apps close their clients in the next phase, so the results are stored in this one.
     beforeApplicationShutdown: () => runtime.drain(),
     onApplicationShutdown: () => runtime.close(),

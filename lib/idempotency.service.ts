@@ -5,9 +5,11 @@ import type { Call } from './engine/call.js';
 import { runFunction, singleValue, type RunResult } from './engine/operation.js';
 import { misuse } from './errors.js';
 import type { IdempotencyEvent } from './events/events.js';
+import type { FollowUpCall, FollowUpFunction } from './follow-ups/runner.js';
 import { buildServiceCall, checkLookupAddress, serviceOrigin } from './service-call.js';
 import { isNothing } from './identity/selectors.js';
 import { erase, type Erasure } from './admin/erase.js';
+import { listFollowUps, type ListedFollowUp } from './admin/follow-up-list.js';
 import { findEventKey, listKeys, type ListedKey } from './admin/key-list.js';
 import type { Inspection } from './admin/lookup.js';
 import { ping } from './admin/ping.js';
@@ -15,6 +17,7 @@ import type {
   CallContext,
   EraseOptions,
   ExecuteOptions,
+  FollowUpListOptions,
   ForgetOptions,
   IdempotentOptions,
   ListOptions,
@@ -145,6 +148,32 @@ export class IdempotencyService {
   }
 
   /**
+   * Registers a follow-up, for a step's `undo` or for `afterCommit`. It runs at least once, and again
+   * until it returns, so it must be safe to repeat. In Nest, `@FollowUp()` does the same.
+   *
+   * @example
+   * ```ts
+   * idempotency.followUp('paid', ({ data, key }) => queue.add('paid', data, { jobId: key }));
+   * ```
+   */
+  followUp<Data = unknown>(name: string, run: (call: FollowUpCall<Data>) => unknown): void {
+    this.runtime.followUps.register(name, run as FollowUpFunction);
+  }
+
+  /**
+   * Runs the follow-ups that are due now, and waits for those under way in this instance. Instances do
+   * this by themselves, so it is for serverless apps and tests. One that throws comes again later.
+   *
+   * @example
+   * ```ts
+   * export const everyMinute = () => idempotency.runFollowUps();
+   * ```
+   */
+  runFollowUps(): Promise<void> {
+    return this.runtime.followUps.runDue();
+  }
+
+  /**
    * For a guard: whether this very request, from this caller, has a recorded result. After `true` the
    * handler cannot run, so the guard may let the request pass. It is `false` where it cannot know.
    *
@@ -170,6 +199,19 @@ export class IdempotencyService {
   async *list(options: ListOptions = {}): AsyncIterableIterator<ListedKey> {
     checkOptions('list', options);
     if (this.config.enabled) yield* listKeys(this.runtime, options);
+  }
+
+  /**
+   * The follow-ups that have yet to succeed, in no order and without their data.
+   *
+   * @example
+   * ```ts
+   * for await (const { name, ref } of idempotency.listFollowUps({ state: 'overdue' })) console.log(name, ref);
+   * ```
+   */
+  async *listFollowUps(options: FollowUpListOptions = {}): AsyncIterableIterator<ListedFollowUp> {
+    checkOptions('listFollowUps', options);
+    if (this.config.enabled) yield* listFollowUps(this.runtime, options);
   }
 
   /**
@@ -206,12 +248,12 @@ export class IdempotencyService {
     checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
     const record = encodeResolution(result, this.runtime.values, call, settings.type);
-    return settings.enabled && this.runtime.repair.resolve(call, record, options);
+    return settings.enabled && this.runtime.settler.resolve(call, record, options);
   }
 
   /**
    * Removes a key, so that the next call runs again. Its steps go too, unless `keepSteps` is set.
-   * False if nothing was removed.
+   * False if nothing was removed, as for a key that is undone or has an undo pending.
    *
    * @example
    * ```ts
@@ -222,7 +264,7 @@ export class IdempotencyService {
     const settings = this.runtime.configuration.resolveCall('forget', options);
     if (options.ifState) checkLookupAddress(key, options);
     const call = await this.find(key, settings, options);
-    return settings.enabled && this.runtime.repair.forget(call, options);
+    return settings.enabled && this.runtime.settler.forget(call, options);
   }
 
   /**

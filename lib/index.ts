@@ -8,4 +8,5 @@ export {
 } from './idempotency.module.js';
 export { Idempotent, IdempotentWebhook, SkipIdempotency } from './idempotent.decorator.js';
 export { CurrentAttempt, isReplay } from './nest/current-call.js';
+export { FollowUp } from './nest/follow-up.decorator.js';
 export { IdempotencyHttpException } from './nest/exceptions.js';

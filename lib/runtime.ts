@@ -3,6 +3,7 @@ import { Encryption, encryptionKey } from './codecs/encryption.js';
 import { jsonCodec } from './codecs/json.codec.js';
 import type { Origin } from './engine/call.js';
 import { Engine } from './engine/engine.js';
+import type { ExecutionParts } from './engine/execution.js';
 import { MessageRetryQueue } from './engine/message-retry-queue.js';
 import { Shutdown } from './engine/shutdown.js';
 import { StoreCheck } from './engine/store-check.js';
@@ -12,9 +13,12 @@ import { Sleeper } from './time.js';
 import { Transactions } from './transactions/transactions.js';
 import { EventHub } from './events/event-hub.js';
 import { QuietLog, type IdempotencyLogger } from './events/quiet-log.js';
+import { Entries } from './follow-ups/entries.js';
+import { FollowUpRunner } from './follow-ups/runner.js';
 import type { HandlerRules } from './identity/selectors.js';
 import { Lookup } from './admin/lookup.js';
 import { Repair } from './admin/repair.js';
+import { Settler } from './admin/settler.js';
 import { StepIndex } from './admin/step-index.js';
 import { IdempotencyConfigError } from './options/config.error.js';
 import { Configuration, type Subject } from './options/configuration.js';
@@ -43,8 +47,11 @@ export class Runtime {
   readonly storeClient: StoreClient;
   readonly values: Values;
   readonly transactions: Transactions;
+  readonly entries: Entries;
+  readonly followUps: FollowUpRunner;
+  readonly crashes: ExecutionParts['crashes'] = {};
   readonly lookup: Lookup;
-  readonly repair: Repair;
+  readonly settler: Settler;
   readonly retryQueue: MessageRetryQueue;
   readonly sleeper = new Sleeper();
   readonly handlers: ProtectedHandler[] = [];
@@ -71,18 +78,19 @@ export class Runtime {
     const values = (this.values = new Values(options.codec ?? jsonCodec(), events));
     const transactions = (this.transactions = new Transactions(store, options.transactions));
     const storeCheck = (this.storeCheck = new StoreCheck(store, this.log, sleeper));
-    this.engine = new Engine({
-      store: client,
-      values,
-      transactions,
-      events,
-      sleeper,
-      shutdown,
-      storeCheck,
-    });
+    const entries = (this.entries = new Entries(client));
+    const shared = { store: client, values, entries, events, sleeper, shutdown };
+    const followUps = (this.followUps = new FollowUpRunner({
+      ...shared,
+      log: this.log,
+      createWriter: (call) => this.engine.createWriter(call),
+    }));
+    const { crashes } = this;
+    this.engine = new Engine({ ...shared, transactions, storeCheck, followUps, crashes });
     const index = new StepIndex(client, values);
-    this.lookup = new Lookup(client, values, index);
-    this.repair = new Repair(this.engine, client, index, sleeper);
+    this.lookup = new Lookup(client, values, index, entries);
+    const repair = new Repair(this.engine, client, index, sleeper);
+    this.settler = new Settler(repair, client, entries, followUps, sleeper);
     this.retryQueue = new MessageRetryQueue(client, holdLimits);
   }
 
@@ -114,6 +122,8 @@ export class Runtime {
       hasModuleScope: settings.scope === this.options.scope,
       webhook,
       log: this.log,
+      needsRandomKey: () =>
+        subject.hasAttempt === true && settings.enabled && this.followUps.isInUse,
     };
   }
 
@@ -128,16 +138,18 @@ export class Runtime {
       configs.some((each) => each.transactional),
       () => this.sleeper.isEnded,
     );
-    const [, fault] = await Promise.all([this.storeCheck.pending, rehearsal]);
-    return this.storeCheck.fault ?? fault;
+    const faults = await Promise.all([rehearsal, this.followUps.start(), this.storeCheck.pending]);
+    return this.storeCheck.fault ?? faults[0] ?? faults[1];
   }
 
   /** Waits for the running attempts to store their results, while the app's clients are still open. */
   drain(): Promise<void> {
+    this.followUps.drain();
     return this.shutdown.drain(this.retryQueue.end());
   }
 
   async close(): Promise<void> {
+    this.followUps.stop();
     await this.shutdown.close(this.retryQueue.end());
     await this.transactions.opener.rehearsal;
     this.sleeper.end();

@@ -1,5 +1,5 @@
 import type { Call } from '../engine/call.js';
-import { DONE } from '../engine/record.js';
+import { withoutResult } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
@@ -64,9 +64,11 @@ async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<
   for (let tries = 0; tries < MAX_TRIES; tries++) {
     const entry = await store.get(call);
     if (entry?.state !== 'completed') return entry?.state === 'running' ? 'running' : 'nothing';
-    const { record, context } = store.decode(call, entry);
+    const stored = store.decode(call, entry);
+    const { record } = stored;
+    const erased = { ...stored, record: { ...withoutResult(record), isProvisional: false } };
     // A "done" mark gets a new token too, since its attempt may still write a result over it.
-    if (await store.replaceRecord(call, entry, { record: DONE, context }, { token: newToken() })) {
+    if (await store.replaceRecord(call, entry, erased, { token: newToken() })) {
       return record.kind === 'done' ? 'nothing' : 'erased';
     }
   }
@@ -78,6 +80,7 @@ function isEmpty(store: StoreClient, call: Call): Promise<boolean | undefined> {
   return unlessUnreadable(async () => {
     const entry = await store.get(call);
     if (entry?.state !== 'completed') return entry?.state !== 'running';
-    return store.decode(call, entry).record === DONE;
+    const { record } = store.decode(call, entry);
+    return record.kind === 'done' && !record.isProvisional;
   });
 }

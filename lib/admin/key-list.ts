@@ -1,9 +1,17 @@
 import type { Call } from '../engine/call.js';
 import { storeNameOf, type KeyState, type StoredKey } from '../engine/store.js';
 import { misuse } from '../errors.js';
-import { createKeyFilter, refOf, subKeyOf } from '../identity/store-key.js';
+import { isHeld } from '../follow-ups/entries.js';
+import {
+  createKeyFilter,
+  parseStoreKey,
+  refOf,
+  subKeyOf,
+  type KeyParts,
+} from '../identity/store-key.js';
 import type { ListOptions } from '../options/options.js';
 import type { ProtectedHandler, Runtime } from '../runtime.js';
+import { readOutbox } from './follow-up-list.js';
 import { prefixesOf, Scan } from './scan.js';
 
 /** One key, as `list` gives it. */
@@ -16,10 +24,13 @@ export interface ListedKey {
   readonly process?: string;
   /** Of a mutation: the field's name, or for a key from the header its alias. */
   readonly field?: string;
-  /** `failed`: its handler threw after a step had started, and no retry has finished it. */
+  /** `failed`: its handler threw after a step had started, or it is past its point of no return, and nothing has finished it. */
   readonly state: KeyState | 'failed';
+  /** For a key that is kept until it is settled, the latest date that there is. */
   readonly expiresAt: Date;
 }
+
+const NEVER = 8.64e15;
 
 const SHORTENED_KEY_WARNING =
   'list() left out a key that is so long that the store has only its hash, which shows no tenant, scope ' +
@@ -34,31 +45,50 @@ export async function* listKeys(runtime: Runtime, options: ListOptions): AsyncGe
   const scan = new Scan(runtime);
   const wants = (state: ListedKey['state']): boolean => (options.state ?? state) === state;
 
+  // Work past its point of no return is known by its undos, which outlast its key.
+  const held = new Set<string>();
+  for await (const row of readOutbox(runtime)) if (isHeld(row)) held.add(row.key);
+  for (const storeKey of held) {
+    const parts = parseStoreKey(storeKey) ?? {};
+    if (!filter.matches(parts)) continue;
+    const isRetried = (await runtime.storeClient.get(scan.callFor(storeKey)))?.state === 'running';
+    const state = isRetried ? 'running' : 'failed';
+    if (wants(state)) yield toListedKey(storeKey, parts, state, NEVER);
+  }
+
   const describe = async (stored: StoredKey, readAt: number): Promise<ListedKey | undefined> => {
     const mayBeFailed = wants('failed') && stored.state === 'completed';
     const place = (wants(stored.state) || mayBeFailed) && (await scan.locate(stored));
-    if (!place) return undefined;
+    if (!place || held.has(place.callKey)) return undefined;
     const { kind, callKey, parts } = place;
     // A failed key is absent, so its first slot stands for it.
     if (kind !== 'call' && stored.key !== subKeyOf(callKey, 'slot', '0')) return undefined;
     const state = kind === 'call' ? stored.state : 'failed';
     if (!wants(state)) return undefined;
-    const { key, process, field } = parts;
     if (!filter.matches(parts)) {
-      if (key === undefined) log.warnOnce(SHORTENED_KEY_WARNING);
+      if (parts.key === undefined) log.warnOnce(SHORTENED_KEY_WARNING);
       return undefined;
     }
     if (state === 'failed' && (await scan.has(callKey))) return undefined;
-    return {
-      ref: refOf(callKey),
-      ...(key !== undefined && { key, process }),
-      ...(field !== undefined && { field }),
-      state,
-      expiresAt: new Date(readAt + stored.timeLeft),
-    };
+    return toListedKey(callKey, parts, state, readAt + stored.timeLeft);
   };
   const prefixes = wants('failed') ? prefixesOf(filter) : [filter.prefix];
   for await (const listed of scan.map(prefixes, describe)) if (listed) yield listed;
+}
+
+function toListedKey(
+  storeKey: string,
+  { key, process, field }: KeyParts,
+  state: ListedKey['state'],
+  expiresAt: number,
+): ListedKey {
+  return {
+    ref: refOf(storeKey),
+    ...(key !== undefined && { key, process }),
+    ...(field !== undefined && { field }),
+    state,
+    expiresAt: new Date(expiresAt),
+  };
 }
 
 /** An event's store key may end in its context, which whoever looks it up by its key does not know. */

@@ -3,6 +3,7 @@ import type { KeyState, StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import type { Class } from '../codecs/codec.js';
 import type { Values } from '../codecs/values.js';
+import { isHeld, type Entries } from '../follow-ups/entries.js';
 import { unlessUnreadable, type FoundStep, type StepIndex } from './step-index.js';
 
 /** One step of a key. A step that threw, or was rolled back, has left nothing to show. */
@@ -15,14 +16,14 @@ export interface StepInspection {
 
 /** What the store knows of a key. */
 export interface Inspection {
-  /** `failed`: its handler threw after a step had started, and no retry has finished it. */
+  /** `failed`: its handler threw after a step had started, or it is past its point of no return, and nothing has finished it. */
   readonly state: KeyState | 'failed';
-  /** When the store forgets the key. Missing if the store has no `timeLeft`. */
+  /** When the store forgets the key. Missing if the store has no `timeLeft`, or the key is kept until it is settled. */
   readonly expiresAt?: Date;
   /** In the order in which they began. */
   readonly steps: readonly StepInspection[];
-  /** Once completed: an HTTP response, a value, or "done, result not kept". */
-  readonly result?: 'response' | 'value' | 'not-kept';
+  /** Once completed: an HTTP response, a value, "done, result not kept", or work that was never finished and is undone. */
+  readonly result?: 'response' | 'value' | 'not-kept' | 'undone';
   readonly value?: unknown;
   readonly response?: {
     readonly status: number;
@@ -39,18 +40,20 @@ export class Lookup {
     private readonly store: StoreClient,
     private readonly values: Values,
     private readonly index: StepIndex,
+    private readonly entries: Entries,
   ) {}
 
   async inspect(call: Call, type?: Class): Promise<Inspection | undefined> {
     const entry = await this.store.get(call);
-    const stored = entry ? call : (await this.index.firstSlot(call))?.slot;
+    const isKept = entry?.state !== 'running' && (await this.entries.readIfAny(call)).some(isHeld);
+    const stored = entry || isKept ? call : (await this.index.firstSlot(call))?.slot;
     if (!stored) return undefined;
     const result = entry && this.resultIn(call, entry, type);
-    const timeLeft = await this.store.timeLeft(stored);
+    const timeLeft = isKept ? undefined : await this.store.timeLeft(stored);
     const expiry = timeLeft !== undefined && { expiresAt: new Date(Date.now() + timeLeft) };
     const found = await this.index.stepsOf(call);
     const steps = await Promise.all(found.map((step) => this.inspectStep(step)));
-    return { state: entry?.state ?? 'failed', ...expiry, steps, ...result };
+    return { state: entry && !isKept ? entry.state : 'failed', ...expiry, steps, ...result };
   }
 
   /** The call with its record, if it would be a replay. It may throw the refusal that the call would get. */
@@ -72,10 +75,10 @@ export class Lookup {
 
   private resultIn(call: Call, entry: StoreEntry, type?: Class): Result {
     if (entry.state !== 'completed') return {};
-    const record = this.store.decode(call, entry).record;
+    const { record, isClosed } = this.store.decode(call, entry);
     switch (record.kind) {
       case 'done':
-        return { result: 'not-kept' };
+        return { result: record.hasFailed && isClosed ? 'undone' : 'not-kept' };
       case 'value':
         return { result: 'value', value: this.values.inspect(call, record, type) };
       case 'response':

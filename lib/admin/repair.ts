@@ -64,7 +64,11 @@ export class Repair {
     return this.takeOver(call, await this.waitUntilAbandoned(call), complete);
   }
 
-  async forget(call: Call, { ifState, keepSteps = false }: ForgetOptions): Promise<boolean> {
+  async forget(
+    call: Call,
+    { ifState, keepSteps = false }: ForgetOptions,
+    removeKey = (): Promise<boolean> => this.store.delete(call),
+  ): Promise<boolean> {
     const { store, index } = this;
     const clearSteps = (): Promise<boolean> =>
       keepSteps ? this.clearAbandonedSteps(call) : index.clear(call);
@@ -72,7 +76,7 @@ export class Repair {
     if (ifState === undefined) {
       // Steps first: if that fails, the key still blocks a rerun that would skip them.
       const hadSteps = await clearSteps();
-      return (await store.delete(call)) || hadSteps;
+      return (await removeKey()) || hadSteps;
     }
     if (ifState === 'abandoned') {
       return this.takeOver(call, await this.waitUntilAbandoned(call), async (held, claim) => {

@@ -9,7 +9,7 @@ import { classNameOf, findInstance, isExactly } from './instances.js';
 import { decodeWithoutClasses, MissingClassError } from './json.codec.js';
 import { describeLoss, findLoss, type Loss } from './losses.js';
 
-const NO_VALUE: ValueRecord = { kind: 'value', body: Buffer.alloc(0), empty: true };
+export const NO_VALUE: ValueRecord = { kind: 'value', body: Buffer.alloc(0), empty: true };
 
 /**
  * Turns the values that operations return into records and back, with the app's codec and the `type`

@@ -18,6 +18,12 @@ export interface StepOptions {
    * @default false
    */
   transactional?: boolean;
+  /**
+   * The name of the follow-up that undoes this step. It runs if the work never commits, or commits
+   * without this step's value. A later step with no `undo` is the point of no return.
+   * @default undefined
+   */
+  undo?: string;
 }
 
 /**
@@ -60,6 +66,16 @@ export type Attempt<Tx = unknown> = {
     options?: StepOptions,
   ): Promise<T>;
   /**
+   * Has the follow-up of this name run with `data`, at least once, if and only if the work commits.
+   *
+   * @example
+   * ```ts
+   * const order = await attempt.tx.save(Order, cart);
+   * await attempt.afterCommit('paid', { id: order.id });
+   * ```
+   */
+  afterCommit(name: string, data?: unknown): Promise<void>;
+  /**
    * Writes the result in a transaction that you have opened yourself, so that it commits with your
    * writes. It throws if another attempt has taken the key: let that roll the transaction back.
    *
@@ -83,6 +99,7 @@ export interface AttemptRunner {
   /** The steps that the work has used in this run. */
   readonly stepNames: Set<string>;
   runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T>;
+  afterCommit(name: string, data: unknown): Promise<void>;
   completeIn(tx: unknown, value: unknown): Promise<void>;
 }
 
@@ -96,8 +113,8 @@ export class CallAttempt implements Attempt {
   #storeKey?: string;
 
   /** With no `runner`, it is the attempt of a handler that is not protected. */
-  constructor(call?: Pick<Call, 'key' | 'storeKey'>, runner = unprotectedRunner()) {
-    this.key = call?.key;
+  constructor(call?: Pick<Call, 'key' | 'storeKey' | 'isKeyless'>, runner = unprotectedRunner()) {
+    this.key = call?.isKeyless ? undefined : call?.key;
     this.takeover = runner.takeover;
     this.#storeKey = call?.storeKey;
     this.#runner = runner;
@@ -115,7 +132,7 @@ export class CallAttempt implements Attempt {
     checkName('deriveKey', name);
     // With no key there is no retry to recognise, and two calls must not look alike downstream.
     this.#storeKey ??= randomUUID();
-    return asUuid(hash('sha256', JSON.stringify([this.#storeKey, name]), 'hex'));
+    return deriveKey(this.#storeKey, name);
   }
 
   async step<T>(name: string, fn: StepFunction<T>, options: StepOptions = {}): Promise<T> {
@@ -128,6 +145,11 @@ export class CallAttempt implements Attempt {
     }
     stepNames.add(name);
     return this.#runner.runStep(name, fn, options);
+  }
+
+  async afterCommit(name: string, data?: unknown): Promise<void> {
+    checkName('afterCommit', name);
+    return this.#runner.afterCommit(name, data);
   }
 
   completeIn(tx: unknown, value: unknown): Promise<void> {
@@ -145,16 +167,23 @@ export function unprotectedRunner(): AttemptRunner {
     async runStep<T>(
       name: string,
       fn: StepFunction<T>,
-      { transactional }: StepOptions,
+      { transactional, undo }: StepOptions,
     ): Promise<T> {
-      if (!transactional) return fn();
-      throw misuse(
-        `The step ${JSON.stringify(name)} is transactional, but its handler is not protected. ` +
-          'Add @Idempotent() to it, and in a testing module import IdempotencyModule.forRoot().',
+      if (!transactional && undo === undefined) return fn();
+      throw notProtected(
+        `The step ${JSON.stringify(name)} ${transactional ? 'is transactional' : 'has an undo'}`,
       );
     },
+    afterCommit: () => Promise.reject(notProtected('afterCommit() was called')),
     completeIn: () => Promise.resolve(),
   };
+}
+
+function notProtected(fact: string): Error {
+  return misuse(
+    `${fact}, but its handler is not protected. ` +
+      'Add @Idempotent() to it, and in a testing module import IdempotencyModule.forRoot().',
+  );
 }
 
 function checkName(method: string, name: unknown): void {
@@ -164,6 +193,7 @@ function checkName(method: string, name: unknown): void {
 }
 
 /** A version 8 UUID, because some providers take nothing longer or of another shape. */
-function asUuid(hex: string): string {
+export function deriveKey(storeKey: string, name: string): string {
+  const hex = hash('sha256', JSON.stringify([storeKey, name]), 'hex');
   return hex.replace(/^(.{8})(.{4}).(.{3}).(.{3})(.{12}).*/, '$1-$2-8$3-8$4-$5');
 }

@@ -8,6 +8,7 @@ export interface Policy {
   readonly ttl: number;
   readonly lease: number;
   readonly maxRunTime: number;
+  readonly undoAfter: number;
   readonly onConflict: 'reject' | 'wait';
   readonly wait: Backoff;
   readonly retryAfter: number;
@@ -24,6 +25,8 @@ export interface Origin {
   /** The method and path pattern, on a route: `POST /orders/:id`. */
   readonly route?: string;
 }
+
+export const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
 
 /** What a call must share with the one that was recorded, besides the store key and the fingerprint. */
 export interface Context {
@@ -52,6 +55,10 @@ export interface Call {
   readonly context?: Context;
   readonly policy: Policy;
   readonly origin: Origin;
+  /** For its follow-ups. The store key has it only as a hash. */
+  readonly tenant?: string;
+  /** The caller gave no key, so it has a random one for the sake of its follow-ups. */
+  readonly isKeyless?: boolean;
   /** For `willReplay`. Credentials are not enough, since many callers may send one cookie. */
   readonly hasScope?: boolean;
   /** A step is part of its attempt, so only its errors are reported. */
@@ -77,4 +84,9 @@ export function ownerOf({ origin, step }: Call): string {
   return step === undefined
     ? origin.process
     : `the step ${JSON.stringify(step)} of ${origin.process}`;
+}
+
+/** Whether any running work may have made it. */
+export function isDirect({ origin }: Call): boolean {
+  return DIRECT_CALLS.includes(origin.source);
 }

@@ -3,7 +3,7 @@ import { codeOf } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import { retry, type Sleeper } from '../time.js';
 import type { Call } from './call.js';
-import { DONE, DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
+import { DONE, withoutResult, type IdempotencyRecord, type KeptRecord } from './record.js';
 import { shuttingDown, type Shutdown } from './shutdown.js';
 import { newClaim, type Claim, type ClaimResult } from './store.js';
 import type { StoreClient } from './store-client.js';
@@ -69,6 +69,8 @@ export class ClaimWriter {
   private lastTry?: Promise<TryResult>;
   private lateWrite?: LateWrite;
   private hasSentRecord = false;
+  /** Stands in for the wanted record, even once that has been given up. */
+  private mark = DONE;
   /** How often the key was left completed, but without the wanted result. */
   private rejections = 0;
   private reservedBytes = 0;
@@ -136,6 +138,7 @@ export class ClaimWriter {
 
   private async drive(wanted: Wanted): Promise<TryResult> {
     this.wanted = wanted;
+    if (typeof wanted === 'object') this.mark = withoutResult(wanted);
     this.version++;
     this.isSettled = false;
     const result = await this.tryOnce();
@@ -219,10 +222,10 @@ export class ClaimWriter {
       this.lateWrite = undefined;
       this.rejections++;
     } else {
-      // DONE_FOR_NOW makes a retry wait a moment for the result, and DONE does not.
+      // A provisional mark makes a retry wait a moment for the result.
       const result = await (isLast
-        ? this.writeRecord(DONE, 'completed')
-        : this.writeRecord(DONE_FOR_NOW));
+        ? this.writeRecord(this.mark, 'completed')
+        : this.writeRecord({ ...this.mark, isProvisional: true }));
       if (result !== 'stored') return result;
     }
     return isLast ? 'stored' : 'marked';

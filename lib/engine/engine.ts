@@ -7,7 +7,7 @@ import { ClaimWriter, type WriterParts } from './claim-writer.js';
 import { Execution, type ExecutionOptions, type ExecutionParts } from './execution.js';
 import { HeldClaim } from './held-claim.js';
 import { ResultRecorder, type Operation, type Outcome, type RunResult } from './operation.js';
-import { DONE_FOR_NOW, type IdempotencyRecord, type KeptRecord } from './record.js';
+import type { IdempotencyRecord, KeptRecord } from './record.js';
 import { shuttingDown } from './shutdown.js';
 import { Steps } from './steps.js';
 import type { Claim, ClaimResult, StoreEntry } from './store.js';
@@ -77,7 +77,7 @@ export class Engine {
     let outcome: Outcome;
     try {
       operation.onStage?.('running');
-      results = await shutdown.trace(call, () => operation.run(execution));
+      results = await shutdown.trace(call, () => execution.enter(() => operation.run(execution)));
       outcome = await recorder.outcome(results, execution.isProtected);
     } catch (error) {
       await execution.release();
@@ -86,7 +86,7 @@ export class Engine {
     const mayAnswer = await (outcome.record
       ? execution.complete(outcome.record)
       : execution.release());
-    if (call && !mayAnswer) throw refuse.claimLost(call.policy.retryAfter);
+    if (call && !mayAnswer) throw execution.whyNotAnswered();
     if (outcome.error) throw outcome.error;
     return { value: results, replayed: false };
   };
@@ -94,6 +94,19 @@ export class Engine {
   /** Claims the key, and gives the handle of the work or the record to replay. Throws the call's refusal. */
   async begin(call: Call | undefined, options: ExecutionOptions): Promise<Execution | Replay> {
     if (!call?.policy.enabled) return new Execution(this.parts, options, call);
+    const deciding = this.decide(call, options);
+    // A call with no key needs the store only if it comes to use a follow-up.
+    const begun = await (call.isKeyless
+      ? deciding.catch(() => new Execution(this.parts, options, call))
+      : deciding);
+    // Read now, since inside a transaction it could wait for a connection that transactions have all taken.
+    if (begun.kind === 'execution' && options.transactional && begun.followUps) {
+      await begun.followUps.load().catch(() => undefined);
+    }
+    return begun;
+  }
+
+  private async decide(call: Call, options: ExecutionOptions): Promise<Execution | Replay> {
     const { events, shutdown, storeCheck } = this.parts;
     const { policy } = call;
     if (call.found) {
@@ -127,7 +140,7 @@ export class Engine {
       const record =
         this.readForRetry(call, found, storeTime) ??
         (found.state === 'running' ? await this.findUncommitted(call, options) : undefined);
-      if (record === DONE_FOR_NOW) {
+      if (record?.kind === 'done' && record.isProvisional) {
         if (await this.sleep((responseDelays ??= backoffDelays(RESPONSE_WAIT)))) continue;
       }
       if (record?.kind === 'done') {

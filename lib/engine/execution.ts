@@ -1,6 +1,11 @@
-import { refuse } from '../errors.js';
+import { misuse, refuse, type IdempotencyError } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
-import { retry, type Sleeper } from '../time.js';
+import {
+  AttemptFollowUps,
+  type FollowUpParts,
+  type WorkEnding,
+} from '../follow-ups/attempt-follow-ups.js';
+import { retry } from '../time.js';
 import {
   AttemptTransaction,
   type TransactionRules,
@@ -17,8 +22,7 @@ import {
 import type { Call } from './call.js';
 import type { HeldClaim } from './held-claim.js';
 import type { Enclosure, Verdict } from './enclosure.js';
-import { DONE, encodeRecord, type IdempotencyRecord } from './record.js';
-import type { StoreClient } from './store-client.js';
+import { DONE, encodeRecord, isFailure, type IdempotencyRecord } from './record.js';
 
 /** How often to check whether the caller's transaction has ended. A rollback frees its key within a second. */
 const COMMIT_POLLING = { retries: Infinity, interval: 10, multiplier: 2, maxInterval: 250 };
@@ -32,10 +36,10 @@ export interface ExecutionOptions extends TransactionRules {
 }
 
 /** What the executions of one instance share. */
-export interface ExecutionParts {
-  readonly store: StoreClient;
+export interface ExecutionParts extends FollowUpParts {
   readonly events: EventHub;
-  readonly sleeper: Sleeper;
+  /** Set while `crashTest` runs. It is told of each point where a process could die, and throws if this one does. */
+  readonly crashes: { at?: (point: string, attempt: HeldClaim, step?: HeldClaim) => void };
   readonly transactions: Transactions;
   /** By store key, the work that has ended inside a transaction or an enclosure that is still open. */
   readonly uncommitted: Map<string, Execution>;
@@ -68,6 +72,8 @@ export class Execution implements AttemptRunner {
   private onVerdict?: () => Promise<boolean | undefined>;
   private markedDone?: Promise<unknown>;
   private steps?: ReturnType<ExecutionParts['createSteps']>;
+  private ownFollowUps?: AttemptFollowUps;
+  private fault?: IdempotencyError;
   private idleSignal?: AbortSignal;
 
   /** No claim is `held` if the call runs unprotected, as when it has no key. The work still gets its transaction. */
@@ -78,7 +84,9 @@ export class Execution implements AttemptRunner {
     readonly held?: HeldClaim,
   ) {
     this.attempt = new CallAttempt(call, this);
-    this.transaction = new AttemptTransaction(parts, options, held);
+    this.transaction = new AttemptTransaction(parts, options, held, (written) =>
+      this.rowsToCommit(written),
+    );
   }
 
   get isProtected(): boolean {
@@ -90,6 +98,11 @@ export class Execution implements AttemptRunner {
     return this.end({ record, isInDoubt });
   }
 
+  /** What the caller gets if `complete` or `release` has returned false. */
+  whyNotAnswered(): IdempotencyError {
+    return this.fault ?? refuse.claimLost((this.call as Call).policy.retryAfter);
+  }
+
   /** Frees the key after a failure, unless a transaction has committed the work. Returns as `complete` does. */
   release(status?: number): Promise<boolean> {
     return this.end({ status });
@@ -97,11 +110,17 @@ export class Execution implements AttemptRunner {
 
   // For an entry point that has more to say about its work.
 
+  /** Runs the work so that its follow-ups can tell which calls it makes. */
+  enter<T>(work: () => T): T {
+    return this.followUps ? this.followUps.enter(work) : work();
+  }
+
   /** Runs `work` in the caller's transaction or in a new one. Ask `transaction.isNeeded()` first. */
   transact(work: () => Promise<unknown[]>): Promise<unknown[]> {
     const run = (): Promise<unknown[]> => {
       // The app's `transactions.run` may try again, as after a serialization failure.
       this.stepNames.clear();
+      this.followUps?.restart();
       return work();
     };
     return this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
@@ -120,7 +139,8 @@ export class Execution implements AttemptRunner {
   /** Records "done, result not kept" for work that may never end. Its real outcome replaces that. */
   async markDone(): Promise<void> {
     const isAlone = (await this.transaction.finalStatus()) === 'none';
-    if (!isAlone || (this.verdict ?? 'stands') !== 'stands') return;
+    // Work with follow-ups has taken effect only once it commits.
+    if (!isAlone || this.followUps?.isUsed || (this.verdict ?? 'stands') !== 'stands') return;
     await (this.markedDone ??= this.held?.complete(DONE));
   }
 
@@ -166,14 +186,53 @@ export class Execution implements AttemptRunner {
     return this.transaction.tx;
   }
 
+  /** Undefined in an app that has none, which then pays nothing for them. */
+  get followUps(): AttemptFollowUps | undefined {
+    const { parts, held } = this;
+    if (!parts.followUps.isInUse || !held || held.call.isStep) return undefined;
+    return (this.ownFollowUps ??= new AttemptFollowUps(parts, held, this.transaction));
+  }
+
   runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T> {
+    if (options.undo !== undefined) this.requireFollowUp('A step with undo', options.undo);
     this.steps ??= this.parts.createSteps(this);
     return this.reportingErrors(this.steps.run(name, fn, options));
+  }
+
+  afterCommit(name: string, data: unknown): Promise<void> {
+    return this.reportingErrors(
+      this.requireFollowUp('afterCommit()', name).afterCommit(name, data),
+    );
   }
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
     if (!this.held) return;
     await this.reportingErrors(this.transaction.completeIn(tx, this.options.encodeValue(value)));
+  }
+
+  private requireFollowUp(what: string, name: string): AttemptFollowUps {
+    const { parts, call, followUps } = this;
+    parts.store.requireOutbox(what);
+    if (!parts.followUps.has(name)) {
+      throw misuse(
+        `${what} names the follow-up ${JSON.stringify(name)}, which nothing has registered. ` +
+          `Put @FollowUp(${JSON.stringify(name)}) on a provider's method, or call followUp() on the service.`,
+      );
+    }
+    if (followUps) return followUps;
+    if (call?.policy.enabled) {
+      throw refuse.storeUnavailable(call.policy.retryAfter, new Error('The key was not claimed.'));
+    }
+    throw misuse(
+      `${what} needs the store, and this call runs without it. Check the options enabled, methods and tenant.`,
+    );
+  }
+
+  private rowsToCommit(
+    written: WrittenRecord,
+  ): ReturnType<AttemptFollowUps['rowsToCommit']> | undefined {
+    this.parts.crashes.at?.('before the commit', this.held as HeldClaim);
+    return this.followUps?.rowsToCommit(written);
   }
 
   private reportingErrors<T>(pending: Promise<T>): Promise<T> {
@@ -192,9 +251,37 @@ export class Execution implements AttemptRunner {
       }
       await transaction.finalStatus();
     }
-    if (this.isDecided(ending)) return this.settle(held, ending);
-    this.settleLater(held, ending);
-    return true;
+    if (this.diesAtEnd(held, ending)) return held.release().then(() => false);
+    const checked = this.failIfUncommitted(held, ending);
+    if (this.isDecided(checked)) return (await this.settle(held, checked)) && !this.fault;
+    this.settleLater(held, checked);
+    return !this.fault;
+  }
+
+  private diesAtEnd(held: HeldClaim, { record }: WorkEnd): boolean {
+    const { at } = this.parts.crashes;
+    if (!at || held.call.isStep) return false;
+    const isCommitted = this.transaction.stage === 'committed';
+    try {
+      if (isCommitted || record)
+        at(isCommitted ? 'after the commit' : 'before the result is recorded', held);
+    } catch {
+      // It has died.
+    }
+    return held.isDead;
+  }
+
+  /** Nothing could say whether such work has taken effect. It is taken to have, and the call fails so that a test shows it. */
+  private failIfUncommitted({ call }: HeldClaim, ending: WorkEnd): WorkEnd {
+    const hasSucceeded = ending.record && !isFailure(ending.record);
+    if (!hasSucceeded || this.transaction.stage !== 'none' || !this.followUps?.isUsed)
+      return ending;
+    this.fault = misuse(
+      `${call.origin.process} uses undo or afterCommit(), and has returned with no commit of its record. Its key is done, ` +
+        'and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',
+    );
+    this.parts.events.misused(this.fault);
+    return { ...ending, record: DONE };
   }
 
   private isDecided({ record }: WorkEnd): boolean {
@@ -247,28 +334,39 @@ export class Execution implements AttemptRunner {
     const { stage, written, isOwn } = this.transaction;
     if (stage === 'committed' && written) {
       const isBetter = record && improvesOn(written, this.parts.store.fit(held.call, record));
-      if (isBetter) await held.complete(record);
-      else held.noteCommitted(written.record);
+      await this.endAs(endingOf(written.record), async () => {
+        if (isBetter) await held.complete(record);
+        else held.noteCommitted(written.record);
+      });
       return true;
     }
     if (!record) {
-      await held.release(status);
+      await this.endAs('unfinished', () => held.release(status));
       return true;
     }
 
     const verdict =
       stage === 'none' ? (this.verdict ?? (isInDoubt ? 'unknown' : 'stands')) : 'undone';
     // Work that was rolled back is never recorded as a success. Its failure, such as a 409 "sold out", still is.
-    const isOurFailure = isFailure(record) && (stage === 'none' || stage === 'rolled back');
-    if (verdict === 'stands' || isOurFailure) return held.complete(record);
-    await (verdict === 'unknown' ? held.abandon() : held.release(status));
+    const isOurFailure =
+      record.kind !== 'done' && isFailure(record) && (stage === 'none' || stage === 'rolled back');
+    if (verdict === 'stands' || isOurFailure) {
+      return this.endAs(endingOf(record), () => held.complete(record));
+    }
+    await this.endAs('unfinished', () =>
+      verdict === 'unknown' ? held.abandon() : held.release(status),
+    );
     // The caller knows of a rollback of its own. Of ours, only a refusal would tell it.
     return !(stage === 'refused' || (stage === 'rolled back' && isOwn));
   }
+
+  private endAs<T>(ending: WorkEnding, endClaim: () => Promise<T>): Promise<T> {
+    return this.followUps ? this.followUps.end(ending, endClaim) : endClaim();
+  }
 }
 
-function isFailure(record: IdempotencyRecord): boolean {
-  return record.kind !== 'done' && (record.threw === true || (record.head?.status ?? 0) >= 400);
+function endingOf(record: IdempotencyRecord): WorkEnding {
+  return isFailure(record) ? 'failed' : 'stands';
 }
 
 /** What a transaction has committed gives way only to the real response, or to the work's own final value. */

@@ -9,6 +9,8 @@ export class HeldClaim {
   readonly call: Call;
   readonly claim: Claim;
   readonly lease: Lease;
+  /** `crashTest` has made its process die. However the work ends, the key is left abandoned. */
+  isDead = false;
   private ending?: 'completed' | 'released';
   private isReported = false;
 
@@ -108,7 +110,7 @@ export class HeldClaim {
   private async giveUp(wanted: 'released' | 'abandoned'): Promise<void> {
     this.ending = 'released';
     this.lease.stop();
-    await this.writer.set(wanted);
+    await this.writer.set(this.isDead ? 'abandoned' : wanted);
   }
 
   private reportCompletion(kept: boolean, sentAt: number): void {

@@ -106,7 +106,9 @@ export class ResultRecorder implements ExecutionOptions {
   }
 
   encodeResults(results: unknown[]): IdempotencyRecord {
-    return this.format.toRecord(results, this.call as Call);
+    const call = this.call as Call;
+    // Nobody could ask for it again.
+    return call.isKeyless && !call.isStep ? DONE : this.format.toRecord(results, call);
   }
 
   encodeValue(value: unknown): IdempotencyRecord {

@@ -39,22 +39,47 @@ export type KeptRecord = (ResponseRecord | ValueRecord) & {
   readonly anyRequest?: boolean;
 };
 
+/** The key's work has ended, and there is no result to replay. */
+export interface DoneRecord {
+  readonly kind: 'done';
+  /** A response is about to replace it. */
+  readonly isProvisional?: boolean;
+  /** The result that was not kept is a failure. */
+  readonly hasFailed?: boolean;
+  /** The work never finished, and its steps are undone. */
+  readonly isUndone?: boolean;
+}
+
 /** "Done, result not kept". */
-export const DONE = { kind: 'done' } as const;
+export const DONE: DoneRecord = { kind: 'done' };
+export const DONE_FOR_NOW: DoneRecord = { kind: 'done', isProvisional: true };
+export const FAILED: DoneRecord = { kind: 'done', hasFailed: true };
+export const UNDONE: DoneRecord = { kind: 'done', hasFailed: true, isUndone: true };
 
-/** The same, but a response is about to replace it. */
-export const DONE_FOR_NOW = { kind: 'done', isProvisional: true } as const;
-
-export type IdempotencyRecord = KeptRecord | typeof DONE | typeof DONE_FOR_NOW;
+export type IdempotencyRecord = KeptRecord | DoneRecord;
 
 export interface StoredRecord {
   readonly record: IdempotencyRecord;
   /** Of the call that made it. */
   readonly context?: string;
+  /** A step of this key has been undone, so the key must never run again. */
+  readonly isClosed?: boolean;
+}
+
+export function isFailure(record: IdempotencyRecord): boolean {
+  if (record.kind === 'done') return record.hasFailed === true;
+  return record.threw === true || (record.head?.status ?? 0) >= 400;
+}
+
+/** What stands for a record that is not kept. It still says whether the work failed, and so is to be undone. */
+export function withoutResult(record: IdempotencyRecord): DoneRecord {
+  if (record.kind === 'done') return record;
+  return isFailure(record) ? FAILED : DONE;
 }
 
 export const FORMAT_VERSION = 1;
-export const KIND = { done: 0, value: 1, response: 2, sealed: 3 } as const;
+/** An instance that does not know `undone` refuses the record, where it would call a "done" one carried out. */
+export const KIND = { done: 0, value: 1, response: 2, sealed: 3, undone: 4 } as const;
 const FLAG = {
   threw: 1,
   direct: 2,
@@ -64,6 +89,9 @@ const FLAG = {
   empty: 32,
   anyRequest: 64,
 } as const;
+const DONE_FLAG = { isProvisional: 1, hasFailed: 2 } as const;
+/** A flag of every kind. */
+const CLOSED = 128;
 export const JSON_TYPE = 'application/json; charset=utf-8';
 
 /** version (1 byte), kind (1), flags (1), status (2), length of the headers (4) */
@@ -72,11 +100,16 @@ const PREAMBLE = 9;
 /** A context is the name of a header with no values, which no reader of this format sends to a client. */
 const CONTEXT = 'context-of-call.';
 
-export function encodeRecord(record: IdempotencyRecord, context = ''): Buffer {
+export function encodeRecord(record: IdempotencyRecord, context = '', isClosed = false): Buffer {
+  const closed = isClosed ? CLOSED : 0;
   if (record.kind === 'done') {
-    const isProvisional = record === DONE_FOR_NOW;
-    const flags = isProvisional || context ? [Number(isProvisional)] : [];
-    return Buffer.from([FORMAT_VERSION, KIND.done, ...flags, ...Buffer.from(context)]);
+    if (record.isUndone) return Buffer.of(FORMAT_VERSION, KIND.undone);
+    const flags =
+      closed |
+      (record.isProvisional ? DONE_FLAG.isProvisional : 0) |
+      (record.hasFailed ? DONE_FLAG.hasFailed : 0);
+    const rest = flags || context ? [flags, ...Buffer.from(context)] : [];
+    return Buffer.of(FORMAT_VERSION, KIND.done, ...rest);
   }
   const { head, body } = record;
   const json = head?.headers['content-type'] === JSON_TYPE;
@@ -90,7 +123,7 @@ export function encodeRecord(record: IdempotencyRecord, context = ''): Buffer {
   const bytes = Buffer.allocUnsafe(PREAMBLE + headersLength + body.length);
   bytes[0] = FORMAT_VERSION;
   bytes[1] = KIND[record.kind];
-  bytes[2] = flagsOf(record) | (json ? FLAG.json : 0);
+  bytes[2] = flagsOf(record) | (json ? FLAG.json : 0) | closed;
   bytes.writeUInt16BE(head?.status ?? (record as ValueRecord).typeChecksum ?? 0, 3);
   bytes.writeUInt32BE(headersLength, 5);
   bytes.write(headers, PREAMBLE);
@@ -118,15 +151,20 @@ function flagsOf({
 
 export function decodeRecord(bytes: Buffer): StoredRecord {
   if (bytes[0] !== FORMAT_VERSION) throw refuse.unreadable('its format version is unknown');
-  const kind = bytes[1];
+  const [, kind, flags = 0] = bytes;
+  const isClosed = (flags & CLOSED) !== 0;
+  if (kind === KIND.undone) return { record: UNDONE, isClosed: true };
   if (kind === KIND.done) {
-    return { record: bytes[2] ? DONE_FOR_NOW : DONE, context: bytes.toString('latin1', 3) };
+    const isProvisional = (flags & DONE_FLAG.isProvisional) !== 0;
+    const hasFailed = (flags & DONE_FLAG.hasFailed) !== 0;
+    const context = bytes.toString('latin1', 3);
+    return { record: { kind: 'done', isProvisional, hasFailed }, context, isClosed };
   }
   if (kind === KIND.sealed) throw refuse.unreadable('it is encrypted, and no key is configured');
   const bodyStart = bytes.length < PREAMBLE ? Infinity : PREAMBLE + bytes.readUInt32BE(5);
   if (bodyStart > bytes.length) throw damaged();
   const { head, context } = bodyStart > PREAMBLE ? decodeHead(bytes, bodyStart) : {};
-  return { record: decodeResult(bytes, bodyStart, head), context };
+  return { record: decodeResult(bytes, bodyStart, head), context, isClosed };
 }
 
 function decodeResult(bytes: Buffer, bodyStart: number, head?: Head): KeptRecord {

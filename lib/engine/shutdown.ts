@@ -1,6 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { settlesWithin } from '../time.js';
-import type { Call, Origin } from './call.js';
+import { DIRECT_CALLS, isDirect, type Call, type Origin } from './call.js';
 import { ChurnMap } from './churn-map.js';
 import { NotSent } from './store-limiter.js';
 
@@ -10,8 +10,6 @@ export const SHUTDOWN_GRACE = 10_000;
 const MAX_EXTENSIONS = 5;
 
 const REQUESTS: Origin['source'][] = ['message', 'http', 'graphql'];
-/** Any running work may make these, so they are accepted for longest. */
-const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
 
 interface Task {
   /** Counts up, so that a round can tell slow work from hung work. */
@@ -92,6 +90,7 @@ export class Shutdown {
     this.refused.add('message');
     // Under steady traffic, there would otherwise be no end.
     if (this.tasks.size > 0) await this.round(REQUESTS);
+    // Any running work may make these, so they are accepted for longest.
     if (this.tasks.size > 0) await this.round(DIRECT_CALLS);
     await this.releaseDiscarded();
   }
@@ -136,8 +135,4 @@ export class Shutdown {
 
 export function shuttingDown(): NotSent {
   return new NotSent('The app is shutting down.');
-}
-
-function isDirect({ origin }: Call): boolean {
-  return DIRECT_CALLS.includes(origin.source);
 }

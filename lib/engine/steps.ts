@@ -1,5 +1,6 @@
 import type { Values } from '../codecs/values.js';
 import { refuse } from '../errors.js';
+import type { StepRow } from '../follow-ups/attempt-follow-ups.js';
 import { subKeyOf } from '../identity/store-key.js';
 import { untilLapse } from '../time.js';
 import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
@@ -8,13 +9,13 @@ import type { StepFunction, StepOptions } from './attempt.js';
 import type { Call } from './call.js';
 import type { HeldClaim } from './held-claim.js';
 import type { Enclosure } from './enclosure.js';
-import type { Execution } from './execution.js';
+import type { Execution, ExecutionParts } from './execution.js';
 import { refuseObservable, valueFormat, type Operation, type RunResult } from './operation.js';
 import type { Shutdown } from './shutdown.js';
 import { newClaim } from './store.js';
 import type { StoreClient } from './store-client.js';
 
-interface StepParts {
+interface StepParts extends Pick<ExecutionParts, 'crashes'> {
   readonly store: StoreClient;
   readonly values: Values;
   readonly transactions: Transactions;
@@ -60,36 +61,44 @@ export class Steps {
     private readonly execution: Execution,
   ) {}
 
-  async run<T>(
-    name: string,
-    fn: StepFunction<T>,
-    { type, transactional }: StepOptions,
-  ): Promise<T> {
-    const { transactions, shutdown } = this.parts;
-    const { held, transaction } = this.execution;
+  async run<T>(name: string, given: StepFunction<T>, options: StepOptions): Promise<T> {
+    const { transactions, shutdown, crashes } = this.parts;
+    const { held, transaction, followUps } = this.execution;
+    const { type, transactional } = options;
+    const fn: StepFunction<T> = followUps
+      ? (...tx): T | Promise<T> => followUps.enter(() => given(...tx), true)
+      : given;
     const tx = transactional === false ? undefined : transaction.innermost();
     const transact = (recorder?: Recorder<T>): Promise<T> =>
-      transactions.run(tx, { run: (given) => fn(given as never), recorder });
+      transactions.run(tx, { run: (own) => fn(own as never), recorder });
     if (!held) {
       if (transactional === false) return this.runUnstored(name, fn);
       // One that has not said may write in the transaction, and so must run again with it.
       return transactional ? transact() : fn();
     }
 
-    const step = { held, name, type, call: stepCall(held.call, 'step', name) };
+    const call = stepCall(held.call, 'step', name);
+    const pass: Step['pass'] = (point, own) =>
+      crashes.at?.(`${point} of the step ${JSON.stringify(name)}`, held, own);
     // It may outlive its attempt, as when one beside it has failed.
-    shutdown.waitFor(step);
+    shutdown.waitFor(call);
     try {
-      if (!transactional) {
-        if (tx !== undefined) throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
-        return await this.runClaimed(step, fn);
+      if (!transactional && tx !== undefined) {
+        throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
       }
-      const watched = transaction.holdsRecord(tx) ? undefined : transactions.watch(tx);
-      return await (watched && !(await watched.canJoin(false))
-        ? this.runClaimed(step, transact, watched.enclosure)
-        : this.runInTransaction(step, transact));
+      const row = followUps && (await followUps.beginStep(name, options));
+      const step = { held, name, type, call, row, pass };
+      const isWatched = transactional && !transaction.holdsRecord(tx);
+      const watched = isWatched ? transactions.watch(tx) : undefined;
+      const joins = transactional && (!watched || (await watched.canJoin(false)));
+      const value = await (joins
+        ? this.runInTransaction(step, transact)
+        : this.runClaimed(step, transactional ? transact : fn, watched?.enclosure));
+      pass('after the record');
+      if (row) await row.receive(value);
+      return value;
     } finally {
-      shutdown.stopWaitingFor(step);
+      shutdown.stopWaitingFor(call);
     }
   }
 
@@ -107,7 +116,7 @@ export class Steps {
     enclosure?: Enclosure,
   ): Promise<T> {
     const { values, runOnce } = this.parts;
-    const { held, name, type, call } = step;
+    const { held, name, type, call, row, pass } = step;
     await this.index(held.call, name);
     const { value } = await runOnce(call, {
       name,
@@ -120,7 +129,12 @@ export class Steps {
       async run(execution): Promise<unknown[]> {
         if (enclosure) execution.encloseIn(enclosure);
         await refuseIfCompletedElsewhere(held);
-        return [refuseObservable(call, await fn())];
+        if (row) await row.start();
+        pass('before the effect', execution.held);
+        const result = refuseObservable(call, await fn());
+        pass('after the effect', execution.held);
+        if (row) await row.end(result);
+        return [result];
       },
     });
     return value[0] as T;
@@ -131,7 +145,7 @@ export class Steps {
    * simply inserted, so of two attempts that both run it, only one can commit.
    */
   private async runInTransaction<T>(
-    { held, name, type, call }: Step,
+    { held, name, type, call, row, pass }: Step,
     transact: (recorder: Recorder<T>) => Promise<T>,
   ): Promise<T> {
     const { store, values } = this.parts;
@@ -144,14 +158,16 @@ export class Steps {
     if (record) return valueFormat(values, type).fromRecord(record, call)[0] as T;
 
     await refuseIfCompletedElsewhere(held);
+    pass('before the effect');
     return transact({
       lease: held.lease,
       retryAfter: call.policy.retryAfter,
       async write(tx, value): Promise<void> {
+        pass('after the effect');
         // Again, since `resolve` cannot see a step that has no claim, and so does not wait for it.
         await refuseIfCompletedElsewhere(held);
         const result = values.encode(call, refuseObservable(call, value), type);
-        if (!(await insert(tx, store.fit(call, result)))) {
+        if (!(await insert(tx, store.fit(call, result), row && [row.toCommit(value)]))) {
           throw refuse.claimLost(call.policy.retryAfter);
         }
       },
@@ -202,6 +218,9 @@ interface Step extends Pick<StepOptions, 'type'> {
   readonly held: HeldClaim;
   readonly name: string;
   readonly call: Call;
+  readonly row?: StepRow;
+  /** Tells `crashTest` of a point that the step has reached, with the step's own claim if it holds one. */
+  readonly pass: (point: string, own?: HeldClaim) => void;
 }
 
 /** Only for a step that has no record. A finished one replays, whoever has completed the key. */

@@ -2,17 +2,21 @@ import type { Encryption } from '../codecs/encryption.js';
 import { isRefusal, misuse, refuse } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import type { FailedOperation } from '../events/events.js';
+import { NoOutboxError, type Outbox, type OutboxRow } from '../follow-ups/outbox.js';
 import { storedContextOf, subKeyOf } from '../identity/store-key.js';
+import { withTimeout } from '../time.js';
 import { noteStoreCall } from '../transactions/admission.js';
 import type { Call } from './call.js';
 import {
   decodeRecord,
-  DONE,
   encodeRecord,
+  isFailure,
+  withoutResult,
   type IdempotencyRecord,
   type StoredRecord,
 } from './record.js';
 import {
+  isTransactional,
   requireTransactional,
   storeNameOf,
   type Claim,
@@ -24,7 +28,7 @@ import {
   type StoreEntry,
 } from './store.js';
 import { StoreHealth } from './store-health.js';
-import { StoreLimiter, type Lane, type StoreRequest } from './store-limiter.js';
+import { StoreLimiter, StoreTimeout, type Lane, type StoreRequest } from './store-limiter.js';
 
 export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
 
@@ -34,15 +38,17 @@ export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
  */
 export class StoreClient {
   readonly health = new StoreHealth();
+  readonly outbox?: Outbox;
   private readonly limiter: StoreLimiter;
 
   constructor(
     private readonly store: IdempotencyStore,
-    timeout: number,
+    private readonly timeout: number,
     private readonly events: EventHub,
     private readonly encryption?: Encryption,
   ) {
     this.limiter = new StoreLimiter(timeout, this.health);
+    if (isTransactional(store)) this.outbox = store.outbox;
   }
 
   get hasBacklog(): boolean {
@@ -136,31 +142,61 @@ export class StoreClient {
   async replaceRecord(
     call: Call,
     entry: CompletedEntry,
-    { record, context }: StoredRecord,
+    { record, context, isClosed }: StoredRecord,
     change: Omit<RecordChange, 'record'> = {},
   ): Promise<boolean> {
     const replace = this.store.replaceRecord?.bind(this.store);
     if (!replace) throw misuse(`${storeNameOf(this.store)} has no replaceRecord().`);
-    const bytes = this.seal(call, entry.fingerprint, encodeRecord(record, context));
+    const bytes = this.seal(call, entry.fingerprint, encodeRecord(record, context, isClosed));
     return this.send(call, 'complete', 'running', () =>
       replace(call.storeKey, entry.record, { ...change, record: bytes }),
     );
   }
 
+  /** An outbox that is not set up says nothing of the store's health, and is no failure to report. */
+  async inOutbox<T>(call: Call, use: (outbox: Outbox) => Promise<T>): Promise<T> {
+    const send = (): Promise<T | NoOutboxError> =>
+      use(this.outbox as Outbox).catch((error: unknown) => {
+        if (error instanceof NoOutboxError) return error;
+        throw error;
+      });
+    const answer = await this.send(call, 'outbox', 'running', send);
+    if (answer instanceof NoOutboxError) throw answer;
+    return answer;
+  }
+
+  /** Not through the limiter: a search of the whole outbox that fails must not hold back requests. */
+  scanOutbox<T>(use: (outbox: Outbox) => Promise<T>): Promise<T> {
+    const answer = use(this.outbox as Outbox);
+    return withTimeout(answer, this.timeout, () => new StoreTimeout(this.timeout, answer));
+  }
+
   // A write in the app's transaction skips the limiter: it is on the app's connection, under the app's limits.
 
-  completeIn(tx: unknown, call: Call, claim: Claim, record: IdempotencyRecord): Promise<boolean> {
+  completeIn(
+    tx: unknown,
+    call: Call,
+    claim: Claim,
+    record: IdempotencyRecord,
+    rows?: OutboxRow[],
+  ): Promise<boolean> {
     const store = requireTransactional(this.store, 'completeIn()');
-    return store.completeIn(tx, call.storeKey, claim, this.encode(call, record));
+    return store.completeIn(tx, call.storeKey, claim, this.encode(call, record), rows);
   }
 
   /** Throws at once on a store that cannot, so that a transactional step is refused before it has an effect. */
   prepareInsertIn(
     call: Call,
     claim: Claim,
-  ): (tx: unknown, record: IdempotencyRecord) => Promise<boolean> {
+  ): (tx: unknown, record: IdempotencyRecord, rows?: OutboxRow[]) => Promise<boolean> {
     const store = requireTransactional(this.store, 'A transactional step');
-    return (tx, record) => store.insertIn(tx, call.storeKey, claim, this.encode(call, record));
+    return (tx, record, rows) =>
+      store.insertIn(tx, call.storeKey, claim, this.encode(call, record), rows);
+  }
+
+  /** Throws on a store that has no outbox. */
+  requireOutbox(what: string): void {
+    requireTransactional(this.store, what);
   }
 
   commitStatus(call: Call, claim: Claim): Promise<CommitStatus> {
@@ -197,9 +233,12 @@ export class StoreClient {
   /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
   fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
     if (record.kind === 'done') return record;
-    if (record.body.length > call.policy.maxResponseSize) return DONE;
     const limit = this.store.maxRecordSize;
-    return limit !== undefined && this.encode(call, record).length > limit ? DONE : record;
+    const isNeedless = call.isKeyless && !call.isStep && !isFailure(record);
+    const isTooLarge =
+      record.body.length > call.policy.maxResponseSize ||
+      (limit !== undefined && this.encode(call, record).length > limit);
+    return isNeedless || isTooLarge ? withoutResult(record) : record;
   }
 
   /** Throws `IDEMPOTENCY_KEY_REUSED` unless `call` is a retry of the entry's. Gives its record, if it has one yet. */
@@ -210,9 +249,10 @@ export class StoreClient {
     if (!isSame && !mayBeForAny) throw refuse.reused();
     if (entry.state !== 'completed') return undefined;
 
-    const { record, context } = this.decode(call, entry);
+    const { record, context, isClosed } = this.decode(call, entry);
     // One that was erased no longer says so, and must stay done: a reused event would run.
     if (!isSame && record.kind !== 'done' && !record.anyRequest) throw refuse.reused();
+    if (record.kind === 'done' && record.hasFailed && isClosed) throw refuse.undone();
     const difference = call.context?.differenceFrom(context);
     if (difference) throw refuse.reused(difference);
     return record;
@@ -226,7 +266,7 @@ export class StoreClient {
     }
   }
 
-  private encode(call: Call, record: IdempotencyRecord): Buffer {
+  encode(call: Call, record: IdempotencyRecord): Buffer {
     return this.seal(call, call.fingerprint, encodeRecord(record, storedContextOf(call)));
   }
 

@@ -33,9 +33,10 @@ export class EventHub {
     }
   }
 
-  /** Publishes an event about a call. A step is part of its attempt, so only its errors are published. */
+  /** Publishes an event about a call. Of a step, and of a call with no key, only errors are published. */
   emit(call: Call, detail: EventDetail): void {
-    if (!this.events.observed || (call.isStep && detail.type !== 'error')) return;
+    const isMinor = call.isStep || (call.isKeyless && detail.type !== 'rejected');
+    if (!this.events.observed || (isMinor && detail.type !== 'error')) return;
     const ref = call.key ? refOf(call.parentKey ?? call.storeKey) : undefined;
     this.events.next({ ...detail, ...call.origin, key: call.key, ref });
   }
@@ -66,6 +67,19 @@ export class EventHub {
     const code = codeOf(error);
     if (call) this.emit(call, { type: 'rejected', code });
     else this.events.next({ type: 'rejected', code, ...origin, key: '' });
+  }
+
+  noReturn(call: Call, step: string): void {
+    this.log.loss(
+      `Work of ${call.origin.process} is half done, and will not be undone, since its step ${JSON.stringify(step)} has no undo. ` +
+        "Find it with list({ state: 'failed' }), and settle it with resolve().",
+    );
+    this.emit(call, { type: 'no-return', step });
+  }
+
+  /** For a mistake that shows only once the work has ended, when no caller may be there to get the error. */
+  misused(error: Error): void {
+    this.log.error(error.message, error.message);
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);

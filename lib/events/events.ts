@@ -25,11 +25,26 @@ export type EventDetail =
       readonly status: number;
     }
   | { readonly type: 'release'; readonly duration: number; readonly storeTime: number }
+  /** The key is closed, and its steps are to be undone. */
+  | { readonly type: 'undone' }
+  /** Unfinished work will not be undone, since `step` has no `undo`. Somebody has to settle it. */
+  | { readonly type: 'no-return'; readonly step: string }
+  /** A try of a follow-up begins. `tries` counts from 1. */
+  | { readonly type: 'follow-up-due'; readonly name: string; readonly tries: number }
+  | { readonly type: 'follow-up-done'; readonly name: string; readonly tries: number }
+  | {
+      readonly type: 'follow-up-failed';
+      readonly name: string;
+      readonly tries: number;
+      readonly cause: unknown;
+    }
+  /** It fell due `delay` milliseconds ago, which is over five minutes, and is still not done. */
+  | { readonly type: 'follow-up-overdue'; readonly name: string; readonly delay: number }
   | { readonly type: 'error'; readonly operation: FailedOperation; readonly cause: Error };
 
-/** A store method, or the writing (`encode`) or reading (`decode`) of a record. */
+/** A store method, a use of the table of follow-ups (`outbox`), or the writing (`encode`) or reading (`decode`) of a record. */
 export type FailedOperation =
-  'claim' | 'renew' | 'complete' | 'release' | 'get' | 'delete' | 'encode' | 'decode';
+  'claim' | 'renew' | 'complete' | 'release' | 'get' | 'delete' | 'outbox' | 'encode' | 'decode';
 
 /** One entry of `IdempotencyService.events$`. `IdempotencyEvent<'hit'>` narrows it to a type. */
 export type IdempotencyEvent<Type extends EventDetail['type'] = EventDetail['type']> = Origin & {

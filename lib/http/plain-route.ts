@@ -5,6 +5,7 @@ import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import { isRefusal } from '../errors.js';
+import { buildKeylessCall } from '../follow-ups/keyless.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { routeName } from '../identity/store-key.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
@@ -58,7 +59,11 @@ export interface Mount {
 /** Checks the options of `middleware()` or `fastify()`, and lists it among the protected handlers. */
 export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
   checkOptions('handler', options, name);
-  const rules = runtime.rulesFor({ name, hasWaitingSender: true }, { source: 'http' }, [options]);
+  const rules = runtime.rulesFor(
+    { name, hasWaitingSender: true, hasAttempt: true },
+    { source: 'http' },
+    [options],
+  );
   const { settings, snapshot: config, origin } = rules;
   if (settings.header === false && settings.key === undefined) {
     const fix = "With header: false, write where the key is, such as key: 'body.id'.";
@@ -129,7 +134,9 @@ class PlainDriver implements RequestDriver, RequestState {
     const mayReadBody = selectsKey ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
     const inputs = [readable, new PlainContext(readable, response)] as const;
-    return buildRequestCall(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
+    const rules = this.rulesOfRoute();
+    const call = await buildRequestCall(rules, inputs, { headerKey, pause: afterArrivals });
+    return call ?? buildKeylessCall(rules, inputs[1]);
   }
 
   /** With no pattern, the path is left out: any client could fill the metrics with paths of its choice. */
@@ -147,14 +154,15 @@ class PlainDriver implements RequestDriver, RequestState {
     return hasBody(request) && !rawOf(request).readableEnded && isGone(this.response.raw);
   }
 
-  runHandler({ attempt }: Execution, request?: ProtectedRequest): void {
+  runHandler(execution: Execution, request?: ProtectedRequest): void {
+    const { attempt } = execution;
     this.exchange.request.idempotency = this.attempt = attempt;
     this.holder = request;
     // If this middleware found no key, a later one may still protect the request.
     if (attempt.key !== undefined) setRequestState(this.exchange.request, this);
-    if (request) this.watchForLateUser();
+    if (request && attempt.key !== undefined) this.watchForLateUser();
     void request?.handlerReturned();
-    this.exchange.next();
+    execution.enter(() => this.exchange.next());
   }
 
   replay(replay: HttpReplay): void {

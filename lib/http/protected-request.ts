@@ -2,8 +2,8 @@ import type { OutgoingHttpHeaders } from 'node:http';
 import { scheduler } from 'node:timers/promises';
 import type { Call } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
-import { DONE, type IdempotencyRecord } from '../engine/record.js';
-import { refuse, saysTryAgain } from '../errors.js';
+import { DONE, FAILED, type IdempotencyRecord } from '../engine/record.js';
+import { saysTryAgain } from '../errors.js';
 import {
   answersFromCallback,
   awaitsCallback,
@@ -145,7 +145,7 @@ export class ProtectedRequest implements ResponseListener {
   }
 
   onDropped(): void {
-    const refusal = refuse.claimLost(this.call.policy.retryAfter);
+    const refusal = this.execution.whyNotAnswered();
     this.reportRefusal(refusal);
     sendRefusal(this.response, refusal, this.route, this.earlierHeaders);
   }
@@ -214,14 +214,20 @@ export class ProtectedRequest implements ResponseListener {
     if (keep === 'response') {
       return capture.toRecord({ threw: author === 'framework' && ending?.kind !== 'returned' });
     }
-    if (capture.isOverLimit) return DONE;
-    if (keep === 'value' && ending?.kind === 'returned') {
-      return capture.withHandlerHead(values.toRecord(call, ending.value, type));
+    let record: IdempotencyRecord = DONE;
+    if (!capture.isOverLimit && keep === 'value' && ending?.kind === 'returned') {
+      record = capture.withHandlerHead(values.toRecord(call, ending.value, type));
+    } else if (!capture.isOverLimit && keep === 'error' && ending?.kind === 'threwHttpError') {
+      record = capture.withHandlerHead(values.toRecord(call, ending.body), ending.status);
     }
-    if (keep === 'error' && ending?.kind === 'threwHttpError') {
-      return capture.withHandlerHead(values.toRecord(call, ending.body), ending.status);
-    }
-    return DONE;
+    return record.kind === 'done' && this.hasFailed() ? FAILED : record;
+  }
+
+  private hasFailed(): boolean {
+    const { ending } = this.state;
+    const response = this.capture.describe(this.state);
+    if (response?.byHandler) return response.status >= 400;
+    return ending?.kind === 'returned' ? ending.status >= 400 : ending?.kind !== 'threwAtHangUp';
   }
 
   // 5. A response that is late.

@@ -79,6 +79,7 @@ export async function buildCall<Content>(
     ]),
     policy: settings,
     origin,
+    tenant: tenant?.text,
     hasScope: caller.scope !== undefined,
   };
 }

@@ -26,6 +26,8 @@ export interface HandlerRules {
   readonly hasModuleScope: boolean;
   readonly webhook?: Webhook;
   readonly log: Pick<QuietLog, 'warnOnce' | 'error'>;
+  /** Whether its work may use follow-ups, for which a call with no key needs one. */
+  needsRandomKey(): boolean;
 }
 
 /** The rules that a service call has too, although it has no handler. */

@@ -6,6 +6,7 @@ import { IdempotencyError, isRefusal, refuse } from '../errors.js';
 import type { HeaderList } from '../identity/context.js';
 import type { Key } from '../identity/keys.js';
 import { acceptKey, select, type HandlerRules } from '../identity/selectors.js';
+import { defaultUndoAfter } from '../options/option-table.js';
 import { buildConsumerCall, type ConsumerInput } from './message-call.js';
 import type { Message } from './message.js';
 
@@ -72,7 +73,9 @@ export async function buildMessageCall(
 /** A handler of requests may be sent an event, which then gets the defaults of events. */
 function withEventDefaults(rules: HandlerRules): HandlerRules {
   const { required = false, onAbandoned = 'retry' } = rules.given;
-  return { ...rules, settings: { ...rules.settings, required, onAbandoned } };
+  const { ttl, undoAfter: own } = rules.settings;
+  const undoAfter = rules.given.undoAfter ? own : defaultUndoAfter(ttl, true);
+  return { ...rules, settings: { ...rules.settings, required, onAbandoned, undoAfter } };
 }
 
 /** Not a failed lookup, which may succeed on a redelivery, nor an error that the app threw to reject the message. */

@@ -4,6 +4,7 @@ import type { Call } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import { valueFormat, type Operation } from '../engine/operation.js';
 import { codeOf, IdempotencyError, isRefusal } from '../errors.js';
+import { buildKeylessCall } from '../follow-ups/keyless.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import type { Runtime } from '../runtime.js';
 import type { Acknowledger, DeliveryOutcome } from './message.js';
@@ -55,10 +56,11 @@ type Stage = 'waiting' | 'replaying' | 'running' | 'committing';
 /** It never rejects. Under `mustRun`, it runs the handler even if there is no key. */
 export async function tryDelivery(
   { engine, values }: Pick<Runtime, 'engine' | 'values'>,
-  { name, settings }: HandlerRules,
+  rules: HandlerRules,
   { context, call: buildCall, isEvent, handle, mustRun }: Delivery & { readonly mustRun: boolean },
   acknowledger: Acknowledger,
 ): Promise<TryReport> {
+  const { name, settings } = rules;
   let stage: Stage = 'waiting';
   let execution: Execution | undefined;
   let isGivenBack = false;
@@ -86,7 +88,7 @@ export async function tryDelivery(
 
   let call: Call | undefined;
   try {
-    call = await buildCall();
+    call = (await buildCall()) ?? (await buildKeylessCall(rules, context));
     if (!call && !settings.transactional && !mustRun) {
       return { result: { outcome: 'no key', execution: engine.beginUnprotected(operation) } };
     }

@@ -39,13 +39,14 @@ export type StartHandler = (
 /** Gives a function that calls `next.handle()` later, once the key is claimed. */
 export function deferHandler(handler: Handler, next: CallHandler): StartHandler {
   const inThisContext = captureAsyncContext();
-  const handle: Handle = () => next.handle();
-  return (execution, around = (run): Observable<unknown> => run()) =>
-    inThisContext(() =>
+  return (execution, around = (run): Observable<unknown> => run()) => {
+    const handle: Handle = () => execution.enter(() => next.handle());
+    return inThisContext(() =>
       handler.usesTransactions
         ? methodEntries.run({ handler, execution }, around, handle)
         : around(handle),
     );
+  };
 }
 
 /** For a consumer that Nest's interceptors reach. An extra parameter would go through the app's pipes. */

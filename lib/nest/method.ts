@@ -4,6 +4,7 @@ import { Enclosure, type Verdict } from '../engine/enclosure.js';
 import type { Execution } from '../engine/execution.js';
 import { runFunction, singleValue } from '../engine/operation.js';
 import { refuse } from '../errors.js';
+import { buildKeylessCall } from '../follow-ups/keyless.js';
 import { readJob } from '../messaging/consumers/bullmq.js';
 import { deliver } from '../messaging/delivery.js';
 import type { ConsumerInput } from '../messaging/message-call.js';
@@ -59,7 +60,7 @@ export async function callMethod(
     let call: Call | undefined;
     try {
       const input = { kind: 'direct', inputs: args, whole: ownArgs } as const;
-      call = await buildCall({ payload: args[0] }, input);
+      call = (await buildCall({ payload: args[0] }, input)) ?? (await buildKeylessCall(handler));
       return singleValue((await runtime.engine.runOnce(call, { name, settings, run })).value);
     } catch (error) {
       runtime.hub.refused(error, handler.origin, call);

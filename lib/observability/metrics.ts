@@ -31,6 +31,11 @@ const COUNTERS = {
     'lost_leases',
     'Attempts that lost their lease while they ran, or whose outcome an interceptor left unknown.',
   ],
+  undone: ['undone', 'Keys that were closed so that their steps are undone.'],
+  'no-return': [
+    'no_return',
+    'Half-done work that cannot be undone, and that somebody has to settle.',
+  ],
   error: [
     'store_errors',
     'Store calls that failed, and records that could not be written or read.',
@@ -44,6 +49,12 @@ const REJECTIONS: Metric = {
   help: 'Calls that were refused, and messages that will not be handled.',
   labelNames: [...LABELS, 'code'],
 };
+const FOLLOW_UPS: Metric = {
+  name: 'follow_ups',
+  help: 'Tries of follow-ups that fell due, were done or failed, and sightings of overdue ones.',
+  labelNames: ['name', 'state'],
+};
+const FOLLOW_UP_STATES = ['due', 'done', 'failed', 'overdue'];
 const OPERATION_TIME: Metric = {
   name: 'operation_duration',
   help: 'Time from a won claim to the end of its work.',
@@ -75,6 +86,7 @@ export function createMetrics(
     ]),
   );
   const rejections = instruments.counter(REJECTIONS);
+  const followUps = instruments.counter(FOLLOW_UPS);
   const operationTime = instruments.histogram(OPERATION_TIME, OPERATION_BUCKETS);
   const storeTime = instruments.histogram(STORE_TIME, STORE_BUCKETS);
 
@@ -85,6 +97,13 @@ export function createMetrics(
   });
 
   return (event) => {
+    if ('name' in event) {
+      const { name, type } = event;
+      for (const state of FOLLOW_UP_STATES) {
+        followUps({ name, state }, Number(type === `follow-up-${state}`));
+      }
+      return;
+    }
     const labels = labelsOf(event);
     counters.get(event.type)?.(labels, 1);
     if (event.type === 'rejected') rejections({ ...labels, code: event.code }, 1);

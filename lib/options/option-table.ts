@@ -12,6 +12,7 @@ import { durationAdvice, durationInWords, toMilliseconds, type Duration } from '
 import type {
   EncryptionOptions,
   ExecuteOptions,
+  FollowUpListOptions,
   ForgetOptions,
   IdempotencyOptions,
   IdempotentOptions,
@@ -57,7 +58,9 @@ export interface OptionTarget {
 type Table<Options> = { readonly [Name in keyof Options]-?: OptionRow };
 
 const MEBIBYTE = 1024 * 1024;
+const DEFAULT_TTL = '24h';
 const DEFAULT_LEASE = '30s';
+const HOUR = 3_600_000;
 const TRY_AGAIN_STATUSES = new Set([408, 412, 425, 428, 429]);
 const HEADER_NAME = /^[\w!#$%&'*+.^`|~-]+$/;
 const DOTTED_PATH = /^[^.\s[\]]+(\.[^.\s[\]]+)*$/;
@@ -142,6 +145,11 @@ function defaultBackoff({ source }: OptionTarget, given: IdempotentOptions): Bac
   return { ...toBackoff({ retries: Infinity }), maxInterval: 2000, maxTotal };
 }
 
+/** The sender of an event cannot choose a new key, so its retries get all the time for which the steps are kept. */
+export function defaultUndoAfter(ttl: number, isEvent: boolean): number {
+  return Math.ceil(isEvent ? ttl - Math.min(HOUR, ttl / 20) : Math.min(HOUR, ttl / 2));
+}
+
 const ENCRYPTION: Rules<EncryptionOptions> = {
   keys: is.listOf(
     (key) => encryptionKey(key) !== undefined,
@@ -208,9 +216,17 @@ const POLICY = {
   },
   keyMaxLength: { check: is.count(0, 'Write a whole number, or 0 for no limit.'), default: 255 },
   hashKey: { check: is.boolean, default: false },
-  ttl: { ...duration('24h'), check: isTtl },
+  ttl: { ...duration(DEFAULT_TTL), check: isTtl },
   lease: duration(DEFAULT_LEASE),
   maxRunTime: duration('1h'),
+  undoAfter: {
+    check: is.duration,
+    parse: toMilliseconds,
+    defaultFor: ({ source, takesEvents, hasWaitingSender }, { ttl = DEFAULT_TTL }) => {
+      const isWebhook = source === 'http' && !hasWaitingSender;
+      return defaultUndoAfter(toMilliseconds(ttl), takesEvents === true || isWebhook);
+    },
+  },
   cacheable: {
     check: is.function('(status) => status < 500'),
     default: isCacheableByDefault,
@@ -406,5 +422,9 @@ export const LEVELS = {
     scope: { check: is.anything },
     tenant: { check: is.anything },
   } satisfies Table<ListOptions>,
+  listFollowUps: {
+    name: { check: isName('refund') },
+    state: { check: is.oneOf('waiting', 'held', 'due', 'running', 'failed', 'overdue') },
+  } satisfies Table<FollowUpListOptions>,
   erase: { scope: { check: is.anything }, tenant: { check: is.anything } },
 };

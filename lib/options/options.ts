@@ -91,6 +91,11 @@ export interface PolicyOptions {
    */
   maxRunTime?: Duration;
   /**
+   * How long work that threw or died waits for a retry, before its steps are undone.
+   * @default '1h', or half of `ttl` if that is less. For an event, a job or a webhook, nearly all of `ttl`
+   */
+  undoAfter?: Duration;
+  /**
    * Says which HTTP statuses are recorded and replayed. Any other status frees the key, so that a
    * retry runs the handler again.
    * @default statuses below 500, except 408, 412, 425, 428 and 429
@@ -285,6 +290,21 @@ export interface ListOptions {
    * @default every tenant, whatever the module's `tenant` gives
    */
   tenant?: unknown;
+}
+
+/** Options of `listFollowUps()`. */
+export interface FollowUpListOptions {
+  /**
+   * Only follow-ups of this name.
+   * @default any
+   */
+  name?: string;
+  /**
+   * `waiting` is an undo whose work may yet commit, and `held` one past the point of no return. A `failed`
+   * one has thrown, and will come again. An `overdue` one fell due over five minutes ago.
+   * @default any
+   */
+  state?: 'waiting' | 'held' | 'due' | 'running' | 'failed' | 'overdue';
 }
 
 /** Whose results `IdempotencyService.erase` removes. At least one of the two must be an id. */
@@ -493,6 +513,7 @@ export interface ConfigData {
   readonly ttl: number;
   readonly lease: number;
   readonly maxRunTime: number;
+  readonly undoAfter: number;
   readonly cacheable: 'default' | 'function';
   readonly recordIf?: 'function';
   readonly onReplay?: 'function';

@@ -45,7 +45,7 @@ const RULES = Object.fromEntries(
 /** Throws an `IdempotencyConfigError` for the first option that is wrong, or that this level does not take. */
 export function checkOptions(level: Level, options: unknown, handler?: string): void {
   // `list` takes filters, which no other place would take in its stead.
-  const elsewhere = level === 'list' ? undefined : whereItBelongs;
+  const elsewhere = level.startsWith('list') ? undefined : whereItBelongs;
   checkFields(RULES[level], options, { handler, elsewhere });
 }
 

@@ -74,6 +74,7 @@ export function createTestAttempt<Tx = unknown>({
     takeover: takeover && !!call,
     tx,
     runStep,
+    afterCommit: () => Promise.resolve(),
   });
   return attempt as Attempt as Attempt<Tx>;
 }

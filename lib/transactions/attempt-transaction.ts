@@ -4,6 +4,7 @@ import type { IdempotencyRecord } from '../engine/record.js';
 import type { CommitStatus } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse, refuse } from '../errors.js';
+import type { OutboxRow } from '../follow-ups/outbox.js';
 import { settlesWithin, type Sleeper } from '../time.js';
 import type { Recorder, Transactions, WatchedTransaction } from './transactions.js';
 
@@ -53,7 +54,9 @@ export class AttemptTransaction {
   constructor(
     private readonly parts: Parts,
     private readonly rules: TransactionRules,
-    private readonly held?: HeldClaim,
+    private readonly held: HeldClaim | undefined,
+    /** What is to commit with a record. */
+    private readonly rowsFor: (written: WrittenRecord) => Promise<OutboxRow[]> | undefined,
   ) {}
 
   get isInvolved(): boolean {
@@ -194,10 +197,11 @@ export class AttemptTransaction {
   private async write(tx: unknown, result: IdempotencyRecord, byHand: boolean): Promise<void> {
     const { store } = this.parts;
     const { call, claim, lease } = this.held as HeldClaim;
-    const record = store.fit(call, result);
-    if (await store.completeIn(tx, call, claim, record)) {
+    const written = { record: store.fit(call, result), byHand };
+    const rows = await this.rowsFor(written);
+    if (await store.completeIn(tx, call, claim, written.record, rows)) {
       this.stage = byHand ? 'written' : 'open';
-      this.written = { record, byHand };
+      this.written = written;
       return;
     }
     this.stage = 'refused';

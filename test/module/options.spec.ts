@@ -302,6 +302,7 @@ describe('the snapshot', () => {
       ttl: 86_400_000,
       lease: 30_000,
       maxRunTime: 3_600_000,
+      undoAfter: 3_600_000,
       cacheable: 'default',
       onConflict: 'reject',
       wait: { retries: 5, interval: 100, multiplier: 2 },
@@ -360,7 +361,7 @@ describe('the snapshot', () => {
       changes: expect.arrayContaining([{ option: 'ttl', from: '24h', to: '1h' }]),
     });
     expect(diffConfig(a, b).toString()).toBe(
-      'methods: POST, PUT, PATCH, DELETE -> POST\nttl: 24h -> 1h\nwait.retries: 5 -> 9',
+      'methods: POST, PUT, PATCH, DELETE -> POST\nttl: 24h -> 1h\nundoAfter: 1h -> 30m\nwait.retries: 5 -> 9',
     );
   });
 });

@@ -9,10 +9,11 @@ import { mediaTypeOf, type HttpRequest } from './request.js';
 import { FORM_TYPE, previewBody } from './unread-body.js';
 
 /** Whether a request may have a key, or must. Any other passes through untouched. */
-export function needsProtection({ settings, header }: HandlerRules, request: HttpRequest): boolean {
+export function needsProtection(rules: HandlerRules, request: HttpRequest): boolean {
+  const { settings, header } = rules;
   if (!settings.enabled || !settings.methods.includes(request.method)) return false;
   const hasHeader = header !== undefined && request.headers[header] !== undefined;
-  return hasHeader || settings.key !== undefined || settings.required;
+  return hasHeader || settings.key !== undefined || settings.required || rules.needsRandomKey();
 }
 
 /** The checked key from the header. It throws for one that is not usable. */

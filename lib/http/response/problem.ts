@@ -1,5 +1,11 @@
 import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
-import { retryAfterSeconds, type Refusal, type RefusalCode } from '../../errors.js';
+import {
+  isRefusal,
+  retryAfterSeconds,
+  type IdempotencyError,
+  type Refusal,
+  type RefusalCode,
+} from '../../errors.js';
 import type { Webhook } from '../../options/webhook.js';
 import type { ResponseAdapter } from './response-adapter.js';
 
@@ -15,6 +21,7 @@ export const REFUSAL_STATUS: RefusalStatuses = {
   IDEMPOTENCY_WAIT_EXHAUSTED: 409,
   IDEMPOTENCY_RESULT_UNAVAILABLE: 410,
   IDEMPOTENCY_OUTCOME_UNKNOWN: 410,
+  IDEMPOTENCY_UNDONE: 410,
   IDEMPOTENCY_REQUEST_TOO_LARGE: 413,
   IDEMPOTENCY_KEY_REUSED: 422,
   IDEMPOTENCY_RECORD_UNREADABLE: 500,
@@ -31,14 +38,15 @@ export function webhookStatuses({ sender }: Webhook): RefusalStatuses {
     // Only for a call inside the handler. A delivery whose own result is unavailable gets a 200.
     IDEMPOTENCY_RESULT_UNAVAILABLE: 500,
     IDEMPOTENCY_OUTCOME_UNKNOWN: 500,
+    IDEMPOTENCY_UNDONE: 500,
   };
 }
 
 /** The body of a refusal, as RFC 9457 has it. All refusals share one `type`, and `code` tells them apart. */
 export function buildProblem(
-  { code, message, retryable }: Refusal,
+  { code, message, retryable }: IdempotencyError,
   type = 'about:blank',
-  status = REFUSAL_STATUS[code],
+  status = REFUSAL_STATUS[code as RefusalCode],
 ): object {
   return { type, title: STATUS_CODES[status], status, detail: message, code, retryable };
 }
@@ -65,10 +73,10 @@ export function removeRefusalHeaders(
   }
 }
 
-/** Answers with a refusal. Of the headers that are set, only the `earlier` ones go out with it. */
+/** Answers with a refusal or a misuse. Of the headers that are set, only the `earlier` ones go out with it. */
 export function sendRefusal(
   response: ResponseAdapter,
-  refusal: Refusal,
+  refusal: IdempotencyError,
   {
     documentationUrl,
     refusalStatuses,
@@ -78,8 +86,8 @@ export function sendRefusal(
   if (response.raw.headersSent) return void response.raw.destroy();
   for (const name in response.headers()) response.removeHeader(name);
   for (const [name, value = ''] of Object.entries(earlier)) response.setHeader(name, value);
-  setRefusalHeaders(response, refusal, documentationUrl);
-  const status = refusalStatuses[refusal.code];
+  if (isRefusal(refusal)) setRefusalHeaders(response, refusal, documentationUrl);
+  const status = isRefusal(refusal) ? refusalStatuses[refusal.code] : 500;
   response.send({
     kind: 'response',
     head: { status, headers: { 'content-type': PROBLEM_TYPE } },

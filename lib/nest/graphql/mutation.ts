@@ -5,6 +5,7 @@ import { isThenable } from '../../callbacks.js';
 import type { Call } from '../../engine/call.js';
 import type { Operation } from '../../engine/operation.js';
 import { isRefusal, misuse } from '../../errors.js';
+import { buildKeylessCall } from '../../follow-ups/keyless.js';
 import { callerEntries, callerPart } from '../../http/request/caller.js';
 import {
   fingerprintRequest,
@@ -73,10 +74,11 @@ async function runMutation(
   let call: Call | undefined;
   try {
     const built = settings.enabled ? await buildMutationCall(handler, context) : undefined;
-    call = invocation.applyReplayCheck(built);
+    call = invocation.applyReplayCheck(built) ?? (await buildKeylessCall(handler, context));
     if (!call) return start(runtime.engine.beginUnprotected(operation));
     // What `onReplay` returns must reach the client, so no recorded answer may take its place.
-    const answered = settings.onReplay ? operation : withAnswer(operation, invocation, context);
+    const answered =
+      settings.onReplay || call.isKeyless ? operation : withAnswer(operation, invocation, context);
     const { value, replayed } = await runtime.engine.runOnce(call, answered);
     invocation.noteReplay(replayed);
     return value;

@@ -34,6 +34,19 @@ export function listProviders(
   }));
 }
 
+/** The providers and the controllers. One that is scoped is only a stand-in. */
+export function listInstances(
+  modules: ModulesContainer,
+): { instance: object; isScoped: () => boolean }[] {
+  const discovery = new DiscoveryService(modules);
+  return [...discovery.getProviders(), ...discovery.getControllers()]
+    .filter(({ instance }) => typeof instance === 'object' && instance !== null)
+    .map((wrapper) => ({
+      instance: wrapper.instance as object,
+      isScoped: () => wrapper.isTransient || !wrapper.isDependencyTreeStatic(),
+    }));
+}
+
 /**
  * Whether an `APP_INTERCEPTOR` will come before that of the module which provides `ours`. Nest registers
  * them in the order of their modules, once all providers exist.

@@ -17,6 +17,7 @@ import {
   isClaimBound,
 } from '../discovery/bind.js';
 import { HandlerRegistry } from '../discovery/registry.js';
+import { registerFollowUps } from '../follow-up.decorator.js';
 import { watchMutations } from '../graphql/answer.js';
 import { createFrontInterceptor } from '../interceptors.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
@@ -59,9 +60,12 @@ export async function discoverHandlers(
   if (registry.handlers.some(({ route, origin }) => route || origin.source === 'graphql')) {
     keepJsonBodies(runtime);
   }
-  whenInstancesExist(application, () =>
-    runtime.transactions.findLibraries(listProviders(modules).map(({ instance }) => instance)),
-  );
+  let hasFollowUps = false;
+  whenInstancesExist(application, () => {
+    runtime.transactions.findLibraries(listProviders(modules).map(({ instance }) => instance));
+    if (!hasFollowUps) registerFollowUps(modules, runtime.followUps);
+    hasFollowUps = true;
+  });
   if (registry.handlers.some(({ origin }) => origin.source === 'message')) {
     await watchServers(modules, runtime.retryQueue);
   }

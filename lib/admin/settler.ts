@@ -1,0 +1,108 @@
+import type { Call } from '../engine/call.js';
+import { isFailure, type KeptRecord } from '../engine/record.js';
+import { newToken, type StoreEntry } from '../engine/store.js';
+import type { StoreClient } from '../engine/store-client.js';
+import { isPastReturn } from '../follow-ups/closer.js';
+import { ifNoOutbox, isHeld, isUndecided, type Entries, type Row } from '../follow-ups/entries.js';
+import type { FollowUpRunner } from '../follow-ups/runner.js';
+import type { ForgetOptions, ResolveOptions } from '../options/options.js';
+import { backoffDelays, untilLapse, type Sleeper } from '../time.js';
+import type { Repair } from './repair.js';
+import { unlessUnreadable } from './step-index.js';
+
+/**
+ * `resolve` and `forget`, for a key that may have undos. It looks for them whether or not this instance has
+ * follow-ups, since an operator's script has none.
+ */
+export class Settler {
+  constructor(
+    private readonly repair: Repair,
+    private readonly store: StoreClient,
+    private readonly entries: Entries,
+    private readonly followUps: FollowUpRunner,
+    private readonly sleeper: Sleeper,
+  ) {}
+
+  /** A success cancels the key's undos. A failure has them run, even past the point of no return. */
+  async resolve(call: Call, record: KeptRecord, options: ResolveOptions): Promise<boolean> {
+    const isResolved =
+      (await this.repair.resolve(call, record, options)) ||
+      (await this.replaceFailure(call, record));
+    if (!isResolved) return false;
+    const rows = (await this.readUndos(call)).filter(isUndecided);
+    const needless = rows.filter(({ entry }) => entry.kind === 'noReturn' || !isFailure(record));
+    await this.remove(call, needless);
+    const left = rows.filter((row) => !needless.includes(row));
+    await this.entries.hasten(call, left);
+    if (left.length > 0) this.followUps.wake(call);
+    return true;
+  }
+
+  /** A new run would get a refunded charge back from the provider, so a key that has undos mostly stays. */
+  async forget(call: Call, options: ForgetOptions): Promise<boolean> {
+    const { store, repair } = this;
+    const { ifState, keepSteps } = options;
+    if (!store.outbox) return repair.forget(call, options);
+    for (const pause of backoffDelays(untilLapse(call.policy.lease))) {
+      // A key has its undos before it fails, and is marked as closed before they go. So one of these reads shows them.
+      const before = await store.get(call);
+      const rows = await this.readUndos(call);
+      const entry = await store.get(call);
+      if (before?.state !== entry?.state) continue;
+      if ((await this.isClosed(call, entry)) || !rows.every(isUndecided)) return false;
+
+      const state =
+        rows.some(isHeld) && entry?.state !== 'running' ? 'failed' : (entry?.state ?? 'failed');
+      if (ifState && ifState !== state) return false;
+      const isSettled = isPastReturn(rows) && !keepSteps && state !== 'running';
+      const mayResume = keepSteps && (!entry || entry.state === 'abandoned');
+      if (rows.length > 0 && !isSettled && !mayResume) return false;
+      if (ifState && !rows.some(isHeld) && !isSettled) return repair.forget(call, options);
+
+      let hasChanged = false;
+      const removeKey = async (): Promise<boolean> =>
+        entry !== undefined && !(hasChanged = !(await store.prepareDeleteIf(call, entry.state)()));
+      const isForgotten = await repair.forget(call, { keepSteps }, removeKey);
+      if (!hasChanged) return (isSettled && (await this.remove(call, rows))) || isForgotten;
+      await this.sleeper.sleep(pause);
+    }
+    return false;
+  }
+
+  /** Work that has ended in a recorded failure past the point of no return is listed as failed, and so can be resolved. */
+  private async replaceFailure(call: Call, record: KeptRecord): Promise<boolean> {
+    const { store } = this;
+    if (!isPastReturn(await this.readUndos(call))) return false;
+    const entry = await store.get(call);
+    if (entry?.state !== 'completed') return false;
+    const { record: old, context, isClosed } = store.decode(call, entry);
+    if (isClosed || !isFailure(old)) return false;
+    const hasRoom = record.kind === 'response' || !record.typeChecksum;
+    const stored = { record, context: hasRoom ? context : undefined };
+    return store.replaceRecord(call, entry, stored, { token: newToken() });
+  }
+
+  private async readUndos(call: Call): Promise<Row[]> {
+    if (!this.store.outbox) return [];
+    const rows = await this.followUps.closer.read(call).catch(ifNoOutbox([]));
+    return rows.filter(({ entry }) => entry.kind !== 'afterCommit');
+  }
+
+  /** The point of no return goes last, or an undo that is left would run. */
+  private async remove(call: Call, rows: Row[]): Promise<boolean> {
+    for (const kind of ['undo', 'noReturn']) {
+      const ofKind = rows.filter(({ entry }) => entry.kind === kind);
+      const removed = await Promise.all(ofKind.map((row) => this.entries.remove(call, row)));
+      if (removed.includes(false)) return false;
+    }
+    return true;
+  }
+
+  /** A record that cannot be read may be forgotten, since nothing else would free its key. */
+  private isClosed(call: Call, entry: StoreEntry | undefined): Promise<boolean | undefined> {
+    const quiet = { ...call, isQuiet: true };
+    return unlessUnreadable(
+      () => entry?.state === 'completed' && this.store.decode(quiet, entry).isClosed,
+    );
+  }
+}

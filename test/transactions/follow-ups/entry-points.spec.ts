@@ -1,0 +1,251 @@
+import { describe, expect, it } from '@jest/globals';
+import { ConflictException, Injectable, Scope } from '@nestjs/common';
+import { FollowUp, IdempotencyService, webhook, type FollowUpCall } from 'nestjs-idempotency';
+import {
+  ADAPTERS,
+  expectRefusal,
+  expectReplay,
+  startContext,
+  startRoute,
+} from '../../support/apps.js';
+import { ENTRY_POINTS, HANDLERS } from '../../support/entry-points.js';
+import { collect, NOTHING, Shop, SOLD, useShop } from '../../support/shop.js';
+import { inTransaction } from '../../support/stores.js';
+import { describeWith, down, failureOf, logged } from '../../support/tools.js';
+
+describeWith(['postgres'], 'follow-ups', () => {
+  const { newStore, skipWaiting, write, rows, pool } = useShop();
+
+  /** The handler charges, and then does what `script` says for that run. */
+  async function open(
+    start,
+    script: ((given) => unknown)[],
+    { module = {}, ...spec }: Record<string, object> = {},
+  ) {
+    const [store, shop] = [await newStore(), new Shop()];
+    const handle = async (given) => {
+      await shop.chargeIn(given.attempt);
+      return script[given.run - 1]!(given);
+    };
+    const app = await start(handle, { ...spec, module: { store, ...module } });
+    shop.register(app.service);
+    const books = async () => {
+      await app.service.runFollowUps();
+      await skipWaiting(store);
+      await app.service.runFollowUps();
+      return { orders: await rows(), taken: shop.taken, events: shop.paid.length };
+    };
+    return Object.assign(app, { shop, books });
+  }
+
+  const order = async (attempt, tx = attempt.tx) => {
+    await write(tx);
+    await attempt.afterCommit('paid');
+    return { key: attempt.key ?? null };
+  };
+  const byHand = ({ attempt }) =>
+    inTransaction(pool(), async (tx) => {
+      const result = await order(attempt, tx);
+      await attempt.completeIn(tx, result);
+      return result;
+    });
+
+  it.each(ENTRY_POINTS)('work on $kind', async ({ start }) => {
+    const app = await open(start, [down, byHand, down]);
+    await failureOf(app.call());
+    await app.call();
+    await failureOf(app.call({ id: 'key-2' }));
+    expect({ books: await app.books(), charges: app.shop.charges.size }).toEqual({
+      books: SOLD,
+      charges: 2,
+    });
+    await failureOf(app.call({ id: 'key-2' }));
+    expect({ runs: app.runs, refusal: app.events?.at(-1)?.code ?? 'IDEMPOTENCY_UNDONE' }).toEqual({
+      runs: 3,
+      refusal: 'IDEMPOTENCY_UNDONE',
+    });
+  });
+
+  it.each(HANDLERS)('work with no key on $kind, and keep its tenant', async ({ start }) => {
+    const app = await open(start, [down, byHand], {
+      options: { required: false },
+      module: { tenant: () => 'acme' },
+    });
+    await failureOf(app.call({}));
+    expect({
+      answer: await app.call({}),
+      books: await app.books(),
+      tenants: [...app.shop.refunds, ...app.shop.paid].map(({ tenant }) => tenant),
+    }).toEqual({
+      answer: { key: null },
+      books: SOLD,
+      tenants: ['acme', 'acme'],
+    });
+  });
+
+  it.each(ENTRY_POINTS)('fail a call that ends with no transaction on $kind', async ({ start }) => {
+    const app = await open(start, [() => 'charged']);
+    await failureOf(app.call());
+    await failureOf(app.call());
+    expect({
+      runs: app.runs,
+      taken: (await app.books()).taken,
+      logged: logged('error')[0],
+    }).toEqual({
+      runs: 1,
+      taken: 1,
+      logged: expect.stringContaining('Set transactional: true'),
+    });
+  });
+
+  describe.each(ADAPTERS)('on a transactional route on %s', (adapter) => {
+    const onRoute = (handle, spec) =>
+      startRoute(adapter, handle, { ...spec, options: { transactional: true, ...spec.options } });
+    const soldOut = () => Promise.reject(new ConflictException('Sold out.'));
+
+    it('undo a recorded failure at once, which goes on replaying and cannot be forgotten', async () => {
+      const app = await open(onRoute, [down, soldOut]);
+      await app.send();
+      const first = await app.send();
+      await app.service.runFollowUps();
+      const [{ ref }] = (await collect(app.service.list())) as [{ ref }];
+      expect({
+        status: first.status,
+        taken: app.shop.taken,
+        forgotten: await app.service.forget(ref, { from: 'ref' }),
+      }).toEqual({ status: 409, taken: 0, forgotten: false });
+      expectReplay(first, await app.send());
+    });
+
+    it('undo a failure that is returned, or too large to keep', async () => {
+      const returned = ({ res }) => (res.status(409), 'Sold out.');
+      const app = await open(onRoute, [returned], {
+        passthrough: true as never,
+        options: { maxResponseSize: 0 },
+      });
+      expect({ status: (await app.send()).status, books: await app.books() }).toEqual({
+        status: 409,
+        books: NOTHING,
+      });
+    });
+
+    it('hold a recorded failure past the point of no return, until it is resolved', async () => {
+      const ship = ({ attempt }) =>
+        attempt.step('ship', () => 1, { transactional: false }).then(soldOut);
+      const app = await open(onRoute, [ship]);
+      await app.send();
+      await app.service.runFollowUps();
+      const failed = () => collect<{ ref }>(app.service.list({ state: 'failed' }));
+      const [found] = await failed();
+      const resolved = await app.service.resolve(found!.ref, { value: 'shipped' }, { from: 'ref' });
+      expect({
+        resolved,
+        failed: await failed(),
+        retry: (await app.send()).text,
+        taken: (await app.books()).taken,
+      }).toEqual({ resolved: true, failed: [], retry: 'shipped', taken: 1 });
+    });
+
+    it('answer a late retry with a 410, and a late webhook with none', async () => {
+      const [route, hook] = [
+        await open(onRoute, [down]),
+        await open(onRoute, [down], { options: webhook({ key: 'body.id' }) }),
+      ];
+      const late = async (app) => {
+        await app.send({ body: { id: 1 } });
+        await app.books();
+        return app.send({ body: { id: 1 } });
+      };
+      expectRefusal(await late(route), 410, 'UNDONE');
+      expectRefusal(await late(hook), 500, 'UNDONE');
+      expect(
+        [route, hook].map(({ service }) => service.handlers[0].config.undoAfter / 3_600_000),
+      ).toEqual([1, 35 * 24 - 1]);
+    });
+
+    it('work with no key, whose response is not kept', async () => {
+      const app = await open(onRoute, [soldOut, ({ attempt }) => order(attempt)]);
+      const statuses = [
+        (await app.send({ key: null })).status,
+        (await app.send({ key: null })).status,
+      ];
+      const kept = await Promise.all(
+        (await collect<{ ref }>(app.service.list())).map(({ ref }) =>
+          app.service.inspect(ref, { from: 'ref' }),
+        ),
+      );
+      expect({
+        statuses,
+        books: await app.books(),
+        kept: kept.map(({ result }) => result).sort(),
+      }).toEqual({ statuses: [409, 200], books: SOLD, kept: ['not-kept', 'response'] });
+    });
+
+    it('refuse an undo in a call that the handler makes', async () => {
+      const inner = () =>
+        app.service.execute('inner', (attempt) => app.shop.chargeIn(attempt), {
+          process: 'inner',
+          transactional: true,
+        });
+      const app = await open(onRoute, [inner]);
+      expect({ status: (await app.send()).status, charges: app.shop.charges.size }).toEqual({
+        status: 500,
+        charges: 1,
+      });
+    });
+  });
+
+  describe('@FollowUp()', () => {
+    @Injectable()
+    class Events {
+      readonly published: unknown[] = [];
+
+      @FollowUp('paid')
+      publish({ data }: FollowUpCall<number>) {
+        this.published.push(data);
+      }
+    }
+
+    it('registers a method, an inherited one too, before any hook', async () => {
+      @Injectable()
+      class Early extends Events {
+        constructor(private readonly service: IdempotencyService) {
+          super();
+        }
+        onModuleInit() {
+          return this.service.execute('key', (attempt) => attempt.afterCommit('paid', 1), {
+            process: 'pay',
+            transactional: true,
+          });
+        }
+      }
+      const { app, service } = await startContext({
+        module: { store: await newStore() },
+        providers: [Early],
+      });
+      await service.runFollowUps();
+      expect(app.get(Early).published).toEqual([1]);
+    });
+
+    it.each([
+      ['a name that two classes have', [Events, class Other extends Events {}], /registered twice/],
+      [
+        'a request-scoped provider',
+        [{ provide: Events, useClass: Events, scope: Scope.REQUEST }],
+        /Events.publish is a follow-up/,
+      ],
+    ])('stops the boot for %s', async (_, providers, message) => {
+      await expect(
+        startContext({ module: { store: await newStore() }, providers }),
+      ).rejects.toThrow(message);
+    });
+
+    it('stops the boot if the outbox table is missing', async () => {
+      const store = await newStore();
+      await pool().query(`DROP TABLE "${store.info.prefix}_outbox"`);
+      await expect(startContext({ module: { store }, providers: [Events] })).rejects.toThrow(
+        'migrate()',
+      );
+    });
+  });
+});
