@@ -74,6 +74,7 @@ const layerRules = [
       {
         regex: `^(\\.\\.?/)+(${others.join('|')})/|^(\\.\\./)+(idempoten|index|core\\.js|create-)`,
         message: 'Imports point inward.',
+        allowTypeImports: files === 'testing/**',
       },
       { group: drivers.map((name) => `/${name}`), message: NO_OPTIONAL_PEER },
       { group: ['@nestjs/*'], message: 'This part works without Nest.' },

@@ -1,3 +1,4 @@
+import { misuse } from '../errors.js';
 import type { Backoff } from '../time.js';
 import type { Enclosure } from './enclosure.js';
 import type { KeptRecord } from './record.js';
@@ -89,4 +90,13 @@ export function ownerOf({ origin, step }: Call): string {
 /** Whether any running work may have made it. */
 export function isDirect({ origin }: Call): boolean {
   return DIRECT_CALLS.includes(origin.source);
+}
+
+/** Its work would start only after the key was recorded as done. */
+export function refuseObservable<T>(owner: Call | string, value: T): T {
+  const { subscribe, pipe } = Object(value) as Record<string, unknown>;
+  if (typeof subscribe !== 'function' || typeof pipe !== 'function') return value;
+  throw misuse(
+    `An Observable was returned by ${typeof owner === 'string' ? owner : ownerOf(owner)}. Return lastValueFrom() of it instead.`,
+  );
 }

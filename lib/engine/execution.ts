@@ -263,8 +263,9 @@ export class Execution implements AttemptRunner {
     if (!at || held.call.isStep) return false;
     const isCommitted = this.transaction.stage === 'committed';
     try {
-      if (isCommitted || record)
+      if (isCommitted || record) {
         at(isCommitted ? 'after the commit' : 'before the result is recorded', held);
+      }
     } catch {
       // It has died.
     }
@@ -274,8 +275,9 @@ export class Execution implements AttemptRunner {
   /** Nothing could say whether such work has taken effect. It is taken to have, and the call fails so that a test shows it. */
   private failIfUncommitted({ call }: HeldClaim, ending: WorkEnd): WorkEnd {
     const hasSucceeded = ending.record && !isFailure(ending.record);
-    if (!hasSucceeded || this.transaction.stage !== 'none' || !this.followUps?.isUsed)
+    if (!hasSucceeded || this.transaction.stage !== 'none' || !this.followUps?.isUsed) {
       return ending;
+    }
     this.fault = misuse(
       `${call.origin.process} uses undo or afterCommit(), and has returned with no commit of its record. Its key is done, ` +
         'and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',

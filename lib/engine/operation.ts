@@ -2,9 +2,9 @@
 import { callOption } from '../callbacks.js';
 import type { Class } from '../codecs/codec.js';
 import type { Values } from '../codecs/values.js';
-import { misuse, refuse, saysTryAgain } from '../errors.js';
+import { refuse, saysTryAgain } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
-import { ownerOf, type Call } from './call.js';
+import { refuseObservable, type Call } from './call.js';
 import type { Execution, ExecutionOptions } from './execution.js';
 import { DONE, type IdempotencyRecord, type KeptRecord } from './record.js';
 
@@ -165,15 +165,6 @@ export function runFunction(
 /** A handler that emitted several values may have recorded them under the same key. */
 export function singleValue(results: unknown[]): unknown {
   return results.length === 1 ? results[0] : results;
-}
-
-/** Its work would start only after the key was recorded as done. */
-export function refuseObservable<T>(owner: Call | string, value: T): T {
-  const { subscribe, pipe } = Object(value) as Record<string, unknown>;
-  if (typeof subscribe !== 'function' || typeof pipe !== 'function') return value;
-  throw misuse(
-    `An Observable was returned by ${typeof owner === 'string' ? owner : ownerOf(owner)}. Return lastValueFrom() of it instead.`,
-  );
 }
 
 /** What `onReplay` makes of `result`. One that returns nothing may have changed it in place. */

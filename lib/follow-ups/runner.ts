@@ -1,9 +1,8 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Values } from '../codecs/values.js';
 import { deriveKey } from '../engine/attempt.js';
-import type { Call } from '../engine/call.js';
+import { refuseObservable, type Call } from '../engine/call.js';
 import { Lease } from '../engine/lease.js';
-import { refuseObservable } from '../engine/operation.js';
 import type { Shutdown } from '../engine/shutdown.js';
 import { newToken } from '../engine/store.js';
 import { misuse } from '../errors.js';
@@ -112,8 +111,9 @@ export class FollowUpRunner {
 
   /** This instance has made rows of the key due, and need not wait for a poll to find them. */
   wake(call: Call): void {
-    if (this.isInUse && this.stage !== 'stopped')
+    if (this.isInUse && this.stage !== 'stopped') {
       this.inOwnContext(() => this.track(this.visit(call)));
+    }
   }
 
   /** Resolves once all that was due has been tried, and what this instance had under way has ended. */
@@ -242,8 +242,9 @@ export class FollowUpRunner {
     const since = performance.now();
     const take = (now: Row): Change | undefined => {
       const { stage, tries = 0, firstTriedAt = Date.now() } = now.entry;
-      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now))
+      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now)) {
         return undefined;
+      }
       const entry = { ...now.entry, token: newToken(), tries: tries + 1, firstTriedAt };
       return { entry, dueIn: call.policy.lease };
     };

@@ -10,9 +10,9 @@ import { backoffDelays, untilLapse } from '../time.js';
 
 /** Options of `crashTest`. */
 export interface CrashTestOptions {
-  /** Makes one call with this key, through HTTP or the service, and does not retry it. After a crash it may reject. */
+  /** Makes one call with this key, through HTTP or the service, and does not retry it. After a crash it may reject. Required. */
   run(key: string): unknown;
-  /** Throws if the app is not as it should be, whether this key's work has happened or not. */
+  /** Throws if the app is not as it should be, whether this key's work has happened or not. Required. */
   check(key: string): unknown;
 }
 
@@ -67,7 +67,8 @@ export async function crashTest(
   for (const point of points) {
     for (const ending of ENDINGS) {
       const key = randomUUID();
-      const send = (): Promise<unknown> => Promise.allSettled([(async () => options.run(key))()]);
+      const send = (): Promise<unknown> =>
+        Promise.allSettled([Promise.resolve(key).then((own) => options.run(own))]);
       const crashed = await watch(runtime, send, point);
       if (ending === 'the client retries') await send();
       await finish(crashed.call, key, `if the process dies ${point}, and ${ending}`);

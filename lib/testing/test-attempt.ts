@@ -5,7 +5,7 @@ import {
   type StepFunction,
   type StepOptions,
 } from '../engine/attempt.js';
-import { refuseObservable } from '../engine/operation.js';
+import { refuseObservable } from '../engine/call.js';
 import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
 import { readKey } from '../identity/keys.js';
 import { buildStoreKey } from '../identity/store-key.js';

@@ -16,8 +16,9 @@ export class Shop {
   }
 
   charge(key: string = randomUUID()) {
-    if (!this.charges.has(key))
+    if (!this.charges.has(key)) {
       this.charges.set(key, { id: this.charges.size + 1, isRefunded: false });
+    }
     return { id: this.charges.get(key)!.id };
   }
 

@@ -51,5 +51,6 @@ export const canBeWrittenByHand: Attempt = {
   signal: AbortSignal.abort(),
   deriveKey: (name) => name,
   step: async (_name, fn) => fn(),
+  afterCommit: async () => undefined,
   completeIn: async () => undefined,
 };

@@ -25,7 +25,7 @@ describeWith(['postgres'], 'follow-ups', () => {
     const [store, shop] = [await newStore(), new Shop()];
     const handle = async (given) => {
       await shop.chargeIn(given.attempt);
-      return script[given.run - 1]!(given);
+      return script[given.run - 1](given);
     };
     const app = await start(handle, { ...spec, module: { store, ...module } });
     shop.register(app.service);
@@ -137,7 +137,7 @@ describeWith(['postgres'], 'follow-ups', () => {
       await app.service.runFollowUps();
       const failed = () => collect<{ ref }>(app.service.list({ state: 'failed' }));
       const [found] = await failed();
-      const resolved = await app.service.resolve(found!.ref, { value: 'shipped' }, { from: 'ref' });
+      const resolved = await app.service.resolve(found.ref, { value: 'shipped' }, { from: 'ref' });
       expect({
         resolved,
         failed: await failed(),

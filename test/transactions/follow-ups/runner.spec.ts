@@ -157,9 +157,9 @@ describeWith(['postgres'], 'afterCommit', () => {
     it('shares a backlog between instances, and runs none twice', async () => {
       const store = await newStore();
       const [writer, ...workers] = [1, 2, 3].map(() => openInstance(store));
-      writer!.service.followUp('job', down);
-      for (const key of keys(120)) await writer!.call(key, publish(key, 'job'));
-      await writer!.service.close();
+      writer.service.followUp('job', down);
+      for (const key of keys(120)) await writer.call(key, publish(key, 'job'));
+      await writer.service.close();
       await skipWaiting(store);
       const ran: unknown[] = [];
       for (const { service } of workers) service.followUp('job', ({ data }) => ran.push(data));
@@ -242,7 +242,7 @@ describeWith(['postgres'], 'afterCommit', () => {
       const app = openInstance(store);
       await app.call('key', (attempt) => attempt.step('a', () => 1, { transactional: false }));
       await app.service.runFollowUps();
-      expect({ runs: app.runs, uses: uses.flatMap(({ mock }) => mock.calls) }).toEqual({
+      expect({ runs: app.runs, uses: uses.filter(({ mock }) => mock.calls.length > 0) }).toEqual({
         runs: 1,
         uses: [],
       });
