@@ -3,27 +3,32 @@ import { setTimeout as sleep } from 'node:timers/promises';
 
 const RETRY_STATUSES = [408, 425, 429, 500, 502, 503, 504];
 
-export async function postOnce(url: string, payload: unknown, tries = 8): Promise<Response> {
+export async function postOnce(
+  url: string,
+  payload: unknown,
+  { key = randomUUID(), retryFor = 5 * 60_000 }: { key?: string; retryFor?: number } = {},
+): Promise<Response> {
   // One key and one body for the operation, however often it is sent.
-  const headers = { 'Idempotency-Key': randomUUID(), 'Content-Type': 'application/json' };
+  const headers = { 'Idempotency-Key': key, 'Content-Type': 'application/json' };
   const body = JSON.stringify(payload);
+  const deadline = Date.now() + retryFor;
 
-  for (let attempt = 1; ; attempt++) {
-    let retryAfter = 0;
+  for (let backoff = 200; ; backoff = Math.min(backoff * 2, 5000)) {
+    let pause = Math.random() * backoff;
     try {
       const signal = AbortSignal.timeout(10_000);
       const response = await fetch(url, { method: 'POST', headers, body, signal });
       // A body that breaks off is a lost answer too.
       await response.clone().arrayBuffer();
-      retryAfter = Number(response.headers.get('Retry-After')) || 0;
+      const retryAfter = Number(response.headers.get('Retry-After')) || 0;
       // A 409 without Retry-After is the handler's own, and final.
       const isBusy = response.status === 409 && retryAfter > 0;
-      if (attempt === tries || !(isBusy || RETRY_STATUSES.includes(response.status))) {
-        return response;
-      }
+      if (!isBusy && !RETRY_STATUSES.includes(response.status)) return response;
+      pause = Math.max(pause, retryAfter * 1000);
+      if (Date.now() + pause > deadline) return response;
     } catch (error) {
-      if (attempt === tries) throw error;
+      if (Date.now() + pause > deadline) throw error;
     }
-    await sleep(Math.max(retryAfter * 1000, Math.random() * 100 * 2 ** attempt));
+    await sleep(pause);
   }
 }

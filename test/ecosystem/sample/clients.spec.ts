@@ -6,7 +6,7 @@ import { postOnce } from '../../../docs/snippets/client.js';
 import { countRuns } from '../../../sample/show.js';
 import { LOOPBACK, startNode } from '../../support/servers/process.js';
 import { startProxy, type Proxy } from '../../support/servers/proxy.js';
-import { describeWith } from '../../support/tools.js';
+import { describeWith, failureOf } from '../../support/tools.js';
 
 describe('the sample, behind a proxy that drops the first two responses', () => {
   let sampleUrl: string, proxy: Proxy;
@@ -44,6 +44,15 @@ describe('the sample, behind a proxy that drops the first two responses', () => 
 
   it("takes one order from the manual's client", () =>
     expectOneOrder(async (url) => (await postOnce(url, order)).json()));
+
+  // test/chaos/manual-client.ts has its default deadline against a kill.
+  it("makes the manual's client give up at its deadline", async () => {
+    let tries = 0;
+    proxy.dropsReply = () => ++tries > 0;
+    const url = `http://${LOOPBACK}:${proxy.port}/orders`;
+    const { message } = await failureOf(postOnce(url, order, { retryFor: 1000 }));
+    expect({ message, retried: tries > 1 }).toEqual({ message: 'fetch failed', retried: true });
+  });
 
   describeWith(['curl'], 'curl', () => {
     it('places one order with --retry', () =>
