@@ -34,6 +34,7 @@ const idempotency = IdempotencyModule.forRootAsync({
     tenant: shopOf, // two shops may use the same key
     scope: false, // a key belongs to the whole shop, and not to one of its users
     lease: config.lease,
+    undoAfter: config.undoAfter,
   }),
 });
 // #endregion

@@ -13,5 +13,5 @@ export const config = {
   webhookSecret: env.WEBHOOK_SECRET,
   // The library checks these two, and stops the boot if one is wrong.
   lease: env.LEASE || undefined,
-  onAbandoned: (env.ON_ABANDONED || 'retry') as 'retry' | 'reject',
+  undoAfter: env.UNDO_AFTER || undefined,
 };

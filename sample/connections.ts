@@ -29,9 +29,8 @@ export class ConnectionsModule {}
 
 async function connect(): Promise<Connections> {
   if (databaseUrl) {
-    const { allowOneRowPerCharge, openLedger } = await import('./payments/ledger.js');
-    const database = await openLedger(databaseUrl);
-    await allowOneRowPerCharge(database);
+    const { openDatabase } = await import('./payments/tables.js');
+    const database = await openDatabase(databaseUrl);
     // Given a URL, the store opens its own pool, so a claim never waits behind the app's transactions.
     const store = new PostgresStore(databaseUrl);
     await store.migrate();

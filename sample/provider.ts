@@ -3,5 +3,4 @@ import { FakeProvider } from './payments/fake-provider.js';
 
 const provider = new FakeProvider();
 provider.latency = 3000; // time to kill the app after a charge
-await provider.onModuleInit();
-console.log(`PROVIDER_URL=${provider.url}`);
+console.log(`PROVIDER_URL=${await provider.listen()}`);

@@ -3,7 +3,7 @@ import { Logger } from '@nestjs/common';
 import type { Job } from 'bullmq';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
 
-type FulfilmentJob = Job<{ orderId?: string }, unknown, 'ship' | 'refund'>;
+type FulfilmentJob = Job<{ orderId?: number | string }, unknown, 'ship' | 'refund'>;
 
 /** One processor gets every job of its queue, so the key says what to do as well as for which order. */
 function keyOf({ name, data }: FulfilmentJob): string | undefined {

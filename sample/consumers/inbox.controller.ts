@@ -2,7 +2,7 @@ import { Controller } from '@nestjs/common';
 import { Ctx, EventPattern, Payload, RmqContext } from '@nestjs/microservices';
 import { CurrentAttempt, Idempotent, type Attempt } from 'nestjs-idempotency';
 import type { EntityManager } from 'typeorm';
-import { Receipt } from '../payments/ledger.js';
+import { Receipt } from '../payments/tables.js';
 
 interface ChargeSettled {
   eventId: string;

@@ -1,30 +1,32 @@
 import { Module } from '@nestjs/common';
-import { DataSource } from 'typeorm';
 import { AdminController } from '../admin/admin.controller.js';
 import { config } from '../config.js';
-import { Connections } from '../connections.js';
 import { InboxController } from '../consumers/inbox.controller.js';
 import { WebhooksController } from '../webhooks/webhooks.controller.js';
+import { CheckoutController } from './checkout.controller.js';
 import { FakeProvider } from './fake-provider.js';
-import { PaymentsController } from './payments.controller.js';
+import { FulfilmentQueue } from './fulfilment-queue.js';
+import { PaymentProvider } from './payment-provider.js';
 
-const { providerUrl, rabbitmqUrl } = config;
+const { providerUrl, rabbitmqUrl, redisUrl } = config;
 
-/** Everything that needs the ledger, and so PostgreSQL. */
+/** Everything that needs PostgreSQL. */
 @Module({
   controllers: [
-    PaymentsController,
+    CheckoutController,
     WebhooksController,
     AdminController,
     ...(rabbitmqUrl ? [InboxController] : []),
   ],
   providers: [
+    FakeProvider,
     {
-      provide: DataSource,
-      inject: [Connections],
-      useFactory: ({ database }: Connections) => database,
+      provide: PaymentProvider,
+      inject: [FakeProvider],
+      useFactory: async (fake: FakeProvider) =>
+        new PaymentProvider(providerUrl || (await fake.listen())),
     },
-    providerUrl ? { provide: FakeProvider, useValue: { url: providerUrl } } : FakeProvider,
+    { provide: FulfilmentQueue, useFactory: () => new FulfilmentQueue(redisUrl) },
   ],
 })
 export class PaymentsModule {}

@@ -2,7 +2,7 @@ import { Body, Controller, HttpCode, NotFoundException, Post, UseGuards } from '
 import { IsInt, IsString, Min } from 'class-validator';
 import { CurrentAttempt, IdempotentWebhook, type Attempt } from 'nestjs-idempotency';
 import type { EntityManager } from 'typeorm';
-import { Receipt, Refund } from '../payments/ledger.js';
+import { Order, Refund } from '../payments/tables.js';
 import { SignatureGuard } from './signature.guard.js';
 
 export class RefundEvent {
@@ -27,8 +27,8 @@ export class WebhooksController {
     @Body() { charge, amount }: RefundEvent,
     @CurrentAttempt() { tx }: Attempt<EntityManager>,
   ): Promise<void> {
-    // The event may arrive before its payment is booked. A 404 is not recorded, so the next delivery runs.
-    if (!(await tx.existsBy(Receipt, { charge }))) throw new NotFoundException();
+    // The event may arrive before its order is saved. A 404 is not recorded, so the next delivery runs.
+    if (!(await tx.existsBy(Order, { charge }))) throw new NotFoundException();
     await tx.insert(Refund, { charge, amount });
   }
   // #endregion

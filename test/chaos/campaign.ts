@@ -20,9 +20,10 @@ export interface Plan {
   seed: string;
   /** Each strikes at least once. */
   faults: FaultName[];
-  /** The least numbers of rounds and of requests. */
+  /** The least numbers of rounds, of requests and of keys. */
   rounds: number;
   size: number;
+  keys: number;
   tempo: keyof typeof TEMPO;
   /** The name of a self-check. */
   without?: string;
@@ -43,13 +44,13 @@ export async function runCampaign(plan: Plan): Promise<Figures> {
   const network = new Network(backend.url);
   // It runs in this process, so that its charges outlive the apps.
   const provider = Object.assign(new FakeProvider(), { latency: 20 });
-  await provider.onModuleInit();
+  const providerUrl = await provider.listen();
   // So do the proxies, so to the apps a stall of this process is a store freeze.
   const stalls: Fault[] = [];
   const watcher = watchStalls((from, to) => stalls.push({ name: 'busy machine', from, to }));
 
   try {
-    const settings = { workload: plan.workload, seed, without, providerUrl: provider.url };
+    const settings = { workload: plan.workload, seed, without, providerUrl };
     const instances = await Instances.start(settings, network);
     const clients = Math.round(workload.clients * TEMPO[plan.tempo].clientShare);
     const traffic = new Traffic(instances, { ...workload, clients }, seed);
@@ -65,7 +66,7 @@ export async function runCampaign(plan: Plan): Promise<Figures> {
 
 async function play(plan: Plan, system: System, provider: FakeProvider, stalls: Fault[]) {
   const { backend, instances, traffic } = system;
-  const { lease, isOneAtATime } = WORKLOADS[plan.workload];
+  const { lease, undoAfter = 0, isOneAtATime } = WORKLOADS[plan.workload];
   const { calms, faultLength } = TEMPO[plan.tempo];
   const { ledger } = backend;
   const capacity = await warmUp(plan, system);
@@ -75,6 +76,7 @@ async function play(plan: Plan, system: System, provider: FakeProvider, stalls: 
 
   const needsRound = () =>
     rounds.length < plan.rounds ||
+    traffic.operations.length < plan.keys ||
     // Each key is sent once more at the end.
     traffic.counts.requests + traffic.operations.length < plan.size ||
     plan.faults.some((name) => !rounds.some(({ faults }) => faults.some((f) => f.name === name)));
@@ -93,6 +95,11 @@ async function play(plan: Plan, system: System, provider: FakeProvider, stalls: 
     const faults = rounds.flatMap(({ faults, recoveredAt }) =>
       faults.map((fault) => ({ ...fault, to: recoveredAt })),
     );
+    const refunds = groupBy([...provider.refunds.values()], 'charge');
+    const charges = [...provider.charges.values()].map((charge) => ({
+      ...charge,
+      refunds: refunds.get(charge.id)?.length ?? 0,
+    }));
     return {
       ...notes,
       lease,
@@ -100,9 +107,10 @@ async function play(plan: Plan, system: System, provider: FakeProvider, stalls: 
       stalls: [...notes.stalls, ...instances.pauses],
       exits: instances.exits,
       faults: [...faults, ...stalls],
-      payments: ledger && {
-        rows: groupByReference(await ledger.read()),
-        charges: groupByReference([...provider.charges.values()]),
+      checkouts: ledger && {
+        undoAfter,
+        orders: groupBy(await ledger.read(), 'customer'),
+        charges: groupBy(charges, 'customer'),
       },
     };
   }
@@ -112,12 +120,14 @@ async function play(plan: Plan, system: System, provider: FakeProvider, stalls: 
     await traffic.sendAllAgain();
     traffic.closeConnections();
     for (const instance of INSTANCES) instances.assertAlive(instance);
+    const isDrained = !ledger || (await instances.drainFollowUps());
     const leaks = countLeaks(rounds, await findLeftOpen(backend), backend);
     const end = await waitForMemory(base, () => instances.readMemory());
 
     const verdict = check(traffic.operations, await gatherEvidence());
     const { findings } = verdict;
     const shouldOverlap = !isOneAtATime && plan.faults.length > 2;
+    if (!isDrained) findings.set('follow-ups left', 1);
     if (leaks > 0) findings.set('transaction left open', leaks);
     if (!hasReturned(base, end)) findings.set('memory not returned', 1);
     if (shouldOverlap && rounds.every((round) => countOverlap(round) < 2)) {
@@ -154,8 +164,11 @@ async function warmUp(plan: Plan, { backend, network, instances, traffic }: Syst
   return (backend.bandwidth! * keys) / (network.bytes - bytesBefore);
 }
 
-function groupByReference<T extends { reference: string }>(items: T[]): Map<string, T[]> {
+function groupBy<Field extends string, T extends Record<Field, string>>(
+  items: T[],
+  field: Field,
+): Map<string, T[]> {
   const groups = new Map<string, T[]>();
-  for (const item of items) append(groups, item.reference, item);
+  for (const item of items) append(groups, item[field], item);
   return groups;
 }

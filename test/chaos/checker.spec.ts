@@ -33,10 +33,11 @@ interface History extends Partial<Evidence> {
   notes: Line[];
   exchanges?: Exchange[];
   rejectsAbandoned?: boolean;
+  neverRetries?: boolean;
 }
 
 /** The findings, and the causes of the repeats that have one. */
-function judge({ notes, rejectsAbandoned = false, ...known }: History): string[] {
+function judge({ notes, rejectsAbandoned = false, neverRetries, ...known }: History): string[] {
   const lines = notes.toSorted((a, b) => a.at - b.at);
   const evidence: Evidence = {
     lease: 1500,
@@ -52,7 +53,7 @@ function judge({ notes, rejectsAbandoned = false, ...known }: History): string[]
   const exchanges = [heard('broken', 0), ...(known.exchanges ?? [answer(last, 30_000)])];
   const lastAnswer = exchanges.findLast(isFinal);
   const { findings, repeats } = check(
-    [{ id: OPERATION, rejectsAbandoned, exchanges, lastAnswer }],
+    [{ id: OPERATION, rejectsAbandoned, neverRetries, exchanges, lastAnswer }],
     evidence,
   );
   return [...findings.keys(), ...repeats.map(({ cause }) => cause)];
@@ -67,22 +68,60 @@ const once = [...run('holder', 10), recorded('holder', 20)];
 const twice = [...run('holder', 10), ...run('taker', 2000)];
 const bothAnswers = [answer('holder', 30), answer('taker', 2100)];
 
-/** A payment with a ledger row for each of `rows`, which names its charge. */
-function payment(rows: string[], charges: string[], answers = [{}]): History {
+const orderFor = (charge: string) => ({ id: 1, customer: OPERATION, item: 'book', charge });
+const receipt = (rest = {}) => answer('holder', 30, { receipt: orderFor('a'), ...rest });
+const event = (key = 'job', orderId = 1): Line => ({
+  type: 'event',
+  stepKey: '',
+  key,
+  orderId,
+  ...stamp('holder', 40),
+});
+const undone = (at: number) => [heard(410, at, { code: 'IDEMPOTENCY_UNDONE' })];
+
+/** By default, one that went well. `orders` name their charges, and `charges` count their refunds. */
+function checkout({
+  orders = ['a'],
+  charges = { a: 0 },
+  notes = [event()],
+  ...rest
+}: Partial<History> & { orders?: string[]; charges?: Record<string, number> } = {}): History {
   return {
-    notes: once,
-    exchanges: answers.map((rest) => answer('holder', 30, { receipt: { charge: 'a' }, ...rest })),
-    payments: {
-      rows: new Map([[OPERATION, rows.map((charge) => ({ charge }))]]),
-      charges: new Map([[OPERATION, charges.map((id) => ({ id }))]]),
+    notes: [...once, ...notes],
+    exchanges: [receipt()],
+    checkouts: {
+      undoAfter: 1000,
+      orders: new Map([[OPERATION, orders.map(orderFor)]]),
+      charges: new Map([
+        [OPERATION, Object.entries(charges).map(([id, refunds]) => ({ id, refunds }))],
+      ]),
     },
+    ...rest,
   };
+}
+const refunded = { orders: [], charges: { a: 1 }, notes: [], exchanges: undone(2000) };
+
+/** An event whose second try starts at this time, while the first has not ended. */
+function twoTries(at: number): Line[] {
+  const start = (name: Name, time: number): Line => ({
+    type: 'follow-up start',
+    stepKey: '',
+    key: 'job',
+    run: name,
+    ...stamp(name, time),
+  });
+  return [start('holder', 30), event(), start('taker', at), event()];
 }
 
 describe('the checker of the fault campaign', () => {
   it.each<[string, History]>([
     ['a key that ran once', { notes: once }],
-    ['a payment that was made once', payment(['a'], ['a'])],
+    ['a checkout that was made once', checkout()],
+    ['one that was undone', checkout(refunded)],
+    ['one whose client left', checkout({ ...refunded, exchanges: [], neverRetries: true })],
+    ['a follow-up that was killed', checkout({ notes: twoTries(2000), exits: exit(true) })],
+    ['one that was paused', checkout({ notes: twoTries(2000), stalls: paused })],
+    ['one that was cut off', checkout({ notes: [...twoTries(2000), failedWrite(1000)] })],
   ])('finds nothing in %s', (_name, history) => {
     expect(judge(history)).toEqual([]);
   });
@@ -120,13 +159,24 @@ describe('the checker of the fault campaign', () => {
       'success after a lapsed lease',
       { notes: [...run('holder', 10), failedWrite(1800)], exchanges: [answer('holder', 1800)] },
     ],
-    ['no row', payment([], ['a'])],
-    ['two or more rows', payment(['a', 'a'], ['a'])],
-    ['no charge', payment(['a'], [])],
-    ['two or more charges', payment(['a'], ['a', 'b'])],
-    ['two answers', payment(['a'], ['a'], [{}, { attempt: 'taker' }])],
-    ['wrong receipt', payment(['b'], ['b'])],
-    ['wrong receipt', payment(['a'], ['b'])],
+    ['two or more orders', checkout({ orders: ['a', 'a'] })],
+    ['two or more charges', checkout({ charges: { a: 0, b: 1 } })],
+    ['two or more refunds', checkout({ ...refunded, charges: { a: 2 } })],
+    ['unpaid order', checkout({ charges: { b: 0 } })],
+    ['unpaid order', checkout({ charges: { a: 1 } })],
+    ['charge without an order', checkout({ ...refunded, charges: { a: 0 } })],
+    ['no event', checkout({ notes: [] })],
+    ['two or more events', checkout({ notes: [event(), event('other job')] })],
+    ['event without its order', checkout({ notes: [event('job', 2)] })],
+    ['event without its order', checkout({ ...refunded, notes: [event()] })],
+    ['two answers', checkout({ exchanges: [receipt(), receipt({ attempt: 'taker' })] })],
+    ['wrong receipt', checkout({ orders: ['b'], charges: { b: 0 } })],
+    ['wrong receipt', checkout({ ...refunded, exchanges: gone('RESULT_UNAVAILABLE') })],
+    ['order despite a refusal', checkout({ exchanges: undone(2000) })],
+    ['order despite a refusal', checkout({ exchanges: [heard('sold out', 30)] })],
+    ['undone too soon', checkout({ ...refunded, exchanges: undone(500) })],
+    ['follow-up ran twice at once', checkout({ notes: twoTries(2000) })],
+    ['follow-up ran twice at once', checkout({ notes: [...twoTries(100), failedWrite(50)] })],
   ])('finds: %s', (finding, history) => {
     expect(judge(history)).toContain(finding);
   });

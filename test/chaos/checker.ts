@@ -1,9 +1,9 @@
 // Judges each key's history. Any finding fails the run.
-import { isDeepStrictEqual } from 'node:util';
-import { TAKEOVER_DELAY, isKind, isNotKept, overlaps } from './history.js';
+import { examineCheckout } from './checkouts.js';
+import { TAKEOVER_DELAY, isKind, isNotKept, isUndone, overlaps } from './history.js';
 import type { Evidence, Exchange, Operation, Result } from './history.js';
 import { examineRepeats, type Repeat } from './repeats.js';
-import { findRuns, hasFailedWrite, type Run } from './runs.js';
+import { findRuns, hasFailedWrite, isGranted, type Run } from './runs.js';
 
 const OUTCOMES: Exchange['outcome'][] = [201, 409, 410, 503, 'broken', 'hung up', 'hung'];
 /** For a retried release or write to land, on a busy machine. */
@@ -16,18 +16,28 @@ export interface Verdict {
   examples: Map<string, Operation>;
   /** The second effects that have a cause which the guarantees allow. */
   repeats: Repeat[];
+  /** What became of the checkouts: a name for each thing that happened to one. */
+  endings: string[];
   evidence: Evidence;
 }
 
 export function check(operations: Operation[], evidence: Evidence): Verdict {
-  const verdict: Verdict = { findings: new Map(), examples: new Map(), repeats: [], evidence };
+  const verdict: Verdict = {
+    findings: new Map(),
+    examples: new Map(),
+    repeats: [],
+    endings: [],
+    evidence,
+  };
   for (const operation of operations) {
     const runs = findRuns(evidence.lines.get(operation.id) ?? [], evidence);
-    const { findings, repeats } = evidence.payments
-      ? { findings: examinePayment(operation, evidence.payments), repeats: [] }
+    const checkout = evidence.checkouts && examineCheckout(operation, runs, evidence);
+    const { findings, repeats } = checkout
+      ? { findings: listFound(checkout.rules), repeats: [] }
       : examineRepeats(operation, runs, evidence);
 
     verdict.repeats.push(...repeats);
+    verdict.endings.push(...listFound(checkout?.counts ?? {}));
     for (const finding of new Set([...examineAnswers(operation, runs, evidence), ...findings])) {
       verdict.findings.set(finding, (verdict.findings.get(finding) ?? 0) + 1);
       if (!verdict.examples.has(finding)) verdict.examples.set(finding, operation);
@@ -38,15 +48,22 @@ export function check(operations: Operation[], evidence: Evidence): Verdict {
 
 /** What the key's clients heard. These rules are the same on every store. */
 function examineAnswers(operation: Operation, runs: Run[], evidence: Evidence): string[] {
-  const { id, rejectsAbandoned, exchanges, lastAnswer } = operation;
-  const { lease, orphanLifetime = 0, faults, stalls, payments } = evidence;
+  const { id, rejectsAbandoned, neverRetries, exchanges, lastAnswer } = operation;
+  const { lease, orphanLifetime = 0, faults, stalls, checkouts } = evidence;
   const began = Math.min(...exchanges.map(({ sentAt }) => sentAt));
   const disturbances = (until: number) =>
     [...faults, ...stalls].filter((span) => overlaps(span, began, until));
+  // An instance also claims a checkout's key in order to close it, before an undo.
+  const lines = (checkouts && evidence.lines.get(id)) ?? [];
+  const claims = lines.filter((line) => 'token' in line).filter(isGranted('claim'));
 
   const isOverdue = ({ sentAt, endedAt }: Exchange) => {
     const started = runs.filter(({ askedAt }) => askedAt <= endedAt);
-    const lastRunEnd = Math.max(began, ...started.map((run) => run.endedAt));
+    const lastRunEnd = Math.max(
+      began,
+      ...started.map((run) => run.endedAt),
+      ...claims.flatMap((claim) => (claim.sentAt <= endedAt ? claim.at : [])),
+    );
     if (sentAt <= lastRunEnd + lease + SLACK) return false;
     const delay = lease + Math.max(TAKEOVER_DELAY.afterFailure, orphanLifetime) + SLACK;
     return !disturbances(endedAt).some(({ to }) => sentAt <= to + delay);
@@ -56,35 +73,18 @@ function examineAnswers(operation: Operation, runs: Run[], evidence: Evidence): 
       ? !isKind('large', id) && !runs.some(hasFailedWrite)
       : !rejectsAbandoned || disturbances(exchange.endedAt).length === 0;
   // A handler that has lost its database throws, which is a 500.
-  const outcomes = payments ? [...OUTCOMES, 500] : OUTCOMES;
+  const outcomes = checkouts ? [...OUTCOMES, 500, 'sold out'] : OUTCOMES;
 
   return listFound({
     'wrong user': exchanges.some(({ body }) => body && parse(body).operation !== id),
     hung: exchanges.some(({ outcome }) => outcome === 'hung'),
-    blocked: !lastAnswer || exchanges.some((each) => each.outcome === 409 && isOverdue(each)),
+    blocked:
+      !(lastAnswer ?? neverRetries) ||
+      exchanges.some((each) => each.outcome === 409 && isOverdue(each)),
     'wrong status': exchanges.some(({ outcome }) => !outcomes.includes(outcome)),
-    'needless 410': exchanges.some((each) => each.outcome === 410 && isNeedless(each)),
-  });
-}
-
-/** With a transaction, no fault excuses a second effect. */
-function examinePayment(
-  { id, exchanges }: Operation,
-  payments: NonNullable<Evidence['payments']>,
-): string[] {
-  const [rows, charges] = [payments.rows.get(id) ?? [], payments.charges.get(id) ?? []];
-  const bodies = [...new Set(exchanges.flatMap(({ body }) => body ?? []))];
-  const charged = rows.filter((row) => charges.some((charge) => charge.id === row.charge));
-  const isTrue = (body: string) =>
-    charged.some((row) => isDeepStrictEqual({ ...row }, parse(body).receipt));
-
-  return listFound({
-    'no row': rows.length === 0,
-    'two or more rows': rows.length > 1,
-    'no charge': charges.length === 0,
-    'two or more charges': charges.length > 1,
-    'two answers': bodies.length > 1,
-    'wrong receipt': !bodies.every(isTrue),
+    'needless 410': exchanges.some(
+      (each) => each.outcome === 410 && !(checkouts && isUndone(each)) && isNeedless(each),
+    ),
   });
 }
 

@@ -1,4 +1,5 @@
 // What a campaign records, and the checker reads.
+import type { Order } from '../../sample/payments/tables.js';
 
 /** Milliseconds on a clock that every process of this machine shares. */
 export const now = (): number => Number(process.hrtime.bigint() / 1000n) / 1000;
@@ -15,6 +16,8 @@ export interface Operation {
   id: string;
   /** Sent to the route with `onAbandoned: 'reject'`. */
   rejectsAbandoned: boolean;
+  /** Its client sends one request, whatever comes of it. */
+  neverRetries?: boolean;
   exchanges: Exchange[];
   /** What the key answered after all the faults. */
   lastAnswer?: Exchange;
@@ -28,8 +31,8 @@ export interface Exchange {
   sentAt: number;
   endedAt: number;
   instance: number;
-  /** A status, or how the request ended without one. */
-  outcome: number | 'broken' | 'hung up' | 'hung';
+  /** A status, the handler's own 409, or how the request ended without one. */
+  outcome: number | 'sold out' | 'broken' | 'hung up' | 'hung';
   /** A `Result`, as JSON. */
   body?: string;
   isReplay?: boolean;
@@ -37,16 +40,18 @@ export interface Exchange {
   code?: string;
 }
 
-export const isFinal = ({ outcome }: Exchange): boolean => outcome === 201 || outcome === 410;
+export const isFinal = ({ outcome }: Exchange): boolean =>
+  outcome === 201 || outcome === 410 || outcome === 'sold out';
 /** The 410 that says "done, result not kept". */
 export const isNotKept = ({ code }: Exchange): boolean => code === 'IDEMPOTENCY_RESULT_UNAVAILABLE';
+export const isUndone = ({ code }: Exchange): boolean => code === 'IDEMPOTENCY_UNDONE';
 
 /** The body of a successful response. */
 export interface Result {
   operation: string;
   attempt: string;
   padding: string;
-  /** A payment's ledger row. */
+  /** A checkout's order. */
   receipt?: object;
 }
 
@@ -55,6 +60,21 @@ export interface HandlerNote {
   operation: string;
   attempt: string;
   takeover?: boolean;
+  /** At a checkout's start: the `stepKey` of each follow-up that it may have. */
+  stepKeys?: string[];
+  /** At the end: the status of an HTTP exception that the handler threw. */
+  threw?: number;
+}
+
+export interface FollowUpNote {
+  /** `event`: the queue was given a job. */
+  type: 'follow-up start' | 'follow-up end' | 'event';
+  stepKey: string;
+  /** The same for each try. It is an event's job id. */
+  key: string;
+  /** Names the try. */
+  run?: string;
+  orderId?: number;
 }
 
 export interface StoreNote {
@@ -73,7 +93,7 @@ export interface Stamp {
 }
 
 export type StoreLine = StoreNote & Stamp;
-export type Line = (HandlerNote & Stamp) | StoreLine;
+export type Line = ((HandlerNote | FollowUpNote) & Stamp) | StoreLine;
 
 export interface Span {
   from: number;
@@ -98,8 +118,13 @@ export interface Evidence {
   exits: Exit[];
   /** Each lasts until the apps have recovered from its round. */
   faults: Fault[];
-  /** The ledger's rows and the provider's charges, by operation. Absent where the effect is a note. */
-  payments?: { rows: Map<string, { charge: string }[]>; charges: Map<string, { id: string }[]> };
+  /** Absent where the effect is a note. */
+  checkouts?: {
+    undoAfter: number;
+    /** By operation, which is the customer. */
+    orders: Map<string, Order[]>;
+    charges: Map<string, { id: string; refunds: number }[]>;
+  };
 }
 
 export function overlaps(span: Span, from: number, to: number): boolean {

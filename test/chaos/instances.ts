@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { send } from '../support/client.js';
-import { scratchFolder, startNode, type Server } from '../support/servers/process.js';
+import { scratchFolder, startNode, until, type Server } from '../support/servers/process.js';
 import { now, STORE_TIMEOUT, type Exit, type Stall } from './history.js';
 import type { Memory } from './memory.js';
 import type { Network } from './network.js';
@@ -18,6 +18,8 @@ const SHUTDOWN_GRACE = 12_000;
 /** How long a load balancer takes to notice that an instance is going. */
 const NOTICE = 200;
 const RECOVERY = { streak: 5, interval: 25, limit: 60_000 };
+/** Longer than the default lease and the backoff of six failures together. */
+const DRAIN_LIMIT = 100_000;
 
 type SharedSettings = Pick<AppSettings, 'workload' | 'seed' | 'without' | 'providerUrl'>;
 
@@ -96,6 +98,13 @@ export class Instances {
   async readMemory(): Promise<Memory> {
     const request = { method: 'GET', path: '/memory', key: null };
     return JSON.parse((await send(this.apps[LONG_LIVED].port, request)).text);
+  }
+
+  /** Resolves to whether no follow-up is left to run, in time. */
+  drainFollowUps(): Promise<boolean> {
+    const request = { method: 'GET', path: '/follow-ups', key: null };
+    const isDrained = async () => (await send(this.apps[LONG_LIVED].port, request)).text === '0';
+    return until('the follow-ups', isDrained, DRAIN_LIMIT).catch(() => false);
   }
 
   assertAlive(instance: number): void {

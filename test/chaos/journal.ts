@@ -3,9 +3,9 @@ import { createReadStream, openSync, writeSync } from 'node:fs';
 import { createInterface } from 'node:readline';
 import type { Claim, IdempotencyStore } from 'nestjs-idempotency';
 import { append, LATE, now } from './history.js';
-import type { Evidence, HandlerNote, Stamp, StoreNote } from './history.js';
+import type { Evidence, FollowUpNote, HandlerNote, Stamp, StoreNote } from './history.js';
 
-type Note = HandlerNote | StoreNote | { type: 'stall'; from: number };
+type Note = HandlerNote | FollowUpNote | StoreNote | { type: 'stall'; from: number };
 type Journal = (note: Note) => void;
 type Notes = Pick<Evidence, 'lines' | 'failures' | 'stalls'>;
 
@@ -62,6 +62,8 @@ export function watchStalls(onStall: (from: number, to: number) => void): NodeJS
 export async function readJournals(files: string[]): Promise<Notes> {
   const notes: Notes = { lines: new Map(), failures: new Map(), stalls: [] };
   const users = new Map<string, string>();
+  const owners = new Map<string, string>();
+  const followUps: (FollowUpNote & Stamp)[] = [];
 
   for (const file of files) {
     for await (const text of createInterface(createReadStream(file))) {
@@ -70,6 +72,9 @@ export async function readJournals(files: string[]): Promise<Notes> {
         notes.stalls.push({ instance: line.instance, from: line.from, to: line.at });
       } else if ('operation' in line) {
         append(notes.lines, line.operation, line);
+        for (const stepKey of line.stepKeys ?? []) owners.set(stepKey, line.operation);
+      } else if ('stepKey' in line) {
+        followUps.push(line);
       } else {
         if (line.type !== 'granted') append(notes.failures, line.pid, line);
         // The key of the boot's own transaction has no third part.
@@ -80,6 +85,12 @@ export async function readJournals(files: string[]): Promise<Notes> {
         }
       }
     }
+  }
+  for (const line of followUps) {
+    if (!owners.has(line.stepKey)) {
+      throw new Error('A follow-up ran that no handler had asked for.');
+    }
+    append(notes.lines, owners.get(line.stepKey)!, line);
   }
   for (const lines of notes.lines.values()) lines.sort((a, b) => a.at - b.at);
   return notes;

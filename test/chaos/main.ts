@@ -1,5 +1,6 @@
 // README.md in this folder describes the arguments.
-import { parseArgs } from 'node:util';
+import { execFile } from 'node:child_process';
+import { parseArgs, promisify } from 'node:util';
 import { runCampaign, type Plan } from './campaign.js';
 import { now } from './history.js';
 import { printFigures, printHistory } from './report.js';
@@ -16,6 +17,7 @@ const { values, positionals } = parseArgs({
     short: { type: 'boolean', default: false },
     seed: { type: 'string', default: '1' },
     size: { type: 'string', default: '0' },
+    keys: { type: 'string', default: '0' },
     rounds: { type: 'string' },
     only: { type: 'string', multiple: true },
     without: { type: 'string' },
@@ -29,7 +31,7 @@ function assertKnown(what: string, names: string[], known: string[]): void {
   }
 }
 
-function readCount(option: 'size' | 'rounds', otherwise = 0): number {
+function readCount(option: 'size' | 'keys' | 'rounds', otherwise = 0): number {
   const text = values[option] ?? `${otherwise}`;
   if (!/^\d+$/.test(text)) throw new Error(`Write --${option} and a whole number.`);
   return Number(text);
@@ -47,6 +49,7 @@ function plan(workload: string, without?: string): Plan {
     faults: only ? faults.filter((name) => only.includes(name)) : (selfCheck?.faults ?? faults),
     rounds: readCount('rounds', short || selfCheck ? 0 : rounds),
     size: readCount('size'),
+    keys: readCount('keys'),
     tempo: selfCheck?.tempo ?? (short || selfCheck ? 'short' : 'full'),
   };
 }
@@ -67,13 +70,26 @@ function planAll(): Plan[] {
   return [...workloads, ...Object.keys(SELF_CHECKS).flatMap(planSelfCheck)];
 }
 
+/** In a process of its own, since each workload ends by stopping every program that this one has started. */
+async function tryManualClient(): Promise<string> {
+  try {
+    const script = 'build/test/chaos/manual-client.js';
+    return `Passed: ${(await promisify(execFile)(process.execPath, [script])).stdout.trim()}`;
+  } catch (error) {
+    process.exitCode = 1;
+    return `FAILED: the manual's client\n${String(error)}`;
+  }
+}
+
 const limit = setTimeout(() => {
   console.error('The campaign ran out of time.');
   process.exit(1);
 }, TIME_LIMIT).unref();
 
 const results: string[] = [];
-for (const each of planAll()) {
+const plans = planAll();
+const manualClient = positionals.length === 0 && !values.without ? tryManualClient() : undefined;
+for (const each of plans) {
   const title = each.without ? `${each.workload} without ${each.without}` : each.workload;
   const expected = each.without && SELF_CHECKS[each.without].finding;
   const startedAt = now();
@@ -93,4 +109,5 @@ for (const each of planAll()) {
     printHistory(operation, figures.evidence);
   }
 }
+if (manualClient) results.push(await manualClient);
 console.log(`\n${results.join('\n')}`);

@@ -126,7 +126,12 @@ function hasJustSeenFailure({ start, claim }: Run, evidence: Evidence): boolean 
   });
 }
 
-function longestStall({ stalls }: Evidence, instance: number, from: number, to: number): number {
+export function longestStall(
+  { stalls }: Evidence,
+  instance: number,
+  from: number,
+  to: number,
+): number {
   const found = stalls.filter((stall) => stall.instance === instance && overlaps(stall, from, to));
   return Math.max(0, ...found.map((stall) => stall.to - stall.from));
 }

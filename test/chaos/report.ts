@@ -21,7 +21,7 @@ export function printRound(rounds: Round[], requests: number): void {
 }
 
 export function printFigures(figures: Figures): void {
-  const { keys, exchanges, rounds, repeats, findings, capacity, memory } = figures;
+  const { keys, exchanges, rounds, repeats, endings, findings, capacity, memory } = figures;
   const recoveries = rounds.flatMap((round) => round.recoveries).sort((a, b) => a - b);
   const [median, worst] = [recoveries[recoveries.length >> 1], recoveries.at(-1)!].map(Math.round);
   const growth = (part: keyof Memory) =>
@@ -35,6 +35,7 @@ export function printFigures(figures: Figures): void {
     Capacity: capacity > 0 ? `${Math.round(capacity)} keys a second when throttled` : '',
     Recovery: `median ${median} ms, worst ${worst} ms`,
     'Memory, MB': `${growth('heap')}, ${growth('external')}`,
+    Checkouts: tally(endings),
     'Allowed second effects': tally(repeats.map(({ cause }) => cause)),
     'With a second answer': tally(
       repeats.flatMap((each) => (each.hasSecondAnswer ? each.cause : [])),
@@ -60,7 +61,7 @@ export function printHistory({ id, exchanges }: Operation, evidence: Evidence): 
     ...exchanges.map(({ endedAt, ...exchange }) => ({ at: endedAt, ...exchange })),
   ];
   const shorten = (name: string, value: unknown) => {
-    if (['at', 'from', 'key', 'operation'].includes(name)) return undefined;
+    if (['at', 'from', 'key', 'operation', 'stepKeys'].includes(name)) return undefined;
     return name === 'sentAt' || name === 'to' ? Math.round((value as number) - from) : value;
   };
   for (const event of events.sort((a, b) => a.at - b.at)) {

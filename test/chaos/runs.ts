@@ -13,6 +13,7 @@ export interface Run {
   calls: StoreLine[];
   hasEffect: boolean;
   endedAt: number;
+  threw?: number;
   /** When the store first acknowledged its result, or its mark of "done". */
   recordedAt?: number;
   /** How its process ended, then or much later. */
@@ -31,7 +32,7 @@ export function findRuns(lines: Line[], { exits }: Evidence): Run[] {
   return handlerLines
     .filter(({ type }) => type === 'start')
     .map((start) => {
-      const { attempt, pid, instance, at } = start;
+      const { attempt, pid, at } = start;
       const own = (type: string) =>
         handlerLines.find((line) => line.attempt === attempt && line.type === type);
       const claim = storeLines
@@ -39,7 +40,7 @@ export function findRuns(lines: Line[], { exits }: Evidence): Run[] {
         .findLast((line) => line.pid === pid && line.at <= at && !used.has(line.token));
       if (claim) used.add(claim.token);
       const calls = storeLines.filter(({ token }) => token === claim?.token);
-      const exit = exits.find((each) => each.instance === instance && each.to >= at);
+      const exit = findExit(exits, start);
       return {
         attempt,
         start,
@@ -49,10 +50,16 @@ export function findRuns(lines: Line[], { exits }: Evidence): Run[] {
         calls,
         hasEffect: own('effect') !== undefined,
         endedAt: own('end')?.at ?? exit?.to ?? Infinity,
+        threw: own('end')?.threw,
         recordedAt: calls.find(isGranted('complete'))?.at,
         exit,
       };
     });
+}
+
+/** How the process that wrote this note ended. */
+export function findExit(exits: Exit[], { instance, at }: Stamp): Exit | undefined {
+  return exits.find((each) => each.instance === instance && each.to >= at);
 }
 
 /** The earliest time at which a run's lease could lapse, by what the store had granted it by `time`. */

@@ -74,6 +74,16 @@ export const SELF_CHECKS: Record<string, SelfCheck> = {
     // MongoDB's driver sends a commit again, so there it takes a long pause.
     faults: ['lost commit replies', 'kill', 'pause'],
     tempo: 'full',
-    finding: 'two or more rows',
+    finding: 'two or more orders',
+  },
+  undo: {
+    workloads: ['postgres-typeorm', 'mysql-typeorm', 'mongodb'],
+    faults: ['kill'],
+    finding: 'charge without an order',
+  },
+  afterCommit: {
+    workloads: ['postgres-typeorm', 'mysql-typeorm', 'mongodb'],
+    faults: ['kill'],
+    finding: 'event without its order',
   },
 };

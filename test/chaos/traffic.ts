@@ -15,6 +15,8 @@ const ATTENTION = 600;
 /** For each client. Without a limit, an outage's refusals would be most of the run. */
 const WAITING_KEYS = 8;
 const SHARE = { slowKeys: 0.004, doubleClicks: 0.15, lostAnswers: 0.5, hangUps: 0.7 };
+/** Of checkouts: the clients that never retry, and those that come back at about the time of the undo. */
+const CHECKOUT_SHARE = { neverRetry: 1 / 3, comeLate: 0.25 };
 const MAX_TRIES = 60;
 /** Milliseconds without a response, after which a client sends another request. */
 const PATIENCE = 1000;
@@ -34,7 +36,10 @@ export class Traffic {
 
   constructor(
     private readonly instances: Instances,
-    private readonly workload: Pick<Workload, 'clients' | 'pace' | 'rejectShare' | 'hasDefaults'>,
+    private readonly workload: Pick<
+      Workload,
+      'clients' | 'pace' | 'rejectShare' | 'hasDefaults' | 'undoAfter'
+    >,
     private readonly seed: string,
   ) {}
 
@@ -63,7 +68,8 @@ export class Traffic {
     const queue = this.operations.values();
     await this.eachClient(async () => {
       for (const operation of queue) {
-        if (operation.exchanges.some(isFinal)) operation.lastAnswer = await this.retry(operation);
+        if (operation.neverRetries || !operation.exchanges.some(isFinal)) continue;
+        operation.lastAnswer = await this.retry(operation);
       }
     });
   }
@@ -78,16 +84,21 @@ export class Traffic {
     const draw = (purpose: string) => chance(this.seed, number, purpose);
     const isSlow = !this.workload.hasDefaults && draw('slow') < slowShare;
     const operation = this.addOperation(isSlow ? 'slow' : 'key');
+    if (this.workload.undoAfter && draw('never retries') < CHECKOUT_SHARE.neverRetry) {
+      operation.neverRetries = true;
+      return void (await this.ask(operation, 0));
+    }
     await this.retry(operation);
     if (draw('lost') < SHARE.lostAnswers) await this.retry(operation);
-    await this.ask(this.operations[Math.floor(draw('earlier') * number)], -1 - number);
+    const earlier = this.operations[Math.floor(draw('earlier') * number)];
+    if (!earlier.neverRetries) await this.ask(earlier, -1 - number);
   }
 
   private addOperation(kind: Kind): Operation {
     const number = this.operations.length;
     const id = `${USERS[number % USERS.length]}/${kind}-${Math.floor(number / USERS.length)}`;
     const rejectsAbandoned = chance(this.seed, id, 'route') < this.workload.rejectShare;
-    const operation = { id, rejectsAbandoned, exchanges: [] };
+    const operation: Operation = { id, rejectsAbandoned, exchanges: [] };
     this.operations.push(operation);
     return operation;
   }
@@ -96,6 +107,9 @@ export class Traffic {
   private async retry(operation: Operation, stall = 0): Promise<Exchange | undefined> {
     const sent: Promise<void>[] = [];
     const first = operation.exchanges.length;
+    const { undoAfter = 0 } = this.workload;
+    const comesLate = chance(this.seed, operation.id, 'late') < CHECKOUT_SHARE.comeLate;
+    const leastPause = comesLate ? undoAfter * 1.5 : 0;
     let answer: Exchange | undefined;
     const ask = async () => {
       const exchange = await this.ask(operation, first + sent.length, stall);
@@ -106,7 +120,10 @@ export class Traffic {
       const copies = draw('double click') < SHARE.doubleClicks ? 2 : 1;
       for (let copy = 0; copy < copies; copy++) sent.push(ask());
       await Promise.race([Promise.all(sent.slice(-copies)), sleep(PATIENCE)]);
-      if (!answer) await sleep(Math.min(200 * 2 ** tries, 2000) * (0.5 + draw('jitter')));
+      if (!answer)
+        await sleep(
+          Math.max(leastPause, Math.min(200 * 2 ** tries, 2000)) * (0.5 + draw('jitter')),
+        );
     }
     await Promise.all(sent);
     return answer;
@@ -185,6 +202,7 @@ export class Traffic {
 function summarize(answer: Answer): Pick<Exchange, 'outcome' | 'code' | 'body' | 'isReplay'> {
   const outcome = answer.status;
   if (outcome === 410) return { outcome, code: String(answer.json.code) };
+  if (outcome === 409 && !answer.headers['retry-after']) return { outcome: 'sold out' };
   if (outcome !== 201) return { outcome };
   const text = answer.text.replace(/  +/, ({ length }) => `${length} spaces`);
   // Copied, because a slice of a string keeps all of it alive.

@@ -1,7 +1,8 @@
-import type { Attempt, IdempotencyStore } from 'nestjs-idempotency';
-import type { Charge } from '../../sample/payments/fake-provider.js';
+import type { IdempotencyStore } from 'nestjs-idempotency';
+import type { Order } from '../../sample/payments/tables.js';
 import type { Server } from '../support/servers/process.js';
 import type { FaultName } from './faults.js';
+import type { OpenShop } from './shop.js';
 
 export interface Workload {
   /** Imported on demand, so that a process loads only its own driver or ORM. */
@@ -13,7 +14,9 @@ export interface Workload {
   /** The least number of rounds, unless the command gives one. */
   rounds?: number;
   lease: number;
-  /** The module is given only its store, so `lease` must be the default. No handler outlasts it. */
+  /** Only for checkouts. It is short, so that undos race with retries and with paused attempts. */
+  undoAfter?: number;
+  /** The module is given only its store and `undoAfter`, so `lease` must be the default. No handler outlasts it. */
   hasDefaults?: boolean;
   clients: number;
   /** Milliseconds between a client's new keys. */
@@ -36,12 +39,12 @@ export interface Backend {
   failOver?(primary: 'dead' | 'alive' | 'silent'): Promise<void>;
   /** For what it has opened in the campaign's own process. */
   close?(): void;
-  /** Only where the workload is payments. */
+  /** Only where the workload is checkouts. */
   ledger?: Ledger;
 }
 
 export interface Ledger {
-  read(): Promise<{ reference: string; charge: string }[]>;
+  read(): Promise<Order[]>;
   /** Whether these bytes from a client ask for a commit. */
   isCommit(request: Buffer): boolean;
   /** An id for each. */
@@ -54,8 +57,8 @@ export interface Ledger {
 export interface Client {
   store: IdempotencyStore;
   maxRunTime?: number;
-  /** Charges in a step, and writes a ledger row in `attempt.tx`. Without it, the effect is a note in the journal. */
-  pay?: (payment: Omit<Charge, 'id'>, attempt: Attempt) => Promise<object>;
+  /** Without it, the effect is a note in the journal. */
+  openShop?: OpenShop;
   /** Opens a transaction on `appUrl`. Without it, the store opens them. */
   transaction?: <T>(work: (tx: unknown) => Promise<T>) => Promise<T>;
 }
@@ -87,7 +90,7 @@ const PRESSURE: FaultName[] = ['full store', 'overload', 'slow readers'];
 const COMMITS: FaultName[] = ['lost commits', 'lost commit replies', 'commit in doubt'];
 const TWO_POOLS: FaultName[] = [...EVERYWHERE, ...COMMITS, 'app pool cut', 'store pool cut'];
 
-const PAYMENTS = { lease: 1500, clients: 12, pace: 100, rejectShare: 0 };
+const CHECKOUTS = { lease: 1500, undoAfter: 1000, clients: 12, pace: 100, rejectShare: 0 };
 
 export const WORKLOADS: Record<string, Workload> = {
   redis: {
@@ -111,26 +114,26 @@ export const WORKLOADS: Record<string, Workload> = {
     rejectShare: 0.3,
   },
   postgres: {
-    ...PAYMENTS,
+    ...CHECKOUTS,
     server: () => import('./stores/postgres.js'),
     client: () => import('./stores/postgres.js'),
     faults: [...EVERYWHERE, ...PRESSURE, ...COMMITS],
     clients: 18,
   },
   'postgres-typeorm': {
-    ...PAYMENTS,
+    ...CHECKOUTS,
     server: () => import('./stores/postgres.js'),
     client: () => import('./stores/typeorm.js'),
     faults: TWO_POOLS,
   },
   'mysql-typeorm': {
-    ...PAYMENTS,
+    ...CHECKOUTS,
     server: () => import('./stores/mysql.js'),
     client: () => import('./stores/typeorm.js'),
     faults: TWO_POOLS,
   },
   mongodb: {
-    ...PAYMENTS,
+    ...CHECKOUTS,
     server: () => import('./stores/mongodb.js'),
     client: () => import('./stores/mongodb.js'),
     faults: TWO_POOLS,
@@ -142,7 +145,7 @@ const DEFAULTS = { hasDefaults: true, lease: 30_000 };
 WORKLOADS['redis-defaults'] = { ...WORKLOADS.redis, ...DEFAULTS, rejectShare: 1 };
 WORKLOADS['postgres-defaults'] = { ...WORKLOADS.postgres, ...DEFAULTS };
 WORKLOADS['postgres-failover'] = {
-  ...PAYMENTS,
+  ...CHECKOUTS,
   ...DEFAULTS,
   server: () => import('./stores/postgres-standby.js'),
   client: () => import('./stores/postgres.js'),

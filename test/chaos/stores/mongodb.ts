@@ -1,22 +1,24 @@
 import { randomInt } from 'node:crypto';
 import { MongoClient, type ClientSession } from 'mongodb';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
-import { charge } from '../../../sample/payments/fake-provider.js';
+import type { Order, Stock } from '../../../sample/payments/tables.js';
 import { openTransactionsOf, startMongo } from '../../support/servers/mongodb.js';
+import { shopWith, STOCK } from '../shop.js';
 import type { AppSettings, Backend, Client } from '../workloads.js';
 
 /** MongoDB does not end a transaction when its connection closes, but after this many seconds. The default is 60. */
 const LIFETIME = 10;
 
-const ledgerIn = (client: MongoClient) =>
-  client.db().collection<{ reference: string; charge: string }>('ledger');
+const ordersIn = (client: MongoClient) => client.db().collection<Order>('orders');
+const stockIn = (client: MongoClient) => client.db().collection<Stock>('stock');
 
 export async function start(): Promise<Backend> {
   const flags = ['--setParameter', `transactionLifetimeLimitSeconds=${LIFETIME}`];
   const server = await startMongo({ flags });
   const { url } = server;
   await ask(url, (client) => new MongoStore(client.db()).migrate());
-  await ask(url, (client) => client.db().createCollection('ledger'));
+  await ask(url, (client) => client.db().createCollection('orders'));
+  await ask(url, (client) => stockIn(client).insertMany(structuredClone(STOCK)));
 
   return {
     server,
@@ -24,7 +26,7 @@ export async function start(): Promise<Backend> {
     ledger: {
       read: () =>
         ask(url, (client) =>
-          ledgerIn(client)
+          ordersIn(client)
             .find({}, { projection: { _id: 0 } })
             .toArray(),
         ),
@@ -41,7 +43,7 @@ export async function start(): Promise<Backend> {
   };
 }
 
-export async function connect({ storeUrl, appUrl, providerUrl }: AppSettings): Promise<Client> {
+export async function connect({ storeUrl, appUrl }: AppSettings): Promise<Client> {
   const client = new MongoClient(appUrl, { appName: String(process.pid) });
   return {
     store: new MongoStore(new MongoClient(storeUrl).db()),
@@ -51,16 +53,14 @@ export async function connect({ storeUrl, appUrl, providerUrl }: AppSettings): P
       client.withSession((session) =>
         session.withTransaction(work, { writeConcern: { w: 'majority' } }),
       ),
-    async pay(payment, attempt) {
-      const { id } = await attempt.step(
-        'charge',
-        () => charge(providerUrl, payment, attempt.deriveKey('charge')),
-        { transactional: false },
-      );
-      const row = { entry: randomInt(2 ** 47), charge: id, ...payment };
-      await ledgerIn(client).insertOne({ ...row }, { session: attempt.tx as ClientSession });
-      return row;
-    },
+    openShop: shopWith(async (session: ClientSession, order) => {
+      const inStock = { item: order.item, units: { $gt: 0 } };
+      const taken = await stockIn(client).updateOne(inStock, { $inc: { units: -1 } }, { session });
+      if (taken.modifiedCount === 0) return undefined;
+      const id = randomInt(2 ** 47);
+      await ordersIn(client).insertOne({ id, ...order }, { session });
+      return id;
+    }),
   };
 }
 

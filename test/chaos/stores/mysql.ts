@@ -1,11 +1,9 @@
 import driver, { type RowDataPacket } from 'mysql2/promise';
 import { MysqlStore } from 'nestjs-idempotency/mysql';
 import { MYSQL, startMysql } from '../../support/servers/mysql.js';
+import { SQL_TABLES } from '../shop.js';
 import type { Backend } from '../workloads.js';
 
-/** Its index is not unique, so that a second run shows as a second row. */
-const LEDGER = `CREATE TABLE ledger (entry integer AUTO_INCREMENT PRIMARY KEY,
-  charge varchar(64), reference text, amount integer, INDEX (charge))`;
 const OPEN_TRANSACTIONS = `SELECT concat(trx_id, ' ', trx_started) AS id
   FROM information_schema.innodb_trx WHERE trx_mysql_thread_id <> 0`;
 
@@ -15,13 +13,13 @@ export async function start(): Promise<Backend> {
   const { url } = server;
   const store = new MysqlStore(url);
   await store.migrate().finally(() => store.onShutdown());
-  await query(url, LEDGER);
+  for (const sql of SQL_TABLES) await query(url, sql);
 
   return {
     server,
     url,
     ledger: {
-      read: () => query(url, 'SELECT * FROM ledger'),
+      read: () => query(url, 'SELECT * FROM orders'),
       // A query's text is the end of its packet.
       isCommit: (request) => request.toString('latin1').endsWith('COMMIT'),
       listOpenTransactions: async () =>

@@ -1,14 +1,11 @@
-import type { Attempt } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import pg from 'pg';
-import { charge } from '../../../sample/payments/fake-provider.js';
 import { startPostgres } from '../../support/servers/postgres.js';
+import { shopWith, SQL_TABLES } from '../shop.js';
 import type { AppSettings, Backend, Client, Ledger } from '../workloads.js';
 
-/** It has no unique index, so that a second run shows as a second row. */
-const LEDGER = `CREATE TABLE ledger
-  (entry serial PRIMARY KEY, charge text, reference text, amount integer)`;
-const INSERT = 'INSERT INTO ledger (charge, reference, amount) VALUES ($1, $2, $3) RETURNING *';
+const PLACE = `WITH taken AS (UPDATE stock SET units = units - 1 WHERE item = $2 AND units > 0 RETURNING item)
+  INSERT INTO orders (customer, item, charge) SELECT $1, item, $3 FROM taken RETURNING id`;
 const OPEN_TRANSACTIONS = `SELECT concat(pid, ' ', coalesce(xact_start, state_change)) AS id
   FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
   AND (xact_start IS NOT NULL OR state LIKE 'idle in transaction%')`;
@@ -33,26 +30,21 @@ export async function start(): Promise<Backend> {
 export async function createTables(url: string): Promise<Ledger> {
   const store = new PostgresStore(url);
   await store.migrate().finally(() => store.onShutdown());
-  await query(url, LEDGER);
+  for (const sql of SQL_TABLES) await query(url, sql);
   return {
-    read: () => query(url, 'SELECT * FROM ledger'),
+    read: () => query(url, 'SELECT * FROM orders'),
     isCommit: (request) => request.includes('COMMIT\0'),
     listOpenTransactions: async () => (await query(url, OPEN_TRANSACTIONS)).map(({ id }) => id),
   };
 }
 
-export async function connect({ storeUrl, providerUrl }: AppSettings): Promise<Client> {
+export async function connect({ storeUrl }: AppSettings): Promise<Client> {
   return {
     store: new PostgresStore(storeUrl),
-    async pay(payment, attempt) {
-      const { id } = await attempt.step(
-        'charge',
-        () => charge(providerUrl, payment, attempt.deriveKey('charge')),
-        { transactional: false },
-      );
-      const { tx } = attempt as Attempt<pg.PoolClient>;
-      return (await tx.query(INSERT, [id, payment.reference, payment.amount])).rows[0];
-    },
+    openShop: shopWith(
+      async (tx: pg.PoolClient, { customer, item, charge }) =>
+        (await tx.query(PLACE, [customer, item, charge])).rows[0]?.id,
+    ),
   };
 }
 

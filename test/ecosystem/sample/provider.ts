@@ -1,19 +1,20 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import type { AddressInfo } from 'node:net';
-import { buffer } from 'node:stream/consumers';
+import { text } from 'node:stream/consumers';
 import { FakeProvider } from '../../../sample/payments/fake-provider.js';
 import { LOOPBACK } from '../../support/servers/process.js';
 
-export type Moment = 'before the charge' | 'after the charge' | 'after the lookup';
+export type Moment = `${'before' | 'after'} the ${'charge' | 'lookup' | 'refund'}`;
 
 /** The sample's provider, in this process so that it outlives the app, behind a relay that can hold its calls. */
 export async function startProvider() {
   const fake = new FakeProvider();
-  await fake.onModuleInit();
+  const fakeUrl = await fake.listen();
   const provider = {
     url: '',
     charges: fake.charges,
+    refunds: fake.refunds,
     /** A hook that rejects makes the call fail with a 503. */
     hooks: {} as Partial<Record<Moment, () => Promise<unknown>>>,
     close() {
@@ -23,12 +24,13 @@ export async function startProvider() {
   };
 
   async function forward(request) {
-    const isCharge = request.method === 'POST';
-    const body = isCharge ? (await buffer(request)).toString() : undefined;
-    if (isCharge) await provider.hooks['before the charge']?.();
+    const { method, url } = request;
+    const call = method === 'GET' ? 'lookup' : url === '/refunds' ? 'refund' : 'charge';
+    const body = (await text(request)) || undefined;
+    await provider.hooks[`before the ${call}`]?.();
     const headers = { 'Idempotency-Key': request.headers['idempotency-key'] };
-    const answer = await (await fetch(fake.url, { method: request.method, headers, body })).text();
-    await provider.hooks[isCharge ? 'after the charge' : 'after the lookup']?.();
+    const answer = await (await fetch(fakeUrl + url, { method, headers, body })).text();
+    await provider.hooks[`after the ${call}`]?.();
     return answer;
   }
   const relay = createServer((request, response) => {
