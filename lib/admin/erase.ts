@@ -3,7 +3,7 @@ import { withoutResult } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
-import { createKeyFilter } from '../identity/store-key.js';
+import { createKeyFilter, findOwner, type KeyParts } from '../identity/store-key.js';
 import type { EraseOptions } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
 import { prefixesOf, Scan } from './scan.js';
@@ -16,7 +16,7 @@ export interface Erasure {
   readonly running: number;
   /** This instance cannot read them, as when it lacks their encryption key. */
   readonly unreadable: number;
-  /** Under keys so long that the store has only their hash. They may be anybody's. */
+  /** Under keys so long that the store has only their hash, with no record that names an owner. They may be anybody's. */
   readonly unknownOwner: number;
 }
 
@@ -44,10 +44,9 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     // A slot holds only the name of a step.
     if (!place || place.kind === 'slot') return 'nothing';
     const call = scan.callFor(stored.key);
-    if (place.parts.key === undefined) {
-      return (await isEmpty(storeClient, call)) ? 'nothing' : 'unknownOwner';
-    }
-    if (!filter.matches(place.parts)) return 'nothing';
+    const parts = place.parts.key === undefined ? await readOwner(storeClient, call) : place.parts;
+    if (parts === undefined) return 'unknownOwner';
+    if (parts === 'empty' || !filter.matches(parts)) return 'nothing';
     const parent = place.kind === 'step' ? scan.callFor(place.callKey) : undefined;
     return (await unlessUnreadable(() => eraseKey(storeClient, call, parent))) ?? 'unreadable';
   };
@@ -75,12 +74,12 @@ async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<
   return 'running';
 }
 
-/** Whether a key is known to hold no result, and to have none on its way. */
-function isEmpty(store: StoreClient, call: Call): Promise<boolean | undefined> {
+/** Of a shortened key. It is `empty` if it is known to hold no result, and to have none on its way. */
+function readOwner(store: StoreClient, call: Call): Promise<KeyParts | 'empty' | undefined> {
   return unlessUnreadable(async () => {
     const entry = await store.get(call);
-    if (entry?.state !== 'completed') return entry?.state !== 'running';
-    const { record } = store.decode(call, entry);
-    return record.kind === 'done' && !record.isProvisional;
+    if (entry?.state !== 'completed') return entry?.state === 'running' ? undefined : 'empty';
+    const { record, context } = store.decode(call, entry);
+    return record.kind === 'done' && !record.isProvisional ? 'empty' : findOwner(context);
   });
 }

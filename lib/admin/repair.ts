@@ -39,10 +39,11 @@ export class Repair {
     const context = hasRoom
       ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
       : undefined;
+    const owner = hasRoom ? call.owner : undefined;
     const complete: Act = (held, claim) => {
       // The handler's own ttl is not known here, and may be longer than the module's.
       const ttl = Math.max(claim.ttl, call.policy.ttl);
-      return store.complete({ ...held, context }, { ...claim, ttl }, record);
+      return store.complete({ ...held, context, owner }, { ...claim, ttl }, record);
     };
     if (!(await store.get(call))) {
       if (first) return this.holdFailed(call, complete);
@@ -58,6 +59,7 @@ export class Repair {
         ...call,
         fingerprint: route ? fingerprintOfRoute(route) : '',
         context,
+        owner,
       };
       return store.complete(absent, newClaim(absent), { ...record, anyRequest: !route });
     }

@@ -56,6 +56,8 @@ export interface Call {
   readonly context?: Context;
   readonly policy: Policy;
   readonly origin: Origin;
+  /** The hashes of its tenant and its scope, for a store key that is too long to show them. */
+  readonly owner?: () => string;
   /** For its follow-ups. The store key has it only as a hash. */
   readonly tenant?: string;
   /** The caller gave no key, so it has a random one for the sake of its follow-ups. */

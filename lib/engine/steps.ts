@@ -42,6 +42,7 @@ export function stepCall(parent: Call, kind: 'step' | 'slot', name: string): Cal
     pause: undefined,
     parentKey: parent.storeKey,
     step: kind === 'step' ? name : undefined,
+    owner: kind === 'step' ? parent.owner : undefined,
   };
 }
 

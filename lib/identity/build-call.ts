@@ -3,6 +3,7 @@ import { isThenable } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { createContext, idShapeEntries, type ContextEntry } from './context.js';
 import type { Id, Key } from './keys.js';
+import { writeOwner } from './store-key.js';
 
 /** Where one part of a call comes from. */
 export interface Part<T> {
@@ -79,6 +80,7 @@ export async function buildCall<Content>(
     ]),
     policy: settings,
     origin,
+    owner: () => writeOwner(identity.tenant, identity.scope),
     tenant: tenant?.text,
     hasScope: caller.scope !== undefined,
   };

@@ -21,8 +21,11 @@ export function buildStoreKey(
   { tenant, scope, key }: { tenant?: Id; scope?: Id; key: { readonly text: string } },
   process: string,
 ): string {
-  const owner = (tenant ? `${idDigest(tenant.text)}.` : '') + idDigest(scope?.text);
-  return shorten(`${owner}:${escape(process)}:${escape(key.text)}`);
+  return shorten(`${writeOwner(tenant, scope)}:${escape(process)}:${escape(key.text)}`);
+}
+
+export function writeOwner(tenant: Id | undefined, scope: Id | undefined): string {
+  return (tenant ? `${idDigest(tenant.text)}.` : '') + idDigest(scope?.text);
 }
 
 /** A key below another: a mutation's field, an event's context or a step. */
@@ -100,8 +103,7 @@ export interface KeyPlace {
 
 /** Undefined for text that is no store key. `context` is that of the key's record, and tells where a bare hash belongs. */
 export function placeOf(storeKey: string, context = ''): KeyPlace | undefined {
-  const entry = context.split('.').find((each) => each.startsWith(PARENT_ENTRY));
-  const path = entry ? Buffer.from(entry.slice(1), 'base64url').toString() : storeKey;
+  const path = readEntry(context, PARENT_ENTRY) ?? storeKey;
   const own = parseStoreKey(path);
   if (own) return { kind: 'call', callKey: path, parts: own };
   const [, callKey = '', kind] = /^(.+):(step|slot):[^:]*$/.exec(path) ?? [];
@@ -109,15 +111,32 @@ export function placeOf(storeKey: string, context = ''): KeyPlace | undefined {
   return parts && { kind: kind as KeyPlace['kind'], callKey, parts };
 }
 
-/** The letter of a context entry that is compared with nothing. */
-const PARENT_ENTRY = 'k';
+/** The tenant and the scope of a shortened key, if its record has them. */
+export function findOwner(context = ''): KeyParts | undefined {
+  const owner = readEntry(context, OWNER_ENTRY);
+  return owner === undefined ? undefined : parseStoreKey(`${owner}::key`);
+}
 
-/** The context to store. A step or a slot whose key is a bare hash adds its call's key, for `placeOf`. */
-export function storedContextOf({ context, storeKey, parentKey, step }: Call): string | undefined {
+/** The letters of context entries that are compared with nothing. They keep what a shortened key has lost. */
+const PARENT_ENTRY = 'k';
+const OWNER_ENTRY = 'w';
+
+/** The context to store. Under a shortened key, `list` needs a step's call, and `erase` needs the owner. */
+export function storedContextOf(call: Call): string | undefined {
+  const { context, storeKey, parentKey, step, owner } = call;
   const kept = context?.kept();
-  if (parentKey === undefined || !isBareHash(storeKey)) return kept;
-  const path = `${parentKey}:${step === undefined ? 'slot' : 'step'}:`;
-  return `${kept ? `${kept}.` : ''}${PARENT_ENTRY}${Buffer.from(path).toString('base64url')}`;
+  if (!storeKey.startsWith(SHORTENED)) return kept;
+  const entry = (letter: string, text: string): string =>
+    letter + Buffer.from(text).toString('base64url');
+  const path =
+    parentKey && isBareHash(storeKey) && `${parentKey}:${step === undefined ? 'slot' : 'step'}:`;
+  const lost = [path && entry(PARENT_ENTRY, path), owner && entry(OWNER_ENTRY, owner())];
+  return [kept, ...lost].filter(Boolean).join('.');
+}
+
+function readEntry(context: string, letter: string): string | undefined {
+  const entry = context.split('.').find((each) => each.startsWith(letter));
+  return entry && Buffer.from(entry.slice(1), 'base64url').toString();
 }
 
 /** A ref is the store key, with `~` for the two characters that a URL would need escaped. */

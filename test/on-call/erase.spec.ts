@@ -155,6 +155,21 @@ it('counts running work and leaves it alone, for a second call', async () => {
   expect(await contentOf(store)).not.toContain('secret');
 });
 
+it("finds the owner of a key that is stored as a hash, and leaves another's", async () => {
+  const { service } = await onCall();
+  const [key, his] = ['k'.repeat(250), { ...HERS, scope: 'bob' }];
+  for (const caller of [HERS, his]) await service.execute(key, charge, caller);
+  expect({
+    erasure: await service.erase(ANN),
+    hers: await codeOf(service.execute(key, never, HERS)),
+    his: await service.execute(key, never, his),
+  }).toEqual({
+    erasure: { ...NOTHING_LEFT, erased: 2 },
+    hers: 'IDEMPOTENCY_RESULT_UNAVAILABLE',
+    his: 'secret',
+  });
+});
+
 it('counts what it cannot decrypt, and what shows no owner, and changes neither', async () => {
   const { service: app, store } = await onCall(new MemoryStore(), SEALED);
   const keys = ['key', 'k'.repeat(250)];

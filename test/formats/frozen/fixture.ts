@@ -67,10 +67,10 @@ export const tokenShape = (token: Buffer | string | null) =>
 /** The id of MySQL's spacer and that of MongoDB's commit end in a token. */
 export const idShape = (id: Buffer) => String(id).replace(/(?<=[ \x7f])[\w-]+$/, 'random');
 
-/** The context of a shortened step names its call. Every release passes over a context that it does not know. */
+/** The context under a shortened key names its call and its owner. Every release passes over a context that it does not know. */
 function withoutCallKey(record: Buffer) {
   const [head = ''] =
-    /^\{"context-of-call\.k[\w-]+":\[\]\}/.exec(record.toString('latin1', 9)) ?? [];
+    /^\{"context-of-call\.[kw][\w.-]*":\[\]\}/.exec(record.toString('latin1', 9)) ?? [];
   if (!head) return record;
   return Buffer.concat([record.subarray(0, 5), Buffer.alloc(4), record.subarray(9 + head.length)]);
 }
