@@ -50,6 +50,42 @@ tests:
           - { labels: '{alertname="IdempotencyOutcomeUnknown", process="job"}', value: 1 }
           - { labels: '{alertname="IdempotencyRecordUnreadable", process="pay"}', value: 1 }
 
+  - name: the first trouble with a follow-up fires, on an old series or a new one, and the alert then ends
+    interval: 1m
+    input_series:
+      - series: idempotency_no_return_total{job="app", process="old"}
+        values: 0x20 1x30
+      - series: idempotency_no_return_total{job="app", process="new"}
+        values: _x21 1x30
+      - series: idempotency_follow_ups_total{job="app", name="old", state="failed"}
+        values: 0x20 1x30
+      - series: idempotency_follow_ups_total{job="app", name="new", state="failed"}
+        values: _x21 1x30
+      - series: idempotency_follow_ups_total{job="app", name="old", state="overdue"}
+        values: 0x20 1x30
+      - series: idempotency_follow_ups_total{job="app", name="new", state="overdue"}
+        values: _x21 1x30
+      - series: idempotency_follow_ups_total{job="app", name="calm", state="due"}
+        values: 0+5x51
+      - series: idempotency_follow_ups_total{job="app", name="calm", state="done"}
+        values: 0+5x51
+      - series: idempotency_follow_ups_total{job="app", name="calm", state="failed"}
+        values: 0x51
+      - series: idempotency_undone_total{job="app", process="calm"}
+        values: 0+1x51
+    promql_expr_test:
+      - { eval_time: 20m, expr: ALERTS, exp_samples: [] }
+      - { eval_time: 35m, expr: ALERTS, exp_samples: [] }
+      - eval_time: 22m
+        expr: count by (alertname, process, name) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - { labels: '{alertname="IdempotencyNoReturn", process="old"}', value: 1 }
+          - { labels: '{alertname="IdempotencyNoReturn", process="new"}', value: 1 }
+          - { labels: '{alertname="IdempotencyFollowUpFailed", name="old"}', value: 1 }
+          - { labels: '{alertname="IdempotencyFollowUpFailed", name="new"}', value: 1 }
+          - { labels: '{alertname="IdempotencyFollowUpOverdue", name="old"}', value: 1 }
+          - { labels: '{alertname="IdempotencyFollowUpOverdue", name="new"}', value: 1 }
+
   - name: bad keys fire if they go on, even with no good ones, and not if they are rare or stop
     interval: 1m
     input_series:

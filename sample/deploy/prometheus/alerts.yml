@@ -42,6 +42,39 @@ groups:
         annotations:
           summary: Records of {{ $labels.process }} cannot be read. Check the encryption keys and the codec.
           runbook: docs/operations/runbook.md#rejections
+      - alert: IdempotencyNoReturn
+        expr: |
+          sum by (job, process) (
+            increase(idempotency_no_return_total[10m]) > 0
+              or (idempotency_no_return_total > 0
+                unless last_over_time(idempotency_no_return_total[1h] offset 10m))
+          )
+        labels: { severity: page }
+        annotations:
+          summary: Work of {{ $labels.process }} is half done, and stays so until someone settles it.
+          runbook: docs/operations/runbook.md#follow-ups
+      - alert: IdempotencyFollowUpOverdue
+        expr: |
+          sum by (job, name) (
+            increase(idempotency_follow_ups_total{state="overdue"}[10m]) > 0
+              or (idempotency_follow_ups_total{state="overdue"} > 0
+                unless last_over_time(idempotency_follow_ups_total[1h] offset 10m))
+          )
+        labels: { severity: page }
+        annotations:
+          summary: The follow-up {{ $labels.name }} is over five minutes late.
+          runbook: docs/operations/runbook.md#follow-ups
+      - alert: IdempotencyFollowUpFailed
+        expr: |
+          sum by (job, name) (
+            increase(idempotency_follow_ups_total{state="failed"}[10m]) > 0
+              or (idempotency_follow_ups_total{state="failed"} > 0
+                unless last_over_time(idempotency_follow_ups_total[1h] offset 10m))
+          )
+        labels: { severity: ticket }
+        annotations:
+          summary: The follow-up {{ $labels.name }} threw, and will come again.
+          runbook: docs/operations/runbook.md#follow-ups
       - alert: IdempotencyBadKeys
         expr: |
           sum by (job, process, route) (

@@ -17,7 +17,8 @@ import { startIdempotency } from '../../support/plain.js';
 import { storeOn, trafficOf } from '../../support/redis-app.js';
 import { LOOPBACK, until, type Server } from '../../support/servers/process.js';
 import { startRedis } from '../../support/servers/redis.js';
-import { afterTest, describeWith, failureOf } from '../../support/tools.js';
+import { useShop } from '../../support/shop.js';
+import { afterTest, describeWith, down, failureOf } from '../../support/tools.js';
 
 const OUTCOME = 'idempotency.outcome';
 const exporter = new InMemorySpanExporter();
@@ -133,6 +134,12 @@ function meters() {
   return { reader, meterProvider: new MeterProvider({ readers: [reader] }) };
 }
 
+function asPrometheusLine({ name, labels, value }) {
+  const suffix = name.endsWith('duration') ? '_seconds_count' : '_total';
+  const pairs = Object.entries(labels).map(([label, text]) => `${label}="${String(text)}"`);
+  return `${name.replace('.', '_')}${suffix}{${pairs.join()}} ${value}`;
+}
+
 it('records the series that Prometheus gets, in a provider that is passed in', async () => {
   const app = await startRoute('Express', ({ req }) => req.body);
   const [{ reader, meterProvider }, registry] = [meters(), new Registry()];
@@ -147,11 +154,7 @@ it('records the series that Prometheus gets, in a provider that is passed in', a
   }
 
   const points = await reader.points();
-  const lines = points.map(({ name, labels, value }) => {
-    const suffix = name.endsWith('duration') ? '_seconds_count' : '_total';
-    const pairs = Object.entries(labels).map(([label, text]) => `${label}="${String(text)}"`);
-    return `${name.replace('.', '_')}${suffix}{${pairs.join()}} ${value}`;
-  });
+  const lines = points.map(asPrometheusLine);
   const isCounted = (line) => /(_total|_count)\{.* [1-9]\d*$/.test(line);
   const scraped = (await registry.metrics()).split('\n');
   expect(lines.filter(isCounted).sort()).toEqual(scraped.filter(isCounted).sort());
@@ -177,4 +180,46 @@ it('finds a global provider that is registered later, and stops when unsubscribe
   await idempotency.execute('after', () => 1, { process: 'default' });
   const misses = (await reader.points()).filter(({ name }) => name === 'idempotency.misses');
   expect(misses).toMatchObject([{ value: 1 }]);
+});
+
+describeWith(['postgres'], 'with follow-ups', () => {
+  const { open, pool } = useShop();
+
+  it('counts them, undone keys and half-done work in both exporters', async () => {
+    const [app, { reader, meterProvider }, registry] = [await open(), meters(), new Registry()];
+    instrumentIdempotency(app.service, { meterProvider });
+    collectIdempotencyMetrics(app.service, { registry });
+    await app.call('undone', app.checkout(down));
+    await app.call('half done', async (attempt) => {
+      await app.shop.chargeIn(attempt);
+      await attempt.step('ship', down, { transactional: false });
+    });
+    await app.books();
+    let tries = 0;
+    app.service.followUp('late', () => ++tries > 1 || down());
+    await app.call('late', (attempt) => attempt.afterCommit('late'));
+    await app.service.runFollowUps();
+    await pool().query(
+      `UPDATE "${app.store.info.prefix}_outbox" SET due_at = now() - interval '6 minutes' WHERE name = 'late'`,
+    );
+    await app.service.runFollowUps();
+
+    const counted = (lines: string[]) =>
+      lines
+        .filter((line) => /^idempotency_(follow_ups|undone|no_return).* [1-9]/.test(line))
+        .sort();
+    const scraped = counted((await registry.metrics()).split('\n'));
+    expect(counted((await reader.points()).map(asPrometheusLine))).toEqual(scraped);
+    expect(scraped).toEqual([
+      'idempotency_follow_ups_total{name="late",state="done"} 1',
+      'idempotency_follow_ups_total{name="late",state="due"} 2',
+      'idempotency_follow_ups_total{name="late",state="failed"} 1',
+      // An instance also looks for these once a minute.
+      expect.stringContaining('idempotency_follow_ups_total{name="late",state="overdue"}'),
+      'idempotency_follow_ups_total{name="refund",state="done"} 1',
+      'idempotency_follow_ups_total{name="refund",state="due"} 1',
+      'idempotency_no_return_total{source="service",process="default",route=""} 1',
+      'idempotency_undone_total{source="service",process="default",route=""} 1',
+    ]);
+  });
 });
