@@ -1,5 +1,11 @@
-import { refuse } from '../errors.js';
-import { findDelay, ifNoOutbox, isRunning, parseRow, type Row } from '../follow-ups/entries.js';
+import {
+  findDelay,
+  ifNoOutbox,
+  isRunning,
+  parseRow,
+  SEARCH,
+  type Row,
+} from '../follow-ups/entries.js';
 import { parseStoreKey, refOf } from '../identity/store-key.js';
 import type { FollowUpListOptions } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
@@ -45,16 +51,9 @@ export async function* listFollowUps(
 }
 
 /** Every row, a page at a time. There are none on a store with no outbox. */
-export async function* readOutbox({
-  storeClient: store,
-  configuration,
-}: Runtime): AsyncGenerator<Row> {
-  const { retryAfter } = configuration.snapshot;
+export async function* readOutbox({ storeClient: store }: Runtime): AsyncGenerator<Row> {
   for (let last: Row | undefined; store.outbox;) {
-    const page = await store
-      .scanOutbox((outbox) => outbox.page(last))
-      .catch(ifNoOutbox([]))
-      .catch((error: unknown) => Promise.reject(refuse.storeUnavailable(retryAfter, error)));
+    const page = await store.inOutbox(SEARCH, (outbox) => outbox.page(last)).catch(ifNoOutbox([]));
     if (page.length === 0) return;
     for (const row of page) yield (last = parseRow(row));
   }

@@ -2,8 +2,14 @@ import type { Call } from '../engine/call.js';
 import { isFailure, type KeptRecord } from '../engine/record.js';
 import { newToken, type StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
-import { isPastReturn } from '../follow-ups/closer.js';
-import { ifNoOutbox, isHeld, isUndecided, type Entries, type Row } from '../follow-ups/entries.js';
+import {
+  ifNoOutbox,
+  isHeld,
+  isPastReturn,
+  isUndecided,
+  type Entries,
+  type Row,
+} from '../follow-ups/entries.js';
 import type { FollowUpRunner } from '../follow-ups/runner.js';
 import type { ForgetOptions, ResolveOptions } from '../options/options.js';
 import { backoffDelays, untilLapse, type Sleeper } from '../time.js';
@@ -29,44 +35,67 @@ export class Settler {
       (await this.repair.resolve(call, record, options)) ||
       (await this.replaceFailure(call, record));
     if (!isResolved) return false;
-    const rows = (await this.readUndos(call)).filter(isUndecided);
-    const needless = rows.filter(({ entry }) => entry.kind === 'noReturn' || !isFailure(record));
-    await this.remove(call, needless);
-    const left = rows.filter((row) => !needless.includes(row));
-    await this.entries.hasten(call, left);
-    if (left.length > 0) this.followUps.wake(call);
-    return true;
+    const isNeedless = ({ entry }: Row): boolean => entry.kind === 'noReturn' || !isFailure(record);
+    for (;;) {
+      const rows = (await this.readUndos(call)).filter(isUndecided);
+      if (!(await this.remove(call, rows.filter(isNeedless)))) continue;
+      const left = rows.filter((row) => !isNeedless(row));
+      await this.entries.hasten(call, left);
+      if (left.length > 0) this.followUps.wake(call);
+      return true;
+    }
   }
 
   /** A new run would get a refunded charge back from the provider, so a key that has undos mostly stays. */
   async forget(call: Call, options: ForgetOptions): Promise<boolean> {
-    const { store, repair } = this;
-    const { ifState, keepSteps } = options;
-    if (!store.outbox) return repair.forget(call, options);
+    if (!this.store.outbox) return this.repair.forget(call, options);
     for (const pause of backoffDelays(untilLapse(call.policy.lease))) {
-      // A key has its undos before it fails, and is marked as closed before they go. So one of these reads shows them.
-      const before = await store.get(call);
-      const rows = await this.readUndos(call);
-      const entry = await store.get(call);
-      if (before?.state !== entry?.state) continue;
-      if ((await this.isClosed(call, entry)) || !rows.every(isUndecided)) return false;
-
-      const state =
-        rows.some(isHeld) && entry?.state !== 'running' ? 'failed' : (entry?.state ?? 'failed');
-      if (ifState && ifState !== state) return false;
-      const isSettled = isPastReturn(rows) && !keepSteps && state !== 'running';
-      const mayResume = keepSteps && (!entry || entry.state === 'abandoned');
-      if (rows.length > 0 && !isSettled && !mayResume) return false;
-      if (ifState && !rows.some(isHeld) && !isSettled) return repair.forget(call, options);
-
-      let hasChanged = false;
-      const removeKey = async (): Promise<boolean> =>
-        entry !== undefined && !(hasChanged = !(await store.prepareDeleteIf(call, entry.state)()));
-      const isForgotten = await repair.forget(call, { keepSteps }, removeKey);
-      if (!hasChanged) return (isSettled && (await this.remove(call, rows))) || isForgotten;
+      const isForgotten = await this.tryToForget(call, options);
+      if (isForgotten !== undefined) return isForgotten;
       await this.sleeper.sleep(pause);
     }
     return false;
+  }
+
+  /** Undefined if the key has changed meanwhile. */
+  private async tryToForget(call: Call, options: ForgetOptions): Promise<boolean | undefined> {
+    const { store } = this;
+    const { ifState, keepSteps } = options;
+    // A key has its undos before it fails, and is marked as closed before they go. So one of these reads shows them.
+    const before = await store.get(call);
+    const rows = await this.readUndos(call);
+    const entry = await store.get(call);
+    if (before?.state !== entry?.state) return undefined;
+    if ((await this.isClosed(call, entry)) || !rows.every(isUndecided)) return false;
+
+    const isRunning = entry?.state === 'running';
+    const state = !entry || (rows.some(isHeld) && !isRunning) ? 'failed' : entry.state;
+    if (ifState && ifState !== state) return false;
+    if (rows.length === 0) {
+      return ifState
+        ? this.repair.forget(call, options)
+        : this.forgetIfStill(call, entry, keepSteps);
+    }
+    if (isRunning) return false;
+    // The retry resumes, and the undos still wait for it.
+    if (keepSteps) return entry?.state !== 'completed' && this.forgetIfStill(call, entry, true);
+    if (!isPastReturn(rows)) return false;
+    // Somebody has cleaned up by hand what could not be undone.
+    if ((await this.forgetIfStill(call, entry)) === undefined) return undefined;
+    return (await this.remove(call, rows)) || undefined;
+  }
+
+  /** An unconditional delete could land on the key after it has been closed. */
+  private async forgetIfStill(
+    call: Call,
+    entry: StoreEntry | undefined,
+    keepSteps = false,
+  ): Promise<boolean | undefined> {
+    let isRemoved = false;
+    const removeKey = async (): Promise<boolean> =>
+      (isRemoved = entry !== undefined && (await this.store.prepareDeleteIf(call, entry.state)()));
+    const isForgotten = await this.repair.forget(call, { keepSteps }, removeKey);
+    return entry && !isRemoved ? undefined : isForgotten;
   }
 
   /** Work that has ended in a recorded failure past the point of no return is listed as failed, and so can be resolved. */
@@ -84,7 +113,7 @@ export class Settler {
 
   private async readUndos(call: Call): Promise<Row[]> {
     if (!this.store.outbox) return [];
-    const rows = await this.followUps.closer.read(call).catch(ifNoOutbox([]));
+    const rows = await this.followUps.closer.applyCommit(call).catch(ifNoOutbox([]));
     return rows.filter(({ entry }) => entry.kind !== 'afterCommit');
   }
 

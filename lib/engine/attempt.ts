@@ -20,7 +20,8 @@ export interface StepOptions {
   transactional?: boolean;
   /**
    * The name of the follow-up that undoes this step. It runs if the work never commits, or commits
-   * without this step's value. A later step with no `undo` is the point of no return.
+   * without this step's value. A later step with no `undo` is the point of no return. Put a timeout
+   * inside the step, and not around it: a value that comes before the commit counts as used.
    * @default undefined
    */
   undo?: string;

@@ -94,16 +94,9 @@ export class Engine {
   /** Claims the key, and gives the handle of the work or the record to replay. Throws the call's refusal. */
   async begin(call: Call | undefined, options: ExecutionOptions): Promise<Execution | Replay> {
     if (!call?.policy.enabled) return new Execution(this.parts, options, call);
-    const deciding = this.decide(call, options);
     // A call with no key needs the store only if it comes to use a follow-up.
-    const begun = await (call.isKeyless
-      ? deciding.catch(() => new Execution(this.parts, options, call))
-      : deciding);
-    // Read now, since inside a transaction it could wait for a connection that transactions have all taken.
-    if (begun.kind === 'execution' && options.transactional && begun.followUps) {
-      await begun.followUps.load().catch(() => undefined);
-    }
-    return begun;
+    if (!call.isKeyless) return this.decide(call, options);
+    return this.decide(call, options).catch(() => new Execution(this.parts, options, call));
   }
 
   private async decide(call: Call, options: ExecutionOptions): Promise<Execution | Replay> {
@@ -130,7 +123,8 @@ export class Engine {
         if (mayProceed && isOutage(error)) return new Execution(this.parts, options, call);
         throw error;
       }
-      if (found instanceof HeldClaim) return new Execution(this.parts, options, call, found);
+      if (found instanceof HeldClaim)
+        return new Execution(this.parts, options, call, found).prepare();
       if (!found) {
         if (!shutdown.mayStart(call)) throw tooLate(call);
         continue;

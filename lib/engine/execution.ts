@@ -64,6 +64,8 @@ export class Execution implements AttemptRunner {
   readonly kind = 'execution';
   readonly attempt: Attempt;
   readonly transaction: AttemptTransaction;
+  /** Undefined in an app that has none, which then pays nothing for them. */
+  readonly followUps?: AttemptFollowUps;
   readonly stepNames = new Set<string>();
   /** Set if the work has ended inside something that can still undo it. Resolves to whether the work stands. */
   pendingCommit?: Promise<boolean>;
@@ -72,7 +74,6 @@ export class Execution implements AttemptRunner {
   private onVerdict?: () => Promise<boolean | undefined>;
   private markedDone?: Promise<unknown>;
   private steps?: ReturnType<ExecutionParts['createSteps']>;
-  private ownFollowUps?: AttemptFollowUps;
   private fault?: IdempotencyError;
   private idleSignal?: AbortSignal;
 
@@ -87,6 +88,20 @@ export class Execution implements AttemptRunner {
     this.transaction = new AttemptTransaction(parts, options, held, (written) =>
       this.rowsToCommit(written),
     );
+    if (held && !held.call.isStep && parts.followUps.isInUse) {
+      this.followUps = new AttemptFollowUps(parts, held, this.transaction);
+    }
+  }
+
+  /** Frees the key and rejects if the work must not start after all. */
+  async prepare(): Promise<this> {
+    try {
+      if (this.followUps) await this.followUps.load();
+      return this;
+    } catch (error) {
+      await this.held?.release();
+      throw error;
+    }
   }
 
   get isProtected(): boolean {
@@ -140,7 +155,13 @@ export class Execution implements AttemptRunner {
   async markDone(): Promise<void> {
     const isAlone = (await this.transaction.finalStatus()) === 'none';
     // Work with follow-ups has taken effect only once it commits.
-    if (!isAlone || this.followUps?.isUsed || (this.verdict ?? 'stands') !== 'stands') return;
+    if (
+      !isAlone ||
+      this.followUps?.isUsed ||
+      this.followUps?.hasUndos ||
+      (this.verdict ?? 'stands') !== 'stands'
+    )
+      return;
     await (this.markedDone ??= this.held?.complete(DONE));
   }
 
@@ -186,13 +207,6 @@ export class Execution implements AttemptRunner {
     return this.transaction.tx;
   }
 
-  /** Undefined in an app that has none, which then pays nothing for them. */
-  get followUps(): AttemptFollowUps | undefined {
-    const { parts, held } = this;
-    if (!parts.followUps.isInUse || !held || held.call.isStep) return undefined;
-    return (this.ownFollowUps ??= new AttemptFollowUps(parts, held, this.transaction));
-  }
-
   runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T> {
     if (options.undo !== undefined) this.requireFollowUp('A step with undo', options.undo);
     this.steps ??= this.parts.createSteps(this);
@@ -207,7 +221,8 @@ export class Execution implements AttemptRunner {
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
     if (!this.held) return;
-    await this.reportingErrors(this.transaction.completeIn(tx, this.options.encodeValue(value)));
+    const record = this.held.call.isKeyless ? DONE : this.options.encodeValue(value);
+    await this.reportingErrors(this.transaction.completeIn(tx, record));
   }
 
   private requireFollowUp(what: string, name: string): AttemptFollowUps {
@@ -342,7 +357,8 @@ export class Execution implements AttemptRunner {
       });
       return true;
     }
-    if (!record) {
+    // A random key is of no use once its work has ended with no follow-up.
+    if (!record || (held.call.isKeyless && !this.followUps?.isUsed)) {
       await this.endAs('unfinished', () => held.release(status));
       return true;
     }
@@ -350,8 +366,9 @@ export class Execution implements AttemptRunner {
     const verdict =
       stage === 'none' ? (this.verdict ?? (isInDoubt ? 'unknown' : 'stands')) : 'undone';
     // Work that was rolled back is never recorded as a success. Its failure, such as a 409 "sold out", still is.
+    const isWorthKeeping = record.kind !== 'done' || this.followUps?.hasUndos;
     const isOurFailure =
-      record.kind !== 'done' && isFailure(record) && (stage === 'none' || stage === 'rolled back');
+      isFailure(record) && isWorthKeeping && (stage === 'none' || stage === 'rolled back');
     if (verdict === 'stands' || isOurFailure) {
       return this.endAs(endingOf(record), () => held.complete(record));
     }

@@ -108,7 +108,7 @@ export class ResultRecorder implements ExecutionOptions {
   encodeResults(results: unknown[]): IdempotencyRecord {
     const call = this.call as Call;
     // Nobody could ask for it again.
-    return call.isKeyless && !call.isStep ? DONE : this.format.toRecord(results, call);
+    return call.isKeyless ? DONE : this.format.toRecord(results, call);
   }
 
   encodeValue(value: unknown): IdempotencyRecord {

@@ -72,11 +72,12 @@ export class Steps {
     const tx = transactional === false ? undefined : transaction.innermost();
     const transact = (recorder?: Recorder<T>): Promise<T> =>
       transactions.run(tx, { run: (own) => fn(own as never), recorder });
-    if (!held) {
-      if (transactional === false) return this.runUnstored(name, fn);
+    const runWithNoKey = (run: () => T | Promise<T>): Promise<T> | T => {
+      if (transactional === false) return this.runUnstored(name, run);
       // One that has not said may write in the transaction, and so must run again with it.
-      return transactional ? transact() : fn();
-    }
+      return transactional ? transact() : run();
+    };
+    if (!held) return runWithNoKey(fn);
 
     const call = stepCall(held.call, 'step', name);
     const pass: Step['pass'] = (point, own) =>
@@ -84,10 +85,17 @@ export class Steps {
     // It may outlive its attempt, as when one beside it has failed.
     shutdown.waitFor(call);
     try {
-      if (!transactional && tx !== undefined) {
+      const { isKeyless } = held.call;
+      const needsRecord = !isKeyless || options.undo !== undefined || followUps?.hasUndos;
+      if (needsRecord && !transactional && tx !== undefined) {
         throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
       }
       const row = followUps && (await followUps.beginStep(name, options));
+      if (isKeyless && !(row && transactional)) {
+        const value = await runWithNoKey(() => runWithRow(row, fn));
+        await row?.receive(value);
+        return value;
+      }
       const step = { held, name, type, call, row, pass };
       const isWatched = transactional && !transaction.holdsRecord(tx);
       const watched = isWatched ? transactions.watch(tx) : undefined;
@@ -130,12 +138,13 @@ export class Steps {
       async run(execution): Promise<unknown[]> {
         if (enclosure) execution.encloseIn(enclosure);
         await refuseIfCompletedElsewhere(held);
-        if (row) await row.start();
-        pass('before the effect', execution.held);
-        const result = refuseObservable(call, await fn());
-        pass('after the effect', execution.held);
-        if (row) await row.end(result);
-        return [result];
+        const effect = async (): Promise<T> => {
+          pass('before the effect', execution.held);
+          const result = refuseObservable(call, await fn());
+          pass('after the effect', execution.held);
+          return result;
+        };
+        return [await runWithRow(row, effect)];
       },
     });
     return value[0] as T;
@@ -222,6 +231,14 @@ interface Step extends Pick<StepOptions, 'type'> {
   readonly row?: StepRow;
   /** Tells `crashTest` of a point that the step has reached, with the step's own claim if it holds one. */
   readonly pass: (point: string, own?: HeldClaim) => void;
+}
+
+async function runWithRow<T>(row: StepRow | undefined, effect: () => T | Promise<T>): Promise<T> {
+  if (!row) return effect();
+  await row.start();
+  const value = await effect();
+  await row.end(value);
+  return value;
 }
 
 /** Only for a step that has no record. A finished one replays, whoever has completed the key. */

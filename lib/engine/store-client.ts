@@ -4,13 +4,11 @@ import type { EventHub } from '../events/event-hub.js';
 import type { FailedOperation } from '../events/events.js';
 import { NoOutboxError, type Outbox, type OutboxRow } from '../follow-ups/outbox.js';
 import { storedContextOf, subKeyOf } from '../identity/store-key.js';
-import { withTimeout } from '../time.js';
 import { noteStoreCall } from '../transactions/admission.js';
 import type { Call } from './call.js';
 import {
   decodeRecord,
   encodeRecord,
-  isFailure,
   withoutResult,
   type IdempotencyRecord,
   type StoredRecord,
@@ -28,7 +26,7 @@ import {
   type StoreEntry,
 } from './store.js';
 import { StoreHealth } from './store-health.js';
-import { StoreLimiter, StoreTimeout, type Lane, type StoreRequest } from './store-limiter.js';
+import { StoreLimiter, type Lane, type StoreRequest } from './store-limiter.js';
 
 export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
 
@@ -43,7 +41,7 @@ export class StoreClient {
 
   constructor(
     private readonly store: IdempotencyStore,
-    private readonly timeout: number,
+    timeout: number,
     private readonly events: EventHub,
     private readonly encryption?: Encryption,
   ) {
@@ -165,12 +163,6 @@ export class StoreClient {
     return answer;
   }
 
-  /** Not through the limiter: a search of the whole outbox that fails must not hold back requests. */
-  scanOutbox<T>(use: (outbox: Outbox) => Promise<T>): Promise<T> {
-    const answer = use(this.outbox as Outbox);
-    return withTimeout(answer, this.timeout, () => new StoreTimeout(this.timeout, answer));
-  }
-
   // A write in the app's transaction skips the limiter: it is on the app's connection, under the app's limits.
 
   completeIn(
@@ -230,15 +222,14 @@ export class StoreClient {
     return true;
   }
 
-  /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
+  /** The record, or "done, result not kept" if it is past the call's limit or the store's, or nobody could ask for it. */
   fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
     if (record.kind === 'done') return record;
     const limit = this.store.maxRecordSize;
-    const isNeedless = call.isKeyless && !call.isStep && !isFailure(record);
     const isTooLarge =
       record.body.length > call.policy.maxResponseSize ||
       (limit !== undefined && this.encode(call, record).length > limit);
-    return isNeedless || isTooLarge ? withoutResult(record) : record;
+    return call.isKeyless || isTooLarge ? withoutResult(record) : record;
   }
 
   /** Throws `IDEMPOTENCY_KEY_REUSED` unless `call` is a retry of the entry's. Gives its record, if it has one yet. */

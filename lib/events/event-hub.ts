@@ -69,6 +69,10 @@ export class EventHub {
     else this.events.next({ type: 'rejected', code, ...origin, key: '' });
   }
 
+  lost(message: string): void {
+    this.log.loss(message);
+  }
+
   noReturn(call: Call, step: string): void {
     this.log.loss(
       `Work of ${call.origin.process} is half done, and will not be undone, since its step ${JSON.stringify(step)} has no undo. ` +

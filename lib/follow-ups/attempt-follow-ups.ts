@@ -1,4 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
+import { succeeds } from '../callbacks.js';
 import type { Class } from '../codecs/codec.js';
 import { NO_VALUE, type Values } from '../codecs/values.js';
 import type { StepOptions } from '../engine/attempt.js';
@@ -10,19 +11,18 @@ import { misuse, refuse } from '../errors.js';
 import { idDigest } from '../identity/store-key.js';
 import { retry, type Sleeper } from '../time.js';
 import type { AttemptTransaction, WrittenRecord } from '../transactions/attempt-transaction.js';
-import { isPastReturn } from './closer.js';
 import {
-  ifNoOutbox,
+  isPastReturn,
   isReadyUndo,
   isUndecided,
-  mayWaitAgain,
   newEntry,
   toOutboxRow,
   type Change,
   type Entries,
+  type NewRow,
   type Row,
 } from './entries.js';
-import type { OutboxRow } from './outbox.js';
+import { NoOutboxError, type OutboxRow } from './outbox.js';
 import type { FollowUpRunner } from './runner.js';
 
 export interface FollowUpParts {
@@ -68,7 +68,6 @@ export class AttemptFollowUps {
   private readonly isNested: boolean;
   /** The key's rows by their ids, as this attempt has last seen them. */
   private readonly rows = new Map<string, Row>();
-  private loading?: Promise<void>;
   private noOutbox?: Error;
   private latestUndo?: string;
   private ending?: WorkEnding;
@@ -83,7 +82,10 @@ export class AttemptFollowUps {
     this.call = held.call;
     this.isNested =
       isDirect(held.call) &&
-      isInside(({ owner }) => owner.parts.followUps === parts.followUps && !owner.ending);
+      isInside(
+        ({ owner }) =>
+          owner.parts.followUps === parts.followUps && !owner.ending && !owner.call.isKeyless,
+      );
   }
 
   /** Runs the work, or one of its steps, so that what it calls can be told from what runs beside it. */
@@ -91,16 +93,30 @@ export class AttemptFollowUps {
     return frames.run({ owner: this, isStep, outer: frames.getStore() }, work);
   }
 
-  /** Reads what earlier attempts have left, once. None of them can start a step by now. */
-  load(): Promise<void> {
-    return (this.loading ??= this.parts.entries.read(this.call).then(
-      (rows) => rows.forEach((row) => this.rows.set(row.id, row)),
-      (error: Error) => {
-        this.loading = undefined;
-        this.noOutbox = ifNoOutbox(error)(error);
-        this.loading = Promise.resolve();
-      },
-    ));
+  /** Whether a failure would have a step to undo, of this attempt or an earlier one. */
+  get hasUndos(): boolean {
+    return this.latestUndo !== undefined;
+  }
+
+  /**
+   * Reads what earlier attempts have left, none of which can start a step by now. That is done before the work,
+   * since inside a transaction it could wait for a connection that transactions have all taken.
+   */
+  async load(): Promise<void> {
+    let rows: Row[] = [];
+    try {
+      if (!this.call.isKeyless) rows = await this.parts.entries.read(this.call);
+    } catch (error) {
+      if (!(error instanceof NoOutboxError)) throw error;
+      this.noOutbox = error;
+    }
+    for (const row of rows) this.rows.set(row.id, row);
+    this.latestUndo = rows.find(isUndecided)?.name;
+
+    // The rows outlast the records of the key and its steps. Without those, a retry would run the steps again.
+    const hasExpired = (row: Row): boolean => isUndecided(row) && timeLeft(row) < 0;
+    if (!rows.some((row) => isReadyUndo(row) || hasExpired(row))) return;
+    throw isPastReturn(rows) ? refuse.outcomeUnknown() : refuse.undone();
   }
 
   /** The work's transaction was rolled back, and it runs again. */
@@ -115,14 +131,12 @@ export class AttemptFollowUps {
     if (undo !== undefined) this.refuseMisplaced('undo');
     const name = (thisRun.undo = undo ?? thisRun.undo);
     this.latestUndo = name ?? this.latestUndo;
-    await this.load();
-    this.refuseIfTooLate();
     if (undo !== undefined) await this.refuseIfUnwritable('A step with undo');
     if (name === undefined) return undefined;
 
     const kind = undo === undefined ? 'noReturn' : 'undo';
     const id = `${kind}:${idDigest(step)}`;
-    const fresh = (value?: { value: unknown }): Required<Change> => ({
+    const fresh = (value?: { value: unknown }): NewRow => ({
       name,
       entry: newEntry(this.call, kind, { step, position, values: undo && value ? 1 : undefined }),
       dueIn: this.call.policy.undoAfter,
@@ -159,9 +173,10 @@ export class AttemptFollowUps {
       throw misuse(`The data of ${owner.origin.process} is over 1 MiB. Pass an id instead.`);
     }
     const entry = newEntry(call, 'afterCommit');
-    const row = toOutboxRow(call, id, { name, entry, data: this.seal(id, value) });
+    const row = toOutboxRow(call, id, { name, entry, dueIn: 0, data: this.seal(id, value) });
     const { written } = transaction;
-    if (written) await this.refuseIfUnwritable('afterCommit()');
+    // It awaits only if it must, in case the work does not wait for this call.
+    if (written || this.noOutbox) await this.refuseIfUnwritable('afterCommit()');
 
     // Nothing shows when work that opens its own transaction tries that again, except a rolled back record.
     const earlier = thisRun.rows.findIndex((other) => other.row.name === name);
@@ -174,60 +189,47 @@ export class AttemptFollowUps {
       }
       thisRun.rows.splice(earlier, 1);
     }
-    // Before any await, in case the work does not wait for this call.
     thisRun.rows.push({ row, written });
-    await this.load();
-    if (this.noOutbox) throw this.noOutbox;
   }
 
   /** What commits with this record. */
   async rowsToCommit({ record, byHand }: WrittenRecord): Promise<OutboxRow[]> {
-    const { call, thisRun } = this;
+    const { call, thisRun, latestUndo: name } = this;
     thisRun.isOver = !byHand;
-    await this.load();
+    const earlier = thisRun.rows.find(({ written }) => written !== this.transaction.written);
+    if (earlier && (await this.isRolledBack())) {
+      throw misuse(
+        `afterCommit('${earlier.row.name}') went with a transaction that was rolled back, and may not hold for this one. ` +
+          'Call it again in each try, or set transactional: true.',
+      );
+    }
     const rows = thisRun.rows.map(({ row }) => row);
-    const name = this.latestUndo ?? [...this.rows.values()].find(isUndecided)?.name;
-    // A failure that is returned commits too, and cancels no undo.
+    // A failure cancels no undo.
     if (name !== undefined && !isFailure(record)) {
       const entry = newEntry(call, 'commit', { received: thisRun.received });
-      rows.push(toOutboxRow(call, `commit:${this.held.claim.token}`, { name, entry }));
+      rows.push(toOutboxRow(call, `commit:${this.held.claim.token}`, { name, entry, dueIn: 0 }));
     }
     this.hasCommitRows = rows.length > 0;
     return rows;
   }
 
-  /** No step starts once the claim begins to end. */
+  /** No step starts once the claim begins to end. If the rows cannot be changed, the runner decides later. */
   async end<T>(ending: WorkEnding, endClaim: () => Promise<T>): Promise<T> {
+    const { call, rows, hasUndos } = this;
+    const { entries, followUps } = this.parts;
     // Nobody can retry a call that has no key.
-    this.ending = ending === 'unfinished' && this.call.isKeyless ? 'failed' : ending;
-    const result = await endClaim();
-    await this.reschedule();
-    return result;
-  }
+    this.ending = ending === 'unfinished' && call.isKeyless ? 'failed' : ending;
+    // Before the record, or the runner would take it for that of an older instance, and drop the undos.
+    const skipsUndos = ending === 'stands' && hasUndos && !this.isUsed && !this.hasCommitRows;
+    if (skipsUndos) await succeeds(entries.changeAll(call, rows.values(), skip));
 
-  /** If this fails, the runner comes to the same end, only at another time. */
-  private async reschedule(): Promise<void> {
-    const { call, parts, ending, rows } = this;
-    const hasUndos = this.latestUndo !== undefined || [...rows.values()].some(isUndecided);
-    const waitAgain = (row: Row): Change | undefined =>
-      row.entry.stage === 'waiting' && mayWaitAgain(row)
-        ? { entry: row.entry, dueIn: call.policy.undoAfter }
-        : undefined;
-    try {
-      if (ending === 'unfinished') {
-        await Promise.all(
-          Array.from(rows.values(), (row) => parts.entries.update(call, row, waitAgain)),
-        );
-      } else if (ending === 'failed' && (hasUndos || !this.loading)) {
-        const found = await parts.entries.readIfAny(call);
-        await parts.entries.hasten(call, found);
-        if (found.length > 0) parts.followUps.wake(call);
-        return;
-      }
-    } catch {
-      // It has been reported.
-    }
-    if (this.hasCommitRows) parts.followUps.wake(call);
+    const result = await endClaim();
+    const isDue = skipsUndos || (this.ending === 'failed' && hasUndos);
+    if (isDue) await succeeds(entries.read(call).then((found) => entries.hasten(call, found)));
+    if (this.ending === 'unfinished')
+      await succeeds(entries.changeAll(call, rows.values(), waitAgain));
+    if (isDue || this.hasCommitRows) followUps.wake(call);
+    return result;
   }
 
   private get isHolder(): boolean {
@@ -235,22 +237,19 @@ export class AttemptFollowUps {
   }
 
   /** The row comes first and the check second, so whoever wins the key after this attempt is sure to see the row. */
-  private async start(id: string, fresh: Required<Change>): Promise<void> {
+  private async start(id: string, fresh: NewRow): Promise<void> {
     const { call, held, parts } = this;
     const isUndo = fresh.entry.kind === 'undo';
     // Once the work stands, there is no return to guard.
     const isFree = (): boolean => !isUndo && this.ending === 'stands';
     if (isFree()) return;
-    let isNew = false;
-    const restart = (row: Row | undefined): Change | undefined => {
-      isNew = !row;
-      if (!row) return fresh;
-      const { name, dueIn } = fresh;
-      return isUndecided(row)
-        ? { name, dueIn, entry: { ...row.entry, stage: 'waiting' } }
-        : undefined;
+    let isNew = true;
+    const restart = (row: Row): Change | undefined => {
+      isNew = false;
+      const entry = { stage: 'waiting', hasWaited: false, isSkipped: false } as const;
+      return isUndecided(row) ? { name: fresh.name, dueIn: fresh.dueIn, entry } : undefined;
     };
-    const row = this.ending ? undefined : await this.write(id, restart);
+    const row = this.ending ? undefined : await this.write(id, restart, fresh);
     if (isFree()) return;
     const isHeld = this.isHolder || (!this.ending && (await parts.store.renew(call, held.claim)));
     if (row && isHeld && !this.ending && !(isUndo && this.thisRun.isOver)) return;
@@ -259,19 +258,18 @@ export class AttemptFollowUps {
   }
 
   /** The effect has happened, so a failure here does not fail the step. If the undo has run already, it runs again. */
-  private async saveValue(id: string, fresh: Required<Change>): Promise<void> {
+  private async saveValue(id: string, fresh: NewRow): Promise<void> {
     const { call, parts } = this;
-    const withValue = (row: Row | undefined): Change => {
-      if (!row) return { ...fresh, dueIn: this.isHolder ? fresh.dueIn : 0 };
-      const entry = { ...row.entry, values: (row.entry.values ?? 0) + 1 };
-      const { data } = fresh;
+    const { data } = fresh;
+    const withValue = (row: Row): Change => {
+      const { values = 0, stage, token } = row.entry;
+      const entry = { values: values + 1 };
       if (isUndecided(row)) return { entry, data, dueIn: this.ending === 'failed' ? 0 : undefined };
-      const again = entry.stage === 'done' && { tries: undefined, firstTriedAt: undefined };
-      const dueIn = entry.token === undefined ? 0 : undefined;
-      return { entry: { ...entry, ...again, stage: 'ready' }, data, dueIn };
+      const again = stage === 'done' && { tries: undefined, firstTriedAt: undefined };
+      return { entry: { ...entry, ...again, stage: 'ready' }, data, dueIn: token ? undefined : 0 };
     };
     const save = async (): Promise<boolean> => {
-      await this.write(id, withValue);
+      await this.write(id, withValue, this.isHolder ? fresh : { ...fresh, dueIn: 0 });
       if (!this.isHolder) parts.followUps.wake(call);
       return true;
     };
@@ -280,9 +278,10 @@ export class AttemptFollowUps {
 
   private async write(
     id: string,
-    decide: (row: Row | undefined) => Change | undefined,
+    decide: (row: Row) => Change | undefined,
+    fresh: NewRow,
   ): Promise<Row | undefined> {
-    const row = await this.parts.entries.change(this.call, id, this.rows.get(id), decide);
+    const row = await this.parts.entries.change(this.call, this.rows.get(id) ?? id, decide, fresh);
     if (row) this.rows.set(id, row);
     return row;
   }
@@ -321,21 +320,31 @@ export class AttemptFollowUps {
 
   private async refuseIfUnwritable(what: string): Promise<void> {
     if (this.noOutbox) throw this.noOutbox;
-    if (!this.transaction.written?.byHand) return;
-    if ((await this.parts.store.commitStatus(this.call, this.held.claim)) === 'rolled back') return;
+    if (!this.transaction.written?.byHand || (await this.isRolledBack())) return;
     throw misuse(
       `${what} came after completeIn(), and cannot be part of that commit. Call it before.`,
     );
   }
 
-  /** The rows outlast the records of the key and its steps. Without those, a retry would run the steps again. */
-  private refuseIfTooLate(): void {
-    const rows = [...this.rows.values()];
-    const hasExpired = (row: Row): boolean =>
-      isUndecided(row) && Date.now() > row.entry.since + row.entry.timing.ttl;
-    if (!rows.some((row) => isReadyUndo(row) || hasExpired(row))) return;
-    throw isPastReturn(rows) ? refuse.outcomeUnknown() : refuse.undone();
+  private async isRolledBack(): Promise<boolean> {
+    return (await this.parts.store.commitStatus(this.call, this.held.claim)) === 'rolled back';
   }
+}
+
+/** Until the records of the key's steps may have expired. */
+function timeLeft({ entry }: Row): number {
+  return entry.since + entry.timing.ttl - Date.now();
+}
+
+/** After a throw, the wait for a retry starts afresh. */
+function waitAgain(row: Row): Change | undefined {
+  const { stage, timing } = row.entry;
+  const mayWait = stage === 'waiting' && timing.undoAfter <= timeLeft(row);
+  return mayWait ? { entry: { hasWaited: false }, dueIn: timing.undoAfter } : undefined;
+}
+
+function skip(row: Row): Change | undefined {
+  return isUndecided(row) && row.entry.kind === 'undo' ? { entry: { isSkipped: true } } : undefined;
 }
 
 /** One run of the work, which a transaction that tries again starts afresh. */

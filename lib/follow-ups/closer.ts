@@ -6,10 +6,11 @@ import type { CompletedEntry, StoreClient } from '../engine/store-client.js';
 import type { EventHub } from '../events/event-hub.js';
 import {
   callOf,
+  findEarliest,
+  isHeld,
+  isPastReturn,
   isReadyUndo,
   isUndecided,
-  mayWaitAgain,
-  type Change,
   type Entries,
   type Row,
 } from './entries.js';
@@ -18,6 +19,9 @@ import {
 const CLOSED_FOR = 90 * 24 * 3_600_000;
 /** How often held work is looked at again, in case an instance that writes no commit row has finished it. */
 const HELD_FOR = 3_600_000;
+
+/** How soon a key that could not be closed is looked at again. */
+const PAUSE = 1000;
 
 export interface CloserParts {
   readonly store: StoreClient;
@@ -33,42 +37,45 @@ export interface CloserParts {
 export class Closer {
   constructor(private readonly parts: CloserParts) {}
 
-  /** Decides on the rows that are due, and gives the key's rows. A ready undo is among them only if the key is closed. */
+  /** Decides on the rows that are due, and gives the key's rows. A ready undo is due among them only if the key is closed. */
   async decide(key: Call): Promise<Row[]> {
-    const { store } = this.parts;
-    const seen = await this.read(key);
+    const { store, entries } = this.parts;
+    const seen = await this.applyCommit(key);
     const due = seen.find((row) => row.dueIn <= 0 && (isUndecided(row) || isReadyUndo(row)));
     if (!due) return seen;
 
     const call = callOf(due);
     const found = await this.close(call, seen);
-    // Again, since the key's last attempt may have written more.
-    const rows = await this.read(call);
-    const others = rows.filter(({ entry }) => entry.kind === 'afterCommit');
-    const undecided = rows.filter(isUndecided);
     const final = found?.state === 'completed' ? found : undefined;
-    const hasSucceeded = final && !isFailure(store.decode(call, final).record);
+    const hasSucceeded = final !== undefined && !isFailure(store.decode(call, final).record);
+    // Again, since the key's last attempt may have written more.
+    const rows = await this.applyCommit(call);
 
-    let undos = rows.filter(isReadyUndo);
+    let undecided = rows.filter(isUndecided);
     if (hasSucceeded) {
       // With no commit row, an older instance or an operator has finished it, or a step has ended late.
-      const stale = undecided.filter(({ version }) => seen.some((row) => row.version === version));
-      await Promise.all(stale.map((row) => this.parts.entries.remove(call, row)));
+      const stale = undecided.filter(
+        ({ entry, version }) => !entry.isSkipped && seen.some((row) => row.version === version),
+      );
+      await Promise.all(stale.map((row) => entries.remove(call, row)));
+      undecided = undecided.filter(({ entry }) => entry.isSkipped);
     } else if (found?.state !== 'running' && isPastReturn(rows)) {
       await this.hold(call, undecided);
-    } else {
-      undos = [...undos, ...undecided];
+      undecided = [];
     }
-    if (undos.length === 0) return others;
-    if (final && (await this.keepClosed(call, final, hasSucceeded))) {
-      return [...others, ...(await this.makeReady(call, undos))];
+
+    const undos = [...rows.filter(isReadyUndo), ...undecided];
+    if (final && undos.length > 0 && (await this.keepClosed(call, final, hasSucceeded))) {
+      return undecided.length > 0 ? this.makeReady(call, undecided) : rows;
     }
-    await this.postpone(call, undos, found?.state === 'running');
-    return others;
+    // All wait for the last step's time to be up, so that they can be undone in order.
+    const latest = Math.max(...undecided.map((row) => (isEarly(row) ? row.dueIn : 0)));
+    await entries.postpone(call, undos, Math.max(latest, Math.min(PAUSE, call.policy.undoAfter)));
+    return rows.filter(({ entry }) => entry.kind === 'afterCommit');
   }
 
-  /** The key's rows, once its commit has been applied to them. */
-  async read(call: Call): Promise<Row[]> {
+  /** Reads the key's rows. If it has committed, that cancels the undos of the steps that it used, and makes the rest ready. */
+  async applyCommit(call: Call): Promise<Row[]> {
     const { entries } = this.parts;
     const rows = await entries.read(call);
     const commits = rows.filter(({ entry }) => entry.kind === 'commit');
@@ -82,12 +89,11 @@ export class Closer {
     const needless = rows.filter((row) => isOver(row) || isCancelled(row));
     const removed = await Promise.all(needless.map((row) => entries.remove(call, row)));
     // A row that is left beside no commit row would be undone once the key has expired.
-    if (removed.includes(false)) return this.read(call);
-    const left = rows.filter((row) => !needless.includes(row) && !commits.includes(row));
-    if (commits.length === 0) return left;
-    const decided = await this.makeReady(call, left);
+    if (removed.includes(false)) return this.applyCommit(call);
+    let left = rows.filter((row) => !needless.includes(row));
+    if (commits.length > 0 && left.some(isUndecided)) left = await this.makeReady(call, left);
     await Promise.all(commits.map((row) => entries.remove(call, row)));
-    return decided;
+    return left.filter(({ entry }) => entry.kind !== 'commit');
   }
 
   /** Records that unfinished work is undone, if its time is up and no retry gets there first. Gives what the key then holds. */
@@ -95,9 +101,8 @@ export class Closer {
     const { store, events, entries } = this.parts;
     const found = await store.get(call, 'running');
     if (found && found.state !== 'abandoned') return found;
-    const isEarly = rows.some((row) => isUndecided(row) && row.dueIn > 0);
     const mayBeAlive = found && store.health.delaysTakeover(call.storeKey);
-    if (isPastReturn(rows) || isEarly || mayBeAlive) return found;
+    if (mayBeAlive || !mayClose(rows)) return found;
 
     const held = { ...call, fingerprint: found?.fingerprint ?? call.fingerprint };
     const writer = this.parts.createWriter(held);
@@ -106,10 +111,8 @@ export class Closer {
     let isClosed = false;
     try {
       // An attempt may have come and gone since the rows were read.
-      const now = await entries.read(call);
-      const isSame = now.length === rows.length && now.every((row) => rows.some(isSameAs(row)));
       const claim = { ...writer.claim, ttl: closedFor(call) };
-      isClosed = isSame && (await store.complete(held, claim, UNDONE));
+      isClosed = mayClose(await entries.read(call)) && (await store.complete(held, claim, UNDONE));
     } finally {
       if (!isClosed) await writer.discard();
     }
@@ -121,7 +124,7 @@ export class Closer {
   private async keepClosed(
     call: Call,
     final: CompletedEntry,
-    hasSucceeded = false,
+    hasSucceeded: boolean,
   ): Promise<boolean> {
     const { store, events } = this.parts;
     const stored = store.decode(call, final);
@@ -132,49 +135,38 @@ export class Closer {
     return isKept;
   }
 
-  /** An undo with no value keeps its time, since the step's effect may still be on its way. */
-  private makeReady(call: Call, rows: Row[]): Promise<Row[]> {
-    const ready = (row: Row): Change | undefined => {
-      const { entry } = row;
-      if (!isUndecided(row)) return undefined;
-      return { entry: { ...entry, stage: 'ready' }, dueIn: entry.values ? 0 : undefined };
-    };
-    return Promise.all(
-      rows.map(async (row) => (await this.parts.entries.update(call, row, ready)) ?? row),
+  /** Gives all the key's rows, as they are afterwards. Another instance may have been faster with some. */
+  private async makeReady(call: Call, rows: Row[]): Promise<Row[]> {
+    const { entries } = this.parts;
+    await entries.changeAll(call, rows, (row) =>
+      isUndecided(row) ? { entry: { stage: 'ready' }, dueIn: findEarliest(row) } : undefined,
     );
+    return entries.read(call);
   }
 
+  /** An operator who settles the key meanwhile changes the rows, which are then left as they are. */
   private async hold(call: Call, rows: Row[]): Promise<void> {
     const { entries, events } = this.parts;
-    const hold = (row: Row): Change | undefined =>
-      isUndecided(row) ? { entry: { ...row.entry, stage: 'held' }, dueIn: HELD_FOR } : undefined;
-    const held = await Promise.all(rows.map((row) => entries.update(call, row, hold)));
-    const reached = rows.find(({ entry }, at) => entry.kind === 'noReturn' && held[at]);
-    if (reached && rows.some(({ entry }) => entry.stage === 'waiting')) {
-      events.noReturn(call, reached.entry.step as string);
-    }
-  }
-
-  /** Until the last step's time is up. An attempt that still runs may die yet, and then needs time for its retry. */
-  private async postpone(call: Call, rows: Row[], isRunning: boolean): Promise<void> {
-    const { undoAfter, lease, retryAfter } = call.policy;
-    const latest = Math.max(...rows.filter(isUndecided).map(({ dueIn }) => dueIn));
-    const pause = Math.min(undoAfter, isRunning ? lease : retryAfter);
-    const later = (row: Row): Change | undefined => {
-      const isWhole = isRunning && isUndecided(row) && mayWaitAgain(row);
-      const dueIn = isWhole ? undoAfter : latest > 0 ? latest : pause;
-      return row.dueIn > 0 ? undefined : { entry: row.entry, dueIn };
-    };
-    await Promise.all(rows.map((row) => this.parts.entries.update(call, row, later)));
+    const held = await entries.changeAll(call, rows, (row) => {
+      const entry = { stage: 'held', hasWaited: !isEarly(row) } as const;
+      return rows.includes(row) ? { entry, dueIn: HELD_FOR } : undefined;
+    });
+    const reached = rows.find(
+      (row, at) => row.entry.kind === 'noReturn' && !isHeld(row) && held[at],
+    );
+    if (reached) events.noReturn(call, reached.entry.step as string);
   }
 }
 
-export function isPastReturn(rows: Row[]): boolean {
-  return rows.some(({ entry }) => entry.kind === 'noReturn');
+/** Whether a retry still has time to finish this step's work. */
+function isEarly(row: Row): boolean {
+  return isUndecided(row) && row.dueIn > 0 && !row.entry.hasWaited;
 }
 
-function isSameAs({ version }: Row): (other: Row) => boolean {
-  return (other) => other.version === version;
+function mayClose(rows: Row[]): boolean {
+  const hasUndos = rows.some((row) => isUndecided(row) || isReadyUndo(row));
+  const hasCommitted = rows.some(({ entry }) => entry.kind === 'commit');
+  return hasUndos && !hasCommitted && !isPastReturn(rows) && !rows.some(isEarly);
 }
 
 function closedFor({ policy }: Call): number {

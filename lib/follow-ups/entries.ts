@@ -30,6 +30,10 @@ export interface Entry {
   readonly position?: number;
   /** How often the step has ended with a value. */
   readonly values?: number;
+  /** Its `undoAfter` has passed since the step last started, whenever the row is next due. */
+  readonly hasWaited?: boolean;
+  /** A later run has returned without this step, and with no transaction to write a `commit` row in. */
+  readonly isSkipped?: boolean;
   /** The steps whose values the committed run has received. */
   readonly received?: readonly string[];
   readonly tries?: number;
@@ -44,13 +48,25 @@ export interface Row extends Omit<ListedRow, 'state'> {
   readonly data?: Buffer;
 }
 
-/** What is left out stays as it is. */
-export type Change = Pick<Row, 'entry'> & Partial<Pick<Row, 'name' | 'dueIn' | 'data'>>;
+export type NewRow = Pick<Row, 'name' | 'entry' | 'dueIn' | 'data'>;
+
+/** What is left out stays as it is, in the entry too. */
+export type Change = Partial<Omit<NewRow, 'entry'>> & { readonly entry?: Partial<Entry> };
 
 /** A follow-up that is still not done this long after it fell due needs somebody's attention. */
 const OVERDUE_AFTER = 5 * 60_000;
 
 const DEFAULTS = resolveSettings('service', []);
+
+/** Stands for a search of the whole outbox. It is quiet, since whoever searches is told of a failure. */
+export const SEARCH: Call = {
+  key: '',
+  storeKey: 'outbox',
+  fingerprint: '',
+  policy: DEFAULTS,
+  origin: { source: 'service', process: 'default' },
+  isQuiet: true,
+};
 
 /** Reads and writes the rows of a key. Every write is a compare-and-set, so that instances need no lock. */
 export class Entries {
@@ -66,40 +82,47 @@ export class Entries {
   }
 
   /**
-   * Writes what `decide` makes of a row, and gives the new row. If the row is no longer as it was `seen`,
-   * `decide` is asked again. It may decline by giving nothing.
+   * Makes the change that `decide` gives, and gives the new row. If the row is no longer as it was `seen`,
+   * `decide` is asked again. It may decline by giving nothing. A row that is missing is made from `fresh`, if given.
    */
   async change(
     call: Call,
-    id: string,
-    seen: Row | undefined,
-    decide: (row: Row | undefined) => Change | undefined,
+    seen: Row | string,
+    decide: (row: Row) => Change | undefined,
+    fresh?: NewRow,
   ): Promise<Row | undefined> {
-    for (let row = seen; ;) {
-      const change = decide(row);
-      if (!change) return undefined;
+    const id = typeof seen === 'string' ? seen : seen.id;
+    for (let row = typeof seen === 'string' ? undefined : seen; ;) {
       const before = row;
-      const next = toOutboxRow(call, id, { ...row, ...change });
-      const { version, name, state } = next;
+      const change = before && decide(before);
+      const wanted = before ? change && applyChange(before, change) : fresh;
+      if (!wanted) return undefined;
+      const next = toOutboxRow(call, id, wanted);
       const isWritten = await this.store.inOutbox(call, (outbox) =>
         before
-          ? outbox.update(before, { version, name, state, dueIn: change.dueIn, data: change.data })
+          ? outbox.update(before, { ...next, dueIn: change?.dueIn, data: change?.data })
           : outbox.insert(next),
       );
       if (isWritten) return parseRow(next);
       row = (await this.read(call)).find((each) => each.id === id);
       // A driver may have sent the write twice.
-      if (row?.version === version) return row;
+      if (row?.version === next.version) return row;
     }
   }
 
-  /** The same for a row that must still be there. */
-  update(
+  changeAll(
     call: Call,
-    seen: Row,
+    rows: Iterable<Row>,
     decide: (row: Row) => Change | undefined,
-  ): Promise<Row | undefined> {
-    return this.change(call, seen.id, seen, (row) => row && decide(row));
+  ): Promise<(Row | undefined)[]> {
+    return Promise.all(Array.from(rows, (row) => this.change(call, row, decide)));
+  }
+
+  /** Moves the rows that are due out of the way of others, for now. */
+  async postpone(call: Call, rows: Row[], dueIn: number): Promise<void> {
+    await this.changeAll(call, rows, (row) =>
+      row.dueIn > 0 ? undefined : { dueIn, entry: isUndecided(row) ? { hasWaited: true } : {} },
+    );
   }
 
   /** False if the row has changed since it was seen. */
@@ -107,18 +130,11 @@ export class Entries {
     return this.store.inOutbox(call, (outbox) => outbox.remove(seen));
   }
 
-  /** Makes the undos of work that has failed for good due now. One with no value waits: its effect may be on its way. */
+  /** Has the runner look now at the undos of work that has ended for good. */
   async hasten(call: Call, rows: Row[]): Promise<void> {
-    const hasten = (row: Row): Change | undefined => {
-      const { entry } = row;
-      const mayBeNow = entry.values !== undefined || entry.kind === 'noReturn';
-      if (!isUndecided(row) || !(mayBeNow || isHeld(row))) return undefined;
-      return {
-        entry: { ...entry, stage: 'waiting' },
-        dueIn: mayBeNow ? 0 : entry.timing.undoAfter,
-      };
-    };
-    await Promise.all(rows.map((row) => this.update(call, row, hasten)));
+    await this.changeAll(call, rows, (row) =>
+      isUndecided(row) ? { entry: { stage: 'waiting' }, dueIn: findEarliest(row) } : undefined,
+    );
   }
 
   /** A row's data is a record, so it is encrypted as one. It holds the tenant too, which keys have only as a hash. */
@@ -148,8 +164,13 @@ export function newEntry(call: Call, kind: Entry['kind'], rest: Partial<Entry> =
   };
 }
 
-export function toOutboxRow({ storeKey }: Call, id: string, change: Change): OutboxRow {
-  const { entry, name = '', dueIn = 0, data = Buffer.alloc(0) } = change;
+function applyChange(row: Row, change: Change): NewRow {
+  const { name = row.name, dueIn = row.dueIn, data = row.data } = change;
+  return { name, dueIn, data, entry: { ...row.entry, ...change.entry } };
+}
+
+export function toOutboxRow({ storeKey }: Call, id: string, row: NewRow): OutboxRow {
+  const { entry, name, dueIn, data = Buffer.alloc(0) } = row;
   return {
     key: storeKey,
     id,
@@ -181,6 +202,16 @@ export function isUndecided({ entry }: Row): boolean {
   return entry.stage === 'waiting' || entry.stage === 'held';
 }
 
+/** When a step may be undone, or undefined for the time that its row has. With no value, its effect may be on its way. */
+export function findEarliest({ entry }: Row): number | undefined {
+  if (entry.values || entry.hasWaited || entry.kind === 'noReturn') return 0;
+  return entry.stage === 'held' ? entry.timing.undoAfter : undefined;
+}
+
+export function isPastReturn(rows: Row[]): boolean {
+  return rows.some(({ entry }) => entry.kind === 'noReturn');
+}
+
 export function isHeld({ entry }: Row): boolean {
   return entry.stage === 'held';
 }
@@ -197,11 +228,6 @@ export function isRunning({ entry, dueIn }: Row): boolean {
 export function findDelay({ entry, dueIn }: Row): number | undefined {
   const delay = Math.max(-dueIn, Date.now() - (entry.firstTriedAt ?? Infinity));
   return delay > OVERDUE_AFTER && entry.stage !== 'done' ? delay : undefined;
-}
-
-/** Whether it may wait one more `undoAfter` for a retry, which needs the records of the key's steps. */
-export function mayWaitAgain({ entry: { since, timing } }: Row): boolean {
-  return Date.now() + timing.undoAfter <= since + timing.ttl;
 }
 
 /** For `catch`. */

@@ -11,11 +11,13 @@ import { retry, type Sleeper } from '../time.js';
 import { Closer, type CloserParts } from './closer.js';
 import {
   callOf,
+  SEARCH,
   findDelay,
   isReadyUndo,
   isRunning,
   parseRow,
   type Change,
+  type Entry,
   type Row,
 } from './entries.js';
 import { NoOutboxError } from './outbox.js';
@@ -49,8 +51,15 @@ const POLL_INTERVAL = 1000;
 const WATCH_INTERVAL = 60_000;
 /** Of one name in one instance, so that a provider which hangs holds up no other name. */
 const MAX_RUNNING = 50;
+/** How many rows of one name are fetched at once, if that name has room for them. */
+const PAGE = MAX_RUNNING / 2;
 const FIRST_BACKOFF = 1000;
 const MAX_BACKOFF = 5 * 60_000;
+
+/** Follow-ups that have started. It is no bare promise, so that their start can be awaited without their end. */
+interface Started {
+  readonly ended?: Promise<unknown>;
+}
 
 /** Has this instance's follow-ups, and runs them when they are due. It is idle until one is registered. */
 export class FollowUpRunner {
@@ -60,8 +69,8 @@ export class FollowUpRunner {
   /** A follow-up must not see the transaction or the tenant of whichever request has woken the runner. */
   private readonly inOwnContext = AsyncLocalStorage.snapshot();
   private stage: 'new' | 'started' | 'polling' | 'draining' | 'stopped' = 'new';
-  /** Set while the poll waits for a full name to have room. */
-  private onRoom?: () => void;
+  /** Of the tries that are running here. */
+  private readonly tokens = new Set<string | undefined>();
 
   constructor(private readonly parts: RunnerParts) {
     this.closer = new Closer(parts);
@@ -95,7 +104,7 @@ export class FollowUpRunner {
     this.stage = this.isInUse ? 'polling' : 'started';
     if (!this.isInUse) return undefined;
     void this.inOwnContext(() => this.keepPolling());
-    const error: unknown = await this.findDue(1).catch((thrown: unknown) => thrown);
+    const error: unknown = await this.findDue().catch((thrown: unknown) => thrown);
     return error instanceof NoOutboxError ? error : undefined;
   }
 
@@ -112,71 +121,74 @@ export class FollowUpRunner {
   /** This instance has made rows of the key due, and need not wait for a poll to find them. */
   wake(call: Call): void {
     if (this.isInUse && this.stage !== 'stopped') {
-      this.inOwnContext(() => this.track(this.visit(call)));
+      void this.inOwnContext(() => this.track(this.visit(call)));
     }
   }
 
   /** Resolves once all that was due has been tried, and what this instance had under way has ended. */
   async runDue(): Promise<void> {
     const startedAt = performance.now();
-    for (let isFirst = true; this.isInUse; isFirst = false) {
-      while (this.underWay.size > 0) await Promise.all(this.underWay);
+    for (let passed = 0; this.isInUse && this.stage !== 'stopped';) {
+      const wasBusy = this.isBusy;
       // What has fallen due since is left out, or under steady traffic there would be no end.
-      const passed = isFirst ? 0 : performance.now() - startedAt;
-      const rows = (await this.findDue(MAX_RUNNING)).filter(({ dueIn }) => -dueIn >= passed);
-      if (rows.length === 0 || this.stage === 'stopped') return;
+      const rows = (await this.findDue()).filter(({ dueIn }) => -dueIn >= passed);
       const [failure] = await this.inOwnContext(() => this.visitAll(rows));
       if (failure) throw failure;
+      if (rows.length === 0 && !wasBusy) break;
+      if (rows.length === 0 && this.isBusy) await Promise.race(this.underWay);
+      passed = performance.now() - startedAt;
     }
+    await Promise.all(this.underWay);
   }
 
   // 1. Find what is due.
 
+  private get isBusy(): boolean {
+    return [...this.registered.values()].some(({ running }) => running > PAGE);
+  }
+
   private async keepPolling(): Promise<void> {
     const { sleeper, log } = this.parts;
     let watchedAt = -Infinity;
-    let hasMore = false;
+    let hasBacklog = false;
+    let pause: Promise<unknown> | undefined;
     for (;;) {
-      if (!hasMore) await sleeper.sleep(POLL_INTERVAL, { holdProcess: false });
+      if (!hasBacklog) {
+        pause ??= sleeper
+          .sleep(POLL_INTERVAL, { holdProcess: false })
+          .then(() => (pause = undefined));
+        // A name that had no room may have a backlog, which should not wait for the next poll.
+        await Promise.race([pause, ...(this.isBusy ? this.underWay : [])]);
+      }
       if (this.stage !== 'polling') return;
       try {
-        hasMore = await this.poll();
+        const wasBusy = this.isBusy;
+        const rows = await this.findDue();
+        const failures = await this.visitAll(rows);
+        hasBacklog = failures.length === 0 && (rows.length >= PAGE || (wasBusy && !this.isBusy));
         if (performance.now() - watchedAt < WATCH_INTERVAL) continue;
         watchedAt = performance.now();
         await this.reportOverdue();
       } catch (error) {
-        hasMore = false;
-        log.error('poll', `Follow-ups could not be looked for: ${describe(error)}`);
+        hasBacklog = false;
+        log.error('poll', `Could not look for follow-ups: ${describe(error)}`);
       }
     }
   }
 
-  /** Resolves to whether there may be a backlog, once there is room for more of it. */
-  private async poll(): Promise<boolean> {
-    const limit = MAX_RUNNING / 2;
-    const rows = await this.findDue(limit, (running) => running <= limit);
-    if ((await this.visitAll(rows)).length > 0) return false;
-    if (rows.length >= limit) return true;
-    if (![...this.registered.values()].some(({ running }) => running > limit)) return false;
-    const room = new Promise<void>((resolve) => (this.onRoom = resolve));
-    await Promise.race([room, this.parts.sleeper.sleep(POLL_INTERVAL, { holdProcess: false })]);
-    return true;
-  }
-
-  private async findDue(
-    limit: number,
-    hasRoom = (_running: number): boolean => true,
-  ): Promise<Row[]> {
+  private async findDue(): Promise<Row[]> {
     const names = [...this.registered].flatMap(([name, { running }]) =>
-      hasRoom(running) ? name : [],
+      running > PAGE ? [] : name,
     );
     if (names.length === 0) return [];
-    return (await this.parts.store.scanOutbox((outbox) => outbox.due(names, limit))).map(parseRow);
+    return (await this.parts.store.inOutbox(SEARCH, (outbox) => outbox.due(names, PAGE))).map(
+      parseRow,
+    );
   }
 
   /** The oldest of each name, also of those that this instance does not have, as after a rename. */
   private async reportOverdue(): Promise<void> {
-    const oldest = await this.parts.store.scanOutbox(async (outbox) => {
+    const oldest = await this.parts.store.inOutbox(SEARCH, async (outbox) => {
       const names = await outbox.names();
       return names.length > 0 ? outbox.due(names, 1) : [];
     });
@@ -190,7 +202,8 @@ export class FollowUpRunner {
     this.parts.log.error(
       `overdue ${row.name}`,
       `The follow-up ${JSON.stringify(row.name)} has been due for ${Math.round(delay / 60_000)} minutes.` +
-        (this.has(row.name) ? '' : ' This instance has none of that name.'),
+        (this.has(row.name) ? '' : ' This instance has none of that name.') +
+        " Find it with listFollowUps({ state: 'overdue' }).",
     );
   }
 
@@ -201,67 +214,67 @@ export class FollowUpRunner {
     const visit = async (row: Row): Promise<Error[]> => {
       const call = callOf(row);
       try {
-        await this.visit(call);
+        await this.track(this.visit(call));
         return [];
       } catch (error) {
         // Or a few keys whose records cannot be read would fill every page.
-        const later = ({ entry, dueIn }: Row): Change | undefined =>
-          dueIn > 0 ? undefined : { entry, dueIn: call.policy.lease };
-        await this.parts.entries.update(call, row, later).catch(() => undefined);
-        this.reportIfOverdue(row);
+        await this.parts.entries.postpone(call, [row], call.policy.lease).catch(() => undefined);
         return [error as Error];
       }
     };
-    const visits = Promise.all([...new Map(rows.map((row) => [row.key, row])).values()].map(visit));
-    this.track(visits);
-    return (await visits).flat();
+    const onePerKey = new Map(rows.map((row) => [row.key, row])).values();
+    return (await Promise.all(Array.from(onePerKey, visit))).flat();
   }
 
-  private async visit(call: Call): Promise<void> {
+  /** Each row that is due is started or postponed, unless its own name has no room. So a poll never finds it twice. */
+  private async visit(call: Call): Promise<Started> {
     const rows = await this.closer.decide(call);
     const due = rows.filter(
       ({ name, entry, dueIn }) => entry.stage === 'ready' && dueIn <= 0 && this.has(name),
     );
     const undos = due.filter(isReadyUndo).sort((a, b) => positionOf(b) - positionOf(a));
-    const later = ({ entry, dueIn }: Row): Change | undefined =>
-      dueIn > 0 ? undefined : { entry, dueIn: POLL_INTERVAL };
-    await Promise.all([
-      ...due.filter((row) => !isReadyUndo(row)).map((row) => this.startInTurn([row])),
-      // Whoever runs one of the key's undos goes on to the rest.
-      ...(rows.some((row) => isReadyUndo(row) && isRunning(row))
-        ? undos.map((row) => this.parts.entries.update(call, row, later))
-        : [this.startInTurn(undos)]),
-    ]);
+    const chains = due.filter((row) => !isReadyUndo(row)).map((row) => [row]);
+    // Whoever runs one of the key's undos goes on to the rest.
+    if (!rows.some((row) => isReadyUndo(row) && isRunning(row))) chains.push(undos);
+    else await this.parts.entries.postpone(call, undos, POLL_INTERVAL);
+    const started = await Promise.all(chains.map((chain) => this.startInTurn(chain)));
+    return { ended: Promise.allSettled(started.map(async ({ ended }) => ended)) };
   }
 
-  /** Resolves once the first has started, or another instance has it. Each of the rest starts when the one before has ended. */
-  private async startInTurn([row, ...rest]: Row[]): Promise<void> {
+  /** Starts the first, unless another instance has it. Each of the rest starts when the one before has ended. */
+  private async startInTurn([row, ...rest]: Row[]): Promise<Started> {
     const own = row && this.registered.get(row.name);
-    if (!own || own.running >= MAX_RUNNING || this.stage === 'stopped') return;
+    if (!own || this.stage === 'stopped') return {};
+    const { entries, store } = this.parts;
     const call = callOf(row);
-    const since = performance.now();
+    // In an outage no lease could be renewed, so a try whose lease has lapsed may still be running.
+    const { token } = row.entry;
+    const mayBeAlive =
+      token !== undefined && (this.tokens.has(token) || store.health.delaysTakeover(call.storeKey));
+    if (mayBeAlive || own.running >= MAX_RUNNING) {
+      await entries.postpone(call, mayBeAlive ? [row, ...rest] : rest, POLL_INTERVAL);
+      return {};
+    }
+
     const take = (now: Row): Change | undefined => {
       const { stage, tries = 0, firstTriedAt = Date.now() } = now.entry;
-      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now)) {
+      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now))
         return undefined;
-      }
-      const entry = { ...now.entry, token: newToken(), tries: tries + 1, firstTriedAt };
+      const entry = { token: newToken(), tries: tries + 1, firstTriedAt };
       return { entry, dueIn: call.policy.lease };
     };
-    const leave = (): void => {
-      if (--own.running === MAX_RUNNING / 2) this.onRoom?.();
-    };
-    own.running++;
+    const since = performance.now();
     let taken: Row | undefined;
+    own.running++;
     try {
-      taken = await this.parts.entries.update(call, row, take);
+      taken = await entries.change(call, row, take);
     } finally {
-      if (!taken) leave();
+      if (!taken) own.running--;
     }
-    if (!taken) return;
+    if (!taken) return {};
     this.reportIfOverdue(row);
-    const ended = this.run(call, taken, own.run, since).finally(leave);
-    this.track(ended.then(() => this.startInTurn(rest)));
+    const ran = this.run(call, taken, own.run, since).finally(() => own.running--);
+    return { ended: ran.then(async () => (await this.startInTurn(rest)).ended) };
   }
 
   // 3. Run it.
@@ -272,10 +285,8 @@ export class FollowUpRunner {
     const tries = entry.tries as number;
     let seen = row;
     const renew = async (): Promise<boolean> => {
-      const renewed = await entries.update(call, seen, (now) =>
-        now.entry.token === entry.token
-          ? { entry: now.entry, dueIn: call.policy.lease }
-          : undefined,
+      const renewed = await entries.change(call, seen, (now) =>
+        now.entry.token === entry.token ? { dueIn: call.policy.lease } : undefined,
       );
       seen = renewed ?? seen;
       return renewed !== undefined;
@@ -287,6 +298,7 @@ export class FollowUpRunner {
     const lease = new Lease(call, events, { since, renew, onOverdue });
 
     let hasFailed = false;
+    this.tokens.add(entry.token);
     try {
       // After a slow answer or a stall, another instance may have it by now.
       if (performance.now() - since > call.policy.lease / 2 && !(await renew())) return;
@@ -306,6 +318,7 @@ export class FollowUpRunner {
       );
     } finally {
       lease.stop();
+      this.tokens.delete(entry.token);
     }
     const finish = (): Promise<boolean> => this.finish(call, seen, entry, hasFailed);
     await finish().catch(() => retry(sleeper, call.policy.lease, finish));
@@ -322,12 +335,7 @@ export class FollowUpRunner {
   }
 
   /** `ran` is the entry as it was when the try began. */
-  private async finish(
-    call: Call,
-    seen: Row,
-    ran: Row['entry'],
-    hasFailed: boolean,
-  ): Promise<true> {
+  private async finish(call: Call, seen: Row, ran: Entry, hasFailed: boolean): Promise<true> {
     const { entries } = this.parts;
     // An undo that had no value stays for a while, since its step may still end.
     const isOver = ({ entry }: Row): boolean =>
@@ -336,14 +344,14 @@ export class FollowUpRunner {
       (ran.kind !== 'undo' || ran.values !== undefined);
     const next = (row: Row): Change | undefined => {
       if (row.entry.token !== ran.token || isOver(row)) return undefined;
-      const entry = { ...row.entry, token: undefined };
+      const entry = { token: undefined };
       const backoff = Math.min(FIRST_BACKOFF * 2 ** ((ran.tries as number) - 1), MAX_BACKOFF);
       if (hasFailed) return { entry, dueIn: backoff };
-      if (entry.values !== ran.values) return { entry, dueIn: 0 };
+      if (row.entry.values !== ran.values) return { entry, dueIn: 0 };
       return { entry: { ...entry, stage: 'done' }, dueIn: call.policy.ttl };
     };
     for (let row: Row | undefined = seen; row;) {
-      if (await (isOver(row) ? entries.remove(call, row) : entries.update(call, row, next))) break;
+      if (await (isOver(row) ? entries.remove(call, row) : entries.change(call, row, next))) break;
       row = (await entries.read(call)).find(
         (now) => now.id === seen.id && now.entry.token === ran.token,
       );
@@ -351,15 +359,18 @@ export class FollowUpRunner {
     return true;
   }
 
-  /** Shutdown and `runDue` wait for it. A failure of the store has been reported, and the rows stay. */
-  private track(work: Promise<unknown>): void {
+  /** Shutdown and `runDue` wait for its end. A failure of the store has been reported, and the rows stay. */
+  private track(starting: Promise<Started>): Promise<Started> {
     const { shutdown } = this.parts;
-    const ended: Promise<unknown> = Promise.allSettled([work]).then(() => {
-      this.underWay.delete(ended);
-      shutdown.stopWaitingFor(ended);
-    });
+    const ended: Promise<unknown> = Promise.allSettled([starting.then((each) => each.ended)]).then(
+      () => {
+        this.underWay.delete(ended);
+        shutdown.stopWaitingFor(ended);
+      },
+    );
     this.underWay.add(ended);
     shutdown.waitFor(ended);
+    return starting;
   }
 }
 

@@ -49,6 +49,7 @@ class RequestServer implements ExecutionOptions {
   readonly transactional: boolean | undefined;
   readonly context: unknown;
   private call?: Call;
+  private execution?: Execution;
   /** Set once the key is claimed. */
   private request?: ProtectedRequest;
   private hasReportedRefusal = false;
@@ -75,7 +76,7 @@ class RequestServer implements ExecutionOptions {
           route.onReplay ? await changeHttpReplay(route, response, replay, this.context) : replay,
         );
       }
-      execution = begun;
+      execution = this.execution = begun;
     } catch (error) {
       return this.refuse(error);
     }
@@ -114,7 +115,13 @@ class RequestServer implements ExecutionOptions {
     const { webhook } = this.route;
     this.reportRefusal(error);
     // A webhook's sender reads only the status. It needs a 2xx to stop, even if the first response is lost.
-    if (webhook && (await this.wasHandled(error))) this.sendReplay(buildAcknowledgement(webhook));
+    const isLate = webhook && codeOf(error) === 'IDEMPOTENCY_UNDONE';
+    if (isLate)
+      this.route.hub.lost(
+        `${this.route.name} acknowledged a delivery whose work was undone, and did not run it.`,
+      );
+    if (webhook && (isLate || (await this.wasHandled(error))))
+      this.sendReplay(buildAcknowledgement(webhook));
     else this.driver.fail(error);
   }
 
@@ -146,6 +153,8 @@ class RequestServer implements ExecutionOptions {
   mayCommit(results: unknown[]): boolean {
     const { style, cacheable } = this.route;
     const value = this.returnedValue(results);
+    // A charge is undone after a failure, so the order that it has paid for must not stay.
+    if (this.execution?.followUps?.hasUndos && this.response.raw.statusCode >= 400) return false;
     const ending = { kind: 'returned', status: this.response.raw.statusCode, value } as const;
     const decision =
       this.request?.decideIfReturned(value) ?? decideOutcome({ style, ending }, cacheable);

@@ -132,7 +132,7 @@ async function runFollowUpsNow({ entries, followUps, hub }: Runtime, call: Call)
   const isPending = ({ entry }: Row): boolean =>
     entry.stage === 'waiting' || entry.stage === 'ready';
   const now = (row: Row): Change | undefined =>
-    isPending(row) && !isRunning(row) ? { entry: row.entry, dueIn: 0 } : undefined;
+    isPending(row) && !isRunning(row) ? { dueIn: 0 } : undefined;
   let cause: unknown;
   const failures = hub.events.subscribe((event) => {
     if (event.type === 'follow-up-failed') cause = event.cause;
@@ -151,7 +151,7 @@ async function runFollowUpsNow({ entries, followUps, hub }: Runtime, call: Call)
       }
       // Another instance has it.
       if (pending.some(isRunning)) await sleep(END_WAIT / MAX_ROUNDS);
-      await Promise.all(pending.map((row) => entries.update(call, row, now)));
+      await entries.changeAll(call, pending, now);
     }
   } finally {
     failures.unsubscribe();

@@ -75,7 +75,12 @@ export class AttemptTransaction {
     this.tx = current ?? (transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
     if (this.tx !== undefined) return this.held !== undefined;
-    if (enclosing !== undefined && transactional === undefined && this.held) {
+    if (
+      enclosing !== undefined &&
+      transactional === undefined &&
+      this.held &&
+      !this.held.call.isKeyless
+    ) {
       throw undeclaredTransaction(this.held.call.origin.process);
     }
     return transactional ?? false;

@@ -35,7 +35,7 @@ export function webhookStatuses({ sender }: Webhook): RefusalStatuses {
     ...REFUSAL_STATUS,
     IDEMPOTENCY_KEY_IN_USE: inUse,
     IDEMPOTENCY_WAIT_EXHAUSTED: inUse,
-    // Only for a call inside the handler. A delivery whose own result is unavailable gets a 200.
+    // Only for a call inside the handler. A delivery whose own result is unavailable or undone gets a 200.
     IDEMPOTENCY_RESULT_UNAVAILABLE: 500,
     IDEMPOTENCY_OUTCOME_UNKNOWN: 500,
     IDEMPOTENCY_UNDONE: 500,
