@@ -268,7 +268,7 @@ export class RouteDriver implements RequestState {
     response.send(record);
     // Compression and Fastify's hooks may still be at work, and an interceptor could disturb them.
     const { raw } = response;
-    if (isGone(raw) || (raw.writableEnded && !hasOuterInterceptors)) finish();
+    if (isGone(raw) || (raw.writableFinished && !hasOuterInterceptors)) finish();
     else onceClosed(raw.on('finish', finish), finish);
   }
 

@@ -83,6 +83,23 @@ describeWith(['postgres'], 'follow-ups', () => {
     });
   });
 
+  it.each(HANDLERS)(
+    'leave nothing of a call with no key that uses none, on $kind',
+    async ({ start }) => {
+      const handle = ({ attempt }) =>
+        attempt.step('any', () => new WeakMap()).then(() => ({ run: 1 }));
+      const app = await start(handle, {
+        options: { required: false },
+        module: { store: await newStore() },
+      });
+      new Shop().register(app.service);
+      expect({ answer: await app.call({}), keys: await collect(app.service.list()) }).toEqual({
+        answer: { run: 1 },
+        keys: [],
+      });
+    },
+  );
+
   it.each(ENTRY_POINTS)('fail a call that ends with no transaction on $kind', async ({ start }) => {
     const app = await open(start, [() => 'charged']);
     await failureOf(app.call());
@@ -117,16 +134,33 @@ describeWith(['postgres'], 'follow-ups', () => {
       expectReplay(first, await app.send());
     });
 
-    it('undo a failure that is returned, or too large to keep', async () => {
-      const returned = ({ res }) => (res.status(409), 'Sold out.');
-      const app = await open(onRoute, [returned], {
+    it.each([
+      ['returned', ({ res }) => (res.status(409), 'Sold out.'), {}],
+      ['sent', ({ res }) => void res.status(409).send('Sold out.'), {}],
+      ['too large to keep', ({ res }) => (res.status(409), 'Sold out.'), { maxResponseSize: 0 }],
+    ])('roll back and undo a failure that is %s', async (_, fail, options) => {
+      const app = await open(onRoute, [(given) => order(given.attempt).then(() => fail(given))], {
         passthrough: true as never,
-        options: { maxResponseSize: 0 },
+        options,
       });
-      expect({ status: (await app.send()).status, books: await app.books() }).toEqual({
+      const { status } = await app.send();
+      await app.service.runFollowUps();
+      expect({ status, taken: app.shop.taken, books: await app.books() }).toEqual({
         status: 409,
+        taken: 0,
         books: NOTHING,
       });
+    });
+
+    it('leave a step with no value for later, when they undo the rest at once', async () => {
+      const timesOut = ({ attempt }) =>
+        app.shop.chargeIn(attempt, { step: 'tip', after: down }).catch(soldOut);
+      const app = await open(onRoute, [timesOut]);
+      await app.send();
+      await app.service.runFollowUps();
+      expect({ early: app.shop.refunds.map(({ data }) => data), books: await app.books() }).toEqual(
+        { early: [{ id: 1 }], books: NOTHING },
+      );
     });
 
     it('hold a recorded failure past the point of no return, until it is resolved', async () => {
@@ -146,7 +180,7 @@ describeWith(['postgres'], 'follow-ups', () => {
       }).toEqual({ resolved: true, failed: [], retry: 'shipped', taken: 1 });
     });
 
-    it('answer a late retry with a 410, and a late webhook with none', async () => {
+    it('answer a late retry with a 410, and acknowledge a late webhook', async () => {
       const [route, hook] = [
         await open(onRoute, [down]),
         await open(onRoute, [down], { options: webhook({ key: 'body.id' }) }),
@@ -157,7 +191,15 @@ describeWith(['postgres'], 'follow-ups', () => {
         return app.send({ body: { id: 1 } });
       };
       expectRefusal(await late(route), 410, 'UNDONE');
-      expectRefusal(await late(hook), 500, 'UNDONE');
+      expect({
+        status: (await late(hook)).status,
+        runs: hook.runs,
+        logged: logged('error').at(-1),
+      }).toEqual({
+        status: 200,
+        runs: 1,
+        logged: expect.stringContaining('whose work was undone'),
+      });
       expect(
         [route, hook].map(({ service }) => service.handlers[0].config.undoAfter / 3_600_000),
       ).toEqual([1, 35 * 24 - 1]);
@@ -178,7 +220,7 @@ describeWith(['postgres'], 'follow-ups', () => {
         statuses,
         books: await app.books(),
         kept: kept.map(({ result }) => result).sort(),
-      }).toEqual({ statuses: [409, 200], books: SOLD, kept: ['not-kept', 'response'] });
+      }).toEqual({ statuses: [409, 200], books: SOLD, kept: ['not-kept', 'undone'] });
     });
 
     it('refuse an undo in a call that the handler makes', async () => {

@@ -4,11 +4,12 @@ import { sleep } from '../../support/clock.js';
 import { keys } from '../../support/instances.js';
 import { until } from '../../support/servers/process.js';
 import { collect, useShop } from '../../support/shop.js';
-import { inTransaction } from '../../support/stores.js';
-import { describeWith, down, failureOf, gate, logged } from '../../support/tools.js';
+import { inTransaction, poolFor } from '../../support/stores.js';
+import { afterTest, describeWith, down, failureOf, gate, logged } from '../../support/tools.js';
 
 describeWith(['postgres'], 'afterCommit', () => {
-  const { open, openInstance, newStore, skipWaiting, write, writeTwice, pool } = useShop();
+  const { database, open, openInstance, newStore, skipWaiting, write, writeTwice, pool } =
+    useShop();
   const publish =
     (data, name = 'paid') =>
     (attempt) =>
@@ -80,6 +81,14 @@ describeWith(['postgres'], 'afterCommit', () => {
         [],
       ],
       ['after completeIn', (attempt) => commit(attempt, 1).then(() => publish(2)(attempt)), [1]],
+      [
+        'if it went with a rolled back transaction, and the next has not repeated it',
+        (attempt) =>
+          commit(attempt, 1, down).catch(() =>
+            inTransaction(pool(), (tx) => attempt.completeIn(tx, 'other')),
+          ),
+        [],
+      ],
       ['with no completeIn', publish(1), []],
     ])('is refused %s', async (_, work, data) => {
       const app = await open(own);
@@ -158,7 +167,7 @@ describeWith(['postgres'], 'afterCommit', () => {
       const store = await newStore();
       const [writer, ...workers] = [1, 2, 3].map(() => openInstance(store));
       writer.service.followUp('job', down);
-      for (const key of keys(120)) await writer.call(key, publish(key, 'job'));
+      await Promise.all(keys(120).map((key) => writer.call(key, publish(key, 'job'))));
       await writer.service.close();
       await skipWaiting(store);
       const ran: unknown[] = [];
@@ -189,6 +198,61 @@ describeWith(['postgres'], 'afterCommit', () => {
         paid: 1,
         left: [expect.objectContaining({ name: 'slow', state: 'running' })],
       });
+    });
+
+    it('lets other names go on while one hangs, also where it heads the undos of a key', async () => {
+      const [app, hung] = [await open(), gate()];
+      let running = 0;
+      app.service.followUp('hung', () => (running++, hung.pass()));
+      await app.call('fill', (attempt) =>
+        Promise.all(keys(50).map((item) => publish(item, 'hung')(attempt))),
+      );
+      await until('the name to be full', () => running === 50);
+      const withHung = (attempt) => attempt.step('b', down, { transactional: false, undo: 'hung' });
+      await Promise.all(
+        keys(30).map((key) =>
+          app.call(key, (attempt) => app.shop.chargeIn(attempt).then(() => withHung(attempt))),
+        ),
+      );
+      await skipWaiting(app.store);
+      await app.call('alone', app.checkout(down), { undoAfter: 1 });
+      await until('the one refund that need not wait', () => app.shop.refunds.length === 1);
+      expect(running).toBe(50);
+    });
+
+    it('ends runFollowUps() although new ones keep coming', async () => {
+      const app = await open();
+      let isOver = false;
+      const again = ({ data }) => isOver || app.call(`key-${data}`, publish(data + 1, 'again'));
+      app.service.followUp('again', again);
+      await again({ data: 0 });
+      await expect(app.service.runFollowUps()).resolves.toBeUndefined();
+      isOver = true;
+    });
+
+    it('does not start one again while it runs, although an outage has let its lease lapse', async () => {
+      const [app, slow] = [await open(), gate()];
+      let runs = 0;
+      app.service.followUp('slow', () => (runs++, slow.pass()));
+      await app.call('key', publish(1, 'slow'));
+      await slow.reached;
+      await skipWaiting(app.store);
+      const isLookedAt = async () =>
+        Number((await collect(app.service.listFollowUps()))[0]?.dueAt) > Date.now();
+      await until('a poll', isLookedAt);
+      expect(runs).toBe(1);
+    });
+
+    it('needs no connection inside the transactions of other work, which may hold the whole pool', async () => {
+      const shared = poolFor(database().url, { max: 2 });
+      afterTest(() => shared.end());
+      const app = openInstance(await newStore(shared), { transactional: false });
+      app.service.followUp('unrelated', down);
+      const work = (attempt) =>
+        inTransaction(shared, (tx) => attempt.completeIn(tx, 1).then(() => 1));
+      expect(await Promise.all(keys(6).map((key) => app.call(key, work)))).toEqual(
+        Array(6).fill(1),
+      );
     });
 
     it('counts one that outlasts maxRunTime as failed', async () => {

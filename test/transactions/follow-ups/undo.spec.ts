@@ -196,6 +196,17 @@ describeWith(['postgres'], 'undo', () => {
     });
   });
 
+  it('does the same if that run has returned with no transaction', async () => {
+    const app = await open(elsewhere);
+    await app.call('key', (attempt) => app.shop.chargeIn(attempt).then(down));
+    await app.call('key', () => 'sold out');
+    await app.service.runFollowUps();
+    expect({ taken: app.shop.taken, retry: await app.call('key') }).toEqual({
+      taken: 0,
+      retry: 'sold out',
+    });
+  });
+
   it('is dropped once an instance with no follow-ups has finished the work', async () => {
     const app = await open();
     await app.call('key', app.checkout(down));
