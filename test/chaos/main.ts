@@ -9,7 +9,11 @@ import { WORKLOADS } from './workloads.js';
 
 /** For each campaign. */
 const TIME_LIMIT = 45 * 60_000;
-const SHORT_WORKLOADS = ['redis', 'postgres'];
+/** Each with the faults that it leaves to the other, which saves a round. */
+const SHORT_WORKLOADS: Record<string, string[]> = {
+  redis: [],
+  postgres: ['overload', 'slow readers'],
+};
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
@@ -65,7 +69,15 @@ function planAll(): Plan[] {
   assertKnown('workload', positionals, Object.keys(WORKLOADS));
   if (values.without) return planSelfCheck(values.without);
   if (positionals.length > 0) return positionals.map((workload) => plan(workload));
-  if (values.short) return SHORT_WORKLOADS.map((workload) => plan(workload));
+  if (values.short) {
+    return Object.entries(SHORT_WORKLOADS).map(([workload, skipped]) => {
+      const whole = plan(workload);
+      return {
+        ...whole,
+        faults: whole.faults.filter((name) => values.only ?? !skipped.includes(name)),
+      };
+    });
+  }
   const workloads = Object.keys(WORKLOADS).map((workload) => plan(workload));
   return [...workloads, ...Object.keys(SELF_CHECKS).flatMap(planSelfCheck)];
 }
