@@ -11,6 +11,8 @@ export interface Memory {
 
 /** The heap also holds compiled code, and the paths that only a fault takes are compiled late. */
 const MARGIN: Memory = { heap: 6, external: 1 };
+/** A larger program has more of those: with TypeORM on MySQL, 7 MB on top of 45 after only 300 keys. */
+const CODE_SHARE = 0.2;
 /** Longer than any timer that the library sets for a finished call. */
 const PATIENCE = 20_000;
 
@@ -27,7 +29,8 @@ export async function measureMemory(): Promise<Memory> {
 }
 
 export function hasReturned(base: Memory, end: Memory): boolean {
-  return end.heap <= base.heap + MARGIN.heap && end.external <= base.external + MARGIN.external;
+  const heapMargin = Math.max(MARGIN.heap, base.heap * CODE_SHARE);
+  return end.heap <= base.heap + heapMargin && end.external <= base.external + MARGIN.external;
 }
 
 /** Waits for an idle process's memory to return to `base`, but not for long. */
