@@ -120,10 +120,11 @@ export class Traffic {
       const copies = draw('double click') < SHARE.doubleClicks ? 2 : 1;
       for (let copy = 0; copy < copies; copy++) sent.push(ask());
       await Promise.race([Promise.all(sent.slice(-copies)), sleep(PATIENCE)]);
-      if (!answer)
+      if (!answer) {
         await sleep(
           Math.max(leastPause, Math.min(200 * 2 ** tries, 2000)) * (0.5 + draw('jitter')),
         );
+      }
     }
     await Promise.all(sent);
     return answer;
