@@ -24,7 +24,8 @@ export class AdminController {
     const found = await this.idempotency.inspect(ref, { from: 'ref' });
     if (!found) throw new NotFoundException();
     // Not the stored response, which is the shop's own data.
-    return { state: found.state, expiresAt: found.expiresAt, steps: found.steps };
+    const steps = found.steps.map(({ name, state }) => ({ name, state }));
+    return { state: found.state, expiresAt: found.expiresAt, steps };
   }
   // #endregion
 

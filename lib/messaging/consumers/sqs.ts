@@ -1,4 +1,5 @@
 // Checked against @ssut/nestjs-sqs 3.0, and the sqs-consumer 11 that it uses.
+import { codeOf } from '../../errors.js';
 import type { Acknowledger } from '../message.js';
 import { combine, repeatWhileWaiting } from '../waiting.js';
 import {
@@ -60,6 +61,9 @@ export const sqs: ConsumerAdapter = (key, handler: { name: string; batch?: boole
         }),
         async answer(result, pause): Promise<unknown> {
           if (result.outcome === 'settled') return delivered;
+          // Nothing can make it run, and with no redrive policy it would come back until it expires.
+          const isLate = 'error' in result && codeOf(result.error) === 'IDEMPOTENCY_UNDONE';
+          if (isLate && queue && !(await queue.keepsRejected())) return delivered;
           // With this option SQS redelivers at once. Without it, the visibility timeout is the pause.
           if ('error' in result && terminateVisibilityTimeout !== false) await pause();
           return returnOrThrow(result);
