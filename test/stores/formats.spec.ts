@@ -3,6 +3,7 @@ import { readFileSync } from 'node:fs';
 import { afterAll, beforeAll, expect, it } from '@jest/globals';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { RedisStore } from 'nestjs-idempotency/redis';
+import { describeFrozenFollowUps } from '../formats/follow-ups/suite.js';
 import { DynamoDb, Mongo, Mysql, Postgres, Redis } from '../formats/frozen/databases.js';
 import type { Database } from '../formats/frozen/fixture.js';
 import { describeFrozen, describeFrozenSchema } from '../formats/frozen/suite.js';
@@ -45,6 +46,7 @@ describeWith(['postgres'], 'PostgreSQL', () => {
   const database = started(new Postgres());
   describeFrozen(database);
   describeFrozenSchema(database);
+  describeFrozenFollowUps(database);
 
   it('opens the released schema and its rows, and makes the same schema', async () => {
     const { pool } = database;
@@ -71,5 +73,6 @@ for (const [name, programs, database] of [
   describeWith([...programs], name, () => {
     describeFrozen(started(database));
     describeFrozenSchema(database);
+    if (name !== 'DynamoDB') describeFrozenFollowUps(database);
   });
 }

@@ -40,7 +40,7 @@ const inHours = <Row extends ListedRow>(row: Row) => ({
 });
 const idsOf = (rows: ListedRow[]) => rows.map(({ id }) => id);
 
-for (const database of DATABASES) {
+for (const database of DATABASES.filter(({ name }) => IS_LONG_RUN || name !== 'MariaDB')) {
   describeWith(database.programs, `on ${database.name}`, () => {
     const server = useServer(async () => database.start());
 

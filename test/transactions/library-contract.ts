@@ -4,16 +4,20 @@ import { format, inspect } from 'node:util';
 import { describe, expect, it, jest } from '@jest/globals';
 import { ConsoleLogger } from '@nestjs/common';
 import type { Attempt } from 'nestjs-idempotency';
+import { crashTest } from 'nestjs-idempotency/testing';
 import type { Database, Library } from '../support/databases/database.js';
 import { BREAK_AT_COMMIT } from '../support/databases/postgres/server.js';
 import type { Refuse } from '../support/databases/refusals.js';
 import { expectNothingHeld, type Rig } from '../support/databases/suites.js';
 import { until } from '../support/servers/process.js';
+import { collect, Shop } from '../support/shop.js';
+import { IS_LONG_RUN } from '../support/tier.js';
 import { afterTest, down, failureOf, gate, logged, logs } from '../support/tools.js';
 
 export const transactional = { process: 'default', transactional: true };
 export const RAN = { value: 'receipt', replayed: false };
 export const REPLAYED = { value: 'receipt', replayed: true };
+const EVENT_TEXT = `支払い 💳 \0 ? $1 $$ :name ' " \\`;
 const NO_TRANSACTION = expect.stringContaining('open transaction');
 
 export const untilFree = (service) =>
@@ -49,6 +53,12 @@ export function libraryContract(
   describe('transactional: true', () => openedCases(rig));
   describe('an object that is no transaction', () => refusalCases(rig));
   describe('a record that the server refuses', () => leakCases(rig, library, database));
+  describe('follow-ups', () => {
+    it('undo a checkout that throws, and follow one that is retried', async () =>
+      expectFollowUps(rig, await rig.startApp()));
+    if (library !== database.driver) return;
+    if (IS_LONG_RUN || database.name !== 'MariaDB') followUpCases(rig, database);
+  });
   if (database.driver.name === 'mysql2') deadlockCase(rig, database);
   if (!isWhole) return;
   describe('completeIn', () => completeInCases(rig, (tx) => tx));
@@ -132,6 +142,141 @@ function openedCases(rig: Rig) {
     });
     await expectOnce(rig, service, steps);
     expect(runs).toEqual({ plain: 1, transactional: 2 });
+  });
+}
+
+/** Has `order` write the order in a transaction. */
+type Place = (attempt: Attempt, order: (tx) => Promise<string>) => Promise<unknown>;
+
+/** Two checkouts throw once they have written everything. One is retried, and the other is left. */
+async function expectFollowUps(
+  rig: Rig,
+  { service },
+  {
+    place = ((attempt, order) => order(attempt.tx)) as Place,
+    around = (call: () => Promise<unknown>) => call(),
+    options = transactional,
+  } = {},
+) {
+  const shop = new Shop();
+  shop.register(service);
+  let runs = 0;
+  const checkout = (key: string, last: () => unknown, more = {}) => {
+    const work = async (attempt: Attempt) => {
+      runs++;
+      const charge = await shop.chargeIn(attempt);
+      await attempt.afterCommit('paid', { key, charge, text: EVENT_TEXT });
+      return place(attempt, (tx) => rig.pay(tx, key).finally(last));
+    };
+    return around(() => service.execute(key, work, { ...options, ...more }));
+  };
+  const errors = [
+    await failureOf(checkout('left', down, { undoAfter: 1 })),
+    await failureOf(checkout('retried', down)),
+  ];
+  await checkout('retried', () => undefined);
+  await until('every follow-up', async () => {
+    await service.runFollowUps();
+    return (await collect(service.listFollowUps())).length === 0;
+  });
+  errors.push(await failureOf(checkout('left', () => undefined)));
+  expect({
+    errors: errors.map(({ code, message }) => code ?? message),
+    runs,
+    orders: await rig.server.effects(),
+    charges: [...shop.charges.values()],
+    refunds: shop.refunds.map(({ data }) => data),
+    events: shop.paid.map(({ data }) => data),
+    logged: logged('error'),
+  }).toEqual({
+    errors: ['down', 'down', 'IDEMPOTENCY_UNDONE'],
+    runs: 3,
+    orders: ['retried'],
+    charges: [
+      { id: 1, isRefunded: true },
+      { id: 2, isRefunded: false },
+    ],
+    refunds: [{ id: 1 }],
+    events: [{ key: 'retried', charge: { id: 2 }, text: EVENT_TEXT }],
+    logged: [],
+  });
+}
+
+function followUpCases(rig: Rig, { name, isolationLevels }: Database) {
+  const options = { process: 'default' };
+
+  it.each(isolationLevels)('work under %s', async (level) =>
+    expectFollowUps(rig, await rig.startAppAt(level)),
+  );
+
+  it('work through completeIn', async () => {
+    const place: Place = (attempt, order) =>
+      rig.client.transaction(async (tx) => {
+        await attempt.completeIn(tx as never, 'receipt');
+        return order(tx);
+      });
+    await expectFollowUps(rig, await rig.startApp(), { place, options });
+  });
+
+  it("work in the caller's transaction", async () =>
+    expectFollowUps(rig, await rig.startJoiningApp(), {
+      around: (call) => rig.asCaller(call),
+      options,
+    }));
+
+  it('take a transactional step that was rolled back for no point of no return', async () => {
+    const place: Place = async (attempt, order) => {
+      let written!: Promise<string>;
+      const book = (tx) => Promise.allSettled([(written = order(tx))]).then(() => 'booked');
+      await attempt.step('book', book, { transactional: true });
+      return written;
+    };
+    await expectFollowUps(rig, await rig.startApp(), { place });
+  });
+
+  it('undo a transactional step that has committed by itself', async () => {
+    const { service } = await rig.startApp();
+    const shop = new Shop();
+    shop.register(service);
+    const reserve = (attempt: Attempt) =>
+      attempt.step('reserve', (tx) => rig.pay(tx), { transactional: true, undo: 'refund' });
+    await failureOf(
+      service.run('key', (attempt) => reserve(attempt).then(down), { ...options, undoAfter: 1 }),
+    );
+    await until('the undo', () => service.runFollowUps().then(() => shop.refunds.length));
+    expect({
+      effects: await rig.server.effects(),
+      undone: shop.refunds.map(({ data }) => data),
+      retry: (await failureOf(service.run('key', reserve, options))).code,
+    }).toEqual({ effects: ['payment'], undone: ['receipt'], retry: 'IDEMPOTENCY_UNDONE' });
+  });
+
+  // PostgreSQL has follow-ups/crash-test.spec.ts.
+  if (name !== 'MySQL' && name !== 'MongoDB') return;
+
+  it('pass crashTest, which catches a missing undo', async () => {
+    const { service } = await rig.startApp();
+    const shop = new Shop();
+    shop.register(service);
+    const crash = (undo?: string) => {
+      const checkout = async (attempt: Attempt) => {
+        const charge = () => shop.charge(attempt.deriveKey('charge'));
+        await attempt.step('charge', charge, { transactional: false, undo });
+        await attempt.afterCommit('paid', undefined);
+        return rig.pay(attempt.tx);
+      };
+      return crashTest(service, {
+        run: (key) => service.run(key, checkout, transactional),
+        async check() {
+          const orders = (await rig.server.effects()).length;
+          expect([shop.taken, shop.paid.length]).toEqual([orders, orders]);
+        },
+      });
+    };
+    expect((await crash('refund')).scenarios).toHaveLength(10);
+    await expect(crash()).rejects.toThrow(
+      'after the effect of the step "charge", and the client never returns',
+    );
   });
 }
 

@@ -116,6 +116,41 @@ describeWith(programsFor(BROKERS), 'a consumer', () => {
     });
   });
 
+  const rejectLate =
+    (hasDeadLetters: boolean): Case =>
+    async (stage, { triesBeforeDead = 1, redelivery, keepsRejected }) => {
+      await stage.undo('late');
+      await stage.send('late');
+      await stage.seen('rejected', 'late');
+      await stage.flush();
+      const dead = hasDeadLetters && keepsRejected && stage.queue.countDead ? 1 : 0;
+      await stage.waitFor('the dead letter', async () => !dead || stage.queue.countDead!());
+      const tries = dead ? triesBeforeDead : 1;
+      expect({
+        ...(await stage.finish()),
+        events: (await stage.reported('rejected')).length,
+        lines: stage.log().match(/rejected a message.*IDEMPOTENCY_UNDONE/g)?.length ?? 0,
+      }).toEqual({
+        ...handled(['last']),
+        dead,
+        events: tries,
+        lines: redelivery === 'sender' ? 0 : tries,
+      });
+    };
+  mustOn(
+    SUBJECTS.filter(({ title }) => IS_LONG_RUN || ['TCP', 'RabbitMQ'].includes(title)),
+    'rejects a late message whose work is undone, and handles the next',
+    rejectLate(true),
+  );
+  if (IS_LONG_RUN) {
+    mustOn(
+      KEPT.filter(isRedelivered),
+      'reports and settles a late message that nobody would keep',
+      rejectLate(false),
+      { hasDeadLetters: false },
+    );
+  }
+
   const outlastOutage = async (stage: Stage, earlier: string[] = []) => {
     const ids = Array.from({ length: 10 }, (_, index) => `id${index}`);
     stage.setOutage(true);

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import { RedisStore } from 'nestjs-idempotency/redis';
+import { encodeRecord, UNDONE } from '../../../lib/engine/record.js';
 import { freePort, Program, until } from '../../support/servers/process.js';
 import { startProxy } from '../../support/servers/proxy.js';
 import type { Adapter, Plan, SetUp } from './adapter.js';
@@ -26,6 +27,14 @@ interface Sent {
   messageId?: string;
 }
 
+const newClaim = (lease: number) => ({
+  token: randomUUID(),
+  fingerprint: '',
+  lease,
+  ttl: 3_600_000,
+  mayTakeOver: false,
+});
+
 /** One queue of one transport, its worker processes, and what they have reported. */
 export async function setStage(
   { file, name, adapter }: Subject,
@@ -39,6 +48,7 @@ export async function setStage(
   const [ports, everyWorker]: [number[], Program[]] = [[], []];
   const opened = await adapter.open(url, queue, ports, setUp);
   const store = await startProxy(reportPort);
+  const keys = new RedisStore(redis, { prefix: `${queue}:keys:` });
 
   const reported = async (type: string): Promise<{ id: string; port: number }[]> =>
     (await redis.lrange(`${queue}:reports`, 0, -1))
@@ -94,14 +104,9 @@ export async function setStage(
     flush: () => send('last').then(() => seen('complete', 'last')),
     openGate: () => redis.set(`${queue}:gate`, 'open'),
     /** As another consumer would, which then dies. */
-    claim: (key: string, lease: number) =>
-      new RedisStore(redis, { prefix: `${queue}:keys:` }).claim(`:contract:${key}`, {
-        token: randomUUID(),
-        fingerprint: '',
-        lease,
-        ttl: 3_600_000,
-        mayTakeOver: false,
-      }),
+    claim: (key: string, lease: number) => keys.claim(`:contract:${key}`, newClaim(lease)),
+    /** Writes what the follow-ups of a database store leave under a key whose work they undo. */
+    undo: (key: string) => keys.complete(`:contract:${key}`, newClaim(LEASE), encodeRecord(UNDONE)),
     setOutage(isDown: boolean) {
       store.dropsRequest = () => isDown;
     },

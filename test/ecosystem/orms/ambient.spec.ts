@@ -5,7 +5,8 @@ import { from, lastValueFrom } from 'rxjs';
 import type { DataSource, EntityManager } from 'typeorm';
 import { withInterceptor } from '../../../docs/snippets/ambient.js';
 import type { CallSpec } from '../../support/calls.js';
-import { nestjsCls, typeOrmTransactional, type Ambient } from './ambient.js';
+import { collect, Shop, SOLD } from '../../support/shop.js';
+import { clsService, nestjsCls, typeOrmTransactional, type Ambient } from './ambient.js';
 import { MESSAGE, METHOD, ROUTES } from './entry-points.js';
 import { BREAK_AT_COMMIT, startPostgresServer } from '../../support/databases/postgres/server.js';
 import { checkedOutOfTypeOrm, connectTypeOrm, Effect } from './libraries/typeorm.js';
@@ -186,6 +187,62 @@ describeWith(['postgres'], 'a transaction that the app opens', () => {
           const caller = () => app.call().then(() => fail(ambient.manager()));
           await expectUndone(app, ambient.transaction(caller));
           expect(logged('error')).toEqual([]);
+        });
+      },
+    );
+
+    it.each([
+      ...[METHOD, ROUTES[0]].flatMap((entry) => [
+        { ...entry, place: 'above', transactional: true },
+        { ...entry, place: 'below', transactional: true },
+      ]),
+      { ...METHOD, place: 'above', transactional: undefined },
+    ])(
+      'runs follow-ups outside the context of $kind, with @Transactional() $place transactional: $transactional',
+      async ({ start, place, transactional }) => {
+        const [shop, cls] = [new Shop(), await clsService()];
+        const contexts: object[] = [];
+        const noteContext = () =>
+          contexts.push({
+            hasTransaction: ambient.manager().queryRunner !== undefined,
+            user: cls.get('user'),
+          });
+        const handle = async ({ attempt, run }) => {
+          noteContext();
+          // Later runs pay through another provider, so their commit leaves this undo standing.
+          if (run === 1) await shop.chargeIn(attempt, { step: 'first' }).then(down);
+          await shop.chargeIn(attempt);
+          await attempt.afterCommit('paid');
+          return pay(ambient.manager()).finally(() => run === 2 && down());
+        };
+        const asAnn = (work) => cls.runWith({ ...cls.get(), user: 'ann' } as never, work);
+        const app = await start(
+          (given) => asAnn(() => handle(given)),
+          await appSpec({
+            options: { transactional, process: 'pay' },
+            [place === 'above' ? 'decorators' : 'innerDecorators']: [ambient.Transactional()],
+          }),
+        );
+        shop.register({
+          followUp: (name, run) => app.service.followUp(name, (call) => (noteContext(), run(call))),
+        });
+        for (const _failure of [1, 2]) await failureOf(asAnn(() => app.call()) as never);
+        await asAnn(() => app.call());
+        await until('every follow-up', async () => {
+          await asAnn(() => ambient.transaction(() => app.service.runFollowUps()));
+          return (await collect(app.service.listFollowUps())).length === 0;
+        });
+        expect({
+          orders: (await server().effects()).length,
+          taken: shop.taken,
+          events: shop.paid.length,
+          contexts,
+        }).toEqual({
+          ...SOLD,
+          contexts: [
+            ...Array(3).fill({ hasTransaction: true, user: 'ann' }),
+            ...Array(2).fill({ hasTransaction: false, user: undefined }),
+          ],
         });
       },
     );

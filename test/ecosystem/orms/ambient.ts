@@ -40,6 +40,11 @@ export async function clsWith(...connections) {
   };
 }
 
+export async function clsService() {
+  await letCommonJsRequireNest();
+  return (await import('nestjs-cls')).ClsServiceManager.getClsService();
+}
+
 export async function typeOrmConnection(db: DataSource, connectionName?: string) {
   await letCommonJsRequireNest();
   const { TransactionalAdapterTypeOrm } = await import('@nestjs-cls/transactional-adapter-typeorm');

@@ -93,7 +93,7 @@ export class Postgres implements Database {
   }
 
   stop = () => this.pool.end().then(() => this.server.stop());
-  newStore = () => new PostgresStore(this.pool);
+  newStore = (exports = { PostgresStore }) => new exports.PostgresStore(this.pool);
 
   async schema() {
     const show = async (table) => (await this.query(SHOW_CREATE_TABLE, [table]))[0].statements;
@@ -156,7 +156,8 @@ export class Mysql implements Database {
   stop = () => Promise.all([this.connection.end(), this.pool.end()]).then(() => this.server.stop());
 
   /** With no pruning, which could take a scenario's spacers before they are compared. */
-  newStore = () => {
+  newStore = (exports?: { MysqlStore }) => {
+    if (exports) return new exports.MysqlStore(this.pool) as MysqlStore;
     const store = new MysqlStore(this.pool);
     store['pruner'].startAfter = () => undefined;
     return store;
@@ -216,7 +217,7 @@ export class Mongo implements Database {
   }
 
   stop = () => this.db.client.close().then(() => this.server.stop());
-  newStore = () => new MongoStore(this.db);
+  newStore = (exports = { MongoStore }) => new exports.MongoStore(this.db);
 
   async schema() {
     return byTable(await this.collections(), (name) => this.db.collection(name).indexes());

@@ -13,7 +13,8 @@ export interface Database {
   readonly name: string;
   start?(): Promise<void>;
   stop?(): Promise<unknown>;
-  newStore(): IdempotencyStore & { migrate?(): Promise<void> };
+  /** `exports` are those of another release's entry point for this database. */
+  newStore(exports?): IdempotencyStore & { migrate?(): Promise<void> };
   schema?(): Promise<Schema>;
   /** Replaces all tables with these. */
   create?(schema: Schema): Promise<void>;

@@ -4,8 +4,10 @@ import { cpSync, existsSync, readFileSync, rmSync } from 'node:fs';
 import { join, posix } from 'node:path';
 import { common } from '../../../jest.config.js';
 
-const [dist, folder] = process.argv.slice(2);
-if (!folder) refuse('Usage: node test/formats/frozen/record.js <dist of a build> <new folder>');
+const [dist, folder, recorder = 'frozen'] = process.argv.slice(2);
+if (!folder) {
+  refuse('Usage: node test/formats/frozen/record.js <dist of a build> <new folder> [follow-ups]');
+}
 if (existsSync(folder)) refuse(`${folder} exists, and a fixture is never rewritten.`);
 if (!existsSync(join(dist, 'esm/index.js'))) refuse(`${dist} is not the dist folder of a build.`);
 
@@ -22,7 +24,7 @@ const others = Object.entries(common.moduleNameMapper).filter(([path]) => !path.
 const config = {
   ...common,
   roots: ['<rootDir>/test/formats'],
-  testRegex: 'frozen/recorder\\.ts$',
+  testRegex: `${recorder}/recorder\\.ts$`,
   moduleNameMapper: Object.fromEntries([...entryPoints, ...others]),
 };
 
