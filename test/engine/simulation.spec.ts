@@ -24,6 +24,10 @@ const RESTARTS = { restarts: true };
 const EVERYTHING = { ...STEPS, ...TRANSACTIONS, ...RESTARTS };
 const WORST = { ...EVERYTHING, ...STORM };
 
+const CHECKOUTS = { checkouts: true, transactions: true };
+const PAUSES = { pauses: true };
+const SQUALL = { mishaps: 0.1, badCommits: 0.3, deaths: true, partitions: true, ...PAUSES };
+
 useFakeClock();
 beforeEach(trackTimers);
 afterEach(() => void jest.restoreAllMocks());
@@ -32,7 +36,7 @@ async function simulate(seed, weather, sabotage?) {
   const history = await new World(`${JSON.stringify(weather)} ${seed}`, weather, sabotage).play();
   jest.clearAllTimers();
   const answers = history.calls.map(({ answer }) => answer?.replace(/ \d+/, ''));
-  return { broken: brokenPromises(history, weather), answers };
+  return { broken: brokenPromises(history, weather), answers, history };
 }
 
 it.each([
@@ -58,6 +62,32 @@ it.each([
     }
     const refusal = weather === TRANSACTIONS ? 'rolled back' : 'STORE_UNAVAILABLE';
     const kinds = ['result', 'declined', 'KEY_IN_USE', 'KEY_REUSED', refusal];
+    expect([...seen]).toEqual(expect.arrayContaining(kinds));
+  },
+  SEEDS * 1000,
+);
+
+it.each([
+  ['retries and repairs', {}],
+  ['pauses and deaths', { ...PAUSES, deaths: true }],
+  ['lost and late calls', { mishaps: 0.15, badCommits: 0.4 }],
+  ['a deploy', { olderInstances: true, ...PAUSES, ...RESTARTS }],
+  ['a downtime that outlasts the keys', { downtime: true, ...PAUSES, olderInstances: true }],
+  ['a storm, with restarts', { ...SQUALL, ...RESTARTS }],
+])(
+  'ends each checkout with its order or its refund through %s',
+  async (_, weather) => {
+    const seen = new Set();
+    // A play of checkouts takes four times as long.
+    for (let seed = 0; seed < SEEDS / 4; seed++) {
+      const { broken, answers, history } = await simulate(seed, { ...CHECKOUTS, ...weather });
+      expect({ seed, broken }).toEqual({ seed, broken: [] });
+      for (const answer of answers) seen.add(answer);
+      for (const { isEvent, data } of history.followUps) {
+        seen.add(isEvent ? 'event' : data ? 'undo' : 'undo with no value');
+      }
+    }
+    const kinds = ['result', 'UNDONE', 'event', 'undo', 'undo with no value'];
     expect([...seen]).toEqual(expect.arrayContaining(kinds));
   },
   SEEDS * 1000,

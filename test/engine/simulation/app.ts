@@ -21,6 +21,8 @@ export interface Workload {
   steps?: boolean;
   /** Opened by the library, by the caller, or by the work for `completeIn`. Some steps are transactional. */
   transactions?: boolean;
+  /** Steps with undos, an event after the commit, and an operator. It needs `transactions`. */
+  checkouts?: boolean;
 }
 
 /** One instance of an app, which writes what its calls and steps do into the history. */
@@ -31,8 +33,8 @@ export class App {
   constructor(
     readonly connection: Connection,
     private readonly workload: Workload,
-    private readonly history: History,
-    private readonly dice: Dice,
+    protected readonly history: History,
+    protected readonly dice: Dice,
   ) {
     const transactions = workload.transactions && {
       current: () => callersTransaction.getStore(),
@@ -49,11 +51,12 @@ export class App {
       key,
       fingerprint,
       connection,
-      isTransactional: Boolean(this.workload.transactions) && TRANSACTIONAL_KEYS.includes(key),
+      isTransactional: this.isTransactional(key),
       askedAt: history.now(),
     };
     history.calls.push(call);
-    const outcome = this.timers.own(() => outcomeOf(this.execute(call)));
+    const execute = () => this.execute(call);
+    const outcome = this.timers.own(() => outcomeOf(connection.pause?.then(execute) ?? execute()));
     void outcome.then((answer) => this.answer(call, answer));
     return call;
   }
@@ -64,23 +67,43 @@ export class App {
     this.timers.clear();
   }
 
+  /** The process stands still, as in a long garbage collection. */
+  async pause(milliseconds: number) {
+    const { connection, timers } = this;
+    if (connection.pause) return;
+    connection.wakeTime = Date.now() + milliseconds;
+    await (connection.pause = timers.pause = wait(milliseconds));
+    connection.pause = timers.pause = undefined;
+  }
+
+  protected isTransactional(key: string) {
+    return Boolean(this.workload.transactions) && TRANSACTIONAL_KEYS.includes(key);
+  }
+
+  protected optionsFor({ key }: Try): object {
+    return { process: 'default', onAbandoned: key.split('-')[0] };
+  }
+
+  /** What the work does after its steps. */
+  protected finish(call: Try, _attempt, tx?: Transaction): Promise<string> {
+    return this.act(call, tx, this.workload.steps ? [0, 50, 1200] : [0, 50, 700, 2500], 0.4);
+  }
+
   private execute(call: Try): Promise<string> {
     const options = {
-      process: 'default',
+      ...this.optionsFor(call),
       fingerprint: call.fingerprint,
       onConflict: this.dice.pick(['wait', 'reject']),
-      onAbandoned: call.key.split('-')[0],
     };
     const execute = (finish: (attempt) => Promise<string>, more = {}) => {
       const work = async (attempt) => {
         Object.assign(call, { startedAt: this.history.now(), isTakeover: attempt.takeover });
-        if (this.workload.steps) await this.takeSteps(call, attempt);
+        if (this.workload.steps || this.workload.checkouts) await this.takeSteps(call, attempt);
         return finish(attempt);
       };
       return this.service.execute(call.key, work, { ...options, ...more });
     };
-    const durations = this.workload.steps ? [0, 50, 1200] : [0, 50, 700, 2500];
-    const act = ({ tx }: { tx?: Transaction }) => this.act(call, tx, durations, 0.4);
+    const act = (attempt) => this.finish(call, attempt, attempt.tx);
     if (!call.isTransactional) return execute(act);
 
     const inTransactionOf = {
@@ -89,7 +112,9 @@ export class App {
       work: () =>
         execute((attempt) =>
           this.connection.transaction(async (tx) => {
-            await attempt.completeIn(tx, await act({ tx }));
+            const result = await this.finish(call, attempt, tx);
+            if (result !== call.id) return result;
+            await attempt.completeIn(tx, result);
             await this.commitOrNot();
             return call.id;
           }),
@@ -110,11 +135,11 @@ export class App {
 
   /** The app goes on after the record is written, and may still change its mind. */
   private async commitOrNot() {
-    await wait(this.dice.pick([0, 0, 50, 1500]));
+    await this.spend(this.dice.pick([0, 0, 50, 1500]));
     if (this.dice.odds(0.3)) throw new Error('rolled back');
   }
 
-  private async takeSteps(call: Try, attempt) {
+  protected async takeSteps(call: Try, attempt) {
     const { transactions = false } = this.workload;
     await this.step(call, attempt, 'reserve', transactions);
     await this.step(call, attempt, 'charge', false);
@@ -126,20 +151,25 @@ export class App {
     ]);
   }
 
-  private async step(call: Try, attempt, name: string, transactional: boolean) {
+  protected newStep(call: Try, name: string, isTransactional: boolean) {
     const { history, connection } = this;
     const step: Try = {
       id: `value ${history.steps.length}`,
       key: `${call.key}:step:${name}`,
       fingerprint: call.fingerprint,
       connection,
-      isTransactional: transactional,
-      isProvisional: transactional && attempt.tx !== undefined,
+      isTransactional,
       askedAt: history.now(),
     };
     history.steps.push(step);
+    return step;
+  }
+
+  private async step(call: Try, attempt, name: string, transactional: boolean) {
+    const step = this.newStep(call, name, transactional);
+    step.isProvisional = transactional && attempt.tx !== undefined;
     const work = (tx) => {
-      step.startedAt = history.now();
+      step.startedAt = this.history.now();
       return this.act(step, transactional ? tx : undefined, [0, 0, 50, 300, 1200], 0.12);
     };
     const value = attempt.step(name, work, { transactional });
@@ -148,9 +178,13 @@ export class App {
   }
 
   /** Takes its time, and then fails or has its effect. */
-  private async act(work: Try, tx: Transaction | undefined, durations: number[], failures: number) {
-    await wait(this.dice.pick(durations));
-    if (this.connection.isClosed) await never();
+  protected async act(
+    work: Try,
+    tx: Transaction | undefined,
+    durations: number[],
+    failures: number,
+  ) {
+    await this.spend(this.dice.pick(durations));
     if (this.dice.odds(failures)) throw new Error('declined');
     if (tx) {
       tx.requireOpen();
@@ -159,7 +193,14 @@ export class App {
     return work.id;
   }
 
-  private answer(work: Try, answer) {
+  /** The app's own code stands still with its instance, and ends with it. */
+  protected async spend(milliseconds: number) {
+    await wait(milliseconds);
+    await this.connection.pause;
+    if (this.connection.isClosed) await never();
+  }
+
+  protected answer(work: Try, answer) {
     if (this.connection.isClosed || work.answer) return;
     Object.assign(work, { answer, answeredAt: this.history.now() });
   }

@@ -1,5 +1,7 @@
 import { MemoryStore } from 'nestjs-idempotency';
+import type { OutboxRow } from '../../../lib/follow-ups/outbox.js';
 import type { History, Try } from './history.js';
+import { OutboxTable } from './outbox.js';
 import { outside, wait } from './timers.js';
 
 /** How long a statement waits for another transaction's row. It also ends a deadlock. */
@@ -15,6 +17,8 @@ export class Transaction {
   readonly writes: Try[] = [];
   /** The records that it has written, whose keys are locked until it ends. */
   readonly records = new Map<string, { claim; record: Buffer }>();
+  /** What it has inserted into the outbox. */
+  readonly rows: OutboxRow[] = [];
 
   requireOpen() {
     if (this.state !== 'open') throw new Error(`The transaction has ${this.state}.`);
@@ -23,6 +27,7 @@ export class Transaction {
 
 /** The memory store with transactions on top, which lock rows as PostgresStore's do. */
 export class Database {
+  readonly outbox = new OutboxTable();
   private readonly memory = new MemoryStore();
   private readonly rows = new Map<string, { token: string; isCompleted: boolean }>();
   private readonly locks = new Map<string, Transaction>();
@@ -66,22 +71,52 @@ export class Database {
     return this.atomically(() => this.memory.get(key));
   }
 
-  delete(key) {
-    return this.atomically(() => {
-      this.rows.delete(key);
-      return this.memory.delete(key);
+  async delete(key) {
+    while (this.locks.has(key)) await wait(100);
+    return this.atomically(async () => (await this.memory.delete(key)) && this.noteRemoval(key));
+  }
+
+  deleteIf(key, state, token) {
+    return this.atomically(
+      async () =>
+        !this.locks.has(key) &&
+        (await this.memory.deleteIf(key, state, token)) &&
+        this.noteRemoval(key),
+    );
+  }
+
+  replaceRecord(key, old, change) {
+    return this.atomically(async () => {
+      if (this.locks.has(key) || !(await this.memory.replaceRecord(key, old, change))) return false;
+      return this.noteRecord(key, change.token ?? this.rows.get(key)!.token, change.record);
     });
   }
 
-  completeIn(tx: Transaction, key, claim, record) {
-    return this.atomically(() => this.writeIn(tx, this.isOwnedBy(key, claim), key, claim, record));
+  timeLeft(key) {
+    return this.atomically(() => this.memory.timeLeft(key));
   }
 
-  async insertIn(tx: Transaction, key, claim, record) {
+  /** The first page holds them all. */
+  keys(prefix) {
+    return this.atomically(async () => (await this.memory.list(prefix).next()).value);
+  }
+
+  inOutbox(method: string, ...args) {
+    return this.atomically(() => this.outbox[method](...args));
+  }
+
+  completeIn(tx: Transaction, key, claim, ...written) {
+    return this.atomically(() =>
+      this.writeIn(tx, this.isOwnedBy(key, claim), key, claim, ...written),
+    );
+  }
+
+  async insertIn(tx: Transaction, key, claim, ...written) {
     for (let waited = 0; waited < LOCK_TIMEOUT; waited += 100) {
-      const isWritten = await this.atomically(() => {
+      const isWritten = await this.atomically(async () => {
         if ((this.locks.get(key) ?? tx) !== tx) return undefined;
-        return this.writeIn(tx, !this.isCompleted(key), key, claim, record);
+        const isFree = (await this.memory.get(key))?.state !== 'completed';
+        return this.writeIn(tx, isFree, key, claim, ...written);
       });
       if (isWritten !== undefined) return isWritten;
       await wait(100);
@@ -114,6 +149,7 @@ export class Database {
     return this.atomically(async () => {
       tx.requireOpen();
       for (const [key, { claim, record }] of tx.records) await this.write(key, claim, record);
+      for (const row of tx.rows) await this.outbox.insert(row);
       for (const work of tx.writes) work.succeededAt = this.history.now();
       this.leave(tx, 'ended');
     });
@@ -133,17 +169,28 @@ export class Database {
 
   private async write(key, claim, record) {
     if (!(await this.memory.complete(key, claim, record))) return false;
-    this.rows.set(key, { token: claim.token, isCompleted: true });
-    this.history.records.push({ key: withoutProcess(key), at: this.history.now() });
+    return this.noteRecord(key, claim.token, record);
+  }
+
+  private noteRecord(key, token, record) {
+    this.rows.set(key, { token, isCompleted: true });
+    this.history.records.push({ key: withoutProcess(key), at: this.history.now(), record });
+    return true;
+  }
+
+  private noteRemoval(key) {
+    this.rows.delete(key);
+    this.history.removals.push({ key, at: this.history.now() });
     return true;
   }
 
   /** A refused write makes its transaction fail. */
-  private writeIn(tx: Transaction, isAllowed: boolean, key, claim, record) {
+  private writeIn(tx: Transaction, isAllowed: boolean, key, claim, record?, rows = []) {
     tx.requireOpen();
     if (isAllowed) {
       this.locks.set(key, tx);
       tx.records.set(key, { claim, record });
+      tx.rows.push(...rows);
     } else this.leave(tx, 'failed');
     return isAllowed;
   }

@@ -1,5 +1,6 @@
 import { STORE_METHODS } from '../../support/tools.js';
 import { Transaction, type Database } from './database.js';
+import { OUTBOX_METHODS } from './outbox.js';
 import { never, wait } from './timers.js';
 
 const broken = () => Promise.reject(new Error('The connection broke.'));
@@ -33,6 +34,8 @@ export class Connection {
   mishaps = 0;
   /** The same for commits alone. */
   badCommits = 0;
+  /** The share of its instance's follow-ups that throw. */
+  failingFollowUps = 0;
   /** Whether its instance has died, or has shut down without its store. */
   isDead = false;
   /** Whether the store's own calls fail, while the app's transactions go on. */
@@ -40,6 +43,12 @@ export class Connection {
   /** Whether its instance has exited in any way. */
   isClosed = false;
   outage?: { kind: 'cut' | 'frozen'; end: Promise<unknown> };
+  /** Set while its instance is paused, and so sends and hears nothing. */
+  pause?: Promise<unknown>;
+  /** By the clock: when the latest pause ends, when a call last went wrong, and when a renewal's yes last waited out a pause. */
+  wakeTime = 0;
+  troubleTime = 0;
+  misledTime = 0;
   /** Calls that have been sent, and have had no answer. */
   unanswered = 0;
   readonly tokens = new Set<string>();
@@ -52,11 +61,22 @@ export class Connection {
     store,
     private readonly random: () => number,
   ) {
-    const call = (name) => (key, claim, record) => {
-      if (this.isClientClosed) return broken();
+    const send = (act) => (this.isClientClosed ? broken() : this.carry(act, this.mishaps, MISHAPS));
+    const call = (name) => async (key, claim, record) => {
       if (name === 'claim') this.tokens.add(claim.token);
-      return this.carry(() => store[name](key, claim, record), this.mishaps, MISHAPS);
+      let answeredAt = Infinity;
+      const act = () => store[name](key, claim, record).finally(() => (answeredAt = Date.now()));
+      const answer = await send(act);
+      if (name === 'renew' && answer && answeredAt < this.wakeTime) this.misledTime = Date.now();
+      return answer;
     };
+    const direct =
+      (name, ...first) =>
+      (...args) =>
+        send(() => database[name](...first, ...args));
+    async function* list(prefix) {
+      yield await direct('keys')(prefix);
+    }
     const statement =
       (name) =>
       (tx, ...args) =>
@@ -71,6 +91,12 @@ export class Connection {
     this.store = Object.fromEntries([
       ...[...STORE_METHODS, 'commitStatus'].map((name) => [name, call(name)]),
       ...inTransaction.map((name) => [name, statement(name)]),
+      ...['deleteIf', 'replaceRecord', 'timeLeft'].map((name) => [name, direct(name)]),
+      ['list', list],
+      [
+        'outbox',
+        Object.fromEntries(OUTBOX_METHODS.map((name) => [name, direct('inOutbox', name)])),
+      ],
       ['transaction', this.transaction],
       ['onShutdown', () => store.onShutdown?.()],
     ]);
@@ -122,13 +148,16 @@ export class Connection {
   private async carry(act, share: number, mishaps) {
     const { random } = this;
     if (this.isClosed) return never();
+    const isMishap = random() < share;
+    if (isMishap || this.outage) this.troubleTime = Date.now();
     if (this.outage?.kind === 'cut') return broken();
     this.unanswered++;
     try {
       await this.outage?.end;
-      if (random() >= share) return await (random() < 0.5 ? act() : wait(random() * 20).then(act));
+      if (!isMishap) return await (random() < 0.5 ? act() : wait(random() * 20).then(act));
       return await mishaps[Math.floor(random() * mishaps.length)](act, 250 + random() * 2000);
     } finally {
+      if (this.pause) await this.pause;
       this.unanswered--;
       if (this.isClosed) await never();
     }

@@ -1,4 +1,6 @@
+import { ofCheckout } from './checkout-promises.js';
 import type { History, Shutdown, Try } from './history.js';
+import { CHECKOUTS } from './shop.js';
 import { LONGEST_SHUTDOWN, type Weather } from './world.js';
 
 type Promises = Record<string, boolean>;
@@ -15,6 +17,10 @@ export function brokenPromises(history: History, weather: Weather) {
   const check = (by: string, promises: Promises) => {
     for (const promise in promises) if (!promises[promise]) broken.push({ promise, by });
   };
+  if (weather.checkouts) {
+    for (const key of CHECKOUTS) check(key, ofCheckout(key, history, weather));
+    return broken;
+  }
   for (const { last, listedSteps } of history.endings) {
     const calls = history.calls.filter(({ key }) => key === last.key);
     check(last.key, ofKey(calls, last, history, weather));

@@ -15,6 +15,8 @@ export const never = () => new Promise<never>(() => undefined);
 /** The timers that one instance has pending. All instances share one fake clock. */
 export class Timers {
   readonly pending = new Set<NodeJS.Timeout>();
+  /** Set while the instance is paused. A timer that falls due then fires when it wakes. */
+  pause?: Promise<unknown>;
 
   /** Timers that `action` starts, now or later, count as these. */
   own<T>(action: () => T): T {
@@ -34,10 +36,12 @@ export function trackTimers() {
     const trackedStart = (callback, delay, ...args) => {
       const owner = running.getStore();
       if (!owner) return start(callback, delay, ...args);
-      const timer = start(() => {
+      const fire = () => {
+        if (owner.pause) return void owner.pause.then(() => owner.pending.has(timer) && fire());
         if (kind === 'Timeout') owner.pending.delete(timer);
         owner.own(() => callback(...args));
-      }, delay);
+      };
+      const timer = start(fire, delay);
       owner.pending.add(timer);
       owners.set(timer, owner);
       return timer;
