@@ -153,9 +153,13 @@ async function expectFollowUps(
   rig: Rig,
   { service },
   {
-    place = ((attempt, order) => order(attempt.tx)) as Place,
-    around = (call: () => Promise<unknown>) => call(),
+    place = (attempt, order) => order(attempt.tx),
+    around = (call) => call(),
     options = transactional,
+  }: {
+    place?: Place;
+    around?: (call: () => Promise<unknown>) => Promise<unknown>;
+    options?: object;
   } = {},
 ) {
   const shop = new Shop();
