@@ -69,7 +69,9 @@ export class Closer {
       return undecided.length > 0 ? this.makeReady(call, undecided) : rows;
     }
     // All wait for the last step's time to be up, so that they can be undone in order.
-    const latest = Math.max(...undecided.map((row) => (isEarly(row) ? row.dueIn : 0)));
+    const latest = Math.max(
+      ...undecided.map((row) => (isEarly(row) && !isHeld(row) ? row.dueIn : 0)),
+    );
     await entries.postpone(call, undos, Math.max(latest, Math.min(PAUSE, call.policy.undoAfter)));
     return rows.filter(({ entry }) => entry.kind === 'afterCommit');
   }
