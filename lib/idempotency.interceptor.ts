@@ -8,7 +8,6 @@ import {
 import { ApplicationConfig } from '@nestjs/core';
 import { catchError, type Observable } from 'rxjs';
 import { isRefusal } from './errors.js';
-import { buildKeylessCall } from './follow-ups/keyless.js';
 import { afterArrivals } from './http/arrivals.js';
 import { createAdapter } from './http/platforms/index.js';
 import type { HttpRequest } from './http/request/request.js';
@@ -88,11 +87,13 @@ export class IdempotencyInterceptor implements NestInterceptor {
       // Checked now, so that no upload is parsed for a request that will be refused.
       const headerKey = mayHaveKey ? readHeaderKey(handler, request) : undefined;
       const options = { headerKey, pause: afterArrivals };
-      return new RouteDriver(context, invocation, route, response, async () => {
-        if (!mayHaveKey) return invocation.applyReplayCheck(undefined);
-        const call = await buildRouteCall(handler, context, this.application, options);
-        return invocation.applyReplayCheck(call) ?? buildKeylessCall(handler, context);
-      });
+      return new RouteDriver(context, invocation, route, response, async () =>
+        invocation.applyReplayCheck(
+          mayHaveKey
+            ? await buildRouteCall(handler, context, this.application, options)
+            : undefined,
+        ),
+      );
     } catch (error) {
       handler.runtime.hub.refused(error, handler.origin);
       const exception = toHttpException(error, response, route.documentationUrl);

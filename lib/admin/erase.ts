@@ -3,13 +3,14 @@ import { withoutResult } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
-import { createKeyFilter, findOwner, type KeyParts } from '../identity/store-key.js';
+import { createKeyFilter, findOwner, parseStoreKey, type KeyParts } from '../identity/store-key.js';
 import type { EraseOptions } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
+import { readOutbox } from './follow-up-list.js';
 import { prefixesOf, Scan } from './scan.js';
 import { unlessUnreadable } from './step-index.js';
 
-/** How many results and step values `erase` has removed, and how many it has left. Nothing is left if the last three are 0. */
+/** How many results and step values `erase` has removed, and how many it has left. Nothing is left if all but `erased` are 0. */
 export interface Erasure {
   readonly erased: number;
   /** Of work that is still running. Call `erase` again when that has ended. */
@@ -18,6 +19,8 @@ export interface Erasure {
   readonly unreadable: number;
   /** Under keys so long that the store has only their hash, with no record that names an owner. They may be anybody's. */
   readonly unknownOwner: number;
+  /** Follow-ups that have yet to run, and keep their data until then. */
+  readonly followUps: number;
 }
 
 type Outcome = keyof Erasure | 'nothing';
@@ -31,7 +34,7 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
   if (![owner.scope, owner.tenant].some((id) => id !== undefined && id !== false)) {
     throw misuse('erase() needs the id of a scope or a tenant, as in erase({ scope: user.id }).');
   }
-  const counts = { erased: 0, running: 0, unreadable: 0, unknownOwner: 0 };
+  const counts = { erased: 0, running: 0, unreadable: 0, unknownOwner: 0, followUps: 0 };
   if (!configuration.snapshot.enabled) return counts;
   const missing = (['list', 'replaceRecord'] as const).filter((name) => !store[name]);
   if (missing.length > 0) {
@@ -52,6 +55,11 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
   };
   for await (const outcome of scan.map(prefixesOf(filter), visit)) {
     if (outcome !== 'nothing') counts[outcome]++;
+  }
+  for await (const { key, entry } of readOutbox(runtime)) {
+    const hasData = entry.kind === 'afterCommit' || (entry.values && entry.stage !== 'done');
+    const parts = parseStoreKey(key);
+    if (hasData && (parts?.key === undefined || filter.matches(parts))) counts.followUps++;
   }
   return counts;
 }

@@ -33,7 +33,7 @@ export class Settler {
   async resolve(call: Call, record: KeptRecord, options: ResolveOptions): Promise<boolean> {
     const isResolved =
       (await this.repair.resolve(call, record, options)) ||
-      (await this.replaceFailure(call, record));
+      (await this.replaceRecord(call, record));
     if (!isResolved) return false;
     const isNeedless = ({ entry }: Row): boolean => entry.kind === 'noReturn' || !isFailure(record);
     for (;;) {
@@ -98,14 +98,15 @@ export class Settler {
     return entry && !isRemoved ? undefined : isForgotten;
   }
 
-  /** Work that has ended in a recorded failure past the point of no return is listed as failed, and so can be resolved. */
-  private async replaceFailure(call: Call, record: KeptRecord): Promise<boolean> {
+  /** Work that has a record, and was left half done past its point of no return, is listed as failed, and so can be resolved. */
+  private async replaceRecord(call: Call, record: KeptRecord): Promise<boolean> {
     const { store } = this;
-    if (!isPastReturn(await this.readUndos(call))) return false;
+    const rows = await this.readUndos(call);
+    if (!isPastReturn(rows)) return false;
     const entry = await store.get(call);
     if (entry?.state !== 'completed') return false;
     const { record: old, context, isClosed } = store.decode(call, entry);
-    if (isClosed || !isFailure(old)) return false;
+    if (isClosed || !(isFailure(old) || rows.some((row) => row.entry.isSkipped))) return false;
     const hasRoom = record.kind === 'response' || !record.typeChecksum;
     const stored = { record, context: hasRoom ? context : undefined };
     return store.replaceRecord(call, entry, stored, { token: newToken() });

@@ -1,5 +1,6 @@
 import { hash, randomUUID } from 'node:crypto';
 import { misuse } from '../errors.js';
+import { checkFields, is, type Rules } from '../options/check.js';
 import type { Call } from './call.js';
 import type { SqlFunction } from './store.js';
 import type { Class } from '../codecs/codec.js';
@@ -92,6 +93,13 @@ export type Attempt<Tx = unknown> = {
   completeIn(tx: object | SqlFunction, value: unknown): Promise<void>;
 } & (unknown extends Tx ? unknown : { readonly tx: Tx });
 
+/** A misspelt `undo` must not be passed over. */
+const STEP_RULES: Rules<StepOptions> = {
+  type: is.anything,
+  transactional: is.boolean,
+  undo: is.matching(/\S/, "Write the name of a follow-up, such as 'refund'."),
+};
+
 /** What an attempt needs from whoever runs its work. */
 export interface AttemptRunner {
   readonly takeover: boolean;
@@ -100,6 +108,7 @@ export interface AttemptRunner {
   /** The steps that the work has used in this run. */
   readonly stepNames: Set<string>;
   runStep<T>(name: string, fn: StepFunction<T>, options: StepOptions): Promise<T>;
+  readonly followUps?: { noteDerivedKey(name: string): void };
   afterCommit(name: string, data: unknown): Promise<void>;
   completeIn(tx: unknown, value: unknown): Promise<void>;
 }
@@ -131,6 +140,7 @@ export class CallAttempt implements Attempt {
 
   deriveKey(name: string): string {
     checkName('deriveKey', name);
+    this.#runner.followUps?.noteDerivedKey(name);
     // With no key there is no retry to recognise, and two calls must not look alike downstream.
     this.#storeKey ??= randomUUID();
     return deriveKey(this.#storeKey, name);
@@ -138,6 +148,7 @@ export class CallAttempt implements Attempt {
 
   async step<T>(name: string, fn: StepFunction<T>, options: StepOptions = {}): Promise<T> {
     checkName('step', name);
+    checkFields(STEP_RULES, options, { handler: `the step ${JSON.stringify(name)}` });
     const { stepNames } = this.#runner;
     if (stepNames.has(name)) {
       throw misuse(

@@ -79,6 +79,7 @@ export class Engine {
       operation.onStage?.('running');
       results = await shutdown.trace(call, () => execution.enter(() => operation.run(execution)));
       outcome = await recorder.outcome(results, execution.isProtected);
+      if (call?.isKeyless) await execution.endKeyless(results);
     } catch (error) {
       await execution.release();
       throw error;
@@ -93,13 +94,7 @@ export class Engine {
 
   /** Claims the key, and gives the handle of the work or the record to replay. Throws the call's refusal. */
   async begin(call: Call | undefined, options: ExecutionOptions): Promise<Execution | Replay> {
-    if (!call?.policy.enabled) return new Execution(this.parts, options, call);
-    // A call with no key needs the store only if it comes to use a follow-up.
-    if (!call.isKeyless) return this.decide(call, options);
-    return this.decide(call, options).catch(() => new Execution(this.parts, options, call));
-  }
-
-  private async decide(call: Call, options: ExecutionOptions): Promise<Execution | Replay> {
+    if (!call?.policy.enabled || call.isKeyless) return new Execution(this.parts, options, call);
     const { events, shutdown, storeCheck } = this.parts;
     const { policy } = call;
     if (call.found) {
@@ -161,9 +156,13 @@ export class Engine {
   }
 
   /** The handle of an operation with no key, for an entry point that streams its results. */
-  beginUnprotected(operation: Operation): Execution {
+  beginUnprotected(operation: Operation, keyless?: Call): Execution {
     const { values, events } = this.parts;
-    return new Execution(this.parts, new ResultRecorder(operation, undefined, values, events));
+    return new Execution(
+      this.parts,
+      new ResultRecorder(operation, undefined, values, events),
+      keyless,
+    );
   }
 
   /** Public for `resolve`, `forget` and `ping`, which claim a key and run no work. */

@@ -1,10 +1,10 @@
 import { misuse, refuse, type IdempotencyError } from '../errors.js';
-import type { EventHub } from '../events/event-hub.js';
 import {
   AttemptFollowUps,
   type FollowUpParts,
   type WorkEnding,
 } from '../follow-ups/attempt-follow-ups.js';
+import { KeylessFollowUps } from '../follow-ups/keyless.js';
 import { retry } from '../time.js';
 import {
   AttemptTransaction,
@@ -37,7 +37,6 @@ export interface ExecutionOptions extends TransactionRules {
 
 /** What the executions of one instance share. */
 export interface ExecutionParts extends FollowUpParts {
-  readonly events: EventHub;
   /** Set while `crashTest` runs. It is told of each point where a process could die, and throws if this one does. */
   readonly crashes: { at?: (point: string, attempt: HeldClaim, step?: HeldClaim) => void };
   readonly transactions: Transactions;
@@ -66,6 +65,8 @@ export class Execution implements AttemptRunner {
   readonly transaction: AttemptTransaction;
   /** Undefined in an app that has none, which then pays nothing for them. */
   readonly followUps?: AttemptFollowUps;
+  /** The same, if the call has no key. */
+  readonly keyless?: KeylessFollowUps;
   readonly stepNames = new Set<string>();
   /** Set if the work has ended inside something that can still undo it. Resolves to whether the work stands. */
   pendingCommit?: Promise<boolean>;
@@ -85,10 +86,13 @@ export class Execution implements AttemptRunner {
     readonly held?: HeldClaim,
   ) {
     this.attempt = new CallAttempt(call, this);
-    this.transaction = new AttemptTransaction(parts, options, held, (written) =>
-      this.rowsToCommit(written),
-    );
-    if (held && !held.call.isStep && parts.followUps.isInUse) {
+    this.transaction = new AttemptTransaction(parts, options, held, {
+      rowsFor: (written) => this.rowsToCommit(written),
+      isKeyless: call?.isKeyless,
+    });
+    if (call?.isKeyless) {
+      this.followUps = this.keyless = new KeylessFollowUps(parts, call, this.transaction);
+    } else if (held && !held.call.isStep && parts.followUps.isInUse) {
       this.followUps = new AttemptFollowUps(parts, held, this.transaction);
     }
   }
@@ -132,13 +136,23 @@ export class Execution implements AttemptRunner {
 
   /** Runs `work` in the caller's transaction or in a new one. Ask `transaction.isNeeded()` first. */
   transact(work: () => Promise<unknown[]>): Promise<unknown[]> {
-    const run = (): Promise<unknown[]> => {
+    const run = async (): Promise<unknown[]> => {
       // The app's `transactions.run` may try again, as after a serialization failure.
       this.stepNames.clear();
       this.followUps?.restart();
-      return work();
+      const results = await work();
+      const { keyless, options } = this;
+      if (keyless?.isUsed && (await options.mayCommit(results)))
+        await keyless.writeIn(this.tx, false);
+      return results;
     };
     return this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
+  }
+
+  /** For a call with no key, in place of `complete`. It rejects if the caller must not get the results. */
+  async endKeyless(results: unknown[]): Promise<void> {
+    const { keyless, options } = this;
+    if (keyless?.isUsed) await keyless.finish(await options.mayCommit(results));
   }
 
   /** Makes the key wait for this code's verdict, unless its record is written in a transaction. Only the first counts. */
@@ -220,20 +234,16 @@ export class Execution implements AttemptRunner {
   }
 
   async completeIn(tx: unknown, value: unknown): Promise<void> {
-    if (!this.held) return;
-    const record = this.held.call.isKeyless ? DONE : this.options.encodeValue(value);
-    await this.reportingErrors(this.transaction.completeIn(tx, record));
+    if (!this.held) return this.keyless?.writeIn(tx, true);
+    await this.reportingErrors(this.transaction.completeIn(tx, this.options.encodeValue(value)));
   }
 
   private requireFollowUp(what: string, name: string): AttemptFollowUps {
     const { parts, call, followUps } = this;
     parts.store.requireOutbox(what);
-    if (!parts.followUps.has(name)) {
-      throw misuse(
-        `${what} names the follow-up ${JSON.stringify(name)}, which nothing has registered. ` +
-          `Put @FollowUp(${JSON.stringify(name)}) on a provider's method, or call followUp() on the service.`,
-      );
-    }
+    parts.followUps.require(what, name);
+    // A key that is marked as done would have its undos dropped.
+    if (this.markedDone) throw this.whyNotAnswered();
     if (followUps) return followUps;
     if (call?.policy.enabled) {
       throw refuse.storeUnavailable(call.policy.retryAfter, new Error('The key was not claimed.'));
@@ -257,7 +267,7 @@ export class Execution implements AttemptRunner {
 
   private async end(ending: WorkEnd): Promise<boolean> {
     const { held, transaction } = this;
-    if (!held) return true;
+    if (!held) return this.keyless?.finish(false).then(() => true) ?? true;
     if (transaction.isInvolved) {
       // A handler has sent its own response while it still runs in a transaction.
       if (transaction.running && !(await transaction.waitForOwnCommit())) {
@@ -267,7 +277,7 @@ export class Execution implements AttemptRunner {
       await transaction.finalStatus();
     }
     if (this.diesAtEnd(held, ending)) return held.release().then(() => false);
-    const checked = this.failIfUncommitted(held, ending);
+    const checked = this.failIfUncommitted(ending);
     if (this.isDecided(checked)) return (await this.settle(held, checked)) && !this.fault;
     this.settleLater(held, checked);
     return !this.fault;
@@ -287,17 +297,12 @@ export class Execution implements AttemptRunner {
     return held.isDead;
   }
 
-  /** Nothing could say whether such work has taken effect. It is taken to have, and the call fails so that a test shows it. */
-  private failIfUncommitted({ call }: HeldClaim, ending: WorkEnd): WorkEnd {
+  private failIfUncommitted(ending: WorkEnd): WorkEnd {
     const hasSucceeded = ending.record && !isFailure(ending.record);
     if (!hasSucceeded || this.transaction.stage !== 'none' || !this.followUps?.isUsed) {
       return ending;
     }
-    this.fault = misuse(
-      `${call.origin.process} uses undo or afterCommit(), and has returned with no commit of its record. Its key is done, ` +
-        'and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',
-    );
-    this.parts.events.misused(this.fault);
+    this.fault = this.followUps.reportMissingCommit();
     return { ...ending, record: DONE };
   }
 
@@ -357,8 +362,7 @@ export class Execution implements AttemptRunner {
       });
       return true;
     }
-    // A random key is of no use once its work has ended with no follow-up.
-    if (!record || (held.call.isKeyless && !this.followUps?.isUsed)) {
+    if (!record) {
       await this.endAs('unfinished', () => held.release(status));
       return true;
     }

@@ -106,9 +106,7 @@ export class ResultRecorder implements ExecutionOptions {
   }
 
   encodeResults(results: unknown[]): IdempotencyRecord {
-    const call = this.call as Call;
-    // Nobody could ask for it again.
-    return call.isKeyless ? DONE : this.format.toRecord(results, call);
+    return this.format.toRecord(results, this.call as Call);
   }
 
   encodeValue(value: unknown): IdempotencyRecord {

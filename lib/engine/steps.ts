@@ -67,35 +67,23 @@ export class Steps {
     const { held, transaction, followUps } = this.execution;
     const { type, transactional } = options;
     const fn: StepFunction<T> = followUps
-      ? (...tx): T | Promise<T> => followUps.enter(() => given(...tx), true)
+      ? (...tx): T | Promise<T> => followUps.enter(() => given(...tx), { ...options, name })
       : given;
     const tx = transactional === false ? undefined : transaction.innermost();
+    if (!held) return this.runUnclaimed(name, fn, options, tx);
+
     const transact = (recorder?: Recorder<T>): Promise<T> =>
       transactions.run(tx, { run: (own) => fn(own as never), recorder });
-    const runWithNoKey = (run: () => T | Promise<T>): Promise<T> | T => {
-      if (transactional === false) return this.runUnstored(name, run);
-      // One that has not said may write in the transaction, and so must run again with it.
-      return transactional ? transact() : run();
-    };
-    if (!held) return runWithNoKey(fn);
-
     const call = stepCall(held.call, 'step', name);
     const pass: Step['pass'] = (point, own) =>
       crashes.at?.(`${point} of the step ${JSON.stringify(name)}`, held, own);
     // It may outlive its attempt, as when one beside it has failed.
     shutdown.waitFor(call);
     try {
-      const { isKeyless } = held.call;
-      const needsRecord = !isKeyless || options.undo !== undefined || followUps?.hasUndos;
-      if (needsRecord && !transactional && tx !== undefined) {
+      if (!transactional && tx !== undefined) {
         throw undeclaredTransaction(`A step of ${held.call.origin.process}`);
       }
       const row = followUps && (await followUps.beginStep(name, options));
-      if (isKeyless && !(row && transactional)) {
-        const value = await runWithNoKey(() => runWithRow(row, fn));
-        await row?.receive(value);
-        return value;
-      }
       const step = { held, name, type, call, row, pass };
       const isWatched = transactional && !transaction.holdsRecord(tx);
       const watched = isWatched ? transactions.watch(tx) : undefined;
@@ -109,6 +97,34 @@ export class Steps {
     } finally {
       shutdown.stopWaitingFor(call);
     }
+  }
+
+  /** Nothing is stored of such a step, but for the row that its follow-ups may need. */
+  private async runUnclaimed<T>(
+    name: string,
+    fn: StepFunction<T>,
+    options: StepOptions,
+    tx: unknown,
+  ): Promise<T> {
+    const { transactional, undo } = options;
+    const { keyless } = this.execution;
+    const needsRow = keyless && (undo !== undefined || keyless.hasUndos);
+    if (needsRow && transactional === undefined && tx !== undefined) {
+      throw undeclaredTransaction(`The step ${JSON.stringify(name)}`);
+    }
+    const row = needsRow ? await keyless.beginStep(name, options) : undefined;
+    const runElsewhere = (): Promise<T> => runWithRow(row, fn);
+    const run = async (own: unknown): Promise<T> => {
+      const result = await fn(own as never);
+      if (row) await keyless?.writeStepIn(own, row.toCommit(result));
+      return result;
+    };
+    let value: T;
+    if (transactional === false) value = await this.runUnstored(name, runElsewhere);
+    // One that has not said may write in the transaction, and so must run again with it.
+    else value = await (transactional ? this.parts.transactions.run(tx, { run }) : runElsewhere());
+    await row?.receive(value);
+    return value;
   }
 
   /** With no key, the attempt itself remembers a step, in case its transaction runs again. The step may not have ended by then. */

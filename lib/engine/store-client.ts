@@ -222,14 +222,14 @@ export class StoreClient {
     return true;
   }
 
-  /** The record, or "done, result not kept" if it is past the call's limit or the store's, or nobody could ask for it. */
+  /** The record, or "done, result not kept" if it is past the call's limit or the store's. */
   fit(call: Call, record: IdempotencyRecord): IdempotencyRecord {
     if (record.kind === 'done') return record;
     const limit = this.store.maxRecordSize;
     const isTooLarge =
       record.body.length > call.policy.maxResponseSize ||
       (limit !== undefined && this.encode(call, record).length > limit);
-    return call.isKeyless || isTooLarge ? withoutResult(record) : record;
+    return isTooLarge ? withoutResult(record) : record;
   }
 
   /** Throws `IDEMPOTENCY_KEY_REUSED` unless `call` is a retry of the entry's. Gives its record, if it has one yet. */

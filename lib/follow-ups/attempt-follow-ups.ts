@@ -4,14 +4,17 @@ import type { Class } from '../codecs/codec.js';
 import { NO_VALUE, type Values } from '../codecs/values.js';
 import type { StepOptions } from '../engine/attempt.js';
 import { isDirect, type Call } from '../engine/call.js';
-import type { HeldClaim } from '../engine/held-claim.js';
+import type { Lease } from '../engine/lease.js';
 import { isFailure } from '../engine/record.js';
+import type { Claim, CommitStatus } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
-import { misuse, refuse } from '../errors.js';
+import { misuse, refuse, type IdempotencyError } from '../errors.js';
+import type { EventHub } from '../events/event-hub.js';
 import { idDigest } from '../identity/store-key.js';
 import { retry, type Sleeper } from '../time.js';
 import type { AttemptTransaction, WrittenRecord } from '../transactions/attempt-transaction.js';
 import {
+  findSkipped,
   isPastReturn,
   isReadyUndo,
   isUndecided,
@@ -28,6 +31,7 @@ import type { FollowUpRunner } from './runner.js';
 export interface FollowUpParts {
   readonly store: StoreClient;
   readonly values: Values;
+  readonly events: EventHub;
   readonly sleeper: Sleeper;
   readonly entries: Entries;
   readonly followUps: FollowUpRunner;
@@ -53,8 +57,22 @@ const MAX_DATA_BYTES = 1024 * 1024;
 /** Protected work, or one of its steps, and the same for the code that has called it. */
 interface Frame {
   readonly owner: AttemptFollowUps;
-  readonly isStep: boolean;
+  readonly step?: StepOptions & { readonly name: string };
   readonly outer?: Frame;
+}
+
+/** One run of the work, which a transaction that tries again starts afresh. */
+interface Run {
+  steps: number;
+  followUps: number;
+  /** The name of the latest undo, after which a step with none is the point of no return. */
+  undo?: string;
+  /** The steps whose rows its commit cancels. */
+  readonly used: string[];
+  /** Of `afterCommit`, each with the record that had been sent by then. */
+  readonly rows: { row: OutboxRow; written?: WrittenRecord }[];
+  /** The latest record that was sent to a transaction. */
+  sent?: WrittenRecord;
 }
 
 /** It slows every promise, so only an app with follow-ups starts it. */
@@ -64,19 +82,20 @@ const frames = new AsyncLocalStorage<Frame>();
 export class AttemptFollowUps {
   /** Whether the work has used `undo` or `afterCommit`, and so must end in a transaction. */
   isUsed = false;
-  private readonly call: Call;
+  protected readonly call: Call;
   private readonly isNested: boolean;
   /** The key's rows by their ids, as this attempt has last seen them. */
-  private readonly rows = new Map<string, Row>();
+  protected readonly rows = new Map<string, Row>();
+  private readonly derived = new Set<string>();
   private noOutbox?: Error;
   private latestUndo?: string;
-  private ending?: WorkEnding;
+  protected ending?: WorkEnding;
   private hasCommitRows = false;
-  private thisRun = newRun();
+  protected thisRun = newRun();
 
   constructor(
-    private readonly parts: FollowUpParts,
-    private readonly held: HeldClaim,
+    protected readonly parts: FollowUpParts,
+    protected readonly held: { readonly call: Call; readonly claim: Claim; readonly lease?: Lease },
     private readonly transaction: AttemptTransaction,
   ) {
     this.call = held.call;
@@ -89,8 +108,8 @@ export class AttemptFollowUps {
   }
 
   /** Runs the work, or one of its steps, so that what it calls can be told from what runs beside it. */
-  enter<T>(work: () => T, isStep = false): T {
-    return frames.run({ owner: this, isStep, outer: frames.getStore() }, work);
+  enter<T>(work: () => T, step?: Frame['step']): T {
+    return frames.run({ owner: this, step, outer: frames.getStore() }, work);
   }
 
   /** Whether a failure would have a step to undo, of this attempt or an earlier one. */
@@ -105,7 +124,7 @@ export class AttemptFollowUps {
   async load(): Promise<void> {
     let rows: Row[] = [];
     try {
-      if (!this.call.isKeyless) rows = await this.parts.entries.read(this.call);
+      rows = await this.parts.entries.read(this.call);
     } catch (error) {
       if (!(error instanceof NoOutboxError)) throw error;
       this.noOutbox = error;
@@ -119,13 +138,27 @@ export class AttemptFollowUps {
     throw isPastReturn(rows) ? refuse.outcomeUnknown() : refuse.undone();
   }
 
+  /** With no value, an undo has only its `stepKey` to find the effect by. Whether it needs that cannot be known. */
+  noteDerivedKey(name: string): void {
+    this.derived.add(name);
+    const step = frames.getStore()?.step;
+    if (step?.undo === undefined || this.derived.has(step.name)) return;
+    this.parts.events.warnOnce(
+      `The step ${JSON.stringify(step.name)} of ${this.call.origin.process} derives a key of another name, so after a crash its undo's ` +
+        `stepKey would not find the effect. Use deriveKey(${JSON.stringify(step.name)}), or rename the step.`,
+    );
+  }
+
   /** The work's transaction was rolled back, and it runs again. */
   restart(): void {
     this.thisRun = newRun();
   }
 
   /** For every step, as soon as it is called. */
-  async beginStep(step: string, { undo, type }: StepOptions): Promise<StepRow | undefined> {
+  async beginStep(
+    step: string,
+    { undo, type, transactional }: StepOptions,
+  ): Promise<StepRow | undefined> {
     const { thisRun } = this;
     const position = thisRun.steps++;
     if (undo !== undefined) this.refuseMisplaced('undo');
@@ -133,13 +166,20 @@ export class AttemptFollowUps {
     this.latestUndo = name ?? this.latestUndo;
     if (undo !== undefined) await this.refuseIfUnwritable('A step with undo');
     if (name === undefined) return undefined;
+    if (undo !== undefined && transactional && this.transaction.tx !== undefined) {
+      this.parts.events.warnOnce(
+        `The step ${JSON.stringify(step)} of ${this.call.origin.process} is transactional, so a rollback drops its undo too. ` +
+          'If its effect is outside the database, write transactional: false.',
+      );
+    }
 
+    if (undo === undefined) thisRun.used.push(step);
     const kind = undo === undefined ? 'noReturn' : 'undo';
     const id = `${kind}:${idDigest(step)}`;
     const fresh = (value?: { value: unknown }): NewRow => ({
       name,
       entry: newEntry(this.call, kind, { step, position, values: undo && value ? 1 : undefined }),
-      dueIn: this.call.policy.undoAfter,
+      dueIn: this.wait,
       data: undo && value ? this.sealValue(id, value.value, type) : this.seal(id),
     });
     let hasEnded = false;
@@ -155,9 +195,11 @@ export class AttemptFollowUps {
         return toOutboxRow(this.call, id, fresh({ value }));
       },
       receive: async (value) => {
+        if (!undo) return;
         // The attempt that ran the step may have failed to write this, or had no `undo` on it yet.
         if (!hasEnded && !this.rows.get(id)?.entry.values && this.isHolder) await end(value);
-        thisRun.received.push(step);
+        if (thisRun.sent?.byHand) await this.refuseIfUnwritable('The value of a step with undo');
+        thisRun.used.push(step);
       },
     };
   }
@@ -174,7 +216,7 @@ export class AttemptFollowUps {
     }
     const entry = newEntry(call, 'afterCommit');
     const row = toOutboxRow(call, id, { name, entry, dueIn: 0, data: this.seal(id, value) });
-    const { written } = transaction;
+    const { sent: written } = thisRun;
     // It awaits only if it must, in case the work does not wait for this call.
     if (written || this.noOutbox) await this.refuseIfUnwritable('afterCommit()');
 
@@ -193,20 +235,25 @@ export class AttemptFollowUps {
   }
 
   /** What commits with this record. */
-  async rowsToCommit({ record, byHand }: WrittenRecord): Promise<OutboxRow[]> {
+  async rowsToCommit(written: WrittenRecord): Promise<OutboxRow[]> {
     const { call, thisRun, latestUndo: name } = this;
-    thisRun.isOver = !byHand;
-    const earlier = thisRun.rows.find(({ written }) => written !== this.transaction.written);
-    if (earlier && (await this.isRolledBack())) {
+    if (name !== undefined && isFailure(written.record)) {
+      throw misuse(
+        'This work has a step with undo, and was about to commit under a status of 400 or more. ' +
+          'Throw that failure instead, so that its transaction rolls back.',
+      );
+    }
+    const earlier = thisRun.rows.find((row) => row.written !== thisRun.sent);
+    if (earlier && !['open', 'committed'].includes(await this.statusOfSent())) {
       throw misuse(
         `afterCommit('${earlier.row.name}') went with a transaction that was rolled back, and may not hold for this one. ` +
           'Call it again in each try, or set transactional: true.',
       );
     }
     const rows = thisRun.rows.map(({ row }) => row);
-    // A failure cancels no undo.
-    if (name !== undefined && !isFailure(record)) {
-      const entry = newEntry(call, 'commit', { received: thisRun.received });
+    thisRun.sent = written;
+    if (name !== undefined) {
+      const entry = newEntry(call, 'commit', { used: thisRun.used });
       rows.push(toOutboxRow(call, `commit:${this.held.claim.token}`, { name, entry, dueIn: 0 }));
     }
     this.hasCommitRows = rows.length > 0;
@@ -217,28 +264,61 @@ export class AttemptFollowUps {
   async end<T>(ending: WorkEnding, endClaim: () => Promise<T>): Promise<T> {
     const { call, rows, hasUndos } = this;
     const { entries, followUps } = this.parts;
-    // Nobody can retry a call that has no key.
-    this.ending = ending === 'unfinished' && call.isKeyless ? 'failed' : ending;
+    this.ending = ending;
     // Before the record, or the runner would take it for that of an older instance, and drop the undos.
-    const skipsUndos = ending === 'stands' && hasUndos && !this.isUsed && !this.hasCommitRows;
-    if (skipsUndos) await succeeds(entries.changeAll(call, rows.values(), skip));
+    const isPassedBy = ending === 'stands' && !this.isUsed && !this.hasCommitRows;
+    const skipped = isPassedBy ? findSkipped([...rows.values()]) : [];
+    if (skipped.length > 0) await succeeds(entries.changeAll(call, skipped, skip));
 
     const result = await endClaim();
-    const isDue = skipsUndos || (this.ending === 'failed' && hasUndos);
+    const isDue = skipped.length > 0 || (ending === 'failed' && hasUndos);
     if (isDue) await succeeds(entries.read(call).then((found) => entries.hasten(call, found)));
-    if (this.ending === 'unfinished')
-      await succeeds(entries.changeAll(call, rows.values(), waitAgain));
+    if (ending === 'unfinished') await this.waitAgain(call.policy.undoAfter);
     if (isDue || this.hasCommitRows) followUps.wake(call);
     return result;
   }
 
+  /** Nothing could say whether such work has taken effect. It is taken to have, and the call fails so that a test shows it. */
+  reportMissingCommit(): IdempotencyError {
+    const fault = misuse(
+      `${this.call.origin.process} uses undo or afterCommit(), and has returned with no commit of its record. Its key is done, ` +
+        'and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',
+    );
+    this.parts.events.misused(fault);
+    return fault;
+  }
+
+  /** How long a step's row waits from its start. */
+  protected get wait(): number {
+    return this.call.policy.undoAfter;
+  }
+
+  /** Starts the wait afresh, unless the records of the key's steps would expire meanwhile. */
+  protected async waitAgain(dueIn: number): Promise<void> {
+    const later = (row: Row): Change | undefined =>
+      row.entry.stage === 'waiting' && dueIn <= timeLeft(row)
+        ? { entry: { hasWaited: false }, dueIn }
+        : undefined;
+    await succeeds(this.parts.entries.changeAll(this.call, this.rows.values(), later));
+  }
+
+  /** Whether the key is still this attempt's. */
+  protected async confirmKey(): Promise<boolean> {
+    return this.isHolder || this.parts.store.renew(this.call, this.held.claim);
+  }
+
   private get isHolder(): boolean {
-    return !this.ending && this.held.lease.state === 'held';
+    return !this.ending && (this.held.lease?.state ?? 'held') === 'held';
+  }
+
+  /** The library is writing the record, since the work has returned. */
+  private get isOver(): boolean {
+    return this.thisRun.sent?.byHand === false;
   }
 
   /** The row comes first and the check second, so whoever wins the key after this attempt is sure to see the row. */
   private async start(id: string, fresh: NewRow): Promise<void> {
-    const { call, held, parts } = this;
+    const { call, parts } = this;
     const isUndo = fresh.entry.kind === 'undo';
     // Once the work stands, there is no return to guard.
     const isFree = (): boolean => !isUndo && this.ending === 'stands';
@@ -251,8 +331,8 @@ export class AttemptFollowUps {
     };
     const row = this.ending ? undefined : await this.write(id, restart, fresh);
     if (isFree()) return;
-    const isHeld = this.isHolder || (!this.ending && (await parts.store.renew(call, held.claim)));
-    if (row && isHeld && !this.ending && !(isUndo && this.thisRun.isOver)) return;
+    const isHeld = !this.ending && (await this.confirmKey());
+    if (row && isHeld && !this.ending && !(isUndo && this.isOver)) return;
     if (row && isNew) await parts.entries.remove(call, row).catch(() => undefined);
     throw refuse.claimLost(call.policy.retryAfter);
   }
@@ -262,9 +342,10 @@ export class AttemptFollowUps {
     const { call, parts } = this;
     const { data } = fresh;
     const withValue = (row: Row): Change => {
-      const { values = 0, stage, token } = row.entry;
+      const { values = 0, stage, token, isSkipped } = row.entry;
       const entry = { values: values + 1 };
-      if (isUndecided(row)) return { entry, data, dueIn: this.ending === 'failed' ? 0 : undefined };
+      const isDue = this.ending === 'failed' || isSkipped;
+      if (isUndecided(row)) return { entry, data, dueIn: isDue ? 0 : undefined };
       const again = stage === 'done' && { tries: undefined, firstTriedAt: undefined };
       return { entry: { ...entry, ...again, stage: 'ready' }, data, dueIn: token ? undefined : 0 };
     };
@@ -301,7 +382,7 @@ export class AttemptFollowUps {
   }
 
   private refuseMisplaced(what: 'undo' | 'afterCommit()'): void {
-    if (isInside(({ owner, isStep }) => owner === this && isStep)) {
+    if (isInside(({ owner, step }) => owner === this && step !== undefined)) {
       throw misuse(
         `${what} was used inside a step, which a retry may skip. Move it out of the step.`,
       );
@@ -312,7 +393,7 @@ export class AttemptFollowUps {
           'would find it undone. Pass the outer attempt on, and make the step one of its own.',
       );
     }
-    if (this.ending || this.thisRun.isOver) {
+    if (this.ending || this.isOver) {
       throw misuse(`${what} was used after the work had ended. Await it before you return.`);
     }
     this.isUsed = true;
@@ -320,14 +401,16 @@ export class AttemptFollowUps {
 
   private async refuseIfUnwritable(what: string): Promise<void> {
     if (this.noOutbox) throw this.noOutbox;
-    if (!this.transaction.written?.byHand || (await this.isRolledBack())) return;
+    if (!this.thisRun.sent?.byHand || (await this.statusOfSent()) === 'rolled back') return;
     throw misuse(
-      `${what} came after completeIn(), and cannot be part of that commit. Call it before.`,
+      `${what} came after completeIn(), and cannot be part of that commit. Await it before.`,
     );
   }
 
-  private async isRolledBack(): Promise<boolean> {
-    return (await this.parts.store.commitStatus(this.call, this.held.claim)) === 'rolled back';
+  /** Nothing can tell while the write is under way, after it has failed, or if the key has no claim. */
+  private async statusOfSent(): Promise<CommitStatus> {
+    const isWritten = this.thisRun.sent === this.transaction.written;
+    return isWritten ? this.parts.store.commitStatus(this.call, this.held.claim) : 'lost';
   }
 }
 
@@ -336,30 +419,12 @@ function timeLeft({ entry }: Row): number {
   return entry.since + entry.timing.ttl - Date.now();
 }
 
-/** After a throw, the wait for a retry starts afresh. */
-function waitAgain(row: Row): Change | undefined {
-  const { stage, timing } = row.entry;
-  const mayWait = stage === 'waiting' && timing.undoAfter <= timeLeft(row);
-  return mayWait ? { entry: { hasWaited: false }, dueIn: timing.undoAfter } : undefined;
-}
-
 function skip(row: Row): Change | undefined {
-  return isUndecided(row) && row.entry.kind === 'undo' ? { entry: { isSkipped: true } } : undefined;
+  return isUndecided(row) ? { entry: { isSkipped: true } } : undefined;
 }
 
-/** One run of the work, which a transaction that tries again starts afresh. */
-function newRun(): {
-  steps: number;
-  followUps: number;
-  /** The name of the latest undo, after which a step with none is the point of no return. */
-  undo?: string;
-  readonly received: string[];
-  /** Each with the record that the attempt had written by then. */
-  readonly rows: { row: OutboxRow; written: unknown }[];
-  /** The work has returned, and its record is being written. */
-  isOver: boolean;
-} {
-  return { steps: 0, followUps: 0, received: [], rows: [], isOver: false };
+function newRun(): Run {
+  return { steps: 0, followUps: 0, used: [], rows: [] };
 }
 
 function isInside(matches: (frame: Frame) => boolean): boolean {

@@ -6,7 +6,7 @@ import type { CompletedEntry, StoreClient } from '../engine/store-client.js';
 import type { EventHub } from '../events/event-hub.js';
 import {
   callOf,
-  findEarliest,
+  findSkipped,
   isHeld,
   isPastReturn,
   isReadyUndo,
@@ -47,26 +47,30 @@ export class Closer {
     const call = callOf(due);
     const found = await this.close(call, seen);
     const final = found?.state === 'completed' ? found : undefined;
-    const hasSucceeded = final !== undefined && !isFailure(store.decode(call, final).record);
+    const stored = final && store.decode(call, final);
+    const hasSucceeded = stored !== undefined && !isFailure(stored.record);
     // Again, since the key's last attempt may have written more.
     const rows = await this.applyCommit(call);
 
-    let undecided = rows.filter(isUndecided);
-    if (hasSucceeded) {
-      // With no commit row, an older instance or an operator has finished it, or a step has ended late.
-      const stale = undecided.filter(
-        ({ entry, version }) => !entry.isSkipped && seen.some((row) => row.version === version),
-      );
-      await Promise.all(stale.map((row) => entries.remove(call, row)));
-      undecided = undecided.filter(({ entry }) => entry.isSkipped);
-    } else if (found?.state !== 'running' && isPastReturn(rows)) {
+    const isNeedless = ({ entry }: Row): boolean =>
+      // An older instance or an operator has finished the work, or a step has ended late.
+      (hasSucceeded && !entry.isSkipped) ||
+      // A paused attempt has written it, and was refused its step.
+      (entry.kind === 'noReturn' && stored?.isClosed === true);
+    // One that has changed since the key was read may belong to a later run.
+    const stale = seen.filter((row) => isUndecided(row) && isNeedless(row));
+    await Promise.all(stale.map((row) => entries.remove(call, row)));
+    let undecided = rows.filter((row) => isUndecided(row) && !isNeedless(row));
+    if (found?.state !== 'running' && isPastReturn(undecided)) {
       await this.hold(call, undecided);
       undecided = [];
     }
 
     const undos = [...rows.filter(isReadyUndo), ...undecided];
     if (final && undos.length > 0 && (await this.keepClosed(call, final, hasSucceeded))) {
-      return undecided.length > 0 ? this.makeReady(call, undecided) : rows;
+      await entries.hasten(call, undecided, { stage: 'ready' });
+      // Another instance may have been faster with some.
+      return undecided.length > 0 ? entries.read(call) : rows;
     }
     // All wait for the last step's time to be up, so that they can be undone in order.
     const latest = Math.max(
@@ -76,26 +80,25 @@ export class Closer {
     return rows.filter(({ entry }) => entry.kind === 'afterCommit');
   }
 
-  /** Reads the key's rows. If it has committed, that cancels the undos of the steps that it used, and makes the rest ready. */
+  /** Reads the key's rows. If it has committed, that cancels the rows of the steps that it used, and marks the rest as skipped. */
   async applyCommit(call: Call): Promise<Row[]> {
     const { entries } = this.parts;
     const rows = await entries.read(call);
     const commits = rows.filter(({ entry }) => entry.kind === 'commit');
-    const received = commits.flatMap(({ entry }) => entry.received ?? []);
-    const isOver = ({ entry, dueIn }: Row): boolean => entry.stage === 'done' && dueIn <= 0;
-    const isCancelled = (row: Row): boolean =>
-      commits.length > 0 &&
-      isUndecided(row) &&
-      (row.entry.kind === 'noReturn' || received.includes(row.entry.step as string));
-
-    const needless = rows.filter((row) => isOver(row) || isCancelled(row));
+    const used = commits.flatMap(({ entry }) => entry.used ?? []);
+    const open = commits.length > 0 ? rows.filter(isUndecided) : [];
+    const skipped = findSkipped(open.filter(({ entry }) => !used.includes(entry.step as string)));
+    const needless = [
+      ...open.filter((row) => !skipped.includes(row)),
+      ...rows.filter(({ entry, dueIn }) => entry.stage === 'done' && dueIn <= 0),
+    ];
     const removed = await Promise.all(needless.map((row) => entries.remove(call, row)));
     // A row that is left beside no commit row would be undone once the key has expired.
     if (removed.includes(false)) return this.applyCommit(call);
-    let left = rows.filter((row) => !needless.includes(row));
-    if (commits.length > 0 && left.some(isUndecided)) left = await this.makeReady(call, left);
+    await entries.hasten(call, skipped, { isSkipped: true });
     await Promise.all(commits.map((row) => entries.remove(call, row)));
-    return left.filter(({ entry }) => entry.kind !== 'commit');
+    if (skipped.length > 0) return entries.read(call);
+    return rows.filter((row) => !needless.includes(row) && !commits.includes(row));
   }
 
   /** Records that unfinished work is undone, if its time is up and no retry gets there first. Gives what the key then holds. */
@@ -135,15 +138,6 @@ export class Closer {
     const isKept = await store.replaceRecord(call, final, { ...stored, isClosed: true }, change);
     if (isKept && !stored.isClosed && !hasSucceeded) events.emit(call, { type: 'undone' });
     return isKept;
-  }
-
-  /** Gives all the key's rows, as they are afterwards. Another instance may have been faster with some. */
-  private async makeReady(call: Call, rows: Row[]): Promise<Row[]> {
-    const { entries } = this.parts;
-    await entries.changeAll(call, rows, (row) =>
-      isUndecided(row) ? { entry: { stage: 'ready' }, dueIn: findEarliest(row) } : undefined,
-    );
-    return entries.read(call);
   }
 
   /** An operator who settles the key meanwhile changes the rows, which are then left as they are. */

@@ -10,7 +10,7 @@ import { NoOutboxError, type ListedRow, type OutboxRow, type RowVersion } from '
 /**
  * The state of a row. An `afterCommit` is `ready` from the start. An `undo` goes through the stages:
  *
- *   waiting ── its key is closed, or commits without it ──► ready ──► (removed, or done)
+ *   waiting ── its key fails, or commits without it ──────► ready ──► (removed, or done)
  *     │  └──── its key commits with it ──► (removed)
  *     └─────── a `noReturn` step has started ──► held, until a retry or an operator settles the key
  *
@@ -32,10 +32,10 @@ export interface Entry {
   readonly values?: number;
   /** Its `undoAfter` has passed since the step last started, whenever the row is next due. */
   readonly hasWaited?: boolean;
-  /** A later run has returned without this step, and with no transaction to write a `commit` row in. */
+  /** The key's work has succeeded without this step. */
   readonly isSkipped?: boolean;
-  /** The steps whose values the committed run has received. */
-  readonly received?: readonly string[];
+  /** The steps with an undo whose values the committed run has received, and those with none that it has called. */
+  readonly used?: readonly string[];
   readonly tries?: number;
   readonly firstTriedAt?: number;
   /** Of the try that holds the row until it is next due. */
@@ -130,10 +130,11 @@ export class Entries {
     return this.store.inOutbox(call, (outbox) => outbox.remove(seen));
   }
 
-  /** Has the runner look now at the undos of work that has ended for good. */
-  async hasten(call: Call, rows: Row[]): Promise<void> {
+  /** Makes the rows of steps due as soon as they may be, since their work has ended for good. */
+  async hasten(call: Call, rows: Row[], also: Partial<Entry> = {}): Promise<void> {
+    const entry = { stage: 'waiting', ...also } as const;
     await this.changeAll(call, rows, (row) =>
-      isUndecided(row) ? { entry: { stage: 'waiting' }, dueIn: findEarliest(row) } : undefined,
+      isUndecided(row) ? { entry, dueIn: findEarliest(row) } : undefined,
     );
   }
 
@@ -203,9 +204,15 @@ export function isUndecided({ entry }: Row): boolean {
 }
 
 /** When a step may be undone, or undefined for the time that its row has. With no value, its effect may be on its way. */
-export function findEarliest({ entry }: Row): number | undefined {
+function findEarliest({ entry }: Row): number | undefined {
   if (entry.values || entry.hasWaited || entry.kind === 'noReturn') return 0;
   return entry.stage === 'held' ? entry.timing.undoAfter : undefined;
+}
+
+/** Of the rows that a successful run has passed by, those that still matter. With no undo, there is no return to guard. */
+export function findSkipped(rows: Row[]): Row[] {
+  const open = rows.filter(isUndecided);
+  return open.some(({ entry }) => entry.kind === 'undo') ? open : [];
 }
 
 export function isPastReturn(rows: Row[]): boolean {

@@ -1,22 +1,27 @@
 import { randomUUID } from 'node:crypto';
 import type { Call } from '../engine/call.js';
+import { Lease } from '../engine/lease.js';
+import { DONE } from '../engine/record.js';
+import { newClaim } from '../engine/store.js';
+import { refuse } from '../errors.js';
 import { readId, type Id } from '../identity/keys.js';
 import { tenantPart, type HandlerRules } from '../identity/selectors.js';
-import { buildStoreKey } from '../identity/store-key.js';
+import { buildStoreKey, subKeyOf } from '../identity/store-key.js';
+import type { AttemptTransaction } from '../transactions/attempt-transaction.js';
+import { AttemptFollowUps, type FollowUpParts } from './attempt-follow-ups.js';
+import type { OutboxRow } from './outbox.js';
 
 /** No sender will bring its key again, so it need not wait as long as an event does. */
 const LONGEST_UNDO_AFTER = 3_600_000;
 
-/**
- * For a call with no key: one with a random key, if its work may use follow-ups. Only a claimed key can
- * keep an attempt from committing once it has been undone.
- */
+/** For a call with no key: one with a random key, if its work may use follow-ups. */
 export async function buildKeylessCall(
   rules: HandlerRules,
   context?: unknown,
+  origin = rules.origin,
 ): Promise<Call | undefined> {
   if (!rules.needsRandomKey()) return undefined;
-  const { settings, origin, given } = rules;
+  const { settings, given } = rules;
   let tenant: Id | undefined;
   try {
     tenant = readId(await tenantPart(rules, context).select?.());
@@ -35,4 +40,64 @@ export async function buildKeylessCall(
     tenant: tenant?.text,
     isKeyless: true,
   };
+}
+
+/**
+ * The follow-ups of a call with no key. Its random key is never claimed, so work that uses none runs as it would
+ * in any app. The commit inserts the key's record, as a transactional step does, and so fails once the key is closed.
+ */
+export class KeylessFollowUps extends AttemptFollowUps {
+  private lease?: Lease;
+
+  constructor(parts: FollowUpParts, call: Call, transaction: AttemptTransaction) {
+    super(parts, { call, claim: newClaim(call) }, transaction);
+  }
+
+  /** Has the follow-ups commit with this transaction. */
+  async writeIn(tx: unknown, byHand: boolean): Promise<void> {
+    if (!byHand && this.thisRun.sent) return;
+    const rows = await this.rowsToCommit({ record: DONE, byHand });
+    if (this.isUsed) await this.insertIn(tx, this.call, rows);
+  }
+
+  /** The same for the row of a transactional step. */
+  writeStepIn(tx: unknown, row: OutboxRow): Promise<void> {
+    const storeKey = subKeyOf(this.call.storeKey, 'step', row.id);
+    return this.insertIn(tx, { ...this.call, storeKey }, [row]);
+  }
+
+  /** Nobody can retry, so any failure is final. Rejects if work that uses follow-ups has succeeded with no commit. */
+  async finish(hasSucceeded: boolean): Promise<void> {
+    const { call, parts, held } = this;
+    if (this.ending || !this.isUsed) return;
+    this.lease?.stop();
+    await this.end(hasSucceeded ? 'stands' : 'failed', async () => {
+      await this.waitAgain(call.policy.undoAfter);
+      if (!hasSucceeded || this.thisRun.sent) return;
+      const fault = this.reportMissingCommit();
+      await parts.store.complete(call, held.claim, DONE);
+      throw fault;
+    });
+  }
+
+  /** With no claim to show that the work is alive, its rows are kept from falling due. */
+  protected override get wait(): number {
+    return this.call.policy.undoAfter + this.call.policy.lease;
+  }
+
+  protected override async confirmKey(): Promise<boolean> {
+    const { call, parts, held } = this;
+    this.lease ??= new Lease(call, parts.events, {
+      since: performance.now(),
+      renew: () => this.waitAgain(this.wait).then(() => true),
+      onOverdue: () => this.lease?.stop(),
+    });
+    // On a completed key, a renewal only says whose record it is.
+    return !(await parts.store.get(call, 'running')) || parts.store.renew(call, held.claim);
+  }
+
+  private async insertIn(tx: unknown, call: Call, rows: OutboxRow[]): Promise<void> {
+    const insert = this.parts.store.prepareInsertIn(call, this.held.claim);
+    if (!(await insert(tx, DONE, rows))) throw refuse.undone();
+  }
 }

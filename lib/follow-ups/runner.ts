@@ -80,7 +80,16 @@ export class FollowUpRunner {
     return this.registered.size > 0 && this.parts.store.outbox !== undefined;
   }
 
-  has(name: string): boolean {
+  require(what: string, name: string): void {
+    if (this.has(name)) return;
+    const known = Array.from(this.registered.keys(), (each) => JSON.stringify(each)).join(', ');
+    throw misuse(
+      `${what} names the follow-up ${JSON.stringify(name)}, which nothing has registered. This app has ${known || 'none'}. ` +
+        "Correct the name, put @FollowUp() on a provider's method, or call followUp() on the service.",
+    );
+  }
+
+  private has(name: string): boolean {
     return this.registered.has(name);
   }
 

@@ -5,7 +5,6 @@ import { CallAttempt, type Attempt } from '../engine/attempt.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution } from '../engine/execution.js';
 import { isRefusal } from '../errors.js';
-import { buildKeylessCall } from '../follow-ups/keyless.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { routeName } from '../identity/store-key.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
@@ -134,9 +133,7 @@ class PlainDriver implements RequestDriver, RequestState {
     const mayReadBody = selectsKey ? key : fingerprint || scope || tenant;
     const readable = mayReadBody ? await withBodyPreview(request, maxRequestSize) : request;
     const inputs = [readable, new PlainContext(readable, response)] as const;
-    const rules = this.rulesOfRoute();
-    const call = await buildRequestCall(rules, inputs, { headerKey, pause: afterArrivals });
-    return call ?? buildKeylessCall(rules, inputs[1]);
+    return buildRequestCall(this.rulesOfRoute(), inputs, { headerKey, pause: afterArrivals });
   }
 
   /** With no pattern, the path is left out: any client could fill the metrics with paths of its choice. */
@@ -160,7 +157,7 @@ class PlainDriver implements RequestDriver, RequestState {
     this.holder = request;
     // If this middleware found no key, a later one may still protect the request.
     if (attempt.key !== undefined) setRequestState(this.exchange.request, this);
-    if (request && attempt.key !== undefined) this.watchForLateUser();
+    if (request) this.watchForLateUser();
     void request?.handlerReturned();
     execution.enter(() => this.exchange.next());
   }

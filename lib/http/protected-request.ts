@@ -310,6 +310,12 @@ export class ProtectedRequest implements ResponseListener {
     return this.route.style === 'manualResponse' || this.state.author === 'handler';
   }
 
+  /** The one that the handler has set, whatever a timeout has answered. */
+  handlerStatus(): number {
+    const response = this.capture.describe(this.state);
+    return response?.byHandler ? response.status : this.capture.noteHandlerHead();
+  }
+
   /** What the key would remember if the handler returned this value now. */
   decideIfReturned(value: unknown): Decision {
     return this.decide({ kind: 'returned', status: this.capture.noteHandlerHead(), value });

@@ -1,7 +1,9 @@
 import type { Values } from '../codecs/values.js';
+import type { Call, Origin } from '../engine/call.js';
 import type { Engine } from '../engine/engine.js';
 import type { StoreClient } from '../engine/store-client.js';
 import type { EventHub } from '../events/event-hub.js';
+import { buildKeylessCall } from '../follow-ups/keyless.js';
 import type { HandlerRules } from '../identity/selectors.js';
 import { IdempotencyConfigError } from '../options/config.error.js';
 import { isCacheableByDefault } from '../options/option-table.js';
@@ -24,6 +26,7 @@ export interface Route extends Pick<
   readonly webhook: HandlerRules['webhook'];
   readonly refusalStatuses: RefusalStatuses;
   readonly style: HandlerStyle;
+  buildKeylessCall(context: unknown, origin: Origin): Promise<Call | undefined>;
   readonly transactional: boolean | undefined;
   readonly type: HandlerRules['settings']['type'];
   readonly onReplay: HandlerRules['settings']['onReplay'];
@@ -32,10 +35,11 @@ export interface Route extends Pick<
 }
 
 export function buildRoute(
-  { name, settings, snapshot, webhook }: HandlerRules & { snapshot: ConfigSnapshot },
+  rules: HandlerRules & { snapshot: ConfigSnapshot },
   style: HandlerStyle,
   runtime: Pick<Runtime, 'engine' | 'values' | 'storeClient' | 'hub' | 'log'>,
 ): Route {
+  const { name, settings, snapshot, webhook } = rules;
   if (settings.transactional && style === 'manualResponse') {
     const fix =
       'It sends its own response, which would reach the client before the commit. In Nest, return the result, with ' +
@@ -70,6 +74,7 @@ export function buildRoute(
     webhook,
     refusalStatuses: webhook ? webhookStatuses(webhook) : REFUSAL_STATUS,
     style,
+    buildKeylessCall: (context, origin) => buildKeylessCall(rules, context, origin),
     transactional: settings.transactional,
     type: settings.type,
     onReplay: settings.onReplay,

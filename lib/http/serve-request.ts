@@ -68,7 +68,8 @@ class RequestServer implements ExecutionOptions {
     const { route, response, driver } = this;
     let execution: Execution;
     try {
-      this.call = await driver.call();
+      this.call =
+        (await driver.call()) ?? (await route.buildKeylessCall(this.context, driver.origin()));
       const begun = await route.engine.begin(this.call, this);
       if (begun.kind === 'replay') {
         const replay = decodeReplay(route, this.call as Call, begun.record);
@@ -84,6 +85,12 @@ class RequestServer implements ExecutionOptions {
     if (!driver.isWaiting()) {
       driver.giveUp?.();
       return void (await execution.release());
+    }
+    if (execution.keyless && route.style === 'manualResponse') {
+      // Only the response shows how such a handler has ended. It is too late to fail the call, and a fault is logged.
+      const end = (): Promise<unknown> =>
+        response.raw.statusCode < 400 ? execution.endKeyless([]) : execution.release();
+      response.raw.once('finish', () => void end().catch(() => undefined));
     }
     if (!execution.isProtected) return driver.runHandler(execution);
 
@@ -154,7 +161,8 @@ class RequestServer implements ExecutionOptions {
     const { style, cacheable } = this.route;
     const value = this.returnedValue(results);
     // A charge is undone after a failure, so the order that it has paid for must not stay.
-    if (this.execution?.followUps?.hasUndos && this.response.raw.statusCode >= 400) return false;
+    const status = this.request?.handlerStatus() ?? this.response.raw.statusCode;
+    if (this.execution?.followUps?.hasUndos && status >= 400) return false;
     const ending = { kind: 'returned', status: this.response.raw.statusCode, value } as const;
     const decision =
       this.request?.decideIfReturned(value) ?? decideOutcome({ style, ending }, cacheable);

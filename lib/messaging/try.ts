@@ -17,6 +17,8 @@ export interface Delivery {
   readonly call: () => Call | undefined | Promise<Call | undefined>;
   /** The handler's result goes nowhere, and is not kept. */
   readonly isEvent: boolean;
+  /** Its sender waits, and may be sent several replies. */
+  readonly mayStream?: boolean;
   /** Runs the handler, and gives all that it emitted. */
   readonly handle: (execution: Execution, around?: Acknowledger['around']) => Promise<unknown[]>;
 }
@@ -57,7 +59,14 @@ type Stage = 'waiting' | 'replaying' | 'running' | 'committing';
 export async function tryDelivery(
   { engine, values }: Pick<Runtime, 'engine' | 'values'>,
   rules: HandlerRules,
-  { context, call: buildCall, isEvent, handle, mustRun }: Delivery & { readonly mustRun: boolean },
+  {
+    context,
+    call: buildCall,
+    isEvent,
+    mayStream,
+    handle,
+    mustRun,
+  }: Delivery & { readonly mustRun: boolean },
   acknowledger: Acknowledger,
 ): Promise<TryReport> {
   const { name, settings } = rules;
@@ -89,8 +98,9 @@ export async function tryDelivery(
   let call: Call | undefined;
   try {
     call = (await buildCall()) ?? (await buildKeylessCall(rules, context));
-    if (!call && !settings.transactional && !mustRun) {
-      return { result: { outcome: 'no key', execution: engine.beginUnprotected(operation) } };
+    const startsItself = !call || (call.isKeyless && mayStream);
+    if (startsItself && !settings.transactional && !mustRun) {
+      return { result: { outcome: 'no key', execution: engine.beginUnprotected(operation, call) } };
     }
     const { value: emitted, replayed } = await engine.runOnce(call, operation);
     if (isGivenBack) return { result: { outcome: 'failed', emitted } };

@@ -12,7 +12,7 @@ import type { Handler } from './discovery/handler.js';
 import { takesOnlyPayload } from './internals/metadata.js';
 import { wasEmitted } from './internals/rpc-servers.js';
 import type { Invocation } from './invocation.js';
-import { collectResults, type StartHandler } from './method-entry.js';
+import { collectResults, endKeyless, type StartHandler } from './method-entry.js';
 
 /** Runs the handler once per key, and gives the replies for the sender. */
 export function handleMessage(
@@ -40,6 +40,7 @@ export function handleMessage(
       {
         context,
         isEvent: handler.isEvent,
+        mayStream: message.isAwaited,
         call: async () =>
           invocation.applyReplayCheck(await buildRpcCall(handler, context, message)),
         handle: (execution, around) =>
@@ -47,7 +48,7 @@ export function handleMessage(
       },
       caller,
     );
-    if ('execution' in result) return start(result.execution);
+    if ('execution' in result) return endKeyless(result.execution, start(result.execution));
     const isDone = result.outcome === 'settled';
     invocation.noteReplay(isDone && ('emitted' in result || !message.isAwaited));
     if ('emitted' in result) return sendAtOnce && !isDone ? [] : result.emitted;

@@ -2,7 +2,18 @@
 // wrapper no context, so an AsyncLocalStorage carries what the wrapper needs.
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { CallHandler, ExecutionContext } from '@nestjs/common';
-import { from, isObservable, lastValueFrom, toArray, type Observable } from 'rxjs';
+import {
+  catchError,
+  concatWith,
+  defer,
+  from,
+  ignoreElements,
+  isObservable,
+  lastValueFrom,
+  tap,
+  toArray,
+  type Observable,
+} from 'rxjs';
 import type { Execution } from '../engine/execution.js';
 import type { Handler } from './discovery/handler.js';
 import { captureAsyncContext } from './internals/execution-context.js';
@@ -75,6 +86,20 @@ export function enterHandler(
     }
   }
   return method.apply(instance, args);
+}
+
+/** Passes on the results of a call with no key as they come, and tells its follow-ups how it has ended. */
+export function endKeyless(
+  execution: Execution,
+  results: Observable<unknown>,
+): Observable<unknown> {
+  if (!execution.keyless) return results;
+  let last: unknown;
+  return results.pipe(
+    tap((value) => (last = value)),
+    concatWith(defer(() => execution.endKeyless([last])).pipe(ignoreElements())),
+    catchError((error: Error) => execution.release().then(() => Promise.reject(error))),
+  );
 }
 
 /** All that a handler emits. It stays subscribed, whatever the interceptors above do. */

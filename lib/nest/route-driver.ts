@@ -39,7 +39,7 @@ import {
 import { versionOf } from './internals/container.js';
 import { captureAsyncContext } from './internals/execution-context.js';
 import type { Invocation } from './invocation.js';
-import { deferHandler, type StartHandler } from './method-entry.js';
+import { deferHandler, endKeyless, type StartHandler } from './method-entry.js';
 
 /** An interceptor that retries gets this many errors after a replay. Only a try with no error ends an endless retry. */
 const MAX_REPLAY_ERRORS = 20;
@@ -151,7 +151,11 @@ export class RouteDriver implements RequestState {
       giveUp: () => this.giveUp(chain),
       runHandler: (execution, holder) => {
         this.attempt = attempt = execution.attempt;
-        if (!holder) return chain.add(start(execution).subscribe(this.relayTo(chain)));
+        if (!holder) {
+          const isManual = this.route.style === 'manualResponse';
+          const results = isManual ? start(execution) : endKeyless(execution, start(execution));
+          return chain.add(results.subscribe(this.relayTo(chain)));
+        }
         this.holder = holder;
         this.hasHandlerStarted = false;
         // The handler's end must be seen even if the interceptors above unsubscribe.
@@ -268,7 +272,7 @@ export class RouteDriver implements RequestState {
     response.send(record);
     // Compression and Fastify's hooks may still be at work, and an interceptor could disturb them.
     const { raw } = response;
-    if (isGone(raw) || (raw.writableFinished && !hasOuterInterceptors)) finish();
+    if (isGone(raw) || (raw.writableEnded && !hasOuterInterceptors)) finish();
     else onceClosed(raw.on('finish', finish), finish);
   }
 

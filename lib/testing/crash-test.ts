@@ -111,7 +111,6 @@ async function watch(
         'Check that it sends the key, that the call succeeds, and that it waits for the answer.',
     );
   }
-  if (followed.call.isKeyless) throw misuse('The run of crashTest() did not send its key.');
   if (crashPoint !== undefined && !followed.isDead) {
     throw misuse(
       `A run of crashTest() never came to the point ${crashPoint}. Each run must take the same path, so give it enough stock or credit.`,

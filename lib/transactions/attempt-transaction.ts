@@ -32,6 +32,13 @@ export interface WrittenRecord {
  */
 type Stage = 'none' | 'written' | 'refused' | CommitStatus;
 
+interface FollowUpHooks {
+  /** What is to commit with a record. */
+  rowsFor(written: WrittenRecord): Promise<OutboxRow[]> | undefined;
+  /** The call has no claim, and may still have follow-ups to write in its caller's transaction. */
+  readonly isKeyless?: boolean;
+}
+
 interface Parts {
   readonly store: StoreClient;
   readonly transactions: Transactions;
@@ -55,8 +62,7 @@ export class AttemptTransaction {
     private readonly parts: Parts,
     private readonly rules: TransactionRules,
     private readonly held: HeldClaim | undefined,
-    /** What is to commit with a record. */
-    private readonly rowsFor: (written: WrittenRecord) => Promise<OutboxRow[]> | undefined,
+    private readonly followUps: FollowUpHooks,
   ) {}
 
   get isInvolved(): boolean {
@@ -74,13 +80,8 @@ export class AttemptTransaction {
     const current = transactions.current(context, transactional === false);
     this.tx = current ?? (transactional ? enclosing : undefined);
     // With no claim there is nothing to write in the caller's transaction.
-    if (this.tx !== undefined) return this.held !== undefined;
-    if (
-      enclosing !== undefined &&
-      transactional === undefined &&
-      this.held &&
-      !this.held.call.isKeyless
-    ) {
+    if (this.tx !== undefined) return this.held !== undefined || this.followUps.isKeyless === true;
+    if (enclosing !== undefined && transactional === undefined && this.held) {
       throw undeclaredTransaction(this.held.call.origin.process);
     }
     return transactional ?? false;
@@ -203,7 +204,7 @@ export class AttemptTransaction {
     const { store } = this.parts;
     const { call, claim, lease } = this.held as HeldClaim;
     const written = { record: store.fit(call, result), byHand };
-    const rows = await this.rowsFor(written);
+    const rows = await this.followUps.rowsFor(written);
     if (await store.completeIn(tx, call, claim, written.record, rows)) {
       this.stage = byHand ? 'written' : 'open';
       this.written = written;

@@ -179,7 +179,7 @@ it('counts what it cannot decrypt, and what shows no owner, and changes neither'
     erasure: await service.erase(ANN),
     values: await Promise.all(keys.map((key) => app.execute(key, never, HERS))),
   }).toEqual({
-    erasure: { erased: 0, running: 0, unreadable: 1, unknownOwner: 1 },
+    erasure: { ...NOTHING_LEFT, erased: 0, unreadable: 1, unknownOwner: 1 },
     values: ['secret', 'secret'],
   });
 });

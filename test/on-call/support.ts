@@ -72,7 +72,7 @@ export const fail = (service, key = 'key', options = {}) =>
     }),
   );
 
-export const NOTHING_LEFT = { running: 0, unreadable: 0, unknownOwner: 0 };
+export const NOTHING_LEFT = { running: 0, unreadable: 0, unknownOwner: 0, followUps: 0 };
 
 /** Runs the same steps, and says which of them really ran. */
 export async function rerun(service, key = 'key') {

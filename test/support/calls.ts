@@ -44,7 +44,7 @@ export async function startMessage(
   const client = ClientProxyFactory.create(transport);
   afterTest(() => client.close());
   const call = (input: object = { id: 'key-1' }) => lastValueFrom(client.send('create', input));
-  return Object.assign(counter, started, { call });
+  return Object.assign(counter, started, { call, client });
 }
 
 /** Empty in the other tiers, since GraphQL is not in the root install. */

@@ -1,4 +1,4 @@
-import { deepStrictEqual } from 'node:assert';
+import { equal, ok } from 'node:assert';
 import { Processor, WorkerHost } from '@nestjs/bullmq';
 import { Body, Controller, HttpCode, Post, type INestApplication } from '@nestjs/common';
 import type { Job, Queue } from 'bullmq';
@@ -18,7 +18,7 @@ declare class Report {
 declare const app: INestApplication;
 declare const db: DataSource;
 declare const provider: { unrefundedCharges(customer: string): unknown[] };
-declare const queue: { countJobs(customer: string): Promise<number> };
+declare const queue: { jobs: Map<string, unknown> };
 declare function buildReport(id: number): Promise<void>;
 
 // #region crash-test
@@ -32,11 +32,12 @@ await crashTest(app.get(IdempotencyService), {
     }),
   check: async (key) => {
     const orders = await db.manager.countBy(Order, { customer: key });
-    const charges = provider.unrefundedCharges(key).length;
-    const jobs = await queue.countJobs(key);
-    deepStrictEqual([orders, charges, jobs], orders ? [1, 1, 1] : [0, 0, 0]);
+    ok(orders <= 1);
+    equal(provider.unrefundedCharges(key).length, orders);
+    equal(queue.jobs.size, await db.manager.count(Order)); // no job without its order
   },
 });
+ok((await db.manager.count(Order)) > 0); // a checkout that always fails would pass too
 // #endregion
 
 @Controller('reports')

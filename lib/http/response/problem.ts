@@ -1,6 +1,7 @@
 import { STATUS_CODES, type OutgoingHttpHeaders } from 'node:http';
 import {
   isRefusal,
+  misuse,
   retryAfterSeconds,
   type IdempotencyError,
   type Refusal,
@@ -88,9 +89,11 @@ export function sendRefusal(
   for (const [name, value = ''] of Object.entries(earlier)) response.setHeader(name, value);
   if (isRefusal(refusal)) setRefusalHeaders(response, refusal, documentationUrl);
   const status = isRefusal(refusal) ? refusalStatuses[refusal.code] : 500;
+  // The text of a misuse is for the log.
+  const told = isRefusal(refusal) ? refusal : misuse('The server could not complete this request.');
   response.send({
     kind: 'response',
     head: { status, headers: { 'content-type': PROBLEM_TYPE } },
-    body: Buffer.from(JSON.stringify(buildProblem(refusal, documentationUrl, status))),
+    body: Buffer.from(JSON.stringify(buildProblem(told, documentationUrl, status))),
   });
 }

@@ -1,6 +1,14 @@
-import { describe, expect, it } from '@jest/globals';
-import { ConflictException, Injectable, Scope } from '@nestjs/common';
+import { AsyncLocalStorage } from 'node:async_hooks';
+import { describe, expect, it, jest } from '@jest/globals';
+import {
+  ConflictException,
+  Injectable,
+  RequestTimeoutException,
+  Scope,
+  UseInterceptors,
+} from '@nestjs/common';
 import { FollowUp, IdempotencyService, webhook, type FollowUpCall } from 'nestjs-idempotency';
+import { concat, firstValueFrom, from, mergeMap, NEVER, of, race, retry } from 'rxjs';
 import {
   ADAPTERS,
   expectRefusal,
@@ -8,10 +16,12 @@ import {
   startContext,
   startRoute,
 } from '../../support/apps.js';
-import { ENTRY_POINTS, HANDLERS } from '../../support/entry-points.js';
+import { CALLS, startMessage, startMethod } from '../../support/calls.js';
+import { ENTRY_POINTS, HANDLERS, ROUTES } from '../../support/entry-points.js';
+import { until } from '../../support/servers/process.js';
 import { collect, NOTHING, Shop, SOLD, useShop } from '../../support/shop.js';
 import { inTransaction } from '../../support/stores.js';
-import { describeWith, down, failureOf, logged } from '../../support/tools.js';
+import { describeWith, down, failureOf, gate, logged } from '../../support/tools.js';
 
 describeWith(['postgres'], 'follow-ups', () => {
   const { newStore, skipWaiting, write, rows, pool } = useShop();
@@ -84,21 +94,82 @@ describeWith(['postgres'], 'follow-ups', () => {
   });
 
   it.each(HANDLERS)(
-    'leave nothing of a call with no key that uses none, on $kind',
+    'leave the store alone for a call with no key that uses none, on $kind',
     async ({ start }) => {
       const handle = ({ attempt }) =>
         attempt.step('any', () => new WeakMap()).then(() => ({ run: 1 }));
-      const app = await start(handle, {
+      const store = await newStore();
+      const app = await start(handle, { options: { required: false }, module: { store } });
+      const claim = jest.spyOn(store, 'claim');
+      new Shop().register(app.service);
+      expect({
+        answer: await app.call({}),
+        claims: claim.mock.calls,
+        keys: await collect(app.service.list()),
+      }).toEqual({ answer: { run: 1 }, claims: [], keys: [] });
+    },
+  );
+
+  describe('with no key', () => {
+    const keyless = { required: false, transactional: true };
+
+    it("commit with the caller's transaction, however old its snapshot is", async () => {
+      const callers = new AsyncLocalStorage();
+      const module = { transactions: { current: () => callers.getStore() } };
+      const app = await open(startMethod, [({ attempt }) => order(attempt)], {
+        options: keyless,
+        module,
+      });
+      await inTransaction(pool(), async (tx) => {
+        await tx.query('SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+        await callers.run(tx, () => app.call({}));
+      });
+      expect(await app.books()).toEqual(SOLD);
+    });
+
+    it('keep slow work from being undone, and undone work from committing', async () => {
+      const slow = gate();
+      const app = await open(
+        startMethod,
+        [({ attempt }) => slow.pass().then(() => order(attempt))],
+        {
+          options: { ...keyless, undoAfter: 1 },
+        },
+      );
+      const call = failureOf(app.call({}));
+      await slow.reached;
+      await app.service.runFollowUps();
+      const { taken } = app.shop;
+      await app.books();
+      slow.open();
+      expect({ taken, code: (await call).code, books: await app.books() }).toEqual({
+        taken: 1,
+        code: 'IDEMPOTENCY_UNDONE',
+        books: NOTHING,
+      });
+    });
+
+    it.each([...CALLS, ...ROUTES.slice(0, 2)])(
+      'fail a call that ends with no transaction on $kind',
+      async ({ start }) => {
+        const app = await open(start, [() => 'charged'], { options: { required: false } });
+        await failureOf(app.call({}));
+        expect({ taken: (await app.books()).taken, logged: logged('error')[0] }).toEqual({
+          taken: 1,
+          logged: expect.stringContaining('Set transactional: true'),
+        });
+      },
+    );
+
+    it("do not hold back a message's replies until its stream has ended", async () => {
+      const app = await startMessage(() => concat(of('first'), NEVER), {
         options: { required: false },
         module: { store: await newStore() },
       });
       new Shop().register(app.service);
-      expect({ answer: await app.call({}), keys: await collect(app.service.list()) }).toEqual({
-        answer: { run: 1 },
-        keys: [],
-      });
-    },
-  );
+      expect(await firstValueFrom(app.client.send('create', {}))).toBe('first');
+    });
+  });
 
   it.each(ENTRY_POINTS)('fail a call that ends with no transaction on $kind', async ({ start }) => {
     const app = await open(start, [() => 'charged']);
@@ -221,6 +292,49 @@ describeWith(['postgres'], 'follow-ups', () => {
         books: await app.books(),
         kept: kept.map(({ result }) => result).sort(),
       }).toEqual({ statuses: [409, 200], books: SOLD, kept: ['not-kept', 'undone'] });
+    });
+
+    it('undo each try of a call with no key that an interceptor makes', async () => {
+      const shop = new Shop();
+      const handle = ({ attempt, run }) =>
+        run === 1 ? shop.chargeIn(attempt).then(down) : 'sold out';
+      const app = await onRoute(handle, {
+        module: { store: await newStore() },
+        decorators: [UseInterceptors({ intercept: (_, next) => next.handle().pipe(retry(1)) })],
+      });
+      shop.register(app.service);
+      const { text } = await app.send({ key: null });
+      await app.service.runFollowUps();
+      expect({ text, charges: shop.charges.size, taken: shop.taken }).toEqual({
+        text: 'sold out',
+        charges: 1,
+        taken: 0,
+      });
+    });
+
+    it('let a handler commit after a timeout has answered', async () => {
+      const slow = gate();
+      const timedOut = from(slow.reached).pipe(
+        mergeMap(() => Promise.reject(new RequestTimeoutException())),
+      );
+      const app = await open(onRoute, [({ attempt }) => slow.pass().then(() => order(attempt))], {
+        decorators: [UseInterceptors({ intercept: (_, next) => race(next.handle(), timedOut) })],
+      });
+      const { status } = await app.send();
+      slow.open();
+      await until('the commit', async () => (await rows()) === 1);
+      expect({ status, books: await app.books() }).toEqual({ status: 408, books: SOLD });
+    });
+
+    it('refuse completeIn under the status of a failure', async () => {
+      const app = await open(onRoute, [(given) => (given.res.status(402), byHand(given))], {
+        passthrough: true as never,
+        options: { transactional: false },
+      });
+      expect({ status: (await app.send()).status, books: await app.books() }).toEqual({
+        status: 500,
+        books: NOTHING,
+      });
     });
 
     it('refuse an undo in a call that the handler makes', async () => {

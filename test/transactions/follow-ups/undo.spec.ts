@@ -278,7 +278,10 @@ describeWith(['postgres'], 'undo', () => {
       attempt.step('charge', () => value, { ...elsewhere, undo: 'refund' });
     await app.call('key', (attempt) => charge(attempt).then(down), { tenant: 'secret' });
     const [row] = await outboxOf(app);
-    await app.service.erase({ tenant: 'secret' });
+    expect(await app.service.erase({ tenant: 'secret' })).toMatchObject({
+      erased: 1,
+      followUps: 1,
+    });
     await app.books();
     expect(Object.values(row).join()).not.toContain('secret');
     expect(app.shop.refunds).toEqual([expect.objectContaining({ data: value, tenant: 'secret' })]);
@@ -382,6 +385,24 @@ describeWith(['postgres'], 'undo', () => {
       }).toEqual({ books, failed: 0, rows: [] });
     });
 
+    it.each([true, false])(
+      'holds the undo if a retry passes both steps by (transactional: %s)',
+      async (transactional) => {
+        const { app, failed } = await openWithShipment();
+        await app.call('key', () => 'shipped already', { transactional });
+        await app.books();
+        expect({ taken: (await app.books()).taken, failed: await failed() }).toEqual({
+          taken: 1,
+          failed: 1,
+        });
+        await app.service.resolve('key', { response: { status: 409 } });
+        expect({ books: await app.books(), failed: await failed() }).toEqual({
+          books: NOTHING,
+          failed: 0,
+        });
+      },
+    );
+
     it('is not reached by a step before the charge, or by one that was rolled back', async () => {
       const app = await open();
       await app.call('key', async (attempt) => {
@@ -402,6 +423,11 @@ describeWith(['postgres'], 'undo', () => {
         'for a name that nothing has',
         (attempt, fn) => attempt.step('a', fn, { ...undo, undo: 'refnud' }),
         /"refnud", which nothing has registered/,
+      ],
+      [
+        'for a misspelt option',
+        (attempt, fn) => attempt.step('a', fn, { ...elsewhere, undoo: 'refund' }),
+        /undoo/,
       ],
       [
         'inside a step',
@@ -452,6 +478,39 @@ describeWith(['postgres'], 'undo', () => {
         forgotten: true,
       });
     });
+  });
+
+  it('rolls back work that has written its record before a step has given its value', async () => {
+    const [app, slow] = [await open(elsewhere), gate()];
+    const work = (attempt) =>
+      inTransaction(pool(), async (tx) => {
+        const charge = app.shop.chargeIn(attempt, { after: slow.pass });
+        await slow.reached;
+        await write(tx).then(() => attempt.completeIn(tx, 'order'));
+        slow.open();
+        await charge;
+      });
+    expect({ answer: await app.call('key', work), books: await app.books() }).toEqual({
+      answer: 'MISUSE',
+      books: NOTHING,
+    });
+  });
+
+  it.each([
+    ['derives a key of another name', elsewhere, 'orders.charge', 'Use deriveKey("charge")'],
+    [
+      "joins the work's transaction",
+      { transactional: true },
+      'charge',
+      'a rollback drops its undo',
+    ],
+  ])('warns of a step that %s', async (_, options, name, warning) => {
+    const app = await open();
+    await app.call('sound', app.checkout());
+    await app.call('key', (attempt) =>
+      attempt.step('charge', () => attempt.deriveKey(name), { ...options, undo: 'refund' }),
+    );
+    expect(logged('warn')).toEqual([expect.stringContaining(warning)]);
   });
 
   it('fails work that returns with no transaction, and leaves it done', async () => {
