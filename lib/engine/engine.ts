@@ -118,8 +118,9 @@ export class Engine {
         if (mayProceed && isOutage(error)) return new Execution(this.parts, options, call);
         throw error;
       }
-      if (found instanceof HeldClaim)
+      if (found instanceof HeldClaim) {
         return new Execution(this.parts, options, call, found).prepare();
+      }
       if (!found) {
         if (!shutdown.mayStart(call)) throw tooLate(call);
         continue;

@@ -142,8 +142,9 @@ export class Execution implements AttemptRunner {
       this.followUps?.restart();
       const results = await work();
       const { keyless, options } = this;
-      if (keyless?.isUsed && (await options.mayCommit(results)))
+      if (keyless?.isUsed && (await options.mayCommit(results))) {
         await keyless.writeIn(this.tx, false);
+      }
       return results;
     };
     return this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
@@ -174,8 +175,9 @@ export class Execution implements AttemptRunner {
       this.followUps?.isUsed ||
       this.followUps?.hasUndos ||
       (this.verdict ?? 'stands') !== 'stands'
-    )
+    ) {
       return;
+    }
     await (this.markedDone ??= this.held?.complete(DONE));
   }
 

@@ -121,7 +121,7 @@ export class Entries {
   /** Moves the rows that are due out of the way of others, for now. */
   async postpone(call: Call, rows: Row[], dueIn: number): Promise<void> {
     await this.changeAll(call, rows, (row) =>
-      row.dueIn > 0 ? undefined : { dueIn, entry: isUndecided(row) ? { hasWaited: true } : {} },
+      row.dueIn > 0 ? undefined : { dueIn, entry: { hasWaited: true } },
     );
   }
 

@@ -238,10 +238,13 @@ export class FollowUpRunner {
   /** Each row that is due is started or postponed, unless its own name has no room. So a poll never finds it twice. */
   private async visit(call: Call): Promise<Started> {
     const rows = await this.closer.decide(call);
-    const due = rows.filter(
-      ({ name, entry, dueIn }) => entry.stage === 'ready' && dueIn <= 0 && this.has(name),
-    );
-    const undos = due.filter(isReadyUndo).sort((a, b) => positionOf(b) - positionOf(a));
+    const ready = rows.filter(({ name, entry }) => entry.stage === 'ready' && this.has(name));
+    const due = ready.filter(({ dueIn }) => dueIn <= 0);
+    // One that was only postponed keeps its place among those that are due.
+    const isNext = ({ entry, dueIn }: Row): boolean =>
+      dueIn <= 0 || (!!entry.hasWaited && !entry.tries);
+    const undos = due.some(isReadyUndo) ? ready.filter(isReadyUndo).filter(isNext) : [];
+    undos.sort((a, b) => positionOf(b) - positionOf(a));
     const chains = due.filter((row) => !isReadyUndo(row)).map((row) => [row]);
     // Whoever runs one of the key's undos goes on to the rest.
     if (!rows.some((row) => isReadyUndo(row) && isRunning(row))) chains.push(undos);
@@ -267,8 +270,9 @@ export class FollowUpRunner {
 
     const take = (now: Row): Change | undefined => {
       const { stage, tries = 0, firstTriedAt = Date.now() } = now.entry;
-      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now))
+      if (stage !== 'ready' || now.entry.tries !== row.entry.tries || isRunning(now)) {
         return undefined;
+      }
       const entry = { token: newToken(), tries: tries + 1, firstTriedAt };
       return { entry, dueIn: call.policy.lease };
     };

@@ -123,13 +123,14 @@ class RequestServer implements ExecutionOptions {
     this.reportRefusal(error);
     // A webhook's sender reads only the status. It needs a 2xx to stop, even if the first response is lost.
     const isLate = webhook && codeOf(error) === 'IDEMPOTENCY_UNDONE';
-    if (isLate)
+    if (isLate) {
       this.route.hub.lost(
         `${this.route.name} acknowledged a delivery whose work was undone, and did not run it.`,
       );
-    if (webhook && (isLate || (await this.wasHandled(error))))
+    }
+    if (webhook && (isLate || (await this.wasHandled(error)))) {
       this.sendReplay(buildAcknowledgement(webhook));
-    else this.driver.fail(error);
+    } else this.driver.fail(error);
   }
 
   /** Whether this refusal means that the work is done, and only its response is missing. */
