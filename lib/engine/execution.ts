@@ -136,24 +136,25 @@ export class Execution implements AttemptRunner {
 
   /** Runs `work` in the caller's transaction or in a new one. Ask `transaction.isNeeded()` first. */
   transact(work: () => Promise<unknown[]>): Promise<unknown[]> {
+    const { keyless, followUps } = this;
+    let results: unknown[] | undefined;
     const run = async (): Promise<unknown[]> => {
-      // The app's `transactions.run` may try again, as after a serialization failure.
+      // The app's `transactions.run` may try again, as after a serialization failure or a lost answer.
+      if (results && (await keyless?.hasCommitted())) return results;
       this.stepNames.clear();
-      this.followUps?.restart();
-      const results = await work();
-      const { keyless, options } = this;
-      if (keyless?.isUsed && (await options.mayCommit(results))) {
-        await keyless.writeIn(this.tx, false);
-      }
+      followUps?.restart();
+      results = await work();
+      if (followUps) await this.prepareCommit(followUps, results);
       return results;
     };
-    return this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
+    const ran = this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
+    return keyless ? keyless.follow(ran) : ran;
   }
 
   /** For a call with no key, in place of `complete`. It rejects if the caller must not get the results. */
   async endKeyless(results: unknown[]): Promise<void> {
     const { keyless, options } = this;
-    if (keyless?.isUsed) await keyless.finish(await options.mayCommit(results));
+    await keyless?.finish(!keyless.isUsed || (await options.mayCommit(results)));
   }
 
   /** Makes the key wait for this code's verdict, unless its record is written in a transaction. Only the first counts. */
@@ -252,6 +253,22 @@ export class Execution implements AttemptRunner {
     }
     throw misuse(
       `${what} needs the store, and this call runs without it. Check the options enabled, methods and tenant.`,
+    );
+  }
+
+  /** With a claim, the record brings the follow-ups along. Without one, they are written here. */
+  private async prepareCommit(
+    { isUsed, hasUndos }: AttemptFollowUps,
+    results: unknown[],
+  ): Promise<void> {
+    const { keyless, options, transaction } = this;
+    if (!keyless && transaction.isOwn) return;
+    const hasFailed = (isUsed || hasUndos) && !(await options.mayCommit(results));
+    if (!hasFailed) return keyless?.writeIn(this.tx, false);
+    if (transaction.isOwn) return;
+    throw misuse(
+      `${this.call?.origin.process} has follow-ups, and has returned a failure that its caller's transaction would commit. ` +
+        'Throw the failure instead.',
     );
   }
 

@@ -6,6 +6,7 @@ import type { StepOptions } from '../engine/attempt.js';
 import { isDirect, type Call } from '../engine/call.js';
 import type { Lease } from '../engine/lease.js';
 import { isFailure } from '../engine/record.js';
+import type { Shutdown } from '../engine/shutdown.js';
 import type { Claim, CommitStatus } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse, refuse, type IdempotencyError } from '../errors.js';
@@ -33,6 +34,7 @@ export interface FollowUpParts {
   readonly values: Values;
   readonly events: EventHub;
   readonly sleeper: Sleeper;
+  readonly shutdown: Shutdown;
   readonly entries: Entries;
   readonly followUps: FollowUpRunner;
 }
@@ -96,20 +98,20 @@ export class AttemptFollowUps {
   constructor(
     protected readonly parts: FollowUpParts,
     protected readonly held: { readonly call: Call; readonly claim: Claim; readonly lease?: Lease },
-    private readonly transaction: AttemptTransaction,
+    protected readonly transaction: AttemptTransaction,
   ) {
     this.call = held.call;
     this.isNested =
       isDirect(held.call) &&
-      isInside(
-        ({ owner }) =>
-          owner.parts.followUps === parts.followUps && !owner.ending && !owner.call.isKeyless,
-      );
+      findFrame(({ owner }) => owner.parts.followUps === parts.followUps && owner.mayBeRetried) !==
+        undefined;
   }
 
   /** Runs the work, or one of its steps, so that what it calls can be told from what runs beside it. */
   enter<T>(work: () => T, step?: Frame['step']): T {
-    return frames.run({ owner: this, step, outer: frames.getStore() }, work);
+    // Frames that have ended are left out, or a loop that starts each call from the last would keep them all.
+    const outer = findFrame(({ owner }) => owner.mayBeRetried);
+    return frames.run({ owner: this, step, outer }, work);
   }
 
   /** Whether a failure would have a step to undo, of this attempt or an earlier one. */
@@ -178,7 +180,12 @@ export class AttemptFollowUps {
     const id = `${kind}:${idDigest(step)}`;
     const fresh = (value?: { value: unknown }): NewRow => ({
       name,
-      entry: newEntry(this.call, kind, { step, position, values: undo && value ? 1 : undefined }),
+      entry: newEntry(this.call, kind, {
+        step,
+        position,
+        values: undo && value ? 1 : undefined,
+        attempt: this.held.claim.token,
+      }),
       dueIn: this.wait,
       data: undo && value ? this.sealValue(id, value.value, type) : this.seal(id),
     });
@@ -253,7 +260,10 @@ export class AttemptFollowUps {
     const rows = thisRun.rows.map(({ row }) => row);
     thisRun.sent = written;
     if (name !== undefined) {
-      const entry = newEntry(call, 'commit', { used: thisRun.used });
+      const entry = newEntry(call, 'commit', {
+        used: thisRun.used,
+        attempt: this.held.claim.token,
+      });
       rows.push(toOutboxRow(call, `commit:${this.held.claim.token}`, { name, entry, dueIn: 0 }));
     }
     this.hasCommitRows = rows.length > 0;
@@ -307,6 +317,10 @@ export class AttemptFollowUps {
     return this.isHolder || this.parts.store.renew(this.call, this.held.claim);
   }
 
+  private get mayBeRetried(): boolean {
+    return !this.ending && !this.call.isKeyless;
+  }
+
   private get isHolder(): boolean {
     return !this.ending && (this.held.lease?.state ?? 'held') === 'held';
   }
@@ -326,7 +340,8 @@ export class AttemptFollowUps {
     let isNew = true;
     const restart = (row: Row): Change | undefined => {
       isNew = false;
-      const entry = { stage: 'waiting', hasWaited: false, isSkipped: false } as const;
+      const { attempt } = fresh.entry;
+      const entry = { stage: 'waiting', hasWaited: false, isSkipped: false, attempt } as const;
       return isUndecided(row) ? { name: fresh.name, dueIn: fresh.dueIn, entry } : undefined;
     };
     const row = this.ending ? undefined : await this.write(id, restart, fresh);
@@ -382,7 +397,7 @@ export class AttemptFollowUps {
   }
 
   private refuseMisplaced(what: 'undo' | 'afterCommit()'): void {
-    if (isInside(({ owner, step }) => owner === this && step !== undefined)) {
+    if (findFrame(({ owner, step }) => owner === this && step !== undefined)) {
       throw misuse(
         `${what} was used inside a step, which a retry may skip. Move it out of the step.`,
       );
@@ -427,8 +442,8 @@ function newRun(): Run {
   return { steps: 0, followUps: 0, used: [], rows: [] };
 }
 
-function isInside(matches: (frame: Frame) => boolean): boolean {
+function findFrame(matches: (frame: Frame) => boolean): Frame | undefined {
   let frame = frames.getStore();
   while (frame && !matches(frame)) frame = frame.outer;
-  return frame !== undefined;
+  return frame;
 }

@@ -85,9 +85,14 @@ export class Closer {
     const { entries } = this.parts;
     const rows = await entries.read(call);
     const commits = rows.filter(({ entry }) => entry.kind === 'commit');
-    const used = commits.flatMap(({ entry }) => entry.used ?? []);
+    const isUsed = ({ entry: { kind, step = '', attempt } }: Row): boolean =>
+      // The attempt that has committed may have gone on to a step after its `completeIn`.
+      commits.some(
+        ({ entry }) =>
+          entry.used?.includes(step) || (kind === 'noReturn' && entry.attempt === attempt),
+      );
     const open = commits.length > 0 ? rows.filter(isUndecided) : [];
-    const skipped = findSkipped(open.filter(({ entry }) => !used.includes(entry.step as string)));
+    const skipped = findSkipped(open.filter((row) => !isUsed(row)));
     const needless = [
       ...open.filter((row) => !skipped.includes(row)),
       ...rows.filter(({ entry, dueIn }) => entry.stage === 'done' && dueIn <= 0),

@@ -1,9 +1,10 @@
 import { randomUUID } from 'node:crypto';
+import { succeeds } from '../callbacks.js';
 import type { Call } from '../engine/call.js';
 import { Lease } from '../engine/lease.js';
-import { DONE } from '../engine/record.js';
+import { DONE, FAILED } from '../engine/record.js';
 import { newClaim } from '../engine/store.js';
-import { refuse } from '../errors.js';
+import { misuse, refuse } from '../errors.js';
 import { readId, type Id } from '../identity/keys.js';
 import { tenantPart, type HandlerRules } from '../identity/selectors.js';
 import { buildStoreKey, subKeyOf } from '../identity/store-key.js';
@@ -66,18 +67,53 @@ export class KeylessFollowUps extends AttemptFollowUps {
     return this.insertIn(tx, { ...this.call, storeKey }, [row]);
   }
 
+  /** Ends with work that runs in a transaction. Nothing else would notice if the library's own did not hold the record. */
+  async follow<T>(work: Promise<T>): Promise<T> {
+    try {
+      const results = await work;
+      const isSent = this.thisRun.sent !== undefined;
+      const mustHaveCommitted = isSent && this.isUsed && this.transaction.isOwn;
+      if (mustHaveCommitted && !(await this.hasCommitted().catch(() => true))) {
+        throw misuse(
+          `The follow-ups of ${this.call.origin.process} were rolled back, although its work has returned. ` +
+            'Have transactions.run() reject after a rollback, and leave completeIn() out of transactional work.',
+        );
+      }
+      await this.finish(isSent);
+      return results;
+    } catch (error) {
+      await this.finish(false);
+      throw error;
+    }
+  }
+
+  /** On a completed key, a renewal only says whose record it is. */
+  async hasCommitted(): Promise<boolean> {
+    return this.isUsed && this.parts.store.renew(this.call, this.held.claim);
+  }
+
   /** Nobody can retry, so any failure is final. Rejects if work that uses follow-ups has succeeded with no commit. */
   async finish(hasSucceeded: boolean): Promise<void> {
-    const { call, parts, held } = this;
-    if (this.ending || !this.isUsed) return;
-    this.lease?.stop();
+    const { call, parts } = this;
+    if (this.ending) return;
+    const fault = hasSucceeded && this.isUsed && !this.thisRun.sent && this.reportMissingCommit();
     await this.end(hasSucceeded ? 'stands' : 'failed', async () => {
       await this.waitAgain(call.policy.undoAfter);
-      if (!hasSucceeded || this.thisRun.sent) return;
-      const fault = this.reportMissingCommit();
-      await parts.store.complete(call, held.claim, DONE);
-      throw fault;
+      // A transaction that has been sent the record may still hold it.
+      if (!this.hasUndos || this.thisRun.sent) return;
+      await succeeds(parts.store.complete(call, newClaim(call), fault ? DONE : FAILED));
     });
+    this.stopRenewing();
+    if (fault) throw fault;
+  }
+
+  /** For a handler that sends its own response, and may work on after it. A success that was told cannot be undone. */
+  async noteResponse(hasSucceeded: boolean): Promise<void> {
+    if (!this.isUsed) return;
+    if (!hasSucceeded || this.thisRun.sent) return this.finish(hasSucceeded);
+    this.reportMissingCommit();
+    const row = await this.beginStep('response', {});
+    await row?.start().finally(() => this.stopRenewing());
   }
 
   /** With no claim to show that the work is alive, its rows are kept from falling due. */
@@ -86,18 +122,27 @@ export class KeylessFollowUps extends AttemptFollowUps {
   }
 
   protected override async confirmKey(): Promise<boolean> {
-    const { call, parts, held } = this;
-    this.lease ??= new Lease(call, parts.events, {
-      since: performance.now(),
-      renew: () => this.waitAgain(this.wait).then(() => true),
-      onOverdue: () => this.lease?.stop(),
-    });
-    // On a completed key, a renewal only says whose record it is.
-    return !(await parts.store.get(call, 'running')) || parts.store.renew(call, held.claim);
+    const { call, parts } = this;
+    if (!this.lease) parts.shutdown.waitFor(this);
+    const renew = async (): Promise<boolean> => {
+      if (await this.hasCommitted()) this.stopRenewing();
+      else await this.waitAgain(this.wait);
+      return true;
+    };
+    const onOverdue = (): void => this.stopRenewing();
+    this.lease ??= new Lease(call, parts.events, { since: performance.now(), renew, onOverdue });
+    return !(await parts.store.get(call, 'running')) || this.hasCommitted();
+  }
+
+  private stopRenewing(): void {
+    this.lease?.stop();
+    this.parts.shutdown.stopWaitingFor(this);
   }
 
   private async insertIn(tx: unknown, call: Call, rows: OutboxRow[]): Promise<void> {
     const insert = this.parts.store.prepareInsertIn(call, this.held.claim);
-    if (!(await insert(tx, DONE, rows))) throw refuse.undone();
+    if (await insert(tx, DONE, rows)) return;
+    // An earlier try of its transaction may have committed after all.
+    throw (await this.hasCommitted()) ? refuse.outcomeUnknown() : refuse.undone();
   }
 }

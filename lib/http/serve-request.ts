@@ -1,5 +1,6 @@
 // The path of every HTTP request: claim the key, and then replay, refuse or start the handler.
 import type { OutgoingHttpHeaders } from 'node:http';
+import { succeeds } from '../callbacks.js';
 import type { Call, Origin } from '../engine/call.js';
 import type { Execution, ExecutionOptions } from '../engine/execution.js';
 import { DONE_FOR_NOW, type IdempotencyRecord } from '../engine/record.js';
@@ -86,11 +87,10 @@ class RequestServer implements ExecutionOptions {
       driver.giveUp?.();
       return void (await execution.release());
     }
-    if (execution.keyless && route.style === 'manualResponse') {
-      // Only the response shows how such a handler has ended. It is too late to fail the call, and a fault is logged.
-      const end = (): Promise<unknown> =>
-        response.raw.statusCode < 400 ? execution.endKeyless([]) : execution.release();
-      response.raw.once('finish', () => void end().catch(() => undefined));
+    const { keyless } = execution;
+    if (keyless && route.style === 'manualResponse') {
+      const { raw } = response;
+      raw.once('finish', () => void succeeds(keyless.noteResponse(raw.statusCode < 400)));
     }
     if (!execution.isProtected) return driver.runHandler(execution);
 

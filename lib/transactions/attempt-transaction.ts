@@ -106,6 +106,7 @@ export class AttemptTransaction {
     if (watched) encloseIn(watched.enclosure);
     this.isEntered = true;
     try {
+      if (!this.held && this.tx !== undefined) return await work();
       // `transactional` promises one commit for the work and its record, so it must join or be refused.
       if (!watched || this.rules.transactional) return await this.runAndRecord(work);
       if (await watched.canJoin(true)) return await this.runAndRecord(work, watched);

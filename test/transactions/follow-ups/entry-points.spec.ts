@@ -127,6 +127,94 @@ describeWith(['postgres'], 'follow-ups', () => {
       expect(await app.books()).toEqual(SOLD);
     });
 
+    it.each([
+      [
+        'commit once if run tries again after a lost answer',
+        (work) => inTransaction(pool(), work).then(() => inTransaction(pool(), work)),
+        undefined,
+        SOLD,
+      ],
+      [
+        'fail if run hides a rollback',
+        (work) => inTransaction(pool(), (tx) => work(tx).then(down)).catch(() => undefined),
+        'IDEMPOTENCY_MISUSE',
+        NOTHING,
+      ],
+    ])('%s', async (_, run, code, books) => {
+      let isBooted = false;
+      const transactions = { run: (work) => (isBooted ? run(work) : inTransaction(pool(), work)) };
+      const app = await open(startMethod, [({ attempt }) => order(attempt)], {
+        options: keyless,
+        module: { transactions },
+      });
+      isBooted = true;
+      const ended = await app.call({}).catch((error) => error);
+      expect({ code: ended.code, runs: app.runs, books: await app.books() }).toEqual({
+        code,
+        runs: 1,
+        books,
+      });
+    });
+
+    it('refuse one that comes after the work has ended', async () => {
+      let late;
+      const app = await startMethod(({ attempt }) => void (late = attempt), {
+        options: keyless,
+        module: { store: await newStore() },
+      });
+      new Shop().register(app.service);
+      await app.call({});
+      await expect(late.afterCommit('paid')).rejects.toThrow('after the work had ended');
+    });
+
+    it('undo what is known at once, although a later step has thrown', async () => {
+      const app = await open(
+        startMethod,
+        [({ attempt }) => app.shop.chargeIn(attempt, { step: 'tip', after: down })],
+        { options: keyless },
+      );
+      await failureOf(app.call({}));
+      await app.service.runFollowUps();
+      expect({ early: app.shop.refunds.map(({ data }) => data), books: await app.books() }).toEqual(
+        { early: [{ id: 1 }], books: NOTHING },
+      );
+    });
+
+    it.each([
+      ['commits', byHand, SOLD, 0],
+      ['fails', down, { ...NOTHING, taken: 1 }, 1],
+    ])(
+      'undo nothing of work that has answered first, and then %s',
+      async (_, end, books, failed) => {
+        const [answered, ended] = [gate(), gate()];
+        const answerFirst = (given) => {
+          given.res.status(202).end();
+          void answered
+            .pass()
+            .then(() => end(given))
+            .then(ended.open, ended.open);
+        };
+        const app = await open(
+          (handle, spec) => startRoute('Express', handle, spec),
+          [answerFirst],
+          { ownsResponse: true as never },
+        );
+        await app.send({ key: null });
+        await until(
+          'its point of no return',
+          async () =>
+            (await pool().query(`SELECT FROM "${app.service.config.store.prefix}_outbox"`))
+              .rowCount === 2,
+        );
+        answered.open();
+        await ended.pass();
+        expect({
+          books: await app.books(),
+          failed: (await collect(app.service.list({ state: 'failed' }))).length,
+        }).toEqual({ books, failed });
+      },
+    );
+
     it('keep slow work from being undone, and undone work from committing', async () => {
       const slow = gate();
       const app = await open(
@@ -325,6 +413,32 @@ describeWith(['postgres'], 'follow-ups', () => {
       await until('the commit', async () => (await rows()) === 1);
       expect({ status, books: await app.books() }).toEqual({ status: 408, books: SOLD });
     });
+
+    it.each(['key', null])(
+      "keep a returned failure from committing in the caller's transaction (key: %s)",
+      async (key) => {
+        const intercept = (context, next) =>
+          from(
+            inTransaction(
+              pool(),
+              (tx) => ((context.getArgByIndex(0).tx = tx), firstValueFrom(next.handle())),
+            ),
+          );
+        const app = await open(
+          onRoute,
+          [({ attempt, res }) => order(attempt).then(() => void res.status(409))],
+          {
+            passthrough: true as never,
+            decorators: [UseInterceptors({ intercept })],
+            module: { transactions: { current: (context) => context?.getArgByIndex(0).tx } },
+          },
+        );
+        expect({ status: (await app.send({ key })).status, books: await app.books() }).toEqual({
+          status: 500,
+          books: NOTHING,
+        });
+      },
+    );
 
     it('refuse completeIn under the status of a failure', async () => {
       const app = await open(onRoute, [(given) => (given.res.status(402), byHand(given))], {

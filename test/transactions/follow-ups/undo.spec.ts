@@ -403,6 +403,17 @@ describeWith(['postgres'], 'undo', () => {
       },
     );
 
+    it('is not reached by a step after completeIn', async () => {
+      const app = await open(elsewhere);
+      await app.call('key', async (attempt) => {
+        await app.shop.chargeIn(attempt, { step: 'first', after: down }).catch(() => undefined);
+        await app.shop.chargeIn(attempt);
+        await inTransaction(pool(), (tx) => write(tx).then(() => attempt.completeIn(tx, 'order')));
+        await attempt.step('mail', () => 1);
+      });
+      expect(await app.books()).toEqual({ ...SOLD, events: 0 });
+    });
+
     it('is not reached by a step before the charge, or by one that was rolled back', async () => {
       const app = await open();
       await app.call('key', async (attempt) => {
