@@ -24,8 +24,7 @@ export class AdminController {
     const found = await this.idempotency.inspect(ref, { from: 'ref' });
     if (!found) throw new NotFoundException();
     // Not the stored response, which is the shop's own data.
-    const steps = found.steps.map(({ name, state }) => ({ name, state }));
-    return { state: found.state, expiresAt: found.expiresAt, steps };
+    return { state: found.state, expiresAt: found.expiresAt, steps: found.steps };
   }
   // #endregion
 
