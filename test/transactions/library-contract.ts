@@ -5,6 +5,7 @@ import { describe, expect, it, jest } from '@jest/globals';
 import { ConsoleLogger } from '@nestjs/common';
 import type { Attempt } from 'nestjs-idempotency';
 import { crashTest } from 'nestjs-idempotency/testing';
+import { startMethod } from '../support/calls.js';
 import type { Database, Library } from '../support/databases/database.js';
 import { BREAK_AT_COMMIT } from '../support/databases/postgres/server.js';
 import type { Refuse } from '../support/databases/refusals.js';
@@ -212,6 +213,30 @@ function followUpCases(rig: Rig, { name, isolationLevels }: Database) {
   it.each(isolationLevels)('work under %s', async (level) =>
     expectFollowUps(rig, await rig.startAppAt(level)),
   );
+
+  it('work in a call with no key', async () => {
+    const shop = new Shop();
+    const checkout = async ({ attempt, run }) => {
+      await shop.chargeIn(attempt);
+      await attempt.step('order', (tx) => rig.pay(tx, `order ${run}`), { transactional: true });
+      await attempt.afterCommit('paid', run);
+      return run === 1 && down();
+    };
+    const app = await startMethod(checkout, {
+      options: { required: false, transactional: true },
+      module: { ...rig.client.options, store: await rig.server.newStore() },
+    });
+    shop.register(app.service);
+    await failureOf(app.call({}));
+    await app.call({});
+    await app.service.runFollowUps();
+    expect({
+      orders: await rig.server.effects(),
+      refunds: shop.refunds.map(({ data }) => data),
+      events: shop.paid.map(({ data }) => data),
+      left: await collect(app.service.listFollowUps()),
+    }).toEqual({ orders: ['order 2'], refunds: [{ id: 1 }], events: [2], left: [] });
+  });
 
   it('work through completeIn', async () => {
     const place: Place = (attempt, order) =>
