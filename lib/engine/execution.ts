@@ -148,7 +148,8 @@ export class Execution implements AttemptRunner {
       return results;
     };
     const ran = this.transaction.run(run, (enclosure) => this.encloseIn(enclosure));
-    return keyless ? keyless.follow(ran) : ran;
+    // A caller's transaction may yet fail, or run the work again.
+    return keyless && this.transaction.isOwn ? keyless.follow(ran) : ran;
   }
 
   /** For a call with no key, in place of `complete`. It rejects if the caller must not get the results. */

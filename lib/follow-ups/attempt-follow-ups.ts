@@ -184,7 +184,7 @@ export class AttemptFollowUps {
         step,
         position,
         values: undo && value ? 1 : undefined,
-        attempt: this.held.claim.token,
+        attempt: thisRun.sent && this.held.claim.token,
       }),
       dueIn: this.wait,
       data: undo && value ? this.sealValue(id, value.value, type) : this.seal(id),

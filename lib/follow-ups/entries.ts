@@ -25,7 +25,7 @@ export interface Entry {
   readonly timing: Pick<Policy, 'ttl' | 'lease' | 'maxRunTime' | 'undoAfter'>;
   /** When the row was made, as `Date.now()` gave it. */
   readonly since: number;
-  /** The token of the attempt that has last started the step, or has committed. */
+  /** The token of the attempt that has committed, or has started the step after its `completeIn`. */
   readonly attempt?: string;
   readonly step?: string;
   /** Of the step among those of its run. */

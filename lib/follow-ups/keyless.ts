@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { succeeds } from '../callbacks.js';
+import type { StepOptions } from '../engine/attempt.js';
 import type { Call } from '../engine/call.js';
 import { Lease } from '../engine/lease.js';
 import { DONE, FAILED } from '../engine/record.js';
@@ -9,7 +10,7 @@ import { readId, type Id } from '../identity/keys.js';
 import { tenantPart, type HandlerRules } from '../identity/selectors.js';
 import { buildStoreKey, subKeyOf } from '../identity/store-key.js';
 import type { AttemptTransaction } from '../transactions/attempt-transaction.js';
-import { AttemptFollowUps, type FollowUpParts } from './attempt-follow-ups.js';
+import { AttemptFollowUps, type FollowUpParts, type StepRow } from './attempt-follow-ups.js';
 import type { OutboxRow } from './outbox.js';
 
 /** No sender will bring its key again, so it need not wait as long as an event does. */
@@ -49,6 +50,8 @@ export async function buildKeylessCall(
  */
 export class KeylessFollowUps extends AttemptFollowUps {
   private lease?: Lease;
+  /** A success was sent before any follow-up was used. */
+  private hasAnsweredEarly = false;
 
   constructor(parts: FollowUpParts, call: Call, transaction: AttemptTransaction) {
     super(parts, { call, claim: newClaim(call) }, transaction);
@@ -109,11 +112,23 @@ export class KeylessFollowUps extends AttemptFollowUps {
 
   /** For a handler that sends its own response, and may work on after it. A success that was told cannot be undone. */
   async noteResponse(hasSucceeded: boolean): Promise<void> {
+    this.hasAnsweredEarly = hasSucceeded && !this.isUsed;
     if (!this.isUsed) return;
     if (!hasSucceeded || this.thisRun.sent) return this.finish(hasSucceeded);
-    this.reportMissingCommit();
+    this.parts.events.misused(
+      misuse(
+        `${this.call.origin.process} uses undo or afterCommit(), and has sent a success before any commit. Unless it ` +
+          'still commits, no follow-up will run. Await attempt.completeIn() and its transaction before you respond.',
+      ),
+    );
     const row = await this.beginStep('response', {});
     await row?.start().finally(() => this.stopRenewing());
+  }
+
+  override async beginStep(step: string, options: StepOptions): Promise<StepRow | undefined> {
+    const row = await super.beginStep(step, options);
+    if (row && this.hasAnsweredEarly) await this.noteResponse(true);
+    return row;
   }
 
   /** With no claim to show that the work is alive, its rows are kept from falling due. */
@@ -126,7 +141,7 @@ export class KeylessFollowUps extends AttemptFollowUps {
     if (!this.lease) parts.shutdown.waitFor(this);
     const renew = async (): Promise<boolean> => {
       if (await this.hasCommitted()) this.stopRenewing();
-      else await this.waitAgain(this.wait);
+      else if (!this.ending) await this.waitAgain(this.wait);
       return true;
     };
     const onOverdue = (): void => this.stopRenewing();

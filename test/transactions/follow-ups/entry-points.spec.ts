@@ -156,6 +156,46 @@ describeWith(['postgres'], 'follow-ups', () => {
       });
     });
 
+    it('commit when a decorator runs its transaction again', async () => {
+      const [callers, shop] = [new AsyncLocalStorage(), new Shop()];
+      const twice = (_target, _name, descriptor) => {
+        const method = descriptor.value;
+        descriptor.value = function (...args) {
+          const once = () =>
+            inTransaction(pool(), (tx) => callers.run(tx, () => method.apply(this, args)));
+          return once().catch(once);
+        };
+      };
+      const handle = ({ attempt, run }) =>
+        run === 1 ? down() : shop.chargeIn(attempt).then(() => order(attempt));
+      const app = await startRoute('Express', handle, {
+        decorators: [twice],
+        module: { store: await newStore(), transactions: { current: () => callers.getStore() } },
+      });
+      shop.register(app.service);
+      const { status } = await app.send({ key: null });
+      await app.service.runFollowUps();
+      expect({ status, orders: await rows(), taken: shop.taken, events: shop.paid.length }).toEqual(
+        { status: 200, ...SOLD },
+      );
+    });
+
+    it('undo nothing of work that has answered before its first step', async () => {
+      const [store, shop, ended] = [await newStore(), new Shop(), gate()];
+      const handle = ({ res, attempt }) =>
+        void res.status(202).end(() => shop.chargeIn(attempt).then(ended.open));
+      const app = await startRoute('Express', handle, { ownsResponse: true, module: { store } });
+      shop.register(app.service);
+      await app.send({ key: null });
+      await ended.pass();
+      await skipWaiting(store);
+      await app.service.runFollowUps();
+      expect({
+        taken: shop.taken,
+        failed: (await collect(app.service.list({ state: 'failed' }))).length,
+      }).toEqual({ taken: 1, failed: 1 });
+    });
+
     it('refuse one that comes after the work has ended', async () => {
       let late;
       const app = await startMethod(({ attempt }) => void (late = attempt), {

@@ -403,6 +403,21 @@ describeWith(['postgres'], 'undo', () => {
       },
     );
 
+    it('holds the undo if a rerun of the transaction passes both steps by', async () => {
+      const run = (work) => inTransaction(pool(), work).catch(() => inTransaction(pool(), work));
+      const app = await open({ transactions: { run } });
+      const ship = (attempt) => attempt.step('ship', () => 'parcel', elsewhere).then(down);
+      await app.call(
+        'key',
+        (attempt) => app.runs > 1 || app.checkout(() => ship(attempt))(attempt),
+      );
+      expect({
+        runs: app.runs,
+        taken: (await app.books()).taken,
+        state: (await app.service.inspect('key'))?.state,
+      }).toEqual({ runs: 2, taken: 1, state: 'failed' });
+    });
+
     it('is not reached by a step after completeIn', async () => {
       const app = await open(elsewhere);
       await app.call('key', async (attempt) => {
