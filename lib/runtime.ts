@@ -123,7 +123,9 @@ export class Runtime {
       webhook,
       log: this.log,
       needsRandomKey: () =>
-        subject.hasAttempt === true && settings.enabled && this.followUps.isInUse,
+        Boolean(subject.takesAttempt || subject.isGivenAttempt) &&
+        settings.enabled &&
+        this.followUps.isInUse,
     };
   }
 

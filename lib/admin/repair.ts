@@ -2,7 +2,7 @@ import { backoffDelays, untilLapse, type Sleeper } from '../time.js';
 import type { Call } from '../engine/call.js';
 import type { Engine } from '../engine/engine.js';
 import { MAX_TAKEOVER_DELAY } from '../engine/store-health.js';
-import type { KeptRecord } from '../engine/record.js';
+import { hasRoomForContext, type KeptRecord } from '../engine/record.js';
 import { newClaim, type Claim, type StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
@@ -34,8 +34,7 @@ export class Repair {
     const first = await this.index.firstSlot(call);
     // What cannot read the attempt's records would write one that the app cannot read.
     const kept = (first && store.decode(first.slot, first.entry).context) ?? '';
-    // A record has one field for its type's checksum and its head, so one that has a checksum has no room for a context.
-    const hasRoom = record.kind === 'response' || !record.typeChecksum;
+    const hasRoom = hasRoomForContext(record);
     const context = hasRoom
       ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
       : undefined;

@@ -1,5 +1,5 @@
 import type { Call } from '../engine/call.js';
-import { isFailure, type KeptRecord } from '../engine/record.js';
+import { hasRoomForContext, isFailure, type KeptRecord } from '../engine/record.js';
 import { newToken, type StoreEntry } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import {
@@ -107,8 +107,7 @@ export class Settler {
     if (entry?.state !== 'completed') return false;
     const { record: old, context, isClosed } = store.decode(call, entry);
     if (isClosed || !(isFailure(old) || rows.some((row) => row.entry.isSkipped))) return false;
-    const hasRoom = record.kind === 'response' || !record.typeChecksum;
-    const stored = { record, context: hasRoom ? context : undefined };
+    const stored = { record, context: hasRoomForContext(record) ? context : undefined };
     return store.replaceRecord(call, entry, stored, { token: newToken() });
   }
 

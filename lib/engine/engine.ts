@@ -119,7 +119,8 @@ export class Engine {
         throw error;
       }
       if (found instanceof HeldClaim) {
-        return new Execution(this.parts, options, call, found).prepare();
+        const execution = new Execution(this.parts, options, call, found);
+        return execution.followUps ? execution.prepare() : execution;
       }
       if (!found) {
         if (!shutdown.mayStart(call)) throw tooLate(call);

@@ -100,7 +100,7 @@ export class Execution implements AttemptRunner {
   /** Frees the key and rejects if the work must not start after all. */
   async prepare(): Promise<this> {
     try {
-      if (this.followUps) await this.followUps.load();
+      await this.followUps?.load();
       return this;
     } catch (error) {
       await this.held?.release();

@@ -71,6 +71,11 @@ export function isFailure(record: IdempotencyRecord): boolean {
   return record.threw === true || (record.head?.status ?? 0) >= 400;
 }
 
+/** A record has one field for its type's checksum and its head, so one that has a checksum has no room for a context. */
+export function hasRoomForContext(record: KeptRecord): boolean {
+  return record.kind === 'response' || !record.typeChecksum;
+}
+
 /** What stands for a record that is not kept. It still says whether the work failed, and so is to be undone. */
 export function withoutResult(record: IdempotencyRecord): DoneRecord {
   if (record.kind === 'done') return record;

@@ -59,7 +59,7 @@ export interface Mount {
 export function mount(runtime: Runtime, name: string, options: IdempotentOptions): Mount {
   checkOptions('handler', options, name);
   const rules = runtime.rulesFor(
-    { name, hasWaitingSender: true, hasAttempt: true },
+    { name, hasWaitingSender: true, isGivenAttempt: true },
     { source: 'http' },
     [options],
   );

@@ -26,8 +26,8 @@ export interface Resolved {
 export interface Subject extends Omit<OptionTarget, 'source'> {
   readonly name?: string;
   readonly defaultProcess?: string;
-  /** Its work can reach its attempt. Behind the middleware that is so whether or not it uses it. */
-  readonly hasAttempt?: boolean;
+  /** Its work can reach its attempt without asking for it, as behind the middleware. */
+  readonly isGivenAttempt?: boolean;
 }
 
 /** The module's options, and what they become under a handler's or a call's own. */

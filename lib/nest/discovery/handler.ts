@@ -141,7 +141,6 @@ export function planHandler(
     hasWaitingSender: role === 'method' ? consumer?.isRequest : !isEvent,
     takesEvents: consumer ? !consumer.isRequest : isEvent,
     takesAttempt: attemptIndexOf(member) !== undefined,
-    hasAttempt: attemptIndexOf(member) !== undefined,
   };
   const rules = runtime.rulesFor(subject, { source: role, route }, [...layers, { process }]);
   const handler: Handler = {
