@@ -1,5 +1,5 @@
 // Each database store, beside the least that could do its job on a pool of the same size.
-import { MongoClient, type ClientSession } from 'mongodb';
+import { MongoClient } from 'mongodb';
 import mysql from 'mysql2/promise';
 import type { IdempotencyStore } from 'nestjs-idempotency';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
@@ -18,9 +18,6 @@ export interface Subject {
   insert(key: string): Promise<boolean>;
   update(key: string, result: string): Promise<unknown>;
   read(key: string): Promise<string>;
-  /** The app's own transaction, and the one row that it writes. */
-  readonly transaction: (work: (tx: unknown) => Promise<unknown>) => Promise<unknown>;
-  readonly write: (tx: unknown) => Promise<unknown>;
   close(): Promise<unknown>;
 }
 
@@ -33,10 +30,7 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
     ) as [pg.Pool, pg.Pool];
     const store = new PostgresStore(storePool);
     await store.migrate();
-    await pool.query(
-      'CREATE TABLE least (key text PRIMARY KEY, result text); CREATE TABLE ledger (amount int)',
-    );
-    const app = new PostgresStore(pool);
+    await pool.query('CREATE TABLE least (key text PRIMARY KEY, result text)');
     return {
       store,
       insert: async (key) =>
@@ -47,8 +41,6 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
       read: async (key) =>
         (await pool.query<{ result: string }>('SELECT result FROM least WHERE key = $1', [key]))
           .rows[0]?.result ?? '',
-      transaction: (work) => app.transaction(work),
-      write: (tx) => (tx as pg.PoolClient).query('INSERT INTO ledger VALUES ($1)', [100]),
       close: () => Promise.all([pool.end(), storePool.end()]),
     };
   },
@@ -61,8 +53,6 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
     const store = new MysqlStore(storePool);
     await store.migrate();
     await pool.query('CREATE TABLE least (id varbinary(255) PRIMARY KEY, result text)');
-    await pool.query('CREATE TABLE ledger (amount int)');
-    const app = new MysqlStore(pool);
     return {
       store,
       insert: async (key) => {
@@ -75,8 +65,6 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
         const sql = 'SELECT result FROM least WHERE id = ?';
         return String((await pool.query<mysql.RowDataPacket[]>(sql, [key]))[0][0]?.result);
       },
-      transaction: (work) => app.transaction(work),
-      write: (tx) => (tx as mysql.PoolConnection).query('INSERT INTO ledger VALUES (?)', [100]),
       close: () => Promise.all([pool.end(), storePool.end()]),
     };
   },
@@ -89,7 +77,6 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
     const store = new MongoStore(storeClient.db());
     await store.migrate();
     const least = await client.db().createCollection<{ _id: string; result: string }>('least');
-    const ledger = await client.db().createCollection('ledger');
     return {
       store,
       insert: async (_id) =>
@@ -97,13 +84,6 @@ export const DATABASES: Record<string, () => Promise<Subject>> = {
           .upsertedCount === 1,
       update: (_id, result) => least.updateOne({ _id }, { $set: { result } }),
       read: async (_id) => (await least.findOne({ _id }))?.result ?? '',
-      // A session belongs to its client.
-      transaction: (work) => store.transaction(work),
-      write: (tx) =>
-        storeClient
-          .db()
-          .collection(ledger.collectionName)
-          .insertOne({ amount: 100 }, { session: tx as ClientSession }),
       close: () => Promise.all([client.close(), storeClient.close()]),
     };
   },

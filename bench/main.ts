@@ -10,9 +10,11 @@ import { measureScale } from './scale.js';
 import { measureService } from './service.js';
 import { compareDatabases } from './sql.js';
 import { closeClients } from './subject.js';
+import { compareTransactions } from './transactions.js';
 
 /** For the parts that call the service. */
 const CALL_ROUNDS = 5;
+const TRANSACTION_ROUNDS = 9;
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
@@ -23,6 +25,7 @@ const { values, positionals } = parseArgs({
     connections: { type: 'string', default: '32' },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
+    latency: { type: 'string', multiple: true, default: ['0', '5'] },
     database: { type: 'string', multiple: true, default: Object.keys(DATABASES) },
   },
 });
@@ -42,6 +45,8 @@ const PARTS: Record<string, () => Promise<void>> = {
   plain: () => comparePlain(setting),
   service: () => measureService(setting.stores, CALL_ROUNDS),
   databases: () => compareDatabases(values.database, CALL_ROUNDS),
+  transactions: () =>
+    compareTransactions(values.database, values.latency.map(Number), TRANSACTION_ROUNDS),
   sizes: () => compareSizes(setting),
   scale: measureScale,
   listing: () => measureListing(setting.stores, values.database),

@@ -12,8 +12,6 @@ const CASES = [
   { name: 'replays', callers: 32, count: 3000, isReplay: true },
   { name: 'first calls', callers: 1, count: 300 },
   { name: 'replays', callers: 1, count: 300, isReplay: true },
-  { name: 'transactional', callers: 32, count: 600 },
-  { name: 'transactional', callers: 1, count: 150 },
 ];
 
 /** Rounds are interleaved, and each ratio is taken within its round, so that drift cancels out. */
@@ -22,26 +20,11 @@ export async function compareDatabases(names: string[], rounds: number): Promise
   for (const name of names) {
     const subject = await DATABASES[name]?.();
     if (!subject) throw new Error(`Write a database: ${Object.keys(DATABASES).join(', ')}.`);
-    const idempotency = createIdempotency({
-      store: subject.store,
-      transactions: { run: subject.transaction },
-      storeTimeout: '1m',
-    });
-    const plain: [Call, Call] = [
-      (key, work) => idempotency.execute(key, work, { process: 'default' }),
-      leastOf(subject),
-    ];
-    const transactional: [Call, Call] = [
-      (key, work) =>
-        idempotency.execute(key, ({ tx }) => subject.write(tx).then(work), {
-          process: 'default',
-          transactional: true,
-        }),
-      (_key, work) => subject.transaction((tx) => subject.write(tx).then(work)),
-    ];
+    const idempotency = createIdempotency({ store: subject.store, storeTimeout: '1m' });
+    const ours: Call = (key, work) => idempotency.execute(key, work, { process: 'default' });
+    const base = leastOf(subject);
 
     for (const each of CASES) {
-      const [ours, base] = each.name === 'transactional' ? transactional : plain;
       const samples: { ours: number; base: number }[] = [];
       // The first round warms up.
       for (let round = -1; round < rounds; round++) {
