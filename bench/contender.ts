@@ -1,28 +1,35 @@
-import { equal } from 'node:assert/strict';
+import { ok } from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { freePort, LOOPBACK, startServer, type Server } from '../test/support/servers/process.js';
 import { ask, startRedis } from '../test/support/servers/redis.js';
 import { Load } from './load.js';
 import type { Stats } from './server/probes.js';
 import type { Setup } from './server/setup.js';
+import { runWrk } from './wrk.js';
 
 const REPLAYED_KEYS = 200;
 
 export type Traffic = 'first' | 'replay' | 'unprotected';
 
+export interface Turn {
+  readonly requests: number;
+  readonly seconds: number;
+}
+
 /** One app in a process of its own, with its own Redis, so that all their CPU time is its cost. */
 export class Contender {
   private readonly load: Load;
-  /** With the counter, a key is as long as a UUID. */
-  private readonly prefix = randomUUID().slice(0, 24);
+  private readonly prefix = newPrefix();
   private keys = 0;
   private replays = 0;
   private expectedRuns = 0;
+  /** wrk hangs up on its last requests, which may or may not have run. */
+  private possibleRuns = 0;
 
   private constructor(
     private readonly setup: Setup,
     private readonly server: Server,
-    connections: number,
+    private readonly connections: number,
     readonly redis?: Server,
   ) {
     this.load = new Load(server.port, connections);
@@ -45,16 +52,27 @@ export class Contender {
     return contender;
   }
 
-  /** Gives the seconds that it took. */
-  async send(traffic: Traffic, count: number): Promise<number> {
+  async send(traffic: Traffic, count: number): Promise<Turn> {
     const isReplay = traffic === 'replay';
     if (!isReplay || !this.setup.store) this.expectedRuns += count;
     const nextKey = (): string =>
       this.prefix +
       String(isReplay ? this.replays++ % REPLAYED_KEYS : this.keys++).padStart(12, '0');
     const startedAt = performance.now();
-    await this.load.send(traffic === 'unprotected' ? '/unprotected' : '/orders', count, nextKey);
-    return (performance.now() - startedAt) / 1000;
+    await this.load.send(pathOf(traffic), count, nextKey);
+    return { requests: count, seconds: (performance.now() - startedAt) / 1000 };
+  }
+
+  async sendWithWrk(traffic: Traffic): Promise<Turn> {
+    const isReplay = traffic === 'replay';
+    const keys = isReplay
+      ? { prefix: this.prefix, keys: REPLAYED_KEYS }
+      : { prefix: newPrefix(), keys: Number.MAX_SAFE_INTEGER };
+    const turn = await runWrk(this.server.port, pathOf(traffic), this.connections, keys);
+    if (isReplay && this.setup.store) return turn;
+    this.expectedRuns += turn.requests;
+    this.possibleRuns += this.connections;
+    return turn;
   }
 
   /** Microseconds so far. */
@@ -79,9 +97,19 @@ export class Contender {
   /** Checks that first requests have run the handler, and replays have not. */
   async stop(): Promise<void> {
     const { runs } = await this.read<Stats>('stats');
-    equal(runs, this.expectedRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
+    const extra = runs - this.expectedRuns;
+    ok(extra >= 0 && extra <= this.possibleRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
     await this.load.close();
     await this.server.stop();
     await this.redis?.stop();
   }
+}
+
+/** With the counter, a key is as long as a UUID. */
+function newPrefix(): string {
+  return randomUUID().slice(0, 24);
+}
+
+function pathOf(traffic: Traffic): string {
+  return traffic === 'unprotected' ? '/unprotected' : '/orders';
 }

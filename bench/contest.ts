@@ -1,4 +1,4 @@
-import { Contender, type Traffic } from './contender.js';
+import { Contender, type Traffic, type Turn } from './contender.js';
 import type { Setup } from './server/setup.js';
 
 /** Few enough that the machine hardly changes between two turns. */
@@ -11,6 +11,8 @@ export interface Method {
   /** Rounds that are not counted. */
   readonly warmUp: number;
   readonly connections: number;
+  /** Whether wrk sends the rounds that count. Each of its turns takes a second. */
+  readonly wrk: boolean;
 }
 
 /** What one request took in one launch, in microseconds. */
@@ -28,7 +30,7 @@ export type Costs<Name extends string> = Record<Name, Cost[]>;
 export async function contest<Name extends string>(
   setups: Record<Name, Setup>,
   traffics: Traffic[],
-  { launches, rounds, warmUp, connections }: Method,
+  { launches, rounds, warmUp, connections, wrk }: Method,
 ): Promise<Map<Traffic, Costs<Name>>> {
   const names = Object.keys(setups) as Name[];
   const noCosts = (): Costs<Name> =>
@@ -47,7 +49,8 @@ export async function contest<Name extends string>(
       }
     }
     for (const [traffic, costs] of results) {
-      const measured = await takeTurns(contenders, traffic, rounds);
+      const measured = await takeTurns(contenders, rounds, (each) =>
+ wrk ? each.sendWithWrk(traffic) : each.send(traffic, REQUESTS_A_TURN));
       names.forEach((name, index) => costs[name].push(measured[index] as Cost));
     }
     await Promise.all(contenders.map((each) => each.stop()));
@@ -58,25 +61,27 @@ export async function contest<Name extends string>(
 /** Totals and not medians, since a garbage collection falls in one round and is owed by all. */
 async function takeTurns(
   contenders: Contender[],
-  traffic: Traffic,
   rounds: number,
+  take: (contender: Contender) => Promise<Turn>,
 ): Promise<Cost[]> {
   const entries = await Promise.all(
     contenders.map(async (contender) => ({
       contender,
       before: await contender.cpuTime(),
+      requests: 0,
       seconds: 0,
     })),
   );
   for (let round = 0; round < rounds; round++) {
     // Whoever has a turn soon after its last one finds the processor's caches warm, so the order is fixed.
     for (const entry of entries) {
-      entry.seconds += await entry.contender.send(traffic, REQUESTS_A_TURN);
+      const { requests, seconds } = await take(entry.contender);
+      entry.requests += requests;
+      entry.seconds += seconds;
     }
   }
-  const requests = rounds * REQUESTS_A_TURN;
   return Promise.all(
-    entries.map(async ({ contender, before, seconds }) => {
+    entries.map(async ({ contender, before, requests, seconds }) => {
       const after = await contender.cpuTime();
       const storeCpu = (after.store - before.store) / requests;
       const cpu = (after.server - before.server) / requests + storeCpu;

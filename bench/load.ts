@@ -4,7 +4,7 @@ import { connect, type Socket } from 'node:net';
 import { LOOPBACK } from '../test/support/servers/process.js';
 import { ORDER } from './subject.js';
 
-const REQUEST_BODY = '{"item":"book","quantity":1,"note":"for the benchmark"}';
+export const REQUEST_BODY = '{"item":"book","quantity":1,"note":"for the benchmark"}';
 const RESPONSE_BODY = JSON.stringify(ORDER);
 const READ_BUFFER = Buffer.alloc(2 ** 16);
 

@@ -23,6 +23,7 @@ const { values, positionals } = parseArgs({
     rounds: { type: 'string', default: '40' },
     'warm-up': { type: 'string', default: '30' },
     connections: { type: 'string', default: '32' },
+    wrk: { type: 'boolean', default: false },
     adapter: { type: 'string', multiple: true, default: ['Express', 'Fastify'] },
     store: { type: 'string', multiple: true, default: ['memory', 'redis'] },
     latency: { type: 'string', multiple: true, default: ['0', '5'] },
@@ -35,6 +36,7 @@ const setting = {
   rounds: Number(values.rounds),
   warmUp: Number(values['warm-up']),
   connections: Number(values.connections),
+  wrk: values.wrk,
   adapters: values.adapter,
   stores: values.store,
 };
