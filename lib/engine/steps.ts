@@ -4,6 +4,7 @@ import type { StepRow } from '../follow-ups/attempt-follow-ups.js';
 import { subKeyOf } from '../identity/store-key.js';
 import { untilLapse } from '../time.js';
 import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
+import { isCommitConfirmed } from '../transactions/commit-status.js';
 import type { Recorder, Transactions } from '../transactions/transactions.js';
 import type { StepFunction, StepOptions } from './attempt.js';
 import { refuseObservable, type Call } from './call.js';
@@ -12,7 +13,7 @@ import type { Enclosure } from './enclosure.js';
 import type { Execution, ExecutionParts } from './execution.js';
 import { valueFormat, type Operation, type RunResult } from './operation.js';
 import type { Shutdown } from './shutdown.js';
-import { newClaim } from './store.js';
+import { newClaim, type CommitStatus } from './store.js';
 import type { StoreClient } from './store-client.js';
 
 interface StepParts extends Pick<ExecutionParts, 'crashes'> {
@@ -198,11 +199,12 @@ export class Steps {
         }
       },
       // On a completed key, a renewal only says whose record it is.
-      commitStatus: () =>
-        store.renew(call, claim).then(
-          (isOurs) => (isOurs ? 'committed' : 'lost'),
-          () => 'open',
-        ),
+      async commitStatus(): Promise<CommitStatus> {
+        const isOurs =
+          isCommitConfirmed(claim) || (await store.renew(call, claim).catch(() => undefined));
+        if (isOurs === undefined) return 'open';
+        return isOurs ? 'committed' : 'lost';
+      },
     });
   }
 

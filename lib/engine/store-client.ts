@@ -5,6 +5,7 @@ import type { FailedOperation } from '../events/events.js';
 import { NoOutboxError, type Outbox, type OutboxRow } from '../follow-ups/outbox.js';
 import { storedContextOf, subKeyOf } from '../identity/store-key.js';
 import { noteStoreCall } from '../transactions/admission.js';
+import { isCommitConfirmed } from '../transactions/commit-status.js';
 import type { Call } from './call.js';
 import {
   decodeRecord,
@@ -192,6 +193,7 @@ export class StoreClient {
   }
 
   commitStatus(call: Call, claim: Claim): Promise<CommitStatus> {
+    if (isCommitConfirmed(claim)) return Promise.resolve('committed');
     const store = requireTransactional(this.store, 'completeIn()');
     return this.send(call, 'get', 'running', () => store.commitStatus(call.storeKey, claim));
   }

@@ -1,5 +1,6 @@
 // What a COMMIT has done, where its success or its failure does not say.
 import { succeeds } from '../callbacks.js';
+import type { Claim } from '../engine/store.js';
 import { codesOf, layersOf } from './error-layers.js';
 import { adapterFor } from './adapters/index.js';
 import { findSession } from './mongo-session.js';
@@ -8,6 +9,23 @@ import { Statement } from './statement.js';
 /** SQLSTATEs for bad data, a constraint, a transaction's state, a conflict or a trigger, and Prisma's codes for them. */
 const REFUSALS = /^(2[235]...|40(?!003)...|P0...|P200[234]|P2034)$/;
 const IN_FAILED_TRANSACTION = '25P02';
+
+/** Any object may stand for a transaction here. */
+const writtenIn = new WeakMap<Claim, object>();
+const committed = new WeakSet<object>();
+
+export function noteRecord(claim: Claim, transaction: object | undefined): void {
+  if (transaction) writtenIn.set(claim, transaction);
+}
+
+export function noteCommit(transaction: object | undefined): void {
+  if (transaction) committed.add(transaction);
+}
+
+/** Whether the server itself was heard to confirm the commit of this claim's record. Otherwise only its row can tell. */
+export function isCommitConfirmed(claim: Claim): boolean {
+  return committed.has(writtenIn.get(claim) as object);
+}
 
 /** Whether the server has answered a COMMIT with a refusal. After any other error, it may have committed. */
 export function isRefusedCommit(error: unknown): boolean {

@@ -3,6 +3,8 @@ import { misuse } from '../errors.js';
 
 /** The driver's `ClientSession`, which Mongoose passes on as it is. */
 export interface MongoSession {
+  /** A new object for each transaction. */
+  readonly transaction?: object;
   inTransaction(): boolean;
   commitTransaction(...args: unknown[]): Promise<unknown>;
 }

@@ -26,6 +26,8 @@ export interface KeyHolder {
 export class Opener {
   /** Set while transactions should wait for its verdict. */
   rehearsal?: Promise<unknown>;
+  /** What it opens has been found to be a transaction. Until some work fails, only the record's own statement checks that. */
+  isProved = false;
   private readonly admission = new Admission();
   /** It stops the boot, or if it is found later, each transactional call. */
   private fault?: Error;
@@ -77,7 +79,9 @@ export class Opener {
     const { joining: store, options } = this;
     const isTheApps = this.ambient.isInUse ? isNeeded : options.run !== undefined;
     if (!store || !isTheApps) return undefined;
-    const verdict = isElsewhere(store, (body) => this.begin(body), isClosed).then((isSo) => {
+    const open = (body: TransactionBody): Promise<unknown> =>
+      this.begin((tx) => body(tx).then(() => (this.isProved = true)));
+    const verdict = isElsewhere(store, open, isClosed).then((isSo) => {
       if (isSo) this.fault = new OtherDatabaseError();
     });
     await (this.rehearsal = settlesWithin(verdict, REHEARSAL_WAIT));

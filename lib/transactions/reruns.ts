@@ -3,6 +3,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { CommitStatus } from '../engine/store.js';
 import { misuse, refuse } from '../errors.js';
+import { noteCommit } from './commit-status.js';
 import { findSession, type MongoSession } from './mongo-session.js';
 
 /** For a refusal where the call's own `retryAfter` is not known. */
@@ -59,10 +60,14 @@ export class Reruns {
     this.countAbort(commitError);
     // MikroORM aborts after a failed commit, and throws only the driver's complaint about that.
     const driver = Object.getPrototypeOf(session) as MongoSession;
-    session.commitTransaction = (...args): Promise<unknown> =>
-      driver.commitTransaction.apply(session, args).catch((error: unknown) => {
+    session.commitTransaction = async (...args): Promise<unknown> => {
+      const { transaction } = session;
+      const answer = await driver.commitTransaction.apply(session, args).catch((error: unknown) => {
         throw (this.commitError = error);
       });
+      noteCommit(transaction);
+      return answer;
+    };
   }
 
   /** An abort that the work throws may come from a write beside one that has met a conflict, so it gets time. */

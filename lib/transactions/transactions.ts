@@ -166,6 +166,7 @@ export class Transactions {
         last = { result, isFailure };
       } catch (error) {
         last = { error };
+        opener.isProved = false;
         throw error;
       }
       if (last.isFailure) throw new Rollback('The work returned a failure.');
@@ -204,11 +205,12 @@ export class Transactions {
   private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     const signal = work.recorder?.lease.signal;
     if (!signal) return this.runIn(tx, work);
-    const store = await this.verify(tx);
+    if (!this.opener.isProved) await this.verify(tx);
+    this.opener.isProved = true;
     signal.throwIfAborted();
     let aborting: Promise<unknown> | undefined;
     const abort = (): void => {
-      aborting = store.abortTransaction(tx).catch(() => undefined);
+      aborting = this.joining?.abortTransaction(tx).catch(() => undefined);
     };
     signal.addEventListener('abort', abort);
     try {
@@ -235,7 +237,7 @@ export class Transactions {
   }
 
   /** Before the work starts, since outside a transaction its writes could not be taken back. */
-  private async verify(tx: unknown): Promise<TransactionalStore> {
+  private async verify(tx: unknown): Promise<void> {
     const store = this.joining;
     if (!store) {
       throw misuse(
@@ -244,7 +246,6 @@ export class Transactions {
       );
     }
     await store.checkTransaction(tx);
-    return store;
   }
 }
 

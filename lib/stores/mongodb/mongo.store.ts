@@ -16,7 +16,7 @@ import type { OutboxRow } from '../../follow-ups/outbox.js';
 import { checkFields, rule, type Rules } from '../../options/check.js';
 import { HIDDEN, IdempotencyConfigError } from '../../options/config.error.js';
 import { OtherDatabaseError } from '../../transactions/adapters/adapter.js';
-import { speaksSql } from '../../transactions/commit-status.js';
+import { noteRecord, speaksSql } from '../../transactions/commit-status.js';
 import { findSession } from '../../transactions/mongo-session.js';
 import { rerunsOf, RETRY_AFTER } from '../../transactions/reruns.js';
 import { answerClaim, inUse, KeyLockedError } from '../claim-rule.js';
@@ -282,14 +282,15 @@ export class MongoStore implements IdempotencyStore {
   private async writeIn(
     tx: unknown,
     key: string,
-    { token, ttl }: Claim,
+    claim: Claim,
     record: Buffer,
     rows: readonly OutboxRow[],
     join: () => Promise<boolean>,
   ): Promise<boolean> {
     const session = await this.sessions.verify(tx);
     try {
-      await this.commits.writeIn(session, commitId(key, token), record, ttl);
+      await this.commits.writeIn(session, commitId(key, claim.token), record, claim.ttl);
+      noteRecord(claim, findSession(session)?.transaction);
       if (rows.length > 0) {
         await this.outbox.insertIn(session, this.commits.databaseFor(session), rows);
       }

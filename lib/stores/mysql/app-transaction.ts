@@ -2,7 +2,7 @@ import { succeeds } from '../../callbacks.js';
 import { newToken, type Claim } from '../../engine/store.js';
 import { misuse } from '../../errors.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
-import { executeIn, findsRowIn, writeRecordIn } from '../../transactions/adapters/index.js';
+import { executeIn, hasRow, writeRecordIn } from '../../transactions/adapters/index.js';
 import { Statement } from '../../transactions/statement.js';
 import {
   AUTOCOMMIT,
@@ -45,7 +45,7 @@ export async function canJoin(
   const query = sql`
     SELECT 1 AS found FROM (SELECT 1 AS one) AS one
     WHERE 1 = 0 /*! OR ${SERVER} = '${server}' AND @@autocommit */ ${seesClaim}`;
-  if (!(await findsRowIn(tx, query))) return false;
+  if (!hasRow(await executeIn(tx, query))) return false;
   // Fails for a user who may not write there, or a read-only transaction. Here a failure leaves it open.
   return succeeds(executeIn(tx, sql`UPDATE ${table} SET witness = witness WHERE FALSE LIMIT 1`));
 }

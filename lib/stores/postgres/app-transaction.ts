@@ -4,17 +4,36 @@ import { notATransaction } from '../../transactions/adapters/adapter.js';
 import {
   adapterFor,
   executeIn,
-  findsRowIn,
+  hasRow,
   writeRecordIn,
 } from '../../transactions/adapters/index.js';
+import { noteRecord } from '../../transactions/commit-status.js';
 import { layersOf } from '../../transactions/error-layers.js';
 import { Statement } from '../../transactions/statement.js';
+import { listenForCommit } from './commit-listener.js';
 import { hasState, SQL_STATE, type PostgresStoreConnection } from './connection.js';
 import { explainOutbox } from './schema.js';
 
 /** Tells one database from every other, and from a copy or a replica of itself. */
 const DATABASE_ID = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint || '/' ||
   (SELECT oid FROM pg_database WHERE datname = current_database())`;
+
+/** Only an earlier statement can have given the transaction an id, so it is one that is open. */
+const HAS_WRITTEN = 'txid_current_if_assigned() IS NOT NULL';
+
+export interface RecordWrite {
+  readonly key: string;
+  readonly claim: Claim;
+  readonly record: Buffer;
+  /** They commit with the record. */
+  readonly rows: readonly OutboxRow[];
+  /** Whether the key must be the claim's. Otherwise it must not be completed. */
+  readonly isClaimed: boolean;
+}
+
+/** For a key with no claim. A row that is not free loses its token, which fails the statement. */
+const TAKE_IF_FREE = `, fingerprint = excluded.fingerprint,
+  token = CASE WHEN r.record IS NULL OR r.expires_at <= statement_timestamp() THEN excluded.token ELSE '' END`;
 
 /**
  * The statements that run inside the app's transaction. Not every database library gives rows back,
@@ -53,48 +72,29 @@ export class AppTransaction {
     await executeIn(tx, statement('SELECT 1 / 0 AS idempotency_lease_lost')).catch(() => undefined);
   }
 
-  /**
-   * Completes the claim's row. An UPDATE would read the table, and under SERIALIZABLE that read would make
-   * transactions on unrelated keys fail. ON CONFLICT finds the row without one.
-   */
-  complete(
-    tx: unknown,
-    key: string,
-    { token, ttl }: Claim,
-    record: Buffer,
-    rows: readonly OutboxRow[],
-  ): Promise<boolean> {
-    return this.insertOrFail(
-      tx,
-      record,
-      rows,
-      (bytes) => sql`
-      VALUES (${key}, '', '', false, statement_timestamp(),
-              statement_timestamp() + ${ttl}::float8 * interval '1 millisecond', ${bytes})
-      ON CONFLICT (key) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
-      WHERE r.token = ${token}`,
-    );
-  }
-
-  /** Writes a key that has no claim, unless another transaction has completed it. */
-  insert(
-    tx: unknown,
-    key: string,
-    claim: Claim,
-    record: Buffer,
-    rows: readonly OutboxRow[],
-  ): Promise<boolean> {
-    return this.insertOrFail(
-      tx,
-      record,
-      rows,
-      (bytes) => sql`
-      VALUES (${key}, ${claim.token}, ${claim.fingerprint}, false, statement_timestamp(),
-              statement_timestamp() + ${claim.ttl}::float8 * interval '1 millisecond', ${bytes})
-      ON CONFLICT (key) DO UPDATE SET token = excluded.token, fingerprint = excluded.fingerprint,
-        record = excluded.record, expires_at = excluded.expires_at
-      WHERE r.record IS NULL OR r.expires_at <= statement_timestamp()`,
-    );
+  /** Writes a record. False if the key is not as it must be, and then the transaction cannot commit. */
+  async record(tx: unknown, write: RecordWrite): Promise<boolean> {
+    const { claim, record, rows, isClaimed } = write;
+    const secrets = [record, Buffer.concat(rows.map(({ data }) => data))];
+    const writeIf = (condition: string): Promise<unknown> =>
+      writeRecordIn(tx, secrets, (bytes, data) =>
+        this.withRows(this.upsert({ ...write, record: bytes }, condition), rows, data),
+      );
+    const currentTransaction = await listenForCommit(tx);
+    const transaction = currentTransaction();
+    try {
+      // Outside a transaction the record would commit by itself, whatever became of the work. An answer of
+      // an unknown shape may hide that the first try has written, and only a claim's write can be repeated.
+      if (!isClaimed || !hasRow(await writeIf(HAS_WRITTEN))) {
+        await this.requireOpen(tx);
+        await writeIf('true');
+      }
+      if (transaction === currentTransaction()) noteRecord(claim, transaction);
+      return true;
+    } catch (error) {
+      if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
+      throw rows.length > 0 ? explainOutbox(error, this.outbox) : error;
+    }
   }
 
   /**
@@ -119,56 +119,49 @@ export class AppTransaction {
       ...(hasClaim ? [`txid_visible_in_snapshot(${ours.commit}, txid_current_snapshot())`] : []),
     ];
     const query = `SELECT 1 AS found FROM pg_class WHERE ${conditions.join(' AND ')}`;
-    return findsRowIn(tx, statement(query));
+    return hasRow(await executeIn(tx, statement(query)));
   }
 
   /**
-   * Divides by zero unless a row with a token was written. That aborts the transaction, which then
-   * cannot commit without its record even if the app catches the error.
+   * An UPDATE would read the table, and under SERIALIZABLE that read would make transactions on unrelated keys
+   * fail. ON CONFLICT finds the row without one. Unless the row then has the claim's token, the statement divides
+   * by zero. That aborts the transaction, which cannot commit without its record even if the app catches the error.
    */
-  private async insertOrFail(
-    tx: unknown,
-    record: Buffer,
-    rows: readonly OutboxRow[],
-    rest: (bytes: Buffer) => Statement,
-  ): Promise<boolean> {
-    // Outside a transaction the record would commit by itself, whatever became of the work.
-    await this.requireOpen(tx);
-    const write = (bytes: Buffer, data: Buffer): Statement =>
-      rest(bytes)
-        .between(
-          `WITH written AS (INSERT INTO ${this.table} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record)`,
-          ' RETURNING r.token)',
-        )
-        .concat(rows.length > 0 ? this.insertRows(rows, data) : statement(''))
-        .between('', ` SELECT (1 / count(*))::int AS recorded FROM written WHERE token <> ''`);
-    try {
-      await writeRecordIn(tx, [record, Buffer.concat(rows.map(({ data }) => data))], write);
-      return true;
-    } catch (error) {
-      if (hasState(error, SQL_STATE.divisionByZero) || isRowTooNew(error)) return false;
-      throw rows.length > 0 ? explainOutbox(error, this.outbox) : error;
-    }
+  private upsert({ key, claim, record, isClaimed }: RecordWrite, condition: string): Statement {
+    const { token, fingerprint, ttl } = claim;
+    const values = sql`SELECT ${key}::text, ${isClaimed ? '' : token}::text, ${fingerprint}::text, false, now(),
+      statement_timestamp() + ${ttl}::float8 * interval '1 millisecond', ${record}::bytea`;
+    return values
+      .between(
+        `INSERT INTO ${this.table} AS r (key, token, fingerprint, takeover, lease_end, expires_at, record) `,
+        ` WHERE ${condition} ON CONFLICT (key) DO UPDATE
+          SET record = excluded.record, expires_at = excluded.expires_at${isClaimed ? '' : TAKE_IF_FREE}`,
+      )
+      .concat(sql` RETURNING 1 / (token = ${token})::int AS found`);
   }
 
   /**
-   * One more CTE. However many rows there are, it has two parameters, of types that every library can send:
-   * `data` has the bytes of all the rows, and a JSON text has the rest, with each row's place in `data`.
+   * However many rows there are, they add two parameters, of types that every library can send: `data` has
+   * the bytes of all the rows, and a JSON text has the rest, with each row's place in `data`.
    */
-  private insertRows(rows: readonly OutboxRow[], data: Buffer): Statement {
+  private withRows(upsert: Statement, rows: readonly OutboxRow[], data: Buffer): Statement {
+    if (rows.length === 0) return upsert;
     let end = 0;
     const fields = rows.map(({ key, id, version, name, dueIn, state, data: { length } }) => {
       end += length;
       return { key, id, version, name, due_in: dueIn, state, skip: end - length, length };
     });
-    return sql`
+    const queued = sql`
       SELECT key, id, version, name, statement_timestamp() + due_in * interval '1 millisecond', state,
              substr(${data}::bytea, skip + 1, length)
-      FROM json_to_recordset(${JSON.stringify(fields)}::text::json)
-        AS f (key text, id text, version text, name text, due_in float8, state text, skip int, length int)`.between(
-      `, queued AS (INSERT INTO ${this.outbox} (key, id, version, name, due_at, state, data)`,
-      ' ON CONFLICT DO NOTHING)',
-    );
+      FROM written, json_to_recordset(${JSON.stringify(fields)}::text::json)
+        AS f (key text, id text, version text, name text, due_in float8, state text, skip int, length int)`;
+    return upsert
+      .between(
+        'WITH written AS (',
+        `), queued AS (INSERT INTO ${this.outbox} (key, id, version, name, due_at, state, data)`,
+      )
+      .concat(queued.between('', ' ON CONFLICT DO NOTHING) SELECT found FROM written'));
   }
 }
 

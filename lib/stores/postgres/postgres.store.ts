@@ -163,7 +163,8 @@ export class PostgresStore implements IdempotencyStore {
     record: Buffer,
     rows: readonly OutboxRow[] = [],
   ): Promise<boolean> {
-    const isWritten = await (await this.appTransaction()).complete(tx, key, claim, record, rows);
+    const write = { key, claim, record, rows, isClaimed: true };
+    const isWritten = await (await this.appTransaction()).record(tx, write);
     if (isWritten) this.writtenInTransaction.add(claim);
     return isWritten;
   }
@@ -176,7 +177,7 @@ export class PostgresStore implements IdempotencyStore {
     record: Buffer,
     rows: readonly OutboxRow[] = [],
   ): Promise<boolean> {
-    return (await this.appTransaction()).insert(tx, key, claim, record, rows);
+    return (await this.appTransaction()).record(tx, { key, claim, record, rows, isClaimed: false });
   }
 
   /** @internal */

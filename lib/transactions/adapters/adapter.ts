@@ -9,6 +9,8 @@ export interface Adapter<Tx = never> {
   execute(tx: Tx, statement: Statement): PromiseLike<unknown>;
   /** Sends the changes that the library still holds in memory. */
   flush?(tx: Tx): Promise<void>;
+  /** The driver's own client underneath, or a promise of it. Without one, the store is asked about each commit. */
+  clientOf?(tx: Tx): unknown;
 }
 
 export function notATransaction(): Error {

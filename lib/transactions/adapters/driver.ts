@@ -2,10 +2,13 @@ import type { Adapter } from './adapter.js';
 
 interface Queryable {
   query(sql: string, values: unknown[]): PromiseLike<unknown>;
+  readonly queryRunner?: Queryable;
+  readonly databaseConnection?: unknown;
 }
 
 /** The driver's own client, and TypeORM's manager and query runner, which pass a query straight to it. */
 export const driver: Adapter<Queryable> = {
   recognizes: (tx) => typeof tx.query === 'function',
   execute: (tx, statement) => tx.query(statement.text(), statement.values),
+  clientOf: (tx) => (tx.queryRunner ?? tx).databaseConnection ?? tx,
 };

@@ -2,6 +2,7 @@ import type { Adapter } from './adapter.js';
 
 interface Drizzle {
   readonly dialect: object;
+  readonly session?: { readonly client?: unknown };
   execute(query: object): PromiseLike<unknown>;
 }
 
@@ -12,4 +13,5 @@ export const drizzle: Adapter<Drizzle> = {
     const compiled = { sql: statement.text(), params: statement.values };
     return tx.execute({ getSQL: () => ({ toQuery: () => compiled }) });
   },
+  clientOf: (tx) => tx.session?.client,
 };

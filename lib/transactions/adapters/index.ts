@@ -49,9 +49,8 @@ export async function writeRecordIn(
   }
 }
 
-/** Whether a query gives a row, which must have a column `found`. An answer of an unknown shape counts as none. */
-export async function findsRowIn(tx: unknown, query: Statement): Promise<boolean> {
-  const answer = await executeIn(tx, query);
+/** Whether a query has given a row, which must have a column `found`. An answer of an unknown shape counts as none. */
+export function hasRow(answer: unknown): boolean {
   // Prisma gives a count, and the others the rows: bare, under `rows`, or first in a pair.
   if (typeof answer === 'number') return answer > 0;
   const [row] = [(answer as { rows?: unknown } | undefined)?.rows ?? answer].flat(2);

@@ -1,7 +1,8 @@
 import type { Adapter } from './adapter.js';
 
 interface Knex {
-  readonly client: object;
+  readonly client: { acquireConnection(): Promise<unknown> };
+  readonly isTransaction?: boolean;
   raw(sql: string, bindings: unknown[]): { options(forDriver: object): PromiseLike<unknown> };
 }
 
@@ -17,4 +18,6 @@ export const knex: Adapter<Knex> = {
     // a statement with no values. So pg is given the exact text, in place of what Knex makes.
     return tx.raw(escaped, statement.values).options({ text: statement.text() });
   },
+  // Anything else would take a connection from the pool. One that has ended rejects, as its next statement will.
+  clientOf: (tx) => tx.isTransaction && tx.client.acquireConnection().catch(() => undefined),
 };

@@ -23,4 +23,5 @@ export const mikroOrm: Adapter<EntityManager> = {
     }
   },
   flush: (em) => em.flush(),
+  clientOf: (em) => knex.clientOf?.((em.getTransactionContext() ?? {}) as never),
 };

@@ -7,6 +7,7 @@ interface Sequelize {
 
 interface Transaction {
   readonly sequelize: Sequelize;
+  readonly connection: unknown;
   commit(): unknown;
 }
 
@@ -33,4 +34,5 @@ export const sequelize: Adapter<Transaction | Sequelize> = {
       supportsSearchPath: false,
     });
   },
+  clientOf: (tx) => 'commit' in tx && tx.connection,
 };
