@@ -68,7 +68,8 @@ export class IdempotencyInterceptor implements NestInterceptor {
   ): RouteDriver | undefined {
     const [request, reply] = context.getArgs<[HttpRequest, object]>();
     const mayHaveKey = needsProtection(handler, request);
-    const mustReplay = Invocation.find(context, handler)?.replayFoundByGuard !== undefined;
+    const invocation = Invocation.ofRoute(context, handler);
+    const mustReplay = invocation.replayFoundByGuard !== undefined;
     // A request with no key still gets its transaction.
     if (!mayHaveKey && !mustReplay && !handler.usesTransactions) return undefined;
     const earlier = getRequestState(request);
@@ -81,7 +82,6 @@ export class IdempotencyInterceptor implements NestInterceptor {
       return undefined;
     }
 
-    const invocation = Invocation.findOrCreate(context, handler);
     const response = createAdapter(reply);
     try {
       // Checked now, so that no upload is parsed for a request that will be refused.

@@ -31,7 +31,7 @@ export const DIRECT_CALLS: Origin['source'][] = ['method', 'service'];
 
 /** What a call must share with the one that was recorded, besides the store key and the fingerprint. */
 export interface Context {
-  readonly digests: readonly string[];
+  digests(): string[];
   /** What is stored with its records. */
   kept(): string;
   /** In words, what the recorded call had instead. Undefined if this call may have its result. */

@@ -19,6 +19,9 @@ export interface LeaseOptions {
 
 /** Keeps a claim alive, and aborts a signal once the key may belong to another attempt. */
 export class Lease {
+  /** The refusal to give, once the key may belong to another attempt. */
+  loss?: Error;
+  private listeners?: Set<() => void>;
   private renewalTimer?: NodeJS.Timeout;
   private renewalAt = 0;
   private lapseTimer?: NodeJS.Timeout;
@@ -42,8 +45,21 @@ export class Lease {
     return this.call.origin.process;
   }
 
+  /** A signal is slow to make, so only code that needs one should ask. The library has `onLoss`. */
   get signal(): AbortSignal {
-    return (this.controller ??= new AbortController()).signal;
+    this.controller ??= new AbortController();
+    if (this.loss) this.controller.abort(this.loss);
+    return this.controller.signal;
+  }
+
+  /** Calls `listener` when `loss` is set. Gives a function that removes it. */
+  onLoss(listener: () => void): () => void {
+    const listeners = (this.listeners ??= new Set()).add(listener);
+    return () => listeners.delete(listener);
+  }
+
+  throwIfLost(): void {
+    if (this.loss) throw this.loss;
   }
 
   /** `lapsed`: the time has run out with no renewal confirmed. `lost`: the store has said that the key is another's. */
@@ -69,9 +85,11 @@ export class Lease {
   }
 
   private abort(): void {
-    if (this.signal.aborted) return;
+    if (this.loss) return;
+    this.loss = refuse.claimLost(this.call.policy.retryAfter);
     this.events.emit(this.call, { type: 'lease-lost' });
-    this.controller?.abort(refuse.claimLost(this.call.policy.retryAfter));
+    this.listeners?.forEach((listener) => listener());
+    this.controller?.abort(this.loss);
   }
 
   private scheduleRenewal(delay = this.call.policy.lease / RENEWALS_PER_LEASE): void {

@@ -118,12 +118,7 @@ export function encodeRecord(record: IdempotencyRecord, context = '', isClosed =
   }
   const { head, body } = record;
   const json = head?.headers['content-type'] === JSON_TYPE;
-  const fields = {
-    ...head?.headers,
-    ...(json && { 'content-type': undefined }),
-    ...(context && { [CONTEXT + context]: [] }),
-  };
-  const headers = head || context ? JSON.stringify(fields) : '';
+  const headers = head || context ? writeHeaders(head?.headers, json, context) : '';
   const headersLength = Buffer.byteLength(headers);
   const bytes = Buffer.allocUnsafe(PREAMBLE + headersLength + body.length);
   bytes[0] = FORMAT_VERSION;
@@ -134,6 +129,15 @@ export function encodeRecord(record: IdempotencyRecord, context = '', isClosed =
   bytes.write(headers, PREAMBLE);
   bytes.set(body, PREAMBLE + headersLength);
   return bytes;
+}
+
+/** As JSON. An object would get a hidden class of its own for each context. */
+function writeHeaders(headers: Head['headers'] = {}, isJson: boolean, context: string): string {
+  const fields = Object.keys(headers)
+    .filter((name) => !(isJson && name === 'content-type'))
+    .map((name) => `${JSON.stringify(name)}:${JSON.stringify(headers[name])}`);
+  if (context) fields.push(`${JSON.stringify(CONTEXT + context)}:[]`);
+  return `{${fields.join()}}`;
 }
 
 function flagsOf({

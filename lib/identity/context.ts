@@ -39,8 +39,8 @@ const KINDS = {
 };
 
 export interface ContextEntry {
-  readonly digest: string;
-  readonly difference: string | undefined;
+  readonly kind: (typeof KINDS)[keyof typeof KINDS];
+  digest(): string;
   /** Whether to store it with the result. If not, it is only compared with what an earlier call stored. */
   readonly isKept: () => boolean;
 }
@@ -53,27 +53,44 @@ export function createEntry(
   value: unknown,
   isKept = (): boolean => true,
 ): ContextEntry {
-  const { letter, difference } = KINDS[kind];
-  return { digest: letter + idDigest(canonical(value)), difference, isKept };
+  const entry = deferEntry(kind, () => value, isKept);
+  entry.digest();
+  return entry;
+}
+
+/** For an entry that is seldom stored or compared. `read` must give the same whenever it is called. */
+function deferEntry(
+  name: keyof typeof KINDS,
+  read: () => unknown,
+  isKept: () => boolean,
+): ContextEntry {
+  const kind = KINDS[name];
+  let digest: string | undefined;
+  return { kind, isKept, digest: () => (digest ??= kind.letter + idDigest(canonical(read()))) };
 }
 
 export function createContext(entries: readonly ContextEntry[]): Context | undefined {
   if (entries.length === 0) return undefined;
-  const digests = entries.map(({ digest }) => digest);
   // A stored entry conflicts if this call lacks it, and has another of its kind. So a kind that this
   // call cannot know, such as the host behind an IP address, is passed over.
-  const conflicts = (kept = ''): ContextEntry[] =>
-    kept
-      .split('.')
-      .filter((stored) => !digests.includes(stored))
-      .flatMap((stored) => entries.find(({ digest }) => digest[0] === stored[0]) ?? []);
+  const conflictOf = (stored: string): ContextEntry | undefined => {
+    const ofKind = entries.filter(({ kind }) => kind.letter === stored[0]);
+    return ofKind.some((entry) => entry.digest() === stored) ? undefined : ofKind[0];
+  };
+  const conflicts = (kept = ''): (ContextEntry | undefined)[] => kept.split('.').map(conflictOf);
+  const digestsOf = (some: readonly ContextEntry[]): string[] => some.map((each) => each.digest());
   return {
-    digests,
-    kept: () => digests.filter((_, index) => entries[index]?.isKept()).join('.'),
-    differenceFrom: (kept) => conflicts(kept).find(({ difference }) => difference)?.difference,
-    matches: (kept) => conflicts(kept).length === 0,
+    digests: () => digestsOf(entries),
+    kept: () => digestsOf(entries.filter((entry) => entry.isKept())).join('.'),
+    differenceFrom: (kept) =>
+      conflicts(kept).find((entry) => entry?.kind.difference)?.kind.difference,
+    matches: (kept) => !conflicts(kept).some(Boolean),
   };
 }
+
+const NO_TENANT = createEntry('tenant', [], () => false);
+const NO_USER_ID = createEntry('userId', [], () => false);
+const NO_CREDENTIALS = createEntry('credentials', []);
 
 /**
  * The tenant headers, and the tenant ids in `holders` such as the request and its user. Each id is an entry of
@@ -81,11 +98,14 @@ export function createContext(entries: readonly ContextEntry[]): Context | undef
  */
 export function tenantEntries(key: Key, headers: HeaderList, holders: unknown[]): ContextEntry[] {
   const sent = tenantHeadersIn(headers);
-  const ids = holders
-    .flatMap((holder) => findTenantIds(holder, NESTED_FIELDS))
-    .filter((id) => !(key.isRandom && SWITCHED_TENANT.test(id)));
-  const isKept = (): boolean => sent.length + ids.length > 0;
-  return [sent, ...new Set(ids)].map((value) => createEntry('tenant', value, isKept));
+  const ids = new Set<string>();
+  for (const holder of holders) {
+    for (const id of findTenantIds(holder, NESTED_FIELDS)) {
+      if (!(key.isRandom && SWITCHED_TENANT.test(id))) ids.add(id);
+    }
+  }
+  if (sent.length + ids.size === 0) return [NO_TENANT];
+  return [sent, ...ids].map((value) => createEntry('tenant', value));
 }
 
 /** The tenant ids in any field of an event's payloads, and its tenant headers. They go into its store key. */
@@ -98,32 +118,36 @@ export function findEventTenants(payloads: readonly unknown[], headers: HeaderLi
 /** The host's name without its port. An IP address says nothing about the tenant, so it gives no entry. */
 export function hostEntries(host: string | undefined, isKept: () => boolean): ContextEntry[] {
   const name = host?.replace(/^\[(.*)\].*$|\.?(?::\d*)?$/, '$1').toLowerCase();
-  return name && !isIP(name) ? [createEntry('host', name, isKept)] : [];
+  return name && !isIP(name) ? [deferEntry('host', () => name, isKept)] : [];
 }
 
 export function credentialsEntry(headers: HeaderList): ContextEntry {
   const credentials = pickHeaders(headers, (name) => IDENTITY_HEADER.test(name));
-  return createEntry('credentials', credentials);
+  return credentials.length > 0 ? createEntry('credentials', credentials) : NO_CREDENTIALS;
 }
 
 export function userIdEntry(headers: HeaderList): ContextEntry {
   const userIds = pickHeaders(headers, (name) => USER_ID_HEADER.test(name));
-  return createEntry('userId', userIds, () => userIds.length > 0);
+  return userIds.length > 0 ? createEntry('userId', userIds) : NO_USER_ID;
 }
 
 /** All headers and cookies that a retry would repeat. Not `keyHeader`, which may be quoted in one try and bare in the next. */
 export function otherHeadersEntry(
-  { cookie, ...headers }: Readonly<Record<string, unknown>> & { cookie?: string },
+  headers: readonly (readonly [name: string, value: unknown])[],
   keyHeader: string | undefined,
   isKept: () => boolean,
 ): ContextEntry {
-  const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
-  const others = pickHeaders(Object.entries(headers), counts);
-  const cookies = lastingCookies(cookie).sort();
-  // A guest with no session yet differs from another only by its browser. An update changes the version numbers.
-  const isGuest = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
-  const browser = isGuest && String(headers['user-agent']).replace(/[\d._]/g, '');
-  return createEntry('otherHeaders', [others, cookies, browser], isKept);
+  const read = (): unknown => {
+    const { cookie, ...rest } = Object.fromEntries(headers);
+    const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
+    const others = pickHeaders(Object.entries(rest), counts);
+    const cookies = lastingCookies(cookie as string | undefined).sort();
+    // A guest with no session yet differs from another only by its browser. An update changes the version numbers.
+    const isGuest = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
+    const browser = isGuest && String(rest['user-agent']).replace(/[\d._]/g, '');
+    return [others, cookies, browser];
+  };
+  return deferEntry('otherHeaders', read, isKept);
 }
 
 /** The payload without what the sender's tracer has added. Of a user whom a guard has added, only the id counts. */
@@ -147,7 +171,7 @@ export function lastingCookies(header = ''): string[] {
 }
 
 export function hasChangingCookie(header = ''): boolean {
-  return splitCookies(header).some(isChangingCookie);
+  return header !== '' && splitCookies(header).some(isChangingCookie);
 }
 
 function splitCookies(header: string): string[] {
@@ -183,23 +207,26 @@ const WRAPPERS = ['raw', '_doc', 'dataValues'];
 const ID_FIELDS = ['id', '_id', 'uuid', 'tenantId', 'organizationId', 'slug', 'code', 'name'];
 
 /** The ids that name a tenant, as sorted texts such as `user.org=7`. It looks into the fields that `nested` matches. */
-function findTenantIds(holder: unknown, nested: RegExp): string[] {
-  const ids = new Set<string>();
+function findTenantIds(holder: unknown, nested: Pick<RegExp, 'test'>): string[] {
+  const ids: string[] = [];
   const search = (fields: unknown, path: string[]): void => {
     const isList = Array.isArray(fields) || ArrayBuffer.isView(fields);
     if (typeof fields !== 'object' || fields === null || isList) return;
     const isToken = path.some((name) => TOKEN_FIELD.test(name));
-    for (const name of [...Object.keys(fields), ...(isPlainObject(fields) ? [] : TENANT_GETTERS)]) {
-      if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) {
-        const id = idOfEntity(tryRead(fields, name));
-        if (id) ids.add(`${spellPath(path, name)}=${id}`);
-      } else if (path.length < MAX_NESTING && nested.test(name)) {
+    const readId = (name: string): void => {
+      const id = idOfEntity(tryRead(fields, name));
+      if (id) ids.push(`${spellPath(path, name)}=${id}`);
+    };
+    for (const name of Object.keys(fields)) {
+      if (TENANT_FIELD.test(name) || (isToken && TENANT_CLAIM.test(name))) readId(name);
+      else if (path.length < MAX_NESTING && nested.test(name)) {
         search(tryRead(fields, name), [...path, name]);
       }
     }
+    if (!isPlainObject(fields)) TENANT_GETTERS.forEach(readId);
   };
   search(holder, []);
-  return [...ids].sort();
+  return ids.sort();
 }
 
 /** `org_id`, `orgId` and `org.id` all become `org`. */

@@ -85,6 +85,7 @@ function objectText(value: object, onUnsafeInteger: () => never): string | undef
 
 /** `k1` for `k1,k1` and `k1, k1`, which is how proxies and Node join a header that was sent twice. */
 export function withoutRepeats(header: string): string {
+  if (!header.includes(',')) return header;
   return [', ', ','].reduce((value, separator) => {
     const text = value + separator;
     // 'abab' is next found in 'abababab' at 2, which is the length of its shortest repeating part.

@@ -89,7 +89,7 @@ class DeliveryRunner {
 
     const call = { ...built, isLastCopy, pause: (time: number) => this.waitForKey(time) };
     if (!this.isOtherWork) return call;
-    const content = idDigest(String([built.fingerprint, built.context?.digests]));
+    const content = idDigest(String([built.fingerprint, built.context?.digests()]));
     return { ...call, storeKey: subKeyOf(built.storeKey, 'for', content), formerKeys: undefined };
   }
 

@@ -42,6 +42,11 @@ export class Invocation {
     return created;
   }
 
+  /** For a route's global interceptor. Nothing looks a new one up after that, so it is not kept. */
+  static ofRoute(context: ExecutionContext, handler: Handler): Invocation {
+    return Invocation.find(context, handler) ?? new Invocation(handler);
+  }
+
   /** For a guard's or an interceptor's context. If that leaves a choice, the latest call counts. */
   static find(context: ExecutionContext, handler?: Handler): Invocation | undefined {
     const known = invocations.get(callKey(context));
@@ -162,6 +167,6 @@ export class Invocation {
 
 export function isSameCall(one: Call, other: Call | undefined): boolean {
   const identity = (call?: Call): string =>
-    String([call?.storeKey, call?.fingerprint, call?.context?.digests]);
+    String([call?.storeKey, call?.fingerprint, call?.context?.digests()]);
   return identity(one) === identity(other);
 }

@@ -183,6 +183,8 @@ export class RouteDriver implements RequestState {
       removeRefusalHeaders(this.response, this.earlierHeaders);
     }
     if (this.holder) return this.holder.beforeRetry().then(() => this.call);
+    // With no interceptor to try again it is not kept, since Node's request outlives minor garbage collections.
+    if (!this.hasOuterInterceptors && !this.outside) return this.buildCall();
     if (!this.call) return (this.call = this.buildCall());
     // A selector that has thrown is asked again. A refusal stands, since the body may be gone by now.
     return (this.call = this.call.catch((error: unknown) => {

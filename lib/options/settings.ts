@@ -33,7 +33,9 @@ export type ModuleSettings = SettingsFor<typeof MODULE_ONLY, IdempotencyOptions>
 /** Where options were written, such as on a handler or on a call of `forget`. */
 export type Level = keyof typeof LEVELS;
 
+const ROWS: Partial<Record<string, OptionRow>> = HANDLER;
 const HANDLER_DEFAULTS = Object.fromEntries(HANDLER_ROWS.map(([name, row]) => [name, row.default]));
+const VARYING_DEFAULTS = HANDLER_ROWS.filter(([, row]) => row.defaultFor);
 
 const RULES = Object.fromEntries(
   Object.entries(LEVELS).map(([level, table]) => [
@@ -66,10 +68,10 @@ export function resolveSettings(
   given.wait &&= merge(layers.map(({ wait = {} }) => wait));
   const target = { source, ...traits };
   const settings: Record<string, unknown> = { ...HANDLER_DEFAULTS };
-  for (const [name, row] of HANDLER_ROWS) {
-    const value = (given as Record<string, unknown>)[name];
-    if (value !== undefined) settings[name] = parse(row, value);
-    else if (row.defaultFor) settings[name] = row.defaultFor(target, given);
+  for (const [name, row] of VARYING_DEFAULTS) settings[name] = row.defaultFor?.(target, given);
+  for (const [name, value] of Object.entries(given)) {
+    const row = ROWS[name];
+    if (row && value !== undefined) settings[name] = parse(row, value);
   }
   return settings as Settings;
 }
@@ -104,9 +106,8 @@ export interface Target extends OptionTarget {
 
 /** Throws for an option that has no effect on any of the targets, since its author counts on it. */
 export function refuseIdleOptions(options: object, handler: string, targets: Target[]): void {
-  const rows: Partial<Record<string, OptionRow>> = HANDLER;
   for (const [option, value] of Object.entries(options) as [string, unknown][]) {
-    const whyIdle = rows[option]?.whyIdle;
+    const whyIdle = ROWS[option]?.whyIdle;
     if (!whyIdle || value === undefined) continue;
     const reasons = targets.map((target) => whyIdle(target, target.settings));
     if (!reasons[0] || !reasons.every(Boolean)) continue;

@@ -1,3 +1,5 @@
+import { scheduler } from 'node:timers/promises';
+
 /** So that the database works on one batch while this process prepares the next. */
 const MAX_IN_FLIGHT = 2;
 const MAX_ITEMS = 200;
@@ -95,8 +97,8 @@ class BatchQueue<Item extends BatchItem, Result> {
       return;
     }
     this.isScheduled = true;
-    // After the promises that are ready have run, so that their calls join this batch.
-    queueMicrotask(() => process.nextTick(() => void this.flush()));
+    // At the end of this turn of the event loop, so that all its calls join this batch.
+    void scheduler.yield().then(() => this.flush());
   }
 
   /** The batches in flight may be stuck, as on a connection that has died. */

@@ -160,7 +160,7 @@ export class AttemptTransaction {
     const { held, running } = this;
     if (!this.isOwn || !held || !running) return false;
     const { lease, claim } = held;
-    if (!lease.signal.aborted && (await settlesWithin(running, claim.lease))) return true;
+    if (!lease.loss && (await settlesWithin(running, claim.lease))) return true;
     lease.lose();
     return false;
   }
@@ -224,20 +224,19 @@ export class AttemptTransaction {
 
   /** A lost lease aborts our transaction. If its work then hangs, it must hold neither the key nor the caller. */
   private untilLeaseLost<T>(work: Promise<T>, held: HeldClaim): Promise<T> {
-    const { signal } = held.lease;
+    const { lease } = held;
     return new Promise((resolve, reject) => {
       const giveUp = (): void => {
-        held.lease.stop();
+        lease.stop();
         const slept = this.parts.sleeper.sleep(held.claim.lease, { holdProcess: false });
         void slept.then((isOver) => {
           if (!isOver || !this.running) return;
           held.stop();
-          reject(signal.reason as Error);
+          reject(lease.loss as Error);
         });
       };
-      if (signal.aborted) giveUp();
-      signal.addEventListener('abort', giveUp);
-      void work.then(resolve, reject).then(() => signal.removeEventListener('abort', giveUp));
+      if (lease.loss) giveUp();
+      void work.then(resolve, reject).then(lease.onLoss(giveUp));
     });
   }
 }

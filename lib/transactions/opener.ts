@@ -16,7 +16,7 @@ const REHEARSAL_WAIT = 3000;
 
 /** What an open transaction needs of the attempt whose record it is to hold. */
 export interface KeyHolder {
-  /** Its signal aborts when the work has lost its right to commit. */
+  /** With it, the work loses its right to commit. */
   readonly lease: Lease;
   /** For a refusal, in milliseconds. */
   readonly retryAfter: number;
@@ -40,10 +40,10 @@ export class Opener {
     private readonly ambient: AmbientTransactions,
   ) {}
 
-  async open(body: TransactionBody, signal?: AbortSignal): Promise<unknown> {
+  async open(body: TransactionBody, lease?: Lease): Promise<unknown> {
     if (this.rehearsal) await this.rehearsal;
     if (this.fault) throw this.fault;
-    return this.begin(body, signal);
+    return this.begin(body, lease);
   }
 
   /** For work that holds a key. */
@@ -104,7 +104,7 @@ export class Opener {
       return refusal ? refused : body(tx);
     };
     const open = (given: TransactionBody): Promise<unknown> =>
-      refusal ? refused : Promise.race([this.open(given, lease.signal), refused]);
+      refusal ? refused : Promise.race([this.open(given, lease), refused]);
     const ping = this.joining?.pingPooler;
     const opened = ping
       ? Promise.race([this.admission.run(lease.process, open, ping, bodyInTime), refused])
@@ -112,7 +112,7 @@ export class Opener {
     return opened.finally(cancel);
   }
 
-  private async begin(body: TransactionBody, signal?: AbortSignal): Promise<unknown> {
+  private async begin(body: TransactionBody, lease?: Lease): Promise<unknown> {
     const { options, joining: store } = this;
     if (options.run) return options.run(body);
     if (!store) {
@@ -122,7 +122,7 @@ export class Opener {
     }
     // The app's writes go through its library, so a transaction of the store's own would not hold them.
     const [connection, ...others] = this.ambient.connections();
-    if (!connection) return store.transaction(body, signal);
+    if (!connection) return store.transaction(body, lease?.signal);
     if (connection.run && others.length === 0) return connection.run(body);
     throw misuse(
       "This work is transactional, and the app's transaction library has several connections or is bundled. " +

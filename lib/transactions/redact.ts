@@ -13,19 +13,19 @@ const QUOTES = /(?:\bx'|\\x|\b0x)[\da-f]+'?|\b(?:params|parameters|detail):.*/gi
 /** A text of this length could be an error code. */
 const CODE_LENGTH = 5;
 
+const CONCEALED = { toJSON: (): string => GAP, [inspect.custom]: (): string => GAP };
+
 /** The same bytes, which a query log cannot print as JSON or with `inspect`. */
 export function conceal(record: Buffer): Buffer {
-  const shown = { value: (): string => GAP };
-  return Object.defineProperties(record.subarray(), { toJSON: shown, [inspect.custom]: shown });
+  return Object.assign(record.subarray(), CONCEALED);
 }
 
 /**
  * Takes a statement's values out of its error. The error is changed in place, and keeps its class and
  * its codes, by which an app knows a deadlock. `secrets` are needed if the statement had them as parameters.
  */
-export function redact(error: unknown, secrets: Buffer | Buffer[] = []): unknown {
-  const copies = [secrets]
-    .flat()
+export function redact(error: unknown, secrets: Buffer[] = []): unknown {
+  const copies = secrets
     .flatMap((each) => [
       each.toString(),
       each.toString('hex'),

@@ -183,7 +183,7 @@ export class Transactions {
         status = recorder ? await awaitCommitStatus(recorder) : 'open';
         if (status === 'committed') return last.result;
       }
-      recorder?.lease.signal.throwIfAborted();
+      recorder?.lease.throwIfLost();
       const workError = last && 'error' in last ? last.error : undefined;
       throw reruns.answer(error, workError, status, recorder?.retryAfter);
     }
@@ -203,23 +203,22 @@ export class Transactions {
    * takes over. It is not rolled back under the running work, whose next write would then commit by itself.
    */
   private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
-    const signal = work.recorder?.lease.signal;
-    if (!signal) return this.runIn(tx, work);
+    const lease = work.recorder?.lease;
+    if (!lease) return this.runIn(tx, work);
     if (!this.opener.isProved) await this.verify(tx);
     this.opener.isProved = true;
-    signal.throwIfAborted();
+    lease.throwIfLost();
     let aborting: Promise<unknown> | undefined;
-    const abort = (): void => {
+    const stopListening = lease.onLoss(() => {
       aborting = this.joining?.abortTransaction(tx).catch(() => undefined);
-    };
-    signal.addEventListener('abort', abort);
+    });
     try {
       const result = await this.runIn(tx, work);
-      signal.throwIfAborted();
+      lease.throwIfLost();
       return result;
     } finally {
-      signal.removeEventListener('abort', abort);
-      await aborting;
+      stopListening();
+      if (aborting) await aborting;
     }
   }
 

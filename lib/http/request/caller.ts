@@ -117,7 +117,7 @@ export function callerEntries(
   if (lacksScope) {
     entries.push(
       credentialsEntry(headers),
-      otherHeadersEntry(request.headers, rules.header, comparesAll),
+      otherHeadersEntry(headers, rules.header, comparesAll),
     );
   } else if (rules.settings.scope === undefined) {
     entries.push(userIdEntry(headers));

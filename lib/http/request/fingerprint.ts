@@ -63,8 +63,10 @@ function compareDigits(
 /** Node tells this channel of each request, before any of its body. */
 const REQUEST_START = 'http.server.request.start';
 
-/** The chunks of each JSON body, unless it is too large. */
-const bodies = new WeakMap<object, Buffer[] | undefined>();
+/** The chunks of a JSON body, unless it is too large. In a WeakMap, they would outlive a minor garbage collection. */
+const CHUNKS = Symbol('idempotency body');
+type KeptRequest = IncomingMessage & { [CHUNKS]?: Buffer[] };
+
 const subscribed = new WeakSet<Runtime>();
 
 /** Keeps each JSON body's chunks for as long as its request lives, since a parser drops the text that it has read. */
@@ -72,14 +74,14 @@ export function keepJsonBodies(runtime: Runtime): void {
   if (subscribed.has(runtime)) return;
   subscribed.add(runtime);
   const onRequest = (message: unknown): void => {
-    const { request } = message as { request: IncomingMessage };
-    if (!request.headers['content-type']?.includes('json') || bodies.has(request)) return;
+    const { request } = message as { request: KeptRequest };
+    if (!request.headers['content-type']?.includes('json') || CHUNKS in request) return;
     const push = request.push.bind(request);
     let room = runtime.configuration.snapshot.maxRequestSize;
-    bodies.set(request, []);
+    request[CHUNKS] = [];
     request.push = (chunk: Buffer | null): boolean => {
-      if (chunk && (room -= chunk.length) < 0) bodies.set(request, undefined);
-      else if (chunk) bodies.get(request)?.push(chunk);
+      if (chunk && (room -= chunk.length) < 0) request[CHUNKS] = undefined;
+      else if (chunk) request[CHUNKS]?.push(chunk);
       return push(chunk);
     };
   };
@@ -88,7 +90,7 @@ export function keepJsonBodies(runtime: Runtime): void {
 }
 
 function keptBodyOf(request: HttpRequest, maxOutputLength: number): Buffer | undefined {
-  const chunks = bodies.get(rawOf(request));
+  const chunks = (rawOf(request) as KeptRequest)[CHUNKS];
   const encoding = request.headers['content-encoding']?.toLowerCase() ?? 'identity';
   if (!chunks || encoding === 'identity') return chunks && Buffer.concat(chunks);
   try {

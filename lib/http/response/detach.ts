@@ -47,5 +47,6 @@ export function detach(raw: Detached, head: LiveHead): void {
 
 /** Turns methods into no-ops that can be chained. */
 export function mute(target: object, methods: readonly string[]): void {
-  for (const method of methods) Reflect.set(target, method, () => target);
+  const ignore = (): object => target;
+  for (const method of methods) (target as Record<string, unknown>)[method] = ignore;
 }

@@ -157,7 +157,8 @@ export class ResponseCapture {
   toRecord({ threw }: { threw: boolean }): ResponseRecord {
     const head = headToStore(this.earlierHeaders, this.head as LiveHead);
     const { direct, text } = this.layer ?? {};
-    return { kind: 'response', head, body: Buffer.concat(this.chunks), threw, direct, text };
+    const body = this.chunks.length === 1 ? (this.chunks[0] as Buffer) : Buffer.concat(this.chunks);
+    return { kind: 'response', head, body, threw, direct, text };
   }
 
   /** Adds the handler's head to a value. With `errorStatus`, the value is the body of a thrown error. */

@@ -71,7 +71,7 @@ export async function recordIn(
     await insertRows(requireWitness(table, result.key, witness));
     const write = (record: Buffer): Statement => writeRecord(table, { ...result, record }, witness);
     // Checked again, since a rollback takes away a row that the first statement inserted, and the write then finds none.
-    await requireOpen(tx, await untraced(() => writeRecordIn(tx, result.record, write)));
+    await requireOpen(tx, await untraced(() => writeRecordIn(tx, [result.record], write)));
     return true;
   } catch (error) {
     const isRefused = hasErrno(error, ERRNO.outOfRange, ERRNO.rowTooNew);

@@ -75,11 +75,12 @@ export class AppTransaction {
   /** Writes a record. False if the key is not as it must be, and then the transaction cannot commit. */
   async record(tx: unknown, write: RecordWrite): Promise<boolean> {
     const { claim, record, rows, isClaimed } = write;
-    const secrets = [record, Buffer.concat(rows.map(({ data }) => data))];
+    const secrets = rows.length > 0 ? [record, Buffer.concat(rows.map(({ data }) => data))] : [record];
     const writeIf = (condition: string): Promise<unknown> =>
-      writeRecordIn(tx, secrets, (bytes, data) =>
-        this.withRows(this.upsert({ ...write, record: bytes }, condition), rows, data),
-      );
+      writeRecordIn(tx, secrets, (bytes, data?: Buffer) => {
+ const upsert = this.upsert({ ...write, record: bytes }, condition);
+ return data ? this.withRows(upsert, rows, data) : upsert;
+ });
     const currentTransaction = await listenForCommit(tx);
     const transaction = currentTransaction();
     try {
@@ -145,7 +146,6 @@ export class AppTransaction {
    * the bytes of all the rows, and a JSON text has the rest, with each row's place in `data`.
    */
   private withRows(upsert: Statement, rows: readonly OutboxRow[], data: Buffer): Statement {
-    if (rows.length === 0) return upsert;
     let end = 0;
     const fields = rows.map(({ key, id, version, name, dueIn, state, data: { length } }) => {
       end += length;

@@ -39,11 +39,11 @@ export async function executeIn(tx: unknown, statement: Statement): Promise<unkn
 /** Runs a statement that holds a record or follow-ups' data. Neither the library's query log nor its error may show those. */
 export async function writeRecordIn(
   tx: unknown,
-  secrets: Buffer | Buffer[],
+  secrets: Buffer[],
   toStatement: (...secrets: Buffer[]) => Statement,
 ): Promise<unknown> {
   try {
-    return await executeIn(tx, toStatement(...[secrets].flat().map(conceal)));
+    return await executeIn(tx, toStatement(...secrets.map(conceal)));
   } catch (error) {
     throw redact(error, secrets);
   }
@@ -53,6 +53,7 @@ export async function writeRecordIn(
 export function hasRow(answer: unknown): boolean {
   // Prisma gives a count, and the others the rows: bare, under `rows`, or first in a pair.
   if (typeof answer === 'number') return answer > 0;
-  const [row] = [(answer as { rows?: unknown } | undefined)?.rows ?? answer].flat(2);
+  let row = (answer as { rows?: unknown } | undefined)?.rows ?? answer;
+  while (Array.isArray(row)) row = row[0];
   return 'found' in Object(row);
 }
