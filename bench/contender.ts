@@ -98,7 +98,10 @@ export class Contender {
   async stop(): Promise<void> {
     const { runs } = await this.read<Stats>('stats');
     const extra = runs - this.expectedRuns;
-    ok(extra >= 0 && extra <= this.possibleRuns, `Wrong number of runs on ${JSON.stringify(this.setup)}`);
+    ok(
+      extra >= 0 && extra <= this.possibleRuns,
+      `Wrong number of runs on ${JSON.stringify(this.setup)}`,
+    );
     await this.load.close();
     await this.server.stop();
     await this.redis?.stop();

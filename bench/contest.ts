@@ -50,7 +50,8 @@ export async function contest<Name extends string>(
     }
     for (const [traffic, costs] of results) {
       const measured = await takeTurns(contenders, rounds, (each) =>
- wrk ? each.sendWithWrk(traffic) : each.send(traffic, REQUESTS_A_TURN));
+        wrk ? each.sendWithWrk(traffic) : each.send(traffic, REQUESTS_A_TURN),
+      );
       names.forEach((name, index) => costs[name].push(measured[index] as Cost));
     }
     await Promise.all(contenders.map((each) => each.stop()));

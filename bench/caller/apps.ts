@@ -9,9 +9,9 @@ import { MysqlStore } from 'nestjs-idempotency/mysql';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { POOL_SIZE } from '../databases.js';
 
-export interface App<Tx = never> {
+export interface App<Tx = unknown> {
   readonly store: IdempotencyStore & { migrate(): Promise<void> };
-  readonly transaction: (work: (tx: Tx) => Promise<unknown>) => Promise<unknown>;
+  transaction(this: void, work: (tx: Tx) => Promise<unknown>): Promise<unknown>;
   write(tx: Tx): Promise<unknown>;
   /** Inserts a key into the inbox unless it is there, and says whether it did. */
   receive(tx: Tx, key: string): Promise<boolean>;
@@ -62,7 +62,9 @@ export const APPS: Record<string, (url: string) => Promise<App>> = {
       write: (session) => effects.insertOne({ name: 'payment' }, { session }),
       receive: async (session, _id) => {
         const update = { $setOnInsert: { result: '' } };
-        return (await inbox.updateOne({ _id }, update, { session, upsert: true })).upsertedCount > 0;
+        return (
+          (await inbox.updateOne({ _id }, update, { session, upsert: true })).upsertedCount > 0
+        );
       },
       answer: (session, _id, result) => inbox.updateOne({ _id }, { $set: { result } }, { session }),
     };

@@ -43,7 +43,7 @@ export const CONTENDERS = {
     const app = await open(name, url);
     const idempotency = await protect(app);
     return (key) =>
-      idempotency.execute(key, ({ tx }) => app.write(tx as never).then(work), {
+      idempotency.execute(key, ({ tx }) => app.write(tx).then(work), {
         process: 'bench',
         transactional: true,
       });

@@ -36,7 +36,12 @@ export class Repair {
     const kept = (first && store.decode(first.slot, first.entry).context) ?? '';
     const hasRoom = hasRoomForContext(record);
     const context = hasRoom
-      ? { digests: [], kept: () => kept, differenceFrom: () => undefined, matches: () => true }
+      ? {
+          digests: () => [],
+          kept: () => kept,
+          differenceFrom: () => undefined,
+          matches: () => true,
+        }
       : undefined;
     const owner = hasRoom ? call.owner : undefined;
     const complete: Act = (held, claim) => {

@@ -6,7 +6,7 @@ import type { Call } from './call.js';
 import { DONE, withoutResult, type IdempotencyRecord, type KeptRecord } from './record.js';
 import { shuttingDown, type Shutdown } from './shutdown.js';
 import { newClaim, type Claim, type ClaimResult } from './store.js';
-import type { StoreClient } from './store-client.js';
+import type { FirstWrites, StoreClient } from './store-client.js';
 import { NotSent, StoreTimeout, type Lane } from './store-limiter.js';
 
 /** What the key should hold. `'completed'` is for a result that has been given up: any record will do, even a "done" mark. */
@@ -85,16 +85,15 @@ export class ClaimWriter {
     return this.rejections > 0;
   }
 
-  /** Asks for the key. A claim that fails may still have reached the store, so it is discarded. */
-  async acquire(mayTakeOver = false, lane?: Lane): Promise<ClaimResult> {
-    try {
-      return await this.sendClaim(mayTakeOver, lane);
-    } catch (error) {
-      const isUnsent = (error as Error).cause instanceof NotSent;
-      const mayHaveLanded = codeOf(error) === 'IDEMPOTENCY_STORE_UNAVAILABLE' && !isUnsent;
-      if (mayHaveLanded && this.parts.shutdown.discarded.size < MAX_DISCARDED) void this.discard();
-      throw error;
-    }
+  acquire(mayTakeOver = false, lane?: Lane): Promise<ClaimResult> {
+    return this.sendClaim(mayTakeOver, lane).catch(this.discardAndThrow);
+  }
+
+  /** Asks for a step's key, in one commit with its other first writes. Says how many of them were made. */
+  startStep(writes: FirstWrites): Promise<number> {
+    this.claimedAt = performance.now();
+    const sending = this.parts.store.startStep(this.call, this.claim, writes);
+    return this.send('claim', sending).catch(this.discardAndThrow);
   }
 
   /** Releases a claim whose work nobody is going to run. Left alone, it would look like a dead attempt. */
@@ -129,6 +128,14 @@ export class ClaimWriter {
     };
     return (this.lastTry = this.lastTry?.then(attempt) ?? attempt());
   }
+
+  /** A claim that fails may still have reached the store. */
+  private readonly discardAndThrow = (error: Error): never => {
+    const isUnsent = error.cause instanceof NotSent;
+    const mayHaveLanded = codeOf(error) === 'IDEMPOTENCY_STORE_UNAVAILABLE' && !isUnsent;
+    if (mayHaveLanded && this.parts.shutdown.discarded.size < MAX_DISCARDED) void this.discard();
+    throw error;
+  };
 
   /** A store that has taken a mark is answering, so the result need not wait behind writes that are stuck. */
   private get lane(): Lane {

@@ -10,7 +10,7 @@ import { ResultRecorder, type Operation, type Outcome, type RunResult } from './
 import type { IdempotencyRecord, KeptRecord } from './record.js';
 import { shuttingDown } from './shutdown.js';
 import { Steps } from './steps.js';
-import type { Claim, ClaimResult, StoreEntry } from './store.js';
+import { newClaim, type Acquired, type Claim, type ClaimResult, type StoreEntry } from './store.js';
 import type { StoreCheck } from './store-check.js';
 import { NotSent, StoreDown } from './store-limiter.js';
 
@@ -19,6 +19,8 @@ const RESPONSE_WAIT = { retries: 6, interval: 15, multiplier: 2 };
 
 /** More than one, so that a claim which is stuck does not hold up its own retry. */
 const MAX_CLAIMS_PER_KEY = 4;
+
+const ACQUIRED: ClaimResult = { state: 'acquired', takeover: false };
 
 interface ClaimInFlight {
   readonly call: Call;
@@ -68,7 +70,7 @@ export class Engine {
   ): Promise<RunResult<unknown[]>> => {
     const { values, events, shutdown } = this.parts;
     const recorder = new ResultRecorder(operation, call, values, events);
-    const execution = await this.begin(call, recorder);
+    const execution = await this.begin(call, recorder, operation.beforeClaim);
     if (execution.kind === 'replay') {
       return { value: await recorder.replay(execution.record), replayed: true };
     }
@@ -93,7 +95,11 @@ export class Engine {
   };
 
   /** Claims the key, and gives the handle of the work or the record to replay. Throws the call's refusal. */
-  async begin(call: Call | undefined, options: ExecutionOptions): Promise<Execution | Replay> {
+  async begin(
+    call: Call | undefined,
+    options: ExecutionOptions,
+    beforeClaim?: Operation['beforeClaim'],
+  ): Promise<Execution | Replay> {
     if (!call?.policy.enabled || call.isKeyless) return new Execution(this.parts, options, call);
     const { events, shutdown, storeCheck } = this.parts;
     const { policy } = call;
@@ -111,7 +117,7 @@ export class Engine {
       const askedAt = performance.now();
       let found: HeldClaim | StoreEntry | undefined;
       try {
-        found = await this.claim(call, askedAt);
+        found = await this.claim(call, askedAt, beforeClaim);
       } catch (error) {
         // A call that has waited knows that it is a duplicate, so it never runs unprotected.
         const mayProceed = policy.onStoreError === 'proceed' && !keyDelays && !responseDelays;
@@ -120,7 +126,7 @@ export class Engine {
       }
       if (found instanceof HeldClaim) {
         const execution = new Execution(this.parts, options, call, found);
-        return execution.followUps ? execution.prepare() : execution;
+        return execution.followUps && !found.acquired.hasNoRows ? execution.prepare() : execution;
       }
       if (!found) {
         if (!shutdown.mayStart(call)) throw tooLate(call);
@@ -173,18 +179,27 @@ export class Engine {
   }
 
   /** Asks for the key once. Gives the claim if it is won, what stood in the way, or nothing if it was won too late. */
-  private async claim(call: Call, askedAt: number): Promise<HeldClaim | StoreEntry | undefined> {
-    const { store, shutdown } = this.parts;
+  private async claim(
+    call: Call,
+    askedAt: number,
+    beforeClaim: Operation['beforeClaim'],
+  ): Promise<HeldClaim | StoreEntry | undefined> {
+    const { store, shutdown, followUps } = this.parts;
     if (call.formerKeys && !(await store.locate(call))) return running(call);
 
-    const writer = this.createWriter(call);
+    const needsRows = followUps.isInUse && !call.isStep;
+    const writer = this.createWriter(
+      call,
+      needsRows ? { ...newClaim(call), needsRows } : undefined,
+    );
     let held: HeldClaim | undefined;
     shutdown.waitFor(writer);
     try {
-      let found = await this.acquireOrShare(writer);
+      const isWon = beforeClaim && (await beforeClaim(writer));
+      let found = isWon ? ACQUIRED : await this.acquireOrShare(writer);
       if (found.state === 'abandoned') found = await this.takeOver(writer, found);
       if (found.state !== 'acquired') return found;
-      return (held = await this.hold(writer, found.takeover, askedAt));
+      return (held = await this.hold(writer, found, askedAt));
     } finally {
       if (!held) shutdown.stopWaitingFor(writer);
     }
@@ -192,7 +207,7 @@ export class Engine {
 
   private async hold(
     writer: ClaimWriter,
-    takeover: boolean,
+    acquired: Acquired,
     askedAt: number,
   ): Promise<HeldClaim | undefined> {
     const { store, events, shutdown } = this.parts;
@@ -207,8 +222,8 @@ export class Engine {
       return undefined;
     }
     events.emit(call, { type: 'miss', storeTime: wonAt - askedAt });
-    if (takeover) events.emit(call, { type: 'takeover' });
-    return new HeldClaim(this.parts, writer, takeover, isRenewed ? wonAt : claimedAt);
+    if (acquired.takeover) events.emit(call, { type: 'takeover' });
+    return new HeldClaim(this.parts, writer, acquired, isRenewed ? wonAt : claimedAt);
   }
 
   /** Past a few claims in flight for one key, a call shares the answer to another's, so that a crowd costs the store little. */

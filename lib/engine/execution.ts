@@ -214,7 +214,7 @@ export class Execution implements AttemptRunner {
   // For the attempt.
 
   get takeover(): boolean {
-    return this.held?.takeover ?? false;
+    return this.held?.acquired.takeover ?? false;
   }
 
   get signal(): AbortSignal {

@@ -2,7 +2,7 @@ import type { Call } from './call.js';
 import type { ClaimWriter, TryResult, WriterParts } from './claim-writer.js';
 import { Lease } from './lease.js';
 import type { IdempotencyRecord } from './record.js';
-import type { Claim } from './store.js';
+import type { Acquired, Claim } from './store.js';
 
 /** A key that this instance has won. Its lease is renewed until the writer has stored how the work ended, for `maxRunTime` at most. */
 export class HeldClaim {
@@ -18,7 +18,7 @@ export class HeldClaim {
   constructor(
     private readonly parts: WriterParts,
     private readonly writer: ClaimWriter,
-    readonly takeover: boolean,
+    readonly acquired: Acquired,
     private readonly since: number,
   ) {
     const { call, claim } = writer;

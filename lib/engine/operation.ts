@@ -5,6 +5,7 @@ import type { Values } from '../codecs/values.js';
 import { refuse, saysTryAgain } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import { refuseObservable, type Call } from './call.js';
+import type { ClaimWriter } from './claim-writer.js';
 import type { Execution, ExecutionOptions } from './execution.js';
 import { DONE, type IdempotencyRecord, type KeptRecord } from './record.js';
 
@@ -27,6 +28,8 @@ export interface Operation {
   readonly settings: Hooks & { readonly type?: Class; readonly transactional?: boolean };
   /** What `onReplay` and `transactions.current` are given. */
   readonly context?: unknown;
+  /** For a step: makes the writes that come before each claim. True if they have won the key too. */
+  readonly beforeClaim?: (writer: ClaimWriter) => Promise<boolean>;
   /** A rejection frees the key. */
   run(execution: Execution): Promise<unknown[]>;
   /** Whether the work has failed although it returned, as when a consumer gives its message back. */

@@ -1,6 +1,7 @@
 import type { Values } from '../codecs/values.js';
 import { refuse } from '../errors.js';
 import type { StepRow } from '../follow-ups/attempt-follow-ups.js';
+import type { OutboxRow } from '../follow-ups/outbox.js';
 import { subKeyOf } from '../identity/store-key.js';
 import { untilLapse } from '../time.js';
 import { undeclaredTransaction } from '../transactions/attempt-transaction.js';
@@ -8,6 +9,7 @@ import { isCommitConfirmed } from '../transactions/commit-status.js';
 import type { Recorder, Transactions } from '../transactions/transactions.js';
 import type { StepFunction, StepOptions } from './attempt.js';
 import { refuseObservable, type Call } from './call.js';
+import type { ClaimWriter } from './claim-writer.js';
 import type { HeldClaim } from './held-claim.js';
 import type { Enclosure } from './enclosure.js';
 import type { Execution, ExecutionParts } from './execution.js';
@@ -114,7 +116,12 @@ export class Steps {
       throw undeclaredTransaction(`The step ${JSON.stringify(name)}`);
     }
     const row = needsRow ? await keyless.beginStep(name, options) : undefined;
-    const runElsewhere = (): Promise<T> => runWithRow(row, fn);
+    const runElsewhere = async (): Promise<T> => {
+      if (row) await row.start();
+      const result = await (fn as () => T | Promise<T>)();
+      await row?.end(result);
+      return result;
+    };
     const run = async (own: unknown): Promise<T> => {
       const result = await fn(own as never);
       if (row) await keyless?.writeStepIn(own, row.toCommit(result));
@@ -143,8 +150,9 @@ export class Steps {
   ): Promise<T> {
     const { values, runOnce } = this.parts;
     const { held, name, type, call, row, pass } = step;
-    await this.index(held.call, name);
-    const { value } = await runOnce(call, {
+    let written: OutboxRow | undefined;
+    let saving: Promise<void> | undefined;
+    const running = runOnce(call, {
       name,
       settings: { type },
       format: {
@@ -152,19 +160,26 @@ export class Steps {
         // No retry could go on without the value, so one that cannot be kept fails the very first run.
         toRecord: ([result]) => values.encode(call, result, type),
       },
+      beforeClaim: async (writer) => {
+        const first = row?.toStart();
+        const count = await this.indexWithClaim(step, writer, first);
+        if (count > 2) written = first;
+        return count > 1;
+      },
       async run(execution): Promise<unknown[]> {
         if (enclosure) execution.encloseIn(enclosure);
-        await refuseIfCompletedElsewhere(held);
-        const effect = async (): Promise<T> => {
-          pass('before the effect', execution.held);
-          const result = refuseObservable(call, await fn());
-          pass('after the effect', execution.held);
-          return result;
-        };
-        return [await runWithRow(row, effect)];
+        // If the row is written, `start` makes this check, and takes the row back.
+        if (!written) await refuseIfCompletedElsewhere(held);
+        await row?.start(written);
+        pass('before the effect', execution.held);
+        const result = refuseObservable(call, await fn());
+        pass('after the effect', execution.held);
+        // Not awaited yet, so that it shares a round trip with the step's record.
+        saving = row?.end(result);
+        return [result];
       },
     });
-    return value[0] as T;
+    return (await running.finally(() => saving)).value[0] as T;
   }
 
   /**
@@ -208,12 +223,35 @@ export class Steps {
     });
   }
 
+  /** Where the store can, the slot of a new step shares a commit with its claim and its row. Says how many of the three did. */
+  private async indexWithClaim(
+    { held, name }: Step,
+    writer: ClaimWriter,
+    row: OutboxRow | undefined,
+  ): Promise<number> {
+    const { store, values } = this.parts;
+    let count = 0;
+    if (store.canStartSteps && !this.indexing && !this.indexed.includes(name)) {
+      const slot = stepCall(held.call, 'slot', String(this.indexed.length));
+      const start = async (): Promise<void> => {
+        count = await writer.startStep({ slot, record: values.encodeStepName(name), row });
+        if (count > 0) this.noteIndexed(name);
+      };
+      await this.whileIndexing(start());
+    }
+    await this.index(held.call, name);
+    return count;
+  }
+
   /** Parallel steps share rounds of writes, so any number of them take a few round trips. */
   private async index(parent: Call, name: string): Promise<void> {
     if (!this.indexed.includes(name)) this.unindexed.add(name);
-    while (this.unindexed.has(name)) {
-      await (this.indexing ??= this.fillSlots(parent).finally(() => (this.indexing = undefined)));
-    }
+    while (this.unindexed.has(name))
+      await (this.indexing ?? this.whileIndexing(this.fillSlots(parent)));
+  }
+
+  private whileIndexing(round: Promise<void>): Promise<void> {
+    return (this.indexing = round.finally(() => (this.indexing = undefined)));
   }
 
   private async fillSlots(parent: Call): Promise<void> {
@@ -223,10 +261,12 @@ export class Steps {
     const held = await Promise.all(
       names.map((name, at) => this.fillSlot(parent, first + at, name)),
     );
-    for (const name of held) {
-      this.indexed.push(name);
-      if (name !== undefined) this.unindexed.delete(name);
-    }
+    for (const name of held) this.noteIndexed(name);
+  }
+
+  private noteIndexed(name: string | undefined): void {
+    this.indexed.push(name);
+    if (name !== undefined) this.unindexed.delete(name);
   }
 
   /** Writes `name` if the slot is free. Gives the name that the slot holds, if any. */
@@ -249,14 +289,6 @@ interface Step extends Pick<StepOptions, 'type'> {
   readonly row?: StepRow;
   /** Tells `crashTest` of a point that the step has reached, with the step's own claim if it holds one. */
   readonly pass: (point: string, own?: HeldClaim) => void;
-}
-
-async function runWithRow<T>(row: StepRow | undefined, effect: () => T | Promise<T>): Promise<T> {
-  if (!row) return effect();
-  await row.start();
-  const value = await effect();
-  await row.end(value);
-  return value;
 }
 
 /** Only for a step that has no record. A finished one replays, whoever has completed the key. */

@@ -16,6 +16,7 @@ import {
 } from './record.js';
 import {
   isTransactional,
+  newClaim,
   requireTransactional,
   storeNameOf,
   type Claim,
@@ -25,11 +26,19 @@ import {
   type KeyState,
   type RecordChange,
   type StoreEntry,
+  type TransactionalStore,
 } from './store.js';
 import { StoreHealth } from './store-health.js';
 import { StoreLimiter, type Lane, type StoreRequest } from './store-limiter.js';
 
 export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
+
+/** What goes with a step's claim: the record of its slot, and any row for an undo. */
+export interface FirstWrites {
+  readonly slot: Call;
+  readonly record: IdempotencyRecord;
+  readonly row?: OutboxRow;
+}
 
 /**
  * The library's one way to the store. It sends each call through the limiter, turns records into bytes
@@ -38,6 +47,7 @@ export type CompletedEntry = Extract<StoreEntry, { state: 'completed' }>;
 export class StoreClient {
   readonly health = new StoreHealth();
   readonly outbox?: Outbox;
+  private readonly joining?: TransactionalStore;
   private readonly limiter: StoreLimiter;
 
   constructor(
@@ -47,7 +57,8 @@ export class StoreClient {
     private readonly encryption?: Encryption,
   ) {
     this.limiter = new StoreLimiter(timeout, this.health);
-    if (isTransactional(store)) this.outbox = store.outbox;
+    if (isTransactional(store)) this.joining = store;
+    this.outbox = this.joining?.outbox;
   }
 
   get hasBacklog(): boolean {
@@ -63,6 +74,21 @@ export class StoreClient {
     return this.send(call, 'claim', lane, () => this.store.claim(call.storeKey, claim), {
       afterWaiting,
     });
+  }
+
+  get canStartSteps(): boolean {
+    return this.joining?.startStep !== undefined;
+  }
+
+  startStep(call: Call, claim: Claim, { slot, record, row }: FirstWrites): Promise<number> {
+    const start = async (): Promise<number> =>
+      this.joining?.startStep?.({
+        slot: { key: slot.storeKey, claim: newClaim(slot), record: this.encode(slot, record) },
+        key: call.storeKey,
+        claim,
+        row,
+      }) ?? 0;
+    return this.send(call, 'claim', 'step', start);
   }
 
   async renew(call: Call, claim: Claim, lane: Lane = 'renewal'): Promise<boolean> {

@@ -15,6 +15,8 @@ export interface Claim {
   readonly ttl: number;
   /** Whether an abandoned key with the same fingerprint may be acquired. */
   readonly mayTakeOver: boolean;
+  /** @internal The key's rows of the outbox are read next, unless the answer says that it has none. */
+  readonly needsRows?: boolean;
 }
 
 /** Short, since Redis keeps one for each key, and MySQL's column has room for 32 bytes. */
@@ -46,7 +48,24 @@ export interface StoredKey {
 }
 
 /** The key, or the entry that stood in the way. */
-export type ClaimResult = { readonly state: 'acquired'; readonly takeover: boolean } | StoreEntry;
+export type ClaimResult =
+  | {
+      readonly state: 'acquired';
+      readonly takeover: boolean;
+      /** @internal */
+      readonly hasNoRows?: boolean;
+    }
+  | StoreEntry;
+
+export type Acquired = Extract<ClaimResult, { state: 'acquired' }>;
+
+/** What is written before a step runs, in this order: its slot of the index, its claim, and any row for an undo. */
+export interface StepStart {
+  readonly slot: { readonly key: string; readonly claim: Claim; readonly record: Buffer };
+  readonly key: string;
+  readonly claim: Claim;
+  readonly row?: OutboxRow;
+}
 
 /** A new record for a completed key, which keeps its fingerprint. */
 export interface RecordChange {
@@ -147,6 +166,8 @@ export interface TransactionalStore extends IdempotencyStore {
     record: Buffer,
     rows?: readonly OutboxRow[],
   ): Promise<boolean>;
+  /** Makes as many of these writes as one commit can, and says how many. It stops at a key or a row that exists. */
+  startStep?(start: StepStart): Promise<number>;
   /** After `completeIn`. It changes nothing, and does not wait for the transaction. */
   commitStatus(key: string, claim: Claim): Promise<CommitStatus>;
   /** Rejects unless `tx` is an open transaction that the store can write in. */

@@ -20,6 +20,7 @@ import {
   isReadyUndo,
   isUndecided,
   newEntry,
+  parseRow,
   toOutboxRow,
   type Change,
   type Entries,
@@ -41,8 +42,10 @@ export interface FollowUpParts {
 
 /** What a step tells its attempt's follow-ups, if it has an `undo` or comes after one that has. */
 export interface StepRow {
-  /** Before an effect outside a transaction. It rejects if the step must not start. */
-  start(): Promise<void>;
+  /** The row to insert with the step's claim, unless there is one or the step may be refused. */
+  toStart(): OutboxRow | undefined;
+  /** Before an effect outside a transaction, with that row if it is written. It rejects if the step must not start. */
+  start(written?: OutboxRow): Promise<void>;
   /** After that effect. */
   end(value: unknown): Promise<void>;
   /** What commits with a transactional step, in place of those two. */
@@ -195,7 +198,11 @@ export class AttemptFollowUps {
       if (undo) await this.saveValue(id, fresh({ value }));
     };
     return {
-      start: () => this.start(id, fresh()),
+      toStart: () =>
+        this.isHolder && !this.isOver && !this.rows.has(id)
+          ? toOutboxRow(this.call, id, fresh())
+          : undefined,
+      start: (written) => this.start(id, fresh(), written && parseRow(written)),
       end,
       toCommit: (value) => {
         hasEnded = true;
@@ -331,7 +338,7 @@ export class AttemptFollowUps {
   }
 
   /** The row comes first and the check second, so whoever wins the key after this attempt is sure to see the row. */
-  private async start(id: string, fresh: NewRow): Promise<void> {
+  private async start(id: string, fresh: NewRow, written?: Row): Promise<void> {
     const { call, parts } = this;
     const isUndo = fresh.entry.kind === 'undo';
     // Once the work stands, there is no return to guard.
@@ -344,7 +351,8 @@ export class AttemptFollowUps {
       const entry = { stage: 'waiting', hasWaited: false, isSkipped: false, attempt } as const;
       return isUndecided(row) ? { name: fresh.name, dueIn: fresh.dueIn, entry } : undefined;
     };
-    const row = this.ending ? undefined : await this.write(id, restart, fresh);
+    if (written) this.rows.set(id, written);
+    const row = written ?? (this.ending ? undefined : await this.write(id, restart, fresh));
     if (isFree()) return;
     const isHeld = !this.ending && (await this.confirmKey());
     if (row && isHeld && !this.ending && !(isUndo && this.isOver)) return;

@@ -66,6 +66,7 @@ export class FollowUpRunner {
   readonly closer: Closer;
   private readonly registered = new Map<string, { run: FollowUpFunction; running: number }>();
   private readonly underWay = new Set<Promise<unknown>>();
+  private readonly deciding = new Map<string, Promise<Row[]>>();
   /** A follow-up must not see the transaction or the tenant of whichever request has woken the runner. */
   private readonly inOwnContext = AsyncLocalStorage.snapshot();
   private stage: 'new' | 'started' | 'polling' | 'draining' | 'stopped' = 'new';
@@ -237,7 +238,7 @@ export class FollowUpRunner {
 
   /** Each row that is due is started or postponed, unless its own name has no room. So a poll never finds it twice. */
   private async visit(call: Call): Promise<Started> {
-    const rows = await this.closer.decide(call);
+    const rows = await this.decideInTurn(call);
     const ready = rows.filter(({ name, entry }) => entry.stage === 'ready' && this.has(name));
     const due = ready.filter(({ dueIn }) => dueIn <= 0);
     // One that was only postponed keeps its place among those that are due.
@@ -251,6 +252,18 @@ export class FollowUpRunner {
     else await this.parts.entries.postpone(call, undos, POLL_INTERVAL);
     const started = await Promise.all(chains.map((chain) => this.startInTurn(chain)));
     return { ended: Promise.allSettled(started.map(async ({ ended }) => ended)) };
+  }
+
+  /** Of two at once, the one that loses would postpone the undos that the other has just made due. */
+  private async decideInTurn(call: Call): Promise<Row[]> {
+    const decide = (): Promise<Row[]> => this.closer.decide(call);
+    const own = this.deciding.get(call.storeKey)?.then(decide, decide) ?? decide();
+    this.deciding.set(call.storeKey, own);
+    try {
+      return await own;
+    } finally {
+      if (this.deciding.get(call.storeKey) === own) this.deciding.delete(call.storeKey);
+    }
   }
 
   /** Starts the first, unless another instance has it. Each of the rest starts when the one before has ended. */

@@ -32,7 +32,9 @@ const TENANTS = [
 const TENANT_ID = `(?:(?:${TENANTS.join('|')})(?:[-_]?(?:id|uuid|slug|code|key|domain))?|tenant[-_]?name)`;
 
 /** `tenantId`, `active_org_id`, and a token's `https://example.com/org`. */
-export const TENANT_FIELD = remembering(new RegExp(`(?:^|[/:.])(?:(?:active|current)[-_]?)?${TENANT_ID}$`, 'i'));
+export const TENANT_FIELD = remembering(
+  new RegExp(`(?:^|[/:.])(?:(?:active|current)[-_]?)?${TENANT_ID}$`, 'i'),
+);
 /** A user switches these, perhaps by the very request that is retried. */
 export const SWITCHED_TENANT = /(?:^|\.)(?:active|current)[^.=]*=/;
 /** Claims of a token. Elsewhere, `tid` may be a trace's id. */
@@ -41,7 +43,9 @@ export const TOKEN_FIELD = /^(?:user|auth|claims)$/;
 /** Looked up by name on an instance, where they may be getters. */
 export const TENANT_GETTERS = TENANTS.flatMap((name) => [`${name}Id`, `${name}_id`]);
 /** Where requests, sign-in libraries and ORMs nest such fields. */
-export const NESTED_FIELDS = remembering(/^(?:raw|user|auth|session|claims|payload|firebase|data|detail|meta|(?:app_?)?metadata|_doc|dataValues)$/i);
+export const NESTED_FIELDS = remembering(
+  /^(?:raw|user|auth|session|claims|payload|firebase|data|detail|meta|(?:app_?)?metadata|_doc|dataValues)$/i,
+);
 /** What a sender's tracer adds to a payload, where the transport has no headers. */
 export const TRACING_FIELD =
   /^(?:trace(?:parent|state|_?context)|(?:trace|span|correlation)_?id|baggage)$/i;
@@ -50,7 +54,9 @@ export const TRACING_FIELD =
 export const CERTIFICATE_HASH = /\bHash=\w+;(?=[^,]*\bURI=)/g;
 
 export const TENANT_HEADER = remembering(new RegExp(`(?:^|[-_])${TENANT_ID}$`));
-export const IDENTITY_HEADER = remembering(/auth(?!ority)|api[-_]?key|token|secret|session|user|identity|principal-(?:id|name)|email|client-?cert|access-client-id/);
+export const IDENTITY_HEADER = remembering(
+  /auth(?!ority)|api[-_]?key|token|secret|session|user|identity|principal-(?:id|name)|email|client-?cert|access-client-id/,
+);
 /** Whom a gateway calls for, while its own token makes it `request.user`. */
 export const USER_ID_HEADER = /user[-_]?id$|on-behalf-of/;
 

@@ -26,7 +26,7 @@ export interface KeyHolder {
 export class Opener {
   /** Set while transactions should wait for its verdict. */
   rehearsal?: Promise<unknown>;
-  /** What it opens has been found to be a transaction. Until some work fails, only the record's own statement checks that. */
+  /** The server has said that what it opens is a transaction, and no work has failed since. */
   isProved = false;
   private readonly admission = new Admission();
   /** It stops the boot, or if it is found later, each transactional call. */

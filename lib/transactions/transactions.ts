@@ -14,7 +14,7 @@ import { backoffDelays, settlesWithin } from '../time.js';
 import { adapterFor } from './adapters/index.js';
 import { AmbientTransactions } from './ambient.js';
 import { probe } from './commit-status.js';
-import { isFakeTransaction, refuseFakeTransaction } from './mongo-session.js';
+import { findSession, isFakeTransaction, refuseFakeTransaction } from './mongo-session.js';
 import { Opener, type KeyHolder } from './opener.js';
 import { Reruns, rerunsOf } from './reruns.js';
 import { allOf, hasEnded, scopeOf } from './watch.js';
@@ -205,7 +205,10 @@ export class Transactions {
   private async runUntilLost<T>(tx: unknown, work: TransactionalWork<T>): Promise<T> {
     const lease = work.recorder?.lease;
     if (!lease) return this.runIn(tx, work);
-    if (!this.opener.isProved) await this.verify(tx);
+    // A session's check costs no round trip. In SQL, the record's own statement checks again.
+    const isKnown =
+      this.opener.isProved && !findSession(tx) && adapterFor(tx)?.isTransaction(tx as never);
+    if (!isKnown) await this.verify(tx);
     this.opener.isProved = true;
     lease.throwIfLost();
     let aborting: Promise<unknown> | undefined;

@@ -789,6 +789,22 @@ describeWith([MONGOD], 'MongoStore', () => {
       expect({ isCommitted: await commit() }).toEqual({ isCommitted: false });
     });
 
+    it("a later commit in the same session is not taken for the work's own", async () => {
+      const run = (work) =>
+        server().client.withSession(async (session) => {
+          session.startTransaction();
+          await work(session);
+          await session.abortTransaction();
+          await session.withTransaction(async () => undefined);
+        });
+      const { service } = await startApp({ transactions: { run } });
+      const { message } = await failureOf(service.run('key', pay, transactional));
+      expect({ message, effects: await server().effects() }).toEqual({
+        message: expect.stringContaining('was rolled back'),
+        effects: [],
+      });
+    });
+
     it('a call whose key cannot be reached at its end may be retried', async () => {
       await server().newStore();
       const client = connect(server().url, { appName: 'store', retryWrites: false });

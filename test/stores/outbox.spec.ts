@@ -58,6 +58,46 @@ for (const database of DATABASES.filter(({ name }) => IS_LONG_RUN || name !== 'M
       const insertAll = (rows: OutboxRow[]) => Promise.all(rows.map((row) => outbox.insert(row)));
       const recordOf = async (key = 'key') => (await store.get(key))?.['record']?.toString();
 
+      describe("a step's start", () => {
+        const start = (slot: string, key: string, row?: OutboxRow) =>
+          store.startStep({
+            slot: { key: slot, claim: { ...claim, token: newToken() }, record: RECORD },
+            key,
+            claim: { ...claim, token: newToken() },
+            row,
+          });
+        const stateOf = async (key) => (await store.get(key))?.state;
+
+        it('writes its slot and its claim, and on PostgreSQL its row', async () => {
+          const rows = database.name === 'PostgreSQL' ? [ODD_ROWS[0]!] : [];
+          expect({
+            count: await start('slot', 'step', ODD_ROWS[0]),
+            slot: await recordOf('slot'),
+            step: await stateOf('step'),
+            rows: await read(),
+          }).toEqual({ count: 2 + rows.length, slot: 'receipt', step: 'running', rows });
+        });
+
+        it('says just what it has written, where some keys of a batch are taken', async () => {
+          await Promise.all(['slot3', 'step6'].map((key) => store.complete(key, claim, OTHER)));
+          const numbers = [0, 1, 1, 2, 3, 4, 5, 6, 7];
+          const counts = await Promise.all(numbers.map((n) => start(`slot${n}`, `step${n}`)));
+          for (const n of new Set(numbers)) {
+            const count = counts.reduce((sum, each, at) => sum + (numbers[at] === n ? each : 0), 0);
+            const written = [
+              (await recordOf(`slot${n}`)) === 'receipt',
+              (await stateOf(`step${n}`)) === 'running',
+            ];
+            expect({ n, written, count }).toEqual({
+              n,
+              written: [count > 0, count > 1],
+              count: Math.min(count, 2),
+            });
+          }
+          expect([counts[0], counts[4], await recordOf('step6')]).toEqual([2, 0, 'another']);
+        });
+      });
+
       describe('the outbox', () => {
         it('keeps each row as it was given, under its exact key', async () => {
           const others = ['KEY', 'key2', `'"\\%`.padEnd(200, '~')].map((key) =>

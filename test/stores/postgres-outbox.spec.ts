@@ -192,11 +192,11 @@ describeWith(['postgres', 'pgbouncer'], "PostgresStore's outbox", () => {
     expect({ none: await send(0), many: await send(10_000) }).toEqual({
       none: [
         [false, 0],
-        [false, 5],
+        [false, 6],
       ],
       many: [
         [false, 0],
-        [true, 7],
+        [true, 8],
       ],
     });
   });

@@ -4,12 +4,14 @@ import { format, inspect } from 'node:util';
 import { describe, expect, it, jest } from '@jest/globals';
 import { ConsoleLogger } from '@nestjs/common';
 import type { Attempt } from 'nestjs-idempotency';
+import { PostgresStore } from 'nestjs-idempotency/postgres';
 import { crashTest } from 'nestjs-idempotency/testing';
 import { startMethod } from '../support/calls.js';
 import type { Database, Library } from '../support/databases/database.js';
 import { BREAK_AT_COMMIT } from '../support/databases/postgres/server.js';
 import type { Refuse } from '../support/databases/refusals.js';
 import { expectNothingHeld, type Rig } from '../support/databases/suites.js';
+import { countingWayTo } from '../support/round-trips.js';
 import { until } from '../support/servers/process.js';
 import { collect, Shop } from '../support/shop.js';
 import { IS_LONG_RUN } from '../support/tier.js';
@@ -68,7 +70,7 @@ export function libraryContract(
       completeInCases(rig, (tx) => library.bridge!(tx)));
   }
   describe("a call in its caller's transaction", () => joinedCases(rig, library, database));
-  if (database.name === 'PostgreSQL') postgresCases(rig);
+  if (database.name === 'PostgreSQL') postgresCases(rig, library);
 }
 
 function openedCases(rig: Rig) {
@@ -659,7 +661,7 @@ function deadlockCase(rig: Rig, { driver }: Database) {
   });
 }
 
-function postgresCases(rig: Rig) {
+function postgresCases(rig: Rig, library: Library) {
   const payAnd =
     (statement: string) =>
     async ({ tx }: Attempt) => {
@@ -679,6 +681,42 @@ function postgresCases(rig: Rig) {
     const { service } = await rig.startApp();
     const swallow = (attempt) => payAnd('SELECT 1 / 0')(attempt).catch(() => 'receipt');
     await failureOf(service.run('key', swallow, transactional));
+    await expectRolledBack(rig, service);
+  });
+
+  it('adds the claim and the record to a transaction, and a read only if the library hides its client', async () => {
+    const way = await countingWayTo(rig.server.url);
+    const client = await library.connect(way.url, 1);
+    afterTest(() => client.close());
+    const store = new PostgresStore(way.url, { table: `t${randomUUID()}` });
+    await store.migrate();
+    const { service } = await rig.startApp({ ...client.options, store });
+    const pay = async (tx) => void (await client.insert(tx, 'payment'));
+    const bare = await way.roundTrips(() => client.transaction(pay));
+    const ours = await way.roundTrips((key) =>
+      service.run(key, ({ tx }) => pay(tx), transactional),
+    );
+    expect(ours - bare).toBe(/Prisma|Kysely|MikroORM 7/.test(library.name) ? 3 : 2);
+  });
+
+  it.each([
+    ['a swallowed error', ['SELECT 1 / 0']],
+    ['a ROLLBACK', ['ROLLBACK']],
+    ['a rollback to a savepoint', ['ROLLBACK TO SAVEPOINT start']],
+    ['a failed COMMIT', [BREAK_AT_COMMIT, 'COMMIT', 'BEGIN']],
+  ])('is not taken for a success after %s that follows its record', async (_name, statements) => {
+    let late: string[] = [];
+    const run = (work) =>
+      rig.client.options.transactions!.run!(async (tx) => {
+        await rig.client.execute(tx, 'SAVEPOINT start');
+        await work(tx);
+        for (const sql of late) await Promise.allSettled([rig.client.execute(tx, sql)]);
+      });
+    const { service } = await rig.startApp({ transactions: { run } });
+    await service.run('earlier', () => 'receipt', transactional);
+    late = statements;
+    await failureOf(service.run('key', payAnd('SELECT 1'), transactional));
+    late = [];
     await expectRolledBack(rig, service);
   });
 

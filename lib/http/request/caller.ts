@@ -115,10 +115,7 @@ export function callerEntries(
     );
   }
   if (lacksScope) {
-    entries.push(
-      credentialsEntry(headers),
-      otherHeadersEntry(headers, rules.header, comparesAll),
-    );
+    entries.push(credentialsEntry(headers), otherHeadersEntry(headers, rules.header, comparesAll));
   } else if (rules.settings.scope === undefined) {
     entries.push(userIdEntry(headers));
   }

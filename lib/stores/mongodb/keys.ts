@@ -117,6 +117,10 @@ export interface FieldsWrite extends BatchItem {
   readonly fields: Document;
 }
 
+interface OrderedWrites extends BatchItem {
+  readonly writes: readonly FieldsWrite[];
+}
+
 interface Update {
   readonly filter: Document;
   readonly update: Document[];
@@ -131,6 +135,9 @@ interface Update {
 export class Keys {
   readonly read = batched((items: BatchItem[]) => this.readAll(items), { isOutage });
   readonly create = batched((items: FieldsWrite[]) => this.createAll(items), { isOutage });
+  readonly createInOrder = batched((items: OrderedWrites[]) => this.createAllInOrder(items), {
+    isOutage,
+  });
   readonly replace = batched(
     (items: (FieldsWrite & { seen: FoundKey })[]) => this.replaceAll(items),
     { isOutage },
@@ -204,6 +211,31 @@ export class Keys {
       })),
     );
     return items.map((_, index) => index in upsertedIds);
+  }
+
+  /** Says how many of each item's keys it has written. A key that has a document is a duplicate, which ends the batch. */
+  private async createAllInOrder(items: OrderedWrites[]): Promise<number[]> {
+    const operations = items.flatMap(({ writes }) =>
+      writes.map(({ key, fields }) => ({
+        updateOne: {
+          filter: { _id: Buffer.from(key), version: { $exists: false } },
+          update: [{ $replaceWith: whole(fields) }],
+          upsert: true,
+        },
+      })),
+    );
+    let left = operations.length;
+    try {
+      await this.collection.bulkWrite(operations, { ordered: true });
+    } catch (error) {
+      if (!hasCode(error, CODE.duplicateKey)) throwWithoutDocument(error);
+      left = (error as { writeErrors: [{ index: number }] }).writeErrors[0].index;
+    }
+    return items.map(({ writes }) => {
+      const count = Math.min(left, writes.length);
+      left -= count;
+      return count;
+    });
   }
 
   /** Writes a whole document, unless the key has changed since it was read. */

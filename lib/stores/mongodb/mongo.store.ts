@@ -6,6 +6,7 @@ import type {
   IdempotencyStore,
   KeyState,
   RecordChange,
+  StepStart,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -227,6 +228,19 @@ export class MongoStore implements IdempotencyStore {
         if (await this.put({ key, fields }, seen)) return true;
       }
     });
+  }
+
+  /** @internal One command cannot write two collections, so it leaves the row. */
+  startStep({ slot, key, claim }: StepStart): Promise<number> {
+    const indexed = {
+      ...runningFields(slot.claim, false),
+      ...completedFields(slot.claim, slot.record),
+    };
+    const writes = [
+      { key: slot.key, fields: indexed },
+      { key, fields: runningFields(claim, false) },
+    ];
+    return this.keys.createInOrder({ key, writes });
   }
 
   /** @internal */

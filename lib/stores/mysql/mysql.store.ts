@@ -6,6 +6,7 @@ import type {
   IdempotencyStore,
   KeyState,
   RecordChange,
+  StepStart,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -221,6 +222,14 @@ export class MysqlStore implements IdempotencyStore {
     rows: readonly OutboxRow[] = [],
   ): Promise<boolean> {
     return this.writeIn(tx, { key, claim, record, isClaimed: false }, rows);
+  }
+
+  /** @internal One statement cannot write two tables, so it leaves the row. */
+  async startStep({ slot, key, claim }: StepStart): Promise<number> {
+    const rows = await this.openRows();
+    if (!(await rows.insert({ key, claim, slot }).catch(ifLocked(false)))) return 0;
+    this.acquired.add(claim);
+    return 2;
   }
 
   /** @internal */

@@ -19,6 +19,8 @@ export interface KeyRow extends HeldKey {
 interface RowWrite extends KeyClaim {
   readonly takeover?: boolean;
   readonly record?: Buffer;
+  /** A step's slot of the index. It is inserted with the claim, or neither is. */
+  readonly slot?: RowWrite;
 }
 
 interface Replacement extends RowWrite {
@@ -92,20 +94,21 @@ export class MysqlRows {
   private async insertAll(items: RowWrite[]): Promise<boolean[]> {
     let sent = sortByKey(firstPerKey(items));
     if (items.length > 1) {
-      const sql = lockingRead(this.tables.records, sent);
+      const sql = lockingRead(this.tables.records, sent.flatMap(withSlot));
       const taken = await this.connection.readCommitted(sql).catch(explainLock);
       const takenKeys = new Set(taken.map(([key]) => String(key)));
-      sent = sent.filter(({ key }) => !takenKeys.has(key));
+      sent = sent.filter((item) => !withSlot(item).some(({ key }) => takenKeys.has(key)));
     }
     if (sent.length === 0) return mark(items, []);
-    const rows = sent.map((write) => {
+    const writes = sent.flatMap(withSlot);
+    const rows = writes.map((write) => {
       const values = toValues(write);
       return `(${text(write.key)}, ${COLUMNS.map((column) => values[column]).join(', ')})`;
     });
     try {
       await this.connection.write(
         `INSERT INTO ${this.tables.records} (id, ${COLUMNS.join(', ')}) VALUES ${rows.join(', ')}`,
-        { hasRecord: sent.some(({ record }) => record) },
+        { hasRecord: writes.some(({ record }) => record) },
       );
       return mark(items, sent);
     } catch (error) {
@@ -327,6 +330,10 @@ export class MysqlRows {
  */
 function lockingRead(table: string, items: BatchItem[], columns = 'expires_at'): string {
   return `SELECT id, ${columns} FROM ${table} FORCE INDEX (PRIMARY) WHERE id IN ${keyList(items)} FOR UPDATE NOWAIT`;
+}
+
+function withSlot(write: RowWrite): RowWrite[] {
+  return write.slot ? [write.slot, write] : [write];
 }
 
 function explainLock(error: unknown): never {

@@ -1,12 +1,7 @@
 import type { Claim } from '../../engine/store.js';
 import type { OutboxRow } from '../../follow-ups/outbox.js';
 import { notATransaction } from '../../transactions/adapters/adapter.js';
-import {
-  adapterFor,
-  executeIn,
-  hasRow,
-  writeRecordIn,
-} from '../../transactions/adapters/index.js';
+import { adapterFor, executeIn, hasRow, writeRecordIn } from '../../transactions/adapters/index.js';
 import { noteRecord } from '../../transactions/commit-status.js';
 import { layersOf } from '../../transactions/error-layers.js';
 import { Statement } from '../../transactions/statement.js';
@@ -75,12 +70,13 @@ export class AppTransaction {
   /** Writes a record. False if the key is not as it must be, and then the transaction cannot commit. */
   async record(tx: unknown, write: RecordWrite): Promise<boolean> {
     const { claim, record, rows, isClaimed } = write;
-    const secrets = rows.length > 0 ? [record, Buffer.concat(rows.map(({ data }) => data))] : [record];
+    const secrets =
+      rows.length > 0 ? [record, Buffer.concat(rows.map(({ data }) => data))] : [record];
     const writeIf = (condition: string): Promise<unknown> =>
       writeRecordIn(tx, secrets, (bytes, data?: Buffer) => {
- const upsert = this.upsert({ ...write, record: bytes }, condition);
- return data ? this.withRows(upsert, rows, data) : upsert;
- });
+        const upsert = this.upsert({ ...write, record: bytes }, condition);
+        return data ? this.withRows(upsert, rows, data) : upsert;
+      });
     const currentTransaction = await listenForCommit(tx);
     const transaction = currentTransaction();
     try {

@@ -7,11 +7,11 @@ import {
   type RowVersion,
 } from '../../follow-ups/outbox.js';
 import { batched, firstPerKey, type BatchItem } from '../batcher.js';
-import { lazy } from '../sql/lazy.js';
 import { PAGE_ROWS } from '../sql/listing.js';
 import { isOutage, type PostgresStoreConnection } from './connection.js';
+import type { OutboxTable } from './outbox-table.js';
 import { later, NOW } from './rows.js';
-import { explainOutbox, type PostgresSchema } from './schema.js';
+import type { PostgresSteps } from './steps.js';
 
 /** The columns that `toListed` reads, of a row `o`. */
 const LISTED = `o.key, o.id, o.version, o.name, o.state, floor(extract(epoch FROM o.due_at - ${NOW}) * 1000)::text AS due_in`;
@@ -22,14 +22,14 @@ const IS_UNCHANGED = 'key = $1 AND id = $2 AND version = $3';
 
 /** The follow-ups' table. No statement is prepared, since a plan that was made for an empty table would scan a full one. */
 export class PostgresOutbox implements Outbox {
-  private readonly locate = lazy(() => this.schema.locateOutbox());
   private readonly readBatched = batched((items: BatchItem[]) => this.readAll(items), {
     isOutage: (error) => error instanceof NoOutboxError || isOutage(error),
   });
 
   constructor(
     private readonly connection: PostgresStoreConnection,
-    private readonly schema: PostgresSchema,
+    private readonly table: OutboxTable,
+    private readonly steps: PostgresSteps,
   ) {}
 
   insert({ key, id, version, name, dueIn, state, data }: OutboxRow): Promise<boolean> {
@@ -41,7 +41,9 @@ export class PostgresOutbox implements Outbox {
     );
   }
 
-  update(seen: RowVersion, { version, name, state, dueIn, data }: RowChange): Promise<boolean> {
+  async update(seen: RowVersion, change: RowChange): Promise<boolean> {
+    if (await this.steps.saveValue(seen, change)) return true;
+    const { version, name, state, dueIn, data } = change;
     return this.write(
       (table) => `
         UPDATE ${table} SET version = $4, name = $5, state = $6,
@@ -78,7 +80,7 @@ export class PostgresOutbox implements Outbox {
 
   /** It hops from name to name. DISTINCT would read every row. */
   names(): Promise<string[]> {
-    return this.withTable(async (table) => {
+    return this.table.use(async (table) => {
       const rows = await this.connection.select<'name'>(`
         WITH RECURSIVE found (name) AS (
           (SELECT name FROM ${table} ORDER BY name LIMIT 1)
@@ -99,7 +101,7 @@ export class PostgresOutbox implements Outbox {
 
   /** OFFSET keeps the subquery a look-up of each key. For a join, the planner might read the whole table. */
   private readAll(items: BatchItem[]): Promise<OutboxRow[][]> {
-    return this.withTable(async (table) => {
+    return this.table.use(async (table) => {
       const found = await this.connection.queryBatch<ListedColumn | 'data'>(
         firstPerKey(items).map(({ key }) => ({ key })),
         (c) => `
@@ -115,25 +117,15 @@ export class PostgresOutbox implements Outbox {
   }
 
   private list(toSql: (table: string) => string, values: unknown[]): Promise<ListedRow[]> {
-    return this.withTable(async (table) =>
+    return this.table.use(async (table) =>
       (await this.connection.select<ListedColumn>(toSql(table), values)).map(toListed),
     );
   }
 
   private write(toSql: (table: string) => string, values: unknown[]): Promise<boolean> {
-    return this.withTable(
+    return this.table.use(
       async (table) => (await this.connection.query(toSql(table), values)).rowCount === 1,
     );
-  }
-
-  private async withTable<T>(use: (table: string) => Promise<T>): Promise<T> {
-    let table = this.schema.outboxName;
-    try {
-      table = await this.locate();
-      return await use(table);
-    } catch (error) {
-      throw explainOutbox(error, table);
-    }
   }
 }
 

@@ -1,3 +1,4 @@
+import { scheduler } from 'node:timers/promises';
 import type {
   Claim,
   ClaimResult,
@@ -5,6 +6,7 @@ import type {
   IdempotencyStore,
   KeyState,
   RecordChange,
+  StepStart,
   StoredKey,
   StoreEntry,
   StoreInfo,
@@ -22,9 +24,11 @@ import { transactOn } from '../sql/transaction.js';
 import { AppTransaction } from './app-transaction.js';
 import { PostgresStoreConnection } from './connection.js';
 import { PostgresOutbox } from './outbox.js';
+import { OutboxTable } from './outbox-table.js';
 import { borrow, createPools, type PostgresPool } from './pools.js';
-import { PostgresRows } from './rows.js';
+import { PostgresRows, SHORTEST_HOLD } from './rows.js';
 import { PostgresSchema } from './schema.js';
+import { PostgresSteps } from './steps.js';
 
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
@@ -75,9 +79,13 @@ export class PostgresStore implements IdempotencyStore {
   private readonly pools: SqlPools<PostgresPool>;
   private readonly schema: PostgresSchema;
   private readonly rows: PostgresRows;
+  private readonly steps: PostgresSteps;
+  private readonly claimAndSeeRows: PostgresRows['claimNew'];
   private readonly pruner: Pruner;
   private readonly appTransaction: () => Promise<AppTransaction>;
   private readonly writtenInTransaction = new WeakSet<Claim>();
+  private readonly startedWithRow = new WeakSet<Claim>();
+  private readonly heldSince = new WeakMap<Claim, number>();
 
   /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
@@ -88,7 +96,12 @@ export class PostgresStore implements IdempotencyStore {
     const connection = new PostgresStoreConnection(this.pools, table, prepare);
     this.schema = new PostgresSchema(connection, table);
     this.rows = new PostgresRows(connection, this.schema.tables);
-    this.outbox = new PostgresOutbox(connection, this.schema);
+    const outbox = new OutboxTable(this.schema);
+    this.steps = new PostgresSteps(connection, this.schema.tables.records, outbox);
+    this.outbox = new PostgresOutbox(connection, outbox, this.steps);
+    this.claimAndSeeRows = outbox.batchedIfUsable((items, name) =>
+      this.rows.claimNewAll(items, name),
+    );
     this.pruner = new Pruner(toMilliseconds(cleanupInterval), (signal) =>
       this.rows.prunePage(signal),
     );
@@ -116,13 +129,19 @@ export class PostgresStore implements IdempotencyStore {
 
   async complete(key: string, claim: Claim, record: Buffer): Promise<boolean> {
     const item = { key, claim, record, mayBeLocked: this.writtenInTransaction.has(claim) };
-    if (await this.rows.completeOwn(item)) return true;
+    const completing = this.startedWithRow.has(claim)
+      ? this.steps.complete(item)
+      : this.rows.completeOwn(item);
+    if (await completing) return true;
     let isStored: boolean | undefined;
     while (isStored === undefined) isStored = await this.rows.upsert(item);
     return isStored;
   }
 
   async release(key: string, claim: Claim): Promise<void> {
+    const left = (this.heldSince.get(claim) ?? -Infinity) + SHORTEST_HOLD - performance.now();
+    // Unlike `setTimeout`, this is left alone by an app's fake timers. It may end a millisecond early.
+    if (left > 0) await scheduler.wait(left + 1);
     if (!(await this.rows.release({ key, claim }))) throw new KeyLockedError();
   }
 
@@ -181,6 +200,12 @@ export class PostgresStore implements IdempotencyStore {
   }
 
   /** @internal */
+  startStep(start: StepStart): Promise<number> {
+    if (start.row) this.startedWithRow.add(start.claim);
+    return this.steps.start(start);
+  }
+
+  /** @internal */
   commitStatus(key: string, claim: Claim): Promise<CommitStatus> {
     return this.rows.commitStatus({ key, claim });
   }
@@ -226,9 +251,12 @@ export class PostgresStore implements IdempotencyStore {
   private async acquire(item: KeyClaim): Promise<ClaimResult> {
     // Looked up now, since by the time of a write the app's transactions may hold every connection.
     await this.appTransaction();
-    for (;;) {
-      const result = (await this.rows.claimNew(item)) ?? (await this.rows.claimExisting(item));
-      // Otherwise the row was deleted between the two statements.
+    const { needsRows } = item.claim;
+    for (let seesRows = needsRows; ; seesRows = false) {
+      const claimNew = seesRows ? this.claimAndSeeRows : this.rows.claimNew;
+      const result = (await claimNew(item)) ?? (await this.rows.claimExisting(item));
+      if (needsRows) this.heldSince.set(item.claim, performance.now());
+      // Otherwise the row was deleted between the two statements, or there is no outbox.
       if (result) return result;
     }
   }

@@ -28,6 +28,12 @@ const STATE = `CASE WHEN expired THEN 'expired' WHEN record IS NOT NULL THEN 'co
 /** The columns that `toEntry` reads. */
 const ENTRY = `${STATE} AS state, fingerprint, CASE WHEN NOT expired THEN encode(record, 'base64') END AS record`;
 
+/**
+ * A claim sees the outbox as it was when its statement began, and a whole attempt could come and go before the claim
+ * wins. So that view counts only if it is under this many milliseconds old, and no such claim is released sooner.
+ */
+export const SHORTEST_HOLD = 5;
+
 const PRUNE_ROWS = 1000;
 
 /** Bytes past which the planner looks a key up, and does not scan for it. */
@@ -71,27 +77,41 @@ export class PostgresRows {
       WHERE r.key = c.key LIMIT 1) seen`;
   }
 
-  /** The two common cases: wins an absent key, and reads a completed one. Undefined for any other. */
-  private async claimNewAll(items: KeyClaim[]): Promise<(ClaimResult | undefined)[]> {
-    const rows = await this.connection.queryBatch<'key' | 'token' | 'fingerprint' | 'record'>(
+  /**
+   * The two common cases: wins an absent key, and reads a completed one. Undefined for any other. With an `outbox`, it
+   * says if the key has no rows there, and is not prepared, since a plan for an empty outbox would scan a full one.
+   */
+  async claimNewAll(items: KeyClaim[], outbox?: string): Promise<(ClaimResult | undefined)[]> {
+    const hasNoRows = `clock_timestamp() < now() + interval '${SHORTEST_HOLD} ms'
+      AND NOT EXISTS (SELECT FROM ${outbox} o WHERE o.key = r.key OFFSET 0)`;
+    const rows = await this.connection.queryBatch<
+      'key' | 'token' | 'fingerprint' | 'record' | 'has_no_rows'
+    >(
       sortByKey(firstPerKey(items)).map(toClaimColumns),
       (c) => `
         WITH asked AS (
           SELECT c.*, r.fingerprint AS held, r.record, r.expires_at FROM ${c}
           LEFT JOIN LATERAL (SELECT fingerprint, record, expires_at FROM ${this.records} WHERE key = c.key LIMIT 1) r ON true),
         won AS (
-          INSERT INTO ${this.records} (key, token, fingerprint, takeover, lease_end, expires_at)
+          INSERT INTO ${this.records} AS r (key, token, fingerprint, takeover, lease_end, expires_at)
           SELECT key, token, fingerprint, false, ${later('lease')}, ${later('lease + ttl')} FROM asked
-          WHERE held IS NULL ${limitLockWait(items)} ON CONFLICT DO NOTHING RETURNING key, token)
-        SELECT key, token, NULL AS fingerprint, NULL AS record FROM won
-        UNION ALL SELECT key, NULL, held, encode(record, 'base64') FROM asked
+          WHERE held IS NULL ${limitLockWait(items)} ON CONFLICT DO NOTHING
+          RETURNING key, token, (${outbox ? hasNoRows : false})::text AS has_no_rows)
+        SELECT *, NULL AS fingerprint, NULL AS record FROM won
+        UNION ALL SELECT key, NULL, NULL, held, encode(record, 'base64') FROM asked
         WHERE record IS NOT NULL AND expires_at > ${NOW}`,
-      { prepare: this.shouldPrepare(items) },
+      { prepare: !outbox && this.shouldPrepare(items) },
     );
     const found = byKey(rows);
     return items.map(({ key, claim }) => {
       const row = found.get(key);
-      if (row?.token === claim.token) return { state: 'acquired', takeover: false };
+      if (row?.token === claim.token) {
+        return {
+          state: 'acquired',
+          takeover: false,
+          ...(row.has_no_rows === 'true' && { hasNoRows: true }),
+        };
+      }
       return row?.token === null ? toEntry({ ...row, state: 'completed' }) : undefined;
     });
   }
@@ -359,7 +379,7 @@ function batch<Item extends BatchItem, Result>(
 }
 
 /** An INSERT cannot skip a row that an open transaction holds. So a batch soon fails, and is split up. */
-function limitLockWait(items: unknown[]): string {
+export function limitLockWait(items: unknown[]): string {
   return items.length > 1
     ? `AND (SELECT set_config('lock_timeout', '50ms', true)) IS NOT NULL`
     : '';

@@ -3,12 +3,14 @@ import type { Adapter } from './adapter.js';
 interface Queryable {
   query(sql: string, values: unknown[]): PromiseLike<unknown>;
   readonly queryRunner?: Queryable;
+  readonly isTransactionActive?: boolean;
   readonly databaseConnection?: unknown;
 }
 
 /** The driver's own client, and TypeORM's manager and query runner, which pass a query straight to it. */
 export const driver: Adapter<Queryable> = {
   recognizes: (tx) => typeof tx.query === 'function',
+  isTransaction: (tx) => (tx.queryRunner ?? tx).isTransactionActive ?? 'processID' in tx,
   execute: (tx, statement) => tx.query(statement.text(), statement.values),
   clientOf: (tx) => (tx.queryRunner ?? tx).databaseConnection ?? tx,
 };

@@ -9,6 +9,7 @@ interface Drizzle {
 /** Drizzle runs anything that can give its SQL, and this gives SQL that is already compiled. */
 export const drizzle: Adapter<Drizzle> = {
   recognizes: (tx) => typeof tx.execute === 'function' && tx.dialect !== undefined,
+  isTransaction: (tx) => 'rollback' in tx,
   execute(tx, statement) {
     const compiled = { sql: statement.text(), params: statement.values };
     return tx.execute({ getSQL: () => ({ toQuery: () => compiled }) });

@@ -9,6 +9,7 @@ interface Knex {
 /** A Knex transaction is a function, so this must be tried before a plain one. */
 export const knex: Adapter<Knex> = {
   recognizes: (tx) => typeof tx.raw === 'function' && tx.client !== undefined,
+  isTransaction: (tx) => tx.isTransaction === true,
   execute(tx, statement) {
     const escaped = statement.text(
       () => '?',

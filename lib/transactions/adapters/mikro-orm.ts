@@ -11,6 +11,7 @@ interface EntityManager {
 /** Its transaction is Knex's underneath, or Kysely's from version 7. */
 export const mikroOrm: Adapter<EntityManager> = {
   recognizes: (em) => typeof em.getTransactionContext === 'function',
+  isTransaction: (em) => em.getTransactionContext() !== undefined,
   async execute(em, statement) {
     const inner = em.getTransactionContext() ?? {};
     const adapter: Adapter | undefined = [knex, kysely].find((each) => each.recognizes(inner));

@@ -19,6 +19,7 @@ export const sequelize: Adapter<Transaction | Sequelize> = {
   recognizes: (tx: Partial<Transaction & Sequelize>) =>
     (tx.sequelize !== undefined && typeof tx.commit === 'function') ||
     typeof tx.getDialect === 'function',
+  isTransaction: (tx) => 'commit' in tx,
   execute(tx, statement) {
     const sql = statement.text(
       (position) => `$${position}`,

@@ -36,15 +36,17 @@ export class Database {
   constructor(private readonly history: History) {}
 
   claim(key, claim) {
+    return this.atomically(() => this.grant(key, claim));
+  }
+
+  startStep({ slot, key, claim, row }) {
+    const isTaken = async (each) => this.locks.has(each) || !!(await this.memory.get(each));
     return this.atomically(async () => {
-      const entry = this.locks.has(key) && (await this.memory.get(key));
-      if (entry) return claim.mayTakeOver ? { ...entry, state: 'running' } : entry;
-      const found = await this.memory.claim(key, claim);
-      if (found.state === 'acquired') {
-        this.rows.set(key, { token: claim.token, isCompleted: false });
-        this.history.grants.push({ key: withoutProcess(key), at: this.history.now() });
-      }
-      return found;
+      if (await isTaken(slot.key)) return 0;
+      await this.write(slot.key, slot.claim, slot.record);
+      if (await isTaken(key)) return 1;
+      await this.grant(key, claim);
+      return row && (await this.outbox.insert(row)) ? 3 : 2;
     });
   }
 
@@ -165,6 +167,17 @@ export class Database {
     return [...this.rows].filter(
       ([key, row]) => !key.startsWith('rehearsal:') && !row.isCompleted && tokens.has(row.token),
     ).length;
+  }
+
+  private async grant(key, claim) {
+    const entry = this.locks.has(key) && (await this.memory.get(key));
+    if (entry) return claim.mayTakeOver ? { ...entry, state: 'running' } : entry;
+    const found = await this.memory.claim(key, claim);
+    if (found.state === 'acquired') {
+      this.rows.set(key, { token: claim.token, isCompleted: false });
+      this.history.grants.push({ key: withoutProcess(key), at: this.history.now() });
+    }
+    return found;
   }
 
   private async write(key, claim, record) {

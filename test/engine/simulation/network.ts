@@ -93,6 +93,7 @@ export class Connection {
       ...inTransaction.map((name) => [name, statement(name)]),
       ...['deleteIf', 'replaceRecord', 'timeLeft'].map((name) => [name, direct(name)]),
       ['list', list],
+      ['startStep', (start) => (this.tokens.add(start.claim.token), direct('startStep')(start))],
       [
         'outbox',
         Object.fromEntries(OUTBOX_METHODS.map((name) => [name, direct('inOutbox', name)])),

@@ -78,7 +78,8 @@ export class Stage {
   private module({ module, methods }: Changes = {}) {
     const store = this.database.newStore();
     // The check at boot would leave its trial rows in a dump.
-    Object.assign(store, { check: async () => [] }, methods?.(tampered(store, {})));
+    const own = tampered(store, { startStep: store['startStep']?.bind(store) });
+    Object.assign(store, { check: async () => [] }, methods?.(own));
     return { lease, ttl, storeTimeout: '20s', ...this.scenario.module, ...module, store };
   }
 }
@@ -121,6 +122,14 @@ export const hangsAt =
 const briefLease = (store) => ({
   claim: (key, claim) => store.claim(key, { ...claim, lease: 1 }),
   complete: (key, claim, record) => store.complete(key, { ...claim, lease: 1 }, record),
+  ...(store.startStep && {
+    startStep: ({ slot, claim, ...rest }) =>
+      store.startStep({
+        ...rest,
+        slot: { ...slot, claim: { ...slot.claim, lease: 1 } },
+        claim: { ...claim, lease: 1 },
+      }),
+  }),
 });
 
 export const diesAt = (effect: string, changes?: Changes) =>

@@ -3,6 +3,7 @@ import { describe, expect, it } from '@jest/globals';
 import { MemoryStore, v8Codec } from 'nestjs-idempotency';
 import { instanceOn } from '../../support/instances.js';
 import { collect, NOTHING, Shop, SOLD, STALLING, useShop } from '../../support/shop.js';
+import { until } from '../../support/servers/process.js';
 import { inTransaction } from '../../support/stores.js';
 import { describeWith, down, failureOf, gate, logged } from '../../support/tools.js';
 
@@ -204,6 +205,31 @@ describeWith(['postgres'], 'undo', () => {
     expect({ taken: app.shop.taken, retry: await app.call('key') }).toEqual({
       taken: 0,
       retry: 'sold out',
+    });
+  });
+
+  it("does the same if the failed run has come and gone while that run's claim was in the database", async () => {
+    const app = await open({ ...elsewhere, storeTimeout: '20s' });
+    // The first claim has taken its snapshot, and waits just before its insert.
+    await pool().query(`
+      CREATE SEQUENCE claims;
+      CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN IF nextval('claims') = 1 THEN PERFORM pg_advisory_xact_lock(1); END IF; RETURN NEW; END $$;
+      CREATE TRIGGER stall BEFORE INSERT ON "${app.store.info.prefix}" FOR EACH ROW EXECUTE FUNCTION stall()`);
+    let late;
+    await inTransaction(pool(), async (tx) => {
+      await tx.query('SELECT pg_advisory_xact_lock(1)');
+      late = app.call('key', () => 'sold out');
+      await until(
+        'the claim to wait',
+        async () => !!(await pool().query('SELECT FROM pg_locks WHERE NOT granted')).rowCount,
+      );
+      await app.call('key', (attempt) => app.shop.chargeIn(attempt).then(down));
+    });
+    expect({ late: await late, books: await app.books(), charges: app.shop.charges.size }).toEqual({
+      late: 'sold out',
+      books: NOTHING,
+      charges: 1,
     });
   });
 
