@@ -63,6 +63,7 @@ export function libraryContract(
     if (IS_LONG_RUN || database.name !== 'MariaDB') followUpCases(rig, database);
   });
   if (database.driver.name === 'mysql2') deadlockCase(rig, database);
+  if (database.name === 'PostgreSQL') roundTripCase(rig, library);
   if (!isWhole) return;
   describe('completeIn', () => completeInCases(rig, (tx) => tx));
   if (library.bridge) {
@@ -70,7 +71,7 @@ export function libraryContract(
       completeInCases(rig, (tx) => library.bridge!(tx)));
   }
   describe("a call in its caller's transaction", () => joinedCases(rig, library, database));
-  if (database.name === 'PostgreSQL') postgresCases(rig, library);
+  if (database.name === 'PostgreSQL') postgresCases(rig);
 }
 
 function openedCases(rig: Rig) {
@@ -661,7 +662,24 @@ function deadlockCase(rig: Rig, { driver }: Database) {
   });
 }
 
-function postgresCases(rig: Rig, library: Library) {
+function roundTripCase(rig: Rig, library: Library) {
+  it('adds the claim and the record to a transaction, and a read only if the library hides its client', async () => {
+    const way = await countingWayTo(rig.server.url);
+    const client = await library.connect(way.url, 1);
+    afterTest(() => client.close());
+    const store = new PostgresStore(way.url, { table: `t${randomUUID()}` });
+    await store.migrate();
+    const { service } = await rig.startApp({ ...client.options, store });
+    const pay = async (tx) => void (await client.insert(tx, 'payment'));
+    const bare = await way.roundTrips(() => client.transaction(pay));
+    const ours = await way.roundTrips((key) =>
+      service.run(key, ({ tx }) => pay(tx), transactional),
+    );
+    expect(ours - bare).toBe(/Prisma|Kysely|MikroORM 7/.test(library.name) ? 3 : 2);
+  });
+}
+
+function postgresCases(rig: Rig) {
   const payAnd =
     (statement: string) =>
     async ({ tx }: Attempt) => {
@@ -682,21 +700,6 @@ function postgresCases(rig: Rig, library: Library) {
     const swallow = (attempt) => payAnd('SELECT 1 / 0')(attempt).catch(() => 'receipt');
     await failureOf(service.run('key', swallow, transactional));
     await expectRolledBack(rig, service);
-  });
-
-  it('adds the claim and the record to a transaction, and a read only if the library hides its client', async () => {
-    const way = await countingWayTo(rig.server.url);
-    const client = await library.connect(way.url, 1);
-    afterTest(() => client.close());
-    const store = new PostgresStore(way.url, { table: `t${randomUUID()}` });
-    await store.migrate();
-    const { service } = await rig.startApp({ ...client.options, store });
-    const pay = async (tx) => void (await client.insert(tx, 'payment'));
-    const bare = await way.roundTrips(() => client.transaction(pay));
-    const ours = await way.roundTrips((key) =>
-      service.run(key, ({ tx }) => pay(tx), transactional),
-    );
-    expect(ours - bare).toBe(/Prisma|Kysely|MikroORM 7/.test(library.name) ? 3 : 2);
   });
 
   it.each([

@@ -24,5 +24,8 @@ export const mikroOrm: Adapter<EntityManager> = {
     }
   },
   flush: (em) => em.flush(),
-  clientOf: (em) => knex.clientOf?.((em.getTransactionContext() ?? {}) as never),
+  clientOf(em) {
+    const inner = (em.getTransactionContext() ?? {}) as never;
+    return knex.recognizes(inner) && knex.clientOf?.(inner);
+  },
 };
