@@ -1,5 +1,6 @@
-import { ok } from 'node:assert/strict';
+import { equal, ok } from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { freePort, LOOPBACK, startServer, type Server } from '../test/support/servers/process.js';
 import { ask, startRedis } from '../test/support/servers/redis.js';
 import { Load } from './load.js';
@@ -23,8 +24,6 @@ export class Contender {
   private keys = 0;
   private replays = 0;
   private expectedRuns = 0;
-  /** wrk hangs up on its last requests, which may or may not have run. */
-  private possibleRuns = 0;
 
   private constructor(
     private readonly setup: Setup,
@@ -70,8 +69,12 @@ export class Contender {
       : { prefix: newPrefix(), keys: Number.MAX_SAFE_INTEGER };
     const turn = await runWrk(this.server.port, pathOf(traffic), this.connections, keys);
     if (isReplay && this.setup.store) return turn;
-    this.expectedRuns += turn.requests;
-    this.possibleRuns += this.connections;
+    // wrk hangs up on its last requests, which may or may not run. They get time to end.
+    await sleep(50);
+    const { runs } = await this.read<Stats>('stats');
+    const extra = runs - this.expectedRuns - turn.requests;
+    ok(extra >= 0 && extra <= this.connections, `${extra} more runs than answers.`);
+    this.expectedRuns = runs;
     return turn;
   }
 
@@ -97,10 +100,10 @@ export class Contender {
   /** Checks that first requests have run the handler, and replays have not. */
   async stop(): Promise<void> {
     const { runs } = await this.read<Stats>('stats');
-    const extra = runs - this.expectedRuns;
-    ok(
-      extra >= 0 && extra <= this.possibleRuns,
-      `Wrong number of runs on ${JSON.stringify(this.setup)}`,
+    equal(
+      runs,
+      this.expectedRuns,
+      `${runs} runs, and not ${this.expectedRuns}, on ${JSON.stringify(this.setup)}`,
     );
     await this.load.close();
     await this.server.stop();

@@ -6,8 +6,8 @@ import { MYSQL, startMysql } from '../test/support/servers/mysql.js';
 import { startPostgres, type Database } from '../test/support/servers/postgres.js';
 import { startProxy } from '../test/support/servers/proxy.js';
 import type { CONTENDERS } from './caller/contenders.js';
-import type { Tally, Turn } from './caller/main.js';
-import { median, sum } from './statistics.js';
+import type { Turn } from './caller/main.js';
+import { median } from './statistics.js';
 import { printTable, type Row } from './subject.js';
 
 /** The first of its contenders is what the others are compared with. */
@@ -25,9 +25,18 @@ const RACES: Record<string, { start(): Promise<Database>; races: Race[] }> = {
   },
   mysql: {
     start: () => startMysql(MYSQL, []),
-    races: [['MySQL, Knex', 'inbox', 'transactional', 'steps']],
+    races: [
+      ['MySQL, Knex', 'inbox', 'transactional'],
+      ['MySQL, Knex', 'steps'],
+    ],
   },
-  mongodb: { start: startMongo, races: [['MongoDB', 'inbox', 'transactional', 'steps']] },
+  mongodb: {
+    start: startMongo,
+    races: [
+      ['MongoDB', 'inbox', 'transactional'],
+      ['MongoDB', 'steps'],
+    ],
+  },
 };
 
 const WARM_UP: Turn = { callers: 32, milliseconds: 3000 };
@@ -60,34 +69,30 @@ async function hold(
   rounds: number,
 ): Promise<Row[]> {
   const proxy = await startProxy(server.port);
-  let requests = 0;
-  proxy.delay = (_bytes, forward): void => void (requests++, setTimeout(forward, latency));
+  proxy.delay = (_bytes, forward): void => void setTimeout(forward, latency);
   const url = latency ? server.url.replace(`${server.port}`, `${proxy.port}`) : server.url;
   const contenders = [];
   for (const name of names) contenders.push(await startContender(name, app, url));
 
   const rows: Row[] = [];
   for (const callers of [32, 1]) {
-    const results = contenders.map(() => [] as (Tally & { requests: number })[]);
+    const results = contenders.map(() => [] as number[]);
     // The first round warms up, and opens the connections.
     for (let round = -1; round < rounds; round++) {
       for (const [index, contender] of contenders.entries()) {
-        requests = 0;
-        const tally = await contender.take({ callers, milliseconds: latency ? 2 * TURN : TURN });
-        if (round >= 0) results[index]?.push({ ...tally, requests });
+        const rate = await contender.take({ callers, milliseconds: latency ? 2 * TURN : TURN });
+        if (round >= 0) results[index]?.push(rate);
       }
     }
     for (const [index, own] of results.entries()) {
-      const ratios = own.map(({ rate }, round) => rate / (results[0]?.[round]?.rate ?? NaN));
-      const trips = sum(own.map((each) => each.requests)) / sum(own.map(({ calls }) => calls));
+      const ratios = own.map((rate, round) => rate / (results[0]?.[round] ?? NaN));
       rows.push({
         App: app,
         'Added ms': latency,
         Callers: callers,
         Contender: names[index] as string,
-        'Calls/s': Math.round(median(own.map(({ rate }) => rate))),
+        'Calls/s': Math.round(median(own)),
         'Of the first': `${median(ratios).toFixed(2)} (${Math.min(...ratios).toFixed(2)}–${Math.max(...ratios).toFixed(2)})`,
-        'Round trips': latency ? trips.toFixed(1) : '',
       });
     }
   }
@@ -98,16 +103,16 @@ async function hold(
 
 async function startContender(
   ...args: string[]
-): Promise<{ take(turn: Turn): Promise<Tally>; stop(): Promise<unknown> }> {
+): Promise<{ take(turn: Turn): Promise<number>; stop(): Promise<unknown> }> {
   const child = fork(new URL('caller/main.js', import.meta.url), args);
   const exited = once(child, 'exit');
   const failure = async (): Promise<never> => {
     await exited;
     throw new Error(`The contender ${args[0]} has failed.`);
   };
-  const answer = async (): Promise<Tally> =>
-    (await Promise.race([once(child, 'message'), failure()]))[0] as Tally;
-  const take = (turn: Turn): Promise<Tally> => (child.send(turn), answer());
+  const answer = async (): Promise<number> =>
+    (await Promise.race([once(child, 'message'), failure()]))[0] as number;
+  const take = (turn: Turn): Promise<number> => (child.send(turn), answer());
   await answer();
   await take(WARM_UP);
   return { take, stop: () => (child.disconnect(), exited) };

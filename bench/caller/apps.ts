@@ -93,7 +93,7 @@ async function withKnex(
     // The query builder would not give MySQL's count of rows.
     receive: async (tx, id) => {
       const { sql, bindings } = tx('inbox').insert({ id }).onConflict().ignore().toSQL();
-      return countRows((await tx.raw(sql, bindings)) as never) === 1;
+      return countRows(await tx.raw<never>(sql, bindings)) === 1;
     },
     answer: (tx, id, result) => tx('inbox').where({ id }).update({ result }),
   };

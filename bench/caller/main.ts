@@ -9,16 +9,18 @@ export interface Turn {
   readonly milliseconds: number;
 }
 
-export interface Tally {
-  readonly calls: number;
-  readonly rate: number;
-}
-
 const [name = '', app = '', url = ''] = process.argv.slice(2);
 let runs = 0;
 const call = await CONTENDERS[name as keyof typeof CONTENDERS](app, url, () => (runs++, ORDER));
 
-async function take({ callers, milliseconds }: Turn): Promise<Tally> {
+// A contender that is protected must have committed its first call, or it would run this one again.
+const key = randomUUID();
+await call(key);
+await call(key);
+equal(runs, name === 'unprotected' ? 2 : 1);
+
+/** Gives the calls a second. */
+async function take({ callers, milliseconds }: Turn): Promise<number> {
   let calls = (runs = 0);
   const startedAt = performance.now();
   const caller = async (): Promise<void> => {
@@ -26,9 +28,9 @@ async function take({ callers, milliseconds }: Turn): Promise<Tally> {
   };
   await Promise.all(Array.from({ length: callers }, caller));
   equal(runs, calls);
-  return { calls, rate: (calls / (performance.now() - startedAt)) * 1000 };
+  return (calls / (performance.now() - startedAt)) * 1000;
 }
 
-process.on('message', (turn: Turn) => void take(turn).then((tally) => process.send?.(tally)));
+process.on('message', (turn: Turn) => void take(turn).then((rate) => process.send?.(rate)));
 process.on('disconnect', () => process.exit());
 process.send?.('ready');

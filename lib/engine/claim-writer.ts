@@ -89,11 +89,12 @@ export class ClaimWriter {
     return this.sendClaim(mayTakeOver, lane).catch(this.discardAndThrow);
   }
 
-  /** Asks for a step's key, in one commit with its other first writes. Says how many of them were made. */
-  startStep(writes: FirstWrites): Promise<number> {
+  /** Asks for a step's key, in one commit with its other first writes. Says which of them were made. */
+  async startStep(writes: FirstWrites): Promise<Record<'slot' | 'claim' | 'row', boolean>> {
     this.claimedAt = performance.now();
     const sending = this.parts.store.startStep(this.call, this.claim, writes);
-    return this.send('claim', sending).catch(this.discardAndThrow);
+    const count = await this.send('claim', sending).catch(this.discardAndThrow);
+    return { slot: count > 0, claim: count > 1, row: count > 2 };
   }
 
   /** Releases a claim whose work nobody is going to run. Left alone, it would look like a dead attempt. */

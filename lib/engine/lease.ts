@@ -21,7 +21,7 @@ export interface LeaseOptions {
 export class Lease {
   /** The refusal to give, once the key may belong to another attempt. */
   loss?: Error;
-  private listeners?: Set<() => void>;
+  private listeners?: Set<(loss: Error) => void>;
   private renewalTimer?: NodeJS.Timeout;
   private renewalAt = 0;
   private lapseTimer?: NodeJS.Timeout;
@@ -53,7 +53,7 @@ export class Lease {
   }
 
   /** Calls `listener` when `loss` is set. Gives a function that removes it. */
-  onLoss(listener: () => void): () => void {
+  onLoss(listener: (loss: Error) => void): () => void {
     const listeners = (this.listeners ??= new Set()).add(listener);
     return () => listeners.delete(listener);
   }
@@ -86,10 +86,10 @@ export class Lease {
 
   private abort(): void {
     if (this.loss) return;
-    this.loss = refuse.claimLost(this.call.policy.retryAfter);
+    const loss = (this.loss = refuse.claimLost(this.call.policy.retryAfter));
     this.events.emit(this.call, { type: 'lease-lost' });
-    this.listeners?.forEach((listener) => listener());
-    this.controller?.abort(this.loss);
+    this.listeners?.forEach((listener) => listener(loss));
+    this.controller?.abort(loss);
   }
 
   private scheduleRenewal(delay = this.call.policy.lease / RENEWALS_PER_LEASE): void {

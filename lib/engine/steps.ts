@@ -57,7 +57,9 @@ export class Steps {
   /** What the slots hold, from the first on. One that holds no name is skipped. */
   private readonly indexed: (string | undefined)[] = [];
   private readonly unindexed = new Set<string>();
-  private indexing?: Promise<void>;
+  private indexing?: Promise<unknown>;
+  /** An earlier attempt has written to the index. */
+  private isResuming = false;
   private readonly unstored = new Map<string, Promise<unknown>>();
 
   constructor(
@@ -150,7 +152,6 @@ export class Steps {
   ): Promise<T> {
     const { values, runOnce } = this.parts;
     const { held, name, type, call, row, pass } = step;
-    let written: OutboxRow | undefined;
     let saving: Promise<void> | undefined;
     const running = runOnce(call, {
       name,
@@ -160,17 +161,12 @@ export class Steps {
         // No retry could go on without the value, so one that cannot be kept fails the very first run.
         toRecord: ([result]) => values.encode(call, result, type),
       },
-      beforeClaim: async (writer) => {
-        const first = row?.toStart();
-        const count = await this.indexWithClaim(step, writer, first);
-        if (count > 2) written = first;
-        return count > 1;
-      },
+      beforeClaim: (writer) => this.indexWithClaim(step, writer),
       async run(execution): Promise<unknown[]> {
         if (enclosure) execution.encloseIn(enclosure);
         // If the row is written, `start` makes this check, and takes the row back.
-        if (!written) await refuseIfCompletedElsewhere(held);
-        await row?.start(written);
+        if (!row?.isInserted()) await refuseIfCompletedElsewhere(held);
+        await row?.start();
         pass('before the effect', execution.held);
         const result = refuseObservable(call, await fn());
         pass('after the effect', execution.held);
@@ -223,34 +219,39 @@ export class Steps {
     });
   }
 
-  /** Where the store can, the slot of a new step shares a commit with its claim and its row. Says how many of the three did. */
-  private async indexWithClaim(
-    { held, name }: Step,
-    writer: ClaimWriter,
-    row: OutboxRow | undefined,
-  ): Promise<number> {
+  /** Where the store can, the slot of a new step shares a commit with its claim and its row. True if that has won the claim. */
+  private async indexWithClaim({ held, name, row }: Step, writer: ClaimWriter): Promise<boolean> {
     const { store, values } = this.parts;
-    let count = 0;
-    if (store.canStartSteps && !this.indexing && !this.indexed.includes(name)) {
+    let isClaimed = false;
+    const start = async (first?: OutboxRow): Promise<boolean> => {
       const slot = stepCall(held.call, 'slot', String(this.indexed.length));
-      const start = async (): Promise<void> => {
-        count = await writer.startStep({ slot, record: values.encodeStepName(name), row });
-        if (count > 0) this.noteIndexed(name);
-      };
-      await this.whileIndexing(start());
+      const made = await writer.startStep({
+        slot,
+        record: values.encodeStepName(name),
+        row: first,
+      });
+      if (made.slot) this.noteIndexed(name);
+      else this.isResuming = true;
+      isClaimed = made.claim;
+      return made.row;
+    };
+    const isNew = !this.isResuming && !this.indexed.includes(name);
+    if (store.canStartSteps && isNew && !this.indexing) {
+      await this.whileIndexing(row ? row.insertWith(start) : start());
     }
     await this.index(held.call, name);
-    return count;
+    return isClaimed;
   }
 
   /** Parallel steps share rounds of writes, so any number of them take a few round trips. */
   private async index(parent: Call, name: string): Promise<void> {
     if (!this.indexed.includes(name)) this.unindexed.add(name);
-    while (this.unindexed.has(name))
+    while (this.unindexed.has(name)) {
       await (this.indexing ?? this.whileIndexing(this.fillSlots(parent)));
+    }
   }
 
-  private whileIndexing(round: Promise<void>): Promise<void> {
+  private whileIndexing(round: Promise<unknown>): Promise<unknown> {
     return (this.indexing = round.finally(() => (this.indexing = undefined)));
   }
 

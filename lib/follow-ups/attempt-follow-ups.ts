@@ -9,6 +9,7 @@ import { isFailure } from '../engine/record.js';
 import type { Shutdown } from '../engine/shutdown.js';
 import type { Claim, CommitStatus } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
+import { StoreTimeout } from '../engine/store-limiter.js';
 import { misuse, refuse, type IdempotencyError } from '../errors.js';
 import type { EventHub } from '../events/event-hub.js';
 import { idDigest } from '../identity/store-key.js';
@@ -42,10 +43,11 @@ export interface FollowUpParts {
 
 /** What a step tells its attempt's follow-ups, if it has an `undo` or comes after one that has. */
 export interface StepRow {
-  /** The row to insert with the step's claim, unless there is one or the step may be refused. */
-  toStart(): OutboxRow | undefined;
-  /** Before an effect outside a transaction, with that row if it is written. It rejects if the step must not start. */
-  start(written?: OutboxRow): Promise<void>;
+  /** Lets `write` insert the row with the step's claim, and say if it did. It gets none if `start` has more to decide. */
+  insertWith(write: (row?: OutboxRow) => Promise<boolean>): Promise<unknown>;
+  isInserted(): boolean;
+  /** Before an effect outside a transaction. It rejects if the step must not start. */
+  start(): Promise<void>;
   /** After that effect. */
   end(value: unknown): Promise<void>;
   /** What commits with a transactional step, in place of those two. */
@@ -192,17 +194,19 @@ export class AttemptFollowUps {
       dueIn: this.wait,
       data: undo && value ? this.sealValue(id, value.value, type) : this.seal(id),
     });
+    let inserted: Row | undefined;
     let hasEnded = false;
     const end = async (value: unknown): Promise<void> => {
       hasEnded = true;
       if (undo) await this.saveValue(id, fresh({ value }));
     };
     return {
-      toStart: () =>
+      insertWith: async (write) =>
         this.isHolder && !this.isOver && !this.rows.has(id)
-          ? toOutboxRow(this.call, id, fresh())
-          : undefined,
-      start: (written) => this.start(id, fresh(), written && parseRow(written)),
+          ? (inserted = await this.insert(id, fresh(), write))
+          : write(),
+      isInserted: () => inserted !== undefined,
+      start: () => this.start(id, fresh(), inserted),
       end,
       toCommit: (value) => {
         hasEnded = true;
@@ -338,7 +342,7 @@ export class AttemptFollowUps {
   }
 
   /** The row comes first and the check second, so whoever wins the key after this attempt is sure to see the row. */
-  private async start(id: string, fresh: NewRow, written?: Row): Promise<void> {
+  private async start(id: string, fresh: NewRow, inserted?: Row): Promise<void> {
     const { call, parts } = this;
     const isUndo = fresh.entry.kind === 'undo';
     // Once the work stands, there is no return to guard.
@@ -351,13 +355,40 @@ export class AttemptFollowUps {
       const entry = { stage: 'waiting', hasWaited: false, isSkipped: false, attempt } as const;
       return isUndecided(row) ? { name: fresh.name, dueIn: fresh.dueIn, entry } : undefined;
     };
-    if (written) this.rows.set(id, written);
-    const row = written ?? (this.ending ? undefined : await this.write(id, restart, fresh));
+    let row = inserted;
+    if (!row && !this.ending) {
+      const insert = (first: OutboxRow): Promise<boolean> => parts.entries.insert(call, first);
+      if (!this.rows.has(id)) row = await this.insert(id, fresh, insert);
+      row ??= await this.write(id, restart, fresh);
+    }
     if (isFree()) return;
     const isHeld = !this.ending && (await this.confirmKey());
     if (row && isHeld && !this.ending && !(isUndo && this.isOver)) return;
     if (row && isNew) await parts.entries.remove(call, row).catch(() => undefined);
     throw refuse.claimLost(call.policy.retryAfter);
+  }
+
+  /** If the write fails, the step never starts. But its row may land, and would have it undone, or hold the key. */
+  private async insert(
+    id: string,
+    fresh: NewRow,
+    write: (row: OutboxRow) => Promise<boolean>,
+  ): Promise<Row | undefined> {
+    const { call, parts } = this;
+    const row = toOutboxRow(call, id, fresh);
+    try {
+      if (!(await write(row))) return undefined;
+    } catch (error) {
+      const { cause } = error as Error;
+      const remove = (): Promise<boolean> =>
+        succeeds(parts.entries.remove({ ...call, isQuiet: true }, row));
+      void Promise.allSettled([cause instanceof StoreTimeout && cause.lateAnswer]).then(
+        async () => (await remove()) || retry(parts.sleeper, call.policy.maxRunTime, remove),
+      );
+      throw error;
+    }
+    this.rows.set(id, parseRow(row));
+    return this.rows.get(id);
   }
 
   /** The effect has happened, so a failure here does not fail the step. If the undo has run already, it runs again. */

@@ -127,6 +127,11 @@ export class Entries {
     );
   }
 
+  /** False if the key has a row with that id. */
+  insert(call: Call, row: OutboxRow): Promise<boolean> {
+    return this.store.inOutbox(call, (outbox) => outbox.insert(row));
+  }
+
   /** False if the row has changed since it was seen. */
   remove(call: Call, seen: RowVersion): Promise<boolean> {
     return this.store.inOutbox(call, (outbox) => outbox.remove(seen));

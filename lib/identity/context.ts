@@ -53,38 +53,43 @@ export function createEntry(
   value: unknown,
   isKept = (): boolean => true,
 ): ContextEntry {
-  const entry = deferEntry(kind, () => value, isKept);
-  entry.digest();
-  return entry;
+  const digest = digestOf(kind, value);
+  return { kind: KINDS[kind], isKept, digest: () => digest };
 }
 
 /** For an entry that is seldom stored or compared. `read` must give the same whenever it is called. */
 function deferEntry(
-  name: keyof typeof KINDS,
+  kind: keyof typeof KINDS,
   read: () => unknown,
   isKept: () => boolean,
 ): ContextEntry {
-  const kind = KINDS[name];
   let digest: string | undefined;
-  return { kind, isKept, digest: () => (digest ??= kind.letter + idDigest(canonical(read()))) };
+  return { kind: KINDS[kind], isKept, digest: () => (digest ??= digestOf(kind, read())) };
+}
+
+function digestOf(kind: keyof typeof KINDS, value: unknown): string {
+  return KINDS[kind].letter + idDigest(canonical(value));
 }
 
 export function createContext(entries: readonly ContextEntry[]): Context | undefined {
   if (entries.length === 0) return undefined;
   // A stored entry conflicts if this call lacks it, and has another of its kind. So a kind that this
   // call cannot know, such as the host behind an IP address, is passed over.
-  const conflictOf = (stored: string): ContextEntry | undefined => {
+  const conflictOf = (stored: string): ContextEntry['kind'] | undefined => {
     const ofKind = entries.filter(({ kind }) => kind.letter === stored[0]);
-    return ofKind.some((entry) => entry.digest() === stored) ? undefined : ofKind[0];
+    return ofKind.some((entry) => entry.digest() === stored) ? undefined : ofKind[0]?.kind;
   };
-  const conflicts = (kept = ''): (ContextEntry | undefined)[] => kept.split('.').map(conflictOf);
+  const conflicts = (kept = ''): ContextEntry['kind'][] =>
+    kept
+      .split('.')
+      .map(conflictOf)
+      .filter((kind) => kind !== undefined);
   const digestsOf = (some: readonly ContextEntry[]): string[] => some.map((each) => each.digest());
   return {
     digests: () => digestsOf(entries),
     kept: () => digestsOf(entries.filter((entry) => entry.isKept())).join('.'),
-    differenceFrom: (kept) =>
-      conflicts(kept).find((entry) => entry?.kind.difference)?.kind.difference,
-    matches: (kept) => !conflicts(kept).some(Boolean),
+    differenceFrom: (kept) => conflicts(kept).find(({ difference }) => difference)?.difference,
+    matches: (kept) => conflicts(kept).length === 0,
   };
 }
 
@@ -138,16 +143,20 @@ export function otherHeadersEntry(
   isKept: () => boolean,
 ): ContextEntry {
   const read = (): unknown => {
-    const { cookie, ...rest } = Object.fromEntries(headers);
-    const counts = (name: string): boolean => name !== keyHeader && !TRANSPORT_HEADER.test(name);
-    const others = pickHeaders(Object.entries(rest), counts);
-    const cookies = lastingCookies(cookie as string | undefined).sort();
+    const valueOf = (wanted: string): unknown => headers.find(([name]) => name === wanted)?.[1];
+    const counts = (name: string): boolean =>
+      name !== keyHeader && name !== 'cookie' && !TRANSPORT_HEADER.test(name);
+    const others = pickHeaders(headers, counts);
+    const cookies = lastingCookies(valueOf('cookie') as string | undefined).sort();
     // A guest with no session yet differs from another only by its browser. An update changes the version numbers.
     const isGuest = cookies.length === 0 && !others.some(([name]) => IDENTITY_HEADER.test(name));
-    const browser = isGuest && String(rest['user-agent']).replace(/[\d._]/g, '');
+    const browser = isGuest && String(valueOf('user-agent')).replace(/[\d._]/g, '');
     return [others, cookies, browser];
   };
-  return deferEntry('otherHeaders', read, isKept);
+  // A guard may have put a list or an object there, which the handler could change.
+  return headers.every(([, value]) => typeof value === 'string')
+    ? deferEntry('otherHeaders', read, isKept)
+    : createEntry('otherHeaders', read(), isKept);
 }
 
 /** The payload without what the sender's tracer has added. Of a user whom a guard has added, only the id counts. */

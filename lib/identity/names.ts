@@ -11,8 +11,9 @@ function remembering(pattern: RegExp): Pick<RegExp, 'test'> {
       let answer = answers.get(name);
       if (answer !== undefined) return answer;
       answer = pattern.test(name);
+      if (name.length > LONGEST_REMEMBERED) return answer;
       if (answers.size === MAX_REMEMBERED) answers.clear();
-      if (name.length <= LONGEST_REMEMBERED) answers.set(name, answer);
+      answers.set(name, answer);
       return answer;
     },
   };

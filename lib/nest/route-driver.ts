@@ -167,6 +167,7 @@ export class RouteDriver implements RequestState {
       onFinished: () => {
         // An interceptor may have tried again since.
         if (this.attempt === attempt) this.holder = this.attempt = undefined;
+        this.letGoOfCall();
       },
       hasOpenInterceptors: () => this.invocation.hasOpenInterceptors,
       hasHandlerStarted: () => this.hasHandlerStarted,
@@ -183,14 +184,20 @@ export class RouteDriver implements RequestState {
       removeRefusalHeaders(this.response, this.earlierHeaders);
     }
     if (this.holder) return this.holder.beforeRetry().then(() => this.call);
-    // With no interceptor to try again it is not kept, since Node's request outlives minor garbage collections.
-    if (!this.hasOuterInterceptors && !this.outside) return this.buildCall();
     if (!this.call) return (this.call = this.buildCall());
     // A selector that has thrown is asked again. A refusal stands, since the body may be gone by now.
     return (this.call = this.call.catch((error: unknown) => {
       if (isRefusal(error)) throw error;
       return this.buildCall();
     }));
+  }
+
+  /**
+   * For a request that is answered, and that no interceptor can try again. Node's request lives until a full garbage
+   * collection, and with it this driver and all that its call holds.
+   */
+  private letGoOfCall(): void {
+    if (!this.holder && !this.hasOuterInterceptors && !this.outside) this.call = undefined;
   }
 
   /** Tells the lifecycle how the handler has ended, and then the interceptors. */
@@ -242,6 +249,7 @@ export class RouteDriver implements RequestState {
 
   private replay(replay: HttpReplay, chain: Subscriber<unknown>): void {
     this.isReplay = true;
+    this.letGoOfCall();
     discardUploads(this.request, this.startedAt);
     if (replay.kind === 'response') {
       this.sendRecord(replay, this.outside ?? chain);

@@ -226,17 +226,18 @@ export class AttemptTransaction {
   private untilLeaseLost<T>(work: Promise<T>, held: HeldClaim): Promise<T> {
     const { lease } = held;
     return new Promise((resolve, reject) => {
-      const giveUp = (): void => {
+      const giveUp = (loss: Error): void => {
         lease.stop();
         const slept = this.parts.sleeper.sleep(held.claim.lease, { holdProcess: false });
         void slept.then((isOver) => {
           if (!isOver || !this.running) return;
           held.stop();
-          reject(lease.loss as Error);
+          reject(loss);
         });
       };
-      if (lease.loss) giveUp();
-      void work.then(resolve, reject).then(lease.onLoss(giveUp));
+      if (lease.loss) giveUp(lease.loss);
+      const stopListening = lease.onLoss(giveUp);
+      void work.then(resolve, reject).then(stopListening);
     });
   }
 }

@@ -10,7 +10,8 @@ import { Statement } from './statement.js';
 const REFUSALS = /^(2[235]...|40(?!003)...|P0...|P200[234]|P2034)$/;
 const IN_FAILED_TRANSACTION = '25P02';
 
-/** Any object may stand for a transaction here. */
+// A store notes which transaction it has written a record in, and whoever hears a commit notes that. They agree
+// on an object that stands for the transaction.
 const writtenIn = new WeakMap<Claim, object>();
 const committed = new WeakSet<object>();
 

@@ -26,7 +26,7 @@ export interface KeyHolder {
 export class Opener {
   /** Set while transactions should wait for its verdict. */
   rehearsal?: Promise<unknown>;
-  /** The server has said that what it opens is a transaction, and no work has failed since. */
+  /** The server has said that what it opens is a transaction which the store can write in. */
   isProved = false;
   private readonly admission = new Admission();
   /** It stops the boot, or if it is found later, each transactional call. */

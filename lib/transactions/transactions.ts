@@ -166,7 +166,6 @@ export class Transactions {
         last = { result, isFailure };
       } catch (error) {
         last = { error };
-        opener.isProved = false;
         throw error;
       }
       if (last.isFailure) throw new Rollback('The work returned a failure.');

@@ -170,6 +170,16 @@ eachServer(({ route }) => {
       return expectKeptApart(as('ann'), as('bob'), 'other credentials');
     });
 
+    it('are told apart by a list that a guard puts in the headers, as it was before the handler', async () => {
+      let groups: string[];
+      const guard = ({ headers }) => Boolean((headers['x-groups'] = [...groups]));
+      const app = await route(({ req }) => req.headers['x-groups'].shift(), { guard });
+      const as = (...given: string[]) => ((groups = given), app.send());
+      const first = await as('admin', 'staff');
+      expectRefusal(await as('staff'), 422, 'KEY_REUSED');
+      expectReplay(first, await as('admin', 'staff'));
+    });
+
     it.each(['x-customer', 'x-instance-id', 'cookie'])(
       'are told apart by any other header: %s',
       (name) => {

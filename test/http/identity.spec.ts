@@ -1,4 +1,5 @@
 import { text } from 'node:stream/consumers';
+import { inspect } from 'node:util';
 import { gzipSync } from 'node:zlib';
 import { expect, it } from '@jest/globals';
 import { Controller, HostParam, Post, Version, VersioningType } from '@nestjs/common';
@@ -261,6 +262,16 @@ eachServer(({ isFastify, handlerName, route }) => {
 });
 
 eachStack(({ adapter, app: start, route }) => {
+  it('adds none of the body to a log of the request', async () => {
+    const app = await route(({ req }) => {
+      const { body: _scrubbed, socket: _socket, client: _client, ...rest } = req.raw ?? req;
+      return inspect(rest, { depth: 2 });
+    });
+    const { text } = await app.send({ body: { password: 'secret' } });
+    expect(text).toContain('rawHeaders');
+    expect(text).not.toContain('7b 22 70 61 73 73');
+  });
+
   it('leaves rawBody for a signature check', async () => {
     const app = await route(({ req }) => req.rawBody.toString(), { nest: { rawBody: true } });
     const sent = typed('application/json', '{ "a" : 1 }');

@@ -1,7 +1,7 @@
 // Timeouts and retries that strike while a key is being claimed, or while an earlier try still runs.
 import { describe, expect, it } from '@jest/globals';
 import { UseInterceptors } from '@nestjs/common';
-import { MemoryStore } from 'nestjs-idempotency';
+import { IdempotencyInterceptor, MemoryStore } from 'nestjs-idempotency';
 import { from, mergeMap, race, retry } from 'rxjs';
 import { ADAPTERS, expectReplay, startRoute } from '../support/apps.js';
 import { numbered } from '../support/entry-points.js';
@@ -32,6 +32,15 @@ function slowAtFirst(wait: () => Promise<unknown>) {
 const isEnd = ({ type }) => ['release', 'skip', 'complete'].includes(type);
 
 describe.each(ADAPTERS)('on %s', (adapter) => {
+  it("keeps the key of a request that a wrapper of the library's interceptor tries again", async () => {
+    const route = await startRoute(adapter, ({ run }) => (run === 1 ? down() : { run }));
+    const interceptor = route.app.get(IdempotencyInterceptor);
+    const intercept = interceptor.intercept.bind(interceptor);
+    interceptor.intercept = (context, next) => intercept(context, next).pipe(retry(1));
+    expectReplay(await route.send(), await route.send());
+    expect(route.runs).toBe(2);
+  });
+
   it('does not start the handler if timeout middleware has answered during the claim', async () => {
     const claim = gate();
     let hasTimedOut = false;

@@ -69,7 +69,7 @@ for (const database of DATABASES.filter(({ name }) => IS_LONG_RUN || name !== 'M
         const stateOf = async (key) => (await store.get(key))?.state;
 
         it('writes its slot and its claim, and on PostgreSQL its row', async () => {
-          const rows = database.name === 'PostgreSQL' ? [ODD_ROWS[0]!] : [];
+          const rows = database.name === 'PostgreSQL' ? [ODD_ROWS[0]] : [];
           expect({
             count: await start('slot', 'step', ODD_ROWS[0]),
             slot: await recordOf('slot'),

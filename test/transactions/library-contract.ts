@@ -62,6 +62,7 @@ export function libraryContract(
     if (library !== database.driver) return;
     if (IS_LONG_RUN || database.name !== 'MariaDB') followUpCases(rig, database);
   });
+  if (library === database.driver && database.name !== 'MongoDB') idleConnectionCase(rig);
   if (database.driver.name === 'mysql2') deadlockCase(rig, database);
   if (database.name === 'PostgreSQL') roundTripCase(rig, library);
   if (!isWhole) return;
@@ -659,6 +660,22 @@ function deadlockCase(rig: Rig, { driver }: Database) {
       runs: 2,
       caught: expect.stringMatching(/deadlock|write.?conflict/i),
     });
+  });
+}
+
+function idleConnectionCase(rig: Rig) {
+  it('refuses a connection with no transaction before the work, although run() gave good ones before', async () => {
+    let [runs, isIdle] = [0, false];
+    const run = (work) =>
+      rig.client.transaction(async (tx) => {
+        if (isIdle) await rig.client.execute(tx, 'ROLLBACK');
+        return work(tx);
+      });
+    const { service } = await rig.startApp({ transactions: { run } });
+    await service.run('earlier', () => 'receipt', transactional);
+    isIdle = true;
+    const { message } = await failureOf(service.run('key', () => ++runs, transactional));
+    expect({ message, runs }).toEqual({ message: NO_TRANSACTION, runs: 0 });
   });
 }
 

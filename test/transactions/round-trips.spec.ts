@@ -29,10 +29,10 @@ const CASES = [
     added: { followUps: 0, afterCommit: 0, undo: 0 },
   },
   {
-    database: MYSQL_DATABASES[0]!,
+    database: MYSQL_DATABASES[0],
     open: (url) => new MysqlStore(url),
     write: insert,
-    expected: { plain: 3, transactional: 8, threeSteps: 9 },
+    expected: { plain: 3, transactional: 9, threeSteps: 9 },
     added: { followUps: 1, afterCommit: 1, undo: 4 },
   },
   {

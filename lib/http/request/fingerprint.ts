@@ -63,9 +63,9 @@ function compareDigits(
 /** Node tells this channel of each request, before any of its body. */
 const REQUEST_START = 'http.server.request.start';
 
-/** The chunks of a JSON body, unless it is too large. In a WeakMap, they would outlive a minor garbage collection. */
+/** Gives the chunks of a JSON body, unless it is too large. A function, so that a log of the request shows none. */
 const CHUNKS = Symbol('idempotency body');
-type KeptRequest = IncomingMessage & { [CHUNKS]?: Buffer[] };
+type KeptRequest = IncomingMessage & { [CHUNKS]?: () => Buffer[] | undefined };
 
 const subscribed = new WeakSet<Runtime>();
 
@@ -78,10 +78,11 @@ export function keepJsonBodies(runtime: Runtime): void {
     if (!request.headers['content-type']?.includes('json') || CHUNKS in request) return;
     const push = request.push.bind(request);
     let room = runtime.configuration.snapshot.maxRequestSize;
-    request[CHUNKS] = [];
+    let chunks: Buffer[] | undefined = [];
+    request[CHUNKS] = (): Buffer[] | undefined => chunks;
     request.push = (chunk: Buffer | null): boolean => {
-      if (chunk && (room -= chunk.length) < 0) request[CHUNKS] = undefined;
-      else if (chunk) request[CHUNKS]?.push(chunk);
+      if (chunk && (room -= chunk.length) < 0) chunks = undefined;
+      else if (chunk) chunks?.push(chunk);
       return push(chunk);
     };
   };
@@ -90,7 +91,7 @@ export function keepJsonBodies(runtime: Runtime): void {
 }
 
 function keptBodyOf(request: HttpRequest, maxOutputLength: number): Buffer | undefined {
-  const chunks = (rawOf(request) as KeptRequest)[CHUNKS];
+  const chunks = (rawOf(request) as KeptRequest)[CHUNKS]?.();
   const encoding = request.headers['content-encoding']?.toLowerCase() ?? 'identity';
   if (!chunks || encoding === 'identity') return chunks && Buffer.concat(chunks);
   try {

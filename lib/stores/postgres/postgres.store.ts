@@ -252,13 +252,13 @@ export class PostgresStore implements IdempotencyStore {
     // Looked up now, since by the time of a write the app's transactions may hold every connection.
     await this.appTransaction();
     const { needsRows } = item.claim;
-    for (let seesRows = needsRows; ; seesRows = false) {
-      const claimNew = seesRows ? this.claimAndSeeRows : this.rows.claimNew;
-      const result = (await claimNew(item)) ?? (await this.rows.claimExisting(item));
-      if (needsRows) this.heldSince.set(item.claim, performance.now());
-      // Otherwise the row was deleted between the two statements, or there is no outbox.
-      if (result) return result;
-    }
+    const claimBy = async (claimNew: PostgresRows['claimNew']): Promise<ClaimResult | undefined> =>
+      (await claimNew(item)) ?? this.rows.claimExisting(item);
+    let result = await claimBy(needsRows ? this.claimAndSeeRows : this.rows.claimNew);
+    // The row was deleted between the two statements, or there is no outbox to see.
+    while (!result) result = await claimBy(this.rows.claimNew);
+    if (needsRows) this.heldSince.set(item.claim, performance.now());
+    return result;
   }
 }
 

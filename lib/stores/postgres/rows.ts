@@ -82,8 +82,10 @@ export class PostgresRows {
    * says if the key has no rows there, and is not prepared, since a plan for an empty outbox would scan a full one.
    */
   async claimNewAll(items: KeyClaim[], outbox?: string): Promise<(ClaimResult | undefined)[]> {
-    const hasNoRows = `clock_timestamp() < now() + interval '${SHORTEST_HOLD} ms'
-      AND NOT EXISTS (SELECT FROM ${outbox} o WHERE o.key = r.key OFFSET 0)`;
+    const hasNoRows = outbox
+      ? `clock_timestamp() < now() + interval '${SHORTEST_HOLD} ms'
+         AND NOT EXISTS (SELECT FROM ${outbox} o WHERE o.key = r.key OFFSET 0)`
+      : 'false';
     const rows = await this.connection.queryBatch<
       'key' | 'token' | 'fingerprint' | 'record' | 'has_no_rows'
     >(
@@ -96,7 +98,7 @@ export class PostgresRows {
           INSERT INTO ${this.records} AS r (key, token, fingerprint, takeover, lease_end, expires_at)
           SELECT key, token, fingerprint, false, ${later('lease')}, ${later('lease + ttl')} FROM asked
           WHERE held IS NULL ${limitLockWait(items)} ON CONFLICT DO NOTHING
-          RETURNING key, token, (${outbox ? hasNoRows : false})::text AS has_no_rows)
+          RETURNING key, token, (${hasNoRows})::text AS has_no_rows)
         SELECT *, NULL AS fingerprint, NULL AS record FROM won
         UNION ALL SELECT key, NULL, NULL, held, encode(record, 'base64') FROM asked
         WHERE record IS NOT NULL AND expires_at > ${NOW}`,

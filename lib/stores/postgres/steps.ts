@@ -5,7 +5,7 @@ import { isOutage, type PostgresStoreConnection } from './connection.js';
 import type { OutboxTable } from './outbox-table.js';
 import { later, limitLockWait, NOW, type Completion } from './rows.js';
 
-/** A step's record, or the row of its undo with the step's value as `record`. */
+/** One of two writes, which share their columns: a step's record, or the row of its undo with the step's value as `record`. */
 interface StepEnd extends Required<BatchItem> {
   /** The claim's token, or the row's version as it was seen. */
   readonly token: string;

@@ -5,7 +5,7 @@ import type { Statement } from '../statement.js';
 /** One database library's transaction object. It is told by its members, so nothing is imported. */
 export interface Adapter<Tx = never> {
   recognizes(tx: Partial<Tx>): boolean;
-  /** False for a pool or a root object, and if it cannot tell. A driver's bare connection passes, though it may not have begun one. */
+  /** Whether the library itself knows that this is a transaction, and no pool or idle connection. */
   isTransaction(tx: Tx): boolean;
   /** Runs a statement in the transaction. What it resolves to differs by library, so a store cannot count on it. */
   execute(tx: Tx, statement: Statement): PromiseLike<unknown>;

@@ -2,6 +2,8 @@ import type { Adapter } from './adapter.js';
 
 interface Queryable {
   query(sql: string, values: unknown[]): PromiseLike<unknown>;
+  /** Recent releases of pg have it. */
+  getTransactionStatus?(): string | null;
   readonly queryRunner?: Queryable;
   readonly isTransactionActive?: boolean;
   readonly databaseConnection?: unknown;
@@ -10,7 +12,8 @@ interface Queryable {
 /** The driver's own client, and TypeORM's manager and query runner, which pass a query straight to it. */
 export const driver: Adapter<Queryable> = {
   recognizes: (tx) => typeof tx.query === 'function',
-  isTransaction: (tx) => (tx.queryRunner ?? tx).isTransactionActive ?? 'processID' in tx,
+  isTransaction: (tx) =>
+    (tx.queryRunner ?? tx).isTransactionActive ?? tx.getTransactionStatus?.() === 'T',
   execute: (tx, statement) => tx.query(statement.text(), statement.values),
   clientOf: (tx) => (tx.queryRunner ?? tx).databaseConnection ?? tx,
 };

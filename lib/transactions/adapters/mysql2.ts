@@ -11,7 +11,7 @@ interface Connection {
 /** A mysql2 connection, of either API. */
 export const mysql2: Adapter<Connection> = {
   recognizes: (tx) => typeof tx.query === 'function' && typeof tx.escapeId === 'function',
-  isTransaction: (tx) => !('getConnection' in tx),
+  isTransaction: () => false,
   execute(tx, statement) {
     // With a `queryFormat` of the app's own, the driver would not fill in a `?`.
     const sql = statement.text((position) => tx.escape(statement.values[position - 1]));

@@ -233,6 +233,30 @@ describeWith(['postgres'], 'undo', () => {
     });
   });
 
+  it.each([
+    ['with the claim', 'startStep'],
+    ['by itself', 'insert'],
+  ])(
+    'still runs if the next step never starts, because its row, sent %s, lands late',
+    async (_how, method) => {
+      const app = await open({ ...elsewhere, storeTimeout: 300 });
+      const [owner, stall] = [method === 'insert' ? app.store.outbox : app.store, gate()];
+      const write = owner[method].bind(owner);
+      let landed;
+      const work = async (attempt) => {
+        await app.shop.chargeIn(attempt);
+        if (method === 'insert') app.store.startStep = async () => 0;
+        owner[method] = (what) => (landed = stall.pass().then(() => write(what)));
+        await attempt.step('ship', down);
+      };
+      expect(await app.call('key', work)).toBe('STORE_UNAVAILABLE');
+      stall.open();
+      await landed;
+      await until('its row to be taken back', async () => (await outboxOf(app)).length === 1);
+      expect(await app.books()).toEqual(NOTHING);
+    },
+  );
+
   it('is dropped once an instance with no follow-ups has finished the work', async () => {
     const app = await open();
     await app.call('key', app.checkout(down));
