@@ -49,6 +49,10 @@ export async function contest<Name extends string>(
       }
     }
     for (const [traffic, costs] of results) {
+      // wrk hangs up at the end of a turn, and that code must warm up too.
+      for (let round = 0; wrk && round < 2; round++) {
+        await Promise.all(contenders.map((each) => each.sendWithWrk(traffic)));
+      }
       const measured = await takeTurns(contenders, rounds, (each) =>
         wrk ? each.sendWithWrk(traffic) : each.send(traffic, REQUESTS_A_TURN),
       );

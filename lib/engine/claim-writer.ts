@@ -86,14 +86,16 @@ export class ClaimWriter {
   }
 
   acquire(mayTakeOver = false, lane?: Lane): Promise<ClaimResult> {
-    return this.sendClaim(mayTakeOver, lane).catch(this.discardAndThrow);
+    return this.sendClaim(mayTakeOver, lane).catch((error: Error) => this.discardAndThrow(error));
   }
 
   /** Asks for a step's key, in one commit with its other first writes. Says which of them were made. */
   async startStep(writes: FirstWrites): Promise<Record<'slot' | 'claim' | 'row', boolean>> {
     this.claimedAt = performance.now();
     const sending = this.parts.store.startStep(this.call, this.claim, writes);
-    const count = await this.send('claim', sending).catch(this.discardAndThrow);
+    const count = await this.send('claim', sending).catch((error: Error) =>
+      this.discardAndThrow(error),
+    );
     return { slot: count > 0, claim: count > 1, row: count > 2 };
   }
 
@@ -130,18 +132,18 @@ export class ClaimWriter {
     return (this.lastTry = this.lastTry?.then(attempt) ?? attempt());
   }
 
-  /** A claim that fails may still have reached the store. */
-  private readonly discardAndThrow = (error: Error): never => {
-    const isUnsent = error.cause instanceof NotSent;
-    const mayHaveLanded = codeOf(error) === 'IDEMPOTENCY_STORE_UNAVAILABLE' && !isUnsent;
-    if (mayHaveLanded && this.parts.shutdown.discarded.size < MAX_DISCARDED) void this.discard();
-    throw error;
-  };
-
   /** A store that has taken a mark is answering, so the result need not wait behind writes that are stuck. */
   private get lane(): Lane {
     const isDiscarded = this.listener === undefined;
     return isDiscarded || (this.isRetrying && !this.isMarkedDone) ? 'retry' : 'running';
+  }
+
+  /** A claim that fails may still have reached the store. */
+  private discardAndThrow(error: Error): never {
+    const isUnsent = error.cause instanceof NotSent;
+    const mayHaveLanded = codeOf(error) === 'IDEMPOTENCY_STORE_UNAVAILABLE' && !isUnsent;
+    if (mayHaveLanded && this.parts.shutdown.discarded.size < MAX_DISCARDED) void this.discard();
+    throw error;
   }
 
   private async drive(wanted: Wanted): Promise<TryResult> {

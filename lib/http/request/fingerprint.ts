@@ -79,12 +79,15 @@ export function keepJsonBodies(runtime: Runtime): void {
     const push = request.push.bind(request);
     let room = runtime.configuration.snapshot.maxRequestSize;
     let chunks: Buffer[] | undefined = [];
-    request[CHUNKS] = (): Buffer[] | undefined => chunks;
-    request.push = (chunk: Buffer | null): boolean => {
+    // Not assigned directly. V8 would keep such functions, and all that they hold, until a full garbage collection.
+    const read = (): Buffer[] | undefined => chunks;
+    const keep = (chunk: Buffer | null): boolean => {
       if (chunk && (room -= chunk.length) < 0) chunks = undefined;
       else if (chunk) chunks?.push(chunk);
       return push(chunk);
     };
+    request[CHUNKS] = read;
+    request.push = keep;
   };
   subscribe(REQUEST_START, onRequest);
   runtime.cleanUps.add(() => unsubscribe(REQUEST_START, onRequest));
