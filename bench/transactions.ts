@@ -48,8 +48,8 @@ export async function compareTransactions(
   latencies: number[],
   rounds: number,
 ): Promise<void> {
-  const rows: Row[] = [];
   for (const name of databases) {
+    const rows: Row[] = [];
     const database = RACES[name];
     if (!database) throw new Error(`Write a database: ${Object.keys(RACES).join(', ')}.`);
     const server = await database.start();
@@ -57,8 +57,8 @@ export async function compareTransactions(
       for (const race of database.races) rows.push(...(await hold(race, server, latency, rounds)));
     }
     await server.stop();
+    printTable(`Transactions and steps on ${name}`, rows);
   }
-  printTable('Transactions and steps', rows);
 }
 
 /** Each ratio is taken within its round, so that drift cancels out. */

@@ -41,7 +41,7 @@ export const CONTENDERS = {
 
   async transactional(name, url, work) {
     const app = await open(name, url);
-    const idempotency = await protect(app);
+    const idempotency = protect(app);
     return (key) =>
       idempotency.execute(key, ({ tx }) => app.write(tx).then(work), {
         process: 'bench',
@@ -60,7 +60,7 @@ export const CONTENDERS = {
   },
 
   async steps(name, url, work) {
-    const idempotency = await protect(await open(name, url));
+    const idempotency = protect(await open(name, url));
     return (key) =>
       idempotency.execute(
         key,
@@ -79,12 +79,13 @@ export const CONTENDERS = {
     }),
 } satisfies Record<string, Start>;
 
-function open(name: string, url: string): Promise<App> {
-  return (APPS[name] as (typeof APPS)[string])(url);
+async function open(name: string, url: string): Promise<App> {
+  const app = await (APPS[name] as (typeof APPS)[string])(url);
+  await app.store.migrate();
+  return app;
 }
 
-async function protect({ store, transaction }: App): Promise<ReturnType<typeof createIdempotency>> {
-  await store.migrate();
+function protect({ store, transaction }: App): ReturnType<typeof createIdempotency> {
   return createIdempotency({ store, transactions: { run: transaction } });
 }
 

@@ -110,8 +110,14 @@ function watchHandler(handler: RouteHandler): RouteHandler {
       }
     };
     let awaitsReply = false;
-    reply.send = (payload): unknown => (noteLateAnswer(payload), send(payload));
-    reply.then = (...callbacks): unknown => ((awaitsReply = true), then(...callbacks));
+    // Not assigned directly. V8 would keep such functions, and all that they hold, until a full garbage collection.
+    const watchedSend: typeof reply.send = (payload) => (noteLateAnswer(payload), send(payload));
+    const watchedThen: typeof reply.then = (...callbacks) => (
+      (awaitsReply = true),
+      then(...callbacks)
+    );
+    reply.send = watchedSend;
+    reply.then = watchedThen;
 
     const result = handler.call(this, request, reply);
     if (!isThenable(result)) return result;
