@@ -21,9 +21,8 @@ export interface Claim {
 
 /** Short, since Redis keeps one for each key, and MySQL's column has room for 32 bytes. */
 export function newToken(): string {
-  // Node makes UUIDs in bulk, which `randomBytes` does not. These digits of one are all random.
-  const uuid = randomUUID();
-  return uuid.slice(0, 6) + uuid.slice(-12);
+  // Node makes UUIDs in bulk, which `randomBytes` does not. The last nine bytes have 70 random bits.
+  return Buffer.from(randomUUID().replaceAll('-', ''), 'hex').toString('base64url', 7);
 }
 
 export function newClaim({ fingerprint, policy: { lease, ttl } }: Call): Claim {

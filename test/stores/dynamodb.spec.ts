@@ -221,7 +221,7 @@ it('runs the work once when the SDK repeats writes whose replies were lost', asy
   afterTest(() => proxy.close());
   const lost = new Set<string>();
   proxy.dropsReply = (request) => {
-    const [version] = /"version":\{"S":"[\w-]+"/.exec(request.toString()) ?? [];
+    const [version] = /"version":\{"S":"[\w-]{12}"/.exec(request.toString()) ?? [];
     const isFirstTry = request.includes('default:key') && !!version && !lost.has(version);
     return isFirstTry && !!lost.add(version);
   };
