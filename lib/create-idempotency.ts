@@ -56,7 +56,7 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
   void runtime.start();
   const willReplay = (): Promise<boolean> => {
     runtime.log.warnOnce(
-      'willReplay() is for the guards of a Nest handler, and is false here. Put the middleware before whatever a replay should skip.',
+      'willReplay() is for the guards of a Nest handler, and is always false without Nest. Put the middleware before whatever a replay should skip.',
     );
     return Promise.resolve(false);
   };

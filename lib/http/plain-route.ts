@@ -203,7 +203,7 @@ class PlainDriver implements RequestDriver, RequestState {
     this.response.raw.on('finish', () => {
       if (!userOf(request)) return;
       log.warnOnce(
-        `request.user was set after ${name}() had claimed the key. A replay skips that code, so it needs ` +
+        `request.user was set after ${name}() had run. A replay skips that sign-in, so a retry needs ` +
           'the same headers as the first request. Sign the user in first, or set scope.',
       );
     });

@@ -296,7 +296,8 @@ export class ProtectedRequest implements ResponseListener {
     const { origin } = this.call;
     route.warnOnce(
       `A request to ${origin.route ?? origin.process} was answered with a timeout's status, and its handler gave no other answer within ` +
-        'one lease. Its key becomes abandoned. In Nest, await the work in the handler. Otherwise raise lease.',
+        'one lease. Its key becomes abandoned, as after a crash, so onAbandoned decides whether a retry runs. ' +
+        'In Nest, await the work in the handler. Otherwise raise lease.',
     );
   }
 

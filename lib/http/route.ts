@@ -59,7 +59,7 @@ export function buildRoute(
     } catch (error) {
       log.error(
         'cacheable',
-        `cacheable threw on ${name}, so the default decided: ${String(error)}`,
+        `cacheable threw on ${name}, so the default rule decided whether to record the response: ${String(error)}`,
       );
       return isCacheableByDefault(status);
     }

@@ -125,7 +125,8 @@ class RequestServer implements ExecutionOptions {
     const isLate = webhook && codeOf(error) === 'IDEMPOTENCY_UNDONE';
     if (isLate) {
       this.route.hub.lost(
-        `${this.route.name} acknowledged a delivery whose work was undone, and did not run it.`,
+        `${this.route.name} acknowledged a delivery whose work was undone, and did not run it. ` +
+          'No retry had finished the work within undoAfter. The sender will not retry, so handle the event by hand.',
       );
     }
     if (webhook && (isLate || (await this.wasHandled(error)))) {

@@ -1,4 +1,4 @@
-// Calls the app's `key`, `tenant`, `scope` and `fingerprint` options, and decides what to do when they yield nothing.
+// Calls the app's `key`, `tenant`, `scope` and `fingerprint` options, and decides what to do when they return nothing.
 import { callOption } from '../callbacks.js';
 import type { Origin } from '../engine/call.js';
 import { misuse, refuse } from '../errors.js';
@@ -68,7 +68,7 @@ export function acceptKey(rules: HandlerRules, key: unknown, isEvent = false): K
   if (!settings.required) return undefined;
   if (settings.key !== undefined && !isEvent) {
     log.warnOnce(
-      `The key option of ${name} yielded nothing, so a call was refused. Set required: false if a call may have no key.`,
+      `The key option of ${name} returned nothing, so a call was refused. Check its path or function. Set required: false if a call may have no key.`,
     );
   }
   const usesHeader = origin.source === 'http' && settings.header !== false;
@@ -97,7 +97,7 @@ export function acceptTenant(rules: CallRules, id: unknown): Id | undefined {
   }
   refuseIfStrict(rules, 'tenant');
   log.warnOnce(
-    `The tenant option yielded nothing on ${name}, and all calls with no tenant share their keys. ` +
+    `The tenant option returned nothing on ${name}, and all calls with no tenant share their keys. ` +
       "Have it return the tenant's id. Set tenant: false only where a call belongs to no tenant.",
   );
   return undefined;
@@ -114,7 +114,7 @@ export function refuseIfStrict(rules: CallRules, option: 'scope' | 'tenant'): vo
   refuseCall(
     rules,
     `the caller's ${option === 'scope' ? 'identity' : 'tenant'} is not known`,
-    `A caller of ${rules.name} has no ${option}, which strict refuses. Set ${option} to what gives its id, or to false.`,
+    `A caller of ${rules.name} has no ${option}, so strict: true refused it. Set ${option} to what gives its id, or to false on a handler whose callers need none.`,
   );
 }
 
@@ -124,7 +124,8 @@ export function refuseIfNothing(rules: CallRules, selected: unknown): void {
   refuseCall(
     rules,
     'the call lacks the data that its retries are compared by',
-    `The fingerprint option of ${rules.name} yielded nothing, so a call cannot be told from another. Check its spelling.`,
+    `The fingerprint option of ${rules.name} returned nothing, so a call was refused: any other could pass for its retry. ` +
+      'Check its spelling, or give null if there is nothing to compare.',
   );
 }
 

@@ -159,7 +159,7 @@ class DeliveryRunner {
     const { result, retryReason } = this.lastTry;
     if (!('error' in result) || retryReason !== 'lookup failed') return;
     const { name } = this.rules;
-    const line = `${name} is holding ${nameMessage(this.message)}. ${explain(result.error)}`;
+    const line = `${name} is holding ${nameMessage(this.message)}. ${explain(result.error)} (The message waits in memory and is tried again, for up to maxHoldTime.)`;
     this.runtime.log.error(`hold ${name}`, line);
   }
 
@@ -170,7 +170,9 @@ class DeliveryRunner {
     const { keyFault } = this.lastTry;
     if (keyFault && !(await message.keepsRejected?.())) {
       if (keyFault === 'unusable') return this.runUnprotected();
-      const line = `${rules.name} took a message for other work, since its key was used with another fingerprint.`;
+      const line =
+        `${rules.name} took a message for other work and not for a duplicate, since its key was used with another fingerprint. ` +
+        'Have the sender use a new key for each event, or leave out of fingerprint what changes between copies.';
       rules.log.error(line, line);
       this.isOtherWork = true;
       await this.tryProtected();
@@ -242,7 +244,7 @@ class DeliveryRunner {
     hub.rejected(error, origin, call);
     if (message.isAwaited) return;
     const action = isDropped
-      ? `dropped ${nameMessage(message)} that it could hold no longer`
+      ? `dropped ${nameMessage(message)} that could wait no longer, and that nothing redelivers. Send it again unless inspect() shows its key as completed`
       : `rejected ${nameMessage(message)}`;
     log.loss(`${name} ${action}. ${codeOf(error)}: ${explain(error)}`);
   }

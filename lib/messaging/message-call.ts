@@ -109,7 +109,8 @@ function scopePart(rules: HandlerRules, { inputs, pathStart }: ConsumerInput): P
       }
       refuseIfStrict(rules, 'scope');
       log.warnOnce(
-        `${fault} Such calls share one namespace. Give it a scope of its own, or scope: false.`,
+        `${fault} Such calls share one namespace, so two callers with the same key get one result. ` +
+          "It is the module's scope, which may be written for HTTP requests. Give this handler a scope of its own, or scope: false.",
       );
       return {};
     },
@@ -130,7 +131,7 @@ function fingerprintPart(
     read: (selected) => {
       if (!isEvent) refuseIfNothing(rules, selected);
       else if (isNothing(selected)) {
-        const fault = `The fingerprint option of ${rules.name} yielded nothing, so an event was told by its key alone.`;
+        const fault = `The fingerprint option of ${rules.name} returned nothing, so an event was told by its key alone, and its content was not compared. Check the option's path or function.`;
         rules.log.error(fault, fault);
       }
       return fingerprintOf([selected]);

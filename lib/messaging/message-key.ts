@@ -13,7 +13,8 @@ import type { Message } from './message.js';
 /** What a decoder puts in the place of bytes that are not UTF-8. */
 export const LOST_BYTES = '\uFFFD';
 
-const RAN_UNPROTECTED = 'ran a message that it could not deduplicate.';
+const RAN_UNPROTECTED =
+  'ran a message that it could not deduplicate, so a duplicate would run too.';
 
 type KeyPlace = 'selector' | 'sender' | 'broker';
 
@@ -128,7 +129,9 @@ export function toText(bytes: Buffer): string {
 }
 
 function reportFallback({ name, log }: HandlerRules, fault: Error): void {
-  const line = `${name} knew a message only by its broker's id.`;
+  const line =
+    `${name} could not use a message's key, and used its broker's id instead. ` +
+    'A redelivery is skipped, but the event runs again if its sender sends it anew.';
   log.error(line, `${line} ${fault.message}`);
 }
 
@@ -137,7 +140,10 @@ function reportNoKey(rules: HandlerRules, fault: Error | undefined): void {
   if (fault) return reportUnprotected(rules, fault.message);
   if (given.required === false) return;
   if (settings.key !== undefined) {
-    return reportUnprotected(rules, 'Its key option yielded nothing.');
+    return reportUnprotected(
+      rules,
+      'Its key option yielded nothing. Check its path or function, or set required: false if a message may have no key.',
+    );
   }
   log.warnOnce(
     `${name} ${RAN_UNPROTECTED} It had no key. Set key, or required: false if that is intended.`,

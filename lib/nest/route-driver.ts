@@ -295,7 +295,12 @@ export class RouteDriver implements RequestState {
   /** An interceptor that has opened a transaction closes it only on a result or an error, and it gets no result. */
   private endAfterReplay(chain: Subscriber<unknown>): void {
     if (++this.replayErrors > MAX_REPLAY_ERRORS) return chain.complete();
-    chain.error(new Error('The request was answered from its record, so its handler has not run.'));
+    chain.error(
+      new Error(
+        'The request was answered with a replay, so its handler has not run. This error only ends the interceptors, ' +
+          'and the client does not see it. An interceptor can recognise it with isReplay(context).',
+      ),
+    );
   }
 
   /** The interceptors above must still end, since one may hold a transaction. */
@@ -306,7 +311,11 @@ export class RouteDriver implements RequestState {
     const end = (): void => {
       clearTimeout(limit);
       if (raw.writableFinished) this.response.mute();
-      chain.error(new Error('The request was answered early, so its handler has not run.'));
+      chain.error(
+        new Error(
+          'The request was answered early, as by timeout middleware, so its handler has not run.',
+        ),
+      );
     };
     // Not before that answer has gone out, or the exception filter would send another in its place.
     const limit = startTimer(EARLY_ANSWER_WAIT, end).unref();

@@ -125,6 +125,6 @@ function inheritedOptions(options: IdempotencyOptions): InheritedOptions {
 function missingProcess(): IdempotencyConfigError {
   const fix =
     "Two operations with no name would replay each other's results. Write one, such as process: 'refund'. " +
-    "If this call has live keys, keep them with process: 'default'.";
+    "If the store already has this call's keys, keep them with process: 'default'.";
   return new IdempotencyConfigError('INVALID_OPTION', { option: 'process', value: undefined, fix });
 }

@@ -231,7 +231,8 @@ const POLICY = {
     check: is.function('(status) => status < 500'),
     default: isCacheableByDefault,
     whyIdle: ({ source }) =>
-      source !== 'http' && 'only a route has a status. Any result is recorded, and an error is not',
+      source !== 'http' &&
+      'only a route has a status (elsewhere, recordIf says which results are recorded)',
     show: (cacheable: unknown) => (cacheable === isCacheableByDefault ? 'default' : 'function'),
   },
   onConflict: {
@@ -293,7 +294,8 @@ const OPERATION = {
   },
   recordIf: {
     check: is.function('(result) => result.ok'),
-    whyIdle: ({ source }) => source === 'http' && "a route's status decides, as cacheable says",
+    whyIdle: ({ source }) =>
+      source === 'http' && 'on a route, cacheable says which responses are recorded',
   },
 } satisfies Table<OperationOptions>;
 

@@ -35,7 +35,7 @@ describe.each(ENTRY_POINTS)('tenant on $kind', ({ start }) => {
     expect({ retry: await app.call(), runs: app.runs, warnings: logged('warn') }).toEqual({
       retry: { run: 1 },
       runs: 0,
-      warnings: [expect.stringContaining('The tenant option yielded nothing')],
+      warnings: [expect.stringContaining('The tenant option returned nothing')],
     });
   });
 });

@@ -206,7 +206,7 @@ eachServer(({ isFastify, handlerName, route }) => {
     expectRefusal(await app.send({ body: { amount: 1 } }), 400, 'KEY_INVALID');
     expect({ runs: app.runs, warnings: logged('warn') }).toEqual({
       runs: 0,
-      warnings: [expect.stringMatching(`The fingerprint option of ${handlerName} yielded nothing`)],
+      warnings: [expect.stringMatching(`The fingerprint option of ${handlerName} returned nothing`)],
     });
   });
 
@@ -233,7 +233,7 @@ eachServer(({ isFastify, handlerName, route }) => {
     );
     expectRefusal(await app.send({ body: { id: { $ne: 1 } } }), 400, 'KEY_INVALID');
     expectRefusal(await app.send({ body: {} }), 400, 'KEY_REQUIRED');
-    expect(logged('warn')).toEqual([expect.stringContaining('yielded nothing')]);
+    expect(logged('warn')).toEqual([expect.stringContaining('returned nothing')]);
   });
 
   it('prefers the header to the key option, and keeps their keys apart', async () => {

@@ -174,7 +174,11 @@ function copyStream(source: NodeJS.ReadableStream, capture: ResponseCapture): Tr
     void capture
       .end()
       .then((mayBeSent) =>
-        callback(mayBeSent ? null : new Error('The idempotency key was taken over.')),
+        callback(
+          mayBeSent
+            ? null
+            : new Error('A retry took the idempotency key over, so this response was cut off.'),
+        ),
       );
   };
   const copy = new Transform({

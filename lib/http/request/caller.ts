@@ -24,7 +24,8 @@ import { userOf, type HttpRequest } from './request.js';
 import { withoutPreview } from './unread-body.js';
 
 const USER_ID_FIELDS = ['id', 'sub', 'userId', '_id'];
-const SET_SCOPE = 'Set scope to what identifies the caller, or to false.';
+const SET_SCOPE =
+  'Set scope to what identifies the caller, or to false if all callers may share their keys.';
 
 /** The scope is what the `scope` option selects, or by default the user's id. A caller with none is known by its credentials. */
 export function callerPart(
@@ -60,7 +61,7 @@ function readCredentials(
   const userText = user ? writeUser(rules, user) : undefined;
   if (authorization || apiKey || user) {
     rules.log.warnOnce(
-      `No scope resolved for a caller of ${rules.name}, so its keys are tied to its credentials, and a retry ` +
+      `No id was found for a caller of ${rules.name}, so its keys are tied to its credentials, and a retry ` +
         `with a refreshed token is refused. ${SET_SCOPE}`,
     );
   }
@@ -79,7 +80,8 @@ function writeUser({ name }: HandlerRules, user: unknown): string {
     return canonical(user);
   } catch {
     throw misuse(
-      `No scope resolved for a caller of ${name}, and its request.user has hidden state or is not plain data. ${SET_SCOPE}`,
+      `No id was found for a caller of ${name}, and its request.user cannot be compared instead, ` +
+        `since it has hidden state or is not plain data. ${SET_SCOPE}`,
     );
   }
 }

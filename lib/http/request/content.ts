@@ -86,7 +86,7 @@ async function readBody(request: HttpRequest, limit: number): Promise<unknown> {
   if (!stream.readableDidRead && (stream.readableEnded || !declaresBody)) return undefined;
   throw misuse(
     'Something read the request body and left neither request.body nor request.rawBody, so it cannot be compared. ' +
-      'Set fingerprint on this route.',
+      'Set fingerprint on this route to the data that a retry must repeat.',
   );
 }
 

@@ -54,8 +54,8 @@ function compareDigits(
   const sent = keptBodyOf(request, settings.maxRequestSize);
   if (sent) return { entries: [createEntry('digits', findLostDigits(sent, unsafeIntegers))] };
   log.warnOnce(
-    `A request to ${name} has an integer past 2^53, and its text could not be read, so two ids may look alike. ` +
-      'Send such ids as text, or set rawBody: true.',
+    `A request to ${name} has an integer past 2^53, which JavaScript rounds, and its exact digits could not be read. ` +
+      "So a request with another id may get this one's response. Send such ids as text, or set rawBody: true in NestFactory.create().",
   );
   return {};
 }

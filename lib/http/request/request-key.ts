@@ -78,7 +78,8 @@ function acceptEventId(rules: HandlerRules, id: unknown): Key | undefined {
   if (id === HANDSHAKE) return undefined;
   if (id === NO_ID) {
     log.warnOnce(
-      `The sender '${webhook?.name}' gives some deliveries to ${name} no id, so those run each time that they come.`,
+      `The sender '${webhook?.name}' gives some deliveries to ${name} no id, so those run each time that they come. ` +
+        'Make the handler safe to repeat, or set key.',
     );
     return undefined;
   }

@@ -40,7 +40,7 @@ export function findOptionConflict(
     ) ?? [];
   if (option === undefined) return undefined;
   return misuse(
-    `A request to ${later.name} has been claimed by earlier idempotency middleware, so its ${option} option would be ` +
+    `A request to ${later.name} is already protected by earlier idempotency middleware, so its ${option} option would be ` +
       'ignored. Protect each route in one place.',
   );
 }

@@ -10,7 +10,6 @@ import { misuse, refuse } from '../../errors.js';
 import { checkDepth, digest, membersOf, SparseArray } from '../../identity/fingerprint.js';
 import type { HttpRequest } from './request.js';
 import { peek } from './unread-body.js';
-// What a multipart form is compared by.
 
 /** A file as Multer and Nest's Fastify upload interceptors describe it. */
 interface Upload {
@@ -60,7 +59,8 @@ async function digestUpload(
   if (path) return ownFiles.runExclusive(() => openFiles.runExclusive(() => digestFile(path)));
   if (stream && !stream.readableDidRead) return digest(await peek(stream, limit));
   throw misuse(
-    "An upload's content is neither in memory nor on disk, so it cannot be compared. Set fingerprint on this route.",
+    "An upload's content is neither in memory nor on disk, so it cannot be compared with a retry's. " +
+      'Set fingerprint on this route to the data that a retry must repeat.',
   );
 }
 

@@ -88,7 +88,9 @@ export async function handleKafkaEvent(
   }
   if (!event.mustComeAgain) return;
   const RetriableException = await loadRetriableException();
-  throw new RetriableException('The event has not been handled, and must come again.');
+  throw new RetriableException(
+    'The event has not been handled, so @Idempotent() asks Kafka to deliver it again. If this goes on, check the idempotency store.',
+  );
 }
 
 /** The app's filters decide what follows a handler's failure. Those of a late handler have seen only its timeout. */

@@ -222,8 +222,8 @@ function hasGivenBack({ asked, delivery }: ActiveHandler): boolean {
   if (!asked || asked.settlement === 'ack') return false;
   if (!asked.isCertain) {
     delivery.warn(
-      'returned after a timeout with its message nacked, so it runs again. ' +
-        'If it had succeeded, have it ack the message itself.',
+      'returned after a timeout with its message nacked, perhaps by an exception filter, so it runs again. ' +
+        'Have the handler ack the message itself when it succeeds.',
     );
   }
   return true;

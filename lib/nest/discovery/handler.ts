@@ -191,8 +191,8 @@ function requireProcess({ name, member, settings, snapshot }: Handler): void {
   if (settings.process !== undefined || !snapshot.store.shared) return;
   const isInherited = member.owner !== member.host.prototype;
   const fix =
-    "Its store outlives this build, so its keys need a name that does too. Write one that no other handler or service uses, such as process: 'billing.refund'. " +
-    `If it has live keys, keep them with process: '${name}'.` +
+    "Its keys need a name that stays the same when its class is renamed or minified. Write one that no other handler or service uses, such as process: 'billing.refund'. " +
+    `If the store already has its keys, keep them with process: '${name}'.` +
     (isInherited
       ? ' Since the method is inherited, write that in @Idempotent() on the subclass, or on an override if it has several.'
       : '');
@@ -235,7 +235,7 @@ function isProtectable(handler: Handler, isDecorated: boolean, hasOptions: boole
   if (!hasOptions) {
     throw missingKey(
       name,
-      "With routes: 'all', set a header, or mark the route @SkipIdempotency().",
+      "The module has header: false, so this route has no key. With routes: 'all', set a header, or mark the route @SkipIdempotency().",
     );
   }
   throw missingKey(name, "With header: false, write where the key is, such as key: 'body.id'.");

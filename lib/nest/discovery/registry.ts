@@ -157,10 +157,10 @@ export class HandlerRegistry {
     const other = this.byImplicitProcess.get(origin.process);
     if (other) {
       const fix =
-        `${other.name} has the same one, ${origin.process}, so they would get each other's results. Give this handler a name of its own` +
+        `${other.name} has the same process, ${origin.process}, so they would get each other's results. Give this handler a name of its own` +
         (isInherited
           ? ', in an override.'
-          : `. If it has live keys, keep them with process: '${name}'.`);
+          : `. If the store already has its keys, keep them with process: '${name}'.`);
       const fault = { option: 'process', value: settings.process, handler: name, fix };
       throw new IdempotencyConfigError('INVALID_OPTION', fault);
     }
