@@ -142,7 +142,8 @@ export const refuse = {
   outcomeUnknown: (): Refusal =>
     refusal(
       'IDEMPOTENCY_OUTCOME_UNKNOWN',
-      'An earlier call with this key was interrupted, and may or may not have taken effect.',
+      'An earlier call with this key was interrupted, and may or may not have taken effect. ' +
+        'Find out which before you send it with a new key.',
     ),
   undone: (): Refusal =>
     refusal(
@@ -152,7 +153,7 @@ export const refuse = {
   storeUnavailable: (retryAfter: number, cause: unknown): Refusal =>
     refusal(
       'IDEMPOTENCY_STORE_UNAVAILABLE',
-      'The idempotency store is unavailable, so the call was not carried out.',
+      'The idempotency store is unavailable, so the call was not carried out. Retry it unchanged.',
       retryAfter,
       cause,
     ),

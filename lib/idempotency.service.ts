@@ -128,7 +128,7 @@ export class IdempotencyService {
     const settings = this.runtime.configuration.resolveCall('execute', options ?? {});
     if ('fingerprint' in options && isNothing(options.fingerprint)) {
       throw misuse(
-        'The fingerprint is undefined, or holds nothing else, so it compares nothing. Give the data, or false.',
+        'The fingerprint is undefined, or has only undefined in it, so it compares nothing. Give the data that a retry must repeat, or false.',
       );
     }
     let call: Call | undefined;

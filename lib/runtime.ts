@@ -103,7 +103,7 @@ export class Runtime {
     const { name, defaultProcess = name } = subject;
     const webhook = findWebhook(layers);
     if (webhook?.sender && source !== 'http') {
-      const fix = 'It is for HTTP routes. Write where the key is instead.';
+      const fix = "It is for HTTP routes. Write where the key is instead, as in key: 'id'.";
       const fault = { option: 'sender', value: webhook.name, handler: name, fix };
       throw new IdempotencyConfigError('INVALID_OPTION', fault);
     }
@@ -165,7 +165,10 @@ export class Runtime {
     if (!enabled) return this.log.info('Disabled: everything runs, and the store is not used.');
 
     const prefix = store.prefix === undefined ? '' : ` under ${JSON.stringify(store.prefix)}`;
-    const reach = store.shared && store.atomic ? '' : ' It is safe within one process only.';
+    const reach =
+      store.shared && store.atomic
+        ? ''
+        : ' It is safe within one process only, so use another store if you run several instances.';
     this.log.info(
       `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
     );

@@ -61,7 +61,7 @@ function readGivenScope(options: LookupOptions): Id | undefined {
   if (scope) return scope;
   // `scope: user.id` for a user with no id must not fall into the shared namespace.
   throw misuse(
-    'The scope names nobody: it is undefined or empty. Give an id, or false for the shared namespace.',
+    "The scope names nobody: it is undefined or empty. Give the caller's id, or false to let all callers share their keys.",
   );
 }
 
@@ -83,7 +83,7 @@ function buildRefCall(ref: unknown, settings: Settings, options: LookupOptions):
   }
   if (!createKeyFilter(options).matches(parts)) {
     throw refuse.keyInvalid(
-      'is the ref of another tenant, scope or process, or of a key too long to tell',
+      'is the ref of another tenant, scope or process, or of a key so long that its ref does not show them',
     );
   }
   return {
@@ -102,7 +102,7 @@ export function checkLookupAddress(
 ): void {
   if (from === 'header' && field !== undefined) {
     throw misuse(
-      "A mutation's key is stored under its process. Name that in place of from: 'header'.",
+      "A mutation's key is stored under its process. Pass its process and its field, and leave out from: 'header'.",
     );
   }
   const asRef = from === undefined && scope === undefined && parseStoreKey(storeKeyOfRef(key));

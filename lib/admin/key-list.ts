@@ -105,7 +105,8 @@ export async function findEventKey(runtime: Runtime, call: Call): Promise<Call> 
   const [storeKey = call.storeKey, other] = found;
   if (other === undefined) return { ...call, storeKey };
   throw misuse(
-    `This key of ${call.origin.process} stands for several events, of other patterns or tenants. Take the ref of one from list().`,
+    `This key of ${call.origin.process} stands for several events, with different patterns or tenants. ` +
+      "Take the ref of one from list(), and pass it with from: 'ref'.",
   );
 }
 

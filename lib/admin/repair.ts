@@ -28,7 +28,8 @@ export class Repair {
     const { store } = this;
     if (store.fit(call, record).kind === 'done') {
       throw misuse(
-        `The result given to resolve() has ${record.body.length} bytes, which is more than maxResponseSize or the store allows.`,
+        `The result given to resolve() has ${record.body.length} bytes, which is more than maxResponseSize or the store allows. ` +
+          'Shorten it, or raise maxResponseSize.',
       );
     }
     const first = await this.index.firstSlot(call);
@@ -55,7 +56,8 @@ export class Repair {
         from === 'header' || parseStoreKey(call.storeKey)?.process === HEADER_PROCESS;
       if (route === undefined && isFromHeader) {
         throw misuse(
-          "The store does not have this key, and a header's key could be sent to any route. Say which, such as route: 'POST /orders'.",
+          "The store does not have this key, and a header's key could be sent to any route. " +
+            "To import it, say which, such as route: 'POST /orders'. If it should exist, check the scope and the tenant.",
         );
       }
       // A store completes an absent key for any claim, and refuses once a retry has taken it.

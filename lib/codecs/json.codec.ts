@@ -221,7 +221,8 @@ function restoreLibraryValue(tag: string, saved: unknown): object {
   const restored = withRescan(() => LIBRARY_VALUES.get(tag)?.restore(saved as never));
   if (restored) return restored;
   throw new MissingClassError(
-    `It holds a ${JSON.stringify(tag)}, which is not listed, or whose library or model this instance has not loaded.`,
+    `It holds a ${JSON.stringify(tag)}, which is not listed, or whose library or model this instance has not loaded. ` +
+      'Load that library or model at start-up, or list the class in jsonCodec({ classes }).',
   );
 }
 

@@ -67,8 +67,8 @@ export class Values {
     if (empty) return undefined;
     if (typeChecksum && typeChecksum !== typeChecksumOf(type)) {
       this.hub.warnOnce(
-        `resolve() recorded a result of ${ownerOf(call)} with a type that this handler does not have. No serializer ` +
-          'would hide its fields, so retries are refused. Give the handler the same type.',
+        `resolve() recorded a result of ${ownerOf(call)} with a type that this handler does not have. A serializer ` +
+          'could not hide its excluded fields, so retries are refused. Give the handler the same type.',
       );
       throw refuse.resultUnavailable();
     }

@@ -99,6 +99,6 @@ export function refuseObservable<T>(owner: Call | string, value: T): T {
   const { subscribe, pipe } = Object(value) as Record<string, unknown>;
   if (typeof subscribe !== 'function' || typeof pipe !== 'function') return value;
   throw misuse(
-    `An Observable was returned by ${typeof owner === 'string' ? owner : ownerOf(owner)}. Return lastValueFrom() of it instead.`,
+    `An Observable was returned by ${typeof owner === 'string' ? owner : ownerOf(owner)}, so its work would start after the key was done. Return lastValueFrom() of it instead.`,
   );
 }

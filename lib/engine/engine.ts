@@ -241,7 +241,7 @@ export class Engine {
     const found = await earlier.answer.catch((cause: unknown) => {
       // It is a known duplicate, so it must not run unprotected.
       const notSent = new NotSent(
-        'The claim of a duplicate has failed, so the call was not sent.',
+        "The store has just failed for another call with this key, so this one was not sent. See this error's cause.",
         { cause },
       );
       throw refuse.storeUnavailable(call.policy.retryAfter, notSent);

@@ -250,7 +250,8 @@ export class Execution implements AttemptRunner {
     if (this.markedDone) throw this.whyNotAnswered();
     if (followUps) return followUps;
     if (call?.policy.enabled) {
-      throw refuse.storeUnavailable(call.policy.retryAfter, new Error('The key was not claimed.'));
+      const cause = new Error(`${what} needs the store, and this call is running unprotected.`);
+      throw refuse.storeUnavailable(call.policy.retryAfter, cause);
     }
     throw misuse(
       `${what} needs the store, and this call runs without it. Check the options enabled, methods and tenant.`,

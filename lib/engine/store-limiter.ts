@@ -46,7 +46,10 @@ export class StoreTimeout extends Error {
   readonly #lateAnswer: Promise<unknown>;
 
   constructor(timeout: number, lateAnswer: Promise<unknown>) {
-    super(`The store did not answer within ${timeout} ms.`);
+    super(
+      `The store did not answer within ${timeout} ms (storeTimeout). ` +
+        'Check the store, the network and the size of its connection pool.',
+    );
     this.#lateAnswer = lateAnswer;
   }
 
@@ -60,7 +63,9 @@ export class NotSent extends Error {}
 
 export class StoreDown extends NotSent {
   constructor() {
-    super('The store has stopped answering, so the call was not sent.');
+    super(
+      'The store has stopped answering, so the call was not sent. Calls resume when it is back.',
+    );
   }
 }
 
@@ -302,7 +307,7 @@ export class StoreLimiter {
       let reason: NotSent | undefined;
       if (this.health.isDown) reason = new StoreDown();
       else if (now - waiter.since > longest) {
-        reason = overloaded(`the call waited ${longest} ms, unsent`);
+        reason = overloaded(`the call waited ${longest} ms and was never sent`);
       } else if (this.hasRoom(line)) reason = waiter.afterWaiting?.();
       else break;
 
@@ -315,5 +320,7 @@ export class StoreLimiter {
 }
 
 function overloaded(sign: string): NotSent {
-  return new NotSent(`The store is overloaded: ${sign}.`);
+  return new NotSent(
+    `The store is overloaded: ${sign}. Give it more capacity or connections, or limit the traffic.`,
+  );
 }

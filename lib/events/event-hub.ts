@@ -15,6 +15,12 @@ const METRICS_HOOKS = {
   error: 'onError',
 } as const;
 
+/** For the log alone, since the refusal itself goes to a client, which can do none of this. */
+const UNREADABLE_ADVICE =
+  ' Give this instance the release, the codec and the encryption keys that wrote it, ' +
+  "or encryption.plaintext: 'read' if it is not encrypted, and check that no other program uses the store's keys. " +
+  'After forget(), a retry would run the work again.';
+
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 
 /** Tells the app what happens: through `events$`, its hooks and the log. No method throws. */
@@ -45,9 +51,10 @@ export class EventHub {
   error(call: Call, operation: FailedOperation, thrown: unknown): void {
     const cause = asError(thrown);
     this.reportedFailures.add(cause);
+    const advice = codeOf(cause) === 'IDEMPOTENCY_RECORD_UNREADABLE' ? UNREADABLE_ADVICE : '';
     this.log.error(
       operation,
-      `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}`,
+      `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}${advice}`,
     );
     this.emit(call, { type: 'error', operation, cause });
   }
@@ -118,5 +125,5 @@ function isError(thrown: unknown): thrown is Error {
 
 function asError(thrown: unknown): Error {
   if (isError(thrown)) return thrown;
-  return new Error(typeof thrown === 'string' ? thrown : 'Something that is no Error was thrown.');
+  return new Error(typeof thrown === 'string' ? thrown : 'The thrown value is not an Error.');
 }

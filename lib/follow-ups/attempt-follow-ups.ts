@@ -264,8 +264,8 @@ export class AttemptFollowUps {
     const earlier = thisRun.rows.find((row) => row.written !== thisRun.sent);
     if (earlier && !['open', 'committed'].includes(await this.statusOfSent())) {
       throw misuse(
-        `afterCommit('${earlier.row.name}') went with a transaction that was rolled back, and may not hold for this one. ` +
-          'Call it again in each try, or set transactional: true.',
+        `afterCommit('${earlier.row.name}') went with a transaction that was rolled back, and was not called for this one. ` +
+          'Call it again in each try of your transaction, or set transactional: true.',
       );
     }
     const rows = thisRun.rows.map(({ row }) => row);
@@ -302,8 +302,8 @@ export class AttemptFollowUps {
   /** Nothing could say whether such work has taken effect. It is taken to have, and the call fails so that a test shows it. */
   reportMissingCommit(): IdempotencyError {
     const fault = misuse(
-      `${this.call.origin.process} uses undo or afterCommit(), and has returned with no commit of its record. Its key is done, ` +
-        'and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',
+      `${this.call.origin.process} uses undo or afterCommit(), and has returned with no commit of its result in a transaction. ` +
+        'Its key is done, and no follow-up will run. Set transactional: true, or call attempt.completeIn() in your transaction.',
     );
     this.parts.events.misused(fault);
     return fault;
@@ -444,7 +444,7 @@ export class AttemptFollowUps {
     if (what === 'undo' && this.isNested) {
       throw misuse(
         `${this.call.origin.process} has a step with undo, and was called from other protected work, whose retries ` +
-          'would find it undone. Pass the outer attempt on, and make the step one of its own.',
+          'would find it undone. Pass the outer attempt on, and call step() on that attempt.',
       );
     }
     if (this.ending || this.isOver) {
@@ -457,7 +457,7 @@ export class AttemptFollowUps {
     if (this.noOutbox) throw this.noOutbox;
     if (!this.thisRun.sent?.byHand || (await this.statusOfSent()) === 'rolled back') return;
     throw misuse(
-      `${what} came after completeIn(), and cannot be part of that commit. Await it before.`,
+      `${what} came after completeIn(), and cannot be part of that commit. Await it before you call completeIn().`,
     );
   }
 

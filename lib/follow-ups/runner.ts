@@ -212,7 +212,9 @@ export class FollowUpRunner {
     this.parts.log.error(
       `overdue ${row.name}`,
       `The follow-up ${JSON.stringify(row.name)} has been due for ${Math.round(delay / 60_000)} minutes.` +
-        (this.has(row.name) ? '' : ' This instance has none of that name.') +
+        (this.has(row.name)
+          ? ''
+          : ' This instance has no follow-up of that name. If it was renamed, register the old name too.') +
         " Find it with listFollowUps({ state: 'overdue' }).",
     );
   }
@@ -405,6 +407,6 @@ function positionOf({ entry }: Row): number {
 }
 
 function describe(error: unknown): string {
-  if (!(error instanceof Error)) return 'Something that is no Error was thrown.';
+  if (!(error instanceof Error)) return 'The thrown value is not an Error.';
   return error.cause instanceof Error ? `${error.message} (${error.cause.message})` : error.message;
 }

@@ -22,11 +22,11 @@ export interface Instruments {
 
 const COUNTERS = {
   hit: ['hits', 'Replays of a recorded result.'],
-  miss: ['misses', 'Claims that were won, so that the work ran.'],
+  miss: ['misses', 'Calls that got their key, so that the work ran.'],
   skip: ['skips', 'Responses whose status is not cacheable.'],
   contention: ['contention', 'Duplicates of a call that was still running.'],
   mismatch: ['mismatches', 'Keys that were reused for a different request.'],
-  takeover: ['takeovers', 'Claims on a key whose earlier attempt died.'],
+  takeover: ['takeovers', 'Retries that took over a key whose earlier attempt died.'],
   'lease-lost': [
     'lost_leases',
     'Attempts that lost their lease while they ran, or whose outcome an interceptor left unknown.',
@@ -57,7 +57,7 @@ const FOLLOW_UPS: Metric = {
 const FOLLOW_UP_STATES = ['due', 'done', 'failed', 'overdue'];
 const OPERATION_TIME: Metric = {
   name: 'operation_duration',
-  help: 'Time from a won claim to the end of its work.',
+  help: 'Time from when a call got its key to the end of its work.',
   labelNames: LABELS,
 };
 const STORE_TIME: Metric = {

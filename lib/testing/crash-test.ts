@@ -107,13 +107,13 @@ async function watch(
   }
   if (!followed) {
     throw misuse(
-      'The run of crashTest() got no protected work of this service to a step or to its end. ' +
+      'The run of crashTest() got no protected work of this IdempotencyService as far as a step or its end. ' +
         'Check that it sends the key, that the call succeeds, and that it waits for the answer.',
     );
   }
   if (crashPoint !== undefined && !followed.isDead) {
     throw misuse(
-      `A run of crashTest() never came to the point ${crashPoint}. Each run must take the same path, so give it enough stock or credit.`,
+      `A run of crashTest() never came to the point ${crashPoint}. Each run must take the same path, so check that earlier runs use up nothing that it needs, such as stock.`,
     );
   }
   return { call: followed.call, points };

@@ -66,7 +66,11 @@ export class Admission {
         clearTimeout(stuck);
         const next = verdict === 'started' ? verdict : await this.judge(process, ping);
         if (verdict !== 'started' && !isOver) verdict = next;
-        if (verdict !== 'started') throw new Error('The pooler has no connection to spare.');
+        if (verdict !== 'started') {
+          throw new Error(
+            'The pooler has no connection to spare, so this transaction will begin again. If calls get a 503, enlarge its pool.',
+          );
+        }
         const work = this.observe(process, () => body(tx));
         endTurn?.();
         return work;

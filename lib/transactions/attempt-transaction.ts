@@ -214,8 +214,9 @@ export class AttemptTransaction {
     this.stage = 'refused';
     if (await store.renew(call, claim).catch(() => false)) {
       throw misuse(
-        'The transaction is too old to see the claim on the key. Begin it inside the operation, or use READ COMMITTED. ' +
-          'If that is so already, the store and the transaction are in different databases.',
+        'The transaction is too old to see the claim on the key: it took its snapshot before this call began. ' +
+          'Begin it inside the protected work, or use READ COMMITTED. ' +
+          "If you do so already, check that the store is in the transaction's database.",
       );
     }
     lease.lose();
@@ -244,7 +245,7 @@ export class AttemptTransaction {
 
 export function undeclaredTransaction(work: string): Error {
   return misuse(
-    `${work} runs inside a transaction, and its record would outlive a rollback. Give it ` +
+    `${work} runs inside a transaction, and its stored result would outlive a rollback. Give it ` +
       '{ transactional: true } if it writes to the database, and { transactional: false } if its effect is elsewhere.',
   );
 }

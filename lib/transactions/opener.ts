@@ -95,7 +95,10 @@ export class Opener {
     let cancel = (): void => undefined;
     const refused = new Promise<never>((_resolve, reject) => {
       cancel = deadline(BEGIN_LIMIT, () => {
-        const cause = new Error(`No transaction could begin within ${BEGIN_LIMIT} ms.`);
+        const cause = new Error(
+          `No transaction could begin within ${BEGIN_LIMIT} ms. ` +
+            'If the pool has no free connection, enlarge it or shorten your transactions.',
+        );
         reject((refusal = refuse.storeUnavailable(retryAfter, cause)));
       });
     });
@@ -125,8 +128,8 @@ export class Opener {
     if (!connection) return store.transaction(body, lease?.signal);
     if (connection.run && others.length === 0) return connection.run(body);
     throw misuse(
-      "This work is transactional, and the app's transaction library has several connections or is bundled. " +
-        "Set transactions.run to open a transaction in the store's database.",
+      "This work is transactional, and the app's transaction library has several connections or is bundled, " +
+        "so it is not clear which connection to use. Set transactions.run to open a transaction in the store's database.",
     );
   }
 }

@@ -152,7 +152,9 @@ export class Transactions {
         if (status === 'open') {
           throw refuse.storeUnavailable(
             recorder.retryAfter,
-            new Error('An earlier try may have committed.'),
+            new Error(
+              'transactions.run() tried again, but its earlier transaction may yet commit.',
+            ),
           );
         }
       }
@@ -242,8 +244,8 @@ export class Transactions {
     const store = this.joining;
     if (!store) {
       throw misuse(
-        `This call is inside a transaction, which ${storeNameOf(this.store)} cannot join, so a rollback would ` +
-          'leave its key done. Use a store in that database, such as PostgresStore, or call it outside.',
+        `This call is inside a transaction, which ${storeNameOf(this.store)} cannot join, so after a rollback ` +
+          'a retry would skip the work. Use a store in that database, such as PostgresStore, or make the call outside the transaction.',
       );
     }
     await store.checkTransaction(tx);

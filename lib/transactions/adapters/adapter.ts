@@ -17,8 +17,8 @@ export interface Adapter<Tx = never> {
 
 export function notATransaction(): Error {
   return misuse(
-    'The record needs an open transaction, and was given something else, such as a pool. Pass on what your ' +
-      "database library gives a transaction's callback, or the connection that ran BEGIN.",
+    'The store needs an open transaction to write the result in, and was given something else, such as a pool. ' +
+      "Pass on what your database library gives a transaction's callback, or the connection that ran BEGIN.",
   );
 }
 
@@ -28,7 +28,7 @@ export class OtherDatabaseError extends IdempotencyConfigError {
       option: 'store',
       value: UNMET,
       fix:
-        "The store is in another database than the app's transactions, so a record cannot commit with its work. " +
+        "The store is in another database than the app's transactions, so a result cannot commit with its work. " +
         'Give the store the database that your ORM uses, or set transactions.run to open a transaction there.',
     });
   }
