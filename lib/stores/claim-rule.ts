@@ -33,6 +33,8 @@ export function inUse({ fingerprint }: Claim): ClaimResult {
 /** A write that waited for the transaction could land after its rollback. The engine tries again instead. */
 export class KeyLockedError extends Error {
   constructor() {
-    super('The key is locked by a transaction that is still open.');
+    super(
+      'The key is locked by a transaction that is still open. If this goes on, look for a stuck transaction.',
+    );
   }
 }

@@ -82,6 +82,7 @@ function wrongAnswer(method: string, expected: string): Error {
 }
 
 const PROBE_TTL = 60_000;
+const CHECK_ATOMICALLY = 'Have the database check the version in the same atomic operation';
 
 /** Tries the conditions on a key of its own, since a wrong one shows only in a race, as a second run. */
 export async function checkConditions<Version>(
@@ -110,12 +111,15 @@ async function findFault<Version>(
 
   if (!(await write())) return undefined;
   const first = await backend.read(key);
-  if (!first) return 'read() did not find a value that had just been written';
-  if (await write()) return 'write() replaced a value, though the key had to be absent';
+  if (!first)
+    return 'read() did not find a value that had just been written. Read from the primary';
+  if (await write())
+    return `write() replaced a value, though the key had to be absent. ${CHECK_ATOMICALLY}`;
 
   if (!(await write(first.version))) return undefined;
-  if (await write(first.version)) return 'write() acted on an old version';
-  if (await backend.remove(key, first.version)) return 'remove() acted on an old version';
+  if (await write(first.version)) return `write() acted on an old version. ${CHECK_ATOMICALLY}`;
+  if (await backend.remove(key, first.version))
+    return `remove() acted on an old version. ${CHECK_ATOMICALLY}`;
 
   const second = await backend.read(key);
   if (!second || !(await backend.remove(key, second.version)) || !(await write())) return undefined;

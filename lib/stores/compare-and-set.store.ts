@@ -215,7 +215,8 @@ function tooManyTries(hasChanged: boolean): Error {
   if (hasChanged) return refuse.inUse(RETRY_AFTER);
   return new Error(
     'The store keeps refusing a write to a key that does not change. Either its reads are stale, ' +
-      'or its writes do not accept the version that was read.',
+      'or its writes do not accept the version that was read. Read from the primary, and check the ' +
+      "write's condition.",
   );
 }
 

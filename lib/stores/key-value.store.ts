@@ -25,7 +25,7 @@ interface KeyvFields {
 }
 
 /**
- * For each call to the cache, so that one which hangs does not block its key. The manual requires a
+ * For each call to the cache, so that one which hangs does not block its key. `KeyValueCache` requires a
  * write to land within this time or never, so no write can land after its lock has been given up.
  */
 const CALL_TIMEOUT = 5000;
@@ -112,7 +112,10 @@ class CacheBackend implements CompareAndSetBackend<string> {
     const release = await mutex.acquire();
     try {
       if (performance.now() - queuedAt < QUEUE_TIMEOUT) return await action();
-      throw new Error(`The call waited ${QUEUE_TIMEOUT} ms for its key, and was not sent.`);
+      throw new Error(
+        `The call waited ${QUEUE_TIMEOUT} ms behind other calls for its key, and was not sent. ` +
+          'Check whether the cache or its lock is slow.',
+      );
     } finally {
       release();
       if (!mutex.isLocked()) this.mutexes.delete(key);
@@ -136,7 +139,10 @@ class CacheBackend implements CompareAndSetBackend<string> {
 
   private async set(key: string, value: string, ttl: number): Promise<void> {
     const isSet = await this.ask(() => this.cache.set(key, value, ttl));
-    if (isSet === false) throw new Error('The cache did not store the value.');
+    if (isSet === false)
+      throw new Error(
+        'The cache did not store the value. Check whether it is down or full, or the value is over its size limit.',
+      );
   }
 
   /**
@@ -153,7 +159,9 @@ class CacheBackend implements CompareAndSetBackend<string> {
 }
 
 function timedOut(): Error {
-  return new Error(`The cache did not answer within ${CALL_TIMEOUT} ms.`);
+  return new Error(
+    `The cache did not answer within ${CALL_TIMEOUT} ms. Check the cache and its lock, and give its client a timeout.`,
+  );
 }
 
 function keyvWarnings(cache: KeyValueCache): StoreWarning[] {

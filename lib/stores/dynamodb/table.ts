@@ -59,14 +59,14 @@ export class DynamoDbTable {
     const warnings: StoreWarning[] = [];
     if (found.Replicas?.length && found.MultiRegionConsistency !== 'STRONG') {
       const message =
-        `The ${this.title} is a global table. Each region judges a claim by its own copy, so a ` +
+        `The ${this.title} is a global table. Each region checks a key in its own copy, so a ` +
         'retry that reaches another region can run the work again. Use a table that is in one region only.';
       warnings.push({ message, mayRunTwice: true });
     }
     const attribute = this.isTtlSettled ? EXPIRY : await this.ttlAttribute().catch(() => EXPIRY);
     if (attribute === undefined) {
       const message =
-        `Time to Live is off for the ${this.title}, so expired records are never removed. ` +
+        `Time to Live is off for the ${this.title}, so expired keys are never removed. ` +
         `Call await store.migrate(), or turn it on for the attribute "${EXPIRY}".`;
       warnings.push({ message });
     } else if (attribute !== EXPIRY) warnings.push({ message: this.otherTtlMessage(attribute) });
@@ -115,7 +115,8 @@ export class DynamoDbTable {
       found = await untilAdmitted(() => this.describe());
     }
     throw new Error(
-      `The ${this.title} is still ${found?.TableStatus ?? 'missing'} after two minutes.`,
+      `The ${this.title} is still ${found?.TableStatus ?? 'missing'} after two minutes. ` +
+        'Check its status in DynamoDB, and call store.migrate() again.',
     );
   }
 
@@ -145,9 +146,11 @@ export class DynamoDbTable {
         const attribute = await this.ttlAttribute().catch(assumeTtlIfBusy);
         if (attribute !== undefined) return attribute;
       }
-      throw new Error(`Could not turn on Time to Live for the ${this.title}: ${String(error)}`, {
-        cause: error,
-      });
+      throw new Error(
+        `Could not turn on Time to Live for the ${this.title}. Check that the role is allowed ` +
+          `dynamodb:UpdateTimeToLive, and call store.migrate() again. DynamoDB said: ${String(error)}`,
+        { cause: error },
+      );
     }
   }
 
@@ -165,7 +168,7 @@ export class DynamoDbTable {
   private otherTtlMessage(attribute: string): string {
     return (
       `The ${this.title} has Time to Live on the attribute ${JSON.stringify(attribute)}, so expired ` +
-      `records are never removed. Move it to "${EXPIRY}".`
+      `keys are never removed. Move it to "${EXPIRY}".`
     );
   }
 }

@@ -171,9 +171,9 @@ export class Sessions {
     // Outside a transaction the record would commit by itself, whatever became of the work.
     if (!session?.inTransaction()) {
       throw misuse(
-        'The record needs an open transaction. Pass on what withTransaction(), ' +
-          "Mongoose's connection.transaction() or MikroORM's em.transactional() gives its callback, " +
-          'or a session that has run startTransaction().',
+        'Saving the result needs an open transaction, and this is not one. Pass on what ' +
+          "withTransaction(), Mongoose's connection.transaction() or MikroORM's em.transactional() " +
+          'gives its callback, or a session that has run startTransaction().',
       );
     }
     await this.verifyServer(this.commits.databaseFor(session));

@@ -141,7 +141,10 @@ async function requireOpen(tx: unknown, answer: unknown): Promise<void> {
   const status = header?.serverStatus ?? (await askStatus(tx));
   if (!(status & AUTOCOMMIT)) {
     // A new transaction would begin unseen after a deadlock, and record the work that was rolled back.
-    throw misuse('The record needs a connection with autocommit on, and START TRANSACTION.');
+    throw misuse(
+      'The result cannot be saved in this transaction, because its connection has autocommit off. ' +
+        'Use a connection with autocommit on, and begin the transaction with START TRANSACTION.',
+    );
   }
   if (!(status & IN_TRANSACTION)) throw notATransaction();
 }

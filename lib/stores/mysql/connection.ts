@@ -87,7 +87,10 @@ export class MysqlStoreConnection {
       });
       if (hasCommitted(header)) return header.affectedRows;
     }
-    throw new Error('MysqlStore needs connections with autocommit on, and no open transaction.');
+    throw new Error(
+      'MysqlStore needs connections with autocommit on, and no open transaction. Your pool keeps ' +
+        'giving it others, so pass the store a URL, or a pool of its own with the default settings.',
+    );
   }
 
   /** A server that refuses writes may have been demoted, and then a new connection finds its successor. */

@@ -44,7 +44,10 @@ export function microseconds(milliseconds: number): number {
 export function encode(value: string): Buffer {
   const encoded = Buffer.from(value);
   if (encoded.length <= MAX_TEXT_BYTES) return encoded;
-  throw new RangeError(`MysqlStore takes keys and fingerprints of up to ${MAX_TEXT_BYTES} bytes.`);
+  throw new RangeError(
+    `MysqlStore takes keys and fingerprints of up to ${MAX_TEXT_BYTES} bytes. ` +
+      'Shorten the text, or go through IdempotencyService, which shortens long keys.',
+  );
 }
 
 export function quote(identifier: string): string {

@@ -124,7 +124,7 @@ export class MysqlSchema {
     const leases = await this.require(`${this.name}_leases`);
     if (records.version < MIGRATIONS.length) {
       throw new SetUpError(
-        `The table "${this.name}" has schema ${records.version}. Call await store.migrate().`,
+        `The table "${this.name}" has schema ${records.version}, from an earlier release. Call await store.migrate().`,
       );
     }
     const packet = await this.readMaxPacket();
@@ -150,8 +150,9 @@ export class MysqlSchema {
   /** The server hides a table from a user with no rights on it, so the advice covers both. */
   noOutbox(): NoOutboxError {
     return new NoOutboxError(
-      `Follow-ups need the table "${this.name}_outbox", which is missing or denied. Call await store.migrate() ` +
-        "as a user who may create tables, and grant the app's user SELECT, INSERT, UPDATE and DELETE on it.",
+      `Follow-ups need the table "${this.name}_outbox", which does not exist or may not be used. ` +
+        'Call await store.migrate() as a user who may create tables, ' +
+        "and grant the app's user SELECT, INSERT, UPDATE and DELETE on it.",
     );
   }
 
@@ -234,7 +235,8 @@ export class MysqlSchema {
     // With the first a claim would never commit. With the second a result would replay before it has.
     if (settings.get('autocommit') === 'OFF' || isolation === 'READ-UNCOMMITTED') {
       throw new SetUpError(
-        'MysqlStore needs connections with autocommit on, and an isolation level above READ UNCOMMITTED.',
+        'MysqlStore needs connections with autocommit on, and an isolation level above READ UNCOMMITTED. ' +
+          'Change those settings on the pool or the server.',
       );
     }
     return Number(settings.get('max_allowed_packet'));

@@ -169,7 +169,7 @@ export class PostgresSchema {
       if (version < MIGRATIONS.length) {
         return [
           warn(
-            `The table ${this.tables.records} has schema ${version}. Call await store.migrate().`,
+            `The table ${this.tables.records} has schema ${version}, from an earlier release. Call await store.migrate().`,
           ),
         ];
       }
@@ -178,7 +178,10 @@ export class PostgresSchema {
     } catch (error) {
       if (!hasState(error, SQL_STATE.insufficientPrivilege)) return [];
       return [
-        warn(`The database role may not use the store's tables: ${(error as Error).message}.`),
+        warn(
+          `The database role may not use the store's tables: ${(error as Error).message}. ` +
+            'Grant it USAGE on their schema, and SELECT, INSERT, UPDATE and DELETE on each.',
+        ),
       ];
     }
   }

@@ -131,7 +131,9 @@ export class RedisListing {
 
   /** The probes are a sample, so they cannot promise to reach every shard behind a proxy. */
   private async ruleOutProxy(): Promise<void> {
-    const proxy = 'A listing cannot reach every server behind a proxy';
+    const proxy =
+      'A listing cannot reach every server behind a proxy. ' +
+      'List each shard through a RedisStore that connects to it directly';
     if (this.isProxyDeclared) throw cannotList(`batch: false declares a proxy. ${proxy}.`);
     const servers = await findServers(this.driver, this.prefix);
     if (servers.has(UNKNOWN)) {

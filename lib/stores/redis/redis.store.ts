@@ -188,7 +188,9 @@ export class RedisStore implements IdempotencyStore {
     const head = (await this.run(HEAD, key)) as Buffer;
     // The read may itself have been stuck, and have seen the newer value.
     if (driver !== this.recovery.driver) {
-      throw new Error('The connection to Redis has changed. Try again.');
+      throw new Error(
+        'The store has moved to a new Redis connection, so the key was not removed. Try again.',
+      );
     }
     return head;
   }
@@ -206,8 +208,8 @@ export class RedisStore implements IdempotencyStore {
 function evictionWarning(policy: string): StoreWarning {
   const risk =
     policy === UNKNOWN
-      ? 'Redis does not tell its eviction policy. If it drops records when it is full, their work runs again.'
-      : `Redis has a memory limit and maxmemory-policy ${policy}, so when it is full it drops records, and their work runs again.`;
+      ? 'Redis does not tell its eviction policy. If it drops keys when it is full, their work runs again.'
+      : `Redis has a memory limit and maxmemory-policy ${policy}, so when it is full it drops keys, and their work runs again.`;
   const fix =
     'Set maxmemory-policy to noeviction, or accept that with allowEviction: true on the RedisStore.';
   return { message: `${risk} ${fix}`, mayRunTwice: policy !== UNKNOWN };

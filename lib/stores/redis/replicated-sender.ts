@@ -76,7 +76,8 @@ export class ReplicatedSender implements ScriptSender {
       const shortfall =
         waited?.status === 'rejected'
           ? `Redis did not confirm the write. If it has no WAIT, remove waitForReplicas. ${String(waited.reason)}`
-          : `The write reached ${reached} of ${replicas} Redis replicas within ${timeout} ms.`;
+          : `The write reached ${reached} of ${replicas} Redis replicas within ${timeout} ms. ` +
+            'Check the replicas, or adjust waitForReplicas or replicaTimeout.';
       group.forEach((queued, index) => {
         const result = results[index];
         if (result?.status !== 'fulfilled') queued.reject(result?.reason);

@@ -164,7 +164,10 @@ export function readReply(reply: unknown): Buffer | number {
   const code = typeof reply === 'string' && /^-?\d$/.test(reply) ? Number(reply) : reply;
   if (code === UNREADABLE) throw refuse.unreadable('Redis holds something else under it');
   if (typeof code === 'number') return code;
-  throw new Error('The Redis client gave a reply that is neither a Buffer nor a number.');
+  throw new Error(
+    'The Redis client gave a reply that is neither a Buffer nor a number. ' +
+      'Give RedisStore a plain client, with no wrapper that changes replies.',
+  );
 }
 
 export function readClaimResult(reply: Buffer | number): ClaimResult {

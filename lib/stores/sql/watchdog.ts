@@ -217,6 +217,7 @@ function mayRun(session: Session, { takenAt, wait }: Watched, askedAt: number): 
 
 function silence(): Error {
   return new Error(
-    'The database has stopped answering on this connection, as it may in a failover.',
+    'The database has stopped answering on this connection, as it may in a failover. ' +
+      'The store opens new connections by itself, so try again.',
   );
 }
