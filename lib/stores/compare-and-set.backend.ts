@@ -7,7 +7,8 @@ export interface VersionedValue<Version = unknown> {
   readonly value: string;
   /**
    * Anything but `undefined`. It must never come back for another value of this key, even after the
-   * key was removed or has expired. A random id will do, and so will the value itself.
+   * key was removed or has expired. A random id will do, and so will the value itself. A counter
+   * that starts again for a new row will not: a delayed write could then make the work run twice.
    */
   readonly version: Version;
 }

@@ -38,7 +38,15 @@ const MAX_TRIES = 9;
 const RETRY_AFTER = 1000;
 
 /**
- * Turns a database with conditional writes into a store that is safe across processes.
+ * Turns a database with conditional writes into a store that is safe across processes. It cannot join a
+ * transaction.
+ *
+ * - The database must neither evict nor lose values. The store ignores expired ones but does not delete them.
+ * - A value can be 4/3 of `maxResponseSize` plus headers, which is 1.4 MB by default. If your database takes
+ *   less, use `{ ...compareAndSetStore(backend), maxRecordSize }`. For a larger result, a retry gets a 410.
+ * - Your instances' clocks must agree. One that is ahead sees TTLs and other instances' leases end early.
+ * - At start-up it tests the backend on a key that starts with `check:`. If a condition is ignored, the boot
+ *   stops.
  *
  * @example
  * IdempotencyModule.forRoot({ store: compareAndSetStore({ read, write, remove }) });

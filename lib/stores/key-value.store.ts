@@ -7,14 +7,26 @@ import type { CompareAndSetBackend, VersionedValue } from './compare-and-set.bac
 import { bindMethods, CompareAndSetStore } from './compare-and-set.store.js';
 import { slotFromText } from './slot.js';
 
-/** A plain cache. A failure must reject: one that looks like a miss would run the work again. */
+/**
+ * A plain cache. If it breaks one of these rules, work can run twice:
+ * - A failed call rejects, and does not look like a miss.
+ * - A write lands within 5 seconds, or never. The store waits that long for each call.
+ * - It neither evicts nor loses values. Start Memcached with `-M`, and turn off its client's retries and
+ *   failover.
+ *
+ * It must take values of 4/3 of `maxResponseSize` plus headers, which is 1.4 MB by default. If it refuses
+ * one, retries get a 410.
+ */
 export interface KeyValueCache {
   /** The text that was set, or its bytes. Null or undefined if there is none. */
   get(key: string): unknown;
   /** `ttl` is in milliseconds. A result of `false` counts as a failure. */
   set(key: string, value: string, ttl: number): unknown;
   delete(key: string): unknown;
-  /** Runs `action` while no other process runs one for this key. */
+  /**
+   * Runs `action` while no other process runs one for this key. A lock that expires must last 20 seconds or
+   * more, so that it outlasts the four calls that `action` may make.
+   */
   lock?<T>(key: string, action: () => Promise<T>): Promise<T>;
 }
 
@@ -33,8 +45,12 @@ const CALL_TIMEOUT = 5000;
 const QUEUE_TIMEOUT = 2 * CALL_TIMEOUT;
 
 /**
- * Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one.
- * It cannot list keys.
+ * Turns a plain cache into a store. With `lock` it is safe across processes, and without it within one. It
+ * cannot list keys or join a transaction, and your instances' clocks must agree.
+ *
+ * Keyv has no lock. Set `throwOnErrors: true` on both Keyv and its adapter, or a failed read can look like a
+ * miss. Pass Keyv itself, not a wrapper, so that the store can check that option and hear the adapter's
+ * errors.
  *
  * @example
  * IdempotencyModule.forRoot({ store: keyValueStore({ get, set, delete: remove, lock }) });

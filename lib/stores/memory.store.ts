@@ -34,7 +34,8 @@ export interface MemoryStoreOptions {
    */
   cleanupInterval?: Duration;
   /**
-   * When full, the store refuses new keys and evicts none.
+   * When the store is full, new keys get a 503. It never drops a live key to make room. It is also full at
+   * 8,000,000 keys.
    * @default 256 * 1024 * 1024
    */
   maxBytes?: number;
@@ -55,7 +56,9 @@ const MAX_KEYS = 8_000_000;
 const SLICE_SIZE = 1000;
 
 /**
- * Keeps keys in this process. It protects one instance, until that restarts.
+ * Keeps keys in this process. It protects one instance, until that restarts. With hundreds of thousands of
+ * keys, the event loop now and then pauses for tens of milliseconds or more. Leases and TTLs ignore changes
+ * to the system's time, and may not count time in which the machine is suspended.
  *
  * @example
  * IdempotencyModule.forRoot({ store: new MemoryStore({ maxBytes: 64 * 1024 * 1024 }) });

@@ -29,8 +29,15 @@ const RULES: Rules<DynamoDbStoreOptions> = {
 };
 
 /**
- * Keeps keys in a DynamoDB table, through the AWS SDK v3. A listing scans the whole table, whatever
- * its prefix, and needs `dynamodb:Scan`.
+ * Keeps keys in a DynamoDB table, through the AWS SDK v3. It cannot join a transaction.
+ *
+ * - Rights: calls need `dynamodb:GetItem`, `PutItem` and `DeleteItem`. Listing and erasing need `Scan`.
+ *   Without `DescribeTable` and `DescribeTimeToLive`, the table's settings are not checked at start-up.
+ * - Size: a result may take 300,000 bytes, with its headers and encryption. For a larger one, a retry gets a
+ *   410.
+ * - Cost: a first call makes two strongly consistent reads and two writes, a renewal one of each, and a
+ *   replay one read. Every listing reads the whole table, whatever its filter, and can use up provisioned
+ *   capacity.
  *
  * @example
  * const store = new DynamoDbStore(new DynamoDBClient(), { table: 'orders-idempotency' });
@@ -43,6 +50,11 @@ export class DynamoDbStore extends CompareAndSetStore {
   private readonly table: DynamoDbTable;
   private readonly items: DynamoDbItems;
 
+  /**
+   * Takes a `DynamoDBClient` or a `DynamoDBDocumentClient`, and never closes it. Each pooled connection that
+   * has fallen silent fails one request. To drop idle ones sooner, create the client with
+   * `requestHandler: { httpsAgent: { timeout: 5000 } }`.
+   */
   constructor(client: DynamoDbClient, options: DynamoDbStoreOptions = {}) {
     checkClient(client);
     checkFields(RULES, options, { parent: 'DynamoDbStore' });
@@ -57,7 +69,12 @@ export class DynamoDbStore extends CompareAndSetStore {
     this.info = { type: 'DynamoDbStore', shared: true, atomic: true, prefix: table.name };
   }
 
-  /** Creates the table if it is missing, waits for it, and turns on its Time to Live. Many instances may run it at once. */
+  /**
+   * Creates an on-demand table if it is missing, waits up to two minutes for it, and turns on its Time to
+   * Live. Many instances may run it at once. It needs `DescribeTable` and `DescribeTimeToLive`, and the first
+   * time `CreateTable` and `UpdateTimeToLive`. On dynalite it creates the table, and then fails at Time to
+   * Live. A table that you make yourself must have no sort key.
+   */
   migrate(): Promise<void> {
     return this.table.migrate();
   }

@@ -45,7 +45,8 @@ export interface MongoDatabase {
 /** Options of `MongoStore`. */
 export interface MongoStoreOptions {
   /**
-   * The collection's name. Services that share a database each need their own.
+   * The collection's name. Services that share a database each need their own. Transactions save their
+   * results in `name_commits`, and follow-ups go to `name_outbox`.
    * @default 'idempotency_records'
    */
   collection?: string;
@@ -65,7 +66,20 @@ const RULES: Rules<MongoStoreOptions> = {
 };
 
 /**
- * Keeps keys in MongoDB, and can record inside the app's transactions.
+ * Keeps keys in MongoDB, and on a replica set can save a result in the same transaction as your own writes.
+ *
+ * - A result may take 15 MiB: for a larger one, a retry gets a 410.
+ * - The store reads and writes by majority, so an election loses no key. Give your own transactions
+ *   `w: 'majority'` too, or a failover can undo work whose caller has had its answer.
+ * - The driver takes 40 seconds to drop connections that fall silent. To shorten that, add
+ *   `connectTimeoutMS=5000&heartbeatFrequencyMS=2000` to the URL.
+ * - The server's `transactionLifetimeLimitSeconds`, 60 by default, limits a transactional handler. A key can
+ *   also stay in use that long if its process dies just before the commit.
+ * - If the answer to a commit is lost, a call with no key gets the driver's error, and may have committed.
+ * - If your own `withTransaction` retries a call, its key can be in use for up to a second. Use
+ *   `onConflict: 'wait'`.
+ * - `forget()` without `ifState` does not wait for a transaction that may still commit, so a retry can repeat
+ *   its work.
  *
  * @example
  * const store = new MongoStore(client.db('shop'));
@@ -84,7 +98,10 @@ export class MongoStore implements IdempotencyStore {
   private readonly sessions: Sessions;
   private readonly schema: MongoSchema;
 
-  /** The app's client stays open at shutdown. */
+  /**
+   * Takes the driver's `client.db()`, Mongoose's `connection.db` once it has connected, or MikroORM's
+   * `em.getConnection().getDb()`. The client stays open at shutdown.
+   */
   constructor(db: MongoDatabase | undefined, options: MongoStoreOptions = {}) {
     this.db = requireDatabase(db);
     checkFields(RULES, options, { parent: 'MongoStore' });
@@ -100,7 +117,11 @@ export class MongoStore implements IdempotencyStore {
     this.info = { type: 'MongoStore', shared: true, atomic: true, prefix: collection };
   }
 
-  /** Creates the collections and their indexes if they are missing. Many instances may run it at once. */
+  /**
+   * Creates the collections and their indexes if they are missing. Many instances may run it at once. It
+   * throws if the collection for keys or for commits holds something else. If it cannot set up the outbox,
+   * only follow-ups fail.
+   */
   migrate(): Promise<void> {
     return this.schema.migrate();
   }
@@ -267,7 +288,18 @@ export class MongoStore implements IdempotencyStore {
     await this.commits.abort(findSession(tx) as ClientSession);
   }
 
-  /** Runs `work` with a session, by the driver's `withTransaction`, which may call it more than once. */
+  /**
+   * Runs `work` with a session, by the driver's `withTransaction`. Pass `{ session }` to each operation.
+   * After an election or a write conflict the driver calls `work` again, for up to two minutes. So, under
+   * Mongoose too:
+   *
+   * - Put effects outside the database in a step with `transactional: false`, so that they are not repeated.
+   * - Do not catch a database error, which aborts the transaction anyway. Use an upsert.
+   *
+   * MikroORM's `em.transactional()` does not try again, so its caller gets a 503. Do not add a loop, since a
+   * rollback does not undo changes to entities. TypeORM has no transactions on MongoDB, so pass this session
+   * to `insertOne()` or `updateOne()`. Its `save()` takes none, and writes outside the transaction.
+   */
   async transaction<T>(work: (session: unknown) => Promise<T>): Promise<T> {
     await this.sessions.verifyServer(this.db);
     const session = this.db.client.startSession();

@@ -38,12 +38,13 @@ import { MysqlSchema } from './schema.js';
 /** Options of `MysqlStore`. */
 export interface MysqlStoreOptions {
   /**
-   * The table's name, as `name` or `database.name`. Services that share a database each need their own.
+   * The table's name, as `name` or `database.name`. Services that share a database each need their own. Lease
+   * renewals go to `name_leases`, and follow-ups to `name_outbox`.
    * @default 'idempotency_records'
    */
   table?: string;
   /**
-   * How often the store deletes expired rows.
+   * How often the store deletes expired rows. The first time is just after it takes its first key.
    * @default '1m'
    */
   cleanupInterval?: Duration;
@@ -63,7 +64,21 @@ const CLAIM_RETRIES = 2;
 const WRITE_RETRIES = 6;
 
 /**
- * Keeps keys in MySQL or MariaDB, and can record inside the app's transactions.
+ * Keeps keys in MySQL 8 or MariaDB 10.6, or later, and can save a result in the same transaction as your own
+ * writes.
+ *
+ * - Rights: the user needs SELECT, INSERT, UPDATE and DELETE on the three tables.
+ * - Size: a result may take just under half of `max_allowed_packet`. For a larger one, a retry gets a 410.
+ *   One call's follow-ups share that much too, and under Prisma or Sequelize may number about 9,000.
+ * - Locks: under REPEATABLE READ, a transaction that rolls a step back to a savepoint can hold a gap lock,
+ *   and new keys in the gap may get a 503. READ COMMITTED has no gap locks.
+ * - With MariaDB's `innodb_snapshot_isolation`, a REPEATABLE READ transaction that began before the call
+ *   cannot save its result.
+ * - Failover: a store with a URL replaces connections that fall silent or turn read-only. From then on, a
+ *   transactional handler can lose its key if one statement runs for two thirds of `lease`. On your own pool
+ *   it does not notice silent connections.
+ * - Tracing: results are in the text of statements, in hexadecimal. The store hides those statements from
+ *   OpenTelemetry, if its context manager is registered, but not from query logs or other agents.
  *
  * @example
  * const store = new MysqlStore(process.env.DATABASE_URL);
@@ -89,7 +104,25 @@ export class MysqlStore implements IdempotencyStore {
     return new MysqlRows(this.connection, tables);
   });
 
-  /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
+  /**
+   * Takes a `mysql://` or `mariadb://` URL, or your mysql2 pool of either kind.
+   *
+   * With a URL, the store opens up to 5 connections for itself, and 10 for each level of the transactions
+   * that it opens. It closes them at shutdown.
+   *
+   * Your pool stays open. It needs autocommit on and an isolation level above READ UNCOMMITTED, and must
+   * always reach the same database. If your transactions can use it up, pass a URL: otherwise the store
+   * cannot renew leases. A call that meets a row lock may wait up to `innodb_lock_wait_timeout` on your pool,
+   * and a second with a URL.
+   *
+   * mysql2 ignores the TLS parameters of other tools, so the store reads them, unless the URL has `ssl={…}`:
+   * - `ssl-mode=REQUIRED` or `PREFERRED`, or `sslaccept=accept_invalid_certs`, encrypts.
+   * - `ssl-mode=VERIFY_CA` also checks the certificate. `VERIFY_IDENTITY`, `sslaccept=strict`, or `ssl`,
+   *   `tls`, `useSSL` or `requireSSL` set to `true`, checks the host name too. The strongest counts.
+   * - `ssl-ca`, `ssl-cert` and `ssl-key` name files, from the working directory. With no key beside it,
+   *   `sslcert` names the authority, as in Prisma.
+   * - `sslmode`, `sslrootcert` and `sslkey` work too. Any other name with `ssl` or `tls` in it throws.
+   */
   constructor(
     pool: MysqlPool | MysqlCallbackPool | string | undefined,
     options: MysqlStoreOptions = {},
@@ -112,7 +145,11 @@ export class MysqlStore implements IdempotencyStore {
     return this.recordLimit;
   }
 
-  /** Creates or upgrades the tables, and refuses one that is another library's. Many instances may run it at once. */
+  /**
+   * Creates or upgrades the tables. Many instances may run it at once. It throws if the table for keys or for
+   * leases is not one that it made, or is from a later release. If it cannot create the outbox, only
+   * follow-ups fail.
+   */
   async migrate(): Promise<void> {
     await this.schema.migrate();
     await this.openRows();
@@ -259,7 +296,18 @@ export class MysqlStore implements IdempotencyStore {
     return abort(tx);
   }
 
-  /** Runs `work` with a `mysql2/promise` connection, inside a transaction. */
+  /**
+   * Runs `work` with a `mysql2/promise` connection, inside a transaction. A transactional handler may open a
+   * second one, but not a third inside that, which could deadlock under load. On your pool, which needs three
+   * connections or more for this, the handlers' transactions take under half: 4 of 10.
+   *
+   * In any transaction that saves a result, also your ORM's:
+   * - If you catch a deadlock, later writes commit one by one, and a retry repeats them. If you catch another
+   *   database error, the statements that succeeded commit with the result.
+   * - If the result cannot be saved, the store kills the connection, so your ORM may report a failed
+   *   ROLLBACK. Drizzle, Kysely and Knex throw that in place of the first error.
+   * - Error 1568 in Prisma's log is harmless. It is how the store learns that a transaction is open.
+   */
   transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T> {
     return this.pools.forTransaction(async (pool) =>
       transactOn(await borrow(pool, this.pools), 'START TRANSACTION', work, signal),

@@ -33,17 +33,20 @@ import { PostgresSteps } from './steps.js';
 /** Options of `PostgresStore`. */
 export interface PostgresStoreOptions {
   /**
-   * The table's name, as `name` or `schema.name`. Services that share a database each need their own.
+   * The table's name, as `name` or `schema.name`. Services that share a database each need their own. Lease
+   * renewals go to `name_leases`, and follow-ups to `name_outbox`.
    * @default 'idempotency_records'
    */
   table?: string;
   /**
-   * How often the store deletes expired rows.
+   * How often the store deletes expired rows. The first time is just after it takes its first key.
    * @default '1m'
    */
   cleanupInterval?: Duration;
   /**
-   * Whether the most frequent statements are prepared. The store stops preparing if a pooler loses one.
+   * Whether the most frequent statements are prepared. If a pooler loses one, the store sends it again and
+   * stops preparing. Set `false` to keep that error out of the server's log, or if your proxy pins a
+   * connection once something has been prepared on it.
    * @default true
    */
   prepare?: boolean;
@@ -62,7 +65,20 @@ const RULES: Rules<PostgresStoreOptions> = {
 };
 
 /**
- * Keeps keys in PostgreSQL, and can record inside the app's transactions.
+ * Keeps keys in PostgreSQL, and can save a result in the same transaction as your own writes.
+ *
+ * - Rights: a role that does not own the three tables needs SELECT, INSERT, UPDATE and DELETE on them. So
+ *   does a role that your transactions switch to.
+ * - Poolers: PgBouncer works in transaction mode. A transaction that has steps or nested calls needs a second
+ *   connection. If the pooler has none, the transaction is rolled back before the work starts and begins
+ *   again, so your `transactions.run` may be called more than once. If calls get a 503, enlarge the pooler's
+ *   pool.
+ * - Failover: a store with a URL replaces connections that fall silent or turn read-only. Calls that were
+ *   under way may fail, and from then on a transactional handler can lose its key if one statement runs for
+ *   two thirds of `lease`. Behind a pooler it cannot end the old sessions, which hold locks, so set
+ *   `idle_in_transaction_session_timeout`. On your own pool it does not notice silent connections.
+ * - Tracing: leave `enhancedDatabaseReporting` of `@opentelemetry/instrumentation-pg` off. It would copy
+ *   query parameters, and so your response bodies, into spans.
  *
  * @example
  * const store = new PostgresStore(process.env.DATABASE_URL);
@@ -87,7 +103,24 @@ export class PostgresStore implements IdempotencyStore {
   private readonly startedWithRow = new WeakSet<Claim>();
   private readonly heldSince = new WeakMap<Claim, number>();
 
-  /** With a URL it opens a small pool of its own, whose connections the app's transactions cannot take. */
+  /**
+   * Takes a `postgres://` URL or your `pg` pool.
+   *
+   * With a URL, the store opens up to 5 connections for itself, and 10 for each level of the transactions
+   * that it opens. It closes them at shutdown.
+   *
+   * Your pool stays open. It must always reach the same database, whichever request uses it. If your
+   * transactions can use it up, pass a URL: otherwise the store cannot take keys or renew leases.
+   *
+   * `pg` ignores the TLS parameters of other tools, so the store reads them:
+   * - `ssl-mode=REQUIRED` or `PREFERRED`, or `sslaccept=accept_invalid_certs`, encrypts.
+   * - `ssl-mode=VERIFY_CA` also checks the certificate. `VERIFY_IDENTITY`, `sslaccept=strict`, or `tls`,
+   *   `useSSL` or `requireSSL` set to `true`, checks the host name too. The strongest counts.
+   * - `ssl-ca`, `ssl-cert` and `ssl-key` name files, from the working directory. With no key beside it,
+   *   `sslcert` names the authority, as in Prisma.
+   * - If the URL has `pg`'s own, such as `sslmode`, and none of the others, `pg` alone decides. Otherwise an
+   *   unknown name with `ssl` or `tls` in it throws.
+   */
   constructor(pool: PostgresPool | string | undefined, options: PostgresStoreOptions = {}) {
     this.pools = createPools(pool);
     this.onFailover = this.pools.onFailover;
@@ -112,7 +145,21 @@ export class PostgresStore implements IdempotencyStore {
     this.info = { type: 'PostgresStore', shared: true, atomic: true, prefix: table };
   }
 
-  /** Creates or upgrades the tables, and refuses one that is another library's. Many instances may run it at once. */
+  /**
+   * Creates or upgrades the tables. Many instances may run it at once. It throws if the table for keys or for
+   * leases is another library's, or from a later release. If it cannot create the outbox, only follow-ups
+   * fail. `nestjs-idempotency/postgres.sql` has the same SQL, but running that again waits for open
+   * transactions, and new keys wait behind it.
+   *
+   * Supabase, Neon and PostgREST serve tables over HTTP. So when run by the tables' owner, this revokes the
+   * rights of `anon`, `anonymous`, `authenticated`, `web_anon` and the roles that `authenticator` can switch
+   * to, and of `PUBLIC` if `authenticator` exists. `service_role` keeps its rights, and other roles get back
+   * what they lose. A later `GRANT ON ALL TABLES` opens the tables until the next `migrate()`.
+   *
+   * A transaction that runs `SET LOCAL ROLE authenticated` then cannot save its result. Run
+   * `CREATE ROLE app_user IN ROLE authenticated`, grant that role to your login, give it rights on the
+   * tables, and switch to it instead. Your policies still apply, unless they compare `current_user`.
+   */
   migrate(): Promise<void> {
     return this.schema.migrate();
   }
@@ -225,7 +272,11 @@ export class PostgresStore implements IdempotencyStore {
     await (await this.appTransaction()).abort(tx);
   }
 
-  /** Runs `work` with a pg client, inside a transaction. */
+  /**
+   * Runs `work` with a pg client, inside a transaction. A transactional handler may open a second one, but
+   * not a third inside that, which could deadlock under load. On your pool, which needs three connections or
+   * more for this, the handlers' transactions take under half: 4 of 10.
+   */
   transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T> {
     return this.pools.forTransaction(async (pool) =>
       transactOn(await borrow(pool, this.pools), 'BEGIN', work, signal),
@@ -237,7 +288,12 @@ export class PostgresStore implements IdempotencyStore {
     return this.pruner.pruneAll();
   }
 
-  /** Warns if the tables are missing, are another library's, or may not be used by the role. Tables that an HTTP API can reach stop the boot. */
+  /**
+   * Runs at start-up. It warns if the tables are missing, are another library's, or may not be used by the
+   * role. Tables that the roles of an HTTP API can reach stop the boot if the server has an `authenticator`
+   * role, and are otherwise a warning. Any permissive row-level security policy counts as access. Views are
+   * not checked.
+   */
   check(): Promise<StoreWarning[]> {
     return this.schema.findFaults();
   }

@@ -47,7 +47,16 @@ export interface RedisStoreOptions {
    */
   prefix?: string;
   /**
-   * How many replicas must have a claim or a result before it counts.
+   * How many replicas must have a key or a result before the store goes on. While fewer answer, new keys get
+   * a 503, and replays still work.
+   *
+   * To lose no key in a failover, wait for every replica that can be promoted. New keys then get a 503 after
+   * a failover, until the old primary is back as a replica. With fewer, an old primary that is still alive
+   * may go on taking keys, and their work can run twice. `min-replicas-to-write` only shortens that risk.
+   *
+   * It opens a second connection at start-up, so select the database before then. It needs `WAIT`, which
+   * twemproxy and ElastiCache Serverless lack, and a client from ioredis or from node-redis's
+   * `createClient()`.
    * @default 0
    */
   waitForReplicas?: number;
@@ -57,12 +66,18 @@ export interface RedisStoreOptions {
    */
   replicaTimeout?: Duration;
   /**
-   * Set `false` behind a proxy. The store then refuses to list keys, and no two calls share a `WAIT`.
+   * Set `false` behind a proxy, such as twemproxy. The store then refuses to list keys, and no two calls
+   * share a `WAIT`. Otherwise it looks for a proxy by sampling, and a listing could miss a small shard.
+   *
+   * For twemproxy, leave `auto_eject_hosts` off, or an ejected shard's work runs again. Give ioredis
+   * `{ enableReadyCheck: false, disableClientInfo: true, protocol: 2 }`, and node-redis
+   * `{ RESP: 2, disableClientInfo: true }`.
    * @default true
    */
   batch?: boolean;
   /**
-   * Accepts a server that evicts keys when it is full, although their work may then run again.
+   * Accepts a server that evicts keys when it is full, although their work may then run again. If the store
+   * may not read `INFO` it can only warn of such a server, and on a large Cluster it may miss a node.
    * @default false: such a server stops the boot
    */
   allowEviction?: boolean;
@@ -77,7 +92,17 @@ const RULES: Rules<RedisStoreOptions> = {
 };
 
 /**
- * Keeps keys in Redis or Valkey, one Redis key for each, through the app's own ioredis or node-redis client.
+ * Keeps keys in Redis 6.2 or later, or Valkey, through your own client. It cannot join a transaction.
+ *
+ * - If Redis loses a key, its work runs again, and `attempt.takeover` is false. Set
+ *   `maxmemory-policy noeviction`, turn on `appendonly` (with `appendfsync always` to survive a power cut),
+ *   and see `waitForReplicas`.
+ * - At `maxmemory`, new keys get a 503. A running key can still be marked as done, but may lose a result over
+ *   1 kB.
+ * - Listing and erasing scan the whole database, and may give a key twice. They need SCAN, GETRANGE and INFO,
+ *   and on a Cluster CLUSTER NODES. The ACL rule `-@dangerous` takes INFO away, so add `+info` after it.
+ * - Tracing: OpenTelemetry's spans hide results but show Redis keys, which hold the idempotency key. If that
+ *   is personal data, set `hashKey`. A hook or a serializer of your own still gets the results.
  *
  * @example
  * IdempotencyModule.forRoot({ store: new RedisStore(new Redis(url), { prefix: 'orders:' }) });
@@ -93,6 +118,20 @@ export class RedisStore implements IdempotencyStore {
   private readonly listing: RedisListing;
   private readonly allowsEviction: boolean;
 
+  /**
+   * Takes a client of ioredis 4.31 or later, or a connected one of node-redis 5 or later. The store never
+   * closes it. The check at start-up connects a client that has `lazyConnect`. Keep `setImmediate` out of a
+   * test's fake timers with node-redis, or with `enableAutoPipelining`. On ElastiCache Serverless, use a
+   * Cluster client.
+   *
+   * A failover behind one host name may leave your client on the old primary. If that answers READONLY, or
+   * nothing for 5 seconds, the store moves to a `duplicate()` of the client. Your own commands stay behind.
+   * - Put credentials in the client's options, and choose the database there or with an early `select()`. The
+   *   duplicate does not know of a raw AUTH or SELECT.
+   * - A Sentinel or Cluster client finds the new primary itself. The store cannot move from a node-redis
+   *   pool, node-redis before 5.12, or a wrapper that hides ioredis's `status` and `options`.
+   * - It does not leave an old primary that still takes writes. Stop that server, or make it a replica.
+   */
   constructor(client: RedisClient | NodeRedisClient, options: RedisStoreOptions = {}) {
     const app = createDriver(client);
     checkFields(RULES, options, { parent: 'RedisStore' });

@@ -1,4 +1,4 @@
-// The recipes of docs/reference/stores/schema-tools.md.
+// The recipes of docs/reference/stores.md.
 import { copyFileSync, readFileSync } from 'node:fs';
 import { afterAll, beforeAll, expect, it } from '@jest/globals';
 import { EntitySchema, MikroORM } from '@mikro-orm/mongodb';
