@@ -37,7 +37,12 @@ const CONSOLE: IdempotencyLogger = {
 };
 
 /**
- * The library without Nest.
+ * The library without Nest. Where Nest would pass an `ExecutionContext`, your functions get a
+ * `CallContext`, so one function works in both kinds of app, and both can share a store.
+ *
+ * There is no boot to stop, so if the store could let work run twice, each call is refused instead.
+ * To give `request.idempotency` a type, add `idempotency: Attempt` to the interface `Request` of
+ * 'express-serve-static-core', or to `FastifyRequest`.
  *
  * @example
  * ```ts
@@ -52,7 +57,6 @@ export function createIdempotency(options: CreateIdempotencyOptions = {}): Idemp
     throw new IdempotencyConfigError('INVALID_OPTION', { option: 'routes', value: 'all', fix });
   }
   const runtime = new Runtime(options, storeOf(options), options.logger ?? CONSOLE);
-  // There is no boot to stop, so a store that is not safe refuses each call.
   void runtime.start();
   const willReplay = (): Promise<boolean> => {
     runtime.log.warnOnce(

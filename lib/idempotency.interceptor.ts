@@ -27,6 +27,22 @@ import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
  * The global interceptor, which the module registers. Nobody binds it by hand. A test can turn
  * HTTP protection off by replacing it with `overrideProvider`.
  *
+ * It stores a route's response before the client gets the last byte. In the unusual cases:
+ *
+ * - A result that never became a response, as after a timeout, is stored as a value, and a replay sends
+ *   it through Nest's pipeline. An error after a timeout frees the key, unless it is an `HttpException`
+ *   with a `cacheable` status.
+ * - A response that outgrows `maxResponseSize`, is silent for a `lease` after its handler has returned,
+ *   or is unfinished at `maxRunTime` is not cut off. Its key counts as done, and retries get a 410,
+ *   unless the response is finished and kept after all.
+ * - What a `@Res()` handler writes after its client has hung up is recorded too. If it stops streaming
+ *   there, retries get a 410.
+ * - If a `@Res()` handler returns and then answers from a callback, a 408, 503 or 504 is taken for
+ *   timeout middleware's, even if the callback sent it. The key then waits one `lease` for another
+ *   answer, and becomes abandoned if none comes.
+ * - If the handler does not run, the files that Multer wrote under random names are deleted. Those that
+ *   your storage engine named stay.
+ *
  * @example
  * ```ts
  * Test.createTestingModule({ imports: [AppModule] })

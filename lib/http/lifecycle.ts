@@ -1,4 +1,4 @@
-// The life of a request that holds its key. docs/reference/architecture.md has the diagram.
+// The life of a request that holds its key. ARCHITECTURE.md has the diagram.
 //
 // The handler, the framework around it and the client's connection each end in their own time, and
 // in any order. This machine waits until it is known what the key should remember.

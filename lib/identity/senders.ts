@@ -4,7 +4,26 @@ import { unescape } from 'node:querystring';
 import { fingerprintOf } from './fingerprint.js';
 import { withoutRepeats } from './keys.js';
 
-/** A service whose webhooks the library knows. `'standard'` is Standard Webhooks, which includes Svix. */
+/**
+ * A service whose webhooks the library knows. The body may be JSON or a form, parsed or not. The key is:
+ *
+ * - `stripe`, `paypal`: the `id`. PayPal's IPN is not covered.
+ * - `github`: the header `X-GitHub-Delivery`, which is not signed.
+ * - `shopify`: the header `X-Shopify-Webhook-Id`, which is not signed. Two subscriptions to one topic
+ *   are two deliveries.
+ * - `adyen`: each item's `eventCode`, `pspReference`, `success`, `merchantAccountCode` and
+ *   `disputeStatus`, or for other webhooks a hash of the body. SOAP is not covered.
+ * - `twilio`: a status callback's Sid and status, or else the unsigned header
+ *   `I-Twilio-Idempotency-Token`, or else an inbound message's Sid. For GET, set `methods` and `key`.
+ * - `slack`: the `event_id`, or the `trigger_id` of a command or an interaction.
+ * - `sns`: the `MessageId`, or under raw delivery, which is not signed, `x-amz-sns-message-id`.
+ * - `standard`, for Standard Webhooks and Svix: the header `webhook-id` or `svix-id`.
+ * - `cloudevents`: the `source` and the `id`, from the `ce-` headers or the body.
+ *
+ * Handshakes run each time, and so do the Twilio and Slack requests that have no id. A batch is one
+ * delivery, so if your sender regroups events, also call `execute()` for each. Give `inspect()` a key
+ * of several fields as a list, in the order above.
+ */
 export type WebhookSender =
   | 'stripe'
   | 'github'

@@ -49,6 +49,14 @@ const worker: Consumer = {
 
 /**
  * `@Idempotent()` for `WorkerHost.process`. A duplicate is postponed, and holds no worker while it waits.
+ * Once the first job is done, the duplicate completes with that job's result, or with none if it was not kept.
+ *
+ * - A job's name and the tenant ids in its data count as well as its key, so an order's `ship` and
+ *   `refund` jobs each run once. So does each run of a job scheduler or a repeatable job.
+ * - Drain the queue before you change how keys are made, or a job that was done runs again.
+ * - A worker with `maxStartedAttempts` counts each postponement, so there the job waits in the worker
+ *   instead, for up to `maxHoldTime`.
+ * - Under a plain `@Idempotent()`, a duplicate first waits in its worker for up to one `lease`.
  *
  * @example
  * ```ts

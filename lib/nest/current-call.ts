@@ -32,7 +32,12 @@ export function CurrentAttempt(): ParameterDecorator {
 
 /**
  * Whether the result came from the store. Ask once there is a result, with an interceptor's
- * context, a filter's host or an HTTP request.
+ * context, an HTTP request, or on a route a filter's host.
+ *
+ * When a route's response is replayed, no exception filter runs, and your interceptors get an error
+ * that the client does not see. **One that undoes work on an error must ask this first.** A global
+ * interceptor that was registered before the library's gets the parsed body instead, and cannot
+ * change the response.
  *
  * @example
  * ```ts

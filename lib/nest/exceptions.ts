@@ -27,6 +27,11 @@ import { readMessage } from './message.js';
 
 /**
  * A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`.
+ * A refusal from `IdempotencyService` that a route lets through becomes one too, and so does a
+ * retryable one from a `ClientProxy` or a gRPC client. None is ever recorded.
+ *
+ * On a protected handler, an interceptor may replace a refusal with another error, but not with a
+ * success: the client still gets the refusal. An exception filter can, so take care that yours does not.
  *
  * @example
  * ```ts

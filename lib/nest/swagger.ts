@@ -37,6 +37,8 @@ type Content = NonNullable<Response['content']>;
 
 /**
  * Adds the key header, the retention time, the replay header and the refusals to each protected operation.
+ * If two handlers share a path and a method, and the document has its own `operationIdFactory`, the
+ * handler that was registered last is described.
  *
  * @example
  * ```ts

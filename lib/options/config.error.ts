@@ -18,11 +18,13 @@ import { isPlainObject } from '../identity/fingerprint.js';
 export class IdempotencyConfigError extends IdempotencyError {
   override readonly name: string = 'IdempotencyConfigError';
   declare readonly code: ConfigErrorCode;
+  /** The option's name, such as `ttl` or `wait.interval`. */
   readonly option: string;
   /** The value as text. Objects are shown by their shape alone, since they may hold secrets. */
   readonly value: string;
   /** `Class.method`, if the option was given to a handler. */
   readonly handler?: string;
+  /** What to write instead. The message ends with this. */
   readonly fix: string;
 
   constructor(

@@ -1,7 +1,10 @@
 import ms from 'ms';
 import { parse as parseIso } from 'tinyduration';
 
-/** Milliseconds, or text such as `'100ms'`, `'1.5h'`, `'90 minutes'`, `'1h30m'` or `'PT5M'`. */
+/**
+ * Milliseconds, or text such as `'100ms'`, `'1.5h'`, `'90 minutes'`, `'1h30m'` or `'PT5M'`. Text with no
+ * unit, such as `'86400'`, is refused.
+ */
 export type Duration = number | string;
 
 const SECOND = 1000;

@@ -17,7 +17,8 @@ export interface WebhookOptions extends IdempotentOptions {
    */
   sender?: WebhookSender;
   /**
-   * Where the event's id is, such as `'body.id'`.
+   * Where the event's id is, such as `'body.id'`. Beside a `sender` it replaces that sender's id, and
+   * is given the request with its body parsed.
    * @default where the `sender` puts it
    */
   key?: string | Selector;

@@ -6,7 +6,15 @@ import type { HttpRequest } from '../request/request.js';
 import { isGone } from '../response/connection.js';
 import { addCaptureHook, type FastifyReply, type OnSendHooks } from './fastify.adapter.js';
 
-/** A plugin for `fastify.register()`. */
+/**
+ * A plugin for `fastify.register()`. It covers the routes of that instance and of its children, and
+ * looks the key up after a route's own `preHandler` hooks. The limits of `IdempotencyMiddleware` apply.
+ *
+ * Await it before you declare routes or add `onSend` hooks. **If another plugin adds a sign-in to each
+ * route from an `onRoute` hook, register that one first**, or replays skip its sign-in.
+ *
+ * After Fastify's `handlerTimeout`, Fastify discards the handler's late answer, so retries get a 410.
+ */
 export type IdempotencyPlugin = (instance: object) => Promise<void>;
 
 /** What the plugin adds to the config of each route that it protects. */

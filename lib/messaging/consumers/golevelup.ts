@@ -1,4 +1,8 @@
 // Checked against @golevelup/nestjs-rabbitmq 9.3. It is not imported, since a bundler would then ask every app for it.
+//
+// A rejected message reaches the app's `errorHandler` as an IdempotencyError, and is dead-lettered unless that acks it.
+// A rejected RPC gets no reply unless the `errorHandler` sends one. A batch is acked or nacked as a whole, so a handler
+// that calls `execute()` for each message returns `new Nack(true)` if one has failed.
 import { isRefusal } from '../../errors.js';
 import {
   areManyPatterns,

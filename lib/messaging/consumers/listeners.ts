@@ -1,4 +1,5 @@
 // Checked against @nestjs/event-emitter 12 and @nestjs/cqrs 12. A refusal never reaches whoever emitted the event.
+// A duplicate is held while its key is in use, and `emitAsync` waits for that, for up to `maxHoldTime`.
 import { classNameOf } from '../../codecs/instances.js';
 import { isPlainObject } from '../../identity/fingerprint.js';
 import { areManyPatterns } from '../message.js';

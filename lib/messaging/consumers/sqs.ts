@@ -1,4 +1,7 @@
 // Checked against @ssut/nestjs-sqs 3.0, and the sqs-consumer 11 that it uses.
+//
+// With `shouldDeleteMessages: false`, nothing deletes a duplicate, since its handler does not run. Such an app must
+// delete messages in a `message_processed` listener. A rejected message is reported again at each receive.
 import { codeOf } from '../../errors.js';
 import type { Acknowledger } from '../message.js';
 import { combine, repeatWhileWaiting } from '../waiting.js';

@@ -1,3 +1,7 @@
+// Checked against @grpc/grpc-js 1.14.
+//
+// The key should be a string field: under the loader's `longs: String` and `defaults: true`, an unset 64-bit field is
+// '0', which counts as a key. A streaming call has one key, in its metadata, and its messages are not compared.
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises';
 import type { Refusal, RefusalCode } from '../../errors.js';
 import { withoutRepeats } from '../../identity/keys.js';

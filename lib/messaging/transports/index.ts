@@ -1,4 +1,5 @@
 // Finds the adapter for a message of one of Nest's transports. Those that acknowledge nothing are here too.
+// Checked against mqtt 5.17, @nats-io/transport-node 3.4 and ioredis 6.2.
 import { grpc } from './grpc.js';
 import { jetStream } from './jetstream.js';
 import { kafka } from './kafka.js';

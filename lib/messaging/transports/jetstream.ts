@@ -1,4 +1,8 @@
 // Checked against @nestjs-plugins/nestjs-nats-jetstream-transport 2.2, and the nats 2.29 that it uses.
+//
+// Without `manualAck`, an event is acknowledged when its handler has ended, even if that has thrown. At its last
+// delivery under `maxDeliver`, and under `ackPolicy` 'None' or 'All', it counts as one that nothing redelivers. A shutdown
+// runs such events after the connection has closed, so under 'All' one may be sent again, and run twice.
 import { isObservable, lastValueFrom } from 'rxjs';
 import type { MessageRetryQueue } from '../../engine/message-retry-queue.js';
 import { SHUTDOWN_GRACE } from '../../engine/shutdown.js';

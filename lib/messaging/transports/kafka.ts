@@ -1,4 +1,8 @@
 // Checked against kafkajs 2.2. Kafka has no nack: kafkajs commits a record unless its handling throws.
+//
+// So a handler that always throws blocks its partition, as it would without the library. With `autoCommit: false`,
+// a skipped event is committed with the next one that the handler commits. A partition that was paused for a held
+// record is fetched again within kafkajs's `maxWaitTimeInMs`.
 import { isUtf8 } from 'node:buffer';
 import type { Refusal } from '../../errors.js';
 import { LOST_BYTES, toText } from '../message-key.js';

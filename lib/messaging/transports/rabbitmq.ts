@@ -1,4 +1,8 @@
 // Nest's RabbitMQ transport, and the channels of amqplib.
+// Checked against amqplib 2.4, and RabbitMQ 3.10 with quorum queues.
+//
+// The broker closes a channel that keeps a message past its `consumer_timeout`, by default 30 minutes, so
+// `maxHoldTime` must be shorter. If a handler throws and nobody settles its message within one `lease`, it is requeued.
 import { ManualAck, type SettleRequest, type Settlement } from './manual-ack.js';
 import { describeDeliveredOnce, type Transport } from './transport.js';
 

@@ -1,6 +1,7 @@
 // A mutation's answer is more than its value: interceptors change that, and field resolvers add to it.
 // So the schema's resolvers are wrapped. On a first run they note what each selected field gave, and on a
 // replay they give that again, without calling the app. Checked against graphql 16 and Apollo Server 5.
+// The answer costs one more store write. A retry that selects other fields is answered from the value instead.
 import type { ExecutionContext } from '@nestjs/common';
 import type { Call } from '../../engine/call.js';
 import type { Execution } from '../../engine/execution.js';
