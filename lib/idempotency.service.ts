@@ -32,7 +32,11 @@ import { createPlugin, type IdempotencyPlugin } from './http/platforms/fastify-p
 import { createMiddleware, type IdempotencyMiddleware } from './http/platforms/middleware.js';
 import { encodeResolution, type Resolution } from './http/response/resolution.js';
 
-/** Any non-empty text, a number or a list of those. With `hashKey`, an object too. */
+/**
+ * Any non-empty text, a number or a list of those. With `hashKey`, an object too. A key that is made from a
+ * missing id, such as `order:undefined` or the all-zero UUID, is refused. So is a number above 2^53, which may
+ * have been rounded.
+ */
 export type IdempotencyKey = string | number | bigint | object;
 
 /** @internal */
@@ -41,7 +45,12 @@ export interface ServiceSource {
   willReplay(context: CallContext): Promise<boolean>;
 }
 
-/** Runs any operation once per key, and shows what the module is doing. */
+/**
+ * Runs any operation once per key, and shows what the module is doing.
+ *
+ * The methods that find and settle keys check no permissions. If the store fails, they reject with
+ * `IDEMPOTENCY_STORE_UNAVAILABLE`. Under `enabled: false` they find nothing and change nothing.
+ */
 export class IdempotencyService {
   /**
    * The module's options with their defaults filled in. It is frozen, and durations are in
@@ -55,8 +64,8 @@ export class IdempotencyService {
    */
   readonly config: ConfigSnapshot;
   /**
-   * What happens to each key, from every route, consumer and service call. It completes at
-   * shutdown.
+   * What happens to each key, from every route, consumer and service call. It completes at shutdown. An error that
+   * a subscriber throws is unhandled, as anywhere in RxJS.
    *
    * @example
    * ```ts
@@ -174,8 +183,15 @@ export class IdempotencyService {
   }
 
   /**
-   * For a guard: whether this very request, from this caller, has a recorded result. After `true` the
-   * handler cannot run, so the guard may let the request pass. It is `false` where it cannot know.
+   * For a guard: whether this very request, from this caller, has a recorded result. After `true` the handler
+   * cannot run, so the guard may let the request pass. It works on routes, message handlers and mutations.
+   *
+   * - Call it after the guards that set the user and the tenant, and never skip those. If a later guard changes
+   *   either, the call gets a 422.
+   * - It is `false` where it cannot know: the first request still runs, its result was not kept, the store is
+   *   down, nothing has parsed the body yet, or the caller has no scope.
+   * - It runs your selectors and reads the store. A rate limiter that skips replays by it does not limit them at
+   *   all.
    *
    * @example
    * ```ts
@@ -191,6 +207,11 @@ export class IdempotencyService {
   /**
    * The keys in the store, in no order and without their steps. It reads them a page at a time.
    *
+   * It may read the whole store whatever the filter, so call it from a job or an admin route. A key that is added
+   * or removed meanwhile may be missed, and Redis may give one twice. A very long key is stored as a hash, and
+   * only the filter `state` finds it. Such an entry has no `key`, and may be just a step, so do not settle it
+   * automatically.
+   *
    * @example
    * ```ts
    * for await (const { ref, key } of idempotency.list({ state: 'abandoned' })) console.log(ref, key);
@@ -202,7 +223,7 @@ export class IdempotencyService {
   }
 
   /**
-   * The follow-ups that have yet to succeed, in no order and without their data.
+   * The follow-ups that have yet to succeed, in no order and without their data. It lists those of all tenants.
    *
    * @example
    * ```ts
@@ -230,9 +251,19 @@ export class IdempotencyService {
   }
 
   /**
-   * Records the result of a key that is abandoned, failed or absent, and says whether it did. It never
-   * touches a running or completed key. An absent key's result replays for any call with that key and scope, or
-   * if it is from a header, for any request to its `route`.
+   * Records the result of a key that is abandoned, failed or absent, and says whether it did. It never touches a
+   * running or completed key. An absent key's result replays for any call with that key and scope, or if it is
+   * from a header, for any request to its `route`.
+   *
+   * - `{ value }` is what the handler would have returned, and on a route it passes through your interceptors.
+   *   Plain data is sent with all its fields. If you name its class in `type`, the handler must too.
+   * - `{ response }` is for routes, and is sent as it is.
+   * - The result is kept for `ttl`, or for the time that the key had left if that is longer.
+   * - A success cancels the key's undos. A `response` with a status of 400 or more runs them. Work that has
+   *   stopped past its point of no return counts as failed.
+   * - It takes no part in a transaction. A script must have the app's `encryption` and `codec`.
+   * - It returns `false` while the key's transaction is open or one of its steps still runs. It cannot see a
+   *   process that is only paused, whose effects outside a transaction may still happen.
    *
    * @example
    * ```ts
@@ -252,8 +283,15 @@ export class IdempotencyService {
   }
 
   /**
-   * Removes a key, so that the next call runs again. Its steps go too, unless `keepSteps` is set.
-   * False if nothing was removed, as for a key that is undone or has an undo pending.
+   * Removes a key, so that the next call runs again. Its steps go too, unless `keepSteps` is set. False if nothing
+   * was removed, as for a key that is undone or has an undo pending.
+   *
+   * - Without `ifState` it checks nothing, so it can remove the key of a retry that is running.
+   * - A key with an undo pending is removed only with `keepSteps`, or past its point of no return, where its undos
+   *   are dropped.
+   * - A provider that was sent a derived key gets the same one from the next run, and may not act again.
+   * - If it rejects, the key may be gone and its steps not. Call it again, without `ifState`, before the client
+   *   retries.
    *
    * @example
    * ```ts
@@ -268,8 +306,15 @@ export class IdempotencyService {
   }
 
   /**
-   * Removes the results and step values of one caller or tenant. Each finished key stays done, so no
-   * retry runs again. It counts what it has erased, and what it has had to leave.
+   * Removes the results and step values of one caller or tenant. Each finished key stays done, so no retry runs
+   * again. It counts what it has erased, and what it has had to leave.
+   *
+   * - `scope` alone erases that caller in every tenant. Results with no scope can be erased only by their
+   *   `tenant`.
+   * - Settle failed and abandoned keys first. A retry that reaches an erased step gets
+   *   `IDEMPOTENCY_OUTCOME_UNKNOWN`.
+   * - Keys, the names of steps and the hashes of requests stay.
+   * - It may read the whole store. If it rejects, call it again.
    *
    * @example
    * ```ts

@@ -21,6 +21,7 @@ export interface ListedFollowUp {
   /** Missing if it was so long that the store has only a hash. */
   readonly key?: string;
   readonly process: string;
+  /** How many times it has been started. */
   readonly tries: number;
   /** When it is next looked at. */
   readonly dueAt: Date;

@@ -16,7 +16,10 @@ import { prefixesOf, Scan } from './scan.js';
 
 /** One key, as `list` gives it. */
 export interface ListedKey {
-  /** Addresses the key with `from: 'ref'`. It is safe in a URL, and holds the tenant and the scope only as hashes. */
+  /**
+   * Addresses the key with `from: 'ref'`. It is safe in a URL, and holds the tenant and the scope only as hashes.
+   * Fastify limits a path parameter to 100 characters, and a ref may be longer, so send it in the query there.
+   */
   readonly ref: string;
   /** The key, or its hash under `hashKey`. Missing if it was so long that the store has only a hash. */
   readonly key?: string;

@@ -20,10 +20,14 @@ export interface Inspection {
   readonly state: KeyState | 'failed';
   /** When the store forgets the key. Missing if the store has no `timeLeft`, or the key is kept until it is settled. */
   readonly expiresAt?: Date;
-  /** In the order in which they began. */
+  /**
+   * In the order in which they began. Steps expire a little before their key, so an empty list does not prove that
+   * nothing ran.
+   */
   readonly steps: readonly StepInspection[];
   /** Once completed: an HTTP response, a value, "done, result not kept", or work that was never finished and is undone. */
   readonly result?: 'response' | 'value' | 'not-kept' | 'undone';
+  /** This and `response` are the caller's own data, decrypted, so think before you show them. */
   readonly value?: unknown;
   readonly response?: {
     readonly status: number;

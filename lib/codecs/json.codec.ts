@@ -10,9 +10,13 @@ import { withRescan } from './modules.js';
 /** Options of `jsonCodec`. */
 export interface JsonCodecOptions {
   /**
-   * Classes whose instances replay as instances, at any depth. A list stores each under its own name.
-   * With `{ StoredName: Class }` you choose the name, so that the class can be renamed. A class that
-   * has decorators of class-transformer, TypeORM or MikroORM is found without this.
+   * Classes whose instances replay as instances, at any depth. A list stores each under its own name. With
+   * `{ StoredName: Class }` you choose the name, so that the class can be renamed. A class that has decorators of
+   * class-transformer, TypeORM or MikroORM is found without this.
+   *
+   * Also list the classes of a module that is loaded on demand, of a library that is bundled, and those whose
+   * decorators only a serializer of your own reads. A class may have several names, and is written under the
+   * first.
    * @default []
    */
   classes?: readonly Class[] | Readonly<Record<string, Class>>;
@@ -39,8 +43,17 @@ const TYPED_ARRAYS = new Map<string, new (buffer: ArrayBuffer) => object>(
 );
 
 /**
- * The default codec: JSON that also keeps `Date`, `BigInt`, `Buffer`, typed arrays, `Map`, `Set`,
+ * The default codec: JSON that also keeps `Date`, `BigInt`, `Buffer`, typed arrays, `Map`, `Set`, `RegExp`, `URL`,
  * `undefined`, and instances of the classes that are decorated or listed.
+ *
+ * - An instance is restored without running its constructor or its setters.
+ * - An unlisted class with no method, getter or known decorator replays as plain data, so `instanceof` is false.
+ * - A plain object loses its non-enumerable fields, and an object that appears twice replays as two.
+ * - These cannot be kept: a promise, a function, a cycle, an `Error`, a class with `#private` members, a MikroORM
+ *   entity with a `Collection` or an unloaded relation, and a Mongoose document with unsaved changes.
+ * - State in a closure or a `WeakMap` is lost, and that is noticed only if `toJSON` shows it.
+ * - A `Decimal` from an ES module is found only from Node 20.19 or 22.12, and not in Jest. Elsewhere, list its
+ *   class.
  *
  * @example
  * ```ts

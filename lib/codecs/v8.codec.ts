@@ -4,7 +4,9 @@ import type { Codec } from './codec.js';
 import { readFields } from './instances.js';
 
 /**
- * A codec that uses Node's structured serialization. It keeps cycles, but not your classes.
+ * A codec that uses Node's structured serialization. It keeps cycles, but not your classes. The `type` option
+ * restores the class of the result itself, or of each item of a list. The codec does not keep a `URL`, a `Decimal`, a
+ * BSON value or a Mongoose document.
  *
  * @example
  * ```ts

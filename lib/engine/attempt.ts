@@ -20,9 +20,16 @@ export interface StepOptions {
    */
   transactional?: boolean;
   /**
-   * The name of the follow-up that undoes this step. It runs if the work never commits, or commits
-   * without this step's value. A later step with no `undo` is the point of no return. Put a timeout
-   * inside the step, and not around it: a value that comes before the commit counts as used.
+   * The name of the follow-up that undoes this step. It runs if the work never commits, or commits without this
+   * step's value. A later step with no `undo` is the point of no return. Put a timeout inside the step, and not
+   * around it: a value that comes before the commit counts as used.
+   *
+   * - The work must end in a transaction, by `transactional: true` or `completeIn`.
+   * - It is refused inside another step, and in a call that other protected work has made. Pass the outer attempt on.
+   * - A route that returns a status of 400 or more is rolled back, as if it had thrown. In a transaction of its
+   *   caller's, it must throw.
+   * - A `transactional: true` step is undone only if it has committed.
+   * - A call with no key cannot be retried, so any failure of it is undone at once.
    * @default undefined
    */
   undo?: string;
@@ -37,13 +44,17 @@ export type Attempt<Tx = unknown> = {
   readonly key: string | undefined;
   /** Whether an earlier attempt died while it held the key. Its effect may have happened. */
   readonly takeover: boolean;
-  /** Aborts when this attempt loses its lease, after which another attempt may take the key. */
+  /**
+   * Aborts when this attempt loses its lease, after which another attempt may take the key. Pass it to anything
+   * that may hang, since a transaction keeps its connection until the work ends.
+   */
   readonly signal: AbortSignal;
   /** The transaction that the work runs in, if there is one. */
   readonly tx?: Tx;
   /**
-   * Makes an idempotency key to send to another API. It is the same on every retry, and differs for
-   * each scope, key and name.
+   * Makes an idempotency key, a UUID, to send to another API. It is the same on every retry and on every store,
+   * and differs for each tenant, scope, `process`, key and name. If several services use one account at a
+   * provider, give each its own names, such as `'orders.charge'`. A call with no key gets a random one.
    *
    * @example
    * ```ts
@@ -52,8 +63,13 @@ export type Attempt<Tx = unknown> = {
    */
   deriveKey(name: string): string;
   /**
-   * Runs `fn` and stores its value. If the attempt fails later, a retry gets that value and does
-   * not run `fn` again. Each step of an attempt needs its own name.
+   * Runs `fn` and stores its value. If the attempt fails later, a retry gets that value and does not run `fn`
+   * again. Each step of an attempt needs its own name.
+   *
+   * - The value is kept for `ttl` from the end of the step. If it cannot be kept, the step throws.
+   * - If the process dies between the effect and the storing of its value, `fn` runs again.
+   * - Once a step has started, a retry with another fingerprint is refused, even if the step threw.
+   * - If this attempt has lost its key, a step may throw an `IdempotencyError`, which a `catch` must rethrow.
    *
    * @example
    * ```ts
@@ -68,7 +84,10 @@ export type Attempt<Tx = unknown> = {
     options?: StepOptions,
   ): Promise<T>;
   /**
-   * Has the follow-up of this name run with `data`, at least once, if and only if the work commits.
+   * Has the follow-up of this name run with `data`, at least once, if and only if the work commits. The work must
+   * end in a transaction, by `transactional: true` or `completeIn`.
+   *
+   * `data` may have up to 1 MiB. Do not call it inside a step. Rolling back a savepoint does not take it back.
    *
    * @example
    * ```ts
@@ -78,8 +97,12 @@ export type Attempt<Tx = unknown> = {
    */
   afterCommit(name: string, data?: unknown): Promise<void>;
   /**
-   * Writes the result in a transaction that you have opened yourself, so that it commits with your
-   * writes. It throws if another attempt has taken the key: let that roll the transaction back.
+   * Writes the result in a transaction that you have opened yourself, so that it commits with your writes. It
+   * throws if another attempt has taken the key: let that roll the transaction back.
+   *
+   * The store must be in the same database. Once the transaction commits, the key is done, even if the work then
+   * throws. If it rolls back, it is as if you had not called this. First await each step that has an `undo`, and
+   * each `afterCommit`: once for each name, and again in each try of your transaction.
    *
    * @example
    * ```ts

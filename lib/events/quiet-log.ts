@@ -1,4 +1,7 @@
-/** Where warnings and errors go. The console, pino and winston all fit. */
+/**
+ * Where warnings and errors go. The console, pino and winston all fit. Each warning is logged once. An error that
+ * repeats is logged every few seconds, with a count, but a line about a lost message is never left out.
+ */
 export interface IdempotencyLogger {
   /** Given one line at start-up, which says where results are kept. */
   info?(message: string): unknown;

@@ -25,8 +25,9 @@ import { NoOutboxError } from './outbox.js';
 /** What a follow-up is given. */
 export interface FollowUpCall<Data = unknown> {
   /**
-   * What `afterCommit` was given, or the value of the step to undo. It is undefined if that step
-   * started and its value was never recorded, so that its effect may or may not have happened.
+   * What `afterCommit` was given, or the value of the step to undo. It is undefined if that step started and its
+   * value was never recorded, so that its effect may or may not have happened. It is also undefined if the step's
+   * value was over 1 MiB, or could not be kept.
    */
   readonly data: Data;
   /** A UUID that is the same on each try. Send it as the idempotency key of whatever you call. */

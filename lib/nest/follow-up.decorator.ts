@@ -12,6 +12,13 @@ type Declared = readonly (readonly [name: string, method: string | symbol])[];
  * Makes a method of a provider or a controller the follow-up of this name, for a step's `undo` or for
  * `afterCommit`. It runs at least once, and again until it returns, so it must be safe to repeat.
  *
+ * - It runs outside any request and any transaction, so its class must not be request-scoped.
+ * - If it throws or outlasts `maxRunTime`, it comes again after a pause that grows to a few minutes. If its
+ *   instance dies, another takes it after the `lease`.
+ * - A key's undos start in the reverse order of their steps, and one that throws does not hold up the rest. Other
+ *   follow-ups have no order, and many may run at once.
+ * - A script must await `app.close()`, or the follow-ups of its calls may be left to another instance.
+ *
  * @example
  * ```ts
  * @FollowUp('paid')

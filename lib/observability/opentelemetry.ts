@@ -25,8 +25,14 @@ const OUTCOMES: Partial<Record<IdempotencyEvent['type'], string>> = {
 const MAX_ZERO_SERIES = 1000;
 
 /**
- * Sets `idempotency.outcome` on the active span to `ran`, `replayed` or `rejected`, and records the
- * metrics that Prometheus gets. Unsubscribe, or shut the app down, to stop.
+ * Sets `idempotency.outcome` on the active span to `ran`, `replayed` or `rejected`, and records the metrics that
+ * Prometheus gets. Unsubscribe, or shut the app down, to stop.
+ *
+ * - It starts no spans, and puts no key or body in one. A span shows the outcome of its route or message, or else
+ *   of its first service call or method. A call that ran unprotected sets none.
+ * - The metrics are named like `idempotency.hits`, `idempotency.follow_ups` and `idempotency.store_duration`.
+ * - Register the meter provider first if you can, so that the counters are exported at zero before their first
+ *   event.
  *
  * @example
  * ```ts

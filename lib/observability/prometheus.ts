@@ -20,6 +20,17 @@ export interface PrometheusOptions {
 /**
  * Feeds prom-client from the event stream. Unsubscribe, or shut the app down, to remove the metrics.
  *
+ * - `idempotency_<name>_total` counts the events of one type. The names are `hits`, `misses`, `skips`,
+ *   `contention`, `mismatches`, `takeovers`, `lost_leases`, `undone`, `no_return`, `store_errors` and
+ *   `rejections`. The labels are `source`, `process` and `route`, and on `rejections` also `code`.
+ * - `idempotency_follow_ups_total` has the labels `name` and `state`: `due`, `done`, `failed` or `overdue`.
+ * - `idempotency_operation_duration_seconds` is a histogram of the work, by `source`, `process` and `route`.
+ * - `idempotency_store_duration_seconds` is a histogram of store calls, by `operation`.
+ *
+ * A decorated handler's counters start at zero, so that `increase()` sees their first event. Service calls and
+ * middleware get a limited number of label sets, after which their `process` is `other`. A middleware whose
+ * `process` is the request's path is labelled `middleware`.
+ *
  * @example
  * ```ts
  * collectIdempotencyMetrics(app.get(IdempotencyService), { registry });

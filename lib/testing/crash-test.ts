@@ -30,8 +30,13 @@ const MAX_ROUNDS = 5;
 const END_WAIT = 5000;
 
 /**
- * Makes an operation die at each point where that matters, and checks what is left, once after a retry
- * and once with none. It rejects at the first crash that `check` finds fault with.
+ * Makes an operation die at each point where that matters, and checks what is left, once after a retry and once
+ * with none. It rejects at the first crash that `check` finds fault with.
+ *
+ * - The points are before and after each step's effect, after its value is stored, and around the commit. It calls
+ *   `run` once to learn them, and then with new keys for each, so every run must take the same path.
+ * - The app must be in the test's process, and get no other traffic meanwhile.
+ * - It stands in for a death by throwing, so your `catch` and `finally` blocks still run.
  *
  * @example
  * ```ts

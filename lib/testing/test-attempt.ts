@@ -38,7 +38,8 @@ export interface TestAttemptOptions<Tx = unknown> {
 }
 
 /**
- * An attempt for a unit test. It needs no store and no Nest, and keeps nothing.
+ * An attempt for a unit test. It needs no store and no Nest, and keeps nothing. The values in `steps` come back as
+ * you gave them, with no codec, and `completeIn`, `undo` and `afterCommit` do nothing.
  *
  * @example
  * ```ts
