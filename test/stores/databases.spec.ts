@@ -1,5 +1,8 @@
 import { randomUUID } from 'node:crypto';
+import { once } from 'node:events';
+import { createServer, type AddressInfo } from 'node:net';
 import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
+import { MongoClient } from 'mongodb';
 import type { Claim } from 'nestjs-idempotency';
 import { MongoStore } from 'nestjs-idempotency/mongodb';
 import { MysqlStore } from 'nestjs-idempotency/mysql';
@@ -10,7 +13,7 @@ import { collect, LEASE, PAY } from '../on-call/support.js';
 import { startContext } from '../support/apps.js';
 import { DATABASES } from '../support/databases/index.js';
 import { useServer } from '../support/databases/suites.js';
-import { until } from '../support/servers/process.js';
+import { LOOPBACK, until } from '../support/servers/process.js';
 import { poolFor } from '../support/stores.js';
 import { afterTest, describeWith, down, gate } from '../support/tools.js';
 
@@ -99,6 +102,27 @@ it('each store has every transaction method', () => {
     MongoStore.prototype,
   ];
   expect(stores.map(isTransactional)).toEqual([true, true, true]);
+});
+
+it.each([
+  ['PostgresStore', (address: string) => new PostgresStore(`postgres://app@${address}/shop`)],
+  ['MysqlStore', (address: string) => new MysqlStore(`mysql://app@${address}/shop`)],
+  [
+    'MongoStore',
+    (address: string) => {
+      const client = new MongoClient(`mongodb://${address}/shop`, { serverSelectionTimeoutMS: 50 });
+      afterTest(() => client.close());
+      return new MongoStore(client.db());
+    },
+  ],
+])('the check of a %s fails in an outage, so that it is made again', async (_, connect) => {
+  const broken = createServer((socket) => socket.destroy()).listen(0, LOOPBACK);
+  afterTest(() => broken.close());
+  await once(broken, 'listening');
+  const store = connect(`${LOOPBACK}:${(broken.address() as AddressInfo).port}`) as Store;
+  afterTest(() => store.onShutdown?.());
+
+  await expect(store.check()).rejects.toBeDefined();
 });
 
 for (const database of DATABASES) {

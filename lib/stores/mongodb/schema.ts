@@ -117,8 +117,8 @@ async function findFault(part: Part): Promise<string | undefined> {
     await collection.deleteOne(trial);
     return undefined;
   } catch (error) {
-    // An outage is reported by the claims.
-    return isDenied(error) ? deniedAdvice(collection.collectionName) : undefined;
+    if (!isDenied(error)) throw error;
+    return deniedAdvice(collection.collectionName);
   }
 }
 

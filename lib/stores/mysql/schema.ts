@@ -156,7 +156,7 @@ export class MysqlSchema {
     );
   }
 
-  /** What would make every call fail. An outage gives no warning here, since the claims report it. */
+  /** What would make every call fail. In an outage it rejects, and is asked again. */
   async findFaults(): Promise<string[]> {
     try {
       const { records, leases } = await this.locate();
@@ -164,7 +164,7 @@ export class MysqlSchema {
       return [];
     } catch (error) {
       if (error instanceof SetUpError) return [error.message];
-      if (!hasErrno(error, ERRNO.denied, ERRNO.noTable)) return [];
+      if (!hasErrno(error, ERRNO.denied, ERRNO.noTable)) throw error;
       return [
         `MysqlStore needs SELECT, INSERT, UPDATE and DELETE on "${this.name}" and "${this.name}_leases". ` +
           `The server said: ${(error as Error).message}`,

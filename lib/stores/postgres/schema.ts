@@ -157,7 +157,7 @@ export class PostgresSchema {
     });
   }
 
-  /** What would make every call fail, or expose the keys. An outage gives no warning here, since the claims report it. */
+  /** What would make every call fail, or expose the keys. In an outage it rejects, and is asked again. */
   async findFaults(): Promise<StoreWarning[]> {
     const warn = (message: string): StoreWarning => ({ message });
     try {
@@ -176,7 +176,7 @@ export class PostgresSchema {
       const exposure = findExposure(isOurs(outbox) ? [...found, outbox] : found);
       return [...exposure, ...found.flatMap(findMissingPrivileges).map(warn)];
     } catch (error) {
-      if (!hasState(error, SQL_STATE.insufficientPrivilege)) return [];
+      if (!hasState(error, SQL_STATE.insufficientPrivilege)) throw error;
       return [
         warn(
           `The database role may not use the store's tables: ${(error as Error).message}. ` +
