@@ -43,6 +43,9 @@ import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
  * - If the handler does not run, the files that Multer wrote under random names are deleted. Those that
  *   your storage engine named stay.
  *
+ * To turn off only the routes in a test, replace it with `overrideProvider`, since `overrideInterceptor` does not
+ * reach a global interceptor. They then get no transactions either.
+ *
  * @example
  * ```ts
  * Test.createTestingModule({ imports: [AppModule] })

@@ -48,6 +48,7 @@ Inject(ReplayCheck)(IdempotencyService, undefined, 0);
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
 export interface IdempotencyOptionsFactory {
+  /** Called once, at the boot. */
   createIdempotencyOptions(): IdempotencyOptions | Promise<IdempotencyOptions>;
 }
 
@@ -107,6 +108,10 @@ function createNestRuntime(
 export class IdempotencyModule {
   /**
    * With no options, keys are kept in memory, which is safe within one process only, and is refused in production.
+   *
+   * With `app.enableShutdownHooks()`, a shutdown waits for running work to save its result. With hung work and a
+   * silent store, that can take over a minute. If a consumer of your own calls the service, stop it in
+   * `onModuleDestroy`.
    *
    * @example
    * ```ts

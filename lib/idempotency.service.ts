@@ -101,6 +101,9 @@ export class IdempotencyService {
    * Runs `operation` once for this key and returns its result. Later calls with the key get the
    * same result without running it. If it throws, the key is freed and the next call runs it again.
    *
+   * A refused call throws an `IdempotencyError`. A route or a message handler that lets it through answers with that
+   * refusal, except an undecorated handler in a hybrid app without `inheritAppConfig`.
+   *
    * @example
    * ```ts
    * const shipment = await idempotency.execute(order.id, () => fulfil(order), { process: 'fulfil' });
@@ -286,7 +289,8 @@ export class IdempotencyService {
    * Removes a key, so that the next call runs again. Its steps go too, unless `keepSteps` is set. False if nothing
    * was removed, as for a key that is undone or has an undo pending.
    *
-   * - Without `ifState` it checks nothing, so it can remove the key of a retry that is running.
+   * - Without `ifState` it checks nothing, so it can remove the key of a retry that is running. If the key's
+   *   transaction may still commit, PostgreSQL and MySQL wait for that. MongoDB does not, so a retry repeats the work.
    * - A key with an undo pending is removed only with `keepSteps`, or past its point of no return, where its undos
    *   are dropped.
    * - A provider that was sent a derived key gets the same one from the next run, and may not act again.
@@ -356,7 +360,7 @@ export class IdempotencyService {
 
   /**
    * Middleware that protects routes of Express or node:http. Put it after the body parser and the
-   * sign-in. The attempt is at `request.idempotency`.
+   * sign-in. The attempt is at `request.idempotency`. {@link IdempotencyMiddleware} has its limits.
    *
    * @example
    * ```ts
@@ -370,7 +374,7 @@ export class IdempotencyService {
 
   /**
    * A plugin that protects the routes of the Fastify instance that registers it. Await `register()`
-   * before you declare them.
+   * before you declare them. {@link IdempotencyPlugin} has its limits.
    *
    * @example
    * ```ts

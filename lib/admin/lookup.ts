@@ -25,7 +25,7 @@ export interface Inspection {
    * nothing ran.
    */
   readonly steps: readonly StepInspection[];
-  /** Once completed: an HTTP response, a value, "done, result not kept", or work that was never finished and is undone. */
+  /** Once completed. It is `'not-kept'` if the work is done and its result is lost, and `'undone'` if it was never finished. */
   readonly result?: 'response' | 'value' | 'not-kept' | 'undone';
   /** This and `response` are the caller's own data, decrypted, so think before you show them. */
   readonly value?: unknown;

@@ -20,6 +20,7 @@ export interface Policy {
 
 /** Where a call came from. */
 export interface Origin {
+  /** The kind of entry point: `'http'` for a route, `'graphql'` for a mutation, and so on. */
   readonly source: 'http' | 'message' | 'graphql' | 'method' | 'service';
   /** The `process` option, or the handler's default. */
   readonly process: string;

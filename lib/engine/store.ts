@@ -120,21 +120,33 @@ export interface IdempotencyStore {
   /** Removes a key in any state. False if there was none. */
   delete(key: string): Promise<boolean>;
 
-  /** Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. */
+  /**
+   * Removes a key only if it is in that state, and that claim's if `token` is given. Says whether it did. Without
+   * it, the `ifState` of `forget()` can only be `'abandoned'` or `'failed'`.
+   */
   deleteIf?(key: string, state: KeyState, token?: string): Promise<boolean>;
-  /** Replaces the record of a completed key, only if it is still `old`. Says whether it did. */
+  /**
+   * Replaces the record of a completed key, only if it is still `old`. Says whether it did. Without it, `erase()`
+   * throws.
+   */
   replaceRecord?(key: string, old: Buffer, change: RecordChange): Promise<boolean>;
   /** @internal Ends this claim's lease now. For a store on which a renewal cannot shorten one. */
   abandon?(key: string, claim: Claim): Promise<void>;
-  /** Milliseconds until a key expires, or undefined if it is absent. */
+  /**
+   * Milliseconds until a key expires, or undefined if it is absent. Without it, `inspect()` gives no `expiresAt`.
+   */
   timeLeft?(key: string): Promise<number | undefined>;
   /**
    * The keys that start with `prefix`, in any order and without their records. Each page is a small,
-   * fixed amount of work however many keys there are, so it may be empty.
+   * fixed amount of work however many keys there are, so it may be empty. Without it, `list()` and
+   * `erase()` throw.
    */
   list?(prefix: string): AsyncIterable<readonly StoredKey[]>;
 
-  /** Looks for unsafe server settings at boot. */
+  /**
+   * Looks for unsafe server settings at boot. A finding with `mayRunTwice` stops the boot, or fails every call if it
+   * comes late. Reject in an outage: the store is then used unchecked, and is asked again.
+   */
   check?(): Promise<StoreWarning[]>;
   /** Called last at shutdown, to stop the store's own timers. The app's client stays open. */
   onShutdown?(): void | Promise<void>;

@@ -103,13 +103,13 @@ function scopePart(rules: HandlerRules, { inputs, pathStart }: ConsumerInput): P
       const scope = readScope(selected);
       if (scope) return { scope };
       // A consumer may have no credentials to fall back on, so a scope of its own must yield an id.
-      const fault = `The scope option yielded nothing on ${name}.`;
+      const fault = `The scope option returned nothing on ${name}.`;
       if (!hasModuleScope) {
         throw misuse(`${fault} Have it return the caller's id, or set scope: false.`);
       }
       refuseIfStrict(rules, 'scope');
       log.warnOnce(
-        `${fault} Such calls share one namespace, so two callers with the same key get one result. ` +
+        `${fault} Such calls share their keys, so two callers with the same key get one result. ` +
           "It is the module's scope, which may be written for HTTP requests. Give this handler a scope of its own, or scope: false.",
       );
       return {};

@@ -142,7 +142,7 @@ function reportNoKey(rules: HandlerRules, fault: Error | undefined): void {
   if (settings.key !== undefined) {
     return reportUnprotected(
       rules,
-      'Its key option yielded nothing. Check its path or function, or set required: false if a message may have no key.',
+      'Its key option returned nothing. Check its path or function, or set required: false if a message may have no key.',
     );
   }
   log.warnOnce(

@@ -12,6 +12,9 @@ import type { Duration } from './duration.js';
  * An object in the value is compared by its `toJSON()`, or else by its public fields, whatever its class. One with
  * hidden state, such as `#private` fields, is refused. If the function throws, the call fails before the work
  * starts, and an error of your own class, such as an `HttpException`, reaches the caller unchanged.
+ *
+ * On a consumer, an async function that rejects makes the message wait and be tried again. To reject an event on any
+ * queue, throw an error of your own class from `key`, synchronously.
  */
 export type Selector = (...args: never[]) => unknown;
 
@@ -226,6 +229,7 @@ export interface SelectorOptions {
    * Without it, the library compares the tenant ids that it recognises in a call, such as `request.user.orgId`. A
    * request with other ids is refused, and an event with other ids runs as other work. A tenant from this
    * function, or `false`, turns that off. Adding a function changes where keys are stored, and what `deriveKey` gives.
+   * Without one, two tenants that send the same key can get the same derived key.
    * @default no tenants
    */
   tenant?: TenantSelector | false;
@@ -237,6 +241,7 @@ export interface SelectorOptions {
    *
    * The module's `scope` is given the request on a mutation too. Consumers also use it, and share their keys if it
    * returns nothing, so give each its own if it is written for requests. Service calls do not use it.
+   * Unless it is set, a header such as `X-User-Id` is compared too, since `request.user` may be a gateway.
    * @default the `id`, `sub`, `userId` or `_id` of `request.user` for HTTP and GraphQL, otherwise none
    */
   scope?: string | Selector | false;
@@ -480,6 +485,7 @@ export interface TransactionOptions {
    *   anyway, its writes stay and its key is free.
    * - Under REPEATABLE READ or SERIALIZABLE, the call fails if the transaction has run a query before it.
    * - The key is in use until the transaction ends, so on PostgreSQL set `idle_in_transaction_session_timeout`.
+   * - The library polls for each call until its transaction ends, so do not make hundreds in one.
    * @default only those of @nestjs-cls/transactional and typeorm-transactional are found
    */
   current?(context?: CallContext): unknown;
@@ -529,7 +535,9 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
    */
   storeTimeout?: Duration;
   /**
-   * How long a message may wait in this process to be tried again, as when the store is down.
+   * How long a message may wait in this process to be tried again, as when the store is down. On RabbitMQ, keep
+   * it below the broker's `consumer_timeout`. A new message may overtake those that wait, except on a Kafka
+   * partition, in an SQS FIFO group and mostly on a JetStream subject.
    * @default '10m'
    */
   maxHoldTime?: Duration;

@@ -25,7 +25,8 @@ export interface ContractOptions {
 }
 
 /**
- * The rules that every store must keep, races included, as cases for any test runner.
+ * The rules that every store must keep, races included, as cases for any test runner. The cases of an optional
+ * method pass if the store lacks it.
  *
  * @example
  * ```ts

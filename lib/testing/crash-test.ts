@@ -31,7 +31,8 @@ const END_WAIT = 5000;
 
 /**
  * Makes an operation die at each point where that matters, and checks what is left, once after a retry and once
- * with none. It rejects at the first crash that `check` finds fault with.
+ * with none. It rejects at the first crash that `check` finds fault with, and otherwise gives the `scenarios`
+ * that it has tried.
  *
  * - The points are before and after each step's effect, after its value is stored, and around the commit. It calls
  *   `run` once to learn them, and then with new keys for each, so every run must take the same path.

@@ -114,13 +114,13 @@ it('lets whoever is on call find an event by its key, or by its ref if the key h
 });
 
 it.each([
-  ['no key', {}, undefined, 'yielded nothing'],
+  ['no key', {}, undefined, 'returned nothing'],
   ['an empty key', {}, '', 'is empty'],
   ['a key that lacks its id', {}, 'order:undefined', 'lacks its id'],
   ['a rounded key', {}, 2 ** 60, 'not an exact number'],
   ['a key that cannot be read', { key: ({ order }) => order.id }, 1, 'threw'],
   ['no key, though one is required', { required: true }, undefined, 'is required'],
-  ['no scope', { scope: 'misspelt' }, 1, 'yielded nothing'],
+  ['no scope', { scope: 'misspelt' }, 1, 'returned nothing'],
 ])(
   'runs an event with %s, which nobody would send again, and logs why',
   async (_name, options, orderId, why) => {

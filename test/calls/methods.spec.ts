@@ -40,7 +40,7 @@ it('protects a method, with a namespace of its own, and gives it its attempt', a
   }).toEqual({ first: 2, retry: 2, otherArgument: 3 });
   expect((await failureOf(service.refund('a', 7, 'more'))).code).toBe('IDEMPOTENCY_KEY_REUSED');
   expect((await failureOf(service.refund(undefined, 7))).message).toContain(
-    'scope option yielded nothing',
+    'scope option returned nothing',
   );
   expect(service.charge.name).toBe('charge');
 });
@@ -146,5 +146,5 @@ it("is not broken by a module's scope and fingerprint that are written for reque
     { run: 1 },
     { run: 1 },
   ]);
-  expect(logged('warn')).toEqual([expect.stringContaining('share one namespace')]);
+  expect(logged('warn')).toEqual([expect.stringContaining('share their keys')]);
 });

@@ -149,7 +149,7 @@ export class PostgresStore implements IdempotencyStore {
    * Creates or upgrades the tables. Many instances may run it at once. It throws if the table for keys or for
    * leases is another library's, or from a later release. If it cannot create the outbox, only follow-ups
    * fail. `nestjs-idempotency/postgres.sql` has the same SQL, but running that again waits for open
-   * transactions, and new keys wait behind it.
+   * transactions, and new keys wait behind it. Keep its `COLLATE "C"`, or every listing reads the whole table.
    *
    * Supabase, Neon and PostgREST serve tables over HTTP. So when run by the tables' owner, this revokes the
    * rights of `anon`, `anonymous`, `authenticated`, `web_anon` and the roles that `authenticator` can switch

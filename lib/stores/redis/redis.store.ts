@@ -97,6 +97,8 @@ const RULES: Rules<RedisStoreOptions> = {
  * - If Redis loses a key, its work runs again, and `attempt.takeover` is false. Set
  *   `maxmemory-policy noeviction`, turn on `appendonly` (with `appendfsync always` to survive a power cut),
  *   and see `waitForReplicas`.
+ * - Keep your client's reconnect delay under 5 seconds, as it is by default. After an outage, other instances
+ *   wait only a little longer than that before they take a key over.
  * - At `maxmemory`, new keys get a 503. A running key can still be marked as done, but may lose a result over
  *   1 kB.
  * - Listing and erasing scan the whole database, and may give a key twice. They need SCAN, GETRANGE and INFO,
