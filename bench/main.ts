@@ -1,4 +1,4 @@
-// docs/reference/performance.md describes the parts and the options.
+// README.md in this folder describes the parts and the options.
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { stopPrograms } from '../test/support/servers/process.js';

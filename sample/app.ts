@@ -24,7 +24,6 @@ const payments = databaseUrl
   ? [(await import('./payments/payments.module.js')).PaymentsModule]
   : [];
 
-// #region module
 const idempotency = IdempotencyModule.forRootAsync({
   inject: [Connections],
   useFactory: ({ store, database }: Connections) => ({
@@ -37,7 +36,6 @@ const idempotency = IdempotencyModule.forRootAsync({
     undoAfter: config.undoAfter,
   }),
 });
-// #endregion
 
 @Module({
   imports: [ConnectionsModule, idempotency, ...payments],

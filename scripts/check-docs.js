@@ -1,22 +1,45 @@
-// Every TypeScript block in the docs is a copy from a file that tsc checks, and every link has a target.
+// Every TypeScript block in the docs is a copy from a file that tsc checks, every link has a target, and the manual stays short.
 // A block follows `<!-- from FILE -->` or `<!-- from FILE#region -->`. With --update, the copies are rewritten.
+import { execFileSync } from 'node:child_process';
 import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 
+const MAX_WORDS = 20_000;
+
+/** @param {string} file */
+const read = (file) => readFileSync(file, 'utf8');
+
+/** @type {(folder: string, ending: string) => string[]} */
+const filesIn = (folder, ending) =>
+  readdirSync(folder, { recursive: true, encoding: 'utf8' })
+    .filter((name) => name.endsWith(ending))
+    .map((name) => `${folder}/${name}`);
+
+const manual = ['README.md', ...filesIn('docs', '.md').filter((name) => !name.endsWith('.api.md'))];
 const pages = [
-  'README.md',
+  ...manual,
+  'ARCHITECTURE.md',
   'CHANGELOG.md',
   'CONTRIBUTING.md',
+  'bench/README.md',
   'sample/README.md',
-  ...readdirSync('docs', { recursive: true, encoding: 'utf8' })
-    .filter((name) => name.endsWith('.md') && !name.endsWith('.api.md'))
-    .map((name) => `docs/${name}`),
+  'test/chaos/README.md',
+  'test/fixtures/README.md',
 ];
+
+/** @type {(text: string) => [{ files: { path: string }[] }]} */
+const parse = JSON.parse;
+const [{ files: packed }] = parse(
+  execFileSync('npm', ['pack', '--dry-run', '--json', '--ignore-scripts'], { encoding: 'utf8' }),
+);
+
+/** @param {string} target A file or a folder. */
+const isPacked = (target) => packed.some(({ path }) => `${path}/`.startsWith(`${target}/`));
 
 /** @param {string} source */
 function snippet(source) {
   const [file = '', region] = source.split('#');
-  const text = readFileSync(file, 'utf8');
+  const text = read(file);
   if (!region) return text;
   const [, indent, body] =
     new RegExp(`^( *)// #region ${region}\\n([^]*?)^ *// #endregion`, 'm').exec(text) ?? [];
@@ -26,7 +49,7 @@ function snippet(source) {
 
 /** @param {string} page */
 function anchorsOf(page) {
-  return [...readFileSync(page, 'utf8').matchAll(/^#+ (.+)$/gm)].map(([, heading = '']) =>
+  return [...read(page).matchAll(/^#+ (.+)$/gm)].map(([, heading = '']) =>
     heading
       .toLowerCase()
       .replace(/[^\w -]/g, '')
@@ -40,8 +63,9 @@ function fail(fault) {
   process.exitCode = 1;
 }
 
-for (const page of pages) {
-  const text = readFileSync(page, 'utf8');
+/** @param {string} page */
+function checkSnippets(page) {
+  const text = read(page);
   const fresh = text.replace(
     /(?:<!-- from (\S+) -->\n\n)?```ts\n[^]*?```/g,
     (block, /** @type {string | undefined} */ source) => {
@@ -50,33 +74,52 @@ for (const page of pages) {
       return block;
     },
   );
+  if (fresh === text) return;
   if (process.argv.includes('--update')) writeFileSync(page, fresh);
-  else if (fresh !== text) fail(`${page} is out of date. Run: node scripts/check-docs.js --update`);
+  else fail(`${page} is out of date. Run: node scripts/check-docs.js --update`);
+}
 
-  for (const [, path = '', anchor] of text.matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)/g)) {
-    const target = path ? join(dirname(page), path) : page;
-    if (!existsSync(target)) fail(`${page} links to ${path}, which does not exist.`);
-    else if (anchor && !anchorsOf(target).includes(anchor)) {
-      fail(`${page} links to ${path}#${anchor}, which is no heading there.`);
-    }
+/** @type {(from: string, target: string, anchor?: string) => void} */
+function checkLink(from, target, anchor) {
+  if (!existsSync(target)) fail(`${from} links to ${target}, which does not exist.`);
+  else if (isPacked(from) && !isPacked(target)) {
+    fail(`${from} links to ${target}, which is not in the package.`);
+  } else if (anchor && !anchorsOf(target).includes(anchor)) {
+    fail(`${from} links to ${target}#${anchor}, which is no heading there.`);
   }
 }
 
-// Troubleshooting has every error code, and quotes only what the library says. In a quotation, … stands for what varies.
-const troubleshooting = readFileSync('docs/operations/troubleshooting.md', 'utf8');
-const source = readdirSync('lib', { recursive: true, encoding: 'utf8' })
-  .filter((name) => name.endsWith('.ts'))
-  .map((name) => readFileSync(`lib/${name}`, 'utf8').replace(/['"`] \+\s+['"`]/g, ''))
-  .join('');
-for (const code of new Set(readFileSync('lib/errors.ts', 'utf8').match(/(?<=\| ')[A-Z_]+(?=')/g))) {
+for (const page of pages) {
+  checkSnippets(page);
+  for (const [, path, anchor] of read(page).matchAll(/\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)/g)) {
+    checkLink(page, path ? join(dirname(page), path) : page, anchor);
+  }
+}
+
+const alerts = 'sample/deploy/prometheus/alerts.yml';
+for (const [, page = '', anchor] of read(alerts).matchAll(/runbook: (.+)#(.+)/g)) {
+  checkLink(alerts, page, anchor);
+}
+
+const prose = manual.map(read).join('\n');
+const words = prose.split(/\s+/).length;
+if (words > MAX_WORDS) fail(`The manual has ${words} words. Keep it under ${MAX_WORDS}.`);
+
+const troubleshooting = read('docs/operations/troubleshooting.md');
+for (const code of new Set(read('lib/errors.ts').match(/(?<=\| ')[A-Z_]+(?=')/g))) {
   if (!troubleshooting.includes(`\`${code}\``)) fail(`Troubleshooting lacks the code ${code}.`);
 }
-for (const table of troubleshooting.match(/^\| Message .*\n(\|.*\n)+/gm) ?? []) {
-  for (const [, quote = ''] of table.matchAll(/^\| `(.+?)`/gm)) {
-    if (!quote.split('…').every((part) => source.includes(part))) {
-      fail(`Troubleshooting quotes "${quote}", which the library does not say.`);
-    }
-  }
+
+// A name has its place if a page or a doc comment shows it as code, or if it is declared under a doc comment.
+const source = filesIn('lib', '.ts').map(read).join('\n');
+const comments = source.match(/\/\*\*[^]*?\*\//g)?.join('\n');
+const shown = [
+  ...(`${prose}\n${comments}`.match(/```[^]*?```|`[^`\n]+`/g) ?? []),
+  ...(source.match(/\*\/\n(?:@.*\n)?[^\n(:=]+/g) ?? []),
+].join(' ');
+for (const name of read('docs/api/names.txt').trim().split('\n')) {
+  const pattern = new RegExp(`(?<!\\w)${name.replace(/[.$]/g, '\\$&')}(?!\\w)`);
+  if (!pattern.test(shown)) fail(`The name ${name} is in no page and no doc comment.`);
 }
 
 if (!process.argv.includes('--update')) await import('./check-comments.js');

@@ -2,11 +2,9 @@ import type { TransactionHost } from '@nestjs-cls/transactional';
 import type { IdempotencyOptions } from 'nestjs-idempotency';
 import type { DataSource, EntityManager } from 'typeorm';
 
-// #region named
 export const withNamedConnection = (orders: TransactionHost): IdempotencyOptions => ({
   transactions: { run: (work) => orders.withTransaction(() => work(orders.tx)) },
 });
-// #endregion
 
 // #region interceptor
 // Your interceptor opens the transaction, and puts its manager at `request.manager`.

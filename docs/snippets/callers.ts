@@ -52,7 +52,6 @@ export class ShipOrder {
   constructor(readonly orderId: string) {}
 }
 
-// #region command
 @CommandHandler(ShipOrder)
 export class ShipOrderHandler {
   constructor(private readonly shop: Shop) {}
@@ -62,7 +61,6 @@ export class ShipOrderHandler {
     return this.shop.act('ship', orderId);
   }
 }
-// #endregion
 
 type Member = { user?: { organisation: string } };
 
@@ -84,7 +82,7 @@ export const scopeFromApiKey = () =>
   });
 // #endregion
 
-// #region throttler
+/** Leaves replays uncounted, and so not limited at all. The sign-in guard must come before it. */
 @Injectable()
 export class RetryFriendlyThrottler extends ThrottlerGuard {
   @Inject() private readonly idempotency!: IdempotencyService;
@@ -93,7 +91,6 @@ export class RetryFriendlyThrottler extends ThrottlerGuard {
     return this.idempotency.willReplay(context);
   }
 }
-// #endregion
 
 @Injectable()
 export class OwnsOrder implements CanActivate {
@@ -112,6 +109,7 @@ export class OwnsOrder implements CanActivate {
   // #endregion
 }
 
+/** A retry has the token that its first request has spent. */
 @Injectable()
 export class OneTimeToken implements CanActivate {
   constructor(
@@ -119,12 +117,10 @@ export class OneTimeToken implements CanActivate {
     private readonly shop: Shop,
   ) {}
 
-  // #region token
   async canActivate(context: ExecutionContext) {
     const { headers } = context.switchToHttp().getRequest<Request>();
     return (await this.idempotency.willReplay(context)) || this.shop.spendToken(headers['x-token']);
   }
-  // #endregion
 }
 
 // #region signature
@@ -161,7 +157,7 @@ export class ShopController {
     return this.shop.act('transfer', transfer);
   }
 
-  // #region sign-up
+  // Anyone who repeats the key and the body gets a session, so the body must have the password.
   @Post('sign-up')
   @Idempotent({
     scope: false, // the retry may be signed in, though the first request was not
@@ -176,7 +172,6 @@ export class ShopController {
     session.userId = user.id;
     return user;
   }
-  // #endregion
 
   // #region signed-url
   @Post('exports')
@@ -209,10 +204,8 @@ export class ShopController {
 export class Billing {
   constructor(private readonly shop: Shop) {}
 
-  // #region record-if
   @Idempotent({ key: 'id', process: 'charge', recordIf: ({ ok }: { ok: boolean }) => ok })
   async charge(invoice: { id: string }) {
     return this.shop.act('charge', invoice); // { ok: false } is returned, and a retry runs again
   }
-  // #endregion
 }

@@ -7,6 +7,7 @@ export const CREATE_TABLE = `CREATE TABLE records (
 
 type Row = { key: string; value: string };
 
+/** The store does not clean up, so a job of yours must delete the rows that are past `expires_at`. */
 export function sqlStore(pool: Pool): IdempotencyStore {
   const changesRow = async (sql: string, parameters: unknown[]) =>
     (await pool.query(sql, parameters)).rowCount === 1;

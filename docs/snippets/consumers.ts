@@ -14,8 +14,7 @@ export class Fulfilment {
   constructor(private readonly idempotency: IdempotencyService) {}
 
   fulfil(orderId: string): Promise<Order> {
-    const options = { process: 'fulfil', ttl: '30m', type: Order };
-    return this.idempotency.execute(orderId, () => ship(orderId), options);
+    return this.idempotency.execute(orderId, () => ship(orderId), { process: 'fulfil' });
   }
 }
 // #endregion
@@ -35,7 +34,7 @@ export class Invoicing {
 export class Shipping {
   // #region message
   @EventPattern<string>('order.paid')
-  @Idempotent({ key: 'eventId', process: 'ship', required: true })
+  @Idempotent({ key: 'eventId', process: 'ship' })
   async onPaid(@Payload() event: { eventId: string; orderId: string }): Promise<void> {
     await ship(event.orderId);
   }

@@ -7,7 +7,6 @@ import {
 } from '@nestjs/terminus';
 import { IdempotencyService } from 'nestjs-idempotency';
 
-// #region readiness
 @Controller('health')
 export class HealthController {
   constructor(
@@ -29,4 +28,3 @@ export class HealthController {
     ]);
   }
 }
-// #endregion

@@ -6,16 +6,11 @@ import {
   type INestApplication,
   type NestInterceptor,
 } from '@nestjs/common';
-import { IdempotencyModule, isReplay } from 'nestjs-idempotency';
+import { isReplay } from 'nestjs-idempotency';
 import { documentIdempotency } from 'nestjs-idempotency/swagger';
 import { getSchemaPath, SwaggerModule, type OpenAPIObject } from '@nestjs/swagger';
 import { tap } from 'rxjs';
 
-// #region scope
-IdempotencyModule.forRoot({ scope: 'merchant.id' });
-// #endregion
-
-// #region audit
 @Injectable()
 export class AuditInterceptor implements NestInterceptor {
   intercept(context: ExecutionContext, next: CallHandler) {
@@ -23,7 +18,6 @@ export class AuditInterceptor implements NestInterceptor {
     return next.handle().pipe(tap(() => isReplay(context) || audit()));
   }
 }
-// #endregion
 
 export function publish(app: INestApplication, config: Omit<OpenAPIObject, 'paths'>) {
   // #region swagger
@@ -35,9 +29,7 @@ export function publish(app: INestApplication, config: Omit<OpenAPIObject, 'path
 export class ApiError {}
 
 export function publishWithOwnErrors(app: INestApplication, config: Omit<OpenAPIObject, 'paths'>) {
-  // #region error-schema
   const document = SwaggerModule.createDocument(app, config, { extraModels: [ApiError] });
   documentIdempotency(app, document, { errorSchema: { $ref: getSchemaPath(ApiError) } });
-  // #endregion
   return document;
 }

@@ -7,6 +7,11 @@ const THIRTY_DAYS = 30 * 24 * 60 * 60;
 /** By default an item holds 1 MiB, so a longer value is stored in parts. */
 const PART = 1_000_000;
 
+/**
+ * Start Memcached with -M, so that it refuses writes when it is full and evicts nothing. A restart loses every key.
+ * If a connection breaks while it holds a lock, that key gets a 503 until the lock expires. A write that timed out
+ * may still land after its lock is gone. The parts of a large result stay until they expire, even after `forget()`.
+ */
 export function memcachedStore(servers: string): IdempotencyStore {
   const memcached = new Connection(servers);
   const read = async (key: string) => (await memcached.ask((c) => c.get(key))).value?.toString();

@@ -7,7 +7,6 @@ import { MongoStore } from 'nestjs-idempotency/mongodb';
 import type { DataSource } from 'typeorm';
 
 export function withDriver(client: MongoClient): DynamicModule {
-  // #region driver
   return IdempotencyModule.forRootAsync({
     useFactory: async () => {
       const store = new MongoStore(client.db());
@@ -15,7 +14,6 @@ export function withDriver(client: MongoClient): DynamicModule {
       return { store };
     },
   });
-  // #endregion
 }
 
 // #region mongoose
@@ -35,7 +33,7 @@ export async function withMongoose(connection: Connection): Promise<IdempotencyO
 }
 // #endregion
 
-// #region mikro-orm
+/** Do not add a retry loop to `run`: a rollback does not undo changes to the request's entities. */
 export async function withMikroOrm({ em }: MikroORM): Promise<IdempotencyOptions> {
   const store = new MongoStore(em.getConnection().getDb());
   await store.migrate();
@@ -48,9 +46,7 @@ export async function withMikroOrm({ em }: MikroORM): Promise<IdempotencyOptions
     },
   };
 }
-// #endregion
 
-// #region typeorm
 export async function withTypeOrm(db: DataSource): Promise<IdempotencyOptions> {
   const client = db.mongoManager.mongoQueryRunner.databaseConnection;
   const store = new MongoStore(client.db(db.driver.database));
@@ -58,8 +54,8 @@ export async function withTypeOrm(db: DataSource): Promise<IdempotencyOptions> {
   return { store }; // with no transactions.run, attempt.tx is a session
 }
 
+/** Use a method that takes a session. `save()` takes none, so it writes outside the transaction. */
 export function pay(db: DataSource, payment: object, { tx }: Attempt) {
   // TypeORM has its own copy of the driver's types, which the driver's session does not match.
   return db.getMongoRepository('Payment').insertOne(payment, { session: tx as never });
 }
-// #endregion

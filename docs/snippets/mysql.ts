@@ -3,7 +3,6 @@ import type { PoolConnection } from 'mysql2/promise';
 import { IdempotencyModule, type Attempt, type IdempotencyService } from 'nestjs-idempotency';
 import { MysqlStore } from 'nestjs-idempotency/mysql';
 
-// #region setup
 export const idempotencyOn = (url: string): DynamicModule =>
   IdempotencyModule.forRootAsync({
     useFactory: async () => {
@@ -12,9 +11,7 @@ export const idempotencyOn = (url: string): DynamicModule =>
       return { store };
     },
   });
-// #endregion
 
-// #region transaction
 export const book = (idempotency: IdempotencyService, order: string): Promise<string> =>
   idempotency.execute(
     order,
@@ -24,4 +21,3 @@ export const book = (idempotency: IdempotencyService, order: string): Promise<st
     },
     { process: 'book', transactional: true },
   );
-// #endregion

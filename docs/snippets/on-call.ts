@@ -28,16 +28,9 @@ export async function address(idempotency: IdempotencyService, ref: string): Pro
   // #endregion
 }
 
-export async function eraseUser(idempotency: IdempotencyService): Promise<void> {
+export async function eraseUser(idempotency: IdempotencyService, userId: string): Promise<void> {
   // #region erase
-  const { running } = await idempotency.erase({ tenant: 'shop-7', scope: 'user-42' });
+  const { running } = await idempotency.erase({ scope: userId });
   if (running > 0) throw new Error('A request of this user is still running. Try again.');
-  // #endregion
-}
-
-export async function resolveRoute(idempotency: IdempotencyService, ref: string): Promise<void> {
-  // #region response
-  const response = { status: 201, headers: { Location: '/payments/7' }, body: { id: 7 } };
-  await idempotency.resolve(ref, { response }, { from: 'ref' });
   // #endregion
 }

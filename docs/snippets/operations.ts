@@ -1,24 +1,9 @@
-import { Controller, Get, Header, Logger, type INestApplication } from '@nestjs/common';
-import { IdempotencyModule, IdempotencyService } from 'nestjs-idempotency';
-import { instrumentIdempotency } from 'nestjs-idempotency/opentelemetry';
+import { Controller, Get, Header, Logger } from '@nestjs/common';
+import { IdempotencyService } from 'nestjs-idempotency';
 import { collectIdempotencyMetrics } from 'nestjs-idempotency/prometheus';
 import { Registry } from 'prom-client';
 
-declare const app: INestApplication;
 declare const idempotency: IdempotencyService;
-declare const [newKey, oldKey]: [string, string];
-
-// #region cors
-app.enableCors({
-  origin: 'https://shop.example',
-  allowedHeaders: ['Authorization', 'Content-Type', 'Idempotency-Key'],
-  exposedHeaders: ['Idempotency-Replayed', 'Retry-After'],
-});
-// #endregion
-
-// #region encryption
-IdempotencyModule.forRoot({ encryption: { keys: [newKey, oldKey] } });
-// #endregion
 
 // #region events
 idempotency.events$.subscribe((event) => {
@@ -41,8 +26,4 @@ export class MetricsController {
     return this.registry.metrics();
   }
 }
-// #endregion
-
-// #region opentelemetry
-instrumentIdempotency(app.get(IdempotencyService));
 // #endregion

@@ -1,13 +1,5 @@
 import { Redis } from 'ioredis';
-import {
-  allowedKeyHeaders,
-  any,
-  diffConfig,
-  IdempotencyModule,
-  maxTtl,
-  minTtl,
-  type IdempotencyService,
-} from 'nestjs-idempotency';
+import { allowedKeyHeaders, any, IdempotencyModule, maxTtl, minTtl } from 'nestjs-idempotency';
 import { RedisStore } from 'nestjs-idempotency/redis';
 
 // #region async
@@ -29,10 +21,3 @@ IdempotencyModule.forRoot({
   ],
 });
 // #endregion
-
-export function compare(idempotency: IdempotencyService, saved: Record<string, unknown>) {
-  // #region diff
-  const diff = diffConfig(saved, idempotency.config); // `saved` is another release's toJSON()
-  if (diff.hasDiff) console.log(diff.toString()); // ttl: 24h -> 1h
-  // #endregion
-}

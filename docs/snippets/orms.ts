@@ -11,47 +11,33 @@ interface PrismaClient {
   $transaction<T>(work: (tx: object) => Promise<T>): Promise<T>;
 }
 
-// #region typeorm
 export const withTypeOrm = (db: DataSource): IdempotencyOptions => ({
   transactions: { run: (work) => db.transaction(work) },
 });
-// #endregion
 
-// #region prisma
 export const withPrisma = (prisma: PrismaClient): IdempotencyOptions => ({
   transactions: { run: (work) => prisma.$transaction(work) },
 });
-// #endregion
 
-// #region drizzle
 export const withDrizzle = (db: NodePgDatabase): IdempotencyOptions => ({
   transactions: { run: (work) => db.transaction(work) },
 });
-// #endregion
 
-// #region kysely
 export const withKysely = <Tables>(db: Kysely<Tables>): IdempotencyOptions => ({
   transactions: { run: (work) => db.transaction().execute(work) },
 });
-// #endregion
 
-// #region knex
 export const withKnex = (knex: Knex): IdempotencyOptions => ({
   transactions: { run: (work) => knex.transaction(work) },
 });
-// #endregion
 
-// #region sequelize
 export const withSequelize = (sequelize: Sequelize): IdempotencyOptions => ({
   transactions: { run: (work) => sequelize.transaction(work) },
 });
-// #endregion
 
-// #region mikro-orm
 export const withMikroOrm = ({ em }: MikroORM): IdempotencyOptions => ({
   transactions: {
     run: (work) => em.transactional(work),
     current: () => (em.isInTransaction() ? em.getContext() : undefined),
   },
 });
-// #endregion

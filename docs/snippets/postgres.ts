@@ -2,7 +2,6 @@ import type { DynamicModule } from '@nestjs/common';
 import { IdempotencyModule } from 'nestjs-idempotency';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 
-// #region setup
 export const idempotencyOn = (url: string): DynamicModule =>
   IdempotencyModule.forRootAsync({
     useFactory: async () => {
@@ -11,4 +10,3 @@ export const idempotencyOn = (url: string): DynamicModule =>
       return { store };
     },
   });
-// #endregion

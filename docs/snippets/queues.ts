@@ -13,25 +13,20 @@ declare function shipOrderIn(message: Message): Promise<void>;
 
 @Injectable()
 export class Shipping {
-  // #region golevelup
   @RabbitSubscribe({ exchange: 'orders', routingKey: 'paid', queue: 'shipping' })
   @Idempotent({ key: 'eventId', process: 'ship' })
   async onPaid(event: { eventId: string; orderId: string }): Promise<Nack | undefined> {
     const hasShipped = await ship(event.orderId);
     return hasShipped ? undefined : new Nack(true);
   }
-  // #endregion
 
-  // #region sqs
   @SqsMessageHandler('orders')
   @Idempotent({ process: 'ship' })
   async onMessage(message: Message): Promise<void> {
     await shipOrderIn(message);
   }
-  // #endregion
 }
 
-// #region bullmq
 @Processor('fulfilment')
 export class FulfilmentProcessor extends WorkerHost {
   @IdempotentJob({ key: 'data.orderId', process: 'fulfil' })
@@ -39,4 +34,3 @@ export class FulfilmentProcessor extends WorkerHost {
     await (name === 'refund' ? refund(data.orderId) : ship(data.orderId));
   }
 }
-// #endregion

@@ -1,10 +1,11 @@
 import { Body, Controller, Module, Post } from '@nestjs/common';
+// #region setup
 import { IdempotencyModule, Idempotent } from 'nestjs-idempotency';
 
 @Controller('orders')
 class OrdersController {
   @Post()
-  @Idempotent({ ttl: '1h' }) // the key comes from the Idempotency-Key header
+  @Idempotent({ ttl: '1h' })
   create(@Body() order: object) {
     return { ...order, id: crypto.randomUUID() };
   }
@@ -12,3 +13,4 @@ class OrdersController {
 
 @Module({ imports: [IdempotencyModule.forRoot()], controllers: [OrdersController] })
 export class AppModule {}
+// #endregion

@@ -11,7 +11,6 @@ export class PaymentProvider {
   }
 }
 
-// #region handler
 @Controller('payments')
 export class PaymentsController {
   constructor(private readonly provider: PaymentProvider) {}
@@ -24,7 +23,6 @@ export class PaymentsController {
     return { chargeId: charge.id };
   }
 }
-// #endregion
 
 export async function resumesAfterTheCharge(): Promise<void> {
   // #region attempt
@@ -37,12 +35,10 @@ export async function resumesAfterTheCharge(): Promise<void> {
 }
 
 export async function runsUnderAMocker(): Promise<void> {
-  // #region mocker
   const module = await Test.createTestingModule({ controllers: [PaymentsController] })
     .useMocker((token) => (token === PaymentProvider ? { charge: () => ({ id: 'ch_1' }) } : {}))
     .compile();
 
   const receipt = await module.get(PaymentsController).pay(500, createTestAttempt());
   deepStrictEqual(receipt, { chargeId: 'ch_1' });
-  // #endregion
 }

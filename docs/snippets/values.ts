@@ -7,10 +7,6 @@ class Purchase {
   total = new Money();
 }
 
-// #region classes
-IdempotencyModule.forRoot({ codec: jsonCodec({ classes: [Purchase, Money] }) });
-// #endregion
-
 // #region renamed
 // Purchase used to be called Order, and is still stored under that name.
 IdempotencyModule.forRoot({ codec: jsonCodec({ classes: { Order: Purchase, Money } }) });

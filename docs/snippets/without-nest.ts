@@ -12,7 +12,6 @@ declare const router: express.Router;
 declare const verifySignature: RequestHandler;
 declare const receive: RequestHandler;
 declare const handle: RequestListener;
-declare function fulfil(): Promise<void>;
 
 // #region fastify
 const fastify = Fastify();
@@ -20,12 +19,11 @@ await fastify.register(idempotency.fastify({ required: true }));
 fastify.post('/orders', () => ({ id: crypto.randomUUID() }));
 // #endregion
 
-// #region node
+// With node:http, call the middleware yourself.
 const protect = idempotency.middleware();
 createServer((request, response) => protect(request, response, () => handle(request, response)));
-// #endregion
 
-// #region webhook
+// A webhook. Check its signature first.
 router.post(
   '/stripe',
   express.raw({ type: 'application/json' }),
@@ -33,21 +31,13 @@ router.post(
   idempotency.middleware(webhook({ sender: 'stripe' })),
   receive,
 );
-// #endregion
 
-// #region worker
-await idempotency.execute('order-789', () => fulfil(), { process: 'fulfil' });
-await idempotency.close();
-// #endregion
-
-// #region beside
+// A plain router in a Nest app.
 app.use('/legacy', app.get(IdempotencyService).middleware(), legacyRouter);
-// #endregion
 
-// #region types
+// A type for request.idempotency. In Fastify, extend FastifyRequest instead.
 declare module 'express-serve-static-core' {
   interface Request {
     idempotency: Attempt;
   }
 }
-// #endregion

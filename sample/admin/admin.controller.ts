@@ -11,7 +11,6 @@ const MAX_LISTED = 100;
 export class AdminController {
   constructor(private readonly idempotency: IdempotencyService) {}
 
-  // #region list
   /** The keys whose process died, and those whose handler threw after a step had started. */
   @Get('keys')
   async list(): Promise<ListedKey[]> {
@@ -26,7 +25,6 @@ export class AdminController {
     // Not the stored response, which is the shop's own data.
     return { state: found.state, expiresAt: found.expiresAt, steps: found.steps };
   }
-  // #endregion
 
   /** The refunds and events that are still to come. */
   @Get('follow-ups')

@@ -25,7 +25,6 @@ interface Order {
 export class OrdersController {
   private runs = 0;
 
-  // #region create
   @Post()
   @Idempotent({ ttl: '1h' })
   async create(@Body() { item, quantity }: NewOrder): Promise<Order> {
@@ -33,7 +32,6 @@ export class OrdersController {
     await sleep(WORK_TIME);
     return { id: randomUUID(), item, quantity };
   }
-  // #endregion
 
   /** How often this instance has run the handler above. */
   @Get('runs')

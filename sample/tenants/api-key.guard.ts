@@ -8,7 +8,6 @@ import type { Request } from 'express';
 import type { CallContext } from 'nestjs-idempotency';
 import { findShop } from './shops.js';
 
-// #region tenant
 type ShopRequest = Request & { shop?: string };
 
 /** The API key says which shop is calling. A header that only names a shop could be forged. */
@@ -27,4 +26,3 @@ export function shopOf(context?: CallContext): string | undefined {
   if (context?.getType() !== 'http') return undefined;
   return context.switchToHttp().getRequest<ShopRequest>().shop;
 }
-// #endregion

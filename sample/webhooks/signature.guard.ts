@@ -12,7 +12,6 @@ import { isSameSecret } from '../secrets.js';
 /** Seconds. A captured delivery must go stale long before its key expires. */
 const MAX_AGE = 300;
 
-// #region signature
 /** Guards run before the key is claimed, so a forged delivery cannot use up a real event's id. */
 @Injectable()
 export class SignatureGuard implements CanActivate {
@@ -29,4 +28,3 @@ export class SignatureGuard implements CanActivate {
     return isFresh && isSameSecret(request.get('X-Signature') ?? '', expected);
   }
 }
-// #endregion

@@ -13,7 +13,6 @@ export class RefundEvent {
 
 @Controller('webhooks')
 export class WebhooksController {
-  // #region webhook
   @Post('refunds')
   @HttpCode(204)
   @UseGuards(SignatureGuard)
@@ -31,5 +30,4 @@ export class WebhooksController {
     if (!(await tx.existsBy(Order, { charge }))) throw new NotFoundException();
     await tx.insert(Refund, { charge, amount });
   }
-  // #endregion
 }

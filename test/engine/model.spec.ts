@@ -7,7 +7,7 @@ import { tampered } from '../support/tools.js';
 const [LEASE, TTL] = [1000, 10_000];
 const RACE = { onConflict: 'reject', lease: LEASE, ttl: `${TTL}ms` } as const;
 
-/** The diagram in docs/reference/architecture.md, written again as plainly as can be. */
+/** The diagram in ARCHITECTURE.md, written again as plainly as can be. */
 class Model {
   now = 0;
   private slot?: {

@@ -56,10 +56,8 @@ function reachableMoves() {
   return moves;
 }
 
-it('the diagram in the manual has every move between stages, and no other', () => {
-  const drawn = readFileSync('docs/reference/architecture.md', 'utf8').matchAll(
-    /^ +(\w+ --> \w+):/gm,
-  );
+it('the diagram in ARCHITECTURE.md has every move between stages, and no other', () => {
+  const drawn = readFileSync('ARCHITECTURE.md', 'utf8').matchAll(/^ +(\w+ --> \w+):/gm);
   const moves = reachableMoves().map(({ from, to }) => `${from.stage} --> ${to.stage}`);
   expect(Array.from(drawn, ([, move]) => move).sort()).toEqual([...new Set(moves)].sort());
 });

@@ -1,25 +1,16 @@
 import { equal, ok } from 'node:assert';
-import { Processor, WorkerHost } from '@nestjs/bullmq';
-import { Body, Controller, HttpCode, Post, type INestApplication } from '@nestjs/common';
-import type { Job, Queue } from 'bullmq';
-import { CurrentAttempt, FollowUp, IdempotencyService, Idempotent } from 'nestjs-idempotency';
-import type { Attempt, FollowUpCall } from 'nestjs-idempotency';
-import { IdempotentJob } from 'nestjs-idempotency/bullmq';
+import type { INestApplication } from '@nestjs/common';
+import { IdempotencyService } from 'nestjs-idempotency';
 import { crashTest } from 'nestjs-idempotency/testing';
-import type { DataSource, EntityManager } from 'typeorm';
+import type { DataSource } from 'typeorm';
 
 declare class Order {
   customer: string;
-}
-declare class Report {
-  id: number;
-  month: string;
 }
 declare const app: INestApplication;
 declare const db: DataSource;
 declare const provider: { unrefundedCharges(customer: string): unknown[] };
 declare const queue: { jobs: Map<string, unknown> };
-declare function buildReport(id: number): Promise<void>;
 
 // #region crash-test
 const url = `${await app.getUrl()}/checkout`;
@@ -38,36 +29,4 @@ await crashTest(app.get(IdempotencyService), {
   },
 });
 ok((await db.manager.count(Order)) > 0); // a checkout that always fails would pass too
-// #endregion
-
-@Controller('reports')
-export class ReportsController {
-  constructor(private readonly queue: Queue) {}
-
-  // #region accept
-  @Post()
-  @HttpCode(202)
-  @Idempotent({ required: true, transactional: true })
-  async order(@Body('month') month: string, @CurrentAttempt() attempt: Attempt<EntityManager>) {
-    const { id } = await attempt.tx.save(Report, { month });
-    await attempt.afterCommit('report-ordered', { id });
-    return { id }; // the client polls this row
-  }
-
-  @FollowUp('report-ordered')
-  async enqueue({ data, key }: FollowUpCall<{ id: number }>) {
-    const backoff = { type: 'exponential', delay: 1000 };
-    await this.queue.add('build', data, { jobId: key, attempts: 10, backoff });
-  }
-  // #endregion
-}
-
-// #region processor
-@Processor('reports')
-export class ReportsProcessor extends WorkerHost {
-  @IdempotentJob({ key: 'data.id', process: 'build-report' })
-  async process({ data }: Job<{ id: number }>) {
-    await buildReport(data.id);
-  }
-}
 // #endregion

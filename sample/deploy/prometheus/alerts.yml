@@ -41,7 +41,7 @@ groups:
         labels: { severity: page }
         annotations:
           summary: Records of {{ $labels.process }} cannot be read. Check the encryption keys and the codec.
-          runbook: docs/operations/runbook.md#rejections
+          runbook: docs/operations/troubleshooting.md#refusals
       - alert: IdempotencyNoReturn
         expr: |
           sum by (job, process) (
@@ -84,7 +84,7 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: A client of {{ $labels.process }} keeps sending no key, or an invalid one.
-          runbook: docs/operations/runbook.md#rejections
+          runbook: docs/operations/troubleshooting.md#refusals
       - alert: IdempotencyLeaseLost
         expr: sum by (job, process) (increase(idempotency_lost_leases_total[10m])) > 0
         labels: { severity: ticket }
@@ -99,7 +99,7 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: A client reuses its keys for different requests on {{ $labels.route }}.
-          runbook: docs/operations/runbook.md#rejections
+          runbook: docs/operations/troubleshooting.md#refusals
       - alert: IdempotencyStoreSlow
         expr: |
           histogram_quantile(0.99,
@@ -108,4 +108,4 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: One store call in a hundred takes over 100 ms.
-          runbook: docs/operations/outages.md#slow
+          runbook: docs/operations/runbook.md#the-store-is-down

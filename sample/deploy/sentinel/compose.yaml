@@ -15,7 +15,7 @@ services:
     image: redis:8
     command: redis-server --appendonly yes --maxmemory-policy noeviction
   # Two replicas, so that waitForReplicas: 1 is still met after a failover. Waiting for both is
-  # safer and less available: see docs/reference/stores/redis.md.
+  # safer and less available: see docs/reference/stores.md.
   replica-1: &replica
     image: redis:8
     command: redis-server --appendonly yes --replicaof redis 6379

@@ -26,34 +26,22 @@ for (const { database, libraries } of COLUMNS) {
   });
 }
 
-it("the manual's table says yes to the cells that are tested, and to no other", () => {
+it("the manual's table names the databases on which each library is tested, and no other", () => {
   const manual = readFileSync('docs/reference/transactions.md', 'utf8');
-  const [head, , ...body] = (/^\| Library .*\n(\|.*\n)+/m.exec(manual)?.[0] ?? '')
-    .trim()
-    .split('\n')
-    .map((line) =>
-      line
-        .split('|')
-        .slice(1, -1)
-        .map((cell) => cell.trim()),
-    );
-  const isIn = (row: string) => (library: { name: string }) => library.name.startsWith(row);
+  const rows = manual.matchAll(
+    /^\| (\w+) (?:([\d.]+)(?: and (\d+))?)? *\| `.+\(work\)` +\| (.+?) +\|$/gm,
+  );
+  const claimed = [...rows].flatMap(([, name, first, second, databases]) =>
+    (first
+      ? [first, second].filter(Boolean).map((version) => `${name} ${version}`)
+      : [name]
+    ).flatMap((library) => databases.split(', ').map((database) => `${library} on ${database}`)),
+  );
+  const tested = COLUMNS.flatMap(({ database, libraries }) =>
+    libraries.map(({ name }) => `${ROWS.find((row) => name.startsWith(row))} on ${database.name}`),
+  );
+  // The text below the table has these, since they take no `run`.
+  const withStoreSession = ['TypeORM 0.3 on MongoDB', 'TypeORM 1 on MongoDB'];
 
-  expect({
-    table: [head, ...body],
-    inNoRow: COLUMNS.flatMap(({ libraries }) => libraries)
-      .filter((library) => !ROWS.some((row) => isIn(row)(library)))
-      .map(({ name }) => name),
-  }).toEqual({
-    table: [
-      ['Library', ...COLUMNS.map(({ database }) => database.name)],
-      // The stores tier runs the contract with each database's driver.
-      ['The driver', ...COLUMNS.map(({ database }) => `\`${database.driver.name.split(' ')[0]}\``)],
-      ...ROWS.map((row) => [
-        row,
-        ...COLUMNS.map(({ libraries }) => (libraries.some(isIn(row)) ? 'yes' : 'no')),
-      ]),
-    ],
-    inNoRow: [],
-  });
+  expect(new Set([...claimed, ...withStoreSession])).toEqual(new Set(tested));
 });

@@ -1,4 +1,4 @@
-// The recipes of docs/reference/callers.md, with the libraries that they name.
+// The recipes of docs/snippets/callers.ts, with the libraries that they name.
 import { describe, expect, it } from '@jest/globals';
 import { Controller, Global, Inject, Module, Post } from '@nestjs/common';
 import { APP_GUARD } from '@nestjs/core';
