@@ -153,7 +153,7 @@ export const refuse = {
   storeUnavailable: (retryAfter: number, cause: unknown): Refusal =>
     refusal(
       'IDEMPOTENCY_STORE_UNAVAILABLE',
-      'The idempotency store is unavailable, so the call was not carried out. Retry it unchanged.',
+      'The idempotency store is unavailable, so this try did nothing. Retry it unchanged, with the same key.',
       retryAfter,
       cause,
     ),

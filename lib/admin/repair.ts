@@ -29,7 +29,7 @@ export class Repair {
     if (store.fit(call, record).kind === 'done') {
       throw misuse(
         `The result given to resolve() has ${record.body.length} bytes, which is more than maxResponseSize or the store allows. ` +
-          'Shorten it, or raise maxResponseSize.',
+          'Shorten it, or raise maxResponseSize if that is the lower limit.',
       );
     }
     const first = await this.index.firstSlot(call);

@@ -47,10 +47,12 @@ const TYPED_ARRAYS = new Map<string, new (buffer: ArrayBuffer) => object>(
  * `undefined`, and instances of the classes that are decorated or listed.
  *
  * - An instance is restored without running its constructor or its setters.
- * - An unlisted class with no method, getter or known decorator replays as plain data, so `instanceof` is false.
+ * - An unlisted class with no method, getter or known decorator replays as plain data, so `instanceof` is false. That
+ *   is not so if a parent has one of those, or if your dependencies are bundled: list the class then.
  * - A plain object loses its non-enumerable fields, and an object that appears twice replays as two.
  * - These cannot be kept: a promise, a function, a cycle, an `Error`, a class with `#private` members, a MikroORM
- *   entity with a `Collection` or an unloaded relation, and a Mongoose document with unsaved changes.
+ *   entity with a `Collection` or an unloaded relation, a Mongoose document with unsaved changes, a plain object
+ *   with `toJSON`, an instance with a non-enumerable field, a subclass of a built-in, and an array with an added field.
  * - State in a closure or a `WeakMap` is lost, and that is noticed only if `toJSON` shows it.
  * - A `Decimal` from an ES module is found only from Node 20.19 or 22.12, and not in Jest. Elsewhere, list its
  *   class.

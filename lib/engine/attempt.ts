@@ -53,8 +53,9 @@ export type Attempt<Tx = unknown> = {
   readonly tx?: Tx;
   /**
    * Makes an idempotency key, a UUID, to send to another API. It is the same on every retry and on every store,
-   * and differs for each tenant, scope, `process`, key and name. If several services use one account at a
-   * provider, give each its own names, such as `'orders.charge'`. A call with no key gets a random one.
+   * and differs for each tenant, scope, key and name, and for each `process` unless the key is from the header.
+   * If several services use one account at a provider, give each its own names, such as `'orders.charge'`. A call
+   * with no key gets a random one.
    *
    * @example
    * ```ts

@@ -171,10 +171,11 @@ export class StoreClient {
     change: Omit<RecordChange, 'record'> = {},
   ): Promise<boolean> {
     const replace = this.store.replaceRecord?.bind(this.store);
-    if (!replace)
+    if (!replace) {
       throw misuse(
         `${storeNameOf(this.store)} cannot change a stored result: it has no replaceRecord().`,
       );
+    }
     const bytes = this.seal(call, entry.fingerprint, encodeRecord(record, context, isClosed));
     return this.send(call, 'complete', 'running', () =>
       replace(call.storeKey, entry.record, { ...change, record: bytes }),

@@ -21,6 +21,18 @@ const UNREADABLE_ADVICE =
   "or encryption.plaintext: 'read' if it is not encrypted, and check that no other program uses the store's keys. " +
   'After forget(), a retry would run the work again.';
 
+const FAILURES: Record<FailedOperation, string> = {
+  claim: 'could not take its key in the store',
+  renew: 'could not renew its lease, and is still running',
+  complete: 'could not save its result yet',
+  release: 'could not free its key yet',
+  get: 'could not read its key',
+  delete: 'could not remove its key',
+  outbox: 'could not use the table of follow-ups',
+  encode: 'could not keep a result, so its retries are refused',
+  decode: 'could not read its stored result, so it was refused',
+};
+
 type Hooks = Pick<IdempotencyOptions, 'metrics' | 'onError'>;
 
 /** Tells the app what happens: through `events$`, its hooks and the log. No method throws. */
@@ -54,7 +66,7 @@ export class EventHub {
     const advice = codeOf(cause) === 'IDEMPOTENCY_RECORD_UNREADABLE' ? UNREADABLE_ADVICE : '';
     this.log.error(
       operation,
-      `${operation} failed for ${call.origin.process}: ${cause.message || cause.name}${advice}`,
+      `A call of ${call.origin.process} ${FAILURES[operation]}: ${cause.message || cause.name}${advice}`,
     );
     this.emit(call, { type: 'error', operation, cause });
   }
@@ -64,6 +76,7 @@ export class EventHub {
     if (!isRefusal(error) || this.reportedRefusals.has(error)) return;
     // The failure has had its `error` event. A loop of service calls would report an outage twice.
     if (origin.source === 'service' && this.isStoreFailure(error)) return;
+    if (call && error.code === 'IDEMPOTENCY_OUTCOME_UNKNOWN') this.logUnknownOutcome(call);
     this.rejected(error, origin, call);
   }
 
@@ -94,6 +107,16 @@ export class EventHub {
   }
 
   readonly warnOnce = (message: string): void => this.log.warnOnce(message);
+
+  /** Such a key needs a person, and the store does not say which route it was sent to. */
+  private logUnknownOutcome({ origin, storeKey }: Call): void {
+    this.log.error(
+      'unknown outcome',
+      `A retry of ${origin.route ?? origin.process} was refused, because an earlier attempt was interrupted. ` +
+        'Find out whether its work happened, and settle the key with resolve() or forget(). ' +
+        `Its ref is ${refOf(storeKey)} (pass from: 'ref').`,
+    );
+  }
 
   /** The code alone does not tell: a call that is refused at shutdown has it too. */
   private isStoreFailure({ code, cause }: Refusal): boolean {

@@ -24,8 +24,9 @@ export function canonical(value: unknown, onUnsafeInteger?: OnUnsafeInteger): st
 }
 
 export function checkDepth(depth: number): void {
-  if (depth > MAX_DEPTH)
+  if (depth > MAX_DEPTH) {
     throw refuse.tooLarge(`is nested deeper than ${MAX_DEPTH} levels, or has a cycle`);
+  }
 }
 
 /** The state of one call of `canonical`. */

@@ -47,10 +47,11 @@ export function readKey(key: unknown, rules: KeyRules, mayBeShortened = false): 
   const isRandom = RANDOM_UUID.test(text);
   if (!hashKey && !isTooLong) return { text, isRandom };
   // UTF-8 writes every lone surrogate alike, so different keys would get one hash.
-  if (/\p{Surrogate}/u.test(text))
+  if (/\p{Surrogate}/u.test(text)) {
     throw refuse.keyInvalid(
       'is not well-formed text, since it was cut in the middle of a character',
     );
+  }
   return { text: hash('sha256', text, 'hex'), isRandom };
 }
 
@@ -113,10 +114,11 @@ export function readScope(scope: unknown): Id | undefined {
   if (typeof scope === 'string' || typeof scope === 'bigint') {
     return { text: String(scope), isText: true };
   }
-  if (typeof scope !== 'object')
+  if (typeof scope !== 'object') {
     throw misuse(
       `A scope is an id, not a ${typeof scope}. Give the caller's id as text or a number.`,
     );
+  }
   // An ObjectId and its text are one user.
   const { toJSON } = scope as { toJSON?: unknown };
   const json: unknown = typeof toJSON === 'function' ? toJSON.call(scope) : undefined;

@@ -97,8 +97,9 @@ export function acceptTenant(rules: CallRules, id: unknown): Id | undefined {
   }
   refuseIfStrict(rules, 'tenant');
   log.warnOnce(
-    `The tenant option returned nothing on ${name}, and all calls with no tenant share their keys. ` +
-      "Have it return the tenant's id. Set tenant: false only where a call belongs to no tenant.",
+    `The tenant option returned nothing for a call of ${name}, and all calls with no tenant share their keys. ` +
+      "Have it return the tenant's id, or pass that as tenant to a service call or a lookup. " +
+      'Set tenant: false only where a call belongs to no tenant.',
   );
   return undefined;
 }

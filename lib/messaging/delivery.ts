@@ -16,6 +16,10 @@ import {
   type TryReport,
 } from './try.js';
 
+const NOWHERE_TO_REJECT =
+  " Check the handler's options and the sender. The message was not rejected, since its queue would have lost it." +
+  ' To have such messages kept, give the queue a dead-letter exchange or a redrive policy.';
+
 /** The pauses of a held message grow to this many times `retryAfter`. */
 const MAX_BACKOFF = 8;
 
@@ -169,9 +173,9 @@ class DeliveryRunner {
     const { message, rules } = this;
     const { keyFault } = this.lastTry;
     if (keyFault && !(await message.keepsRejected?.())) {
-      if (keyFault === 'unusable') return this.runUnprotected();
+      if (keyFault === 'unusable') return this.runUnprotected(NOWHERE_TO_REJECT);
       const line =
-        `${rules.name} took a message for other work and not for a duplicate, since its key was used with another fingerprint. ` +
+        `${rules.name} ran a message as new work, because its key had been used with other content. ` +
         'Have the sender use a new key for each event, or leave out of fingerprint what changes between copies.';
       rules.log.error(line, line);
       this.isOtherWork = true;
@@ -209,9 +213,9 @@ class DeliveryRunner {
     }
   }
 
-  private runUnprotected(): Promise<void> {
+  private runUnprotected(advice = ''): Promise<void> {
     const { result, call } = this.lastTry;
-    if ('error' in result) reportUnprotected(this.rules, explain(result.error));
+    if ('error' in result) reportUnprotected(this.rules, explain(result.error) + advice);
     // It keeps its key, so that a provider can still tell a duplicate by a derived one.
     const storeless = call && { ...call, policy: { ...call.policy, enabled: false } };
     return this.tryOnce(() => storeless, { isProtected: false });

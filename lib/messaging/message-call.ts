@@ -131,7 +131,7 @@ function fingerprintPart(
     read: (selected) => {
       if (!isEvent) refuseIfNothing(rules, selected);
       else if (isNothing(selected)) {
-        const fault = `The fingerprint option of ${rules.name} returned nothing, so an event was told by its key alone, and its content was not compared. Check the option's path or function.`;
+        const fault = `The fingerprint option of ${rules.name} returned nothing, so only an event's key was compared, and not its content. Check the option's path or function.`;
         rules.log.error(fault, fault);
       }
       return fingerprintOf([selected]);

@@ -140,9 +140,10 @@ function reportNoKey(rules: HandlerRules, fault: Error | undefined): void {
   if (fault) return reportUnprotected(rules, fault.message);
   if (given.required === false) return;
   if (settings.key !== undefined) {
+    const option = typeof settings.key === 'string' ? `path '${settings.key}'` : 'function';
     return reportUnprotected(
       rules,
-      'Its key option returned nothing. Check its path or function, or set required: false if a message may have no key.',
+      `Its key ${option} returned nothing. Fix that or the sender. If a message may have no key, required: false leaves out this line.`,
     );
   }
   log.warnOnce(

@@ -27,6 +27,7 @@ import { readMessage } from './message.js';
 
 /**
  * A refusal on a route. Its response is an RFC 9457 problem, and its `cause` the `IdempotencyError`.
+ * Whatever body your filter sends, the header `Idempotency-Error-Code` has the `code`.
  * A refusal from `IdempotencyService` that a route lets through becomes one too, and so does a
  * retryable one from a `ClientProxy` or a gRPC client. None is ever recorded.
  *
@@ -53,6 +54,8 @@ export class IdempotencyHttpException extends HttpException {
     status: number = REFUSAL_STATUS[refusal.code],
   ) {
     super(buildProblem(refusal, type, status), status, { cause: refusal });
+    // Filters read `message`, as on Nest's own exceptions. It is not sent, since `detail` has the same text.
+    Object.defineProperty(this.getResponse(), 'message', { value: refusal.message });
     this.message = refusal.message;
     this.code = refusal.code;
   }

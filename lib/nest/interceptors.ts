@@ -60,7 +60,7 @@ export class CallInterceptor implements NestInterceptor {
   constructor(@Optional() @Inject(HandlerRegistry) registry?: HandlerRegistry) {
     if (!registry) {
       throw misuse(
-        '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module.',
+        '@Idempotent() needs IdempotencyModule.forRoot() in the imports of the root module, or of your testing module.',
       );
     }
     if (isMock(registry)) {

@@ -1,6 +1,6 @@
 import type { INestApplication } from '@nestjs/common';
 import { type OpenAPIObject } from '@nestjs/swagger';
-import { REFUSAL_STATUS } from '../http/response/problem.js';
+import { CODE_HEADER, REFUSAL_STATUS } from '../http/response/problem.js';
 import { isPlainObject } from '../identity/fingerprint.js';
 import { checkFields, is, rule } from '../options/check.js';
 import { durationInWords } from '../options/duration.js';
@@ -186,7 +186,7 @@ function listRefusals({
     ],
     [
       statuses.IDEMPOTENCY_STORE_UNAVAILABLE,
-      'The idempotency store is unavailable. Nothing was done.',
+      'The idempotency store is unavailable. Retry with the same key.',
     ],
   ];
 }
@@ -199,12 +199,18 @@ function withRefusal(
 ): Response {
   const own = response.description ?? '';
   const wait = { description: 'Seconds to wait before a retry.', schema: { type: 'integer' } };
+  const code = {
+    description: 'Present if the request was refused over its idempotency key. Says why.',
+    schema: { type: 'string' },
+  };
   return {
     ...response,
     description: own.includes(refusal) ? own : `${own}\n\n${refusal}`.trim(),
     content: { ...content, ...response.content },
-    ...((status === 409 || status === 503) && {
-      headers: { 'Retry-After': wait, ...response.headers },
-    }),
+    headers: {
+      [CODE_HEADER]: code,
+      ...((status === 409 || status === 503) && { 'Retry-After': wait }),
+      ...response.headers,
+    },
   };
 }

@@ -176,8 +176,8 @@ export interface PolicyOptions {
    * - Elsewhere it is given the value, or each value of a stream. It is not called for steps or events.
    * - If the first response was never sent, as after a timeout, `body` is the JSON of the handler's value, before
    *   any interceptor. If that value holds a class instance and you change the body, the client gets a 410.
-   * - If it signs the caller in, so can anyone who repeats the key and the body. Keep the password in that body,
-   *   and the `ttl` short.
+   * - If it signs the caller in, anyone who repeats the key and the body is signed in too. So keep the password in
+   *   that body, and the `ttl` short.
    * @default results are replayed unchanged
    */
   onReplay?(result: unknown, context?: CallContext): unknown;
@@ -483,7 +483,8 @@ export interface TransactionOptions {
    *
    * - If the store cannot join that transaction, the call is refused. If the call fails and your code commits
    *   anyway, its writes stay and its key is free.
-   * - Under REPEATABLE READ or SERIALIZABLE, the call fails if the transaction has run a query before it.
+   * - On PostgreSQL, and on MariaDB with `innodb_snapshot_isolation`, the call fails if the transaction is
+   *   REPEATABLE READ or SERIALIZABLE and has run a query before it.
    * - The key is in use until the transaction ends, so on PostgreSQL set `idle_in_transaction_session_timeout`.
    * - The library polls for each call until its transaction ends, so do not make hundreds in one.
    * @default only those of @nestjs-cls/transactional and typeorm-transactional are found
@@ -506,7 +507,9 @@ export interface IdempotencyOptions extends PolicyOptions, SelectorOptions {
    * crash in between abandons the key. `transactional: true` makes such a call fail instead.
    *
    * The library does not see a `TransactionHost` of a lazily loaded module, or one that is used while Nest is
-   * still making providers. If typeorm-transactional is bundled, it sees only DataSources that are providers.
+   * still making providers. If typeorm-transactional is bundled, it sees only DataSources that are providers. If the
+   * result is written after the commit, the library also misses a savepoint that you roll back with SQL or a query
+   * runner, and a MySQL deadlock that you catch. The key then stays done.
    * @default the app's transaction library if it is known, or else the store's own driver
    */
   transactions?: TransactionOptions;

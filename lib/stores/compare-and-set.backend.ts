@@ -112,15 +112,18 @@ async function findFault<Version>(
 
   if (!(await write())) return undefined;
   const first = await backend.read(key);
-  if (!first)
+  if (!first) {
     return 'read() did not find a value that had just been written. Read from the primary';
-  if (await write())
+  }
+  if (await write()) {
     return `write() replaced a value, though the key had to be absent. ${CHECK_ATOMICALLY}`;
+  }
 
   if (!(await write(first.version))) return undefined;
   if (await write(first.version)) return `write() acted on an old version. ${CHECK_ATOMICALLY}`;
-  if (await backend.remove(key, first.version))
+  if (await backend.remove(key, first.version)) {
     return `remove() acted on an old version. ${CHECK_ATOMICALLY}`;
+  }
 
   const second = await backend.read(key);
   if (!second || !(await backend.remove(key, second.version)) || !(await write())) return undefined;

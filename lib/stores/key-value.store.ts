@@ -155,10 +155,11 @@ class CacheBackend implements CompareAndSetBackend<string> {
 
   private async set(key: string, value: string, ttl: number): Promise<void> {
     const isSet = await this.ask(() => this.cache.set(key, value, ttl));
-    if (isSet === false)
+    if (isSet === false) {
       throw new Error(
         'The cache did not store the value. Check whether it is down or full, or the value is over its size limit.',
       );
+    }
   }
 
   /**

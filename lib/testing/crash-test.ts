@@ -113,7 +113,7 @@ async function watch(
   }
   if (!followed) {
     throw misuse(
-      'The run of crashTest() got no protected work of this IdempotencyService as far as a step or its end. ' +
+      'The run function of crashTest() did not reach a step, or the end of a protected handler, in this app. ' +
         'Check that it sends the key, that the call succeeds, and that it waits for the answer.',
     );
   }

@@ -138,7 +138,7 @@ it.each([
 it('tells an event by its key alone if its fingerprint finds nothing', async () => {
   const { emit } = await start({ fingerprint: 'misspelt' });
   expect(await emit(paid('one'), paid('again'))).toEqual(['one']);
-  expect(logged('error')).toEqual([expect.stringContaining('told by its key alone')]);
+  expect(logged('error')).toEqual([expect.stringContaining("only an event's key was compared")]);
 });
 
 it('runs an event once whose key was used for another, if nobody would keep it', async () => {
@@ -147,7 +147,7 @@ it('runs an event once whose key was used for another, if nobody would keep it',
     'one',
     'other',
   ]);
-  expect(logged('error')).toEqual([expect.stringContaining('took a message for other work')]);
+  expect(logged('error')).toEqual([expect.stringContaining('ran a message as new work')]);
   const keys: unknown[] = [];
   for await (const { key } of service.list()) keys.push(key);
   expect(keys).toEqual(['1', '1']);

@@ -24,6 +24,7 @@ import {
   timeout,
   TimeoutError,
 } from 'rxjs';
+import { collect } from '../on-call/support.js';
 import { ADAPTERS, expectRefusal, expectReplay, startApp, startRoute } from '../support/apps.js';
 import { MUTATIONS, startMessage, startMethod, type CallSpec } from '../support/calls.js';
 import { HANDLERS, numbered, ROUTES } from '../support/entry-points.js';
@@ -71,6 +72,8 @@ describe.each(INTERCEPTED)('an interceptor on $kind', ({ start }) => {
       refusal: expect.stringContaining('may or may not have taken effect'),
       runs: 1,
     });
+    const [{ ref }] = await collect(app.service.list({ state: 'abandoned' }));
+    expect(logged('error')).toContainEqual(expect.stringContaining(`Its ref is ${ref} `));
   });
 
   it('whose commit fails lets a handler that takes its attempt run again, as a takeover', async () => {

@@ -319,6 +319,22 @@ eachStack(({ route }) => {
     expect(answer.headers['content-type']).toBe('application/json; charset=utf-8');
   });
 
+  it('keeps its message and its code through a filter that knows only the errors of Nest', async () => {
+    @Catch(HttpException)
+    class Envelope {
+      catch(exception, host) {
+        const response = host.switchToHttp().getResponse();
+        response.status(exception.getStatus()).send({ why: exception.getResponse().message });
+      }
+    }
+    const app = await route(numbered, { decorators: [UseFilters(Envelope)] });
+    const { json, headers } = await app.send({ key: '' });
+    expect({ json, code: headers['idempotency-error-code'] }).toEqual({
+      json: { why: 'The idempotency key is empty.' },
+      code: 'IDEMPOTENCY_KEY_INVALID',
+    });
+  });
+
   it("answers a service call's refusal in the same way, with a key or without, and does not record it", async () => {
     const app = await route(({ run }) =>
       app.service.execute('inner', () => 'ok', {

@@ -151,8 +151,8 @@ it('does not flood the log in an outage', async () => {
   await failureOf(service.execute('later', () => 1, { process: 'default' }));
   expect(events).toHaveLength(501);
   expect(logged('error')).toEqual([
-    'error: claim failed for default: down',
-    'error: claim failed for default: down (and 499 more since the last report)',
+    'error: A call of default could not take its key in the store: down',
+    'error: A call of default could not take its key in the store: down (and 499 more since the last report)',
   ]);
 });
 

@@ -74,7 +74,7 @@ it.each([false, true])(
       201: { headers: { 'Idempotency-Replayed': {} } },
       409: {
         description: expect.stringMatching(/^Sold out\.\n\n.*still running/),
-        headers: { 'Retry-After': {} },
+        headers: { 'Retry-After': {}, 'Idempotency-Error-Code': {} },
         content: { 'application/problem+json': {} },
       },
     });
@@ -256,6 +256,7 @@ it("describes refusals with the app's own error schema", async () => {
   }).toEqual({
     refusal: {
       description: expect.stringContaining('different request'),
+      headers: { 'Idempotency-Error-Code': expect.anything() },
       content: { 'application/json': { schema: { $ref: '#/components/schemas/ApiError' } } },
     },
     schemas: ['ApiError'],

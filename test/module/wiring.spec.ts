@@ -20,7 +20,7 @@ import { map } from 'rxjs';
 import { WebSocket } from 'ws';
 import { ADAPTERS, expectRefusal, expectReplay, startApp, startContext } from '../support/apps.js';
 import { send } from '../support/client.js';
-import { afterTest, failureOf, logger } from '../support/tools.js';
+import { afterTest, down, failureOf, logger } from '../support/tools.js';
 
 async function compile(builder) {
   const module = await builder.setLogger(logger).compile();
@@ -87,6 +87,18 @@ describe('in a testing module', () => {
     );
     expectReplay(await post(), await post());
     expect((await store.get('::key-1'))?.state).toBe('completed');
+  });
+
+  it('the module can be replaced, so that its factory does not run', async () => {
+    const real = IdempotencyModule.forRootAsync({ useFactory: down });
+    const post = await serve(
+      await compile(
+        Test.createTestingModule({ imports: [real], controllers: [Things] })
+          .overrideModule(real)
+          .useModule(IdempotencyModule.forRoot()),
+      ),
+    );
+    expectReplay(await post(), await post());
   });
 
   it('the interceptor can be replaced', async () => {

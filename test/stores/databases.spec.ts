@@ -15,7 +15,7 @@ import { DATABASES } from '../support/databases/index.js';
 import { useServer } from '../support/databases/suites.js';
 import { LOOPBACK, until } from '../support/servers/process.js';
 import { poolFor } from '../support/stores.js';
-import { afterTest, describeWith, down, gate } from '../support/tools.js';
+import { afterTest, describeWith, down, failureOf, gate } from '../support/tools.js';
 
 /** The three stores have the members that are used here. */
 type Store = PostgresStore;
@@ -122,7 +122,7 @@ it.each([
   const store = connect(`${LOOPBACK}:${(broken.address() as AddressInfo).port}`) as Store;
   afterTest(() => store.onShutdown?.());
 
-  await expect(store.check()).rejects.toBeDefined();
+  expect((await failureOf(store.check())).message).toMatch(/connection|ECONNRESET/i);
 });
 
 for (const database of DATABASES) {

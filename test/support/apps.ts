@@ -209,6 +209,7 @@ export function expectRefusal(answer: Answer, status: number, code: string) {
     retryable: status === 409 || status === 503,
   });
   expect(answer.status).toBe(status);
+  expect(answer.headers['idempotency-error-code']).toBe(`IDEMPOTENCY_${code}`);
   expect(answer.headers['content-type']).toBe('application/problem+json; charset=utf-8');
   expect(answer.replayed).toBe(false);
 }

@@ -12,6 +12,9 @@ import type { ResponseAdapter } from './response-adapter.js';
 
 export const PROBLEM_TYPE = 'application/problem+json; charset=utf-8';
 
+/** An exception filter that reshapes the body usually drops the code, which a client needs after a 410. */
+export const CODE_HEADER = 'Idempotency-Error-Code';
+
 export type RefusalStatuses = Readonly<Record<RefusalCode, number>>;
 
 /** Every refusal's code, and its status on a route. */
@@ -57,6 +60,7 @@ export function setRefusalHeaders(
   refusal: Refusal,
   documentationUrl: string | undefined,
 ): void {
+  response.setHeader(CODE_HEADER, refusal.code);
   if (documentationUrl) response.setHeader('Link', `<${documentationUrl}>; rel="describedby"`);
   const retryAfter = retryAfterSeconds(refusal);
   if (retryAfter !== undefined) response.setHeader('Retry-After', String(retryAfter));
@@ -67,7 +71,7 @@ export function removeRefusalHeaders(
   response: ResponseAdapter,
   earlier: OutgoingHttpHeaders,
 ): void {
-  for (const name of ['link', 'retry-after']) {
+  for (const name of [CODE_HEADER.toLowerCase(), 'link', 'retry-after']) {
     const value = earlier[name];
     if (value === undefined) response.removeHeader(name);
     else response.setHeader(name, value);

@@ -69,13 +69,13 @@ const WRITE_RETRIES = 6;
  *
  * - Rights: the user needs SELECT, INSERT, UPDATE and DELETE on the three tables.
  * - Size: a result may take just under half of `max_allowed_packet`. For a larger one, a retry gets a 410.
- *   One call's follow-ups share that much too, and under Prisma or Sequelize may number about 9,000.
+ *   One call's follow-ups share that much too, and under Prisma or Sequelize may number some thousands.
  * - Locks: under REPEATABLE READ, a transaction that rolls a step back to a savepoint can hold a gap lock,
  *   and new keys in the gap may get a 503. READ COMMITTED has no gap locks.
  * - With MariaDB's `innodb_snapshot_isolation`, a REPEATABLE READ transaction that began before the call
  *   cannot save its result.
  * - Failover: a store with a URL replaces connections that fall silent or turn read-only. From then on, a
- *   transactional handler can lose its key if one statement runs for two thirds of `lease`. On your own pool
+ *   transactional handler can lose its key if one statement runs for most of a `lease`. On your own pool
  *   it does not notice silent connections.
  * - Tracing: results are in the text of statements, in hexadecimal. The store hides those statements from
  *   OpenTelemetry, if its context manager is registered, but not from query logs or other agents.
@@ -299,7 +299,7 @@ export class MysqlStore implements IdempotencyStore {
   /**
    * Runs `work` with a `mysql2/promise` connection, inside a transaction. A transactional handler may open a
    * second one, but not a third inside that, which could deadlock under load. On your pool, which needs three
-   * connections or more for this, the handlers' transactions take under half: 4 of 10.
+   * connections or more for this, the handlers' transactions take under half.
    *
    * In any transaction that saves a result, also your ORM's:
    * - If you catch a deadlock, later writes commit one by one, and a retry repeats them. If you catch another

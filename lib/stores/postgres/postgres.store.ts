@@ -75,7 +75,7 @@ const RULES: Rules<PostgresStoreOptions> = {
  *   pool.
  * - Failover: a store with a URL replaces connections that fall silent or turn read-only. Calls that were
  *   under way may fail, and from then on a transactional handler can lose its key if one statement runs for
- *   two thirds of `lease`. Behind a pooler it cannot end the old sessions, which hold locks, so set
+ *   most of a `lease`. Behind a pooler it cannot end the old sessions, which hold locks, so set
  *   `idle_in_transaction_session_timeout`. On your own pool it does not notice silent connections.
  * - Tracing: leave `enhancedDatabaseReporting` of `@opentelemetry/instrumentation-pg` off. It would copy
  *   query parameters, and so your response bodies, into spans.
@@ -275,7 +275,7 @@ export class PostgresStore implements IdempotencyStore {
   /**
    * Runs `work` with a pg client, inside a transaction. A transactional handler may open a second one, but
    * not a third inside that, which could deadlock under load. On your pool, which needs three connections or
-   * more for this, the handlers' transactions take under half: 4 of 10.
+   * more for this, the handlers' transactions take under half.
    */
   transaction<T>(work: (tx: unknown) => Promise<T>, signal?: AbortSignal): Promise<T> {
     return this.pools.forTransaction(async (pool) =>

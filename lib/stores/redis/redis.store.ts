@@ -127,7 +127,7 @@ export class RedisStore implements IdempotencyStore {
    * Cluster client.
    *
    * A failover behind one host name may leave your client on the old primary. If that answers READONLY, or
-   * nothing for 5 seconds, the store moves to a `duplicate()` of the client. Your own commands stay behind.
+   * nothing for a while, the store moves to a `duplicate()` of the client. Your own commands stay behind.
    * - Put credentials in the client's options, and choose the database there or with an early `select()`. The
    *   duplicate does not know of a raw AUTH or SELECT.
    * - A Sentinel or Cluster client finds the new primary itself. The store cannot move from a node-redis

@@ -389,7 +389,7 @@ describe('options', () => {
       codes: UNAVAILABLE,
       runs: 1,
     });
-    expect(logged('error')).toEqual([expect.stringContaining('encode failed')]);
+    expect(logged('error')).toEqual([expect.stringContaining('could not keep a result')]);
   });
 });
 

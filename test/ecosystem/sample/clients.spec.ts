@@ -4,6 +4,7 @@ import { afterAll, beforeAll, describe, expect, it } from '@jest/globals';
 import Stripe from 'stripe';
 import { postOnce } from '../../../docs/snippets/client.js';
 import { countRuns } from '../../../sample/show.js';
+import { listen } from '../../support/plain.js';
 import { LOOPBACK, startNode } from '../../support/servers/process.js';
 import { startProxy, type Proxy } from '../../support/servers/proxy.js';
 import { describeWith, failureOf } from '../../support/tools.js';
@@ -52,6 +53,18 @@ describe('the sample, behind a proxy that drops the first two responses', () => 
     const url = `http://${LOOPBACK}:${proxy.port}/orders`;
     const { message } = await failureOf(postOnce(url, order, { retryFor: 1000 }));
     expect({ message, retried: tries > 1 }).toEqual({ message: 'fetch failed', retried: true });
+  });
+
+  it("makes the manual's client give up on a handler that keeps failing", async () => {
+    const tokens: unknown[] = [];
+    const { port } = await listen((request, response) => {
+      tokens.push(request.headers.authorization);
+      response.writeHead(500).end();
+    });
+    const { status } = await postOnce(`http://${LOOPBACK}:${port}`, order, {
+      headers: { Authorization: 'a' },
+    });
+    expect({ status, tokens }).toEqual({ status: 500, tokens: ['a', 'a', 'a'] });
   });
 
   describeWith(['curl'], 'curl', () => {
