@@ -97,7 +97,7 @@ for (const page of pages) {
 }
 
 const alerts = 'sample/deploy/prometheus/alerts.yml';
-for (const [, page = '', anchor] of read(alerts).matchAll(/runbook: (.+)#(.+)/g)) {
+for (const [, page = '', anchor] of read(alerts).matchAll(/runbook: ([^#\s]+)(?:#(\S+))?/g)) {
   checkLink(alerts, page, anchor);
 }
 

@@ -1,4 +1,5 @@
 import {
+  BadRequestException,
   Body,
   Controller,
   Delete,
@@ -126,7 +127,8 @@ export class OneTimeToken implements CanActivate {
 // #region signature
 export class StripeSignature implements CanActivate {
   canActivate(context: ExecutionContext) {
-    const { rawBody = '', headers } = context.switchToHttp().getRequest<RawBodyRequest<Request>>();
+    const { rawBody, headers } = context.switchToHttp().getRequest<RawBodyRequest<Request>>();
+    if (!rawBody) throw new BadRequestException('No body, or the app lacks rawBody: true.');
     try {
       Stripe.webhooks.constructEvent(rawBody, headers['stripe-signature'] ?? '', WEBHOOK_SECRET);
       return true;

@@ -1,17 +1,18 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 
-const RETRY_STATUSES = [408, 425, 429, 500, 502, 503, 504];
+const RETRY_STATUSES = [408, 425, 429, 502, 503, 504];
 
 export async function postOnce(
   url: string,
   payload: unknown,
-  { key = randomUUID(), retryFor = 5 * 60_000 }: { key?: string; retryFor?: number } = {},
+  { key = String(randomUUID()), headers: ownHeaders = {}, retryFor = 5 * 60_000 } = {},
 ): Promise<Response> {
   // One key and one body for the operation, however often it is sent.
-  const headers = { 'Idempotency-Key': key, 'Content-Type': 'application/json' };
+  const headers = { ...ownHeaders, 'Idempotency-Key': key, 'Content-Type': 'application/json' };
   const body = JSON.stringify(payload);
   const deadline = Date.now() + retryFor;
+  let failures = 0;
 
   for (let backoff = 200; ; backoff = Math.min(backoff * 2, 5000)) {
     let pause = Math.random() * backoff;
@@ -23,7 +24,9 @@ export async function postOnce(
       const retryAfter = Number(response.headers.get('Retry-After')) || 0;
       // A 409 without Retry-After is the handler's own, and final.
       const isBusy = response.status === 409 && retryAfter > 0;
-      if (!isBusy && !RETRY_STATUSES.includes(response.status)) return response;
+      // After a 500 the handler runs again, so it gets only a few tries.
+      const mayRunAgain = response.status === 500 && ++failures < 3;
+      if (!isBusy && !mayRunAgain && !RETRY_STATUSES.includes(response.status)) return response;
       pause = Math.max(pause, retryAfter * 1000);
       if (Date.now() + pause > deadline) return response;
     } catch (error) {

@@ -1,6 +1,5 @@
-import { Controller, Injectable } from '@nestjs/common';
+import { Injectable } from '@nestjs/common';
 import { Args, Mutation, Resolver } from '@nestjs/graphql';
-import { EventPattern, Payload } from '@nestjs/microservices';
 import { Cron } from '@nestjs/schedule';
 import { IdempotencyService, Idempotent } from 'nestjs-idempotency';
 
@@ -26,17 +25,6 @@ export class Invoicing {
   @Idempotent({ key: () => new Date().toISOString().slice(0, 10), process: 'daily-invoices' })
   async invoice(): Promise<void> {
     await sendInvoices();
-  }
-  // #endregion
-}
-
-@Controller()
-export class Shipping {
-  // #region message
-  @EventPattern<string>('order.paid')
-  @Idempotent({ key: 'eventId', process: 'ship' })
-  async onPaid(@Payload() event: { eventId: string; orderId: string }): Promise<void> {
-    await ship(event.orderId);
   }
   // #endregion
 }

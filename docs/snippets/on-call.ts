@@ -28,9 +28,11 @@ export async function address(idempotency: IdempotencyService, ref: string): Pro
   // #endregion
 }
 
-export async function eraseUser(idempotency: IdempotencyService, userId: string): Promise<void> {
+export async function eraseUser(idempotency: IdempotencyService, userId: string): Promise<number> {
   // #region erase
-  const { running } = await idempotency.erase({ scope: userId });
-  if (running > 0) throw new Error('A request of this user is still running. Try again.');
+  const { erased, ...left } = await idempotency.erase({ scope: userId });
+  // Each other count is of results that it could not erase yet, such as those of running work.
+  if (Object.values(left).some((count) => count > 0)) throw new Error('Try again later.');
+  return erased;
   // #endregion
 }

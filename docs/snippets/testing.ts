@@ -1,15 +1,16 @@
 import { test } from 'node:test';
 import { Test } from '@nestjs/testing';
-import { IDEMPOTENCY_STORE, MemoryStore, type IdempotencyStore } from 'nestjs-idempotency';
+import { IdempotencyModule, type IdempotencyStore } from 'nestjs-idempotency';
 import { storeContract } from 'nestjs-idempotency/testing';
+import { idempotencyModule } from './guides/shared-store.js';
 import { AppModule } from './setup.js';
 
 declare function connect(): IdempotencyStore;
 
 // #region store
 await Test.createTestingModule({ imports: [AppModule] })
-  .overrideProvider(IDEMPOTENCY_STORE)
-  .useValue(new MemoryStore())
+  .overrideModule(idempotencyModule)
+  .useModule(IdempotencyModule.forRoot())
   .compile();
 // #endregion
 

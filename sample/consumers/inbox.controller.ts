@@ -14,7 +14,6 @@ interface ChargeSettled {
 /** Books the charges that are not made through the API, such as those at a shop's till. */
 @Controller()
 export class InboxController {
-  // #region inbox
   /** The row and the event's key commit together. The ack waits for that commit. */
   @EventPattern<string>('charge.settled')
   @Idempotent({
@@ -33,5 +32,4 @@ export class InboxController {
     await tx.insert(Receipt, { charge, reference, amount });
     (context.getChannelRef() as { ack(message: unknown): void }).ack(context.getMessage());
   }
-  // #endregion
 }

@@ -1,5 +1,5 @@
 // Plays a client and a producer against app.ts, prints what they hear, and fails unless each effect happens once.
-import { deepStrictEqual } from 'node:assert';
+import { deepStrictEqual, rejects } from 'node:assert';
 import { fork } from 'node:child_process';
 import { on, once } from 'node:events';
 import { mkdtemp, rm } from 'node:fs/promises';
@@ -71,7 +71,8 @@ async function post({ url }: App, path: string, key: string, item: string): Prom
 
 async function postThroughCrash(path: string, key: string, item: string): Promise<number> {
   const doomed = await start('crash');
-  await post(doomed, path, key, item).catch(() => doomed.stop());
+  await rejects(post(doomed, path, key, item));
+  await doomed.stop();
   say('server', 'is killed before it answers, and starts again');
   const app = await start('serve');
   return post(app, path, key, item).finally(() => app.stop());

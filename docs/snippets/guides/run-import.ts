@@ -5,6 +5,9 @@ import { importKeys, parseOwnKey } from './migrate.js';
 
 const redis = new Redis(process.env.REDIS_URL!);
 const idempotency = createIdempotency({ store: new RedisStore(redis, { prefix: 'orders:' }) });
-console.log(await importKeys(redis, idempotency, 'idempotency:', 'POST /orders', parseOwnKey));
-await idempotency.close();
-redis.disconnect();
+void importKeys(redis, idempotency, 'idempotency:', 'POST /orders', parseOwnKey)
+  .then(console.log)
+  .finally(async () => {
+    await idempotency.close();
+    redis.disconnect();
+  });
