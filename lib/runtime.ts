@@ -170,7 +170,7 @@ export class Runtime {
         ? ''
         : ' It is safe within one process only, so use another store if you run several instances.';
     this.log.info(
-      `Results are kept in ${store.type}${prefix} for ${durationInWords(ttl)}.${reach}`,
+      `Results are kept in ${store.type}${prefix}, by default for ${durationInWords(ttl)}.${reach}`,
     );
   }
 }

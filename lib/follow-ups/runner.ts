@@ -407,7 +407,12 @@ function positionOf({ entry }: Row): number {
   return entry.position ?? 0;
 }
 
-function describe(error: unknown): string {
-  if (!(error instanceof Error)) return 'The thrown value is not an Error.';
-  return error.cause instanceof Error ? `${error.message} (${error.cause.message})` : error.message;
+/** Only messages and codes, since the rest may be secret: Nest's RabbitMQ client rejects with `{ err, url }`. */
+function describe(thrown: unknown): string {
+  const { cause, err } = Object(thrown) as Record<string, unknown>;
+  const reasons = [thrown, cause ?? err].flatMap((each) => {
+    const { message, code } = Object(each) as Record<string, unknown>;
+    return [each, message, code].find((text) => text && typeof text === 'string') ?? [];
+  });
+  return reasons.join(': ') || 'What it threw has no message.';
 }

@@ -19,7 +19,7 @@ describeWith(['redis-server'], 'RedisStore', () => {
     await app.close();
     expect(await client.keys('*')).toEqual(['app:orders::default:a%0020%007bb%007d']);
     expect(logged('log')).toContain(
-      'log: Results are kept in RedisStore under "orders:" for 24 hours.',
+      'log: Results are kept in RedisStore under "orders:", by default for 24 hours.',
     );
   });
 

@@ -1,20 +1,23 @@
-import { Processor, WorkerHost } from '@nestjs/bullmq';
-import { Body, Controller, HttpCode, Post } from '@nestjs/common';
-import type { Job, Queue } from 'bullmq';
+import { BullModule, InjectQueue, Processor, WorkerHost } from '@nestjs/bullmq';
+import { Body, Controller, HttpCode, Module, Post } from '@nestjs/common';
+import { Queue, type Job } from 'bullmq';
 import { CurrentAttempt, FollowUp, Idempotent } from 'nestjs-idempotency';
 import type { Attempt, FollowUpCall } from 'nestjs-idempotency';
 import { IdempotentJob } from 'nestjs-idempotency/bullmq';
-import type { EntityManager } from 'typeorm';
+import { Column, Entity, PrimaryGeneratedColumn, type EntityManager } from 'typeorm';
 
-declare class Report {
-  id: number;
-  month: string;
+@Entity()
+export class Report {
+  @PrimaryGeneratedColumn() id!: number;
+  @Column() month!: string;
 }
+
+/** Your own work. */
 declare function buildPart(id: number, region: string): Promise<void>;
 
 @Controller('reports')
 export class ReportsController {
-  constructor(private readonly queue: Queue) {}
+  constructor(@InjectQueue('reports') private readonly queue: Queue) {}
 
   // #region accept
   @Post()
@@ -23,7 +26,7 @@ export class ReportsController {
   async order(@Body('month') month: string, @CurrentAttempt() attempt: Attempt<EntityManager>) {
     const { id } = await attempt.tx.save(Report, { month });
     await attempt.afterCommit('report-ordered', { id });
-    return { id }; // the client polls this row
+    return { id }; // the client asks for the report by this id
   }
 
   @FollowUp('report-ordered')
@@ -45,3 +48,13 @@ export class ReportsProcessor extends WorkerHost {
   }
 }
 // #endregion
+
+@Module({
+  imports: [
+    BullModule.forRoot({ connection: { host: '127.0.0.1', port: 6379 } }),
+    BullModule.registerQueue({ name: 'reports' }),
+  ],
+  controllers: [ReportsController],
+  providers: [ReportsProcessor],
+})
+export class ReportsModule {}

@@ -1,18 +1,20 @@
-import { Body, Controller, Post } from '@nestjs/common';
-import type { ClientProxy } from '@nestjs/microservices';
+// Needs: npm install @nestjs/microservices amqplib amqp-connection-manager
+import { Body, Controller, Inject, Module, Post } from '@nestjs/common';
+import { ClientProxy, ClientsModule, Transport } from '@nestjs/microservices';
 import { CurrentAttempt, FollowUp, Idempotent } from 'nestjs-idempotency';
 import type { Attempt, FollowUpCall } from 'nestjs-idempotency';
 import { lastValueFrom } from 'rxjs';
-import type { EntityManager } from 'typeorm';
+import { Column, Entity, PrimaryGeneratedColumn, type EntityManager } from 'typeorm';
 
-declare class Order {
-  id: number;
-  item: string;
+@Entity()
+export class Order {
+  @PrimaryGeneratedColumn() id!: number;
+  @Column() item!: string;
 }
 
 @Controller('orders')
 export class OrdersController {
-  constructor(private readonly broker: ClientProxy) {}
+  constructor(@Inject('broker') private readonly broker: ClientProxy) {}
 
   // #region create
   @Post()
@@ -31,3 +33,17 @@ export class OrdersController {
   }
   // #endregion
 }
+
+@Module({
+  imports: [
+    ClientsModule.register([
+      {
+        name: 'broker',
+        transport: Transport.RMQ,
+        options: { urls: ['amqp://127.0.0.1'], queue: 'orders', persistent: true },
+      },
+    ]),
+  ],
+  controllers: [OrdersController],
+})
+export class OrdersModule {}

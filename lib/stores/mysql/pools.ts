@@ -89,7 +89,7 @@ export function createPools(
     option: 'MysqlStore.pool',
     // A connection and its options hold the password too.
     value: given ? HIDDEN : given,
-    fix: 'Pass a mysql:// URL or a mysql2 pool first, as in new MysqlStore(process.env.DATABASE_URL).',
+    fix: 'Pass a mysql:// URL or a mysql2 pool first. If it comes from an environment variable, check that this is set.',
   });
 }
 

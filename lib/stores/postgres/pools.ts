@@ -72,7 +72,7 @@ export function createPools(given: PostgresPool | string | undefined): SqlPools<
   throw new IdempotencyConfigError('INVALID_OPTION', {
     option: 'PostgresStore.pool',
     value: typeof given === 'string' && given !== '' ? HIDDEN : given,
-    fix: 'Pass a postgres:// URL or a pg pool first, as in new PostgresStore(process.env.DATABASE_URL).',
+    fix: 'Pass a postgres:// URL or a pg pool first. If it comes from an environment variable, check that this is set.',
   });
 }
 

@@ -163,6 +163,23 @@ describeWith(['postgres'], 'afterCommit', () => {
       });
     });
 
+    it.each([
+      ['text', 'refused', 'refused'],
+      [
+        "Nest's RabbitMQ client",
+        { err: new Error('refused'), url: 'amqp://a:secret@b' },
+        'refused',
+      ],
+      ['an error with only a code', Object.assign(new Error(), { code: 'EPIPE' }), 'EPIPE'],
+      ['an error with a cause', new Error('failed', { cause: new Error('why') }), 'failed: why'],
+    ])('logs the reason that %s gives', async (_kind, thrown, reason) => {
+      const app = await open();
+      app.service.followUp('flaky', () => Promise.reject(thrown as Error));
+      await app.call('key', publish(1, 'flaky'));
+      await app.service.runFollowUps();
+      expect(logged('error')[0].split('will come again: ')[1]).toBe(reason);
+    });
+
     it('shares a backlog between instances, and runs none twice', async () => {
       const store = await newStore();
       const [writer, ...workers] = [1, 2, 3].map(() => openInstance(store));
