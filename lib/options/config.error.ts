@@ -44,7 +44,7 @@ export class IdempotencyConfigError extends IdempotencyError {
 
 /** Words that stand in the place of a value. */
 export const HIDDEN = Symbol('not usable (its value is not shown)');
-export const UNMET = Symbol('not usable as it is set up');
+export const UNMET = Symbol('not satisfied');
 
 function show(value: unknown): string {
   if (typeof value === 'symbol') return value.description ?? 'a symbol';

@@ -1,5 +1,5 @@
 import { misuse } from '../../errors.js';
-import { IdempotencyConfigError, UNMET } from '../../options/config.error.js';
+import { IdempotencyConfigError } from '../../options/config.error.js';
 import type { Statement } from '../statement.js';
 
 /** One database library's transaction object. It is told by its members, so nothing is imported. */
@@ -26,7 +26,7 @@ export class OtherDatabaseError extends IdempotencyConfigError {
   constructor() {
     super('INVALID_OPTION', {
       option: 'store',
-      value: UNMET,
+      value: Symbol('not usable'),
       fix:
         "The store is in another database than the app's transactions, so a result cannot commit with its work. " +
         'Give the store the database that your ORM uses, or set transactions.run to open a transaction there.',
