@@ -13,6 +13,7 @@ import { createAdapter } from './http/platforms/index.js';
 import type { HttpRequest } from './http/request/request.js';
 import { needsProtection, readHeaderKey } from './http/request/request-key.js';
 import { findOptionConflict, getRequestState } from './http/request/request-state.js';
+import { removeRefusalHeaders } from './http/response/problem.js';
 import type { Route } from './http/route.js';
 import { readRefusal } from './messaging/transports/transport.js';
 import { aroundInterceptors } from './nest/app-interceptors.js';
@@ -55,6 +56,9 @@ import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
  */
 @Injectable()
 export class IdempotencyInterceptor implements NestInterceptor {
+  /** Takes a refusal's headers off a response, for when an interceptor further out tries again. */
+  private readonly resets = new WeakMap<ExecutionContext, () => void>();
+
   /** @internal */
   constructor(
     @Inject(HandlerRegistry) private readonly registry: HandlerRegistry,
@@ -72,6 +76,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
         inner: this.registry.hasInnerInterceptors(handler),
       });
     }
+    this.resets.get(context)?.();
     const isMessageOrMutation = handler && !handler.route && handler.origin.source !== 'method';
     const results = isMessageOrMutation
       ? aroundInterceptors(Invocation.findOrCreate(context, handler), context, next)
@@ -127,6 +132,11 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const hasClient = ['http', 'graphql'].includes(context.getType());
     const refusal = hasClient || isRefusal(error) ? readRefusal(error) : undefined;
     if (!refusal) throw error;
+    if (context.getType() === 'http') {
+      const response = createAdapter(context.getArgByIndex(1));
+      const earlier = response.headers();
+      this.resets.set(context, () => removeRefusalHeaders(response, earlier));
+    }
     const { documentationUrl } = this.registry.runtime.configuration.snapshot;
     return throwRefusal(refusal, context, documentationUrl);
   }

@@ -1,8 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 
-const RETRY_STATUSES = [408, 425, 429, 502, 503, 504];
-
 export async function postOnce(
   url: string,
   payload: unknown,
@@ -22,11 +20,12 @@ export async function postOnce(
       // A body that breaks off is a lost answer too.
       await response.clone().arrayBuffer();
       const retryAfter = Number(response.headers.get('Retry-After')) || 0;
+      const { status } = response;
       // A 409 without Retry-After is the handler's own, and final.
-      const isBusy = response.status === 409 && retryAfter > 0;
-      // After a 500 the handler runs again, so it gets only a few tries.
-      const mayRunAgain = response.status === 500 && ++failures < 3;
-      if (!isBusy && !mayRunAgain && !RETRY_STATUSES.includes(response.status)) return response;
+      const isBusy = status === 429 || (retryAfter > 0 && (status === 409 || status === 503));
+      // After a failure the handler may run again, so those get only a few tries.
+      const hasFailed = status >= 500 || status === 408;
+      if (!isBusy && !(hasFailed && ++failures < 5)) return response;
       pause = Math.max(pause, retryAfter * 1000);
       if (Date.now() + pause > deadline) return response;
     } catch (error) {

@@ -31,8 +31,9 @@ export async function address(idempotency: IdempotencyService, ref: string): Pro
 export async function eraseUser(idempotency: IdempotencyService, userId: string): Promise<number> {
   // #region erase
   const { erased, ...left } = await idempotency.erase({ scope: userId });
-  // Each other count is of results that it could not erase yet, such as those of running work.
-  if (Object.values(left).some((count) => count > 0)) throw new Error('Try again later.');
+  // Each other count is of results that it could not erase, such as those of running work.
+  if (Object.values(left).some((count) => count > 0))
+    throw new Error(`Left: ${JSON.stringify(left)}`);
   return erased;
   // #endregion
 }

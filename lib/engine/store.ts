@@ -217,7 +217,7 @@ export function isTransactional(store: IdempotencyStore): store is Transactional
 export function requireTransactional(store: IdempotencyStore, what: string): TransactionalStore {
   if (isTransactional(store)) return store;
   throw misuse(
-    `${what} needs a transaction, as from transactional: true, and a store in its database, such as PostgresStore. ` +
+    `${what} needs a transaction, and a store in the same database, such as PostgresStore. ` +
       `${storeNameOf(store)} cannot join a transaction.`,
   );
 }

@@ -114,7 +114,7 @@ export class EventHub {
       'unknown outcome',
       `A retry of ${origin.route ?? origin.process} was refused, because an earlier attempt was interrupted. ` +
         'Find out whether its work happened, and settle the key with resolve() or forget(). ' +
-        `Its ref is ${refOf(storeKey)} (pass from: 'ref').`,
+        `Its ref is ${refOf(storeKey)} (pass from: 'ref'), and list({ state: 'abandoned' }) gives any others.`,
     );
   }
 

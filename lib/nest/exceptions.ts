@@ -54,8 +54,14 @@ export class IdempotencyHttpException extends HttpException {
     status: number = REFUSAL_STATUS[refusal.code],
   ) {
     super(buildProblem(refusal, type, status), status, { cause: refusal });
-    // Filters read `message`, as on Nest's own exceptions. It is not sent, since `detail` has the same text.
-    Object.defineProperty(this.getResponse(), 'message', { value: refusal.message });
+    // Filters read `message`, as on Nest's own exceptions. It repeats `detail`, so it is sent only if one sets it.
+    Object.defineProperty(this.getResponse(), 'message', {
+      configurable: true,
+      get: () => refusal.message,
+      set(this: object, value: unknown) {
+        Object.defineProperty(this, 'message', { value, enumerable: true, writable: true });
+      },
+    });
     this.message = refusal.message;
     this.code = refusal.code;
   }
@@ -80,7 +86,8 @@ export function toHttpException(
   const exception = new IdempotencyHttpException(refusal, documentationUrl, status);
   if (response.raw.headersSent) return exception;
   if (!isShared) {
-    response.raw.statusCode = exception.getStatus();
+    // On a route that is not protected, an interceptor may yet answer with a success.
+    if (status !== undefined) response.raw.statusCode = status;
     setRefusalHeaders(response, refusal, documentationUrl);
   }
   response.beforeSending(exception.getResponse(), () => {

@@ -98,7 +98,7 @@ export class Configuration {
     if (enabled && isDefault && process.env.NODE_ENV === 'production') {
       const fix =
         'The default MemoryStore forgets its keys on a restart, and other instances do not see them. ' +
-        'In production, set store to a RedisStore or a PostgresStore, or to new MemoryStore() if this is intended.';
+        'In production, set store to a RedisStore or a PostgresStore. Write store: new MemoryStore() if this is intended.';
       throw new IdempotencyConfigError('INVALID_OPTION', {
         option: 'store',
         value: undefined,

@@ -15,7 +15,7 @@ import {
 import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
 import { RouteSchema } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
-import { Idempotent, isReplay } from 'nestjs-idempotency';
+import { IdempotencyError, Idempotent, isReplay } from 'nestjs-idempotency';
 import {
   concatMap,
   finalize,
@@ -30,7 +30,7 @@ import {
   tap,
   timeout,
 } from 'rxjs';
-import { expectRefusal, expectReplay } from '../support/apps.js';
+import { ADAPTERS, expectRefusal, expectReplay, startApp } from '../support/apps.js';
 import { eachStack } from '../support/stacks.js';
 import { gate, logged } from '../support/tools.js';
 import { until } from '../support/servers/process.js';
@@ -419,3 +419,33 @@ eachStack(({ adapter, route, app: startApp }) => {
     }
   });
 });
+
+it.each(ADAPTERS)(
+  'sends no part of a refusal with the success of a second try (%s)',
+  async (adapter) => {
+    let tries = 0;
+    @Controller()
+    class Unprotected {
+      @Post() create() {
+        if (++tries > 1) return { tries };
+        throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.', {
+          retryAfter: 1000,
+        });
+      }
+    }
+    const app = await startApp(adapter, {
+      controllers: [Unprotected],
+      providers: [{ provide: APP_INTERCEPTOR, useValue: piping(retry(1)) }],
+    });
+    const { status, json, headers } = await app.send({ path: '/' });
+    expect({
+      status,
+      json,
+      left: [headers['retry-after'], headers['idempotency-error-code']],
+    }).toEqual({
+      status: 201,
+      json: { tries: 2 },
+      left: [undefined, undefined],
+    });
+  },
+);

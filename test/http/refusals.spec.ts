@@ -335,6 +335,23 @@ eachStack(({ route }) => {
     });
   });
 
+  it('lets a filter change its message', async () => {
+    @Catch(HttpException)
+    class Translating {
+      catch(exception, host) {
+        const body = exception.getResponse();
+        body.message = [body.message];
+        host
+          .switchToHttp()
+          .getResponse()
+          .status(exception.getStatus())
+          .send({ ...body });
+      }
+    }
+    const app = await route(numbered, { decorators: [UseFilters(Translating)] });
+    expect((await app.send({ key: '' })).json.message).toEqual(['The idempotency key is empty.']);
+  });
+
   it("answers a service call's refusal in the same way, with a key or without, and does not record it", async () => {
     const app = await route(({ run }) =>
       app.service.execute('inner', () => 'ok', {

@@ -95,7 +95,7 @@ describeWith([MONGOD], 'MongoStore', () => {
       await expire(false);
       afterTest(() => expire(true));
       await failOnce('delete', { errorCode: 8 });
-      await store.check();
+      await failureOf(store.check());
       expect({
         documents: await db().collection('keys').countDocuments(),
         listed: (await listingOf(store)).keys,

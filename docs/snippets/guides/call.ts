@@ -1,4 +1,4 @@
-import { BadGatewayException, Body, Controller, NotFoundException, Post } from '@nestjs/common';
+import { BadGatewayException, Body, Controller, HttpException, Post } from '@nestjs/common';
 import { CurrentAttempt, Idempotent, type Attempt } from 'nestjs-idempotency';
 
 declare const FLIGHTS_URL: string;
@@ -12,7 +12,8 @@ async function reserve(url: string, trip: object, key: string): Promise<unknown>
     body: JSON.stringify(trip),
     signal: AbortSignal.timeout(10_000),
   });
-  if (response.status === 404) throw new NotFoundException('No such offer'); // final, and replayed
+  const { status } = response;
+  if ([400, 402, 404].includes(status)) throw new HttpException('Not booked', status); // final
   if (!response.ok) throw new BadGatewayException();
   return response.json();
 }

@@ -71,6 +71,7 @@ export function removeRefusalHeaders(
   response: ResponseAdapter,
   earlier: OutgoingHttpHeaders,
 ): void {
+  if (response.raw.headersSent) return;
   for (const name of [CODE_HEADER.toLowerCase(), 'link', 'retry-after']) {
     const value = earlier[name];
     if (value === undefined) response.removeHeader(name);

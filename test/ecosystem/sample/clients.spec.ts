@@ -59,12 +59,12 @@ describe('the sample, behind a proxy that drops the first two responses', () => 
     const tokens: unknown[] = [];
     const { port } = await listen((request, response) => {
       tokens.push(request.headers.authorization);
-      response.writeHead(500).end();
+      response.writeHead(502).end();
     });
     const { status } = await postOnce(`http://${LOOPBACK}:${port}`, order, {
       headers: { Authorization: 'a' },
     });
-    expect({ status, tokens }).toEqual({ status: 500, tokens: ['a', 'a', 'a'] });
+    expect({ status, tokens }).toEqual({ status: 502, tokens: Array(5).fill('a') });
   });
 
   describeWith(['curl'], 'curl', () => {
