@@ -314,7 +314,7 @@ export class IdempotencyService {
    * again. It counts what it has erased, and what it has had to leave.
    *
    * - `scope` alone erases that caller in every tenant. Results with no scope can be erased only by their
-   *   `tenant`.
+   *   `tenant`. That matches only keys that were stored under the `tenant` option.
    * - Settle failed and abandoned keys first. A retry that reaches an erased step gets
    *   `IDEMPOTENCY_OUTCOME_UNKNOWN`.
    * - Keys, the names of steps and the hashes of requests stay.

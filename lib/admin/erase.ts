@@ -61,6 +61,13 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     const parts = parseStoreKey(key);
     if (hasData && (parts?.key === undefined || filter.matches(parts))) counts.followUps++;
   }
+  // Not an error, since handlers, service calls or another app may have given their keys a tenant.
+  if (owner.tenant && !configuration.snapshot.tenant && counts.erased === 0) {
+    runtime.log.warnOnce(
+      'erase() was given a tenant and erased nothing, and the module has no tenant option. Only that option stores ' +
+        'keys under a tenant, and an id such as request.user.orgId does not. Without it, erase by scope alone.',
+    );
+  }
   return counts;
 }
 

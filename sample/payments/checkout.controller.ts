@@ -1,5 +1,13 @@
 /* eslint-disable @typescript-eslint/explicit-function-return-type -- the manual quotes this, so it is kept short */
-import { Body, ConflictException, Controller, Post, UseGuards } from '@nestjs/common';
+import {
+  Body,
+  ConflictException,
+  Controller,
+  Post,
+  UseGuards,
+  UsePipes,
+  ValidationPipe,
+} from '@nestjs/common';
 import { CurrentAttempt, FollowUp, Idempotent } from 'nestjs-idempotency';
 import type { Attempt, FollowUpCall } from 'nestjs-idempotency';
 import { MoreThan, type EntityManager } from 'typeorm';
@@ -10,7 +18,8 @@ import { PaymentProvider, type Charge } from './payment-provider.js';
 import { Order, Stock } from './tables.js';
 
 @Controller('checkout')
-@UseGuards(ApiKeyGuard)
+@UseGuards(ApiKeyGuard) // in your app, your own sign-in
+@UsePipes(new ValidationPipe({ transform: true })) // or the client could set the amount
 export class CheckoutController {
   constructor(
     private readonly provider: PaymentProvider,

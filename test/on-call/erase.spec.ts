@@ -1,7 +1,7 @@
 import { expect, it, jest } from '@jest/globals';
 import { keyValueStore, MemoryStore } from 'nestjs-idempotency';
 import { expectRefusal, hijacked, startContext, startRoute } from '../support/apps.js';
-import { down, failureOf, gate, tampered } from '../support/tools.js';
+import { down, failureOf, gate, logged, tampered } from '../support/tools.js';
 import {
   codeOf,
   collect,
@@ -96,6 +96,16 @@ it('leaves no value of a completed, failed or abandoned key, however long the ke
   ]);
   expect(await contentOf(store)).not.toMatch(/secret|ch_1/);
   expect(await states()).toEqual(before.states);
+});
+
+it('warns if it is given a tenant that finds nothing, in an app with no tenant option', async () => {
+  const { service } = await startContext();
+  await service.execute('key', () => 'secret', { ...HERS, tenant: 'a' });
+  await service.erase({ tenant: 'a' });
+  await service.erase({ tenant: false, scope: 'bob' });
+  expect(logged('warn')).toEqual([]);
+  await service.erase({ tenant: 'b' });
+  expect(logged('warn')).toEqual([expect.stringContaining('erase by scope alone')]);
 });
 
 it('keeps the fingerprint and the context', async () => {

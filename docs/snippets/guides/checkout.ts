@@ -3,10 +3,7 @@ import type { INestApplication } from '@nestjs/common';
 import { IdempotencyService } from 'nestjs-idempotency';
 import { crashTest } from 'nestjs-idempotency/testing';
 import { DataSource } from 'typeorm';
-
-declare class Order {
-  customer: string;
-}
+import { Order } from '../../../sample/payments/tables.js'; // in your app, your own
 
 /** Put these in the place of the real ones with `overrideProvider(…).useValue(…)`. */
 export class FakeProvider {
@@ -62,6 +59,6 @@ export async function testCheckout(
       equal(queue.jobs.size, await db.manager.count(Order)); // no job without its order
     },
   });
-  ok((await db.manager.count(Order)) > 0); // a checkout that always fails would pass too
+  ok((await db.manager.count(Order)) > 0, 'No checkout succeeded. Is there stock?');
   // #endregion
 }

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { BullModule, InjectQueue, Processor, WorkerHost } from '@nestjs/bullmq';
 import { Body, Controller, HttpCode, Module, Post } from '@nestjs/common';
 import { Queue, type Job } from 'bullmq';
@@ -12,8 +13,11 @@ export class Report {
   @Column() month!: string;
 }
 
-/** Your own work. */
-declare function buildPart(id: number, region: string): Promise<void>;
+/** Stands for your own work. */
+async function buildPart(id: number, region: string) {
+  console.log(`Building ${region} of report ${id}`);
+  await sleep(10_000);
+}
 
 @Controller('reports')
 export class ReportsController {
@@ -49,6 +53,7 @@ export class ReportsProcessor extends WorkerHost {
 }
 // #endregion
 
+// Import this in your root module, and list Report in TypeORM's entities.
 @Module({
   imports: [
     BullModule.forRoot({ connection: { host: '127.0.0.1', port: 6379 } }),

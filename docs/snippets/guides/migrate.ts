@@ -38,7 +38,10 @@ export async function importKeys(
   return report;
 }
 
-/** Adapt this to your own keys. Here idempotency:TENANT:USER:KEY holds {} while it runs, and then { status, body }. */
+/**
+ * Adapt this to your own keys. Here idempotency:TENANT:USER:KEY holds {} while it runs, and then { status, body }.
+ * Give `tenant: false` instead, unless your app sets the `tenant` option.
+ */
 export function parseOwnKey(name: string, text: string): OldKey {
   const [tenant = '', scope = '', ...key] = name.split(':');
   const { status, body } = JSON.parse(text) as { status?: number; body?: unknown };

@@ -34,6 +34,7 @@ export class OrdersController {
   // #endregion
 }
 
+// Import this in your root module, and list Order in TypeORM's entities.
 @Module({
   imports: [
     ClientsModule.register([
