@@ -32,8 +32,9 @@ export async function eraseUser(idempotency: IdempotencyService, userId: string)
   // #region erase
   const { erased, ...left } = await idempotency.erase({ scope: userId });
   // Each other count is of results that it could not erase, such as those of running work.
-  if (Object.values(left).some((count) => count > 0))
+  if (Object.values(left).some((count) => count > 0)) {
     throw new Error(`Left: ${JSON.stringify(left)}`);
+  }
   return erased;
   // #endregion
 }

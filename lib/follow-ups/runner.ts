@@ -412,7 +412,7 @@ function describe(thrown: unknown): string {
   const { cause, err } = Object(thrown) as Record<string, unknown>;
   const reasons = [thrown, cause ?? err].flatMap((each) => {
     const { message, code } = Object(each) as Record<string, unknown>;
-    return [each, message, code].find((text) => text && typeof text === 'string') ?? [];
+    return [each, message, code].filter((text) => typeof text === 'string').find(Boolean) ?? [];
   });
   return reasons.join(': ') || 'What it threw has no message.';
 }

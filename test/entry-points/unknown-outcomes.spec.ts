@@ -72,7 +72,7 @@ describe.each(INTERCEPTED)('an interceptor on $kind', ({ start }) => {
       refusal: expect.stringContaining('may or may not have taken effect'),
       runs: 1,
     });
-    const [{ ref }] = await collect(app.service.list({ state: 'abandoned' }));
+    const [{ ref }] = await collect<{ ref }>(app.service.list({ state: 'abandoned' }));
     expect(logged('error')).toContainEqual(expect.stringContaining(`Its ref is ${ref} `));
   });
 
