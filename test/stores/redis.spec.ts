@@ -36,6 +36,20 @@ describeWith(['redis-server'], 'RedisStore', () => {
     expect((await trafficOf(server, many)).reads).toBeLessThanOrEqual(25);
   });
 
+  it('makes three more round trips for each step', async () => {
+    const server = await startRedis();
+    const { service, store } = await appOn(new Redis(at(server)));
+    const trips = async (key, steps) => {
+      const work = async (attempt) => {
+        for (const name of keys(steps)) await attempt.step(name, () => name);
+      };
+      const call = () => service.execute(key, work, { process: 'default' });
+      return (await trafficOf(server, call)).scripts;
+    };
+    await Promise.all([trips('warm', 1), store.check()]);
+    expect([await trips('one', 1), await trips('three', 3)]).toEqual([2 + 3, 2 + 9]);
+  });
+
   it('keeps apart concurrent records, whatever bytes they hold', async () => {
     const server = await startRedis();
     const { store } = await appOn(new Redis(at(server)));
