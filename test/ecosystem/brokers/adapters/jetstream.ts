@@ -101,7 +101,11 @@ function consuming(
         strategy,
       });
       await app.listen();
-      if (proxy) proxy.delay = (_bytes, forward) => void setTimeout(forward, 1500);
+      if (proxy) {
+        // Or the subscription is delayed too, and the broker may get its end before it has sent anything.
+        await strategy.nc.flush();
+        proxy.delay = (_bytes, forward) => void setTimeout(forward, 1500);
+      }
       return app;
     },
   };
