@@ -3,6 +3,7 @@ import { withoutResult } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
+import { hasTenantEntry } from '../identity/context.js';
 import { createKeyFilter, findOwner, parseStoreKey, type KeyParts } from '../identity/store-key.js';
 import type { EraseOptions } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
@@ -17,7 +18,10 @@ export interface Erasure {
   readonly running: number;
   /** This instance cannot read them, as when it lacks their encryption key. */
   readonly unreadable: number;
-  /** Under keys so long that the store has only their hash, with no record that names an owner. They may be anybody's. */
+  /**
+   * They may be this owner's, but the store cannot tell. Either the key is so long that only its hash is left, or
+   * you gave a `tenant` and they were stored without the `tenant` option. Erase those by `scope` alone.
+   */
   readonly unknownOwner: number;
   /** Follow-ups that have yet to run, and keep their data until then. */
   readonly followUps: number;
@@ -41,6 +45,11 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     throw misuse(`${storeNameOf(store)} cannot erase: it has no ${missing.join('() and no ')}().`);
   }
 
+  // With no tenant option, an id such as request.user.orgId is only hashed into the context.
+  const withNoTenant =
+    owner.tenant && !configuration.snapshot.tenant
+      ? createKeyFilter({ ...owner, tenant: false })
+      : undefined;
   const scan = new Scan(runtime);
   const visit = async (stored: StoredKey): Promise<Outcome> => {
     const place = await scan.locate(stored);
@@ -49,11 +58,15 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     const call = scan.callFor(stored.key);
     const parts = place.parts.key === undefined ? await readOwner(storeClient, call) : place.parts;
     if (parts === undefined) return 'unknownOwner';
-    if (parts === 'empty' || !filter.matches(parts)) return 'nothing';
+    if (parts === 'empty') return 'nothing';
+    if (withNoTenant?.matches(parts) && (await hasTenantsResult(storeClient, call))) {
+      return 'unknownOwner';
+    }
+    if (!filter.matches(parts)) return 'nothing';
     const parent = place.kind === 'step' ? scan.callFor(place.callKey) : undefined;
     return (await unlessUnreadable(() => eraseKey(storeClient, call, parent))) ?? 'unreadable';
   };
-  for await (const outcome of scan.map(prefixesOf(filter), visit)) {
+  for await (const outcome of scan.map(prefixesOf(withNoTenant ?? filter), visit)) {
     if (outcome !== 'nothing') counts[outcome]++;
   }
   for await (const { key, entry } of readOutbox(runtime)) {
@@ -62,7 +75,7 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     if (hasData && (parts?.key === undefined || filter.matches(parts))) counts.followUps++;
   }
   // Not an error, since handlers, service calls or another app may have given their keys a tenant.
-  if (owner.tenant && !configuration.snapshot.tenant && counts.erased === 0) {
+  if (withNoTenant && counts.erased === 0) {
     runtime.log.warnOnce(
       'erase() was given a tenant and erased nothing, and the module has no tenant option. Only that option stores ' +
         'keys under a tenant, and an id such as request.user.orgId does not. Without it, erase by scope alone.',
@@ -87,6 +100,16 @@ async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<
     }
   }
   return 'running';
+}
+
+/** Whether the key holds a result that was stored for some tenant, though not under its id. */
+function hasTenantsResult(store: StoreClient, call: Call): Promise<boolean | undefined> {
+  return unlessUnreadable(async () => {
+    const entry = await store.get(call);
+    if (entry?.state !== 'completed') return false;
+    const { record, context } = store.decode(call, entry);
+    return record.kind !== 'done' && hasTenantEntry(context);
+  });
 }
 
 /** Of a shortened key. It is `empty` if it is known to hold no result, and to have none on its way. */

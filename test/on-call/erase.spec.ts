@@ -108,6 +108,21 @@ it('warns if it is given a tenant that finds nothing, in an app with no tenant o
   expect(logged('warn')).toEqual([expect.stringContaining('erase by scope alone')]);
 });
 
+it('counts as left what may be of the tenant, but was not stored under a tenant option', async () => {
+  const app = await startRoute('Express', () => 'secret', {
+    guard: (request) => (request.user = JSON.parse(request.headers['x-test'])),
+  });
+  const as = (user) => app.send({ headers: { 'x-test': JSON.stringify(user) } });
+  await as({ id: 'ann', orgId: 'acme' });
+  await as({ id: 'bob', orgId: 'acme' });
+  await as({ id: 'eve' });
+  const left = (unknownOwner) => ({ ...NOTHING_LEFT, erased: 0, unknownOwner });
+  expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(1));
+  expect(await app.service.erase({ tenant: 'acme' })).toEqual(left(2));
+  expect(await app.service.erase(ANN)).toEqual({ ...NOTHING_LEFT, erased: 1 });
+  expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(0));
+});
+
 it('keeps the fingerprint and the context', async () => {
   const app = await startRoute('Express', () => 'secret', {
     module: SEALED,
