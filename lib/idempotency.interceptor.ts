@@ -13,7 +13,7 @@ import { createAdapter } from './http/platforms/index.js';
 import type { HttpRequest } from './http/request/request.js';
 import { needsProtection, readHeaderKey } from './http/request/request-key.js';
 import { findOptionConflict, getRequestState } from './http/request/request-state.js';
-import { removeRefusalHeaders } from './http/response/problem.js';
+import { removeRefusal } from './http/response/problem.js';
 import type { Route } from './http/route.js';
 import { readRefusal } from './messaging/transports/transport.js';
 import { aroundInterceptors } from './nest/app-interceptors.js';
@@ -56,7 +56,7 @@ import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
  */
 @Injectable()
 export class IdempotencyInterceptor implements NestInterceptor {
-  /** Takes a refusal's headers off a response, for when an interceptor further out tries again. */
+  /** Takes a refusal off a response, for when an interceptor further out tries again. */
   private readonly resets = new WeakMap<ExecutionContext, () => void>();
 
   /** @internal */
@@ -134,8 +134,8 @@ export class IdempotencyInterceptor implements NestInterceptor {
     if (!refusal) throw error;
     if (context.getType() === 'http') {
       const response = createAdapter(context.getArgByIndex(1));
-      const earlier = response.headers();
-      this.resets.set(context, () => removeRefusalHeaders(response, earlier));
+      const [status, headers] = [response.raw.statusCode, response.headers()];
+      this.resets.set(context, () => removeRefusal(response, status, headers));
     }
     const { documentationUrl } = this.registry.runtime.configuration.snapshot;
     return throwRefusal(refusal, context, documentationUrl);

@@ -86,8 +86,7 @@ export function toHttpException(
   const exception = new IdempotencyHttpException(refusal, documentationUrl, status);
   if (response.raw.headersSent) return exception;
   if (!isShared) {
-    // On a route that is not protected, an interceptor may yet answer with a success.
-    if (status !== undefined) response.raw.statusCode = status;
+    response.raw.statusCode = exception.getStatus();
     setRefusalHeaders(response, refusal, documentationUrl);
   }
   response.beforeSending(exception.getResponse(), () => {

@@ -22,7 +22,7 @@ import {
 import { discardUploads } from '../http/request/uploads.js';
 import { isGone, onceClosed } from '../http/response/connection.js';
 import { isFailing } from '../http/response/detach.js';
-import { removeRefusalHeaders } from '../http/response/problem.js';
+import { removeRefusal } from '../http/response/problem.js';
 import type { HttpReplay } from '../http/response/replay.js';
 import type { ResponseAdapter } from '../http/response/response-adapter.js';
 import type { Route } from '../http/route.js';
@@ -180,8 +180,7 @@ export class RouteDriver implements RequestState {
     this.invocation.beginTry();
     if (this.hasRefusalHead && !this.response.raw.headersSent) {
       this.hasRefusalHead = false;
-      this.response.raw.statusCode = this.routeStatus;
-      removeRefusalHeaders(this.response, this.earlierHeaders);
+      removeRefusal(this.response, this.routeStatus, this.earlierHeaders);
     }
     if (this.holder) return this.holder.beforeRetry().then(() => this.call);
     if (!this.call) return (this.call = this.buildCall());

@@ -10,6 +10,7 @@ import {
   RequestTimeoutException,
   Scope,
   Sse,
+  UseFilters,
   UseInterceptors,
 } from '@nestjs/common';
 import { APP_INTERCEPTOR, REQUEST } from '@nestjs/core';
@@ -447,5 +448,20 @@ it.each(ADAPTERS)(
       json: { tries: 2 },
       left: [undefined, undefined],
     });
+  },
+);
+
+it.each(ADAPTERS)(
+  'keeps the status of a refusal on an unprotected route, if a filter sets none (%s)',
+  async (adapter) => {
+    const filter = { catch: (_error, host) => host.switchToHttp().getResponse().send({}) };
+    @Controller()
+    class Unprotected {
+      @Post() @UseFilters(filter) create() {
+        throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.');
+      }
+    }
+    const app = await startApp(adapter, { controllers: [Unprotected] });
+    expect((await app.send({ path: '/' })).status).toBe(409);
   },
 );

@@ -66,12 +66,14 @@ export function setRefusalHeaders(
   if (retryAfter !== undefined) response.setHeader('Retry-After', String(retryAfter));
 }
 
-/** Undoes `setRefusalHeaders`, for a request that is tried again. */
-export function removeRefusalHeaders(
+/** Puts back the status and the headers from before a refusal, for a request that is tried again. */
+export function removeRefusal(
   response: ResponseAdapter,
+  status: number,
   earlier: OutgoingHttpHeaders,
 ): void {
   if (response.raw.headersSent) return;
+  response.raw.statusCode = status;
   for (const name of [CODE_HEADER.toLowerCase(), 'link', 'retry-after']) {
     const value = earlier[name];
     if (value === undefined) response.removeHeader(name);
