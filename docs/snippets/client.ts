@@ -24,7 +24,7 @@ export async function postOnce(
       // A 409 without Retry-After is the handler's own, and final.
       const isBusy = status === 429 || (retryAfter > 0 && (status === 409 || status === 503));
       // After a failure the handler may run again, so those get only a few tries.
-      const hasFailed = status >= 500 || status === 408;
+      const hasFailed = status >= 500 || status === 408 || status === 425;
       if (!isBusy && !(hasFailed && ++failures < 5)) return response;
       pause = Math.max(pause, retryAfter * 1000);
       if (Date.now() + pause > deadline) return response;

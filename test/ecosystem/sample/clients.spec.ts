@@ -55,16 +55,16 @@ describe('the sample, behind a proxy that drops the first two responses', () => 
     expect({ message, retried: tries > 1 }).toEqual({ message: 'fetch failed', retried: true });
   });
 
-  it("makes the manual's client give up on a handler that keeps failing", async () => {
+  it.each([425, 502])("makes the manual's client give up on a lasting %d", async (failure) => {
     const tokens: unknown[] = [];
     const { port } = await listen((request, response) => {
       tokens.push(request.headers.authorization);
-      response.writeHead(502).end();
+      response.writeHead(failure).end();
     });
     const { status } = await postOnce(`http://${LOOPBACK}:${port}`, order, {
       headers: { Authorization: 'a' },
     });
-    expect({ status, tokens }).toEqual({ status: 502, tokens: Array(5).fill('a') });
+    expect({ status, tokens }).toEqual({ status: failure, tokens: Array(5).fill('a') });
   });
 
   describeWith(['curl'], 'curl', () => {
