@@ -206,7 +206,9 @@ eachServer(({ isFastify, handlerName, route }) => {
     expectRefusal(await app.send({ body: { amount: 1 } }), 400, 'KEY_INVALID');
     expect({ runs: app.runs, warnings: logged('warn') }).toEqual({
       runs: 0,
-      warnings: [expect.stringMatching(`The fingerprint option of ${handlerName} returned nothing`)],
+      warnings: [
+        expect.stringMatching(`The fingerprint option of ${handlerName} returned nothing`),
+      ],
     });
   });
 
