@@ -1,5 +1,5 @@
 import type { Call } from '../engine/call.js';
-import { withoutResult } from '../engine/record.js';
+import { withoutResult, type StoredRecord } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
@@ -103,21 +103,25 @@ async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<
 }
 
 /** Whether the key holds a result that was stored for some tenant, though not under its id. */
-function hasTenantsResult(store: StoreClient, call: Call): Promise<boolean | undefined> {
-  return unlessUnreadable(async () => {
-    const entry = await store.get(call);
-    if (entry?.state !== 'completed') return false;
-    const { record, context } = store.decode(call, entry);
-    return record.kind !== 'done' && hasTenantEntry(context);
-  });
+async function hasTenantsResult(store: StoreClient, call: Call): Promise<boolean> {
+  const stored = await readRecord(store, call);
+  if (typeof stored !== 'object') return false;
+  return stored.record.kind !== 'done' && hasTenantEntry(stored.context);
 }
 
 /** Of a shortened key. It is `empty` if it is known to hold no result, and to have none on its way. */
-function readOwner(store: StoreClient, call: Call): Promise<KeyParts | 'empty' | undefined> {
+async function readOwner(store: StoreClient, call: Call): Promise<KeyParts | 'empty' | undefined> {
+  const stored = await readRecord(store, call);
+  if (typeof stored !== 'object') return stored;
+  const { record, context } = stored;
+  return record.kind === 'done' && !record.isProvisional ? 'empty' : findOwner(context);
+}
+
+/** Undefined if the key's work is still running, or if this instance cannot read its record. */
+function readRecord(store: StoreClient, call: Call): Promise<StoredRecord | 'empty' | undefined> {
   return unlessUnreadable(async () => {
     const entry = await store.get(call);
-    if (entry?.state !== 'completed') return entry?.state === 'running' ? undefined : 'empty';
-    const { record, context } = store.decode(call, entry);
-    return record.kind === 'done' && !record.isProvisional ? 'empty' : findOwner(context);
+    if (entry?.state === 'completed') return store.decode(call, entry);
+    return entry?.state === 'running' ? undefined : 'empty';
   });
 }

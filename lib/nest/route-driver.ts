@@ -178,7 +178,7 @@ export class RouteDriver implements RequestState {
   /** Clears what an earlier try has left, and gives the call. On a first try the selectors run at once. */
   private beginTry(): Promise<Call | undefined> {
     this.invocation.beginTry();
-    if (this.hasRefusalHead && !this.response.raw.headersSent) {
+    if (this.hasRefusalHead) {
       this.hasRefusalHead = false;
       removeRefusal(this.response, this.routeStatus, this.earlierHeaders);
     }
