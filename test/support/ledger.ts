@@ -2,10 +2,14 @@ import { randomUUID } from 'node:crypto';
 import { afterAll, beforeAll, beforeEach } from '@jest/globals';
 import { PostgresStore } from 'nestjs-idempotency/postgres';
 import type pg from 'pg';
+import { checkedOutOf } from './databases/postgres/pg.js';
 import { startPostgres, type Database } from './servers/postgres.js';
 import { until } from './servers/process.js';
 import { poolFor } from './stores.js';
 import { afterTest, down } from './tools.js';
+
+const BUSY_SESSIONS = `pg_stat_activity
+  WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()`;
 
 const write = (tx) => tx.query('INSERT INTO ledger DEFAULT VALUES');
 /** A write that fails at COMMIT. */
@@ -40,10 +44,10 @@ export function useLedger() {
       return run === 1 ? down() : { run };
     },
     rows: () => count('ledger'),
-    untilNoTransaction: () =>
-      until(
-        'every transaction to end',
-        async () => (await count(`pg_stat_activity WHERE state LIKE 'idle in%'`)) === 0,
-      ),
+    /** A caller may have its answer before the rollback, and the server is done before the pool hears of it. */
+    untilNoTransaction: async () => {
+      await until('every transaction to end', async () => (await count(BUSY_SESSIONS)) === 0);
+      await until('every connection to return to the pool', () => checkedOutOf(pool) === 0);
+    },
   };
 }

@@ -69,13 +69,12 @@ describeWith(['postgres'], 'a transaction', () => {
         { process: 'default' },
       );
       work.open();
+      await untilNoTransaction();
       expect({ heir, late: (await late).code, rows: await rows() }).toEqual({
         heir: 'paid',
         late: 'IDEMPOTENCY_KEY_IN_USE',
         rows: 1,
       });
-      await untilNoTransaction();
-      expect(pool().idleCount).toBe(pool().totalCount);
     });
 
     it('lets go of its key and its caller although its work hangs, and that work writes nothing', async () => {

@@ -257,7 +257,6 @@ describeWith(['postgres'], 'a transactional route', () => {
         decorators: [UseInterceptors(interceptor)],
       });
       expectReplay(await app.send(), await app.send());
-      await until('the connection', () => pool().idleCount === pool().totalCount);
       await untilNoTransaction();
       expect({ rows: await rows(), errors: logged('error') }).toEqual({ rows: 1, errors: [] });
     });
