@@ -132,12 +132,14 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const hasClient = ['http', 'graphql'].includes(context.getType());
     const refusal = hasClient || isRefusal(error) ? readRefusal(error) : undefined;
     if (!refusal) throw error;
-    if (context.getType() === 'http') {
-      const response = createAdapter(context.getArgByIndex(1));
-      const [status, headers] = [response.raw.statusCode, response.headers()];
-      this.resets.set(context, () => removeRefusal(response, status, headers));
-    }
+    if (context.getType() !== 'http') return throwRefusal(refusal, context);
+    const response = createAdapter(context.getArgByIndex(1));
+    const [status, headers] = [response.raw.statusCode, response.headers()];
+    this.resets.set(context, () => removeRefusal(response, status, headers));
     const { documentationUrl } = this.registry.runtime.configuration.snapshot;
-    return throwRefusal(refusal, context, documentationUrl);
+    const exception = toHttpException(refusal, response, documentationUrl);
+    // An interceptor further out may yet answer with a success, so the status is left to the front interceptor.
+    if (!isFirstGlobal(this.application, this)) response.raw.statusCode = status;
+    throw exception;
   }
 }

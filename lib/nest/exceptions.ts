@@ -12,7 +12,6 @@ import {
 } from '../errors.js';
 import type { InterceptorFailure } from '../http/lifecycle.js';
 import type { HandlerEnding } from '../http/outcome.js';
-import { createAdapter } from '../http/platforms/index.js';
 import { getRequestState } from '../http/request/request-state.js';
 import { BodyCutShort } from '../http/request/unread-body.js';
 import {
@@ -112,15 +111,9 @@ export function toGraphqlError(refusal: Refusal): Error {
   return Object.assign(new ExpectedError(message, { cause: refusal }), { code, extensions });
 }
 
-/** Throws a refusal as the caller's transport expects it. */
-export async function throwRefusal(
-  refusal: Refusal,
-  context: ExecutionContext,
-  documentationUrl?: string,
-): Promise<never> {
+/** Throws a refusal as the caller of a mutation or the sender of a message expects it. */
+export async function throwRefusal(refusal: Refusal, context: ExecutionContext): Promise<never> {
   switch (context.getType<string>()) {
-    case 'http':
-      throw toHttpException(refusal, createAdapter(context.getArgByIndex(1)), documentationUrl);
     case 'graphql':
       throw toGraphqlError(refusal);
     case 'rpc':

@@ -17,9 +17,10 @@ import {
 } from '@nestjs/common';
 import { catchError, type Observable } from 'rxjs';
 import { misuse } from '../errors.js';
+import { createAdapter } from '../http/platforms/index.js';
 import { aroundInterceptors, insideInterceptors, keepRefusal } from './app-interceptors.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
-import { classifyFailure } from './exceptions.js';
+import { classifyFailure, IdempotencyHttpException } from './exceptions.js';
 import { handleMutation } from './graphql/mutation.js';
 import { Invocation } from './invocation.js';
 import { handleMessage } from './message.js';
@@ -31,7 +32,9 @@ export function createFrontInterceptor(registry: HandlerRegistry): NestIntercept
   return {
     intercept(context, next): Observable<unknown> {
       const handler = registry.find(context);
-      if (!handler || handler.origin.source === 'method') return next.handle();
+      if (!handler || handler.origin.source === 'method') {
+        return next.handle().pipe(catchError((error: unknown) => passToFilters(error, context)));
+      }
       const invocation = Invocation.findOrCreate(context, handler);
       if (!handler.route) return aroundInterceptors(invocation, context, next);
       return invocation
@@ -42,11 +45,21 @@ export function createFrontInterceptor(registry: HandlerRegistry): NestIntercept
             // The client has its answer, and a filter would write a second.
             if (driver?.hasSentReplay) return [undefined];
             driver?.holder?.callerStoppedWaiting(classifyFailure(error));
-            throw error;
+            return passToFilters(error, context);
           }),
         );
     },
   };
+}
+
+/** A filter may count on a refusal's status being set. A route's driver has seen to that itself. */
+function passToFilters(error: unknown, context: ExecutionContext): never {
+  if (error instanceof IdempotencyHttpException && context.getType() === 'http') {
+    const [request, reply] = context.getArgs<[object, object]>();
+    const { raw } = createAdapter(reply);
+    if (!RouteDriver.find(request) && !raw.headersSent) raw.statusCode = error.getStatus();
+  }
+  throw error;
 }
 
 /**

@@ -1,5 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { expect, it } from '@jest/globals';
+import { describe, expect, it } from '@jest/globals';
 import {
   ClassSerializerInterceptor,
   Controller,
@@ -18,6 +18,7 @@ import { RouteSchema } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
 import { IdempotencyError, Idempotent, isReplay } from 'nestjs-idempotency';
 import {
+  catchError,
   concatMap,
   finalize,
   from,
@@ -421,47 +422,62 @@ eachStack(({ adapter, route, app: startApp }) => {
   });
 });
 
-it.each(ADAPTERS)(
-  'sends no part of a refusal with the success of a second try (%s)',
-  async (adapter) => {
+describe.each(ADAPTERS)('a refusal on a route that is not protected (%s)', (adapter) => {
+  const silentFilter = { catch: (_error, host) => host.switchToHttp().getResponse().send({}) };
+
+  /** Only the first try is refused. The second route is not protected because the request has no key. */
+  async function send(path, interceptor?) {
     let tries = 0;
+    const refusedOnce = () => {
+      if (++tries > 1) return { tries };
+      throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.', { retryAfter: 1000 });
+    };
     @Controller()
+    @UseFilters(silentFilter)
     class Unprotected {
-      @Post() create() {
-        if (++tries > 1) return { tries };
-        throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.', {
-          retryAfter: 1000,
-        });
+      @Post('plain') plain() {
+        return refusedOnce();
+      }
+      @Post('keyless') @Idempotent({ required: false }) keyless() {
+        return refusedOnce();
       }
     }
     const app = await startApp(adapter, {
       controllers: [Unprotected],
-      providers: [{ provide: APP_INTERCEPTOR, useValue: piping(retry(1)) }],
+      providers: interceptor ? [{ provide: APP_INTERCEPTOR, useValue: interceptor }] : [],
     });
-    const { status, json, headers } = await app.send({ path: '/' });
-    expect({
-      status,
-      json,
-      left: [headers['retry-after'], headers['idempotency-error-code']],
-    }).toEqual({
-      status: 201,
-      json: { tries: 2 },
-      left: [undefined, undefined],
-    });
-  },
-);
+    return app.send({ path, key: null });
+  }
 
-it.each(ADAPTERS)(
-  'keeps the status of a refusal on an unprotected route, if a filter sets none (%s)',
-  async (adapter) => {
-    const filter = { catch: (_error, host) => host.switchToHttp().getResponse().send({}) };
-    @Controller()
-    class Unprotected {
-      @Post() @UseFilters(filter) create() {
-        throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.');
-      }
-    }
-    const app = await startApp(adapter, { controllers: [Unprotected] });
-    expect((await app.send({ path: '/' })).status).toBe(409);
-  },
-);
+  describe.each(['/plain', '/keyless'])('%s', (path) => {
+    it('leaves nothing on the success of a second try', async () => {
+      const { status, json, headers } = await send(path, piping(retry(1)));
+      expect({ status, json }).toEqual({ status: 201, json: { tries: 2 } });
+      expect(headers).not.toHaveProperty('retry-after');
+      expect(headers).not.toHaveProperty('idempotency-error-code');
+    });
+
+    it.each([
+      ['alone', undefined],
+      ['behind a global interceptor', piping(tap())],
+    ])('keeps its status %s, if a filter sets none', async (_name, interceptor) => {
+      expect((await send(path, interceptor)).status).toBe(409);
+    });
+
+    it.each([
+      [undefined, 201],
+      [409, 409],
+    ])("does not decide the status of an interceptor's fallback (%s)", async (own, status) => {
+      const fallback = {
+        intercept: (context, next) =>
+          next.handle().pipe(
+            catchError(() => {
+              if (own) context.switchToHttp().getResponse().status(own);
+              return of({ queued: true });
+            }),
+          ),
+      };
+      expect(await send(path, fallback)).toMatchObject({ status, json: { queued: true } });
+    });
+  });
+});
