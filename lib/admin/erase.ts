@@ -3,7 +3,6 @@ import { withoutResult, type StoredRecord } from '../engine/record.js';
 import { newToken, storeNameOf, type StoredKey } from '../engine/store.js';
 import type { StoreClient } from '../engine/store-client.js';
 import { misuse } from '../errors.js';
-import { hasTenantEntry } from '../identity/context.js';
 import { createKeyFilter, findOwner, parseStoreKey, type KeyParts } from '../identity/store-key.js';
 import type { EraseOptions } from '../options/options.js';
 import type { Runtime } from '../runtime.js';
@@ -20,7 +19,8 @@ export interface Erasure {
   readonly unreadable: number;
   /**
    * They may be this owner's, but the store cannot tell. Either the key is so long that only its hash is left, or
-   * you gave a `tenant` and they were stored without the `tenant` option. Erase those by `scope` alone.
+   * you gave a `tenant` in a module with no `tenant` option, and the key has no tenant. They go when their `ttl`
+   * ends. One that only lacks a tenant, and has a scope, can be erased now by that `scope` alone.
    */
   readonly unknownOwner: number;
   /** Follow-ups that have yet to run, and keep their data until then. */
@@ -35,7 +35,7 @@ const MAX_TRIES = 3;
 export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Erasure> {
   const { store, storeClient, configuration } = runtime;
   const filter = createKeyFilter(owner);
-  if (![owner.scope, owner.tenant].some((id) => id !== undefined && id !== false)) {
+  if (![owner.scope, owner.tenant].some(isId)) {
     throw misuse('erase() needs the id of a scope or a tenant, as in erase({ scope: user.id }).');
   }
   const counts = { erased: 0, running: 0, unreadable: 0, unknownOwner: 0, followUps: 0 };
@@ -45,22 +45,25 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
     throw misuse(`${storeNameOf(store)} cannot erase: it has no ${missing.join('() and no ')}().`);
   }
 
-  // With no tenant option, an id such as request.user.orgId is only hashed into the context.
+  // With no tenant option, a key that has no tenant may be any tenant's.
   const withNoTenant =
-    owner.tenant && !configuration.snapshot.tenant
+    isId(owner.tenant) && !configuration.snapshot.tenant
       ? createKeyFilter({ ...owner, tenant: false })
       : undefined;
+  const isInDoubt = (parts: KeyParts): boolean =>
+    parts.key === undefined || withNoTenant?.matches(parts) === true;
   const scan = new Scan(runtime);
   const visit = async (stored: StoredKey): Promise<Outcome> => {
     const place = await scan.locate(stored);
     // A slot holds only the name of a step.
     if (!place || place.kind === 'slot') return 'nothing';
     const call = scan.callFor(stored.key);
-    const parts = place.parts.key === undefined ? await readOwner(storeClient, call) : place.parts;
-    if (parts === undefined) return 'unknownOwner';
-    if (parts === 'empty') return 'nothing';
-    if (withNoTenant?.matches(parts) && (await hasTenantsResult(storeClient, call))) {
-      return 'unknownOwner';
+    let { parts } = place;
+    if (isInDoubt(parts)) {
+      const held = await readResult(storeClient, call);
+      if (held === 'none') return 'nothing';
+      parts = findOwner(held?.context) ?? parts;
+      if (isInDoubt(parts)) return 'unknownOwner';
     }
     if (!filter.matches(parts)) return 'nothing';
     const parent = place.kind === 'step' ? scan.callFor(place.callKey) : undefined;
@@ -71,17 +74,21 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
   }
   for await (const { key, entry } of readOutbox(runtime)) {
     const hasData = entry.kind === 'afterCommit' || (entry.values && entry.stage !== 'done');
-    const parts = parseStoreKey(key);
-    if (hasData && (parts?.key === undefined || filter.matches(parts))) counts.followUps++;
+    const parts = parseStoreKey(key) ?? {};
+    if (hasData && (isInDoubt(parts) || filter.matches(parts))) counts.followUps++;
   }
   // Not an error, since handlers, service calls or another app may have given their keys a tenant.
-  if (withNoTenant && counts.erased === 0) {
+  if (withNoTenant && counts.unknownOwner > 0) {
     runtime.log.warnOnce(
-      'erase() was given a tenant and erased nothing, and the module has no tenant option. Only that option stores ' +
-        'keys under a tenant, and an id such as request.user.orgId does not. Without it, erase by scope alone.',
+      'erase() was given a tenant, but the module has no tenant option, so it cannot tell which tenant some keys belong to. ' +
+        "An id such as request.user.orgId does not give a key a tenant. Erase each of the tenant's users by scope alone.",
     );
   }
   return counts;
+}
+
+function isId(id: unknown): boolean {
+  return id !== undefined && id !== false;
 }
 
 /** Erases the result of a call, or with `parent` the value of a step. Neither is removed, or it would run again. */
@@ -102,26 +109,12 @@ async function eraseKey(store: StoreClient, call: Call, parent?: Call): Promise<
   return 'running';
 }
 
-/** Whether the key holds a result that was stored for some tenant, though not under its id. */
-async function hasTenantsResult(store: StoreClient, call: Call): Promise<boolean> {
-  const stored = await readRecord(store, call);
-  if (typeof stored !== 'object') return false;
-  return stored.record.kind !== 'done' && hasTenantEntry(stored.context);
-}
-
-/** Of a shortened key. It is `empty` if it is known to hold no result, and to have none on its way. */
-async function readOwner(store: StoreClient, call: Call): Promise<KeyParts | 'empty' | undefined> {
-  const stored = await readRecord(store, call);
-  if (typeof stored !== 'object') return stored;
-  const { record, context } = stored;
-  return record.kind === 'done' && !record.isProvisional ? 'empty' : findOwner(context);
-}
-
-/** Undefined if the key's work is still running, or if this instance cannot read its record. */
-function readRecord(store: StoreClient, call: Call): Promise<StoredRecord | 'empty' | undefined> {
+/** `none` if the key has no result, and none on its way. Undefined if its work is running or its record is unreadable. */
+function readResult(store: StoreClient, call: Call): Promise<StoredRecord | 'none' | undefined> {
   return unlessUnreadable(async () => {
     const entry = await store.get(call);
-    if (entry?.state === 'completed') return store.decode(call, entry);
-    return entry?.state === 'running' ? undefined : 'empty';
+    if (entry?.state !== 'completed') return entry?.state === 'running' ? undefined : 'none';
+    const stored = store.decode(call, entry);
+    return stored.record.kind === 'done' && !stored.record.isProvisional ? 'none' : stored;
   });
 }

@@ -113,11 +113,6 @@ export function tenantEntries(key: Key, headers: HeaderList, holders: unknown[])
   return [sent, ...ids].map((value) => createEntry('tenant', value));
 }
 
-/** Whether a stored context has the hash of a tenant's id or header. */
-export function hasTenantEntry(kept = ''): boolean {
-  return kept.split('.').some((entry) => entry.startsWith(KINDS.tenant.letter));
-}
-
 /** The tenant ids in any field of an event's payloads, and its tenant headers. They go into its store key. */
 export function findEventTenants(payloads: readonly unknown[], headers: HeaderList): unknown[] {
   const anyField = /^/;

@@ -1,4 +1,4 @@
-import { expect, it, jest } from '@jest/globals';
+import { describe, expect, it, jest } from '@jest/globals';
 import { keyValueStore, MemoryStore } from 'nestjs-idempotency';
 import { expectRefusal, hijacked, startContext, startRoute } from '../support/apps.js';
 import { down, failureOf, gate, logged, tampered } from '../support/tools.js';
@@ -98,29 +98,45 @@ it('leaves no value of a completed, failed or abandoned key, however long the ke
   expect(await states()).toEqual(before.states);
 });
 
-it('warns if it is given a tenant that finds nothing, in an app with no tenant option', async () => {
-  const { service } = await startContext();
-  await service.execute('key', () => 'secret', { ...HERS, tenant: 'a' });
-  await service.erase({ tenant: 'a' });
-  await service.erase({ tenant: false, scope: 'bob' });
-  expect(logged('warn')).toEqual([]);
-  await service.erase({ tenant: 'b' });
-  expect(logged('warn')).toEqual([expect.stringContaining('erase by scope alone')]);
-});
-
-it('counts as left what may be of the tenant, but was not stored under a tenant option', async () => {
-  const app = await startRoute('Express', () => 'secret', {
-    guard: (request) => (request.user = JSON.parse(request.headers['x-test'])),
-  });
-  const as = (user) => app.send({ headers: { 'x-test': JSON.stringify(user) } });
-  await as({ id: 'ann', orgId: 'acme' });
-  await as({ id: 'bob', orgId: 'acme' });
-  await as({ id: 'eve' });
+describe('given a tenant, in an app with no tenant option', () => {
   const left = (unknownOwner) => ({ ...NOTHING_LEFT, erased: 0, unknownOwner });
-  expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(1));
-  expect(await app.service.erase({ tenant: 'acme' })).toEqual(left(2));
-  expect(await app.service.erase(ANN)).toEqual({ ...NOTHING_LEFT, erased: 1 });
-  expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(0));
+
+  it('erases what a call has stored under that tenant', async () => {
+    const { service } = await startContext();
+    await service.execute('key', () => 'secret', { ...HERS, tenant: 'a' });
+    expect(await service.erase({ tenant: 'b' })).toEqual(left(0));
+    expect(await service.erase({ tenant: 'a' })).toEqual({ ...NOTHING_LEFT, erased: 1 });
+    expect(logged('warn')).toEqual([]);
+  });
+
+  it("counts each result with no tenant as left, whatever the user's fields are called", async () => {
+    const app = await startRoute('Express', () => 'secret', {
+      guard: (request) => (request.user = JSON.parse(request.headers['x-test'])),
+    });
+    const as = (user) => app.send({ headers: { 'x-test': JSON.stringify(user) } });
+    await as({ id: 'ann', clinicId: 'acme' });
+    await as({ id: 'bob', orgId: 'acme' });
+    expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(1));
+    expect(await app.service.erase({ tenant: 'acme' })).toEqual(left(2));
+    expect(logged('warn')).toEqual([expect.stringContaining('by scope alone')]);
+    expect(await app.service.erase(ANN)).toEqual({ ...NOTHING_LEFT, erased: 1 });
+    expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(0));
+  });
+
+  it.each(['acme', 0])('counts running, unreadable and shortened keys too (%j)', async (tenant) => {
+    const [store, work] = [new MemoryStore(), gate()];
+    const sealed = await startContext({ module: { ...SEALED, store } });
+    const { service } = await startContext({ module: { store } });
+    await sealed.service.execute('unreadable', () => 'secret', HERS);
+    await service.execute('k'.repeat(200), () => 'secret', HERS);
+    await service.execute('his', () => 'secret', { ...PAY, scope: 'bob' });
+    const running = service.execute('running', () => work.pass(), HERS);
+    await work.reached;
+    const counts = await service.erase({ ...ANN, tenant });
+    work.open();
+    await running;
+    expect(counts).toEqual(left(3));
+  });
 });
 
 it('keeps the fingerprint and the context', async () => {

@@ -321,6 +321,12 @@ describeWith(['postgres'], 'undo', () => {
     expect(released).toEqual(['12A']);
   });
 
+  it('is counted by erase as left for any tenant, if its key has none', async () => {
+    const app = await open();
+    await app.call('key', app.checkout(down));
+    expect(await app.service.erase({ tenant: 'acme' })).toMatchObject({ erased: 0, followUps: 1 });
+  });
+
   it('keeps its data through the codec and the encryption, and through erase', async () => {
     const app = await open({ codec: v8Codec(), encryption: { keys: [randomBytes(32)] } });
     const value = { card: 'secret', at: new Date(0), amounts: new Map([[1n, 2n]]) };
