@@ -20,7 +20,7 @@ export interface Erasure {
   /**
    * They may be this owner's, but the store cannot tell. Either the key is so long that only its hash is left, or
    * you gave a `tenant` in a module with no `tenant` option, and the key has no tenant. They go when their `ttl`
-   * ends. One that only lacks a tenant, and has a scope, can be erased now by that `scope` alone.
+   * ends. `{ scope, tenant: false }` erases those of one user that have no tenant.
    */
   readonly unknownOwner: number;
   /** Follow-ups that have yet to run, and keep their data until then. */
@@ -81,7 +81,8 @@ export async function erase(runtime: Runtime, owner: EraseOptions): Promise<Eras
   if (withNoTenant && counts.unknownOwner > 0) {
     runtime.log.warnOnce(
       'erase() was given a tenant, but the module has no tenant option, so it cannot tell which tenant some keys belong to. ' +
-        "An id such as request.user.orgId does not give a key a tenant. Erase each of the tenant's users by scope alone.",
+        "An id such as request.user.orgId does not give a key a tenant. Erase each of the tenant's users with " +
+        '{ scope, tenant: false }. That also erases a user of another tenant who has the same id.',
     );
   }
   return counts;

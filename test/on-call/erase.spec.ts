@@ -118,8 +118,11 @@ describe('given a tenant, in an app with no tenant option', () => {
     await as({ id: 'bob', orgId: 'acme' });
     expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(1));
     expect(await app.service.erase({ tenant: 'acme' })).toEqual(left(2));
-    expect(logged('warn')).toEqual([expect.stringContaining('by scope alone')]);
-    expect(await app.service.erase(ANN)).toEqual({ ...NOTHING_LEFT, erased: 1 });
+    expect(logged('warn')).toEqual([expect.stringContaining('{ scope, tenant: false }')]);
+    expect(await app.service.erase({ ...ANN, tenant: false })).toEqual({
+      ...NOTHING_LEFT,
+      erased: 1,
+    });
     expect(await app.service.erase({ ...ANN, tenant: 'acme' })).toEqual(left(0));
   });
 
