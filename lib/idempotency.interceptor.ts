@@ -20,7 +20,8 @@ import { aroundInterceptors } from './nest/app-interceptors.js';
 import type { Handler } from './nest/discovery/handler.js';
 import { HandlerRegistry } from './nest/discovery/registry.js';
 import { throwRefusal, toHttpException } from './nest/exceptions.js';
-import { isFirstGlobal } from './nest/internals/container.js';
+import { FrontInterceptor } from './nest/interceptors.js';
+import { firstGlobal } from './nest/internals/container.js';
 import { Invocation } from './nest/invocation.js';
 import { buildRouteCall, RouteDriver } from './nest/route-driver.js';
 
@@ -72,7 +73,7 @@ export class IdempotencyInterceptor implements NestInterceptor {
     const driver = handler?.route && this.findOrCreateDriver(handler, handler.route, context);
     if (driver) {
       return driver.intercept(next, {
-        outer: !isFirstGlobal(this.application, this),
+        outer: firstGlobal(this.application) !== this,
         inner: this.registry.hasInnerInterceptors(handler),
       });
     }
@@ -135,11 +136,19 @@ export class IdempotencyInterceptor implements NestInterceptor {
     if (context.getType() !== 'http') return throwRefusal(refusal, context);
     const response = createAdapter(context.getArgByIndex(1));
     const [status, headers] = [response.raw.statusCode, response.headers()];
-    this.resets.set(context, () => removeRefusal(response, status, headers));
     const { documentationUrl } = this.registry.runtime.configuration.snapshot;
     const exception = toHttpException(refusal, response, documentationUrl);
-    // An interceptor further out may yet answer with a success, so the status is left to the front interceptor.
-    if (!isFirstGlobal(this.application, this)) response.raw.statusCode = status;
+    const first = firstGlobal(this.application);
+    const held = first instanceof FrontInterceptor ? first.heldStatuses : undefined;
+    // An interceptor further out may answer with a fallback, but not where that would be stored as the result.
+    if (held && !getRequestState(context.getArgByIndex(0))) {
+      held.set(context, response.raw.statusCode);
+      response.raw.statusCode = status;
+    }
+    this.resets.set(context, () => {
+      held?.delete(context);
+      removeRefusal(response, status, headers);
+    });
     throw exception;
   }
 }

@@ -1,6 +1,6 @@
 // A protected handler's interceptors, from the outside in:
 //
-//   frontInterceptor         only if the app has global interceptors before ours
+//   FrontInterceptor         only if the app has global interceptors before ours
 //   IdempotencyInterceptor   global; replays a route's response
 //   CallInterceptor          only on a message handler or a mutation
 //   claimInterceptor         claims the key, once uploads are parsed and where no timeout hides the handler's end
@@ -20,7 +20,7 @@ import { misuse } from '../errors.js';
 import { createAdapter } from '../http/platforms/index.js';
 import { aroundInterceptors, insideInterceptors, keepRefusal } from './app-interceptors.js';
 import { HandlerRegistry, isMock } from './discovery/registry.js';
-import { classifyFailure, IdempotencyHttpException } from './exceptions.js';
+import { classifyFailure } from './exceptions.js';
 import { handleMutation } from './graphql/mutation.js';
 import { Invocation } from './invocation.js';
 import { handleMessage } from './message.js';
@@ -28,38 +28,41 @@ import { handleDelivery } from './method-entry.js';
 import { RouteDriver } from './route-driver.js';
 
 /** Sees what the app's global interceptors do, if any come before ours. */
-export function createFrontInterceptor(registry: HandlerRegistry): NestInterceptor {
-  return {
-    intercept(context, next): Observable<unknown> {
-      const handler = registry.find(context);
-      if (!handler || handler.origin.source === 'method') {
-        return next.handle().pipe(catchError((error: unknown) => passToFilters(error, context)));
-      }
-      const invocation = Invocation.findOrCreate(context, handler);
-      if (!handler.route) return aroundInterceptors(invocation, context, next);
-      return invocation
-        .trackInterceptors(() => keepRefusal(invocation, next.handle()))
-        .pipe(
-          catchError((error: unknown) => {
-            const driver = RouteDriver.find(context.getArgByIndex(0));
-            // The client has its answer, and a filter would write a second.
-            if (driver?.hasSentReplay) return [undefined];
-            driver?.holder?.callerStoppedWaiting(classifyFailure(error));
-            return passToFilters(error, context);
-          }),
-        );
-    },
-  };
-}
+export class FrontInterceptor implements NestInterceptor {
+  /** Of refusals on unprotected routes. Each is set only if an error comes out, and not an interceptor's fallback. */
+  readonly heldStatuses = new WeakMap<ExecutionContext, number>();
 
-/** A filter may count on a refusal's status being set. A route's driver has seen to that itself. */
-function passToFilters(error: unknown, context: ExecutionContext): never {
-  if (error instanceof IdempotencyHttpException && context.getType() === 'http') {
-    const [request, reply] = context.getArgs<[object, object]>();
-    const { raw } = createAdapter(reply);
-    if (!RouteDriver.find(request) && !raw.headersSent) raw.statusCode = error.getStatus();
+  constructor(private readonly registry: HandlerRegistry) {}
+
+  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
+    const handler = this.registry.find(context);
+    if (!handler || handler.origin.source === 'method') {
+      return next.handle().pipe(catchError((error: unknown) => this.passOn(error, context)));
+    }
+    const invocation = Invocation.findOrCreate(context, handler);
+    if (!handler.route) return aroundInterceptors(invocation, context, next);
+    return invocation
+      .trackInterceptors(() => keepRefusal(invocation, next.handle()))
+      .pipe(
+        catchError((error: unknown) => {
+          const driver = RouteDriver.find(context.getArgByIndex(0));
+          // The client has its answer, and a filter would write a second.
+          if (driver?.hasSentReplay) return [undefined];
+          driver?.holder?.callerStoppedWaiting(classifyFailure(error));
+          return this.passOn(error, context);
+        }),
+      );
   }
-  throw error;
+
+  /** A filter may count on a refusal's status being set. */
+  private passOn(error: unknown, context: ExecutionContext): never {
+    const status = this.heldStatuses.get(context);
+    if (status !== undefined) {
+      const { raw } = createAdapter(context.getArgByIndex(1));
+      if (!raw.headersSent && raw.statusCode < 400) raw.statusCode = status;
+    }
+    throw error;
+  }
 }
 
 /**

@@ -6,6 +6,7 @@ import {
   HttpCode,
   HttpException,
   Inject,
+  Next,
   Post,
   RequestTimeoutException,
   Scope,
@@ -422,9 +423,31 @@ eachStack(({ adapter, route, app: startApp }) => {
   });
 });
 
-describe.each(ADAPTERS)('a refusal on a route that is not protected (%s)', (adapter) => {
-  const silentFilter = { catch: (_error, host) => host.switchToHttp().getResponse().send({}) };
+/** It sets no status. */
+const silentFilter = { catch: (_error, host) => host.switchToHttp().getResponse().send({}) };
 
+it('stores no refusal of a route that a protected one has reached by next()', async () => {
+  let tries = 0;
+  @Controller()
+  @UseFilters(silentFilter)
+  class Chained {
+    @Post('things') @Idempotent() first(@Next() next) {
+      next();
+    }
+    @Post('things') second() {
+      if (++tries > 1) return { tries };
+      throw new IdempotencyError('IDEMPOTENCY_KEY_IN_USE', 'Still running.', { retryAfter: 1000 });
+    }
+  }
+  const app = await startApp('Express', {
+    controllers: [Chained],
+    providers: [{ provide: APP_INTERCEPTOR, useValue: piping(tap()) }],
+  });
+  expect((await app.send()).status).toBe(409);
+  expect(await app.send()).toMatchObject({ status: 201, json: { tries: 2 } });
+});
+
+describe.each(ADAPTERS)('a refusal on a route that is not protected (%s)', (adapter) => {
   /** Only the first try is refused. The second route is not protected because the request has no key. */
   async function send(path, interceptor?) {
     let tries = 0;
@@ -460,8 +483,22 @@ describe.each(ADAPTERS)('a refusal on a route that is not protected (%s)', (adap
     it.each([
       ['alone', undefined],
       ['behind a global interceptor', piping(tap())],
+      [
+        'in another exception',
+        piping(catchError((error) => Promise.reject(new HttpException(error.message, 409)))),
+      ],
     ])('keeps its status %s, if a filter sets none', async (_name, interceptor) => {
       expect((await send(path, interceptor)).status).toBe(409);
+    });
+
+    it('keeps a status that an interceptor has given it', async () => {
+      const unavailable = {
+        intercept: (context, next) =>
+          next
+            .handle()
+            .pipe(tap({ error: () => context.switchToHttp().getResponse().status(503) })),
+      };
+      expect((await send(path, unavailable)).status).toBe(503);
     });
 
     it.each([

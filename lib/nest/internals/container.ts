@@ -70,8 +70,8 @@ export function whenInstancesExist(application: ApplicationConfig, callback: () 
   };
 }
 
-export function isFirstGlobal(application: ApplicationConfig, interceptor: object): boolean {
-  return application.getGlobalInterceptors()[0] === interceptor;
+export function firstGlobal(application: ApplicationConfig): object | undefined {
+  return application.getGlobalInterceptors()[0];
 }
 
 export function isLastGlobal(application: ApplicationConfig, interceptor?: object): boolean {

@@ -19,7 +19,7 @@ import {
 import { HandlerRegistry } from '../discovery/registry.js';
 import { registerFollowUps } from '../follow-up.decorator.js';
 import { watchMutations } from '../graphql/answer.js';
-import { createFrontInterceptor } from '../interceptors.js';
+import { FrontInterceptor } from '../interceptors.js';
 import { REGISTRY, type Injected } from '../method-wrapper.js';
 import {
   hasEarlierGlobalInterceptor,
@@ -55,7 +55,7 @@ export async function discoverHandlers(
   registry.handlers.forEach(bindMethod);
   bindMessagesAndMutations(registry.handlers);
   if (hasEarlierGlobalInterceptor(modules, HandlerRegistry)) {
-    application.addGlobalInterceptor(createFrontInterceptor(registry));
+    application.addGlobalInterceptor(new FrontInterceptor(registry));
   }
   if (registry.handlers.some(({ route, origin }) => route || origin.source === 'graphql')) {
     keepJsonBodies(runtime);
